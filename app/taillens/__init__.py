@@ -1,0 +1,1 @@
+"""Tail-latency diagnosis for LLM inference."""

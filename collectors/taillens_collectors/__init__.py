@@ -1,0 +1,1 @@
+"""Bytes to rows: transports, file formats and engine dialects."""

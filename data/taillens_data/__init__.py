@@ -1,0 +1,1 @@
+"""The tables, and the DuckDB store that keeps them."""

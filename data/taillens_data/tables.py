@@ -1,0 +1,156 @@
+"""The rows that collectors make, the store keeps and diagnosis reads.
+
+Times are integer nanoseconds, UTC. Unknown is null, never 0.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import pyarrow as pa
+
+
+class Boundary(StrEnum):
+    SERVER = "server"
+    CLIENT = "client"
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    REFUSED = "refused"
+
+
+class Part(StrEnum):
+    """How much of a request a row describes. Parts are stored as they come and joined when read."""
+
+    WHOLE = "whole"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    SCHEDULER = "scheduler"  # what a plug-in adds to the engine's own span
+
+
+class Signal(StrEnum):
+    """The names in `samples`. Shares run from 0 to 1; a `_total` is cumulative and may reset."""
+
+    GPU_MEMORY_USED = "gpu_memory_used_bytes"
+    GPU_MEMORY_CAPACITY = "gpu_memory_capacity_bytes"
+    GPU_MEMORY_OTHERS = "gpu_memory_others_bytes"
+    GPU_ALLOCATOR_PEAK = "gpu_allocator_peak_bytes"
+    GPU_UTILIZATION = "gpu_utilization"
+    GPU_THROTTLE_REASONS = "gpu_throttle_reasons"  # NVML's bit mask
+    KV_USAGE = "kv_usage"
+    KV_CAPACITY = "kv_capacity_tokens"
+    RUNNING = "running"
+    WAITING = "waiting"
+    PREFIX_HIT_RATE = "prefix_hit_rate"
+    PREFIX_QUERIES = "prefix_queries_total"
+    PREFIX_HITS = "prefix_hits_total"
+    PREEMPTIONS = "preemptions_total"
+    PROMPT_TOKENS = "prompt_tokens_total"
+    OUTPUT_TOKENS = "output_tokens_total"
+    COMPLETED = "completed_total"
+    FAILED = "failed_total"  # errors, aborts and refusals
+    PROBE_DROPPED = "probe_dropped_total"
+    # Cumulative histogram buckets: `bound` is the upper edge in seconds, infinite for the last.
+    E2E_BUCKET = "e2e_bucket"
+    TTFT_BUCKET = "ttft_bucket"
+    ITL_BUCKET = "itl_bucket"
+    QUEUE_BUCKET = "queue_bucket"
+    PREFILL_BUCKET = "prefill_bucket"
+    DECODE_BUCKET = "decode_bucket"
+
+
+REQUESTS = pa.schema(
+    [
+        # The key. A source without ids derives them from its content, so a second import adds nothing.
+        ("trace_id", pa.string()),
+        ("span_id", pa.string()),
+        ("request_id", pa.string()),  # never null, but may repeat
+        ("replica", pa.string()),  # never null
+        ("model", pa.string()),
+        ("engine", pa.string()),  # vllm, sglang, trtllm, tgi, taillens (our own), or null
+        ("boundary", pa.string()),
+        ("part", pa.string()),
+        ("outcome", pa.string()),
+        ("failures_visible", pa.bool_()),  # whether this source leaves a row for a failed request
+        ("finish_reason", pa.string()),
+        ("arrival_ns", pa.int64()),
+        ("e2e_ns", pa.int64()),
+        ("ttft_ns", pa.int64()),
+        ("queue_ns", pa.int64()),
+        ("prefill_ns", pa.int64()),  # admission to first token, without queueing
+        ("decode_ns", pa.int64()),
+        ("transfer_ns", pa.int64()),  # between the halves of a disaggregated request
+        ("prompt_tokens", pa.int32()),  # cached ones included
+        ("cached_tokens", pa.int32()),
+        ("output_tokens", pa.int32()),
+        ("preemptions", pa.int32()),
+        ("chunk_gaps_ns", pa.list_(pa.int64())),  # between streamed chunks; TTFT is not one of them
+        ("discarded", pa.list_(pa.string())),  # columns made null because the value was impossible
+        ("attributes", pa.map_(pa.string(), pa.string())),
+    ]
+)
+
+STEPS = pa.schema(
+    [
+        ("replica", pa.string()),
+        ("step_id", pa.string()),  # with the replica, the key
+        ("start_ns", pa.int64()),  # scheduled; with two steps in flight, before the previous one ends
+        ("end_ns", pa.int64()),  # its result was seen
+        ("gpu_ns", pa.int64()),
+        ("static", pa.bool_()),  # part of a static batch, which nobody joins until all of it is done
+        ("request_ids", pa.list_(pa.string())),
+        ("prefill_tokens", pa.list_(pa.int32())),  # per member: prompt tokens computed or recomputed
+        ("output_tokens", pa.list_(pa.int32())),  # per member: tokens produced
+        ("preempted", pa.list_(pa.string())),
+        ("waiting", pa.int32()),
+        ("kv_usage", pa.float64()),
+    ]
+)
+
+SAMPLES = pa.schema(
+    [
+        ("replica", pa.string()),  # null when the source does not say whose it is
+        ("name", pa.string()),
+        ("series", pa.string()),  # never null: tells apart devices, engines or targets under one name
+        ("time_ns", pa.int64()),  # null for a saved scrape that carries no time
+        ("bound", pa.float64()),
+        ("value", pa.float64()),
+    ]
+)
+
+PENDING_SPANS = pa.schema(
+    [
+        ("trace_id", pa.string()),
+        ("span_id", pa.string()),
+        ("end_ns", pa.int64()),
+        ("span", pa.binary()),  # in the collectors' own encoding, free of prompt and answer text
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Everything read from one source: files, one export, or a window of the store."""
+
+    requests: pa.Table = field(default_factory=REQUESTS.empty_table)
+    steps: pa.Table = field(default_factory=STEPS.empty_table)
+    samples: pa.Table = field(default_factory=SAMPLES.empty_table)
+    skipped: int = 0  # records that should have been requests but could not be used
+    warnings: tuple[str, ...] = ()
+    # What the source says of the run: hardware, engine_version, max_num_seqs, duration_s and the like.
+    conditions: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def concat(cls, parts: Iterable["Rows"]) -> "Rows":
+        every = [cls(), *parts]
+        return cls(
+            requests=pa.concat_tables(part.requests for part in every),
+            steps=pa.concat_tables(part.steps for part in every),
+            samples=pa.concat_tables(part.samples for part in every),
+            skipped=sum(part.skipped for part in every),
+            warnings=tuple(dict.fromkeys(text for part in every for text in part.warnings)),
+            conditions={key: value for part in every for key, value in part.conditions.items()},
+        )

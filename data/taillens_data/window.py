@@ -1,0 +1,17 @@
+"""Which requests a question is about."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Window:
+    """Selects by arrival, from `since_ns` up to but not including `until_ns`.
+
+    The store reads whole replicas, with a margin on both sides, and diagnosis applies the window
+    last, so that no filter hides a culprit.
+    """
+
+    since_ns: int | None = None
+    until_ns: int | None = None
+    model: str | None = None
+    replica: str | None = None

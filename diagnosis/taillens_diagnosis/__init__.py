@@ -1,0 +1,1 @@
+"""Rows to answers: metrics, the ledger, mixed batches and replay."""

@@ -1,0 +1,1 @@
+"""Records spans, steps and GPU watermarks inside an inference engine."""
