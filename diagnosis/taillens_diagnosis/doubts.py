@@ -1,0 +1,115 @@
+"""Reasons to read the figures with care, each as a sentence."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+
+from taillens_data.tables import Boundary
+from taillens_diagnosis.arrays import MS, SECOND, floats, known
+from taillens_diagnosis.question import Question
+from taillens_diagnosis.results import Summary
+from taillens_diagnosis.traffic import Traffic
+from taillens_diagnosis.words import count, duration
+
+_EXPORT_DELAY = 5 * SECOND  # the OpenTelemetry SDK's default
+
+
+def doubts(summary: Summary, traffic: Traffic, question: Question) -> Iterator[str]:
+    yield from _thin(summary, question)
+    yield from _failures(summary)
+    yield from _holes(summary, traffic)
+    yield from _chunks(traffic)
+    yield from _warm_up(traffic, question)
+    yield from _client(summary)
+    yield from _provisional(summary, traffic, question)
+
+
+def _thin(summary: Summary, question: Question) -> Iterator[str]:
+    tail = summary.tail
+    if tail.count <= 2:
+        enough = round(1000 / (100 - tail.percentile))
+        yield (
+            f"The P{tail.percentile:g} rests on {count(tail.count, 'request')} of "
+            f"{summary.requests.completed:,}; about {enough:,} would put ten in the tail."
+        )
+    if question.slo and not summary.goodput:
+        yield "No request reports the metrics that the SLO bounds, so there is no goodput."
+
+
+def _failures(summary: Summary) -> Iterator[str]:
+    failed, completed = summary.requests.failed, summary.requests.completed
+    if failed is None:
+        yield (
+            "Failures are not visible: this source leaves no record of an aborted or refused request. "
+            "A /metrics scrape, a client's file or the taillens plug-in would count them."
+        )
+    elif failed > (failed + completed) * (100 - summary.tail.percentile) / 100:
+        yield (
+            f"{failed:,} of {failed + completed:,} requests failed ({failed / (failed + completed):.0%}), "
+            "more than the tail holds. The latencies are of the rest, and may look better for it."
+        )
+
+
+def _holes(summary: Summary, traffic: Traffic) -> Iterator[str]:
+    for entry in pc.value_counts(pc.list_flatten(traffic.table["discarded"])).to_pylist():
+        name = entry["values"].removesuffix("_ns")
+        hint = " A negative queue time usually means that the request was preempted and queued again."
+        yield (
+            f"An impossible {name} value was treated as unknown in {count(entry['counts'], 'request')}."
+            + hint * (name == "queue")
+        )
+    completed = summary.requests.completed
+    lacking = [f"{phase} by {n:,}" for phase, n in summary.requests.with_phase.items() if n < completed]
+    if lacking and summary.boundary is Boundary.SERVER:
+        yield f"Not every phase is reported: {', '.join(lacking)} of {count(completed, 'request')}."
+
+
+def _chunks(traffic: Traffic) -> Iterator[str]:
+    gaps = floats(pc.list_value_length(traffic.table["chunk_gaps_ns"]))
+    both = traffic.completed & (gaps > 0) & (traffic.token_gaps > 0)
+    if both.any() and (ratio := traffic.token_gaps[both].sum() / gaps[both].sum()) > 1.1:
+        yield f"A chunk carries {ratio:.1f} tokens on average: ITL is per chunk here, and TPOT per token."
+
+
+def _warm_up(traffic: Traffic, question: Question) -> Iterator[str]:
+    values = traffic.metric_ms(question.metric)
+    timed = ~np.isnan(values + traffic.arrival)
+    values, arrival = values[timed], traffic.arrival[timed]
+    if len(values) < 25:
+        return
+    slowest = np.argsort(values)[-max(5, round(len(values) * (1 - question.percentile / 100))) :]
+    last = arrival[slowest].max()
+    if values[slowest].min() > np.median(values) and (arrival <= last).mean() <= 0.2:
+        yield (
+            f"The {len(slowest)} slowest requests all arrived in the first "
+            f"{duration((last - arrival.min()) / MS)}. If that was warm-up, leave it out with --warmup."
+        )
+
+
+def _client(summary: Summary) -> Iterator[str]:
+    client, server = summary.client, summary.metrics.ttft_ms
+    if client is None:
+        return
+    if not client.joined:
+        yield "No request id in the client's file matches a span, so the two sides are shown but not joined."
+    if client.unreported:
+        yield (
+            f"The server has no span for {count(len(client.unreported), 'request')} that the client sent. "
+            "Server traces omit abandoned requests, which are often the slowest."
+        )
+    unseen = client.unseen_ttft_ms
+    if unseen and server and (unseen.p99 > server.p99 / 2 or unseen.p50 > server.p50):
+        yield (
+            f"The client waited longer for the first token than the server saw: {duration(unseen.p50)} more "
+            f"at the median, {duration(unseen.p99)} at P99. Check the network and the load generator."
+        )
+
+
+def _provisional(summary: Summary, traffic: Traffic, question: Question) -> Iterator[str]:
+    arrivals = known(traffic.arrival)
+    if question.now_ns is None or not len(arrivals) or not summary.metrics.e2e_ms:
+        return
+    lag = summary.metrics.e2e_ms.max * MS + _EXPORT_DELAY
+    if traffic.epoch_ns(arrivals.max() + lag) > question.now_ns:
+        yield f"The last {duration(lag / MS)} are provisional: slow requests report only when they end."

@@ -1,0 +1,67 @@
+"""Where the time went: the tail and the typical request, split by phase."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from taillens_data.tables import Boundary
+from taillens_diagnosis.arrays import MS, Floats, Mask, floats, known
+from taillens_diagnosis.results import Split
+from taillens_diagnosis.slo import Metric
+from taillens_diagnosis.traffic import Traffic
+
+
+def tail_of(values: Floats, percentile: float) -> Mask:
+    return values >= np.percentile(known(values), percentile)
+
+
+def typical_of(values: Floats) -> Mask:
+    """The middle tenth, so that no one request's quirks stand for all."""
+    low = np.percentile(known(values), 45, method="lower")
+    high = np.percentile(known(values), 55, method="higher")
+    return (values >= low) & (values <= high)
+
+
+def split(traffic: Traffic, boundary: Boundary, metric: Metric, percentile: float, group: Mask) -> Split:
+    """Percentiles do not add, so a split is of the group's mean."""
+    values = traffic.metric_ms(metric)
+    means = {
+        phase: None if np.isnan(ms).all() else float(np.nansum(ms)) / len(ms)
+        for phase, ms in phases_ms(traffic.take(group), boundary, metric).items()
+    }
+    value = float(np.percentile(known(values), percentile))
+    return Split(metric, percentile, value, int(group.sum()), float(values[group].mean()), means, {})
+
+
+def phases_ms(traffic: Traffic, boundary: Boundary, metric: Metric) -> Mapping[str, Floats]:
+    """Each request's phases, which add up to its metric.
+
+    What the phases leave over is `outside` only if all of them were reported; otherwise it is `unknown`.
+    """
+    parts: dict[str, Floats] = {}
+    if metric is not Metric.TPOT:
+        parts |= (
+            {"before_first_token": traffic.ttft} if boundary is Boundary.CLIENT else _to_first_token(traffic)
+        )
+    if metric is not Metric.TTFT:
+        parts["decode"] = traffic.decode / (traffic.token_gaps if metric is Metric.TPOT else 1)
+    parts = {phase: ns / MS for phase, ns in parts.items()}
+    complete = np.all([~np.isnan(ms) for phase, ms in parts.items() if phase != "transfer"], axis=0)
+    rest = np.maximum(traffic.metric_ms(metric) - np.nansum(list(parts.values()), axis=0), 0)
+    if boundary is Boundary.SERVER:
+        parts["outside"] = np.where(complete, rest, np.nan)
+    if not complete.all():
+        parts["unknown"] = np.where(complete, np.nan, rest)
+    return parts
+
+
+def _to_first_token(traffic: Traffic) -> dict[str, Floats]:
+    room = np.fmin(traffic.ttft, traffic.e2e)
+    reported = {"queue": traffic.queue, "prefill": traffic.prefill}
+    if traffic.table["transfer_ns"].null_count < len(traffic):
+        reported["transfer"] = floats(traffic.table["transfer_ns"])
+    parts = {}
+    for phase, ns in reported.items():
+        parts[phase] = np.minimum(ns, room)
+        room = room - np.nan_to_num(parts[phase])
+    return parts

@@ -1,0 +1,31 @@
+"""What a user asks of a run."""
+
+from dataclasses import dataclass, field
+
+from taillens_data.errors import InputError
+from taillens_data.window import Window
+from taillens_diagnosis.slo import Metric, Slo
+
+
+@dataclass(frozen=True)
+class Question:
+    metric: Metric = Metric.E2E
+    percentile: float = 99.0
+    slo: Slo | None = None
+    window: Window = field(default_factory=Window)
+    warmup_s: float = 0.0  # left out at the start of the run
+    # Token counts above which a request is long. By default they follow from each replica's traffic.
+    long_prompt_tokens: int | None = None
+    long_output_tokens: int | None = None
+    now_ns: int | None = None  # set for a live source, whose newest requests are provisional
+
+    def __post_init__(self) -> None:
+        if not 0 < self.percentile < 100:
+            raise InputError(
+                f"The percentile must lie between 0 and 100, such as 99, not {self.percentile:g}."
+            )
+        if not self.warmup_s >= 0:
+            raise InputError(f"The warm-up must be zero or more seconds, not {self.warmup_s:g}.")
+        for tokens in (self.long_prompt_tokens, self.long_output_tokens):
+            if tokens is not None and tokens < 1:
+                raise InputError(f"A long request must have at least one token, not {tokens}.")
