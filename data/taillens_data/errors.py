@@ -11,3 +11,11 @@ class InputError(TaillensError):
 
 class NoDataError(TaillensError):
     """The input is sound, but holds nothing that the answer could rest on."""
+
+
+class StoreBusyError(TaillensError):
+    """Another process holds the store's file."""
+
+
+class StoreWriteError(TaillensError):
+    """Nothing was committed, for a reason that may pass, such as a full disk."""

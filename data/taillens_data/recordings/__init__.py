@@ -1,0 +1,15 @@
+"""Real vLLM recordings, shipped for the demo. README.md in this folder says where they came from."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+
+# The demo opens on the first.
+DESCRIPTIONS = {
+    "mixed-8192": "Chat, plus 14 documents of 10,000 to 22,000 tokens.",
+    "healthy-a": "Chat at 30 requests/s, with nothing wrong.",
+    "slot-limit": "Chat, with the engine capped at 13 sequences.",
+    "kv-pressure": "Long prompts and answers, with only 22,400 tokens of KV cache.",
+    "shared-gpu": "Chat, while a second process uses the GPU for 10 s.",
+    "engine-stall": "Chat, with the engine core paused for 1.2 s and 0.9 s.",
+}

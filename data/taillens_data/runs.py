@@ -1,0 +1,110 @@
+"""Runs: a live source or an import. Rows are unique within a run, and a question reads one run."""
+
+import itertools
+import json
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from typing import Any
+
+from taillens_data.database import Cursor
+from taillens_data.errors import InputError
+
+MAX_NAME_LENGTH = 100
+
+
+class RunKind(StrEnum):
+    LIVE = "live"
+    IMPORT = "import"
+
+
+@dataclass(frozen=True)
+class Run:
+    run_id: int  # never used twice
+    name: str
+    kind: RunKind
+    pinned: bool
+    created_ns: int
+    updated_ns: int
+    revision: int  # grows with each write that changes what a read returns: a key for caches
+    requests: int
+    steps: int
+    samples: int
+    first_ns: int | None  # first and last arrival
+    last_ns: int | None
+    longest_ns: int  # the longest E2E, which bounds how far back a window's neighbours can have arrived
+    conditions: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One model on one replica."""
+
+    replica: str
+    model: str | None
+    requests: int
+    last_ns: int | None
+
+
+_COLUMNS = ", ".join(field.name for field in fields(Run))
+
+
+def list_runs(cursor: Cursor) -> list[Run]:
+    """The most recently written first."""
+    return _select(cursor, "ORDER BY updated_ns DESC, run_id DESC")
+
+
+def find_run(cursor: Cursor, name: str) -> Run | None:
+    return next(iter(_select(cursor, "WHERE name = ?", name)), None)
+
+
+def require_run(cursor: Cursor, name: str) -> Run:
+    return find_run(cursor, name) or run_named(list_runs(cursor), name)
+
+
+def run_named(runs: list[Run], name: str) -> Run:
+    for run in runs:
+        if run.name == name:
+            return run
+    stored = ", ".join(run.name for run in runs[:12]) + (", …" if len(runs) > 12 else "")
+    raise InputError(f"The store has no run named {name!r}; it holds {stored or 'no runs'}.")
+
+
+def create_run(cursor: Cursor, name: str, kind: RunKind) -> Run:
+    check_name(name)
+    now = time.time_ns()
+    cursor.execute(
+        "INSERT INTO runs VALUES (nextval('run_ids'), ?, ?, false, ?, ?, 0, 0, 0, 0, NULL, NULL, 0, '{}')",
+        [name, kind.value, now, now],
+    ).fetchall()
+    return require_run(cursor, name)
+
+
+def check_name(name: str) -> None:
+    if not name or name != name.strip() or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
+        raise InputError(
+            f"{name[:MAX_NAME_LENGTH]!r} cannot name a run; use 1 to {MAX_NAME_LENGTH} printable "
+            "characters with no space at either end."
+        )
+
+
+def usable_name(suggestion: str) -> str:
+    """A file's name, made fit to name a run, with room left for a number."""
+    return "".join(filter(str.isprintable, suggestion))[: MAX_NAME_LENGTH - 10].strip() or "import"
+
+
+def free_name(wanted: str, taken: Collection[str]) -> str:
+    numbered = (f"{wanted}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+
+
+def _select(cursor: Cursor, clause: str, *values: str) -> list[Run]:
+    names = [field.name for field in fields(Run)]
+    found = cursor.execute(f"SELECT {_COLUMNS} FROM runs {clause}", values).fetchall()
+    return [_run(dict(zip(names, row, strict=True))) for row in found]
+
+
+def _run(record: dict[str, Any]) -> Run:
+    record.update(kind=RunKind(record["kind"]), conditions=json.loads(record["conditions"]))
+    return Run(**record)

@@ -1,0 +1,103 @@
+"""The store's tables on disk, as the migrations that build them.
+
+A released migration is never edited: add one to the end. The schema version is how many have run.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+
+from taillens_data.errors import InputError
+
+# No primary keys on the big tables: an index makes every commit scan them. One writer keeps rows unique.
+_FIRST = """
+CREATE SEQUENCE run_ids;
+CREATE TABLE runs (
+    run_id INTEGER NOT NULL, name TEXT NOT NULL, kind TEXT NOT NULL, pinned BOOLEAN NOT NULL,
+    created_ns BIGINT NOT NULL, updated_ns BIGINT NOT NULL, revision BIGINT NOT NULL,
+    requests BIGINT NOT NULL, steps BIGINT NOT NULL, samples BIGINT NOT NULL,
+    first_ns BIGINT, last_ns BIGINT, longest_ns BIGINT NOT NULL, conditions JSON NOT NULL
+);
+CREATE TABLE notes (run_id INTEGER NOT NULL, time_ns BIGINT, skipped BIGINT NOT NULL, warning TEXT);
+CREATE TABLE markers (run_id INTEGER NOT NULL, time_ns BIGINT NOT NULL, label TEXT NOT NULL);
+CREATE TABLE requests (
+    run_id INTEGER NOT NULL, trace_id TEXT, span_id TEXT, request_id TEXT, replica TEXT, model TEXT,
+    engine TEXT, boundary TEXT, part TEXT, outcome TEXT, failures_visible BOOLEAN, finish_reason TEXT,
+    arrival_ns BIGINT, e2e_ns BIGINT, ttft_ns BIGINT, queue_ns BIGINT, prefill_ns BIGINT, decode_ns BIGINT,
+    transfer_ns BIGINT, prompt_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
+    preemptions INTEGER, chunk_gaps_ns BIGINT[], discarded TEXT[], attributes MAP(TEXT, TEXT)
+);
+CREATE TABLE steps (
+    run_id INTEGER NOT NULL, replica TEXT, step_id TEXT, start_ns BIGINT, end_ns BIGINT, gpu_ns BIGINT,
+    static BOOLEAN, request_ids TEXT[], prefill_tokens INTEGER[], output_tokens INTEGER[], preempted TEXT[],
+    waiting INTEGER, kv_usage DOUBLE
+);
+CREATE TABLE samples (
+    run_id INTEGER NOT NULL, replica TEXT, name TEXT, series TEXT, time_ns BIGINT, bound DOUBLE, value DOUBLE
+);
+CREATE TABLE pending_spans (
+    run_id INTEGER NOT NULL, received_ns BIGINT NOT NULL,
+    trace_id TEXT, span_id TEXT, end_ns BIGINT, span BLOB
+);
+CREATE TABLE cursors (run_id INTEGER NOT NULL, source TEXT NOT NULL, cursor TEXT NOT NULL);
+CREATE TABLE derived (
+    run_id INTEGER NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL, version INTEGER NOT NULL,
+    value BLOB NOT NULL
+);
+CREATE TABLE alerts (key TEXT NOT NULL, state TEXT NOT NULL, since_ns BIGINT NOT NULL, detail JSON);
+CREATE TABLE alert_history (key TEXT NOT NULL, state TEXT NOT NULL, time_ns BIGINT NOT NULL, detail JSON);
+CREATE TABLE silences (id TEXT NOT NULL, matchers JSON NOT NULL, until_ns BIGINT NOT NULL, comment TEXT);
+CREATE TABLE outbox (
+    id TEXT NOT NULL, receiver TEXT NOT NULL, body JSON NOT NULL, attempts INTEGER NOT NULL,
+    due_ns BIGINT NOT NULL
+);
+"""
+
+MIGRATIONS = (_FIRST,)
+
+# Deleting a run clears each of these.
+RUN_TABLES = (
+    "requests",
+    "steps",
+    "samples",
+    "pending_spans",
+    "cursors",
+    "derived",
+    "markers",
+    "notes",
+    "runs",
+)
+
+
+def stored_version(connection: duckdb.DuckDBPyConnection, path: Path, known: int) -> int:
+    """The file's schema version. Refuses a file that is newer than `known`, or not a store."""
+    tables = {name for (name,) in connection.execute("SELECT table_name FROM duckdb_tables()").fetchall()}
+    if not tables:
+        return 0
+    if "schema_version" not in tables:
+        raise InputError(f"{path} is a DuckDB file but not a taillens store; choose another --data-dir.")
+    [(version, release)] = connection.execute(
+        "SELECT version, release FROM schema_version ORDER BY version DESC LIMIT 1"
+    ).fetchall()
+    if version > known:
+        raise InputError(
+            f"{path} has schema version {version}, written by taillens {release}, and this taillens reads "
+            f"up to version {known}; upgrade taillens or choose another --data-dir."
+        )
+    return int(version)
+
+
+def migrate(
+    connection: duckdb.DuckDBPyConnection, path: Path, migrations: Sequence[str], release: str
+) -> None:
+    """Runs what is missing in one transaction, so a failure leaves the file at its old version."""
+    version = stored_version(connection, path, len(migrations))
+    if version == len(migrations):
+        return
+    connection.begin()
+    connection.execute("CREATE TABLE IF NOT EXISTS schema_version (version INTEGER, release TEXT)")
+    for number, script in enumerate(migrations[version:], start=version + 1):
+        connection.execute(script)
+        connection.execute("INSERT INTO schema_version VALUES (?, ?)", [number, release])
+    connection.commit()

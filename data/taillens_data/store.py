@@ -1,0 +1,89 @@
+"""The store: runs of requests, steps and samples in one DuckDB file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol, Self
+
+from taillens_data import imports, live, reads, runs
+from taillens_data.database import Database
+from taillens_data.errors import InputError
+from taillens_data.imports import Imported
+from taillens_data.runs import Run, Traffic
+from taillens_data.schema import RUN_TABLES
+from taillens_data.tables import Rows
+from taillens_data.window import Window
+
+
+class StoreAccess(Protocol):
+    """What a command can ask of the store, whether it holds the file or a server does."""
+
+    def runs(self) -> list[Run]: ...
+    def read(self, run: str, window: Window) -> Rows: ...
+    def import_rows(self, rows: Rows, run: str | None, suggestion: str) -> Imported: ...
+    def rename_run(self, run: str, name: str) -> None: ...
+    def delete_run(self, run: str) -> None: ...
+    def close(self) -> None: ...
+
+
+class Store:
+    """Safe to share between threads. While it is open for writing, no other process can open the file."""
+
+    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
+        self._database = Database(folder, read_only=read_only)
+        self.path = self._database.path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def runs(self) -> list[Run]:
+        """The most recently written first."""
+        with self._database.reading() as cursor:
+            return runs.list_runs(cursor)
+
+    def traffic(self, run: str) -> list[Traffic]:
+        with self._database.reading() as cursor:
+            return reads.list_traffic(cursor, runs.require_run(cursor, run))
+
+    def read(self, run: str, window: Window) -> Rows:
+        """The window's requests and their neighbours; diagnosis applies the window itself."""
+        with self._database.reading() as cursor:
+            return reads.read_window(cursor, runs.require_run(cursor, run), window)
+
+    def import_rows(self, rows: Rows, run: str | None = None, suggestion: str = "import") -> Imported:
+        """Adds to the named run, making it if need be. With no name, a new run takes `suggestion`."""
+        with self._database.writing() as cursor:
+            return imports.import_rows(cursor, rows, run, suggestion)
+
+    @contextmanager
+    def live_commit(self, run: str) -> Iterator[live.LiveCommit]:
+        with self._database.writing() as cursor:
+            yield live.LiveCommit(cursor, run)
+
+    def scrape_cursor(self, run: str, source: str) -> str | None:
+        with self._database.reading() as cursor:
+            return live.read_cursor(cursor, run, source)
+
+    def pending_spans(self) -> int:
+        with self._database.reading() as cursor:
+            return live.count_pending(cursor)
+
+    def rename_run(self, run: str, name: str) -> None:
+        runs.check_name(name)
+        with self._database.writing() as cursor:
+            run_id = runs.require_run(cursor, run).run_id
+            if name != run and runs.find_run(cursor, name):
+                raise InputError(f"A run named {name!r} exists already; choose another name.")
+            cursor.execute("UPDATE runs SET name = ? WHERE run_id = ?", [name, run_id]).fetchall()
+
+    def delete_run(self, run: str) -> None:
+        with self._database.writing() as cursor:
+            run_id = runs.require_run(cursor, run).run_id
+            for table in RUN_TABLES:
+                cursor.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id]).fetchall()

@@ -1,0 +1,59 @@
+"""Rows as bytes, between a command and the server that holds the store. Not a storage format."""
+
+import msgspec
+import pyarrow as pa
+
+from taillens_data.errors import InputError
+from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Rows
+
+
+class _Envelope(msgspec.Struct):
+    requests: memoryview
+    steps: memoryview
+    samples: memoryview
+    skipped: int
+    warnings: tuple[str, ...]
+    conditions: dict[str, str]
+
+
+def encode_rows(rows: Rows) -> bytes:
+    envelope = _Envelope(
+        _encode_table(rows.requests),
+        _encode_table(rows.steps),
+        _encode_table(rows.samples),
+        rows.skipped,
+        rows.warnings,
+        dict(rows.conditions),
+    )
+    return msgspec.msgpack.encode(envelope)
+
+
+def decode_rows(data: bytes) -> Rows:
+    try:
+        envelope = msgspec.msgpack.decode(data, type=_Envelope)
+        return Rows(
+            _decode_table(envelope.requests, REQUESTS),
+            _decode_table(envelope.steps, STEPS),
+            _decode_table(envelope.samples, SAMPLES),
+            envelope.skipped,
+            envelope.warnings,
+            envelope.conditions,
+        )
+    except (msgspec.DecodeError, pa.ArrowException, ValueError, OSError) as error:
+        raise InputError(
+            f"The rows could not be read ({error}); run the same taillens version as the server."
+        ) from error
+
+
+def _encode_table(table: pa.Table) -> memoryview:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return memoryview(sink.getvalue())
+
+
+def _decode_table(data: memoryview, schema: pa.Schema) -> pa.Table:
+    # Copied, because Arrow wants its buffers aligned and a slice of the envelope is not.
+    table = pa.ipc.open_stream(bytes(data)).read_all()
+    table.validate(full=True)
+    return table.cast(schema)

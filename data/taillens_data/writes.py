@@ -1,0 +1,153 @@
+"""Adding rows to a run, each at most once."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens_data.database import Cursor
+from taillens_data.runs import Run, RunKind
+from taillens_data.tables import Rows
+
+_GAP_NS = 600 * 10**9
+_MAX_RANGES = 8
+
+
+@dataclass(frozen=True)
+class Counts:
+    requests: int = 0
+    steps: int = 0
+    samples: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.requests + self.steps + self.samples
+
+
+@dataclass(frozen=True)
+class _Table:
+    name: str
+    key: tuple[str, ...]
+    clock: str  # a resent row has the same value here, so only that stretch of the table is searched
+
+
+_TABLES = (
+    _Table("requests", ("trace_id", "span_id"), "arrival_ns"),
+    _Table("steps", ("replica", "step_id"), "start_ns"),
+    _Table("samples", ("replica", "name", "series", "time_ns", "bound", "value"), "time_ns"),
+)
+
+
+def add_rows(cursor: Cursor, run: Run, rows: Rows) -> Counts:
+    """Inserts the rows that the run lacks. Rows that were all there already change nothing at all."""
+    added = Counts(*(_insert(cursor, run, table, getattr(rows, table.name)) for table in _TABLES))
+    resent = not added.total and any(getattr(rows, table.name).num_rows for table in _TABLES)
+    if not resent and (added.total or rows.skipped or rows.warnings):
+        _add_notes(cursor, run, rows, added)
+        _update_run(cursor, run, rows, added)
+    return added
+
+
+def count_missing(cursor: Cursor, run: Run | None, rows: Rows) -> Counts:
+    """How many of the rows the run lacks; with no run, how many distinct ones there are."""
+    return Counts(*(_count(cursor, run, table, getattr(rows, table.name)) for table in _TABLES))
+
+
+@contextmanager
+def incoming(cursor: Cursor, batch: pa.Table) -> Iterator[None]:
+    """Lets SQL read `batch` under the name `incoming`."""
+    cursor.register("incoming", batch)
+    yield
+    cursor.unregister("incoming")  # after a failure the cursor is closed, and the name goes with it
+
+
+def _insert(cursor: Cursor, run: Run, table: _Table, batch: pa.Table) -> int:
+    if not batch.num_rows:
+        return 0
+    with incoming(cursor, batch):
+        [(count,)] = cursor.execute(
+            f"INSERT INTO {table.name} BY NAME SELECT {run.run_id} AS run_id, * "
+            f"FROM ({_missing(run, table, batch)}) ORDER BY {table.clock}"
+        ).fetchall()
+    return int(count)
+
+
+def _count(cursor: Cursor, run: Run | None, table: _Table, batch: pa.Table) -> int:
+    if not batch.num_rows:
+        return 0
+    with incoming(cursor, batch):
+        [(count,)] = cursor.execute(f"SELECT count(*) FROM ({_missing(run, table, batch)})").fetchall()
+    return int(count)
+
+
+def _missing(run: Run | None, table: _Table, batch: pa.Table) -> str:
+    """SQL for the distinct rows of `incoming` that are not stored. Only integers are spliced in."""
+    key = ", ".join(table.key)
+    distinct = f"SELECT DISTINCT ON ({key}) * FROM incoming"
+    if run is None:
+        return distinct
+    stored = " UNION ALL ".join(
+        f"SELECT {key} FROM {table.name} WHERE run_id = {run.run_id} AND {table.clock} {condition}"
+        for condition in _time_conditions(batch[table.clock])
+    )
+    same = " AND ".join(f"incoming.{column} IS NOT DISTINCT FROM stored.{column}" for column in table.key)
+    return f"{distinct} ANTI JOIN ({stored}) stored ON {same}"
+
+
+def _time_conditions(clock: pa.ChunkedArray) -> list[str]:
+    """The batch's times as a few ranges, so that one old straggler does not mean scanning all since."""
+    conditions = ["IS NULL"] if clock.null_count else []
+    times = np.sort(clock.drop_null().to_numpy())
+    if times.size:
+        gaps = np.diff(times)
+        wide = np.flatnonzero(gaps > _GAP_NS)
+        cuts = np.sort(wide[np.argsort(gaps[wide])[::-1][: _MAX_RANGES - 1]])
+        conditions += [f"BETWEEN {part[0]} AND {part[-1]}" for part in np.split(times, cuts + 1)]
+    return conditions
+
+
+def _add_notes(cursor: Cursor, run: Run, rows: Rows, added: Counts) -> None:
+    """An import's notes hold for the whole run; a live source's only around the time they came."""
+    if not rows.skipped and not rows.warnings:
+        return
+    skipped, time_ns = rows.skipped, None
+    if run.kind is RunKind.LIVE:
+        time_ns = pc.max(rows.requests["arrival_ns"]).as_py() or time.time_ns()
+    elif added.requests < count_missing(cursor, None, rows).requests:
+        # A file that grew since its last import skips its old records again.
+        [(before,)] = cursor.execute(
+            "SELECT coalesce(sum(skipped), 0) FROM notes WHERE run_id = ?", [run.run_id]
+        ).fetchall()
+        skipped = max(0, skipped - before)
+    cursor.execute(
+        "INSERT INTO notes SELECT $run, $time, $skipped, NULL "
+        "UNION ALL SELECT $run, $time, 0, unnest($warnings::TEXT[])",
+        {"run": run.run_id, "time": time_ns, "skipped": skipped, "warnings": list(rows.warnings)},
+    ).fetchall()
+
+
+def _update_run(cursor: Cursor, run: Run, rows: Rows, added: Counts) -> None:
+    arrivals = pc.min_max(rows.requests["arrival_ns"]).as_py()
+    cursor.execute(
+        """UPDATE runs SET revision = revision + 1, updated_ns = ?,
+               requests = requests + ?, steps = steps + ?, samples = samples + ?,
+               first_ns = least(first_ns, ?::BIGINT), last_ns = greatest(last_ns, ?::BIGINT),
+               longest_ns = greatest(longest_ns, ?::BIGINT), conditions = ?
+           WHERE run_id = ?""",
+        [
+            time.time_ns(),
+            added.requests,
+            added.steps,
+            added.samples,
+            arrivals["min"],
+            arrivals["max"],
+            pc.max(rows.requests["e2e_ns"]).as_py(),
+            json.dumps({**run.conditions, **rows.conditions}),
+            run.run_id,
+        ],
+    ).fetchall()
