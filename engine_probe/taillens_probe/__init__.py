@@ -1,1 +1,5 @@
-"""Records spans, steps and GPU watermarks inside an inference engine."""
+"""Records requests, steps and GPU watermarks inside an inference engine."""
+
+from taillens_probe.probe import Probe
+
+__all__ = ["Probe"]

@@ -1,0 +1,162 @@
+"""GPU memory watermarks, from NVML and from torch's allocator."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from taillens_probe.records import Reading
+
+__all__ = ["GpuSampler", "Reading"]
+
+
+@dataclass(frozen=True)
+class _Device:
+    series: str
+    name: str
+    handle: Any  # for memory and processes: the MIG slice, if it is one
+    card: Any
+
+
+class GpuSampler:
+    """Reads the GPUs that CUDA_VISIBLE_DEVICES leaves visible. It never raises.
+
+    `owner` is the engine's process id: other processes are all but it and its descendants.
+    Without one, the engine is taken to be the largest process on each GPU.
+    """
+
+    def __init__(self, owner: int | None = None) -> None:
+        self.unavailable: str | None = None
+        self._owner = owner
+        self._devices: list[_Device] = []
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            self.unavailable = f"No NVIDIA GPU was found (NVML: {error})."
+            return
+        try:
+            self._devices = _visible_devices()
+        except pynvml.NVMLError as error:
+            self.unavailable = f"The GPUs could not be listed (NVML: {error})."
+        if not self._devices:
+            self.unavailable = self.unavailable or "No NVIDIA GPU is visible: check CUDA_VISIBLE_DEVICES."
+            _shut_down()
+
+    @property
+    def hardware(self) -> str | None:
+        names = Counter(device.name for device in self._devices)
+        return ", ".join(f"{count} x {name}" for name, count in names.items()) or None
+
+    def read(self) -> list[Reading]:
+        """A figure that the device or the driver does not give is left out."""
+        readings = []
+        for ordinal, device in enumerate(self._devices):
+            memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, device.handle)
+            rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, device.handle)
+            values = {
+                "gpu_memory_used_bytes": memory and memory.used,
+                "gpu_memory_capacity_bytes": memory and memory.total,
+                "gpu_memory_others_bytes": self._others(device),
+                "gpu_allocator_peak_bytes": _allocator_peak(ordinal) if self._owner == os.getpid() else None,
+                "gpu_utilization": rates and rates.gpu / 100,
+                "gpu_throttle_reasons": _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, device.card),
+            }
+            readings += [
+                Reading(name, device.series, float(v)) for name, v in values.items() if v is not None
+            ]
+        return readings
+
+    def close(self) -> None:
+        if self._devices:
+            self._devices = []
+            _shut_down()
+
+    def _others(self, device: _Device) -> int | None:
+        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device.handle)
+        if not processes or any(process.usedGpuMemory is None for process in processes):
+            return None
+        sizes: list[int] = [process.usedGpuMemory for process in processes]
+        if self._owner is None:
+            return sum(sizes) - max(sizes)
+        ours = [p.usedGpuMemory for p in processes if _descends(p.pid, self._owner)]
+        # In a container NVML gives the host's process ids, and then ours cannot be told from the rest.
+        return sum(sizes) - sum(ours) if ours else None
+
+
+def _ask(query: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def _shut_down() -> None:
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlShutdown()
+
+
+def _visible_devices() -> list[_Device]:
+    """In CUDA's order. NVML ignores CUDA_VISIBLE_DEVICES, and CUDA stops at the first entry that is wrong."""
+    cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    uuids = [pynvml.nvmlDeviceGetUUID(card) for card in cards]
+    devices = []
+    for entry in _entries(uuids):
+        if entry.startswith("MIG-"):
+            handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, entry)
+            card = handle and _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle)
+        else:
+            matches = [
+                card
+                for index, (card, uuid) in enumerate(zip(cards, uuids, strict=True))
+                if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
+            ]
+            handle = card = matches[0] if len(matches) == 1 else None
+        if card is None:
+            break
+        series = str(pynvml.nvmlDeviceGetIndex(card)) + (f":{entry}" if handle is not card else "")
+        devices.append(_Device(series, pynvml.nvmlDeviceGetName(card), handle, card))
+    return devices
+
+
+def _entries(uuids: list[str]) -> list[str]:
+    # CUDA numbers unlike cards fastest first and NVML by bus, so torch's UUIDs are best where it has them.
+    if cuda := _running_cuda():
+        with suppress(RuntimeError, AttributeError):
+            seen = [f"GPU-{cuda.get_device_properties(index).uuid}" for index in range(cuda.device_count())]
+            if set(seen) <= set(uuids) and "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+                return seen
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return uuids if listed is None else [entry.strip() for entry in listed.split(",")]
+
+
+def _running_cuda() -> Any:
+    """torch.cuda if the engine has started it. Starting it here would cost memory on the GPU."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _allocator_peak(ordinal: int) -> int | None:
+    cuda = _running_cuda()
+    if cuda is None:
+        return None
+    try:
+        peak: int = cuda.max_memory_allocated(ordinal)
+        cuda.reset_peak_memory_stats(ordinal)
+    except RuntimeError:
+        return None
+    return peak or None  # 0 is a GPU that this process does not use
+
+
+def _descends(pid: int, ancestor: int) -> bool:
+    while pid > 1 and pid != ancestor:
+        try:
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        except (OSError, IndexError, ValueError):
+            return False
+    return pid == ancestor
