@@ -1,0 +1,1 @@
+"""How each engine describes a request in spans: one module per dialect, listed in `registry`."""

@@ -1,0 +1,53 @@
+"""Any engine that puts spans named queue, prefill and decode under a span for the request."""
+
+import re
+
+from taillens_collectors.dialects.base import Found, TreeDialect
+from taillens_collectors.spans import Origin, Span, Trace, first, request_of
+from taillens_collectors.values import count, text
+
+_NAME = re.compile(r"(?:\w+[._ /:-])?(queue|prefill|decode)(?:d|ing)?", re.IGNORECASE)
+
+
+def phase_of(span: Span) -> str | None:
+    match = _NAME.fullmatch(span.name.replace("queuing", "queue").replace("decoding", "decode"))
+    return match[1].lower() if match else None
+
+
+def _keeps(span: Span) -> bool:
+    return phase_of(span) is not None
+
+
+def _read(root: Span, trace: Trace, origin: Origin) -> Found | None:
+    phases: dict[str, list[Span]] = {}
+    for child in trace.children(root):
+        if phase := phase_of(child):
+            phases.setdefault(phase, []).append(child)
+    # Any service may have a span named "queue" or "decode"; only an LLM has a prefill.
+    about_llm = "prefill" in phases or any(key.startswith("gen_ai.") for key in root.attributes)
+    if not phases or not about_llm or phase_of(root) or root.name == "batch":
+        return None
+    request = request_of(root, origin, None)
+    values = root.attributes
+    request.request_id = text(first(values, "request_id", "request.id")) or request.request_id
+    if request.prompt_tokens is None:
+        request.prompt_tokens = count(first(values, "prompt_tokens", "input_tokens"))
+    if request.output_tokens is None:
+        request.output_tokens = count(first(values, "output_tokens", "completion_tokens"))
+    queue, prefill, decode = (phases.get(name, []) for name in ("queue", "prefill", "decode"))
+    # A preempted request repeats its phases. As in the engines' own figures, that counts as decode.
+    decode_start = decode[0].start_ns if decode else root.end_ns
+    prefill = [span for span in prefill if span.start_ns <= decode_start]
+    queue = [span for span in queue if span.start_ns <= (prefill[0].start_ns if prefill else decode_start)]
+    if queue:
+        request.queue_ns = float(sum(span.duration_ns for span in queue))
+    if prefill:
+        request.prefill_ns = float(prefill[-1].end_ns - prefill[0].start_ns)
+        request.ttft_ns = float(prefill[-1].end_ns - root.start_ns)
+    if decode:
+        request.decode_ns = float(decode[-1].end_ns - decode_start)
+    # A phase may come in several spans, so nothing says that the last has arrived: they expire instead.
+    return Found(request)
+
+
+DIALECT = TreeDialect(_keeps, _read)

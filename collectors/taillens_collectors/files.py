@@ -1,0 +1,187 @@
+"""Files, folders and uploads to rows, with an account of what each file gave."""
+
+import io
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens_collectors.dialects.registry import read_trees
+from taillens_collectors.formats import registry
+from taillens_collectors.joins.arrays import distinct
+from taillens_collectors.options import DEFAULTS, ReadOptions
+from taillens_collectors.sink import Sink
+from taillens_collectors.source import Source, UnusableError
+from taillens_data.errors import InputError
+from taillens_data.tables import Rows
+
+Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
+
+
+@dataclass(frozen=True)
+class FileAccount:
+    name: str
+    format: str | None  # None for a file that was left out
+    requests: int = 0
+    steps: int = 0
+    samples: int = 0
+    skipped: int = 0
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    rows: Rows
+    files: tuple[FileAccount, ...]
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    size: int
+    open: Callable[[], BinaryIO]
+    in_folder: bool = False
+
+
+def read_paths(
+    paths: Iterable[str | os.PathLike[str]], options: ReadOptions = DEFAULTS, progress: Progress | None = None
+) -> Reading:
+    """Reads files, and folders' own files, as one run."""
+    return _read([item for path in paths for item in _inputs(Path(path))], options, progress)
+
+
+def read_uploads(
+    uploads: Iterable[tuple[str, bytes]], options: ReadOptions = DEFAULTS, progress: Progress | None = None
+) -> Reading:
+    inputs = [_Input(name, len(data), partial(io.BytesIO, data)) for name, data in uploads]
+    return _read(inputs, options, progress)
+
+
+def _inputs(path: Path) -> list[_Input]:
+    try:
+        in_folder = path.is_dir()
+        files = [path]
+        if in_folder:
+            files = sorted(
+                file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")
+            )
+        if not files:
+            raise InputError(f"{path} holds no files of its own; name the subfolder or the files to read.")
+        return [_Input(str(file), file.stat().st_size, partial(_open, file), in_folder) for file in files]
+    except OSError as error:
+        raise _unreadable(str(path), error) from None
+
+
+def _open(path: Path) -> BinaryIO:
+    return path.open("rb")
+
+
+def _unreadable(name: str, error: OSError) -> InputError:
+    return InputError(
+        f"{name} cannot be read ({error.strerror or error}); check the path and its permissions."
+    )
+
+
+def _read(inputs: Sequence[_Input], options: ReadOptions, progress: Progress | None) -> Reading:
+    if not inputs:
+        raise InputError("No file was given; name at least one.")
+    done, total = 0, sum(item.size for item in inputs)
+
+    def advance(name: str, size: int) -> None:
+        nonlocal done
+        done += size
+        if progress:
+            progress(name, min(done, total), total)
+
+    sinks = [Sink(item.name, options) for item in inputs]
+    outcomes: list[str | UnusableError] = []
+    for item, sink in zip(inputs, sinks, strict=True):
+        end = done + item.size
+        try:
+            with item.open() as stream:
+                outcomes.append(registry.read(Source(stream, sink, partial(advance, item.name)), sink))
+        except OSError as error:
+            raise _unreadable(item.name, error) from None
+        except UnusableError as error:
+            if not item.in_folder:
+                raise
+            outcomes.append(error)
+        advance(item.name, max(end - done, 0))
+    _read_traces(sinks)
+    return _reading(sinks, outcomes)
+
+
+def _read_traces(sinks: list[Sink]) -> None:
+    """A trace may be spread over files; it is counted under the first that has a span of it."""
+    homes: dict[str, Sink] = {}
+    for sink in sinks:
+        spans, sink.loose = sink.loose, []
+        for span in spans:
+            homes.setdefault(span.trace_id, sink).loose.append(span)
+    for sink in sinks:
+        read_trees(sink.loose, (), sink)
+        sink.loose = []
+
+
+def _reading(sinks: list[Sink], outcomes: list[str | UnusableError]) -> Reading:
+    parts, accounts, problems, local = [], [], [], []
+    for sink, outcome in zip(sinks, outcomes, strict=True):
+        if isinstance(outcome, UnusableError):
+            problems.append(str(outcome))
+            parts.append(Rows(warnings=(f"Left out: {outcome}",)))
+            accounts.append(FileAccount(sink.name, None, notes=(str(outcome),)))
+            continue
+        rows = sink.rows()
+        counts = (rows.requests.num_rows, rows.steps.num_rows, rows.samples.num_rows)
+        if not any(counts):
+            problems.insert(0, _nothing_found(sink, outcome))
+            rows = replace(rows, warnings=(problems[0],))
+        if sink.local_times and sink.options.time_zone is None and not rows.requests.num_rows:
+            local.append((sink.name, rows.samples))
+        parts.append(rows)
+        notes = tuple(warning.removeprefix(f"{sink.name}: ") for warning in rows.warnings)
+        accounts.append(FileAccount(sink.name, outcome, *counts, rows.skipped, notes))
+    if len(problems) == len(sinks):
+        others = f" Nor was anything found in {len(problems) - 1} more." if len(problems) > 1 else ""
+        raise InputError(problems[0] + others)
+    rows = Rows.concat(parts)
+    zone_warnings = (_zone_warning(name, samples, rows.requests) for name, samples in local)
+    rows = replace(
+        rows,
+        requests=distinct(rows.requests, ["trace_id", "span_id"]),
+        steps=distinct(rows.steps, ["replica", "step_id"]),
+        samples=distinct(rows.samples, ["replica", "name", "series", "time_ns", "bound"]),
+        warnings=(*rows.warnings, *filter(None, zone_warnings)),
+    )
+    return Reading(rows, tuple(accounts))
+
+
+def _nothing_found(sink: Sink, format_name: str) -> str:
+    notes = "".join(f" {note[0].upper()}{note[1:]}" for note in sink.notes())
+    if not sink.span_names:
+        return f"{sink.name}: read as {format_name}, it gave no request or sample; check the export.{notes}"
+    names = ", ".join(f"{name[:60]!r} × {times}" for name, times in sink.span_names.most_common(5))
+    return (
+        f"{sink.name}: it has no inference request among its spans ({names}); "
+        f"export the engine's own spans, such as vLLM's llm_request.{notes}"
+    )
+
+
+def _zone_warning(name: str, samples: pa.Table, requests: pa.Table) -> str | None:
+    """A log in local time that misses the requests altogether was probably written in another zone."""
+    log, run = (pc.min_max(times).as_py() for times in (samples["time_ns"], requests["arrival_ns"]))
+    if log["min"] is None or run["min"] is None or (log["min"] <= run["max"] and run["min"] <= log["max"]):
+        return None
+    hours = round((log["min"] + log["max"] - run["min"] - run["max"]) / 2 / 1800e9) / 2
+    if not 0 < abs(hours) <= 14:
+        return None
+    offset = f"{'-' if hours < 0 else '+'}{int(abs(hours)):02d}:{int(abs(hours) % 1 * 60):02d}"
+    return (
+        f"{name}: its times have no zone and, read as UTC, miss the requests by {abs(hours):g} h; "
+        f"if it is from the same run, give --time-zone={offset}."
+    )

@@ -1,0 +1,191 @@
+"""OTLP in JSON: the protocol's own form, the Collector's file exporter, and Tempo's variants."""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from taillens_collectors.dialects.registry import add_span
+from taillens_collectors.formats import otlp_metrics
+from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, converted
+from taillens_collectors.sink import Sink
+from taillens_collectors.spans import Attributes, Event, Span, clean, kind_of
+from taillens_collectors.values import MAX_TEXT, instant
+
+_HEX = re.compile(r"[0-9a-fA-F]{0,32}")
+_TRACE_KEYS = ("resourceSpans", "batches", "resource_spans")
+
+
+class _Shape(msgspec.Struct, rename="camel", gc=False):
+    pass
+
+
+class _Array(_Shape):
+    values: "list[_AnyValue] | None" = None
+
+
+class _AnyValue(_Shape):
+    string_value: str | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bool_value: bool | None = None
+    array_value: _Array | None = None
+
+    def plain(self) -> object:
+        for value in (self.double_value, self.int_value, self.string_value, self.bool_value):
+            if value is not None:
+                return value
+        return [item.string_value for item in self.array_value.values or ()] if self.array_value else None
+
+
+class _KeyValue(_Shape):
+    key: str = ""
+    value: _AnyValue | None = None
+
+
+class _Attributed(_Shape):
+    attributes: list[_KeyValue] | None = None
+
+    def cleaned(self) -> Attributes:
+        return clean([(pair.key, pair.value.plain()) for pair in self.attributes or () if pair.value])
+
+
+class _Event(_Attributed):
+    name: str = ""
+    time_unix_nano: Any = 0
+
+
+class _Link(_Shape):
+    trace_id: str = ""
+
+
+class _Status(_Shape):
+    code: int | str = 0
+
+
+class _Span(_Attributed):
+    trace_id: str = ""
+    span_id: str = ""
+    parent_span_id: str | None = None
+    trace_state: str | None = None
+    name: str = ""
+    kind: int | str = 0
+    start_time_unix_nano: Any = 0
+    end_time_unix_nano: Any = 0
+    status: _Status | None = None
+    events: list[_Event] | None = None
+    links: list[_Link] | None = None
+
+
+class _Scope(_Shape):
+    name: str = ""
+
+
+class _ScopeSpans(_Shape):
+    scope: _Scope | None = None
+    instrumentation_library: _Scope | None = None
+    spans: list[Any] | None = None
+
+
+class _ResourceSpans(_Shape):
+    resource: _Attributed | None = None
+    scope_spans: list[_ScopeSpans] | None = None
+    instrumentation_library_spans: list[_ScopeSpans] | None = None
+
+
+def _hex_id(value: str, digits: int) -> str:
+    """The protocol says hex; Tempo and stock protobuf printers write base64."""
+    if _HEX.fullmatch(value):
+        return value.lower().zfill(digits) if value.strip("0") else ""
+    try:
+        raw = base64.b64decode(value, validate=True)
+    except (binascii.Error, ValueError):
+        return ""
+    return raw.hex() if 2 * len(raw) == digits else ""
+
+
+def _span(given: _Span, resource: Attributes, scope: str) -> Span:
+    return Span(
+        _hex_id(given.trace_id, 32),
+        _hex_id(given.span_id, 16),
+        _hex_id(given.parent_span_id or "", 16),
+        given.name[:MAX_TEXT],
+        kind_of(given.kind),
+        instant(given.start_time_unix_nano, 1) or 0,
+        instant(given.end_time_unix_nano, 1) or 0,
+        given.cleaned(),
+        resource,
+        scope,
+        given.status is not None and given.status.code in (2, "2", "STATUS_CODE_ERROR"),
+        (given.trace_state or "")[:MAX_TEXT],
+        tuple(
+            Event(event.name[:MAX_TEXT], instant(event.time_unix_nano, 1) or 0, event.cleaned())
+            for event in given.events or ()
+        ),
+        tuple(_hex_id(link.trace_id, 32) for link in given.links or ()),
+    )
+
+
+def _camel_case(value: object, depth: int = 0) -> Any:
+    """For protobuf's own field names, which its printers can be told to keep."""
+    if depth > 32:
+        return None
+    if isinstance(value, list):
+        return [_camel_case(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {
+            re.sub(r"_(.)", lambda match: match[1].upper(), key): _camel_case(item, depth + 1)
+            for key, item in value.items()
+        }
+    return value
+
+
+def _unwrapped(record: Json) -> Json:
+    """Tempo's v2 API and Jaeger's v3 API wrap the export."""
+    inner = record.get("trace", record.get("result"))
+    return inner if isinstance(inner, dict) else record
+
+
+def read_traces(export: Json, place: str, sink: Sink) -> int:
+    """Returns the number of spans."""
+    if "resource_spans" in export:
+        export = _camel_case(export)
+    total = 0
+    for item in (
+        converted(export.get("resourceSpans") or export.get("batches") or [], list, place, sink) or ()
+    ):
+        group = converted(item, _ResourceSpans, place, sink)
+        if group is None:
+            continue
+        resource = group.resource.cleaned() if group.resource else {}
+        for scoped in group.scope_spans or group.instrumentation_library_spans or ():
+            scope = scoped.scope or scoped.instrumentation_library or _Scope()
+            for raw in scoped.spans or ():
+                total += 1
+                if span := converted(raw, _Span, place, sink):
+                    add_span(_span(span, resource, scope.name[:MAX_TEXT]), sink)
+    return total
+
+
+def _matches(record: Json) -> bool:
+    export = _unwrapped(record)
+    return any(key in export for key in (*_TRACE_KEYS, "resourceMetrics", "resourceLogs"))
+
+
+def _read(records: Iterable[Record], sink: Sink) -> None:
+    for place, record in records:
+        export = _unwrapped(record)
+        if "resourceMetrics" in export:
+            otlp_metrics.read_json(export, place, sink)
+        elif "resourceLogs" in export:
+            sink.note("its OTLP logs were left out; only traces and metrics are read.")
+        elif export and not _matches(record):
+            sink.reject("record that is not an OTLP export", place)
+        else:
+            read_traces(export, place, sink)
+
+
+FORMAT = JsonFormat("OTLP JSON", _matches, _read)

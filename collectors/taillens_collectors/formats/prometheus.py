@@ -1,0 +1,85 @@
+"""Prometheus text: one scrape, or many with a time on each line."""
+
+import re
+from collections.abc import Iterable
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from taillens_collectors.signals import Readings, Series, is_known
+from taillens_collectors.sink import Sink
+from taillens_collectors.source import CUT_OFF, Source, UnusableError
+from taillens_collectors.values import instant, number
+
+_NAME = re.compile(r"[A-Za-z_:][\w:.]*")
+_LINE = re.compile(
+    r"([A-Za-z_:][\w:.]*(?:\s*\{.*?\})?)\s+([-+]?(?:[\d.]+(?:e[-+]?\d+)?|inf|nan))(?:\s+([\d.]+))?\s*(?:#.*)?",
+    re.IGNORECASE,
+)
+_COMMENT = re.compile(r"^\s*# (?:HELP|TYPE) [A-Za-z_:]", re.MULTILINE)
+
+
+def matches(source: Source) -> bool:
+    lines = [line.strip() for line in source.text_head.splitlines()[:50]]
+    samples = [line for line in lines if _LINE.fullmatch(line)]
+    return bool(_COMMENT.search(source.text_head)) or any("{" in s or is_known(s.split()[0]) for s in samples)
+
+
+def _time_ns(stamp: str) -> int | None:
+    """Prometheus writes milliseconds, OpenMetrics seconds; no real date could be both."""
+    return instant(stamp, 10**6 if (number(stamp) or 0) > 1e11 else 10**9)
+
+
+def read_lines(lines: Iterable[str], sink: Sink, replica: str | None, now_ns: int | None) -> int:
+    """Returns the number of values under known names."""
+    readings = Readings(sink, replica)
+    parsed: dict[str, list[Series]] = {}  # labels are parsed once, not in every scrape
+    untimed = set[str]()
+    known = 0
+    timed = False
+    for place, raw in enumerate(lines, 1):
+        line = raw.strip()
+        name = _NAME.match(line)
+        if name is None or not is_known(name[0]):
+            continue
+        match = _LINE.fullmatch(line)
+        value = number(match[2]) if match else None
+        time_ns = _time_ns(match[3]) if match and match[3] else None
+        # A last line without its line end may have lost digits; only a whole time shows that it has not.
+        if not raw.endswith("\n") and (
+            value is None or (timed and len(match[3] or "" if match else "") < 10)
+        ):
+            sink.note(CUT_OFF.format(place=f"line {place}"))
+            break
+        if match is None or value is None:
+            sink.note("lines that are not Prometheus samples were left out.")
+            continue
+        head = match[1]
+        if head not in parsed:
+            parsed[head] = readings.series(name[0], labels) if (labels := _labels(head)) is not None else []
+        timed = time_ns is not None
+        if not timed and now_ns is None:
+            if head in untimed:
+                sink.note("it holds several scrapes without times, so only the last was read.")
+            untimed.add(head)
+        readings.add(parsed[head], time_ns or now_ns, value)
+        known += 1
+    readings.flush()
+    return known
+
+
+def _labels(head: str) -> dict[str, str] | None:
+    try:
+        families = (
+            list(text_string_to_metric_families(f"m{head[head.index('{') :]} 0\n")) if "{" in head else []
+        )
+    except (ValueError, IndexError):
+        return None
+    return families[0].samples[0].labels if families else {}
+
+
+def read(source: Source, sink: Sink) -> None:
+    if not read_lines(source.lines(), sink, None, None):
+        raise UnusableError(
+            f"{source.name}: this Prometheus text has no metric of vLLM, SGLang, TensorRT-LLM, TGI or DCGM; "
+            "save the engine's own /metrics."
+        )

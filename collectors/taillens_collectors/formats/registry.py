@@ -1,0 +1,74 @@
+"""Finds a file's format from its content, and reads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from taillens_collectors.formats import json_stream, nvidia_smi, otlp_json, otlp_proto, prometheus
+from taillens_collectors.sink import Sink
+from taillens_collectors.source import Source, UnusableError
+from taillens_data.errors import InputError
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    matches: Callable[[Source], bool]
+    read: Callable[[Source, Sink], None]
+
+
+# In each list the first format that matches has the file.
+BINARY = (
+    Format("OTLP, length-prefixed", otlp_proto.is_framed, otlp_proto.read_framed),
+    Format("OTLP protobuf", otlp_proto.is_bare, otlp_proto.read_bare),
+)
+JSON = (otlp_json.FORMAT,)
+TEXT = (
+    Format("Prometheus text", prometheus.matches, prometheus.read),
+    Format("nvidia-smi log", nvidia_smi.matches, nvidia_smi.read),
+)
+_KNOWN = "give traces, a benchmark's results, a table of requests, a saved scrape or an nvidia-smi log"
+_ARCHIVES = {
+    b"PK\x03\x04": "a ZIP archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
+    b"BZh": "packed with bzip2; unpack it, or use gzip or zstd",
+    b"\xfd7zXZ": "packed with xz; unpack it, or use gzip or zstd",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file itself with `git lfs pull`",
+}
+
+
+def read(source: Source, sink: Sink) -> str:
+    """Returns the name of the format."""
+    for magic, what in _ARCHIVES.items():
+        if source.head.startswith(magic):
+            raise UnusableError(f"{source.name} is {what}.")
+    if source.head[257:262] == b"ustar":
+        raise UnusableError(f"{source.name} is a tar archive; unpack it and give the folder.")
+    if not source.text_head.strip():
+        raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
+    found = next((format_ for format_ in BINARY if format_.matches(source)), None)
+    if found is None and json_stream.looks_like_json(source.text_head):
+        return _read_json(source, sink)
+    found = found or next((format_ for format_ in TEXT if format_.matches(source)), None)
+    if found is None:
+        raise UnusableError(f"{source.name} is in no known format; {_KNOWN}.")
+    found.read(source, sink)
+    return found.name
+
+
+def _read_json(source: Source, sink: Sink) -> str:
+    records = json_stream.records(source, sink)
+    opening: list[json_stream.Record] = []
+    for place, record in islice(records, 100):
+        opening.append((place, record))
+        for format_ in JSON:
+            if format_.matches(record):
+                format_.read(chain(opening, records), sink)
+                return format_.name
+    if opening:
+        keys = ", ".join(repr(key[:40]) for key in islice(opening[0][1], 6)) or "none"
+        raise UnusableError(f"{source.name} is JSON in no known layout (its keys: {keys}); {_KNOWN}.")
+    if notes := sink.notes():
+        reason = notes[-1].partition(";")[0].rstrip(".")
+        raise InputError(f"{source.name}: {reason}, and no whole record is left; export or copy it again.")
+    raise UnusableError(f"{source.name} holds no records; check that whatever wrote it had finished.")

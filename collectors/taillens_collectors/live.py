@@ -1,0 +1,99 @@
+"""OTLP exports as a receiver gets them, to rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import pyarrow as pa
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from taillens_collectors.dialects.registry import read_trees
+from taillens_collectors.formats import otlp_json, otlp_metrics, otlp_proto
+from taillens_collectors.formats.json_stream import Json
+from taillens_collectors.options import DEFAULTS, ReadOptions
+from taillens_collectors.sink import Sink
+from taillens_collectors.spans import Span
+from taillens_data.errors import InputError
+from taillens_data.tables import PENDING_SPANS, Rows
+
+Lookup = Callable[[list[str]], pa.Table]  # the pending spans of these traces
+_NAME = "OTLP export"
+_PENDING = msgspec.msgpack.Decoder(Span)
+
+
+@dataclass(frozen=True)
+class Export:
+    rows: Rows = field(default_factory=Rows)
+    received: int = 0  # spans or data points
+    rejected: int = 0  # of those, the malformed ones, for OTLP's partial success
+    message: str = ""
+    loose: tuple[Span, ...] = ()  # for `settle`
+
+
+@dataclass(frozen=True)
+class Settled:
+    """To be committed together."""
+
+    rows: Rows
+    keep: pa.Table  # pending spans to add
+    drop: pa.Table  # trace_id and span_id of the pending spans to delete
+
+
+def export_of(sink: Sink, received: int) -> Export:
+    message = " ".join(sink.notes()) if sink.rejected else ""
+    return Export(sink.rows(), max(received, sink.rejected), sink.rejected, message, tuple(sink.loose))
+
+
+def decode_traces(body: bytes, *, json: bool = False, options: ReadOptions = DEFAULTS) -> Export:
+    sink = Sink(_NAME, options)
+    if json:
+        return export_of(sink, otlp_json.read_traces(_object(body, "resourceSpans"), "the body", sink))
+    try:
+        message = ExportTraceServiceRequest.FromString(body)
+    except DecodeError:
+        raise InputError("The body is not OTLP traces in protobuf; check its Content-Type.") from None
+    return export_of(sink, otlp_proto.read_traces(message, sink))
+
+
+def decode_metrics(body: bytes, *, json: bool = False, options: ReadOptions = DEFAULTS) -> Export:
+    sink = Sink(_NAME, options)
+    if json:
+        received = otlp_metrics.read_json(_object(body, "resourceMetrics"), "the body", sink)
+        if sink.rejected and not received:
+            raise InputError(f"The body is not OTLP metrics in JSON: {sink.notes()[0]}")
+        return export_of(sink, received)
+    try:
+        message = ExportMetricsServiceRequest.FromString(body)
+    except DecodeError:
+        raise InputError("The body is not OTLP metrics in protobuf; check its Content-Type.") from None
+    return export_of(sink, otlp_metrics.read_export(message, sink))
+
+
+def _object(body: bytes, key: str) -> Json:
+    try:
+        export = msgspec.json.decode(body.strip() or b"{}", type=Json)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InputError(f"The body is not a JSON object ({error}); check its Content-Type.") from None
+    if not isinstance(export.get(key) or [], list):
+        raise InputError(f"The body's {key} is not a list; send an OTLP export request.")
+    return export
+
+
+def settle(loose: Sequence[Span], lookup: Lookup, options: ReadOptions = DEFAULTS) -> Settled:
+    """Joins spans to the pending ones of their traces. Overlapping calls could miss each other."""
+    sink = Sink(_NAME, options)
+    stored = lookup(list(dict.fromkeys(span.trace_id for span in loose)))
+    keep, used = read_trees(loose, map(_PENDING.decode, stored["span"].to_pylist()), sink)
+    return Settled(sink.rows(), _pending(keep), _pending(used).select(["trace_id", "span_id"]))
+
+
+def _pending(spans: list[Span]) -> pa.Table:
+    columns = [
+        [span.trace_id for span in spans],
+        [span.span_id for span in spans],
+        [max(span.start_ns, span.end_ns) for span in spans],
+        [msgspec.msgpack.encode(span) for span in spans],
+    ]
+    return pa.table(columns, schema=PENDING_SPANS)

@@ -1,0 +1,83 @@
+"""What a user can tell the readers, and how a reader asks when a file does not say."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, timedelta, timezone, tzinfo
+from typing import Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from taillens_data.errors import InputError
+
+NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+DURATION_FIELDS = ("e2e", "ttft", "queue", "prefill", "decode")
+TIME_FIELDS = ("arrival", "queued", "admitted", "first_token", "finish")
+COUNT_FIELDS = ("prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
+TEXT_FIELDS = ("request_id", "model", "replica", "status", "error")
+FIELDS = (*DURATION_FIELDS, *TIME_FIELDS, *COUNT_FIELDS, *TEXT_FIELDS)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`columns` maps a field to a column; `units` maps a column, a field or "*" to its unit."""
+
+    replica_from: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    date_order: str | None = None
+    time_zone: str | None = None
+    decimal: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.columns:
+            _require("field", name, FIELDS)
+        for unit in self.units.values():
+            _require("unit", unit, tuple(NS_PER_UNIT))
+        _require("date order", self.date_order, ("dmy", "mdy"))
+        _require("decimal mark", self.decimal, (".", ","))
+        self.zone()
+
+    def zone(self) -> tzinfo:
+        """The zone of times that carry none."""
+        if self.time_zone is None:
+            return UTC
+        if offset := re.fullmatch(r"(?:UTC)?([+-])([01]?\d)(?::?([0-5]\d))?", self.time_zone):
+            size = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+            return timezone(-size if offset[1] == "-" else size)
+        try:
+            return ZoneInfo(self.time_zone)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise InputError(
+                f"{self.time_zone!r} is not a time zone; give one like Europe/Paris or +02:00."
+            ) from None
+
+
+def _require(what: str, value: str | None, valid: Sequence[str]) -> None:
+    if value is not None and value not in valid:
+        raise InputError(f"{value!r} is not a {what}; choose from {', '.join(map(repr, valid))}.")
+
+
+DEFAULTS = ReadOptions()
+Option = Literal["columns", "units", "date_order", "decimal"]
+_FLAGS = {"columns": "--column", "units": "--unit", "date_order": "--date-order", "decimal": "--decimal"}
+
+
+class AmbiguityError(InputError):
+    """A file can be read in several ways. Ask `question`, then read again with `answer`."""
+
+    def __init__(self, question: str, option: Option, choices: Sequence[str], key: str = "") -> None:
+        self.question, self.option, self.choices, self.key = question, option, tuple(choices), key
+        listed = ", ".join(map(repr, self.choices[:12])) + (", …" if len(self.choices) > 12 else "")
+        argument = f"'{key}=CHOICE'" if key else "CHOICE"
+        super().__init__(f"{question} Say with {_FLAGS[option]} {argument}, one of {listed}.")
+
+    def answer(self, options: ReadOptions, choice: str) -> ReadOptions:
+        match self.option:
+            case "columns":
+                return replace(options, columns={**options.columns, self.key: choice})
+            case "units":
+                return replace(options, units={**options.units, self.key: choice})
+            case "date_order":
+                return replace(options, date_order=choice)
+            case "decimal":
+                return replace(options, decimal=choice)

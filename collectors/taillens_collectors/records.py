@@ -1,0 +1,103 @@
+"""One request, step or sample as a reader sees it, and the tables that they become."""
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from taillens_data.tables import REQUESTS, Boundary, Outcome, Part, Signal
+
+DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns", "transfer_ns")
+LONGEST_NS = 7 * 86_400 * 1e9
+CLIENT_REPLICA = "client"
+
+
+class Request(msgspec.Struct, kw_only=True, gc=False):
+    """The columns of `REQUESTS`, in order. Durations are still as the source gave them."""
+
+    trace_id: str = ""
+    span_id: str = ""
+    request_id: str = ""
+    replica: str = CLIENT_REPLICA
+    model: str | None = None
+    engine: str | None = None
+    boundary: str = Boundary.SERVER.value
+    part: str = Part.WHOLE.value
+    outcome: str = Outcome.COMPLETED.value
+    failures_visible: bool = True
+    finish_reason: str | None = None
+    arrival_ns: int | None = None
+    e2e_ns: float | None = None
+    ttft_ns: float | None = None
+    queue_ns: float | None = None
+    prefill_ns: float | None = None
+    decode_ns: float | None = None
+    transfer_ns: float | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    preemptions: int | None = None
+    chunk_gaps_ns: list[int] | None = None
+    discarded: tuple[str, ...] = ()
+    attributes: list[tuple[str, str]] = []
+
+    def set_gaps(self, gaps: list[float], unit_ns: float) -> None:
+        if all(0 <= gap * unit_ns <= LONGEST_NS for gap in gaps):
+            self.chunk_gaps_ns = [round(gap * unit_ns) for gap in gaps]
+        else:
+            self.discarded += ("chunk_gaps_ns",)
+
+
+class Step(msgspec.Struct, kw_only=True, gc=False):
+    replica: str
+    step_id: str
+    start_ns: int
+    end_ns: int
+    gpu_ns: int | None = None
+    static: bool = False
+    request_ids: list[str]
+    prefill_tokens: list[int | None]
+    output_tokens: list[int | None]
+    preempted: list[str] = []
+    waiting: int | None = None
+    kv_usage: float | None = None
+
+
+class Sample(msgspec.Struct, gc=False):
+    replica: str | None
+    name: Signal
+    series: str
+    time_ns: int | None
+    bound: float | None
+    value: float
+
+
+def _columns(records: list[Request] | list[Step] | list[Sample]) -> dict[str, tuple[object, ...]]:
+    values = zip(*map(msgspec.structs.astuple, records), strict=True)
+    return dict(zip(records[0].__struct_fields__, values, strict=True))
+
+
+def plain_table(records: list[Step] | list[Sample], schema: pa.Schema) -> pa.Table:
+    return pa.table(_columns(records), schema=schema) if records else schema.empty_table()
+
+
+def requests_table(requests: list[Request]) -> pa.Table:
+    """Impossible durations become null, and are named in `discarded`."""
+    if not requests:
+        return REQUESTS.empty_table()
+    columns = _columns(requests)
+    discarded = [request.discarded for request in requests]
+    ceiling = np.full(len(requests), LONGEST_NS)
+    for name in DURATIONS:
+        given = pa.array(columns[name], pa.float64())
+        values = given.to_numpy(zero_copy_only=False)
+        possible = (values >= 0) & (values <= ceiling)
+        if name in ("e2e_ns", "ttft_ns"):
+            possible &= values > 0  # tools write 0 for "never measured"
+        for row in np.flatnonzero(~possible & given.is_valid().to_numpy(zero_copy_only=False)):
+            discarded[row] += (name,)
+        values = np.where(possible, values, 0)
+        columns[name] = pa.array(np.rint(values).astype(np.int64), mask=~possible)
+        if name == "e2e_ns":
+            # No part outlasts the whole, but for rounding and the drift between two clocks.
+            ceiling = np.where(possible, values * 1.001 + 1e5, ceiling)
+    return pa.table({**columns, "discarded": discarded}, schema=REQUESTS)

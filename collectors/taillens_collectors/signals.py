@@ -1,0 +1,149 @@
+"""The engines' and exporters' metric names, and the samples that they become."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from taillens_collectors.records import Sample
+from taillens_collectors.sink import Sink
+from taillens_collectors.values import MAX_TEXT, number
+from taillens_data.tables import Signal
+
+MIB = 2**20
+
+_NAMES = {
+    Signal.KV_USAGE: "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc sglang:token_usage "
+    "trtllm_kv_cache_utilization llamacpp:kv_cache_usage_ratio",
+    Signal.KV_CAPACITY: "sglang:max_total_num_tokens vllm:cache_config_info",
+    Signal.RUNNING: "vllm:num_requests_running sglang:num_running_reqs trtllm_num_requests_running "
+    "tgi_batch_current_size llamacpp:requests_processing",
+    Signal.WAITING: "vllm:num_requests_waiting sglang:num_queue_reqs trtllm_num_requests_waiting "
+    "tgi_queue_size llamacpp:requests_deferred",
+    Signal.PREFIX_HIT_RATE: "vllm:gpu_prefix_cache_hit_rate sglang:cache_hit_rate trtllm_kv_cache_hit_rate",
+    Signal.PREFIX_QUERIES: "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
+    Signal.PREFIX_HITS: "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total",
+    Signal.PREEMPTIONS: "vllm:num_preemptions_total sglang:num_retracted_requests_total",
+    Signal.PROMPT_TOKENS: "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total",
+    Signal.OUTPUT_TOKENS: "vllm:generation_tokens_total sglang:generation_tokens_total "
+    "llamacpp:tokens_predicted_total",
+    Signal.COMPLETED: "vllm:request_success_total sglang:num_requests_total trtllm_request_success_total",
+    Signal.FAILED: "vllm:admission_rejections_total sglang:num_aborted_requests_total",
+    Signal.GPU_MEMORY_USED: "hw.gpu.memory.usage",
+    Signal.GPU_MEMORY_CAPACITY: "hw.gpu.memory.limit",
+    Signal.GPU_UTILIZATION: "hw.gpu.utilization",
+    Signal.E2E_BUCKET: "vllm:e2e_request_latency_seconds sglang:e2e_request_latency_seconds "
+    "trtllm_e2e_request_latency_seconds tgi_request_duration gen_ai.server.request.duration",
+    Signal.TTFT_BUCKET: "vllm:time_to_first_token_seconds sglang:time_to_first_token_seconds "
+    "trtllm_time_to_first_token_seconds gen_ai.server.time_to_first_token",
+    Signal.ITL_BUCKET: "vllm:inter_token_latency_seconds vllm:time_per_output_token_seconds "
+    "sglang:inter_token_latency_seconds",
+    Signal.QUEUE_BUCKET: "vllm:request_queue_time_seconds sglang:queue_time_seconds "
+    "trtllm_request_queue_time_seconds tgi_request_queue_duration",
+    Signal.PREFILL_BUCKET: "vllm:request_prefill_time_seconds",
+    Signal.DECODE_BUCKET: "vllm:request_decode_time_seconds",
+}
+
+
+def _spelling(name: str) -> str:
+    """Colons and dots turn into underscores on the way through some exporters."""
+    return name.replace(":", "_").replace(".", "_")
+
+
+# Each name's signals, with the factor to the signal's unit.
+_SIGNALS: dict[str, tuple[tuple[Signal, float], ...]] = {
+    **{
+        _spelling(name) + ("_bucket" if signal.endswith("_bucket") else ""): ((signal, 1),)
+        for signal, names in _NAMES.items()
+        for name in names.split()
+    },
+    **{f"taillens_{signal}": ((signal, 1),) for signal in Signal},
+    "DCGM_FI_DEV_FB_USED": ((Signal.GPU_MEMORY_USED, MIB), (Signal.GPU_MEMORY_CAPACITY, MIB)),
+    "DCGM_FI_DEV_FB_FREE": ((Signal.GPU_MEMORY_CAPACITY, MIB),),
+    "DCGM_FI_DEV_FB_RESERVED": ((Signal.GPU_MEMORY_CAPACITY, MIB),),
+    "DCGM_FI_DEV_GPU_UTIL": ((Signal.GPU_UTILIZATION, 0.01),),
+    "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS": ((Signal.GPU_THROTTLE_REASONS, 1),),
+    "DCGM_FI_DEV_CLOCKS_EVENT_REASONS": ((Signal.GPU_THROTTLE_REASONS, 1),),
+}
+_SERIES_LABELS = (
+    *("instance", "pod", "hostname", "Hostname", "model_name", "engine_type", "engine", "dp_rank"),
+    *("gpu", "hw.id", "hw_id", "GPU_I_ID"),
+)
+_FAILURES = ("abort", "error", "cancelled", "timeout")
+_SHARES = (Signal.KV_USAGE, Signal.PREFIX_HIT_RATE, Signal.GPU_UTILIZATION)
+
+
+def is_known(name: str) -> bool:
+    return _spelling(name) in _SIGNALS
+
+
+class Series(NamedTuple):
+    """What one metric with one set of labels adds to a signal."""
+
+    signal: Signal
+    name: str
+    bound: float | None
+    factor: float
+    term: (
+        str  # terms add up, such as one per finish reason; an older name for the same thing is the same term
+    )
+
+
+class Readings:
+    """Gathers values until a scrape is whole, then writes one sample per signal, series and time."""
+
+    def __init__(self, sink: Sink, replica: str | None) -> None:
+        self._sink = sink
+        self._replica = replica
+        self._terms = defaultdict[tuple[Signal, str, int | None, float | None], dict[str, float]](dict)
+
+    def series(self, metric: str, labels: Mapping[str, str]) -> list[Series]:
+        metric = _spelling(metric)
+        if any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")):
+            return []  # every rank reports the same scheduler
+        if hardware := labels.get("modelName") or labels.get("hw.model") or labels.get("hw_model"):
+            self._sink.conditions["hardware"] = hardware[:MAX_TEXT]
+        name = ",".join(f"{key}={labels[key]}" for key in _SERIES_LABELS if key in labels)[:MAX_TEXT]
+        rest = sorted(pair for pair in labels.items() if pair[0] not in (*_SERIES_LABELS, "le"))
+        found = []
+        for signal, factor in _SIGNALS[metric]:
+            bound = number(labels.get("le"))
+            if signal.endswith("_bucket") and (bound is None or not bound >= 0):
+                continue
+            if signal is Signal.COMPLETED and labels.get("finished_reason") in _FAILURES:
+                signal = Signal.FAILED
+            if metric == "vllm_cache_config_info":
+                factor = self._cache_tokens(labels)
+            adds_up = signal in (Signal.FAILED, Signal.GPU_MEMORY_CAPACITY)
+            if factor:
+                found.append(Series(signal, name, bound, factor, f"{metric if adds_up else ''}{rest}"))
+        return found
+
+    def _cache_tokens(self, labels: Mapping[str, str]) -> float:
+        for setting in ("block_size", "gpu_memory_utilization", "enable_prefix_caching", "cache_dtype"):
+            if setting in labels:
+                self._sink.conditions[setting] = labels[setting][:MAX_TEXT]
+        blocks = (number(labels.get("num_gpu_blocks")) or 0) * (number(labels.get("block_size")) or 0)
+        return number(labels.get("kv_cache_size_tokens")) or blocks
+
+    def add(self, series: list[Series], time_ns: int | None, value: float) -> None:
+        for signal, name, bound, factor, term in series:
+            # vLLM V0 writes -1 for "unknown", and DCGM a number near the largest that fits.
+            if 0 <= value * factor < 2**60:
+                self._terms[signal, name, time_ns, bound][term] = value * factor
+
+    def flush(self) -> None:
+        for (signal, name, time_ns, bound), terms in self._terms.items():
+            if signal is Signal.GPU_MEMORY_CAPACITY and not _is_whole_capacity(terms):
+                continue
+            value = max(terms.values()) if signal in _SHARES else math.fsum(terms.values())
+            self._sink.add_sample(Sample(self._replica, signal, name, time_ns, bound, value))
+        self._terms.clear()
+
+
+def _is_whole_capacity(terms: Mapping[str, float]) -> bool:
+    """DCGM gives no total, and used memory alone would pass for a full device."""
+    used, free = (
+        any(term.startswith(f"DCGM_FI_DEV_FB_{part}") for term in terms) for part in ("USED", "FREE")
+    )
+    return used == free

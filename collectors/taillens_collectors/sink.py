@@ -1,0 +1,105 @@
+"""Where a reader puts what it finds in one file or one export."""
+
+from collections import Counter
+from hashlib import blake2b
+
+import msgspec
+import pyarrow as pa
+
+from taillens_collectors.options import ReadOptions
+from taillens_collectors.records import Request, Sample, Step, plain_table, requests_table
+from taillens_collectors.spans import Attributes, Origin, Span
+from taillens_data.tables import SAMPLES, STEPS, Rows
+
+_BATCH = 32_768
+
+
+class Sink:
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        self.name = name
+        self.options = options
+        self.conditions: dict[str, str] = {}
+        self.loose: list[Span] = []  # spans that mean something only beside the rest of their trace
+        self.span_names = Counter[str]()
+        self.rejected = 0  # the skipped records that were malformed, not merely irrelevant
+        self.local_times = False  # whether times had no zone
+        self._notes: list[str] = []
+        self._skipped = Counter[str]()
+        self._first_skipped: dict[str, str] = {}
+        self._requests: list[Request] = []
+        self._steps: list[Step] = []
+        self._samples: list[Sample] = []
+        self._tables: list[Rows] = []
+        self._digest = b""
+        self._origin = Origin({}, options)
+
+    def origin(self, resource: Attributes) -> Origin:
+        if resource is not self._origin.resource:
+            self._origin = Origin(resource, self.options)
+            self.conditions.update(self._origin.conditions)
+        return self._origin
+
+    def add_request(self, request: Request) -> None:
+        if not request.span_id:
+            self._derive_key(request)
+        self._requests.append(request)
+        if len(self._requests) >= _BATCH:
+            self._flush()
+
+    def add_step(self, step: Step) -> None:
+        self._steps.append(step)
+        if len(self._steps) >= _BATCH:
+            self._flush()
+
+    def add_sample(self, sample: Sample) -> None:
+        self._samples.append(sample)
+        if len(self._samples) >= _BATCH:
+            self._flush()
+
+    def skip(self, what: str, place: str = "", count: int = 1) -> None:
+        """Leave records out. `what` completes "Skipped 3 × ..."."""
+        self._skipped[what] += count
+        self._first_skipped.setdefault(what, place)
+
+    def reject(self, what: str, place: str = "") -> None:
+        self.rejected += 1
+        self.skip(what, place)
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self._notes:
+            self._notes.append(sentence)
+
+    def notes(self) -> list[str]:
+        skips = []
+        for what, times in self._skipped.items():
+            place = self._first_skipped[what]
+            where = f" ({'first at' if times > 1 else 'at'} {place})" if place else ""
+            skips.append(f"skipped {times:,} × {what}{where}.")
+        return [*self._notes, *skips]
+
+    def rows(self) -> Rows:
+        self._flush()
+        return Rows(
+            requests=pa.concat_tables(part.requests for part in self._tables),
+            steps=pa.concat_tables(part.steps for part in self._tables),
+            samples=pa.concat_tables(part.samples for part in self._tables),
+            skipped=self._skipped.total(),
+            warnings=tuple(f"{self.name}: {note}" for note in self.notes()),
+            conditions=self.conditions,
+        )
+
+    def _flush(self) -> None:
+        steps, samples = plain_table(self._steps, STEPS), plain_table(self._samples, SAMPLES)
+        self._tables.append(Rows(requests_table(self._requests), steps, samples))
+        self._requests, self._steps, self._samples = [], [], []
+
+    def _derive_key(self, request: Request) -> None:
+        """A key from the content, so that a second import, or the same file grown longer, doubles nothing.
+
+        A row without an id and a time may equal another, so the rows before it go into its key.
+        """
+        unique = request.request_id and request.arrival_ns is not None
+        content = (b"" if unique else self._digest) + msgspec.msgpack.encode(request)
+        self._digest = blake2b(content, digest_size=24).digest()
+        request.trace_id, request.span_id = self._digest[:16].hex(), self._digest[16:].hex()
+        request.request_id = request.request_id or request.span_id

@@ -1,0 +1,184 @@
+"""A span, whichever container it came in, and what every dialect reads from one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+
+import msgspec
+
+from taillens_collectors.options import ReadOptions
+from taillens_collectors.records import Request
+from taillens_collectors.values import MAX_TEXT, count, finish_reason, names_content, outcome_of, text
+
+Value = str | int | float | bool
+Attributes = dict[str, Value]
+INTERNAL, SERVER, CLIENT = 1, 2, 3
+MAX_ATTRIBUTES = 32
+PACKED_PREFIX = "taillens.steps"  # the probe's step records, which are long by design
+
+
+class Event(msgspec.Struct, array_like=True, gc=False):
+    name: str
+    time_ns: int
+    attributes: Attributes
+
+
+class Span(msgspec.Struct, array_like=True, gc=False):
+    """Pending spans are stored as these fields in order, so add new ones last, with a default."""
+
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    kind: int
+    start_ns: int
+    end_ns: int
+    attributes: Attributes
+    resource: Attributes
+    scope: str = ""
+    error: bool = False
+    trace_state: str = ""
+    events: tuple[Event, ...] = ()
+    linked_traces: tuple[str, ...] = ()
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+
+def clean(pairs: Iterable[tuple[str, object]]) -> Attributes:
+    """Attributes without prompts, answers or long values. A list keeps its first item."""
+    kept: Attributes = {}
+    for key, value in pairs:
+        if isinstance(value, list):
+            value = value[0] if value and key.endswith("finish_reasons") else None
+        if isinstance(value, str):
+            if key.startswith(PACKED_PREFIX) or (len(value) <= MAX_TEXT and not names_content(key)):
+                kept[key] = value
+        elif isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
+            kept[key] = value
+    return kept
+
+
+class Trace:
+    """The spans of one trace that are at hand."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self.spans = {span.span_id: span for span in spans}
+        self._children = defaultdict[str, list[Span]](list)
+        for span in sorted(self.spans.values(), key=lambda span: (span.start_ns, span.span_id)):
+            self._children[span.parent_id].append(span)
+
+    def children(self, parent: Span) -> list[Span]:
+        return self._children.get(parent.span_id, [])
+
+    def descendants(self, root: Span) -> Iterator[Span]:
+        seen, stack = {root.span_id}, [root]
+        while stack:
+            for child in self.children(stack.pop()):
+                if child.span_id not in seen:  # ids from the network can form a loop
+                    seen.add(child.span_id)
+                    stack.append(child)
+                    yield child
+
+
+def first(attributes: Mapping[str, Value], *keys: str) -> Value | None:
+    for key in keys:
+        if key in attributes:
+            return attributes[key]
+    return None
+
+
+_RANK_KEYS = ("dp_rank", "data_parallel_rank", "vllm.data_parallel_rank")
+_ENGINE_KEYS = ("taillens.engine.version", "service.version")
+_MODEL_KEYS = ("gen_ai.response.model", "gen_ai.request.model")
+_HARDWARE_KEYS = ("taillens.hardware", "hw.model", "gpu.name")
+
+
+def replica_of(resource: Attributes, options: ReadOptions) -> str:
+    if options.replica_from and (chosen := text(resource.get(options.replica_from))):
+        return chosen
+    instance = first(resource, "k8s.pod.name", "service.instance.id")
+    if instance is None:
+        process = (resource.get("host.name"), first(resource, "process.pid", "vllm.process_id"))
+        instance = ":".join(str(part) for part in process if part is not None)
+    rank = first(resource, *_RANK_KEYS)
+    parts = (resource.get("service.name", "unknown_service"), instance, "" if rank is None else f"dp{rank}")
+    return "/".join(str(part) for part in parts if part != "")
+
+
+class Origin:
+    """What a resource says about all of its spans, worked out once."""
+
+    def __init__(self, resource: Attributes, options: ReadOptions) -> None:
+        self.resource = resource
+        self.replica_from = options.replica_from
+        self.replica = replica_of(resource, options)
+        self.model = text(first(resource, *_MODEL_KEYS))
+        self.sampler = text(first(resource, "sampler.type", "otel.traces.sampler"))
+        stated = {
+            "engine_version": text(first(resource, *_ENGINE_KEYS)),
+            "hardware": text(first(resource, *_HARDWARE_KEYS)),
+        }
+        self.conditions = {key: value for key, value in stated.items() if value}
+
+
+_READ_INTO_COLUMNS = re.compile(
+    r"gen_ai\.(latency|usage|response)\.|gen_ai\.request\.(id|model|top_p|top_k|temperature|n)$"
+    r"|(otel|thread|code|internal|sampler|span|taillens)\.|(busy|idle)_ns$"
+)
+
+
+@lru_cache(maxsize=4096)
+def _is_label(key: str) -> bool:
+    return len(key) <= MAX_TEXT and not _READ_INTO_COLUMNS.match(key)
+
+
+def _sampling(span: Span, origin: Origin) -> str | None:
+    """Evidence that only some requests were traced."""
+    if span.trace_state and (
+        threshold := re.search(r"\bot=(?:[^,]*;)?(th:[0-9a-f]{1,14})", span.trace_state)
+    ):
+        return threshold[1] if threshold[1].rstrip("0") != "th:" else None
+    sampler = span.attributes.get("sampler.type", origin.sampler)
+    if sampler is None or sampler in ("const", "always_on", "parentbased_always_on"):
+        return None
+    return f"{sampler}:{span.attributes.get('sampler.param', '')}".rstrip(":")
+
+
+def request_of(span: Span, origin: Origin, engine: str | None) -> Request:
+    """What the GenAI conventions and the span itself say. A dialect adds its timings."""
+    values = span.attributes
+    get = values.get
+    labels = [(key, str(value)) for key, value in values.items() if _is_label(key)][:MAX_ATTRIBUTES]
+    if sampling := _sampling(span, origin):
+        labels.append(("sampling", sampling))
+    request = Request(
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+        request_id=str(get("gen_ai.request.id", "")) or str(get("gen_ai.response.id", "")) or span.span_id,
+        replica=(origin.replica_from and text(get(origin.replica_from))) or origin.replica,
+        model=text(get("gen_ai.response.model") or get("gen_ai.request.model")) or origin.model,
+        engine=engine,
+        arrival_ns=span.start_ns,
+        e2e_ns=float(span.end_ns - span.start_ns),
+        prompt_tokens=count(get("gen_ai.usage.prompt_tokens", get("gen_ai.usage.input_tokens"))),
+        output_tokens=count(get("gen_ai.usage.completion_tokens", get("gen_ai.usage.output_tokens"))),
+        attributes=labels,
+    )
+    cached = get("gen_ai.usage.cache_read.input_tokens", get("gen_ai.usage.cached_tokens"))
+    if cached is not None:
+        request.cached_tokens = count(cached)
+    if span.error or "gen_ai.response.finish_reasons" in values:
+        request.finish_reason = finish_reason(get("gen_ai.response.finish_reasons"))
+        request.outcome = outcome_of(request.finish_reason, span.error)
+    return request
+
+
+def kind_of(kind: int | str | None) -> int:
+    """From the protocol's number, or a name such as SPAN_KIND_SERVER, SpanKind.SERVER or server."""
+    name = str(kind).upper()
+    return (
+        SERVER if name.endswith(("SERVER", "2")) else CLIENT if name.endswith(("CLIENT", "3")) else INTERNAL
+    )

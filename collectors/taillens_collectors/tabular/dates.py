@@ -1,0 +1,88 @@
+"""Dates as people and programs spell them, to the nanosecond."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta, tzinfo
+
+from dateutil import parser
+
+from taillens_collectors.options import AmbiguityError
+from taillens_collectors.sink import Sink
+from taillens_collectors.values import LAST_NS
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
+_YEAR_FIRST = re.compile(r"(\d{4})[/.](\d\d)[/.](\d\d)")
+_YEAR_LAST = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
+_TIME_OF_DAY = re.compile(r"\d:\d\d|\dT\d{4}|\d{8}[-_ ]\d{6}")
+_NAMED_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)")  # which dateutil would read with POSIX's reversed sign
+_ZONE_HOURS = {"CET": 1, "CEST": 2, "EST": -5, "EDT": -4, "PST": -8, "PDT": -7, "JST": 9}
+
+
+def parse_time(spelled: str, zone: tzinfo) -> tuple[int, bool] | None:
+    """Nanoseconds since the epoch, and whether `zone` was needed. Takes no day-or-month-first digits."""
+    if len(spelled) > 64 or not _TIME_OF_DAY.search(spelled):
+        return None
+    fraction = _FRACTION.search(spelled)
+    whole = _YEAR_FIRST.sub(r"\1-\2-\3", _FRACTION.sub("", spelled, 1), 1)
+    try:
+        try:
+            moment = datetime.fromisoformat(whole.upper())
+        except ValueError:
+            moment = _parse_freely(whole)
+        local = moment.tzinfo is None
+        elapsed = (moment.replace(tzinfo=zone) if local else moment) - _EPOCH
+    except (ValueError, ArithmeticError, parser.UnknownTimezoneWarning):
+        return None
+    time_ns = elapsed // timedelta(microseconds=1) * 1000 + (
+        int(fraction[1][:9].ljust(9, "0")) if fraction else 0
+    )
+    return (time_ns, local) if 0 <= time_ns < LAST_NS else None
+
+
+def _parse_freely(spelled: str) -> datetime:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", parser.UnknownTimezoneWarning)
+        return parser.parse(
+            _NAMED_OFFSET.sub("", spelled),
+            default=datetime(1970, 1, 2),  # noqa: DTZ001 (a time of day alone still has its spacing)
+            tzinfos={name: hours * 3600 for name, hours in _ZONE_HOURS.items()},
+        )
+
+
+class DateReader:
+    """Reads one column, whose cells together may settle whether the day or the month comes first."""
+
+    def __init__(self, cells: Iterable[str], column: str, sink: Sink) -> None:
+        self._sink = sink
+        self._zone = sink.options.zone()
+        self._order = sink.options.date_order or _order_of(cells, column, sink.name)
+
+    def read(self, cell: str) -> int | None:
+        if match := _YEAR_LAST.match(cell):
+            day, month = (match[1], match[3]) if self._order == "dmy" else (match[3], match[1])
+            year = match[4] if len(match[4]) == 4 else f"20{match[4]}"
+            if int(month) > 12:
+                return None
+            cell = f"{year}-{month:0>2}-{day:0>2}{cell[match.end() :]}"
+        parsed = parse_time(cell, self._zone)
+        if parsed is None:
+            return None
+        self._sink.local_times |= parsed[1]
+        return parsed[0]
+
+
+def _order_of(cells: Iterable[str], column: str, file: str) -> str:
+    doubtful = None
+    for cell in cells:
+        if match := _YEAR_LAST.match(cell):
+            one, two = int(match[1]), int(match[3])
+            if (one > 12) != (two > 12):
+                return "dmy" if one > 12 else "mdy"
+            if one != two and one <= 12:
+                doubtful = doubtful or match[0]
+    if doubtful:
+        question = f"{file}: does {doubtful} in column {column!r} start with the day or with the month?"
+        raise AmbiguityError(question, "date_order", ("dmy", "mdy"))
+    return "dmy"

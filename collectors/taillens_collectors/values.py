@@ -1,0 +1,118 @@
+"""Values as senders write them: numbers may be text, and text may be anything."""
+
+import json
+import math
+import re
+from functools import lru_cache
+
+from taillens_data.tables import Outcome
+
+MAX_TEXT = 256
+LAST_NS = 2**62  # the year 2116, which leaves room to add a duration
+
+_CONTENT_WORDS = frozenset(
+    """answer answers args arguments authorization body choice choices cmd command completion completions
+    content contents cookie description document documents error errors exception input inputs instruction
+    instructions key message messages msg output outputs parameters params password payload prompt prompts
+    query question reasoning reply response responses result results secret stacktrace statement stop
+    suffix system target text texts url""".split()  # noqa: SIM905
+)
+_HARMLESS_ENDINGS = frozenset(
+    ["class", "code", "count", "id", "len", "length", "model", "reason", "reasons", "tokens", "type"]
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+@lru_cache(maxsize=4096)
+def names_content(key: str) -> bool:
+    """Whether text under this key may be a prompt, an answer or a secret."""
+    parts = words(key)
+    if len(key) > MAX_TEXT or parts[-1:] in (["request"], ["token"]):
+        return not key.startswith("gen_ai.latency.")
+    if parts[-1:] == ["tokens"] and "usage" not in parts and "max" not in parts:
+        return True  # may be the tokens themselves
+    return not _CONTENT_WORDS.isdisjoint(parts) and parts[-1] not in _HARMLESS_ENDINGS
+
+
+def storable(key: str, value: str) -> bool:
+    return len(value) <= MAX_TEXT and not names_content(key)
+
+
+def number(value: object) -> float | None:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        return None
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+    except ValueError:
+        return None
+
+
+def nanoseconds(value: object, unit_ns: float = 1e9) -> float | None:
+    """A duration, by default from seconds. Impossible ones are weeded out when the table is built."""
+    if type(value) is float:
+        return value * unit_ns
+    amount = number(value)
+    return None if amount is None else amount * unit_ns
+
+
+def instant(value: object, unit_ns: int = 10**9) -> int | None:
+    """A point in time, by default from seconds. Whole numbers keep every digit."""
+    amount = number(value)
+    if amount is None or not 0 <= amount * unit_ns < LAST_NS:
+        return None
+    if isinstance(value, int) or (isinstance(value, str) and value.isascii() and value.isdigit()):
+        return int(str(value).lstrip("0") or 0) * unit_ns
+    whole, fraction = divmod(amount, 1)
+    return int(whole) * unit_ns + round(fraction * unit_ns)
+
+
+def between(start: float | None, end: float | None, unit_ns: float = 1) -> float | None:
+    return None if start is None or end is None else (end - start) * unit_ns
+
+
+def count(value: object) -> int | None:
+    if type(value) is int:
+        return value if 0 <= value < 2**31 else None
+    amount = number(value)
+    return round(amount) if amount is not None and 0 <= amount < 2**31 - 1 else None
+
+
+def text(value: object) -> str | None:
+    """A name or an id, cut to length."""
+    if value is None or value == "" or not isinstance(value, str | int | float):
+        return None
+    name = str(value)[:MAX_TEXT]
+    return name if name.isascii() else name.encode(errors="replace").decode()
+
+
+def finish_reason(value: object) -> str | None:
+    """The first reason from a string, a list, JSON in a string, or SGLang's {"type": ...}."""
+    if isinstance(value, str) and value[:1] in ("[", "{"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return None
+    if isinstance(value, list):
+        value = value[0] if value else None
+    if isinstance(value, dict):
+        value = value.get("type")
+    return text(value)
+
+
+def outcome_of(reason: str | None, error: bool = False) -> Outcome:
+    word = (reason or "").lower()
+    if word in ("abort", "aborted", "cancelled", "canceled"):
+        return Outcome.CANCELLED
+    if word in ("refused", "rejected", "429", "503"):
+        return Outcome.REFUSED
+    if error or word in ("error", "failed", "timeout", "timed_out"):
+        return Outcome.FAILED
+    return Outcome.COMPLETED
