@@ -1,0 +1,1 @@
+"""Seeded, open-loop load for the engine."""
