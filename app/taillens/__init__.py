@@ -1,1 +1,47 @@
-"""Tail-latency diagnosis for LLM inference."""
+"""Tail-latency diagnosis for LLM inference.
+
+import taillens
+
+result = taillens.diagnose("spans.jsonl.gz", slo="ttft=200ms")
+result.metrics.e2e_ms.p99
+taillens.tables(result)["phases"]
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from taillens_data.errors import InputError, NoDataError, TaillensError
+
+if TYPE_CHECKING:
+    from taillens.api import diagnose, import_files, runs, timeline
+    from taillens.frames import tables
+    from taillens.loading import ReadOptions, Trace, load
+
+__all__ = [
+    "InputError",
+    "NoDataError",
+    "ReadOptions",
+    "TaillensError",
+    "Trace",
+    "diagnose",
+    "import_files",
+    "load",
+    "runs",
+    "tables",
+    "timeline",
+]
+
+# Imported on first use, so that `taillens --help` starts without pandas or DuckDB.
+_MODULES = ("loading", "frames", "api")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:
+            if found := vars(import_module(f"taillens.{module}")).get(name):
+                return found
+    raise AttributeError(f"module 'taillens' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

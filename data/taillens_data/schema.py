@@ -40,7 +40,6 @@ CREATE TABLE pending_spans (
     run_id INTEGER NOT NULL, received_ns BIGINT NOT NULL,
     trace_id TEXT, span_id TEXT, end_ns BIGINT, span BLOB
 );
-CREATE TABLE cursors (run_id INTEGER NOT NULL, source TEXT NOT NULL, cursor TEXT NOT NULL);
 CREATE TABLE derived (
     run_id INTEGER NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL, version INTEGER NOT NULL,
     value BLOB NOT NULL
@@ -57,17 +56,7 @@ CREATE TABLE outbox (
 MIGRATIONS = (_FIRST,)
 
 # Deleting a run clears each of these.
-RUN_TABLES = (
-    "requests",
-    "steps",
-    "samples",
-    "pending_spans",
-    "cursors",
-    "derived",
-    "markers",
-    "notes",
-    "runs",
-)
+RUN_TABLES = ("requests", "steps", "samples", "pending_spans", "derived", "markers", "notes", "runs")
 
 
 def stored_version(connection: duckdb.DuckDBPyConnection, path: Path, known: int) -> int:

@@ -66,13 +66,10 @@ class Store:
         with self._database.writing() as cursor:
             yield live.LiveCommit(cursor, run)
 
-    def scrape_cursor(self, run: str, source: str) -> str | None:
-        with self._database.reading() as cursor:
-            return live.read_cursor(cursor, run, source)
-
-    def pending_spans(self) -> int:
-        with self._database.reading() as cursor:
-            return live.count_pending(cursor)
+    def expire_pending(self, received_before_ns: int, keep_at_most: int) -> int:
+        """Forgets spans whose root never came, oldest first. Returns how many still wait."""
+        with self._database.writing() as cursor:
+            return live.expire_pending(cursor, received_before_ns, keep_at_most)
 
     def rename_run(self, run: str, name: str) -> None:
         runs.check_name(name)

@@ -129,32 +129,33 @@ def spans(*keys):
     return pa.Table.from_pylist(records, PENDING_SPANS)
 
 
-def test_pending_spans_are_kept_once_until_taken(store):
-    for _ in range(2):
+def test_pending_spans_are_kept_once_until_dropped_or_expired(store):
+    for batch in (spans(("t", "1"), ("t", "1")), spans(("t", "1"), ("u", "2")), spans(("v", "3"))):
         with store.live_commit("live") as commit:
-            commit.keep_pending(spans(("t", "1"), ("t", "1"), ("u", "2")))
+            commit.settle_pending(keep=batch, drop=spans())
     with store.live_commit("live") as commit:
-        assert commit.take_pending({"t", "other"}) == spans(("t", "1"))
-        assert commit.take_expired(0).num_rows == 0
-        assert commit.take_expired(2**62) == spans(("u", "2"))
-    assert store.pending_spans() == 0
+        assert commit.pending(["t", "other"]) == spans(("t", "1"))
+        commit.settle_pending(keep=spans(), drop=spans(("t", "1"), ("u", "other")))
+    assert store.expire_pending(0, keep_at_most=10) == 2
+    assert store.expire_pending(0, keep_at_most=1) == 1
+    with store.live_commit("live") as commit:
+        assert commit.pending(["t", "u", "v"]) == spans(("v", "3"))
+    assert store.expire_pending(2**62, keep_at_most=10) == 0
 
 
-def test_a_failed_commit_leaves_rows_pending_spans_and_cursor_as_they_were(store):
-    def commit_batch(number, fail):
+def test_a_failed_commit_leaves_rows_and_pending_spans_as_they_were(store):
+    def commit_batch(number, then):
         with store.live_commit("live") as commit:
-            commit.take_pending(["t"])
             commit.add(rows([request(number)]))
-            commit.set_cursor("probe", str(number))
-            if fail:
-                raise RuntimeError
-            commit.keep_pending(spans(("t", "1")))
+            commit.settle_pending(keep=spans(("t", str(number))), drop=spans(("t", str(number - 1))))
+            then()
 
-    commit_batch(1, fail=False)
-    with pytest.raises(RuntimeError):
-        commit_batch(2, fail=True)
+    commit_batch(1, then=lambda: None)
+    with pytest.raises(ZeroDivisionError):
+        commit_batch(2, then=lambda: 1 / 0)
     assert ids(store.read("live", ALL)) == ["1"]
-    assert (store.scrape_cursor("live", "probe"), store.pending_spans()) == ("1", 1)
+    with store.live_commit("live") as commit:
+        assert commit.pending(["t"]) == spans(("t", "1"))
 
 
 def test_mistakes_about_runs_are_named(store):

@@ -1,0 +1,3 @@
+from taillens.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""Opens the store, whether or not a server holds its file."""
+
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from taillens.remote import Address, RemoteStore
+from taillens_data.database import FILE_NAME
+from taillens_data.errors import InputError, StoreBusyError
+from taillens_data.store import Store, StoreAccess
+
+
+def open_store(folder: Path, *, write: bool = False) -> AbstractContextManager[StoreAccess]:
+    if not write:
+        require_store(folder)
+    return closing(_open(folder, write))
+
+
+def require_store(folder: Path) -> Path:
+    try:
+        (folder / FILE_NAME).stat()
+    except PermissionError as error:
+        raise InputError(f"{folder} belongs to another user; run this command as that user.") from error
+    except OSError as error:
+        raise InputError(
+            f"{folder} holds no store; give a PATH, run `taillens import`, or choose another --data-dir."
+        ) from error
+    return folder
+
+
+# Another command holds the file only for a moment, and a server that is starting soon leaves its address.
+@retry(
+    retry=retry_if_exception_type(StoreBusyError),
+    stop=stop_after_delay(10),
+    wait=wait_fixed(0.2),
+    reraise=True,
+)
+def _open(folder: Path, write: bool) -> StoreAccess:
+    try:
+        store = Store(folder, read_only=not write)
+    except StoreBusyError:
+        # Only now: an address outlives a killed server, but the file's lock does not.
+        if address := Address.find(folder):
+            return RemoteStore(address)
+        raise
+    Address.forget(folder)
+    return store

@@ -1,0 +1,107 @@
+"""The questions. The command line, the pages and notebooks all ask through these functions."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from taillens import frames
+from taillens.access import open_store
+from taillens.config import data_folder
+from taillens.loading import PathLike, Trace, load
+from taillens.times import parse_duration_s
+from taillens_collectors.files import Progress, read_paths
+from taillens_collectors.options import DEFAULTS, ReadOptions
+from taillens_data.errors import InputError
+from taillens_data.imports import Imported
+from taillens_data.runs import check_name
+from taillens_diagnosis import diagnose as diagnosis
+from taillens_diagnosis.question import Question
+from taillens_diagnosis.results import Summary
+from taillens_diagnosis.slo import Metric, parse_slo
+
+# What `load` returned, or the paths to give it.
+Source = Trace | PathLike | Sequence[PathLike]
+
+
+def diagnose(
+    source: Source = (),
+    *,
+    metric: str = "e2e",
+    percentile: float = 99,
+    slo: str | None = None,
+    warmup: str | None = None,
+    long_prompt: int | None = None,
+    long_output: int | None = None,
+) -> Summary:
+    """The result's fields are the keys of `taillens diagnose --json`."""
+    trace = as_trace(source)
+    question = question_for(trace, metric, percentile, slo, warmup, long_prompt, long_output)
+    return diagnosis.diagnose(trace.rows, question)
+
+
+def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> pd.DataFrame:
+    """Percentiles, throughput, goodput and failures for each stretch of arrivals."""
+    trace = as_trace(source)
+    return frames.over_time(trace.rows, question_for(trace, slo=slo, warmup=warmup)).requests
+
+
+def import_files(
+    *paths: PathLike,
+    run: str | None = None,
+    data_dir: PathLike | None = None,
+    options: ReadOptions = DEFAULTS,
+    progress: Progress | None = None,
+) -> Imported:
+    """Stores files and folders as one run. Importing them again changes nothing."""
+    if run is not None:
+        check_name(run)
+    rows = read_paths(paths, options, progress).rows
+    with open_store(data_folder(data_dir), write=True) as store:
+        return store.import_rows(rows, run, suggest_name([Path(path).resolve() for path in paths]))
+
+
+def runs(data_dir: PathLike | None = None) -> pd.DataFrame:
+    """The stored runs, the one written last first."""
+    with open_store(data_folder(data_dir)) as store:
+        return frames.runs_frame(store.runs())
+
+
+def as_trace(source: Source) -> Trace:
+    if isinstance(source, Trace):
+        return source
+    return load(source) if isinstance(source, str | os.PathLike) else load(*source)
+
+
+def question_for(
+    trace: Trace,
+    metric: str = "e2e",
+    percentile: float = 99,
+    slo: str | None = None,
+    warmup: str | None = None,
+    long_prompt: int | None = None,
+    long_output: int | None = None,
+) -> Question:
+    if metric.lower() not in list(Metric):
+        raise InputError(f"{metric!r} is not a metric; choose from {', '.join(Metric)}.")
+    return Question(
+        metric=Metric(metric.lower()),
+        percentile=float(percentile),
+        slo=None if slo is None else parse_slo(slo),
+        window=trace.origin.window,
+        warmup_s=0 if warmup is None else parse_duration_s(warmup),
+        long_prompt_tokens=long_prompt,
+        long_output_tokens=long_output,
+        now_ns=trace.now_ns,
+    )
+
+
+def suggest_name(paths: Sequence[Path]) -> str:
+    """A name for the run: the folder that several files share, else the first path's own."""
+    first = paths[0]
+    if len(paths) > 1 and first.parent.name and all(path.parent == first.parent for path in paths):
+        return first.parent.name
+    if first.is_absolute() and first.is_dir():
+        return first.name
+    return Path(first.stem).stem if first.suffix in (".gz", ".zst") else first.stem

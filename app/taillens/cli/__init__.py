@@ -1,0 +1,50 @@
+"""The command line: one module per group of commands. Each imports its heavy work only when it runs."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from taillens.cli import diagnose, lab, runs, serve
+from taillens.cli.options import with_groups
+from taillens.text import for_terminal
+from taillens_data.errors import NoDataError, TaillensError
+
+BAD_INPUT, NO_FIGURE = 2, 3
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("demo")(with_groups(serve.demo))
+app.command("serve")(with_groups(serve.serve))
+app.command("diagnose")(with_groups(diagnose.diagnose))
+app.command("import")(with_groups(runs.import_files))
+app.command("lab")(lab.lab)
+app.add_typer(runs.app, name="runs")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"taillens {version('taillens')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _taillens(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tail-latency diagnosis for LLM inference: why the P99 is slow, and who delayed whom."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="taillens")
+    except TaillensError as error:
+        print(f"taillens: {for_terminal(str(error))}", file=sys.stderr)
+        sys.exit(NO_FIGURE if isinstance(error, NoDataError) else BAD_INPUT)

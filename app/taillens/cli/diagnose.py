@@ -1,0 +1,28 @@
+"""`taillens diagnose`."""
+
+from taillens.cli.options import FileOptions, Json, Paths, QuestionOptions, SourceOptions
+from taillens.cli.output import print_json
+
+
+def diagnose(
+    paths: Paths = None,
+    *,
+    source: SourceOptions,
+    question: QuestionOptions,
+    files: FileOptions,
+    as_json: Json = False,
+) -> None:
+    """Say where the tail's time went, and why.
+
+    Example: taillens diagnose spans.jsonl.gz --slo ttft=200ms,tpot=50ms
+    """
+    from taillens import api
+    from taillens.report.layout import show
+    from taillens.report.terminal import diagnosis_report
+
+    trace = source.load(paths, files)
+    result = api.diagnose(trace, **vars(question))
+    if as_json:
+        print_json(result, source=trace.origin)
+    else:
+        show(diagnosis_report(result, trace.origin.label))

@@ -1,0 +1,138 @@
+"""Options that several commands share. A command takes a whole group as one parameter."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from taillens.cli.output import reading_progress
+from taillens_data.errors import InputError
+
+if TYPE_CHECKING:
+    from taillens.loading import Trace
+    from taillens_collectors.options import ReadOptions
+
+_store = functools.partial(typer.Option, rich_help_panel="What to read")
+_files = functools.partial(typer.Option, rich_help_panel="How to read files")
+_asks = functools.partial(typer.Option, rich_help_panel="What to ask")
+
+Paths = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[PATH...]", help="Files or folders, read as one run. With none, the store is read."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a report.")]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="The store. Default: TAILLENS_DATA_DIR, else your user data folder."),
+]
+ReplicaFrom = Annotated[
+    str | None, _files(metavar="ATTRIBUTE", help="The attribute or column that tells replicas apart.")
+]
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    replica_from: ReplicaFrom = None
+    column: Annotated[
+        list[str] | None, _files(metavar="FIELD=COLUMN", help="The column that holds a field. Repeats.")
+    ] = None
+    unit: Annotated[
+        list[str] | None,
+        _files(metavar="[COLUMN=]UNIT", help="s, ms, us or ns, for one column or for all. Repeats."),
+    ] = None
+    date_order: Annotated[str | None, _files(metavar="dmy|mdy", help="How to read 01/02/2026.")] = None
+    time_zone: Annotated[
+        str | None,
+        _files(metavar="ZONE", help="Of times that carry none: Europe/Paris, +02:00. Default: UTC."),
+    ] = None
+    decimal: Annotated[str | None, _files(metavar=".|,", help="The decimal mark.")] = None
+
+    def parsed(self) -> "ReadOptions":
+        from taillens_collectors.options import ReadOptions
+
+        units = [item.rpartition("=") for item in self.unit or ()]
+        return ReadOptions(
+            replica_from=self.replica_from,
+            columns=pairs("--column", self.column or ()),
+            units={column or "*": unit for column, _, unit in units},
+            date_order=self.date_order,
+            time_zone=self.time_zone,
+            decimal=self.decimal,
+        )
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    data_dir: DataDir = None
+    run: Annotated[
+        str | None, _store(metavar="NAME", help="A stored run. Default: the one written last.")
+    ] = None
+    since: Annotated[
+        str | None,
+        _store(metavar="TIME", help="Arrivals from then: 2026-03-01T14:30 (UTC), or 15m for 15 minutes ago."),
+    ] = None
+    until: Annotated[str | None, _store(metavar="TIME", help="Arrivals before then.")] = None
+    model: Annotated[str | None, _store(metavar="NAME", help="Only this model's requests.")] = None
+    replica: Annotated[str | None, _store(metavar="NAME", help="Only this replica's requests.")] = None
+
+    def load(self, paths: list[str] | None, files: FileOptions) -> "Trace":
+        from taillens.loading import load
+
+        with reading_progress() as progress:
+            return load(*paths or (), **vars(self), options=files.parsed(), progress=progress)
+
+
+@dataclass(frozen=True)
+class QuestionOptions:
+    """The names are those of `taillens.diagnose`'s arguments."""
+
+    metric: Annotated[str, _asks(metavar="e2e|ttft|tpot", help="The latency whose tail is split.")] = "e2e"
+    percentile: Annotated[float, _asks(metavar="P", help="Where the tail begins.")] = 99
+    slo: Annotated[str | None, _asks(metavar="BOUNDS", help="For goodput: ttft=200ms,tpot=50ms.")] = None
+    warmup: Annotated[str | None, _asks(metavar="DURATION", help="Leave out the start, such as 30s.")] = None
+    long_prompt: Annotated[
+        int | None, _asks(metavar="TOKENS", help="Longer prompts are long. Default: from the traffic.")
+    ] = None
+    long_output: Annotated[
+        int | None, _asks(metavar="TOKENS", help="Longer answers are long. Default: from the traffic.")
+    ] = None
+
+
+def pairs(flag: str, items: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for item in items:
+        key, _, value = item.partition("=")
+        if not key or not value:
+            raise InputError(f"{flag} {item!r} needs a name and a value; write {flag} NAME=VALUE.")
+        found[key] = value
+    return found
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter, and gives the command the dataclass."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(each.annotation).parameters
+        for name, each in own.items()
+        if is_dataclass(each.annotation) and isinstance(each.annotation, type)
+    }
+    flat = [part for name, each in own.items() for part in groups.get(name, {name: each}).values()]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        built = {
+            name: own[name].annotation(**{part: values.pop(part) for part in parts})
+            for name, parts in groups.items()
+        }
+        command(**values, **built)
+
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    run.__signature__ = signature  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    return run

@@ -1,0 +1,47 @@
+"""What commands print beside their reports: JSON, warnings and progress."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from taillens.text import for_terminal
+
+
+def print_json(result: object, **more: object) -> None:
+    """In ASCII, so that no name can control the terminal and no locale can garble it."""
+    value = msgspec.json.decode(msgspec.json.encode(result))  # what is not finite becomes null
+    print(json.dumps(value | msgspec.to_builtins(more) if more else value, indent=2))
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for text in warnings:
+        print(f"warning: {for_terminal(text)}", file=sys.stderr)
+
+
+@contextmanager
+def reading_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal's stderr, gone when the reading is done."""
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("", visible=False)
+
+        def advance(name: str, done: int, total: int) -> None:
+            bar.update(
+                task, description=for_terminal(Path(name).name), completed=done, total=total, visible=True
+            )
+
+        yield advance

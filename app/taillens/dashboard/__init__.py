@@ -1,0 +1,1 @@
+"""The Streamlit pages. They choose, call the Python API and draw; they hold no analysis."""

@@ -1,0 +1,1 @@
+"""Plotly figures as plain functions of results. Nothing here imports Streamlit."""

@@ -1,0 +1,143 @@
+"""Live data's way into the store: one writer thread, which commits together whatever is queued."""
+
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from taillens.config import Config
+from taillens.server.monitoring import Monitor
+from taillens.server.replicas import ReplicaLimit
+from taillens.times import SECOND
+from taillens_collectors import live
+from taillens_collectors.options import ReadOptions
+from taillens_collectors.receivers.exports import MIB, Export, Reason, Receipt, RefusedError, Telemetry
+from taillens_data.errors import StoreWriteError
+from taillens_data.store import Store
+from taillens_data.tables import Rows
+
+COMMIT_WAIT_S = 4.0  # leaves an SDK time to retry within its 10 s deadline
+PENDING_LIFE_NS = 3600 * SECOND
+
+_SLOW = "The store is behind; retry shortly."
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    batch: live.Export
+    committed: Future[None] = field(default_factory=Future)
+
+
+class Ingest:
+    def __init__(self, store: Store, config: Config, monitor: Monitor) -> None:
+        self.options = ReadOptions(replica_from=config.sources.replica_from)
+        self._store, self._config, self._monitor = store, config, monitor
+        self._replicas = ReplicaLimit(config.limits.max_replicas)
+        self._jobs: list[_Job] = []
+        self._changed = threading.Condition()
+        self._stopping = False
+        # Decoding holds the GIL, so more at once would be no faster, and a parsed export is large.
+        self._decoding = threading.Lock()
+        monitor.queued.set_function(lambda: len(self._jobs))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        writer = threading.Thread(target=self._write, name="writer")
+        writer.start()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._stopping = True
+                self._changed.notify()
+            writer.join()
+
+    def receive(self, export: Export) -> Receipt:
+        """Returns once the export is committed."""
+        decode = live.decode_traces if export.telemetry is Telemetry.TRACES else live.decode_metrics
+        if not self._decoding.acquire(timeout=COMMIT_WAIT_S):
+            raise RefusedError(Reason.BUSY, _SLOW)
+        try:
+            batch = decode(export.body, json=export.is_json, options=self.options)
+        finally:
+            self._decoding.release()
+        receipt = self.commit(batch)
+        if export.telemetry is Telemetry.TRACES:
+            self._monitor.accepted.inc(max(0, batch.received - receipt.rejected))
+        return receipt
+
+    def commit(self, batch: live.Export) -> Receipt:
+        """Returns once the batch is on disk; raises RefusedError if it may not be."""
+        rows, turned_away = self._replicas.admit(batch.rows)
+        if batch.loose or rows != Rows(conditions=rows.conditions):
+            self._wait_for(_Job(replace(batch, rows=rows)))
+        rejected = min(batch.received, batch.rejected + turned_away)
+        self._monitor.rejected.inc(rejected)
+        message = f"{batch.message} {self._replicas.message}" if turned_away else batch.message
+        return Receipt(rejected, message.strip())
+
+    def tidy(self) -> None:
+        """Forgets spans whose root never came."""
+        oldest_ns = time.time_ns() - PENDING_LIFE_NS
+        self._monitor.pending.set(
+            self._store.expire_pending(oldest_ns, self._config.limits.max_pending_spans)
+        )
+
+    def _wait_for(self, job: _Job) -> None:
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify()
+        try:
+            job.committed.result(COMMIT_WAIT_S)
+        except TimeoutError:
+            # Withdrawn, so that a stuck store holds no backlog. If it is being written, a retry counts once.
+            with self._changed:
+                self._jobs = [other for other in self._jobs if other is not job]
+            raise RefusedError(Reason.BUSY, _SLOW) from None
+
+    def _write(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._stopping)
+                jobs, self._jobs = self._jobs, []
+            if not jobs:
+                return
+            self._write_together(jobs)
+
+    def _write_together(self, jobs: Sequence[_Job]) -> None:
+        try:
+            self._store_batches([job.batch for job in jobs])
+        except StoreWriteError as error:
+            self._monitor.report_store(str(error))
+            for job in jobs:
+                job.committed.set_exception(RefusedError(Reason.BUSY, str(error)))
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].committed.set_exception(error)
+            else:  # one export's fault must not become the others'
+                for job in jobs:
+                    self._write_together([job])
+        else:
+            self._monitor.report_store(None)
+            for job in jobs:
+                job.committed.set_result(None)
+
+    def _store_batches(self, batches: Sequence[live.Export]) -> None:
+        self._check_disk()
+        parts = [batch.rows for batch in batches]
+        with self._store.live_commit(self._config.sources.run) as commit:
+            if loose := [span for batch in batches for span in batch.loose]:
+                settled = live.settle(loose, commit.pending, self.options)
+                commit.settle_pending(keep=settled.keep, drop=settled.drop)
+                parts.append(self._replicas.admit(settled.rows)[0])
+            rows = Rows.concat(parts)
+            added = commit.add(rows)
+        self._monitor.committed(rows, added)
+
+    def _check_disk(self) -> None:
+        folder, needed = self._store.path.parent, self._config.limits.min_free_disk_mib
+        if shutil.disk_usage(folder).free < needed * MIB:
+            raise StoreWriteError(f"{folder} has under {needed:,} MiB free; make room to take spans again.")

@@ -1,0 +1,95 @@
+"""What the server says of itself: /healthz, /metrics, and the state of each source for the page."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client.process_collector import ProcessCollector
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from taillens.text import for_terminal
+from taillens.times import SECOND
+from taillens_collectors.receivers.exports import Reason
+from taillens_data.tables import Rows
+from taillens_data.writes import Counts
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SourceState:
+    name: str
+    problem: str | None
+    last_ns: int | None  # when it last delivered
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.accepted = self._counter("accepted_spans", "Spans acknowledged, resent ones included.")
+        self.rejected = self._counter("rejected_records", "Records left out of an acknowledged export.")
+        self._skipped = self._counter("skipped_records", "Records that could not be used as requests.")
+        self._stored = self._counter("stored_rows", "Rows added to the store.", "table")
+        self._duplicates = self._counter("duplicate_requests", "Requests that were stored already.")
+        self._refused = self._counter("refused_exports", "Exports refused whole.", "reason")
+        self._lag = self._gauge("ingest_lag_seconds", "From the newest request's end to its commit.")
+        self.queued = self._gauge("queued_exports", "Exports waiting for the store.")
+        self.pending = self._gauge("pending_spans", "Spans waiting for their root.")
+        self._up = self._gauge("source_up", "Whether the last try of a source worked.", "source")
+        for reason in Reason:
+            self._refused.labels(reason)
+        self._lag.set(float("nan"))
+        self.store_problem: str | None = None
+        self._sources: dict[str, SourceState] = {}
+
+    def refused(self, reason: Reason) -> None:
+        self._refused.labels(reason).inc()
+
+    def committed(self, rows: Rows, added: Counts) -> None:
+        for table, count in vars(added).items():
+            self._stored.labels(table).inc(count)
+        self._duplicates.inc(rows.requests.num_rows - added.requests)
+        self._skipped.inc(rows.skipped)
+        newest_ns = pc.max(pc.add(rows.requests["arrival_ns"], rows.requests["e2e_ns"])).as_py()
+        if newest_ns is not None:
+            self._lag.set((time.time_ns() - newest_ns) / SECOND)
+
+    def report_source(self, name: str, problem: str | None = None) -> None:
+        before = self._sources.get(name, SourceState(name, None, None))
+        if bool(problem) != bool(before.problem):
+            _log.warning("%s", for_terminal(problem or f"{name} works again."))
+        self._sources[name] = SourceState(name, problem, before.last_ns if problem else time.time_ns())
+        self._up.labels(name).set(problem is None)
+
+    def report_store(self, problem: str | None) -> None:
+        if bool(problem) != bool(self.store_problem):
+            _log.warning("%s", problem or "The store takes writes again.")
+        self.store_problem = problem
+
+    def sources(self) -> list[SourceState]:
+        return list(self._sources.values())
+
+    def problems(self) -> list[str]:
+        return list(filter(None, [self.store_problem, *(state.problem for state in self.sources())]))
+
+    def routes(self) -> list[Route]:
+        async def health(_: Request) -> Response:
+            if self.store_problem:
+                return JSONResponse({"status": "failing", "reason": self.store_problem}, 503)
+            return JSONResponse({"status": "ok"})
+
+        def metrics(_: Request) -> Response:
+            return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+        return [Route("/healthz", health), Route("/metrics", metrics)]
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"taillens_server_{name}", meaning, labels, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"taillens_server_{name}", meaning, labels, registry=self.registry)

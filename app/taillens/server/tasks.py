@@ -1,0 +1,50 @@
+"""Work that the server repeats."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+_log = logging.getLogger(__name__)
+_STOP_WAIT_S = 10
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    interval_s: float
+    run: Callable[[], None]
+
+
+@contextmanager
+def repeating(tasks: Iterable[Task]) -> Iterator[None]:
+    """Each task has a thread, so that a slow or failing one holds up no other."""
+    stop = threading.Event()
+    threads = [
+        threading.Thread(target=_repeat, args=(task, stop), name=task.name, daemon=True) for task in tasks
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        deadline = time.monotonic() + _STOP_WAIT_S
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _repeat(task: Task, stop: threading.Event) -> None:
+    failing = False
+    while not stop.is_set():
+        started = time.monotonic()
+        try:
+            task.run()
+            failing = False
+        except Exception:
+            if not failing:
+                _log.exception("%s failed, and is tried again every %g s.", task.name, task.interval_s)
+            failing = True
+        stop.wait(max(0, started + task.interval_s - time.monotonic()))
