@@ -16,8 +16,9 @@ from taillens_probe.records import Reading
 __all__ = ["GpuSampler", "Reading"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Device:
+    ordinal: int  # CUDA's number for it in this process
     series: str
     name: str
     handle: Any  # for memory and processes: the MIG slice, if it is one
@@ -50,20 +51,22 @@ class GpuSampler:
 
     @property
     def hardware(self) -> str | None:
-        names = Counter(device.name for device in self._devices)
+        names = Counter(device.name for device in self._in_use())
         return ", ".join(f"{count} x {name}" for name, count in names.items()) or None
 
     def read(self) -> list[Reading]:
         """A figure that the device or the driver does not give is left out."""
         readings = []
-        for ordinal, device in enumerate(self._devices):
+        for device, others in self._in_use().items():
             memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, device.handle)
             rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, device.handle)
             values = {
                 "gpu_memory_used_bytes": memory and memory.used,
                 "gpu_memory_capacity_bytes": memory and memory.total,
-                "gpu_memory_others_bytes": self._others(device),
-                "gpu_allocator_peak_bytes": _allocator_peak(ordinal) if self._owner == os.getpid() else None,
+                "gpu_memory_others_bytes": others,
+                "gpu_allocator_peak_bytes": _allocator_peak(device.ordinal)
+                if self._owner == os.getpid()
+                else None,
                 "gpu_utilization": rates and rates.gpu / 100,
                 "gpu_throttle_reasons": _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, device.card),
             }
@@ -77,16 +80,20 @@ class GpuSampler:
             self._devices = []
             _shut_down()
 
-    def _others(self, device: _Device) -> int | None:
-        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device.handle)
-        if not processes or any(process.usedGpuMemory is None for process in processes):
-            return None
-        sizes: list[int] = [process.usedGpuMemory for process in processes]
-        if self._owner is None:
-            return sum(sizes) - max(sizes)
-        ours = [p.usedGpuMemory for p in processes if _descends(p.pid, self._owner)]
-        # In a container NVML gives the host's process ids, and then ours cannot be told from the rest.
-        return sum(sizes) - sum(ours) if ours else None
+    def _in_use(self) -> dict[_Device, int | None]:
+        """The GPUs that the engine is seen on, or else all, each with other processes' memory."""
+        everywhere: dict[_Device, int | None] = {}
+        used = set()
+        for device in self._devices:
+            processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device.handle) or []
+            if self._owner is None:
+                ours = sorted(processes, key=lambda process: process.usedGpuMemory or 0)[-1:]
+            elif ours := [process for process in processes if _descends(process.pid, self._owner)]:
+                used.add(device)
+            sizes = [process.usedGpuMemory for process in processes if process not in ours]
+            # In a container NVML gives the host's process ids, and then ours cannot be told from the rest.
+            everywhere[device] = sum(sizes) if ours and None not in sizes else None
+        return {device: others for device, others in everywhere.items() if device in used or not used}
 
 
 def _ask(query: Callable[..., Any], *args: Any) -> Any:
@@ -105,7 +112,7 @@ def _visible_devices() -> list[_Device]:
     """In CUDA's order. NVML ignores CUDA_VISIBLE_DEVICES, and CUDA stops at the first entry that is wrong."""
     cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     uuids = [pynvml.nvmlDeviceGetUUID(card) for card in cards]
-    devices = []
+    devices: list[_Device] = []
     for entry in _entries(uuids):
         if entry.startswith("MIG-"):
             handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, entry)
@@ -120,7 +127,7 @@ def _visible_devices() -> list[_Device]:
         if card is None:
             break
         series = str(pynvml.nvmlDeviceGetIndex(card)) + (f":{entry}" if handle is not card else "")
-        devices.append(_Device(series, pynvml.nvmlDeviceGetName(card), handle, card))
+        devices.append(_Device(len(devices), series, pynvml.nvmlDeviceGetName(card), handle, card))
     return devices
 
 

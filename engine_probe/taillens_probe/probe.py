@@ -112,7 +112,7 @@ class Probe:
         if self._open.pop(request_id, None) is not None:
             self._errors += 1
         self._open[request_id] = Request(
-            id=str(public_id or request_id),
+            id=str(public_id or request_id).encode(errors="replace").decode(),  # OTLP needs valid UTF-8
             arrival_ns=time.time_ns() if arrival_ns is None else int(arrival_ns),
             prompt_tokens=int(prompt_tokens),
             traceparent=traceparent,
