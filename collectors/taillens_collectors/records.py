@@ -1,5 +1,7 @@
 """One request, step or sample as a reader sees it, and the tables that they become."""
 
+from collections.abc import Iterable
+
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,8 @@ from taillens_data.tables import REQUESTS, Boundary, Outcome, Part, Signal
 DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns", "transfer_ns")
 LONGEST_NS = 7 * 86_400 * 1e9
 CLIENT_REPLICA = "client"
+REVISION_MARK = "+"  # in a span id: a later, fuller row for the same request
+FRAGMENT_MARK = "/"  # in a step id: one member's part of a step
 
 
 class Request(msgspec.Struct, kw_only=True, gc=False):
@@ -45,6 +49,14 @@ class Request(msgspec.Struct, kw_only=True, gc=False):
             self.chunk_gaps_ns = [round(gap * unit_ns) for gap in gaps]
         else:
             self.discarded += ("chunk_gaps_ns",)
+
+
+def client_request(
+    request_id: str | None, model: str | None, labels: Iterable[tuple[str, str]] = ()
+) -> Request:
+    return Request(
+        request_id=request_id or "", model=model, boundary=Boundary.CLIENT, attributes=list(labels)
+    )
 
 
 class Step(msgspec.Struct, kw_only=True, gc=False):

@@ -1,5 +1,6 @@
 """A span, whichever container it came in, and what every dialect reads from one."""
 
+import base64
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,13 +10,14 @@ import msgspec
 
 from taillens_collectors.options import ReadOptions
 from taillens_collectors.records import Request
-from taillens_collectors.values import MAX_TEXT, count, finish_reason, names_content, outcome_of, text
+from taillens_collectors.values import MAX_TEXT, count, finish_reason, outcome_of, storable, text
 
 Value = str | int | float | bool
 Attributes = dict[str, Value]
 INTERNAL, SERVER, CLIENT = 1, 2, 3
+_HEX = re.compile(r"[0-9a-fA-F]{0,32}")
 MAX_ATTRIBUTES = 32
-PACKED_PREFIX = "taillens.steps"  # the probe's step records, which are long by design
+PACKED_STEPS = "taillens.steps"  # the probe's step records, which are long by design
 
 
 class Event(msgspec.Struct, array_like=True, gc=False):
@@ -54,7 +56,7 @@ def clean(pairs: Iterable[tuple[str, object]]) -> Attributes:
         if isinstance(value, list):
             value = value[0] if value and key.endswith("finish_reasons") else None
         if isinstance(value, str):
-            if key.startswith(PACKED_PREFIX) or (len(value) <= MAX_TEXT and not names_content(key)):
+            if storable(key, value) or key == PACKED_STEPS:
                 kept[key] = value
         elif isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
             kept[key] = value
@@ -70,13 +72,13 @@ class Trace:
         for span in sorted(self.spans.values(), key=lambda span: (span.start_ns, span.span_id)):
             self._children[span.parent_id].append(span)
 
-    def children(self, parent: Span) -> list[Span]:
-        return self._children.get(parent.span_id, [])
+    def children(self, parent_id: str) -> list[Span]:
+        return self._children.get(parent_id, []) if parent_id else []
 
     def descendants(self, root: Span) -> Iterator[Span]:
         seen, stack = {root.span_id}, [root]
         while stack:
-            for child in self.children(stack.pop()):
+            for child in self.children(stack.pop().span_id):
                 if child.span_id not in seen:  # ids from the network can form a loop
                     seen.add(child.span_id)
                     stack.append(child)
@@ -90,10 +92,10 @@ def first(attributes: Mapping[str, Value], *keys: str) -> Value | None:
     return None
 
 
-_RANK_KEYS = ("dp_rank", "data_parallel_rank", "vllm.data_parallel_rank")
-_ENGINE_KEYS = ("taillens.engine.version", "service.version")
+_RANK_KEYS = ("dp_rank", "data_parallel_rank", "taillens.data_parallel_rank")
+_ENGINE_SERVICE = re.compile("vllm|sglang|trt|tgi|text-generation", re.IGNORECASE)
+_CONDITION = "taillens.condition."
 _MODEL_KEYS = ("gen_ai.response.model", "gen_ai.request.model")
-_HARDWARE_KEYS = ("taillens.hardware", "hw.model", "gpu.name")
 
 
 def replica_of(resource: Attributes, options: ReadOptions) -> str:
@@ -117,16 +119,18 @@ class Origin:
         self.replica = replica_of(resource, options)
         self.model = text(first(resource, *_MODEL_KEYS))
         self.sampler = text(first(resource, "sampler.type", "otel.traces.sampler"))
-        stated = {
-            "engine_version": text(first(resource, *_ENGINE_KEYS)),
-            "hardware": text(first(resource, *_HARDWARE_KEYS)),
-        }
+        stated = {"hardware": text(first(resource, "hw.model", "gpu.name"))}
+        if _ENGINE_SERVICE.search(str(resource.get("service.name"))):
+            stated["engine_version"] = text(resource.get("service.version"))
+        for key, value in resource.items():
+            if key.startswith(_CONDITION):
+                stated[key.removeprefix(_CONDITION)] = text(value)
         self.conditions = {key: value for key, value in stated.items() if value}
 
 
 _READ_INTO_COLUMNS = re.compile(
     r"gen_ai\.(latency|usage|response)\.|gen_ai\.request\.(id|model|top_p|top_k|temperature|n)$"
-    r"|(otel|thread|code|internal|sampler|span|taillens)\.|(busy|idle)_ns$"
+    r"|(otel|thread|code|internal|sampler|span|taillens)\.|(busy|idle)_ns$|vllm\.scheduler_id$"
 )
 
 
@@ -174,6 +178,18 @@ def request_of(span: Span, origin: Origin, engine: str | None) -> Request:
         request.finish_reason = finish_reason(get("gen_ai.response.finish_reasons"))
         request.outcome = outcome_of(request.finish_reason, span.error)
     return request
+
+
+def hex_id(value: str, digits: int) -> str:
+    """The protocol says hex; Tempo and stock protobuf printers write base64."""
+    value = value.removeprefix("0x")
+    if _HEX.fullmatch(value):
+        return value.lower().zfill(digits) if value.strip("0") else ""
+    try:
+        raw = base64.b64decode(value, validate=True)
+    except ValueError:
+        return ""
+    return raw.hex() if 2 * len(raw) == digits else ""
 
 
 def kind_of(kind: int | str | None) -> int:

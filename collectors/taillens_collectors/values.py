@@ -15,11 +15,12 @@ _CONTENT_WORDS = frozenset(
     content contents cookie description document documents error errors exception input inputs instruction
     instructions key message messages msg output outputs parameters params password payload prompt prompts
     query question reasoning reply response responses result results secret stacktrace statement stop
-    suffix system target text texts url""".split()  # noqa: SIM905
+    suffix system target text texts token url""".split()  # noqa: SIM905
 )
 _HARMLESS_ENDINGS = frozenset(
-    ["class", "code", "count", "id", "len", "length", "model", "reason", "reasons", "tokens", "type"]
+    ["class", "code", "count", "id", "len", "length", "model", "reason", "reasons", "type"]
 )
+_TIMED = ("time", "token", "chunk")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
@@ -31,15 +32,17 @@ def words(name: str) -> list[str]:
 def names_content(key: str) -> bool:
     """Whether text under this key may be a prompt, an answer or a secret."""
     parts = words(key)
-    if len(key) > MAX_TEXT or parts[-1:] in (["request"], ["token"]):
-        return not key.startswith("gen_ai.latency.")
-    if parts[-1:] == ["tokens"] and "usage" not in parts and "max" not in parts:
-        return True  # may be the tokens themselves
-    return not _CONTENT_WORDS.isdisjoint(parts) and parts[-1] not in _HARMLESS_ENDINGS
+    if not parts or key.startswith("taillens.condition.") or ("time" in parts and parts[-1] in _TIMED):
+        return False
+    return parts[-1] in ("request", "tokens") or (
+        parts[-1] not in _HARMLESS_ENDINGS and not _CONTENT_WORDS.isdisjoint(parts)
+    )
 
 
 def storable(key: str, value: str) -> bool:
-    return len(value) <= MAX_TEXT and not names_content(key)
+    if len(value) > MAX_TEXT or len(key) > MAX_TEXT:
+        return False
+    return not names_content(key) or (key.endswith("tokens") and value.isdigit())
 
 
 def number(value: object) -> float | None:

@@ -6,23 +6,37 @@ from taillens_collectors.dialects.base import Found, TreeDialect
 from taillens_collectors.spans import Origin, Span, Trace, first, request_of
 from taillens_collectors.values import count, text
 
-_NAME = re.compile(r"(?:\w+[._ /:-])?(queue|prefill|decode)(?:d|ing)?", re.IGNORECASE)
+_NAME = re.compile(
+    r"(?:\w+[.:/]|(?:llm|engine|model|request)[_ -])?(queu|prefill|decod)(?:e|ed|e?ing)?", re.IGNORECASE
+)
+_PHASES = {"queu": "queue", "prefill": "prefill", "decod": "decode"}
 
 
 def phase_of(span: Span) -> str | None:
-    match = _NAME.fullmatch(span.name.replace("queuing", "queue").replace("decoding", "decode"))
-    return match[1].lower() if match else None
+    match = _NAME.fullmatch(span.name)
+    return _PHASES[match[1].lower()] if match else None
 
 
 def _keeps(span: Span) -> bool:
     return phase_of(span) is not None
 
 
-def _read(root: Span, trace: Trace, origin: Origin) -> Found | None:
+def _phases_under(parent_id: str, trace: Trace) -> dict[str, list[Span]]:
     phases: dict[str, list[Span]] = {}
-    for child in trace.children(root):
+    for child in trace.children(parent_id):
         if phase := phase_of(child):
             phases.setdefault(phase, []).append(child)
+    return phases
+
+
+def _read(root: Span, trace: Trace, origin: Origin) -> Found | None:
+    phases = _phases_under(root.span_id, trace)
+    # Prefill and decode may be grouped under a span such as "inference", beside the queue.
+    if phases.keys() == {"queue"}:
+        groups = [_phases_under(child.span_id, trace) for child in trace.children(root.span_id)]
+        phases = {**next((group for group in groups if group and "queue" not in group), {}), **phases}
+    elif phases and "queue" not in phases and _phases_under(root.parent_id, trace).keys() == {"queue"}:
+        return Found()
     # Any service may have a span named "queue" or "decode"; only an LLM has a prefill.
     about_llm = "prefill" in phases or any(key.startswith("gen_ai.") for key in root.attributes)
     if not phases or not about_llm or phase_of(root) or root.name == "batch":

@@ -1,7 +1,5 @@
 """OTLP in JSON: the protocol's own form, the Collector's file exporter, and Tempo's variants."""
 
-import base64
-import binascii
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -12,10 +10,9 @@ from taillens_collectors.dialects.registry import add_span
 from taillens_collectors.formats import otlp_metrics
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, converted
 from taillens_collectors.sink import Sink
-from taillens_collectors.spans import Attributes, Event, Span, clean, kind_of
+from taillens_collectors.spans import Attributes, Event, Span, clean, hex_id, kind_of
 from taillens_collectors.values import MAX_TEXT, instant
 
-_HEX = re.compile(r"[0-9a-fA-F]{0,32}")
 _TRACE_KEYS = ("resourceSpans", "batches", "resource_spans")
 
 
@@ -96,22 +93,11 @@ class _ResourceSpans(_Shape):
     instrumentation_library_spans: list[_ScopeSpans] | None = None
 
 
-def _hex_id(value: str, digits: int) -> str:
-    """The protocol says hex; Tempo and stock protobuf printers write base64."""
-    if _HEX.fullmatch(value):
-        return value.lower().zfill(digits) if value.strip("0") else ""
-    try:
-        raw = base64.b64decode(value, validate=True)
-    except (binascii.Error, ValueError):
-        return ""
-    return raw.hex() if 2 * len(raw) == digits else ""
-
-
 def _span(given: _Span, resource: Attributes, scope: str) -> Span:
     return Span(
-        _hex_id(given.trace_id, 32),
-        _hex_id(given.span_id, 16),
-        _hex_id(given.parent_span_id or "", 16),
+        hex_id(given.trace_id, 32),
+        hex_id(given.span_id, 16),
+        hex_id(given.parent_span_id or "", 16),
         given.name[:MAX_TEXT],
         kind_of(given.kind),
         instant(given.start_time_unix_nano, 1) or 0,
@@ -125,7 +111,7 @@ def _span(given: _Span, resource: Attributes, scope: str) -> Span:
             Event(event.name[:MAX_TEXT], instant(event.time_unix_nano, 1) or 0, event.cleaned())
             for event in given.events or ()
         ),
-        tuple(_hex_id(link.trace_id, 32) for link in given.links or ()),
+        tuple(hex_id(link.trace_id, 32) for link in given.links or ()),
     )
 
 

@@ -13,7 +13,6 @@ from taillens_collectors.formats.json_stream import Json
 from taillens_collectors.formats.otlp_values import attributes
 from taillens_collectors.signals import Readings, is_known
 from taillens_collectors.sink import Sink
-from taillens_collectors.spans import replica_of
 from taillens_collectors.values import instant
 
 _NO_RECORDED_VALUE = 1
@@ -33,7 +32,7 @@ def read_export(export: ExportMetricsServiceRequest, sink: Sink) -> int:
     """Returns the number of data points."""
     total = 0
     for group in export.resource_metrics:
-        readings = Readings(sink, replica_of(attributes(group.resource.attributes), sink.options))
+        readings = Readings(sink, sink.origin(attributes(group.resource.attributes)).replica)
         for scoped in group.scope_metrics:
             for metric in scoped.metrics:
                 if kind := metric.WhichOneof("data"):

@@ -29,9 +29,9 @@ def _time_ns(stamp: str) -> int | None:
     return instant(stamp, 10**6 if (number(stamp) or 0) > 1e11 else 10**9)
 
 
-def read_lines(lines: Iterable[str], sink: Sink, replica: str | None, now_ns: int | None) -> int:
+def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
     """Returns the number of values under known names."""
-    readings = Readings(sink, replica)
+    readings = Readings(sink, None)
     parsed: dict[str, list[Series]] = {}  # labels are parsed once, not in every scrape
     untimed = set[str]()
     known = 0
@@ -78,7 +78,7 @@ def _labels(head: str) -> dict[str, str] | None:
 
 
 def read(source: Source, sink: Sink) -> None:
-    if not read_lines(source.lines(), sink, None, None):
+    if not read_lines(source.lines(), sink, None):
         raise UnusableError(
             f"{source.name}: this Prometheus text has no metric of vLLM, SGLang, TensorRT-LLM, TGI or DCGM; "
             "save the engine's own /metrics."

@@ -4,7 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from taillens_collectors.formats import json_stream, nvidia_smi, otlp_json, otlp_proto, prometheus
+from taillens_collectors.formats import (
+    aiperf,
+    bench_serve,
+    dynamo,
+    guidellm,
+    jaeger,
+    json_stream,
+    llmperf,
+    nvidia_smi,
+    otlp_json,
+    otlp_proto,
+    prometheus,
+    sdk_console,
+    sglang_log,
+    summaries,
+    tables,
+    trtllm_stats,
+    vllm_log,
+    zipkin,
+)
 from taillens_collectors.sink import Sink
 from taillens_collectors.source import Source, UnusableError
 from taillens_data.errors import InputError
@@ -19,13 +38,30 @@ class Format:
 
 # In each list the first format that matches has the file.
 BINARY = (
+    Format("Parquet table", tables.is_parquet, tables.read_parquet),
     Format("OTLP, length-prefixed", otlp_proto.is_framed, otlp_proto.read_framed),
     Format("OTLP protobuf", otlp_proto.is_bare, otlp_proto.read_bare),
 )
-JSON = (otlp_json.FORMAT,)
+JSON = (
+    otlp_json.FORMAT,
+    jaeger.FORMAT,
+    zipkin.FORMAT,
+    sdk_console.FORMAT,
+    bench_serve.FORMAT,
+    aiperf.REQUESTS,
+    aiperf.TELEMETRY,
+    guidellm.FORMAT,
+    llmperf.FORMAT,
+    dynamo.FORMAT,
+    sglang_log.FORMAT,
+    trtllm_stats.ITERATIONS,
+    trtllm_stats.REQUESTS,
+)
 TEXT = (
     Format("Prometheus text", prometheus.matches, prometheus.read),
     Format("nvidia-smi log", nvidia_smi.matches, nvidia_smi.read),
+    Format("vLLM log", vllm_log.matches, vllm_log.read),
+    Format("CSV table", tables.is_delimited, tables.read_delimited),
 )
 _KNOWN = "give traces, a benchmark's results, a table of requests, a saved scrape or an nvidia-smi log"
 _ARCHIVES = {
@@ -49,6 +85,8 @@ def read(source: Source, sink: Sink) -> str:
     found = next((format_ for format_ in BINARY if format_.matches(source)), None)
     if found is None and json_stream.looks_like_json(source.text_head):
         return _read_json(source, sink)
+    if found is None and (reason := summaries.why_not_text(source.text_head)):
+        raise UnusableError(f"{source.name} {reason}.")
     found = found or next((format_ for format_ in TEXT if format_.matches(source)), None)
     if found is None:
         raise UnusableError(f"{source.name} is in no known format; {_KNOWN}.")
@@ -66,8 +104,10 @@ def _read_json(source: Source, sink: Sink) -> str:
                 format_.read(chain(opening, records), sink)
                 return format_.name
     if opening:
-        keys = ", ".join(repr(key[:40]) for key in islice(opening[0][1], 6)) or "none"
-        raise UnusableError(f"{source.name} is JSON in no known layout (its keys: {keys}); {_KNOWN}.")
+        if reason := summaries.why_not_json(opening[0][1]):
+            raise UnusableError(f"{source.name} {reason}.")
+        tables.read_records(chain(opening, records), sink)
+        return "JSON table"
     if notes := sink.notes():
         reason = notes[-1].partition(";")[0].rstrip(".")
         raise InputError(f"{source.name}: {reason}, and no whole record is left; export or copy it again.")

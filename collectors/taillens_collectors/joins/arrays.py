@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Positions = NDArray[np.int64]
 
 
 def numbered(table: pa.Table, columns: Sequence[str]) -> pa.Table:
@@ -36,4 +39,40 @@ def joined(*parts: pa.Array | pa.ChunkedArray | str) -> pa.ChunkedArray:
     """Text put end to end, row by row; null where any part is."""
     return pc.binary_join_element_wise(
         *(part if isinstance(part, str) else part.cast(pa.string()) for part in parts), ""
+    )
+
+
+def positions(mask: pa.ChunkedArray) -> Positions:
+    return np.flatnonzero(mask.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def without(table: pa.Table, rows: Positions) -> pa.Table:
+    kept = np.ones(table.num_rows, bool)
+    kept[rows] = False
+    return table.filter(kept)
+
+
+def codes(values: pa.ChunkedArray) -> Positions:
+    """A number for each distinct value, and -1 for null."""
+    found = pc.index_in(values, value_set=pc.unique(values), skip_nulls=True)
+    return np.asarray(found.fill_null(-1).to_numpy(zero_copy_only=False), np.int64)
+
+
+def unique_keys(keys: pa.ChunkedArray) -> pa.Array:
+    """The keys, with null in place of any that repeats."""
+    numbers = codes(keys) + 1
+    return pc.if_else(np.bincount(numbers)[numbers] == 1, keys, None).combine_chunks()
+
+
+def with_entry(attributes: pa.ChunkedArray, key: str, values: pa.ChunkedArray) -> pa.Array:
+    """Each row's map with one more entry."""
+    maps = attributes.combine_chunks()
+    offsets = maps.offsets.to_numpy()
+    order = np.insert(
+        np.arange(offsets[0], offsets[-1]), offsets[1:] - offsets[0], len(maps.keys) + np.arange(len(maps))
+    )
+    keys = pa.concat_arrays([maps.keys, pa.repeat(key, len(maps))]).take(order)
+    items = pa.concat_arrays([maps.items, values.combine_chunks()]).take(order)
+    return pa.MapArray.from_arrays(
+        offsets - offsets[0] + np.arange(len(offsets), dtype=np.int32), keys, items
     )

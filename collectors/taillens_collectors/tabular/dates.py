@@ -26,6 +26,7 @@ def parse_time(spelled: str, zone: tzinfo) -> tuple[int, bool] | None:
         return None
     fraction = _FRACTION.search(spelled)
     whole = _YEAR_FIRST.sub(r"\1-\2-\3", _FRACTION.sub("", spelled, 1), 1)
+    whole = re.sub(r"^(\d{8})[-_ ](\d{6})", r"\1T\2", whole)
     try:
         try:
             moment = datetime.fromisoformat(whole.upper())
@@ -54,16 +55,17 @@ def _parse_freely(spelled: str) -> datetime:
 class DateReader:
     """Reads one column, whose cells together may settle whether the day or the month comes first."""
 
-    def __init__(self, cells: Iterable[str], column: str, sink: Sink) -> None:
+    def __init__(self, cells: Iterable[str], column: str, sink: Sink, order: str | None = None) -> None:
         self._sink = sink
         self._zone = sink.options.zone()
-        self._order = sink.options.date_order or _order_of(cells, column, sink.name)
+        self._order = order or sink.options.date_order or _order_of(cells, column, sink.name)
+        self.is_settled = self._order is not None
 
     def read(self, cell: str) -> int | None:
         if match := _YEAR_LAST.match(cell):
             day, month = (match[1], match[3]) if self._order == "dmy" else (match[3], match[1])
             year = match[4] if len(match[4]) == 4 else f"20{match[4]}"
-            if int(month) > 12:
+            if int(month) > 12 or (self._order is None and int(day) != int(month)):
                 return None
             cell = f"{year}-{month:0>2}-{day:0>2}{cell[match.end() :]}"
         parsed = parse_time(cell, self._zone)
@@ -73,7 +75,7 @@ class DateReader:
         return parsed[0]
 
 
-def _order_of(cells: Iterable[str], column: str, file: str) -> str:
+def _order_of(cells: Iterable[str], column: str, file: str) -> str | None:
     doubtful = None
     for cell in cells:
         if match := _YEAR_LAST.match(cell):
@@ -85,4 +87,4 @@ def _order_of(cells: Iterable[str], column: str, file: str) -> str:
     if doubtful:
         question = f"{file}: does {doubtful} in column {column!r} start with the day or with the month?"
         raise AmbiguityError(question, "date_order", ("dmy", "mdy"))
-    return "dmy"
+    return None

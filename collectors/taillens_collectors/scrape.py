@@ -1,0 +1,134 @@
+"""Reads one live target: Prometheus text, TensorRT-LLM's iteration statistics, or a probe."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+import httpx
+import msgspec
+import pyarrow as pa
+
+from taillens_collectors.formats import prometheus, trtllm_stats
+from taillens_collectors.joins.arrays import with_column
+from taillens_collectors.live import Export, decode_metrics, decode_traces, export_of
+from taillens_collectors.options import DEFAULTS, ReadOptions
+from taillens_collectors.sink import Sink
+from taillens_data.errors import InputError, TaillensError
+from taillens_data.tables import Rows
+
+MAX_ANSWER = 64 * 2**20
+_TIMEOUT_S = 5
+_PAGES_PER_POLL = 8
+_PROBE_ROUTES = {"v1/traces": decode_traces, "v1/metrics": decode_metrics}
+
+
+class TargetDownError(TaillensError):
+    """This poll failed. The next may not."""
+
+
+class Scraper:
+    def __init__(self, url: str, replica: str | None = None, options: ReadOptions = DEFAULTS) -> None:
+        try:
+            address = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host or (address.port or 0) > 65535:
+            raise InputError(
+                f"{url!r} cannot be scraped; give an address like http://localhost:8000/metrics."
+            )
+        self._url = address.copy_with(path="/metrics") if address.path == "/" else address
+        self.name = str(self._url.copy_with(userinfo=b"", query=None))  # free of passwords, for messages
+        self._replica, self._options = replica, options
+        self._client = httpx.Client(timeout=_TIMEOUT_S)
+        self._is_probe = False
+        self._stored: dict[str, str] = {}
+        self._read: dict[str, str] = {}
+
+    def poll(self) -> Export:
+        """A probe gives the same records again until they are acknowledged."""
+        self._read = dict(self._stored)
+        if self._is_probe:
+            return self._pull()
+        now_ns = time.time_ns()
+        body, headers = self._get(self._url)
+        self._is_probe = "Taillens-Probe" in headers
+        return self._pull() if self._is_probe else self._samples(body, now_ns)
+
+    def acknowledge(self) -> None:
+        """Says that the last poll is stored."""
+        self._stored = dict(self._read)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _get(self, url: httpx.URL) -> tuple[bytes, Mapping[str, str]]:
+        deadline = time.monotonic() + 4 * _TIMEOUT_S
+        body = bytearray()
+        try:
+            with self._client.stream("GET", url) as answer:
+                if answer.status_code != 200:
+                    raise self._down(f"answered {answer.status_code}; check the path and any credentials")
+                for chunk in answer.iter_bytes():
+                    body += chunk
+                    if len(body) > MAX_ANSWER or time.monotonic() > deadline:
+                        raise self._down("gave an answer too large or too slow to read; check the path")
+        except httpx.HTTPError as error:
+            raise self._down(
+                f"cannot be reached ({error or type(error).__name__}); check that it is up"
+            ) from None
+        return bytes(body), answer.headers
+
+    def _down(self, reason: str) -> TargetDownError:
+        self._is_probe = False  # whatever comes back on that port may be something else
+        self._read = dict(self._stored)
+        return TargetDownError(f"{self.name} {reason}.")
+
+    def _samples(self, body: bytes, now_ns: int) -> Export:
+        sink = Sink(self.name, self._options)
+        if body.lstrip().startswith(b"["):
+            try:
+                iterations = msgspec.json.decode(body, type=list[trtllm_stats.Iteration])
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                raise self._down("gave JSON that is not TensorRT-LLM's /metrics; check the path") from None
+            trtllm_stats.add_peak(iterations, now_ns, sink)
+            received = len(iterations)
+        else:
+            received = prometheus.read_lines(
+                f"{body.decode(errors='replace')}\n".splitlines(True), sink, now_ns
+            )
+            if not received:
+                raise self._down("has no metric of a known engine or GPU exporter; check the path")
+        export = export_of(sink, received)
+        samples = export.rows.samples
+        # Two targets may use the very same labels.
+        target = self._url.netloc.decode()
+        series = [f"{target} {name}".strip() for name in samples["series"].to_pylist()]
+        samples = with_column(samples, "series", pa.array(series, pa.string()))
+        return replace(export, rows=self._owned(replace(export.rows, samples=samples)))
+
+    def _pull(self) -> Export:
+        exports = []
+        for route, decode in _PROBE_ROUTES.items():
+            for _ in range(_PAGES_PER_POLL):
+                url = self._url.join(route).copy_set_param("cursor", self._read.get(route, ""))
+                body, headers = self._get(url)
+                try:
+                    exports.append(decode(body, options=self._options))
+                except InputError:
+                    raise self._down("gave an answer that is not OTLP; check the address") from None
+                self._read[route] = headers.get("Taillens-Cursor", "")
+                if headers.get("Taillens-More") != "1":
+                    break
+        return Export(
+            rows=Rows.concat(export.rows for export in exports),
+            received=sum(export.received for export in exports),
+            rejected=sum(export.rejected for export in exports),
+            message=" ".join(export.message for export in exports if export.message),
+            loose=tuple(span for export in exports for span in export.loose),
+        )
+
+    def _owned(self, rows: Rows) -> Rows:
+        if self._replica is None:
+            return rows
+        owner = pa.repeat(self._replica, rows.samples.num_rows)
+        return replace(rows, samples=with_column(rows.samples, "replica", owner))
