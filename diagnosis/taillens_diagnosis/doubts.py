@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from taillens_data.tables import Boundary
 from taillens_diagnosis.arrays import MS, SECOND, floats, known
+from taillens_diagnosis.load_levels import describe_levels
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.results import Summary
 from taillens_diagnosis.traffic import Traffic
@@ -20,6 +21,8 @@ def doubts(summary: Summary, traffic: Traffic, question: Question) -> Iterator[s
     yield from _failures(summary)
     yield from _holes(summary, traffic)
     yield from _chunks(traffic)
+    if levels := describe_levels(traffic):
+        yield levels
     yield from _warm_up(traffic, question)
     yield from _client(summary)
     yield from _provisional(summary, traffic, question)
@@ -80,7 +83,8 @@ def _warm_up(traffic: Traffic, question: Question) -> Iterator[str]:
         return
     slowest = np.argsort(values)[-max(5, round(len(values) * (1 - question.percentile / 100))) :]
     last = arrival[slowest].max()
-    if values[slowest].min() > np.median(values) and (arrival <= last).mean() <= 0.2:
+    slow_start = np.median(values[np.argsort(arrival)[:5]]) > np.median(values)
+    if slow_start and (arrival <= last).mean() <= 0.2:
         yield (
             f"The {len(slowest)} slowest requests all arrived in the first "
             f"{duration((last - arrival.min()) / MS)}. If that was warm-up, leave it out with --warmup."

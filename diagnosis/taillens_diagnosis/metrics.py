@@ -23,15 +23,23 @@ def distribution(values: Floats) -> Distribution | None:
 
 def latencies(traffic: Traffic, steps: pa.Table) -> Metrics:
     request, gaps_ms = token_gaps(traffic, steps)
-    worst_ms = np.full(len(traffic), np.nan)
-    np.fmax.at(worst_ms, request, gaps_ms)
     return Metrics(
         e2e_ms=distribution(traffic.metric_ms(Metric.E2E)),
         ttft_ms=distribution(traffic.metric_ms(Metric.TTFT)),
         tpot_ms=distribution(traffic.metric_ms(Metric.TPOT)),
         itl_ms=distribution(gaps_ms),
-        worst_gap_ms=distribution(worst_ms),
+        worst_gap_ms=distribution(_worst(len(traffic), request, gaps_ms)),
     )
+
+
+def worst_gaps(traffic: Traffic, steps: pa.Table) -> Floats:
+    return _worst(len(traffic), *token_gaps(traffic, steps))
+
+
+def _worst(requests: int, request: Ints, gaps_ms: Floats) -> Floats:
+    worst = np.full(requests, np.nan)
+    np.fmax.at(worst, request, gaps_ms)
+    return worst
 
 
 def token_gaps(traffic: Traffic, steps: pa.Table) -> tuple[Ints, Floats]:

@@ -17,6 +17,7 @@ class Question:
     # Token counts above which a request is long. By default they follow from each replica's traffic.
     long_prompt_tokens: int | None = None
     long_output_tokens: int | None = None
+    usual_cached_tokens: float = 0.0  # per request, in another run: what the prefix cache used to hold
     now_ns: int | None = None  # set for a live source, whose newest requests are provisional
 
     def __post_init__(self) -> None:

@@ -1,0 +1,1 @@
+"""Divides each request's time among causes, and says who delayed whom."""

@@ -1,0 +1,91 @@
+"""Who delayed whom: shares each request's `mixed_batch` time among the long requests that it met."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Ints, Mask, ranges
+from taillens_diagnosis.intervals import Intervals, union
+from taillens_diagnosis.model.learn import Model
+
+
+@dataclass(frozen=True)
+class Holds:
+    """The stretches in which long requests held the engine, in order of their start."""
+
+    culprit: Ints
+    start: Floats
+    end: Floats
+    density: Floats  # the share of the stretch that went to this culprit
+
+
+@dataclass(frozen=True)
+class Blame:
+    victim: Ints
+    culprit: Ints
+    delay: Floats
+
+
+@dataclass(frozen=True)
+class Exposure:
+    holds: Holds
+    since: Floats
+    until: Floats
+    exposed: Mask
+    downstream: Mask
+
+    @classmethod
+    def of(cls, model: Model, long: Mask, own_prefill: Floats, own_total: Floats) -> "Exposure":
+        trace = model.scene.trace
+        holds = _holds(model, long, own_total if model.batches else own_prefill)
+        since = trace.arrival
+        until = (
+            trace.end
+            if model.batches
+            else model.record.last_step_end(trace)
+            if model.record
+            else trace.finish
+        )
+        exposed = ~long & (union(holds.start, holds.end).covered(since, until) > 0)
+        busy = union(since, until) if long.any() else Intervals()
+        latest = np.searchsorted(holds.start, until) - 1
+        downstream = ~long & (latest >= 0)
+        downstream[downstream] = busy.index(holds.start[latest[downstream]]) == busy.index(since[downstream])
+        return cls(holds, since, until, exposed, downstream)
+
+    def blame(self, delay: Floats) -> Blame:
+        """In proportion to the time spent under each. With none, the backlog is the latest one's."""
+        holds, victims = self.holds, np.flatnonzero(delay > 0)
+        since, until = self.since[victims], self.until[victims]
+        stop = np.searchsorted(holds.start, until)
+        first = np.minimum(np.searchsorted(np.maximum.accumulate(holds.end), since), stop - 1)
+        k, hold = ranges(first, stop)
+        met = np.minimum(until[k], holds.end[hold]) - np.maximum(since[k], holds.start[hold])
+        weight = np.maximum(met, 0) * holds.density[hold]
+        weight[(np.bincount(k, weight)[k] == 0) & (hold == stop[k] - 1)] = 1
+        share = weight / np.bincount(k, weight)[k]
+        pairs, pair = np.unique(
+            (victims[k] * len(delay) + holds.culprit[hold])[share > 0], return_inverse=True
+        )
+        victim, culprit = np.divmod(pairs, len(delay))
+        return Blame(victim, culprit, np.bincount(pair, share[share > 0]) * delay[victim])
+
+
+def _holds(model: Model, long: Mask, own: Floats) -> Holds:
+    trace, record = model.scene.trace, model.record
+    culprit = np.flatnonzero(long)
+    start, end, work = trace.admitted[culprit], trace.first[culprit], own[culprit]
+    if model.batches:
+        end = model.batches.end[model.batches.index[culprit]]
+    elif record:
+        prefilled = long[record.request] & (record.prefill_tokens != 0)
+        culprit, step = record.request[prefilled], record.step[prefilled]
+        tokens = np.nan_to_num(record.prefill_tokens[prefilled], nan=1.0)
+        start, end, work = (
+            record.start[step],
+            record.end[step],
+            own[culprit] * tokens / np.bincount(culprit, tokens)[culprit],
+        )
+    order = np.argsort(start, kind="stable")
+    density = work / np.maximum(end - start, work)
+    return Holds(culprit[order], start[order], end[order], density[order])

@@ -1,0 +1,1 @@
+"""Learns one replica's engine from its own trace."""

@@ -1,0 +1,99 @@
+"""Notices traces that are not one engine's whole traffic, on which the ledger would mislead."""
+
+import numpy as np
+import pyarrow as pa
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.arrays import mask
+from taillens_diagnosis.intervals import union
+from taillens_diagnosis.model.trace import Trace
+from taillens_diagnosis.samples import each_series, increase
+from taillens_diagnosis.traffic import Traffic
+
+_WHOLE = "Record every request for a while (OTEL_TRACES_SAMPLER=always_on)."
+_APART = "Give each engine its own service.instance.id, or name an attribute with --replica-from."
+_UNUSABLE = 0.25
+
+
+def incomplete(traffic: Traffic, trace: Trace, samples: pa.Table) -> str | None:
+    """What the ids and counters show, before any model."""
+    if mask(traffic.attribute("sampling").is_valid()).mean() > 0.5:
+        return f"Its spans say that they are a sample. {_WHOLE}"
+    share = _share_by_counter(traffic, samples) or _share_by_trace_id(traffic)
+    if share is not None and share < 0.85:
+        return f"Its spans are a sample, of about {share:.0%} of the requests. {_WHOLE}"
+    engines = len({series.label for series in each_series(samples, Signal.RUNNING)})
+    if engines > 1:
+        return f"Its scrapes show {engines} engines that its spans do not tell apart. {_APART}"
+    return None
+
+
+def inconsistent(trace: Trace, error: float, preempts: bool) -> str | None:
+    """What the timing shows, given the model's error."""
+    overtaking = 0.0 if preempts else _overtaking(trace)
+    if (overtaking > 0.002 and _off_beat(trace)) or (overtaking > 0.05 and error > 0.1):
+        return f"Its requests do not keep one engine's step, so they seem to come from several. {_APART}"
+    if error > 0.04 and _waits_for_nobody(trace):
+        return f"Its requests wait for work that is not in the trace, so it seems to be a sample. {_WHOLE}"
+    if error > _UNUSABLE:
+        return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the taillens probe."
+    return None
+
+
+def _share_by_counter(traffic: Traffic, samples: pa.Table) -> float | None:
+    counters = list(each_series(samples, Signal.COMPLETED))
+    if len(counters) != 1:
+        return None
+    moments, ends = (
+        counters[0].time_ns - traffic.origin_ns,
+        (traffic.arrival + traffic.e2e)[traffic.completed],
+    )
+    inside = (moments >= np.nanmin(ends)) & (moments <= np.nanmax(ends))
+    counted = increase(counters[0].values[inside]).sum()
+    if counted < 50:
+        return None
+    return float(((ends > moments[inside][0]) & (ends <= moments[inside][-1])).sum() / counted)
+
+
+def _share_by_trace_id(traffic: Traffic) -> float | None:
+    """The SDK's ratio sampler keeps the traces whose lower 64 bits are under its ratio."""
+    ids = set(traffic.table["trace_id"].slice(0, 500).to_pylist())
+    try:
+        places = np.array([int(trace_id[16:], 16) / 2**64 for trace_id in ids if len(trace_id) == 32])
+    except ValueError:
+        return None
+    if len(places) < 100 or places.max() < 1e-5:  # too few to tell, or not random
+        return None
+    return float(places.max()) if 0.35 < np.median(places) / places.max() < 0.65 else None
+
+
+def _overtaking(trace: Trace) -> float:
+    """On one engine all get a token a step, so nobody starts later, says more and still ends sooner."""
+    order = np.argsort(trace.first, kind="stable")
+    order = order[trace.timed[order]]
+    first, finish, output = trace.first[order], trace.finish[order], trace.output[order]
+    overtook = np.zeros(len(order), dtype=np.bool_)
+    for back in range(1, min(12, len(order))):
+        overtook[back:] |= (
+            (first[back:] > first[:-back])
+            & (output[back:] >= output[:-back])
+            & (finish[back:] < finish[:-back] - trace.step)
+        )
+    return float(overtook.mean()) if overtook.sum() >= 3 else 0.0
+
+
+def _off_beat(trace: Trace) -> bool:
+    """One engine's tokens come out together, or about a step apart. Never a fraction of one."""
+    gaps = np.diff(np.sort(np.r_[trace.first[trace.timed], trace.end[trace.timed]])) / trace.step
+    between, apart = np.histogram(gaps, [0.05, 0.35, 1.2])[0]
+    return bool(between >= 8 and between > 0.25 * apart)
+
+
+def _waits_for_nobody(trace: Trace) -> bool:
+    """Whether arrivals often wait out a long step that no request in the trace was prefilling in."""
+    waited = trace.queued - trace.arrival
+    long = trace.timed & (waited > np.quantile(waited, 0.05) + 1.5 * trace.step)
+    waits = union(trace.arrival[long], trace.queued[long])
+    prefills = union(trace.admitted, trace.first)
+    unseen = prefills.covered(waits.start, waits.end - trace.step / 2) == 0
+    return bool(unseen.sum() >= 6 and unseen.mean() > 0.3)

@@ -1,0 +1,199 @@
+"""Fits the cost model to whole requests.
+
+Step by step the costs cannot be seen, and with two steps in flight they show in the wrong step.
+So the trace is replayed, and the costs are moved until each request's modelled times match its own.
+The loss is absolute, so an incident in a minority of requests does not bend the model.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import nnls
+
+from taillens_diagnosis.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.model.rivals import RIVALS
+from taillens_diagnosis.model.sampling import sample
+from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.model.trace import Trace
+from taillens_diagnosis.replay.engine import Costs, Settings, Times
+
+_DECODE_WEIGHT = 4.0  # a decode averages many steps, so it is the steadiest witness
+_PROBE = 0.2  # of a cost, for slopes: a replay is rough at finer scales
+_CLEARLY = 0.98  # a more elaborate engine must cut the loss to this share
+
+
+def first_guess(trace: Trace, overlapped: bool = False) -> Costs:
+    step = trace.step
+    prefill, tokens = trace.first - trace.admitted, trace.prompt - trace.cached
+    longer = tokens >= lower_quantile(tokens, 0.9)
+    per_token = lower_quantile(np.maximum(prefill - step, prefill / 4)[longer] / tokens[longer], 0.25) * 0.7
+    quick, door = lower_quantile(prefill, 0.25), lower_quantile(trace.queued - trace.arrival, 0.05)
+    launch = min(max(quick - step, 0.0), 4 * step) * (1 if overlapped else 0.2)
+    return Costs(0.8 * step, 0.0, 0.0, per_token, 0.0, step / 2 * overlapped, launch, 0.0, door)
+
+
+def fit(scene: Scene, given: Collection[str]) -> Scene:
+    """Fits the costs, and those settings that shape a step and are not among the `given`."""
+    problem = _Problem.of(scene)
+    unknown = [] if scene.settings.static else [name for name in RIVALS if name not in given]
+    starts = []
+    for overlapped in (False,) if scene.settings.static else (False, True):
+        trial = problem.trial(
+            first_guess(scene.trace, overlapped), scene.settings._replace(overlapped=overlapped)
+        )
+        starts.append(_search(problem, _descend(problem, trial, 3), unknown[:1], given))
+    best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]
+    best = _descend(problem, _search(problem, best, [*unknown[1:], *unknown[:1]], given), 4)
+    return replace(scene, costs=best.costs, settings=best.settings)
+
+
+def refit(scene: Scene) -> Scene:
+    problem = _Problem.of(scene)
+    return replace(scene, costs=_descend(problem, problem.trial(scene.costs, scene.settings), 4).costs)
+
+
+def free_loss(scene: Scene) -> float:
+    """The loss when the scheduler's own limits, and not the trace, decide who is admitted when."""
+    return (
+        _Problem.of(replace(scene, pinned=np.zeros_like(scene.pinned)))
+        .trial(scene.costs, scene.settings)
+        .loss
+    )
+
+
+def fit_error(trace: Trace, times: Times) -> float:
+    """The median error of a request's modelled time in the engine, as a share of that time."""
+    observed, modelled = trace.finish - trace.admitted, times.finish - times.admitted
+    return float(np.median((np.abs(modelled - observed) / np.maximum(observed, trace.step))[trace.timed]))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    costs: Costs
+    settings: Settings
+    residuals: Floats
+    loss: float
+
+
+@dataclass(frozen=True)
+class _Problem:
+    scene: Scene
+    scored: Mask
+    observed: Floats
+    scale: Floats  # for each cost, a value that would just matter in this trace
+
+    @classmethod
+    def of(cls, whole: Scene) -> "_Problem":
+        rows, scored = sample(whole.trace)
+        scene = whole.take(rows)
+        trace = scene.trace
+        finish = trace.end if scene.settings.held else trace.finish
+        observed = _log_times(scene, Times(trace.queued, trace.admitted, trace.first, finish, finish), scored)
+        step, tokens = trace.step, trace.prompt - trace.cached
+        per_token = max(first_guess(trace).prefill_token, step / tokens.max() / 10)
+        together = np.searchsorted(trace.arrival, trace.finish) - np.arange(len(trace))
+        per_sequence = step / max(lower_quantile(together.astype(np.float64), 0.9), 1) / 2
+        scale = Costs(
+            step=step / 10,
+            sequence=per_sequence,
+            context_token=per_sequence / float((trace.prompt + trace.output / 2).mean()),
+            prefill_token=per_token / 4,
+            attention=per_token / float(trace.prompt.max()),
+            decode_launch=step,
+            prefill_launch=step,
+            eager_launch=2 * step,
+            door=step,
+        )
+        return cls(scene, scored, observed, np.array(scale))
+
+    def trial(self, costs: Costs, settings: Settings) -> _Trial:
+        costs = costs._replace(decode_launch=min(costs.decode_launch, costs.step))
+        times = replace(self.scene, costs=costs, settings=settings).retrace()
+        residuals = _log_times(self.scene, times, self.scored) - self.observed
+        return _Trial(costs, settings, residuals, float(np.abs(residuals).mean()))
+
+
+def _log_times(scene: Scene, times: Times, scored: Mask) -> Floats:
+    """Each request's TTFT, queue, prefill and decode. Logs make errors relative."""
+    trace = scene.trace
+    start = np.where(scene.pinned, trace.admitted, trace.arrival + scene.lag)
+    lengths = np.stack(
+        [
+            times.first - start,
+            times.admitted - times.queued,
+            times.first - times.admitted,
+            times.finish - times.first,
+        ]
+    )
+    logs = np.log(np.maximum(lengths[:, scored], 0) + trace.step)
+    logs[-1] *= _DECODE_WEIGHT
+    return logs.ravel()
+
+
+def _search(problem: _Problem, best: _Trial, names: list[str], given: Collection[str]) -> _Trial:
+    for name in names:
+        rivals = [
+            problem.trial(costs, settings)
+            for costs, settings in RIVALS[name](problem.scene.trace, best.costs, best.settings)
+            if settings != best.settings
+            and all(getattr(settings, key) == getattr(best.settings, key) for key in given)
+        ]
+        rival = min(rivals, key=lambda trial: trial.loss, default=None)
+        if (
+            rival is not None
+            and rival.loss < 1.1 * best.loss
+            and not np.array_equal(rival.residuals, best.residuals)
+        ):
+            rival, best = _descend(problem, rival, 2), _descend(problem, best, 1)
+            best = rival if rival.loss < _CLEARLY * best.loss else best
+    return best
+
+
+def _descend(problem: _Problem, best: _Trial, rounds: int) -> _Trial:
+    """Gauss-Newton steps on the absolute loss, with no cost below zero."""
+    settings = best.settings
+    idle = {
+        "decode_launch": not settings.overlapped,
+        "eager_launch": np.isinf(settings.graph_tokens),
+        "door": True,
+    }
+    free = [k for k, name in enumerate(Costs._fields) if not idle.get(name)]
+    for _ in range(rounds):
+        costs = np.array(best.costs)
+        probes = _PROBE * (costs + problem.scale)
+        slopes = []
+        for k in free:
+            low, high = costs.copy(), costs.copy()
+            low[k] = max(costs[k] - probes[k], 0)
+            high[k] = low[k] + 2 * probes[k]
+            slopes.append(
+                (
+                    problem.trial(Costs(*high), settings).residuals
+                    - problem.trial(Costs(*low), settings).residuals
+                )
+                / 2
+            )
+        move = np.zeros(len(costs))
+        move[free] = probes[free] * _least_absolute(
+            np.array(slopes), best.residuals, costs[free] / probes[free]
+        )
+        tried = (
+            problem.trial(Costs(*np.maximum(costs + reach * move, 0)), settings) for reach in (0.5, 1, 2, 4)
+        )
+        nearest = min(tried, key=lambda trial: trial.loss)
+        if nearest.loss >= best.loss:
+            break
+        best = nearest
+    return best
+
+
+def _least_absolute(slopes: Floats, residuals: Floats, room: Floats) -> Floats:
+    """The move, no lower than `-room`, that minimises `|residuals + move @ slopes|`, by reweighting."""
+    move = np.zeros(len(room))
+    for _ in range(6):
+        weighted = slopes / np.maximum(np.abs(residuals + move @ slopes), 0.01)
+        normal = weighted @ slopes.T + 1e-2 * np.eye(len(room))
+        root = np.linalg.cholesky(normal)
+        move = nnls(root.T, np.linalg.solve(root, normal @ room - weighted @ residuals))[0] - room
+    return move

@@ -1,0 +1,28 @@
+"""Tells time in the front end from waiting for the running step. Both fall before the queue."""
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, ranges
+from taillens_diagnosis.intervals import Intervals, union
+from taillens_diagnosis.model.trace import Trace
+
+
+def lag(trace: Trace, door: float, events: Floats, stalls: Intervals) -> Floats:
+    """Each request's time before the queue that no running step can account for.
+
+    The scheduler takes in arrivals between steps. So that wait is within one silence of the engine,
+    and is brief unless a prefill or a stall filled the silence.
+    """
+    before = trace.queued - trace.arrival - door
+    slow = np.flatnonzero(before > 2 * trace.step)
+    since, until = trace.arrival[slow], trace.queued[slow]
+    busy = union(np.r_[trace.admitted, stalls.start], np.r_[trace.first, stalls.end]).covered(since, until)
+
+    edges = np.r_[-np.inf, events, np.inf]
+    owner, k = ranges(np.searchsorted(edges, since, side="right") - 1, np.searchsorted(edges, until))
+    silence = np.zeros(len(slow))
+    np.maximum.at(silence, owner, np.minimum(edges[k + 1], until[owner]) - np.maximum(edges[k], since[owner]))
+
+    lags = np.zeros(len(trace))
+    lags[slow] = np.maximum(before[slow] - np.minimum(silence, busy + trace.step) - trace.step, 0)
+    return lags

@@ -1,0 +1,182 @@
+"""From one replica's rows to a model of its engine, and of what went wrong in it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from taillens_data.tables import Rows, Signal
+from taillens_diagnosis.arrays import Floats, Mask, floats
+from taillens_diagnosis.intervals import Intervals, union
+from taillens_diagnosis.model import checks, frontend, prefix_cache
+from taillens_diagnosis.model.fit import first_guess, fit, fit_error, free_loss, refit
+from taillens_diagnosis.model.limits import Admissions
+from taillens_diagnosis.model.pace import find_slow, pace_of
+from taillens_diagnosis.model.record import Record, record_of
+from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.model.stalls import find_stalls
+from taillens_diagnosis.model.stated import stated_settings
+from taillens_diagnosis.model.static_batches import Batches
+from taillens_diagnosis.model.trace import Trace, place
+from taillens_diagnosis.replay.engine import Settings, Times
+from taillens_diagnosis.replay.schedulers import alone
+from taillens_diagnosis.samples import each_series, increase
+from taillens_diagnosis.traffic import Traffic
+from taillens_diagnosis.words import count
+
+_FEWEST = 5
+_KV_FULL, _KV_ROOMY = 0.93, 0.7
+
+
+class UnmodelledError(Exception):
+    """Why a replica has no model, and what to record for one."""
+
+
+@dataclass(frozen=True)
+class Model:
+    scene: Scene
+    times: Times  # of the replay that stays closest to the trace
+    error: float
+    stated: frozenset[str]  # the settings that were not inferred
+    record: Record | None
+    batches: Batches | None  # under static batching
+    behind_cap: Mask
+    behind_kv: Mask
+    preempted: Mask  # known to have been
+    preemptible: Mask  # ran while others were, or while the KV cache was full
+    stalls: Intervals
+    slow: Intervals
+
+
+def learn(rows: Rows, traffic: Traffic) -> Model:
+    """`rows` and `traffic` are one replica's."""
+    trace = place(traffic)
+    if trace is None:
+        raise UnmodelledError(
+            "Its requests lack start times, token counts or TTFT. The taillens probe records all."
+        )
+    if trace.timed.sum() < _FEWEST:
+        raise UnmodelledError(
+            f"It has only {count(int(trace.timed.sum()), 'complete request')}. Record more."
+        )
+    if reason := checks.incomplete(traffic, trace, rows.samples):
+        raise UnmodelledError(reason)
+
+    record = record_of(rows.steps, traffic, trace)
+    stated = stated_settings(rows.conditions, trace.clock.unit_ms)
+    hits = (
+        None
+        if traffic.table["cached_tokens"].null_count < len(traffic)
+        else prefix_cache.from_counters(trace, rows.samples)
+    )
+    if hits is not None:
+        trace = replace(trace, cached=hits)
+    if hits is not None or traffic.table["cached_tokens"].null_count < len(traffic):
+        stated["shared_prefix_tokens"] = 0.0
+    seen = np.r_[trace.first[trace.timed], trace.finish[trace.timed], () if record is None else record.end]
+    events = np.unique(seen)
+
+    batches: Batches | None = Batches.of(trace)
+    admissions = Admissions.of(trace)
+    if batches and stated.get("static", record.static if record else batches.look_static(trace)):
+        scene = _fit_static(trace, batches, stated)
+    else:
+        batches, scene = None, _fit_continuous(trace, admissions, stated, events, rows.samples, record)
+    scene = _discount_cache_hits(scene)
+
+    behind_kv = admissions.behind_kv(scene.settings)
+    preempted = floats(traffic.table["preemptions"])[trace.row] > 0
+    preempted |= record is not None and record.preempted
+    evictions = _evictions(trace, behind_kv, rows.samples)
+    counted = record is not None or traffic.table["preemptions"].null_count == 0
+    preemptible = preempted | (not counted and evictions.covered(trace.admitted, trace.finish) > 0)
+
+    times = scene.retrace()
+    stalls = find_stalls(scene, times, events, fit_error(trace, times), trace.timed & ~preemptible)
+    scene = replace(scene, lag=frontend.lag(trace, scene.costs.door, events, stalls), pace=pace_of(stalls))
+    scene = refit(scene) if len(stalls.start) else scene
+    scene, slow = find_slow(scene, stalls, trace.timed & ~preempted)
+    times = scene.retrace()
+    error = fit_error(trace, times)
+    if record is None and (reason := checks.inconsistent(trace, error, bool(preemptible.any() or batches))):
+        raise UnmodelledError(reason)
+    behind_cap = admissions.behind_cap(scene.settings)
+    return Model(
+        scene,
+        times,
+        error,
+        frozenset(stated),
+        record,
+        batches,
+        behind_cap,
+        behind_kv,
+        preempted,
+        preemptible,
+        stalls,
+        slow,
+    )
+
+
+def _fit_static(trace: Trace, batches: Batches, stated: Mapping[str, float]) -> Scene:
+    settings = _with(batches.settings(trace), stated)
+    everyone = np.ones(len(trace), dtype=np.bool_)
+    return fit(
+        Scene(trace, first_guess(trace), settings, np.zeros(len(trace)), everyone, batches.index), stated
+    )
+
+
+def _fit_continuous(
+    trace: Trace,
+    admissions: Admissions,
+    stated: Mapping[str, float],
+    events: Floats,
+    samples: pa.Table,
+    record: Record | None,
+) -> Scene:
+    costs = first_guess(trace)
+    # Stalls are not known yet, so any silence may be one.
+    lag = frontend.lag(trace, costs.door, events, Intervals(trace.arrival[:1], events[-1:]))
+
+    def fitted(settings: Settings) -> Scene:
+        pinned = admissions.behind_cap(settings) | admissions.behind_kv(settings)
+        return fit(Scene(trace, costs, settings, lag, pinned, np.zeros(len(trace), dtype=np.int64)), stated)
+
+    plain = fitted(_with(Settings(), stated))
+    peaks = [series.values.max() for series in each_series(samples, Signal.KV_USAGE)]
+    peak = np.fmax.reduce([np.nan, *peaks, np.nan if record is None else record.kv_peak])
+    suspect = admissions.suspect(True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None)
+    if not suspect.keys() - stated.keys():
+        return plain
+    # A token budget makes requests wait too, so the limit must explain the trace better than that.
+    limited = fitted(_with(Settings(), {**suspect, **stated}))
+    return limited if free_loss(limited) < free_loss(plain) else plain
+
+
+def _with(settings: Settings, values: Mapping[str, float]) -> Settings:
+    kinds = {name: type(default) for name, default in Settings._field_defaults.items()}
+    return settings._replace(**{name: kinds[name](value) for name, value in values.items()})
+
+
+def _discount_cache_hits(scene: Scene) -> Scene:
+    """A prompt that was prefilled in under half the time it needs alone was mostly in the cache."""
+    trace = scene.trace
+    load = scene.load()
+    share = (trace.first - trace.admitted) / alone(load, scene.costs, scene.settings)[0]
+    hit = trace.timed & (share < 0.5) & (trace.prompt - load.cached > np.median(trace.prompt - load.cached))
+    if not hit.any():
+        return scene
+    cached = np.where(
+        hit, trace.prompt - np.maximum(np.floor((trace.prompt - load.cached) * share), 1), trace.cached
+    )
+    return refit(replace(scene, trace=replace(trace, cached=cached)))
+
+
+def _evictions(trace: Trace, behind_kv: Mask, samples: pa.Table) -> Intervals:
+    """When requests may have been preempted: a counter rose or, with no counter, the KV cache was full."""
+    counters = list(each_series(samples, Signal.PREEMPTIONS))
+    if not counters:
+        return union(trace.queued[behind_kv], trace.admitted[behind_kv])
+    moments = trace.clock.moments(pa.array(counters[0].time_ns))
+    rose = np.flatnonzero(increase(counters[0].values) > 0)
+    return union(moments[rose], moments[rose + 1])

@@ -1,0 +1,74 @@
+"""Finds slow steps: stretches in which the same work takes lastingly longer than usual."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from taillens_diagnosis.arrays import Floats, Ints, Mask, lower_quantile, ranges, runs
+from taillens_diagnosis.intervals import Intervals
+from taillens_diagnosis.model.fit import refit
+from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.replay.engine import Pace
+
+_SLOW = 1.3  # identical runs drift by up to about 15% from second to second
+_LASTING = 3  # bins
+_WITNESSES = 4
+
+
+def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | None = None) -> Pace:
+    slow = slow or Intervals()
+    since = np.unique(np.concatenate([[-np.inf, np.inf], *stalls, *slow]))
+    factor = np.ones(len(since))
+    for stretches, values in ((slow, factors), (stalls, np.full(len(stalls.start), np.inf))):
+        if values is not None and len(values):
+            k = stretches.index(since)
+            factor = np.where((k >= 0) & (since < stretches.end[k]), values[k], factor)
+    return Pace(since, factor)
+
+
+def find_slow(scene: Scene, stalls: Intervals, reliable: Mask) -> tuple[Scene, Intervals]:
+    """The scene with the slowness built in and its costs refitted to the rest, and the slow bins."""
+    trace = scene.trace
+    width = max(lower_quantile(trace.finish - trace.first, 0.25), 20 * trace.step)
+    bins, ratios = _ratios(scene, reliable, width)
+    if len(bins) < 2 * _LASTING:
+        return scene, Intervals()
+    smooth = pd.Series(ratios).rolling(_LASTING, center=True, min_periods=2).median().to_numpy()
+    # If the slow part was most of the trace, the fit took it for the usual.
+    quick = lower_quantile(smooth, 0.15)
+    usual = quick if quick * _SLOW < 0.95 else 1.0
+    slow = np.zeros(len(bins), dtype=np.bool_)
+    for first, stop in zip(*runs(smooth > usual * (1 + _SLOW) / 2), strict=True):
+        inside = (trace.first < (bins[stop - 1] + 1) * width) & (trace.finish > bins[first] * width)
+        if (smooth[first:stop] > usual * _SLOW).sum() >= _LASTING and inside.sum() >= _WITNESSES:
+            slow[first:stop] = True
+    if not slow.any() or slow.all():
+        return scene, Intervals()
+
+    # A bin in which nobody decoded is as slow as those on both sides of it.
+    bridged = np.r_[slow[1:] & (np.diff(bins) <= _LASTING), False]
+    stretches = Intervals(bins[slow] * width, np.where(bridged, np.roll(bins, -1), bins + 1)[slow] * width)
+    calm = replace(trace, timed=reliable & (stretches.covered(trace.arrival, trace.finish) == 0))
+    factors = smooth[slow] / usual
+    if calm.timed.sum() >= _WITNESSES:
+        slowed = replace(scene, trace=calm, pace=pace_of(stalls, stretches, factors))
+        scene = replace(scene, costs=refit(replace(slowed, costs=refit(slowed).costs)).costs)
+    for _ in range(5):
+        scene = replace(scene, pace=pace_of(stalls, stretches, factors))
+        # Damped, since slower steps also gather more prefills, which slows them further.
+        factors = np.maximum(factors * _ratios(scene, reliable, width)[1][slow] ** 0.8, 1.0)
+    return replace(scene, pace=pace_of(stalls, stretches, factors)), stretches
+
+
+def _ratios(scene: Scene, reliable: Mask, width: float) -> tuple[Ints, Floats]:
+    """The bins of time in which someone decoded, and their median of observed over modelled decode time."""
+    trace, times = scene.trace, scene.retrace()
+    finish = trace.end if scene.settings.held else trace.finish
+    length = finish - trace.first
+    usable = np.flatnonzero(reliable & (length > 4 * trace.step) & (length < 40 * width))
+    ratio = length[usable] / np.maximum((times.finish - times.first)[usable], trace.step)
+    low, high = ((edge[usable] / width + 0.5).astype(np.int64) for edge in (trace.first, finish))
+    witness, bins = ranges(low, high)
+    medians = pd.Series(ratio[witness]).groupby(bins).median()
+    return medians.index.to_numpy(dtype=np.int64), medians.to_numpy(dtype=np.float64)

@@ -1,0 +1,59 @@
+"""A trace together with all that is known of the engine behind it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Ints, Mask
+from taillens_diagnosis.model.trace import Trace
+from taillens_diagnosis.replay.engine import Costs, Load, Pace, Settings, Times
+from taillens_diagnosis.replay.run import USUAL_PACE, replay
+
+
+@dataclass(frozen=True)
+class Scene:
+    trace: Trace
+    costs: Costs
+    settings: Settings
+    lag: Floats  # in the front end, beyond the usual
+    pinned: Mask  # held back by a limit or a static batch
+    batch: Ints  # which static batch each request ran in
+    pace: Pace = USUAL_PACE
+
+    def take(self, rows: Ints) -> "Scene":
+        return replace(
+            self,
+            trace=self.trace.take(rows),
+            lag=self.lag[rows],
+            pinned=self.pinned[rows],
+            batch=self.batch[rows],
+        )
+
+    def load(self) -> Load:
+        trace = self.trace
+        entry = trace.arrival + self.lag + self.costs.door
+        cached = np.clip(self.settings.shared_prefix_tokens, trace.cached, trace.prompt - 1)
+        return Load(entry, trace.prompt, cached, trace.output, np.zeros(len(trace), dtype=np.int64))
+
+    def retrace(self) -> Times:
+        """The replay that stays closest to what happened.
+
+        Near saturation a 1% error in step time moves a wait by a quarter. So pinned requests are
+        admitted when they really were, and only their time in the engine is modelled.
+        """
+        trace, load = self.trace, self.load()
+        if not self.pinned.any():
+            return replay(load, self.costs, self.settings, self.pace)
+        entry = trace.admitted - trace.step / 2
+        if self.settings.static:
+            starts = np.full(self.batch.max() + 1, np.inf)
+            np.minimum.at(starts, self.batch, trace.admitted)
+            entry = starts[self.batch]
+        settings = self.settings._replace(max_num_seqs=np.inf, kv_cache_tokens=np.inf, max_wait=0.0)
+        load = load._replace(entry=np.where(self.pinned, entry, load.entry), bucket=self.batch)
+        times = replay(load, self.costs, settings, self.pace)
+        shift = np.where(self.pinned, trace.admitted - times.admitted, 0)
+        queued = np.where(self.pinned, trace.queued, times.queued)
+        return Times(
+            queued, times.admitted + shift, times.first + shift, times.finish + shift, times.worst_gap
+        )

@@ -1,0 +1,55 @@
+"""Finds stalls: silences, with work pending, that no prefill explains."""
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.intervals import Intervals, level, union
+from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.replay.engine import Times
+
+_SHORTEST = 15  # steps: anything briefer is lost among prefills and jitter
+_NEIGHBOURS = 10
+
+
+def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliable: Mask) -> Intervals:
+    """`events` are the moments at which the engine was seen to make progress.
+    Only `reliable` requests are witnesses: a preempted one stands still while the engine does not.
+
+    Silence alone proves nothing, since spans say nothing between a first and a last token. In a
+    stall every request in flight also comes out later than modelled, by the same amount.
+    """
+    trace = scene.trace
+    least = _SHORTEST * trace.step
+    since = np.where(scene.pinned, trace.admitted, trace.arrival)
+    observed, modelled = trace.finish - since, times.finish - since
+    silent = np.flatnonzero(np.diff(events) > least)
+    late = reliable & (observed - modelled > least / 2 + 2 * error * observed)
+    just_before = events[silent + 1] - least / 2
+    pending, overdue = (level(since[who], trace.finish[who], just_before) for who in (reliable, late))
+    silent = silent[(overdue >= 2) & (overdue >= 0.75 * pending)]
+
+    reach = np.maximum.accumulate(trace.finish)
+    ratio = observed / np.maximum(modelled, trace.step)
+    found: list[tuple[float, float]] = []
+    for k in silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]:
+        start, end = events[k], events[k + 1]
+        low, high = np.searchsorted(reach, end), np.searchsorted(trace.arrival, end - least / 2)
+        near = np.arange(max(low - _NEIGHBOURS, 0), min(high + 3 * _NEIGHBOURS, len(trace)))
+        prefilling = near[(trace.admitted[near] < end) & (trace.first[near] > start)]
+        near = near[reliable[near]]
+        inside = (since[near] < end - least / 2) & (trace.finish[near] >= end)
+        witnesses, others = near[inside], near[~inside]
+        if not len(witnesses):
+            continue
+        # If its neighbours ran slowly too, a witness is late for that reason first.
+        pace = max(lower_quantile(ratio[others], 0.3), 1.0) if len(others) >= 3 else 1.0
+        excess = observed[witnesses] - pace * modelled[witnesses]
+        present = end - np.maximum(since[witnesses], start)
+        # One that lost all its time in the silence says only that the stall began before it came.
+        lengths = np.where(excess >= 0.8 * present, present.max(), excess)
+        length = min(lower_quantile(lengths, 0.25), present.max() - trace.step)
+        prefill = (times.first[prefilling] - times.admitted[prefilling]).max(initial=0.0)
+        if length >= max(least, 0.75 * prefill, 3 * error * lower_quantile(observed[witnesses], 0.25)):
+            found.append((end - trace.step - length, end - trace.step))
+            observed[witnesses] -= np.minimum(length, present)
+    return union(*np.array(found).T) if found else Intervals()

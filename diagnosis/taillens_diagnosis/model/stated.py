@@ -1,0 +1,45 @@
+"""Settings and costs as text, under the names that conditions and users give them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from taillens_diagnosis.model.scene import Scene
+
+_LIMITS = ("max_num_batched_tokens", "long_prefill_token_threshold", "max_num_seqs", "kv_cache_tokens")
+
+
+def stated_settings(conditions: Mapping[str, str], unit_ms: float) -> dict[str, float]:
+    """As fields of `Settings`. A limit of 0 is none, as in vLLM; what is not a number is not stated."""
+    stated: dict[str, float] = {}
+    policy = conditions.get("policy")
+    if policy in ("static", "bucketed", "continuous", "chunked"):
+        stated["static"] = policy in ("static", "bucketed")
+    for name in (*_LIMITS, "max_wait_ms"):
+        text = conditions.get(name, "")
+        if text.replace(".", "", 1).isdecimal():
+            stated |= (
+                {name: np.floor(float(text)) or np.inf}
+                if name in _LIMITS
+                else {"max_wait": float(text) / unit_ms}
+            )
+    if policy in ("static", "bucketed", "continuous"):
+        stated |= dict.fromkeys(_LIMITS[:2], np.inf)
+    return stated
+
+
+def describe_settings(scene: Scene) -> dict[str, str]:
+    """A limit that the trace never reached is left out."""
+    settings = scene.settings
+    limits = {name: f"{value:.0f}" for name in _LIMITS if np.isfinite(value := getattr(settings, name))}
+    if settings.static:
+        return {
+            "policy": "static",
+            **limits,
+            "max_wait_ms": f"{settings.max_wait * scene.trace.clock.unit_ms:.0f}",
+        }
+    return {"policy": "chunked" if "max_num_batched_tokens" in limits else "continuous", **limits}
+
+
+def describe_costs(scene: Scene) -> dict[str, float]:
+    return {name: float(cost * scene.trace.clock.unit_ms) for name, cost in scene.costs._asdict().items()}

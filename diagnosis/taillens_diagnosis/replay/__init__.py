@@ -1,0 +1,1 @@
+"""A scheduler and a cost model that replay a load in a fraction of its time."""

@@ -1,0 +1,64 @@
+"""What a replay takes and gives. Times are in any one unit; token counts are floats."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Ints, Mask
+
+
+class Costs(NamedTuple):
+    """A step's GPU time is the sum of the first five, and the CPU launches it in one of the next three."""
+
+    step: float
+    sequence: float  # per request in the step
+    context_token: float  # per token of KV cache that a decoding request reads
+    prefill_token: float
+    attention: float  # per pair of a prefilled token and one before it
+    decode_launch: float
+    prefill_launch: float
+    eager_launch: float  # added above `graph_tokens`, where no CUDA graph was captured
+    door: float  # from the server's door to the engine core and back, with nothing in the way
+
+
+class Settings(NamedTuple):
+    """How the engine schedules. A limit that is absent, or never reached, is infinite."""
+
+    max_num_batched_tokens: float = np.inf
+    long_prefill_token_threshold: float = np.inf
+    max_num_seqs: float = np.inf
+    kv_cache_tokens: float = np.inf
+    overlapped: bool = False  # the next step is launched while this one runs
+    graph_tokens: float = np.inf
+    shared_prefix_tokens: float = 0.0  # that every prompt finds in the cache, where nothing records hits
+    static: bool = False
+    max_wait: float = 0.0  # for a static batch to fill
+    held: bool = False  # a static batch answers only when all of it is done
+
+
+class Load(NamedTuple):
+    entry: Floats  # when each request reaches the engine core
+    prompt: Floats
+    cached: Floats
+    output: Floats
+    bucket: Ints  # a static batch holds requests of one bucket
+
+    def take(self, rows: Mask | Ints) -> "Load":
+        return Load(
+            self.entry[rows], self.prompt[rows], self.cached[rows], self.output[rows], self.bucket[rows]
+        )
+
+
+class Pace(NamedTuple):
+    """From `since[k]` on, GPU time is `factor[k]` times the usual. An infinite factor is a stall."""
+
+    since: Floats = np.array([-np.inf, np.inf])
+    factor: Floats = np.array([1.0, 1.0])
+
+
+class Times(NamedTuple):
+    queued: Floats  # the scheduler looks at arrivals only between steps
+    admitted: Floats
+    first: Floats
+    finish: Floats
+    worst_gap: Floats
