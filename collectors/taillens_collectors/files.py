@@ -150,13 +150,17 @@ def _reading(sinks: list[Sink], outcomes: list[str | UnusableError]) -> Reading:
         others = f" Nor was anything found in {len(problems) - 1} more." if len(problems) > 1 else ""
         raise InputError(problems[0] + others)
     rows = Rows.concat(parts)
-    zone_warnings = (_zone_warning(name, samples, rows.requests) for name, samples in local)
+    doubts = [_zone_warning(name, samples, rows.requests) for name, samples in local]
+    if (key := sinks[0].options.replica_from) and not any(sink.has_replica_key for sink in sinks):
+        doubts.append(
+            f"No span or column has {key!r}, so --replica-from changed nothing; check its spelling."
+        )
     rows = replace(
         rows,
         requests=distinct(rows.requests, ["trace_id", "span_id"]),
         steps=distinct(rows.steps, ["replica", "step_id"]),
         samples=distinct(rows.samples, ["replica", "name", "series", "time_ns", "bound"]),
-        warnings=(*rows.warnings, *filter(None, zone_warnings)),
+        warnings=(*rows.warnings, *filter(None, doubts)),
     )
     return Reading(rows, tuple(accounts))
 

@@ -22,6 +22,7 @@ class Sink:
         self.loose: list[Span] = []  # spans that mean something only beside the rest of their trace
         self.span_names = Counter[str]()
         self.rejected = 0  # the skipped records that were malformed, not merely irrelevant
+        self.has_replica_key = False  # whether `options.replica_from` was found
         self.local_times = False  # whether times had no zone
         self._notes: list[str] = []
         self._skipped = Counter[str]()

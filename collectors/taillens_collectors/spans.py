@@ -106,7 +106,11 @@ def replica_of(resource: Attributes, options: ReadOptions) -> str:
         process = (resource.get("host.name"), first(resource, "process.pid", "vllm.process_id"))
         instance = ":".join(str(part) for part in process if part is not None)
     rank = first(resource, *_RANK_KEYS)
-    parts = (resource.get("service.name", "unknown_service"), instance, "" if rank is None else f"dp{rank}")
+    parts = (
+        text(resource.get("service.name")) or "unknown_service",
+        instance,
+        "" if rank is None else f"dp{rank}",
+    )
     return "/".join(str(part) for part in parts if part != "")
 
 

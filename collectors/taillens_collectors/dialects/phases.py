@@ -9,6 +9,7 @@ from taillens_collectors.values import count, text
 _NAME = re.compile(
     r"(?:\w+[.:/]|(?:llm|engine|model|request)[_ -])?(queu|prefill|decod)(?:e|ed|e?ing)?", re.IGNORECASE
 )
+_SKEW_NS = 10**6
 _PHASES = {"queu": "queue", "prefill": "prefill", "decod": "decode"}
 
 
@@ -58,6 +59,9 @@ def _read(root: Span, trace: Trace, origin: Origin) -> Found | None:
     if prefill:
         request.prefill_ns = float(prefill[-1].end_ns - prefill[0].start_ns)
         request.ttft_ns = float(prefill[-1].end_ns - root.start_ns)
+    if prefill and (queue or prefill)[0].start_ns < root.start_ns - _SKEW_NS:
+        # The children's clock is not the root's. Their lengths hold; a time from one to the other does not.
+        request.ttft_ns, request.discarded = None, ("ttft_ns",)
     if decode:
         request.decode_ns = float(decode[-1].end_ns - decode_start)
     # A phase may come in several spans, so nothing says that the last has arrived: they expire instead.

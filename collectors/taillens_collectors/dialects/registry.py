@@ -26,6 +26,8 @@ def add_span(span: Span, sink: Sink) -> None:
     if not (0 < span.start_ns < LAST_NS and 0 <= span.end_ns < LAST_NS):
         sink.reject("span without a usable start or end time", f"span {span.span_id}")
         return
+    if (key := sink.options.replica_from) and (key in span.resource or key in span.attributes):
+        sink.has_replica_key = True
     for take in SINGLE_SPAN:
         if take(span, sink):
             return

@@ -17,6 +17,7 @@ Record = tuple[str, Json]  # with its place in the file
 T = TypeVar("T")
 
 _START = re.compile(r'^(?:\{\s*["}]|\[\s*[\[{\]])', re.MULTILINE)
+_VALUE = re.compile(r'\{\s*(?:["}]|\Z)|\[\s*(?:[\[{\]]|\Z)')
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]')
 _SEPARATORS = re.compile(r"[\s,\x1e]*")
 _SURROGATE = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
@@ -107,23 +108,27 @@ def _values(text: str, line: int, sink: Sink) -> Iterator[object]:
     # The standard parser also takes NaN and Infinity, and says where it stopped.
     text = _SURROGATE.sub(lambda match: match[0] if match[1] or len(match[0]) == 2 else "?", text)
     decoder = json.JSONDecoder(strict=False)
-    position = 0
+    position = counted = 0
     while (position := _skip_separators(text, position)) < len(text):
-        if not _START.match(text[position : position + 4096]) and text[position:].strip() not in ("{", "["):
+        line, counted = line + text.count("\n", counted, position), position
+        if not _VALUE.match(text, position):
             following = _START.search(text, position + 1)
-            if not text.startswith(("#", "//"), position):
-                sink.reject("text that is not JSON", f"line {line + text.count(chr(10), 0, position)}")
-            position = following.start() if following else len(text)
+            end = following.start() if following else len(text)
+            if text.find('":', position, end) >= 0:
+                sink.reject("piece of a record", f"line {line}")
+            elif not text.startswith(("#", "//"), position):
+                sink.note("text that is not JSON was left out.")
+            position = end
             continue
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             stop = error.pos if isinstance(error, json.JSONDecodeError) else position
-            place = f"line {line + text.count(chr(10), 0, min(stop, len(text.rstrip())))}"
+            line += text.count("\n", position, min(stop, len(text.rstrip())))
             if text.endswith("\n") and text.count("\n") == 1:
-                sink.reject("line of damaged JSON", place)
+                sink.reject("line of damaged JSON", f"line {line}")
             else:
-                sink.note(CUT_OFF.format(place=place))
+                sink.note(CUT_OFF.format(place=f"line {line}"))
             yield _salvaged(text[position:stop], decoder)
             return
         yield value

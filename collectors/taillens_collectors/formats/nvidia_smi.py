@@ -1,8 +1,10 @@
 """The log of `nvidia-smi --query-gpu=... --format=csv`."""
 
-import csv
 import re
+from collections.abc import Iterator
+from itertools import chain, islice
 
+from taillens_collectors.formats.tables import split_line
 from taillens_collectors.records import Sample
 from taillens_collectors.signals import MIB
 from taillens_collectors.sink import Sink
@@ -21,6 +23,7 @@ _COLUMNS = {
 }
 _HEADER = re.compile(r"(?<![\w.])(?:memory[._ ](?:used|total)|utilization[._ ]gpu)\b", re.IGNORECASE)
 _HEADERLESS = re.compile(r"\d{4}/\d\d/\d\d \d\d:\d\d:\d\d\.\d+, .*\d (?:MiB|%)")
+_NOT_READINGS = "lines that are not readings were left out."
 _AMOUNT = re.compile(r"(\d+(?:[.,\s'’]\d+)*)\s*(?:MiB|%)?")
 
 
@@ -47,55 +50,39 @@ def _amount(cell: str) -> float | None:
     return number(re.sub(r"\D(?=\d{3}(?!\d))", "", match[1]).replace(",", ".")) if match else None
 
 
-def read(source: Source, sink: Sink) -> None:
+def _rows(source: Source, sink: Sink) -> Iterator[dict[str, str]]:
+    """A log that was appended to repeats its header, perhaps with other columns."""
     names: list[str] = []
     delimiter = ","
-    rows: list[tuple[int, dict[str, str]]] = []
     for place, line in enumerate(source.lines(), 1):
-        if header := _is_header(line):
+        if _is_header(line):
             delimiter = max(",;\t|", key=line.count)
-        try:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            ]
-        except csv.Error:
-            cells = ["damaged"]
-        if header:
-            names = [_name(cell) for cell in cells]
-        elif names and any(cells):
-            row = dict(zip(names, cells, strict=False))
-            last = names[-1]
-            unfinished = (
-                not line.endswith("\n") and rows and len(row.get(last, "")) < len(rows[-1][1].get(last, ""))
-            )
-            if len(cells) >= len([name for name in names if name]) and not (
-                unfinished and last in _COLUMNS and row[last].isdigit()
-            ):
-                rows.append((place, {name: row[name] for name in row if name in _KEPT}))
-            elif not line.endswith("\n"):
+            names = [_name(cell) for cell in split_line(line.rstrip(f" \n{delimiter}"), delimiter)]
+        elif "timestamp" in names and any(cells := split_line(line, delimiter)):
+            short = len(cells) < len(names)
+            if not line.endswith("\n") and (short or (names[-1] in _COLUMNS and cells[-1].isdigit())):
                 sink.note(CUT_OFF.format(place=f"line {place}"))
+            elif short or any(cells[len(names) :]):
+                sink.note(_NOT_READINGS)
             else:
-                sink.note("lines that are not readings were left out.")
+                yield dict(zip(names, cells, strict=False))
     if "timestamp" not in names:
         lacking = "timestamp column" if names else "header"
         raise UnusableError(
             f"{source.name}: this nvidia-smi log has no {lacking}; record it with `{_COMMAND}`."
         )
-    _write(rows, sink)
 
 
-_DEVICE_COLUMNS = ("index", "uuid", "pci.bus_id")
-_KEPT = {"timestamp", "name", *_DEVICE_COLUMNS, *_COLUMNS}
-
-
-def _write(rows: list[tuple[int, dict[str, str]]], sink: Sink) -> None:
-    dates = DateReader([row.get("timestamp", "") for _, row in rows], "timestamp", sink)
-    for _, row in rows:
-        time_ns = dates.read(row.get("timestamp", ""))
+def read(source: Source, sink: Sink) -> None:
+    rows = _rows(source, sink)
+    opening = list(islice(rows, 50_000))
+    dates = DateReader((row["timestamp"] for row in opening), "timestamp", sink)
+    for row in chain(opening, rows):
+        time_ns = dates.read(row["timestamp"])
         if time_ns is None:
-            sink.note("lines that are not readings were left out.")
+            sink.note(_NOT_READINGS)
             continue
-        device = next((text(row[name]) for name in _DEVICE_COLUMNS if row.get(name)), "0")
+        device = next((text(row[name]) for name in ("index", "uuid", "pci.bus_id") if row.get(name)), "0")
         if hardware := text(row.get("name")):
             sink.conditions["hardware"] = hardware
         for column, (signal, factor) in _COLUMNS.items():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -24,6 +25,7 @@ def matches(source: Source) -> bool:
     return bool(_COMMENT.search(source.text_head)) or any("{" in s or is_known(s.split()[0]) for s in samples)
 
 
+@lru_cache(maxsize=64)
 def _time_ns(stamp: str) -> int | None:
     """Prometheus writes milliseconds, OpenMetrics seconds; no real date could be both."""
     return instant(stamp, 10**6 if (number(stamp) or 0) > 1e11 else 10**9)
@@ -35,7 +37,7 @@ def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
     parsed: dict[str, list[Series]] = {}  # labels are parsed once, not in every scrape
     untimed = set[str]()
     known = 0
-    timed = False
+    stamp = ""
     for place, raw in enumerate(lines, 1):
         line = raw.strip()
         name = _NAME.match(line)
@@ -43,11 +45,9 @@ def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
             continue
         match = _LINE.fullmatch(line)
         value = number(match[2]) if match else None
-        time_ns = _time_ns(match[3]) if match and match[3] else None
+        previous, stamp = stamp, (match[3] or "") if match else ""
         # A last line without its line end may have lost digits; only a whole time shows that it has not.
-        if not raw.endswith("\n") and (
-            value is None or (timed and len(match[3] or "" if match else "") < 10)
-        ):
+        if not raw.endswith("\n") and (value is None or len(stamp) < len(previous)):
             sink.note(CUT_OFF.format(place=f"line {place}"))
             break
         if match is None or value is None:
@@ -56,25 +56,24 @@ def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
         head = match[1]
         if head not in parsed:
             parsed[head] = readings.series(name[0], labels) if (labels := _labels(head)) is not None else []
-        timed = time_ns is not None
-        if not timed and now_ns is None:
+        if not stamp and now_ns is None:
             if head in untimed:
                 sink.note("it holds several scrapes without times, so only the last was read.")
             untimed.add(head)
-        readings.add(parsed[head], time_ns or now_ns, value)
+        readings.add(parsed[head], _time_ns(stamp) if stamp else now_ns, value)
         known += 1
     readings.flush()
     return known
 
 
 def _labels(head: str) -> dict[str, str] | None:
+    if "{" not in head:
+        return {}
     try:
-        families = (
-            list(text_string_to_metric_families(f"m{head[head.index('{') :]} 0\n")) if "{" in head else []
-        )
+        (family,) = text_string_to_metric_families(f"m{head[head.index('{') :]} 0\n")
+        return family.samples[0].labels
     except (ValueError, IndexError):
         return None
-    return families[0].samples[0].labels if families else {}
 
 
 def read(source: Source, sink: Sink) -> None:

@@ -24,7 +24,7 @@ _TITLE_LINES = 30
 csv.field_size_limit(2**30)  # a cell may hold a long prompt
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
@@ -33,11 +33,11 @@ def _header(lines: list[str], options: ReadOptions) -> tuple[int, str] | None:
     best, found = (0, 1), None
     for position, line in enumerate(lines):
         for delimiter in _DELIMITERS:
-            names = [name for name in _split(line.lstrip("# "), delimiter) if name]
+            names = [name for name in split_line(line.lstrip("# "), delimiter) if name]
             if any(name[0].isdigit() for name in names) and len(fields_among(names, options)) < 2:
                 continue
             score = (len(fields_among(names, options)), len(names))
-            below = [_split(later, delimiter) for later in lines[position + 1 : position + 4]]
+            below = [split_line(later, delimiter) for later in lines[position + 1 : position + 4]]
             if score > best and (score[0] or any(len(cells) >= len(names) for cells in below)):
                 best, found = score, (position, delimiter)
     return found
@@ -56,7 +56,7 @@ def read_delimited(source: Source, sink: Sink) -> None:
             f"{source.name} is in no known format; if it is a table of requests, add a row of column names."
         )
     position, delimiter = header
-    names = _split(opening[position].lstrip("# "), delimiter)
+    names = split_line(opening[position].lstrip("# "), delimiter)
     rows = _rows(chain(opening[position + 1 :], lines), names, delimiter, position + 1, sink)
     # Where the comma is the decimal mark, spreadsheets separate with semicolons and may group with points.
     add_requests(_stretches(rows, names, sink), None if delimiter == ";" else ".", sink)

@@ -97,6 +97,7 @@ def _add_table(table: Table, columns: Mapping[str, Column], cells: Cells, sink: 
     on_server = bool(_SERVER_FIELDS & columns.keys())
     is_flag = "status" in columns and columns["status"].name.strip().lower() in _FLAGS
     owners = table.columns.get(sink.options.replica_from or "", values.get("replica"))
+    sink.has_replica_key |= sink.options.replica_from in table.columns
     first_cells = next(iter(table.columns.values()))
     for index, place in enumerate(table.places):
         row = {field: found[index] for field, found in values.items()}

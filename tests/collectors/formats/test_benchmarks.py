@@ -1,0 +1,122 @@
+import pytest
+
+from taillens_data.errors import InputError
+from tests.collectors.builders import MS, T0, export, lines, only, read, requests, timings, vllm_span
+from tests.collectors.examples import (
+    AIPERF,
+    BENCH,
+    BENCHMARKS,
+    DYNAMO,
+    GUIDELLM_REQUEST,
+    LLMPERF,
+    OTHERS,
+    SGLANG_LOG,
+    guidellm,
+)
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_every_format_gives_the_same_figures(name):
+    request = only(read(BENCHMARKS[name]))
+    assert (timings(request)[:2], request["prompt_tokens"], request["output_tokens"]) == ((500, 50), 100, 4)
+    assert request["boundary"] == ("server" if name in ("dynamo", "sglang log") else "client")
+    assert request["arrival_ns"] == (None if name in ("llmperf", "json table", "parquet") else T0)
+
+
+@pytest.mark.parametrize("content", [BENCH, AIPERF])
+def test_chunk_gaps(content):
+    assert only(read(content))["chunk_gaps_ns"] == [100 * MS, 150 * MS, 200 * MS]
+
+
+def test_an_old_benchmark_has_a_duration_but_no_arrivals():
+    rows = read({key: value for key, value in BENCH.items() if key != "start_times"})
+    assert (only(rows)["arrival_ns"], rows.conditions["duration_s"]) == (None, "2.0")
+
+
+def test_sglang_appends_a_line_per_run():
+    summary = '{"completed": 3, "total_input_tokens": 9, "request_rate": Infinity}\n'
+    rows = read(lines(BENCH, {**BENCH, "ttfts": [0.06]}) + summary.encode())
+    assert [row["attributes"] for row in requests(rows)] == [{"stage": "1"}, {"stage": "2"}]
+    assert "--output-details" in rows.warnings[0]
+
+
+def test_arrays_of_unequal_length_are_refused():
+    with pytest.raises(InputError, match="differ in length"):
+        read({**BENCH, "ttfts": [0.1, 0.2]})
+
+
+@pytest.mark.parametrize(
+    ("content", "outcome"),
+    [
+        ({**BENCH, "errors": ["Traceback"]}, "failed"),
+        ({**AIPERF, "error": {"code": 499}}, "cancelled"),
+        ({**AIPERF, "error": {"code": 503}}, "refused"),
+        (guidellm({"errored": [{"request_id": "x"}]}), "failed"),
+        (guidellm({"incomplete": [GUIDELLM_REQUEST]}), "cancelled"),
+        ({**LLMPERF, "error_code": -100}, "failed"),
+        ({**SGLANG_LOG, "finish_reason": {"type": "abort"}}, "cancelled"),
+    ],
+)
+def test_failures(content, outcome):
+    assert only(read(content))["outcome"] == outcome
+
+
+def test_aiperfs_warm_up_is_left_out():
+    warm_up = {**AIPERF, "metadata": {"x_request_id": "w", "credit_phase": "warmup"}}
+    assert only(read(lines(warm_up, AIPERF)))["request_id"] == "r"
+
+
+def test_a_sweep_has_stages_and_a_sample_is_named():
+    stage = {"successful": [GUIDELLM_REQUEST]}
+    rows = read(guidellm(stage, stage, metrics={"request_totals": {"total": 40}}))
+    assert [row["attributes"]["stage"] for row in requests(rows)] == ["1 constant 2/s", "2 constant 2/s"]
+    assert "only 2 of its 80" in rows.warnings[0]
+
+
+def test_dynamos_prefill_time_is_not_prefill():
+    request = only(read(DYNAMO))
+    assert (timings(request), request["replica"]) == ((500, 50, None, None, 450), f"dynamo/{2**64 - 1}")
+
+
+def test_sglangs_waits_after_a_retraction_are_not_queue():
+    assert timings(only(read(SGLANG_LOG))) == (500, 50, 8, 40, 450)
+    request = only(read({**SGLANG_LOG, "queue_time": 0.3, "num_retractions": 1}))
+    assert (timings(request)[2], request["preemptions"]) == (10, 1)
+
+
+def test_trtllm_perf_metrics_are_on_a_steady_clock():
+    rows = read(OTHERS["trtllm requests"])
+    assert (timings(only(rows)), rows.conditions["clock"]) == ((500, 50, 10, 40, 450), "relative")
+
+
+@pytest.mark.parametrize(
+    ("client", "server_id"),
+    [
+        (BENCHMARKS["guidellm"], "cmpl-r-0"),
+        (AIPERF, "chatcmpl-r"),
+        (AIPERF, "cmpl-r-0"),
+        (BENCH, "cmpl-bench-6d46dfe4-0-0"),
+    ],
+    ids=["guidellm", "aiperf chat", "aiperf completion", "vllm bench"],
+)
+def test_a_client_row_takes_the_servers_id(client, server_id):
+    rows = read(client, export(vllm_span(server_id, output=4), vllm_span("other", 5)))
+    assert [row["request_id"] for row in requests(rows)] == [server_id, server_id, "other"]
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ({"completed": 5, "total_input_tokens": 9}, "--save-detailed"),
+        ("==== Serving Benchmark Result ====\nSuccessful requests: 5\n", "--save-detailed"),
+        ({"request_latency": {"avg": 1.0}}, "profile_export.jsonl"),
+        ("Metric,avg,p99\nRequest Latency (ms),1,2\n", "profile_export.jsonl"),
+        ({"results_end_to_end_latency_s_mean": 1.0}, "individual_responses"),
+        (guidellm({"successful": []}, request_totals={"total": 2}), "only the totals"),
+        ([{"id": 1, "timestamps": []}], "Triton"),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n2027-01-15 08:00:00,3,4\n", "workload"),
+    ],
+)
+def test_a_file_without_latencies_says_what_to_give(content, advice):
+    with pytest.raises(InputError, match=advice):
+        read(content)

@@ -1,0 +1,149 @@
+import io
+from datetime import UTC, datetime, timedelta
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from taillens_collectors.files import read_uploads
+from taillens_collectors.options import DEFAULTS, AmbiguityError, ReadOptions
+from taillens_data.errors import InputError
+from tests.collectors.builders import SECRET, T0, lines, ns, only, read, requests, timings
+
+CLEAN = """\
+request_id,start_time,ttft_ms,latency_ms,prompt_tokens,output_tokens,tenant
+a,2027-01-15 08:00:00.250,50.5,1500.25,12000,10,Zoë
+b,2027-01-15 08:00:01.000,60,700,90,12,acme
+"""
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " | "),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode("cp1252"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        "sep=;\n" + EUROPEAN,
+        EUROPEAN.replace("1500,25", "1.500,25")
+        .replace("12000", "12.000")
+        .replace("2027-01-15", "15.01.2027"),
+        CLEAN.replace("1500.25", '"1,500.25"').replace("12000", '"12,000"').replace("2027-01-15", "1/15/27"),
+        "Load test, January\nExported 2027-01-16\n\n" + CLEAN.replace("\nb", "\n,,,,,,\n\nb") + "\n\n",
+        CLEAN.replace("ttft_ms", "Time To First Token (ms)").replace("latency_ms", "e2eLatencyMs"),
+        CLEAN.replace("latency_ms", "latency").replace("1500.25", "1.50025 s").replace("700", "700ms"),
+        CLEAN.replace("2027-01-15 08", "2027-01-15T09")
+        .replace(".250", ".250+01:00")
+        .replace(".000", "+0100"),
+        CLEAN.replace("2027-01-15", "15 Jan 2027"),
+        CLEAN.replace("2027-01-15 08:00:00.250", "1800000000.25").replace(
+            "2027-01-15 08:00:01.000", "1800000001"
+        ),
+        CLEAN + CLEAN,
+        CLEAN.replace("\n", ",\n"),
+    ],
+    ids=range(17),
+)
+def test_a_table_as_people_save_it_reads_like_a_clean_one(content):
+    rows = read(content)
+    assert (requests(rows), rows.warnings) == (requests(read(CLEAN)), ())
+
+
+def test_a_clean_table():
+    first, _ = requests(read(CLEAN))
+    assert (first["arrival_ns"], timings(first)) == (ns(250), (1500.25, 50.5, None, None, None))
+    assert (first["prompt_tokens"], first["attributes"]) == (12000, {"tenant": "Zoë"})
+    assert (first["boundary"], first["failures_visible"]) == ("client", False)
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "choice", "field", "value"),
+    [
+        ("id,latency\na,500\n", "--unit", "ms", "e2e_ns", 500 * 10**6),
+        ("id,took_ms,size\na,500,3\n", "--column", "took_ms", "e2e_ns", 500 * 10**6),
+        ("latency_ms,response_time_ms\n1,2\n", "--column", "response_time_ms", "e2e_ns", 2 * 10**6),
+        ("id;latency_ms\na;1,234\n", "--decimal", ",", "e2e_ns", 1_234_000),
+        ("id;latency_ms\na;1.234\n", "--decimal", ",", "e2e_ns", 1234 * 10**6),
+        ("time,latency_ms\n01/02/2027 08:00,1\n", "--date-order", "mdy", "arrival_ns", ns(-13 * 86_400_000)),
+        ("time,latency_ms\n12.5,1\n", "--unit", "s", "arrival_ns", 12_500_000_000),
+    ],
+)
+def test_doubt_is_a_question_whose_answer_settles_it(content, flag, choice, field, value):
+    upload = [("table.csv", content.encode())]
+    with pytest.raises(AmbiguityError, match=f"table.csv: .*{flag}") as asked:
+        read_uploads(upload)
+    assert choice in asked.value.choices
+    assert only(read_uploads(upload, asked.value.answer(DEFAULTS, choice)).rows)[field] == value
+
+
+def test_a_mapping_that_names_no_column_lists_them():
+    with pytest.raises(InputError, match=r"no column 'x' for e2e; choose from 'request_id'"):
+        read(CLEAN, columns={"e2e": "x"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"columns": {"speed": "x"}}, {"units": {"*": "h"}}, {"date_order": "ymd"}, {"time_zone": "Mars/Base"}],
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(InputError, match="is not a"):
+        ReadOptions(**options)
+
+
+def test_phases_make_it_the_servers_view():
+    request = only(read("queue_ms,prefill_ms,decode_ms,pod\n10,40,450,p1\n"))
+    assert (timings(request), request["boundary"], request["replica"]) == (
+        (500, 50, 10, 40, 450),
+        "server",
+        "p1",
+    )
+
+
+def test_latencies_from_times():
+    record = {"start": T0, "first_token_at": ns(50), "end": ns(500), "usage": {"completion_tokens": 4}}
+    request = only(read(record))
+    assert (timings(request)[:2], request["output_tokens"]) == ((500, 50), 4)
+
+
+def test_statuses():
+    statuses = ["200", "ok", "length", "500", "429", "cancelled", "timeout"]
+    rows = read("status,latency_ms\n" + "".join(f"{status},5\n" for status in statuses))
+    assert rows.requests["outcome"].to_pylist() == ["completed"] * 3 + [
+        "failed",
+        "refused",
+        "cancelled",
+        "failed",
+    ]
+    rows = read(
+        lines({"success": False, "error": {"message": SECRET}, "e2e_s": None}, {"success": 1, "e2e_s": 1})
+    )
+    assert rows.requests["outcome"].to_pylist() == ["failed", "completed"]
+
+
+def test_bad_cells_and_rows_are_counted_with_their_line():
+    rows = read("id,latency_ms,ttft_ms\na,5,soon\nb,,\nc,5,1,9\nTotal,10,1\nd,-5,N/A\ne,6")
+    assert [(row["request_id"], row["discarded"]) for row in requests(rows)] == [("a", []), ("d", ["e2e_ns"])]
+    assert rows.skipped == 3
+    assert [f"line {line}" in " ".join(rows.warnings) for line in (2, 3, 4, 5, 6, 7)] == [1, 1, 1, 1, 0, 1]
+
+
+def test_equal_rows_stay_and_a_grown_file_doubles_nothing():
+    short = "latency_ms\n5\n5\n"
+    assert read(short, short + "6\n").requests.num_rows == 3
+
+
+def test_prose_under_any_name_is_not_kept():
+    assert only(read("latency_ms,q,route\n5,what is the capital of France,/chat\n"))["attributes"] == {
+        "route": "/chat"
+    }
+
+
+def test_parquets_own_times_and_durations():
+    start = pa.array([datetime(2027, 1, 15, 8, tzinfo=UTC)], pa.timestamp("ns", "Asia/Tokyo"))
+    file = io.BytesIO()
+    pq.write_table(pa.table({"start": start, "latency": [timedelta(milliseconds=500)]}), file)
+    request = only(read(file.getvalue()))
+    assert (request["arrival_ns"], timings(request)[0]) == (T0, 500)

@@ -1,0 +1,82 @@
+import gzip
+
+import pytest
+
+from taillens_collectors import source
+from taillens_collectors.files import read_paths
+from taillens_data.errors import InputError
+from tests.collectors.builders import export, lines, protobuf, read, requests, span, vllm_span
+from tests.collectors.examples import EVERY, OTLP, SCRAPE
+
+
+@pytest.fixture
+def folder(tmp_path):
+    files = {"a.bin": lines(OTLP), "b": protobuf(OTLP), "c.txt": SCRAPE.encode(), "notes.md": b"# Notes\n"}
+    for name, content in {**files, ".hidden": b"x", "sub/more": lines(export(vllm_span("x")))}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    return tmp_path
+
+
+def test_a_folder_is_its_own_files_found_by_content(folder):
+    seen = []
+    reading = read_paths([folder], progress=lambda name, done, total: seen.append((done, total)))
+    assert [(file.format, file.requests, file.samples) for file in reading.files] == [
+        ("OTLP JSON", 1, 0),
+        ("OTLP protobuf", 1, 0),
+        ("Prometheus text", 0, 5),
+        (None, 0, 0),
+    ]
+    assert reading.rows.requests.num_rows == 1
+    (warning,) = reading.rows.warnings
+    assert "notes.md is in no known format" in warning
+    assert seen == sorted(seen)
+    assert seen[0][0] < seen[-1][0] == seen[-1][1]
+
+
+def test_a_named_file_must_be_usable(folder):
+    with pytest.raises(InputError, match=r"notes\.md is in no known format"):
+        read_paths([folder / "a.bin", folder / "notes.md"])
+    with pytest.raises(InputError, match=r"absent cannot be read \(No such file"):
+        read_paths([folder / "absent"])
+    (folder / "empty").mkdir()
+    with pytest.raises(InputError, match="holds no files"):
+        read_paths([folder / "empty"])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"[]", "holds no records"),
+        (b"PK\x03\x04", "ZIP"),
+        (b"\x1f\x8b damaged", "compressed data is damaged"),
+        (export(span("GET /", 0, 1), span("GET /", 1, 2, id="2")), "no inference request .*'GET /' × 2"),
+    ],
+)
+def test_the_cause_is_named(content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    "name", ["otlp lines", "otlp indented", "console", "vllm bench", "scrape", "nvidia-smi"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_windows_text(name, encoding):
+    assert read(EVERY[name].decode().replace("\n", "\r\n").encode(encoding)) == read(EVERY[name])
+
+
+def test_a_cut_gzip_gives_its_whole_records():
+    packed = gzip.compress(lines(*(export(vllm_span(str(number), number)) for number in range(200))))
+    rows = read(packed[: len(packed) // 2])
+    ids = [row["request_id"] for row in requests(rows)]
+    assert len(ids) > 50
+    assert ids == [str(number) for number in range(len(ids))]
+    assert "cut off" in rows.warnings[0]
+
+
+def test_a_record_that_unpacks_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr(source, "MAX_RECORD", 2**20)
+    with pytest.raises(InputError, match="over 1 MiB"):
+        read(gzip.compress(b'{"resourceSpans": "' + b"x" * 2**22))
