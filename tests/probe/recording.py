@@ -25,7 +25,8 @@ class Recording:
 def read(path):
     data = path.read_bytes()
     recording = Recording()
-    for line in (gzip.decompress(data) if path.suffix == ".gz" else data).splitlines():
+    *lines, _being_written = (gzip.decompress(data) if path.suffix == ".gz" else data).split(b"\n")
+    for line in lines:
         export = json.loads(line)
         for owner in export.get("resourceSpans", []):
             recording.resource = attributes(owner["resource"])

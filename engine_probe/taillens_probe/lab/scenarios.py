@@ -20,7 +20,7 @@ class Scenario:
 CHAT = Stream("chat", 12, prompt=Lengths(28, 8, 80), output=Lengths(12, 4, 28))
 DOCUMENTS = Stream("document", 0.25, Lengths(1200, 900, 1600), Lengths(4, 2, 6), offline=True, paced=True)
 ESSAYS = Stream("essay", 0.25, CHAT.prompt, Lengths(200, 160, 260), offline=True, paced=True)
-REPORTS = Stream("report", 7, Lengths(72, 48, 96), Lengths(40, 28, 56))
+REPORTS = Stream("report", 9, Lengths(56, 40, 80), Lengths(24, 16, 36))
 QUESTIONS = Stream("question", 7, CHAT.prompt, CHAT.output, shared_prefix=320)
 
 SCENARIOS = {
@@ -33,9 +33,9 @@ SCENARIOS = {
         Settings(policy="static", max_wait_ms=600),
     ),
     "slot-limit": Scenario("the chats, two at a time", (CHAT,), Settings(max_num_seqs=2)),
-    "kv-roomy": Scenario("requests of about 110 tokens", (REPORTS,), Settings()),
+    "kv-roomy": Scenario("requests of about 80 tokens", (REPORTS,), Settings()),
     "kv-pressure": Scenario(
-        "the same, with 224 tokens of KV cache", (REPORTS,), Settings(kv_cache_tokens=224)
+        "the same, with 208 tokens of KV cache", (REPORTS,), Settings(kv_cache_tokens=208)
     ),
     "prefix-hit": Scenario("questions behind one 320-token prefix", (QUESTIONS,), Settings()),
     "prefix-miss": Scenario(

@@ -1,0 +1,85 @@
+"""Batching policies side by side on the lab's `mixed` scenario: python -m benchmarks.batching_policies
+
+Each row is two real runs of the engine on the same requests: one at their planned times, for
+latency, and one with the first 12 s of them arriving at once, for throughput.
+"""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import typer
+
+from taillens_probe.engine.core import Engine
+from taillens_probe.engine.runner import ModelRunner, open_probe
+from taillens_probe.engine.weights import load_model
+from taillens_probe.lab.driver import drive
+from taillens_probe.lab.figures import figures_by_route, output_tokens_per_s, percentile
+from taillens_probe.lab.scenarios import SCENARIOS
+
+ROWS = {
+    "no batching": "policy=continuous max_num_seqs=1",
+    "static, wait 1 s": "policy=static max_wait_ms=1000",
+    "static, wait 20 ms": "policy=static",
+    "static, separate queues": "policy=static separate_queues=true",
+    "bucketed": "policy=bucketed",
+    "continuous": "policy=continuous",
+    "chunked, 256": "policy=chunked",
+    "chunked, 64": "policy=chunked max_num_batched_tokens=64",
+    "chunked, 64, separate queues": "policy=chunked max_num_batched_tokens=64 separate_queues=true",
+}
+HEADERS = [
+    "Policy",
+    "Peak output tokens/s",
+    "Chat TTFT P50",
+    "Chat TTFT P99",
+    "Chat E2E P95",
+    "Chat E2E P99",
+    "Chat worst gap",
+    "Document TTFT P50",
+    "Share of a core",
+]
+FLOOD_S = 12
+
+
+def run(model, settings, planned, seed):
+    runner = ModelRunner(model, settings)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_probe(model, settings, {}, file=Path(folder) / "probe.jsonl") as probe,
+    ):
+        return drive(Engine(runner, settings, probe), planned, seed)
+
+
+def main(model: str = "tiny", duration: float = 36, speed: float = 1, seed: int = 0):
+    logging.getLogger("taillens_probe").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    loaded, scenario = load_model(model), SCENARIOS["mixed"]
+    timed = [replace(request, at_s=request.at_s / speed) for request in scenario.plan(seed, duration * speed)]
+    flood = [replace(request, at_s=0) for request in scenario.plan(seed, FLOOD_S * speed)]
+    print(f"{len(timed)} requests a row; times are in ms.\n")
+    print("| " + " | ".join(HEADERS) + " |\n|---|" + "--:|" * (len(HEADERS) - 1))
+    for name, assignments in ROWS.items():
+        settings = scenario.settings.changed(assignments.split())
+        peak, paced = run(loaded, settings, flood, seed), run(loaded, settings, timed, seed)
+        routes = figures_by_route(paced.answers)
+        chat = routes["chat"]
+        values = [
+            output_tokens_per_s(peak.answers),
+            *(percentile(chat.ttft_ms, level) for level in (50, 99)),
+            *(percentile(chat.e2e_ms, level) for level in (95, 99)),
+            max(chat.gaps_ms),
+            percentile(routes["document"].ttft_ms, 50),
+        ]
+        cells = [
+            name,
+            *(f"{value:,.0f}" for value in values),
+            f"{min(peak.core_share, paced.core_share):.0%}",
+        ]
+        print("| " + " | ".join(cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

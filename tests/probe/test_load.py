@@ -1,0 +1,80 @@
+import gzip
+from statistics import median
+
+import pytest
+
+from taillens_probe.engine.settings import SetupError
+from taillens_probe.lab.scenarios import SCENARIOS
+from taillens_probe.lab.workloads import read_workload
+
+AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
+2024-03-01 23:59:59.5000000,300,40
+2024-03-02 00:00:01.2500000,20,2
+
+2024-03-02 00:09:00.0000000,50,5
+"""
+MOONCAKE = """{"timestamp": 1000, "input_length": 1100, "output_length": 30, "hash_ids": [0, 1, 2]}
+{"timestamp": 1500, "input_length": 700, "output_length": 1, "hash_ids": [0, 3]}
+"""
+
+
+def test_scenarios_share_their_chats_and_follow_the_seed():
+    healthy, mixed = (SCENARIOS[name].plan(1, 30) for name in ("healthy", "mixed"))
+    assert (
+        [request for request in mixed if request.route == "chat"]
+        == healthy
+        != SCENARIOS["healthy"].plan(2, 30)
+    )
+    documents = [request.prompt_tokens for request in mixed if request.route == "document"]
+    assert min(documents) > 10 * median(request.prompt_tokens for request in healthy)
+    assert [request.at_s for request in mixed] == sorted(request.at_s for request in mixed)
+
+
+def test_fresh_tokens_in_front_spoil_a_shared_prefix():
+    hit, miss = (
+        [r.prompt(0, 1000) for r in SCENARIOS[name].plan(0, 5)] for name in ("prefix-hit", "prefix-miss")
+    )
+    assert hit[0][:320] == hit[1][:320] == miss[0][8:328]
+    assert miss[0][:8] != miss[1][:8]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        AZURE.encode(),
+        AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
+        AZURE.replace(",", ";").encode("utf-16"),
+        gzip.compress(AZURE.replace("0000,", "0000+00:00,").encode()),
+    ],
+)
+def test_an_azure_trace_however_saved(tmp_path, data):
+    (tmp_path / "trace").write_bytes(data)
+    planned = read_workload(tmp_path / "trace", 60, 0.1)
+    assert [(r.at_s, r.prompt_tokens, r.output_tokens) for r in planned] == [(0, 30, 4), (1.75, 2, 1)]
+
+
+def test_a_mooncake_trace_keeps_its_shared_prefixes(tmp_path):
+    (tmp_path / "trace").write_text(MOONCAKE)
+    planned = read_workload(tmp_path / "trace", 60, 0.25)
+    first, second = (request.prompt(0, 1000) for request in planned)
+    assert (planned[1].at_s, len(first), len(second)) == (0.5, 275, 175)
+    assert first[:128] == second[:128]
+    assert first[128:140] != second[128:140]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "holds no requests"),
+        (b"a,b\n1,2\n", "line 2, is not a request"),
+        (AZURE.replace("20,2", "-20,2").encode(), "line 3"),
+        (MOONCAKE[:-30].encode(), "line 2"),
+        (MOONCAKE.replace("1500", "NaN").encode(), "line 2"),
+        (gzip.compress(AZURE.encode())[:30], "cannot be read"),
+        (b"\x80\x81", "cannot be read"),
+    ],
+)
+def test_a_bad_workload_is_named(tmp_path, data, message):
+    (tmp_path / "trace").write_bytes(data)
+    with pytest.raises(SetupError, match=message):
+        read_workload(tmp_path / "trace", 60)
