@@ -32,14 +32,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that `taillens --help` starts without pandas or DuckDB.
-_MODULES = ("loading", "frames", "api")
+_HOMES = {"ReadOptions": "loading", "Trace": "loading", "load": "loading", "tables": "frames"}
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in _MODULES:
-            if found := vars(import_module(f"taillens.{module}")).get(name):
-                return found
+        return getattr(import_module(f"taillens.{_HOMES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'taillens' has no attribute {name!r}")
 
 

@@ -45,7 +45,7 @@ _TABLES = (
 
 def add_rows(cursor: Cursor, run: Run, rows: Rows) -> Counts:
     """Inserts the rows that the run lacks. Rows that were all there already change nothing at all."""
-    added = Counts(*(_insert(cursor, run, table, getattr(rows, table.name)) for table in _TABLES))
+    added = Counts(*(_insert(cursor, run, table, rows) for table in _TABLES))
     resent = not added.total and any(getattr(rows, table.name).num_rows for table in _TABLES)
     if not resent and (added.total or rows.skipped or rows.warnings):
         _add_notes(cursor, run, rows, added)
@@ -55,7 +55,7 @@ def add_rows(cursor: Cursor, run: Run, rows: Rows) -> Counts:
 
 def count_missing(cursor: Cursor, run: Run | None, rows: Rows) -> Counts:
     """How many of the rows the run lacks; with no run, how many distinct ones there are."""
-    return Counts(*(_count(cursor, run, table, getattr(rows, table.name)) for table in _TABLES))
+    return Counts(*(len(_missing(cursor, run, table, rows)) for table in _TABLES))
 
 
 @contextmanager
@@ -66,37 +66,33 @@ def incoming(cursor: Cursor, batch: pa.Table) -> Iterator[None]:
     cursor.unregister("incoming")  # after a failure the cursor is closed, and the name goes with it
 
 
-def _insert(cursor: Cursor, run: Run, table: _Table, batch: pa.Table) -> int:
+def _insert(cursor: Cursor, run: Run, table: _Table, rows: Rows) -> int:
+    positions = _missing(cursor, run, table, rows)
+    if len(positions):
+        with incoming(cursor, getattr(rows, table.name).take(positions)):
+            query = f"INSERT INTO {table.name} BY NAME SELECT {run.run_id} AS run_id, * FROM incoming"
+            cursor.execute(query).fetchall()
+    return len(positions)
+
+
+def _missing(cursor: Cursor, run: Run | None, table: _Table, rows: Rows) -> pa.Array:
+    """The positions of the distinct rows that are not stored, in time order."""
+    batch = getattr(rows, table.name)
     if not batch.num_rows:
-        return 0
-    with incoming(cursor, batch):
-        [(count,)] = cursor.execute(
-            f"INSERT INTO {table.name} BY NAME SELECT {run.run_id} AS run_id, * "
-            f"FROM ({_missing(run, table, batch)}) ORDER BY {table.clock}"
-        ).fetchall()
-    return int(count)
-
-
-def _count(cursor: Cursor, run: Run | None, table: _Table, batch: pa.Table) -> int:
-    if not batch.num_rows:
-        return 0
-    with incoming(cursor, batch):
-        [(count,)] = cursor.execute(f"SELECT count(*) FROM ({_missing(run, table, batch)})").fetchall()
-    return int(count)
-
-
-def _missing(run: Run | None, table: _Table, batch: pa.Table) -> str:
-    """SQL for the distinct rows of `incoming` that are not stored. Only integers are spliced in."""
-    key = ", ".join(table.key)
-    distinct = f"SELECT DISTINCT ON ({key}) * FROM incoming"
-    if run is None:
-        return distinct
-    stored = " UNION ALL ".join(
-        f"SELECT {key} FROM {table.name} WHERE run_id = {run.run_id} AND {table.clock} {condition}"
-        for condition in _time_conditions(batch[table.clock])
-    )
-    same = " AND ".join(f"incoming.{column} IS NOT DISTINCT FROM stored.{column}" for column in table.key)
-    return f"{distinct} ANTI JOIN ({stored}) stored ON {same}"
+        return pa.array([], pa.int64())
+    key, unstored = ", ".join(table.key), ""
+    if run is not None:
+        stored = " UNION ALL ".join(
+            f"SELECT {key} FROM {table.name} WHERE run_id = {run.run_id} AND {table.clock} {condition}"
+            for condition in _time_conditions(batch[table.clock])
+        )
+        same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in table.key)
+        unstored = f"ANTI JOIN ({stored}) stored ON {same}"
+    keys = batch.select(table.key).append_column("place", pa.array(np.arange(batch.num_rows)))
+    with incoming(cursor, keys.combine_chunks()):
+        query = f"SELECT min(place) FROM incoming {unstored} GROUP BY {key}"
+        positions = cursor.sql(query).to_arrow_table().column(0).combine_chunks().sort()
+    return positions.take(pc.sort_indices(batch[table.clock].take(positions)))
 
 
 def _time_conditions(clock: pa.ChunkedArray) -> list[str]:

@@ -17,6 +17,7 @@ from taillens.server.services import Services
 from taillens_collectors.files import read_paths
 from taillens_data import recordings
 from taillens_data.errors import InputError
+from taillens_data.store import StoreAccess
 
 SLO = "ttft=200ms,tpot=50ms"
 
@@ -28,15 +29,15 @@ def run_demo(data_dir: Path | None, flags: dict[str, object], browser: bool) -> 
         taken = {key: 0 for key in _taken_ports(config.server) if flags.get(key) is None}
         config = load_config(None, flags | {"data_dir": folder, "slo": SLO} | taken)
         print(f"Loading {len(recordings.DESCRIPTIONS)} recordings of vLLM on an H200.", flush=True)
-        _load_recordings(folder)
+        with open_store(folder, write=True) as store:
+            load_recordings(store)
         run_server(config, _open_browser if browser else None)
 
 
-def _load_recordings(folder: Path) -> None:
-    with open_store(folder, write=True) as store:
-        for name, note in reversed(recordings.DESCRIPTIONS.items()):  # the page opens on the run written last
-            rows = read_paths([recordings.FOLDER / name]).rows
-            store.import_rows(replace(rows, conditions={**rows.conditions, "note": note}), name, name)
+def load_recordings(store: StoreAccess) -> None:
+    for name, note in reversed(recordings.DESCRIPTIONS.items()):  # the page opens on the run written last
+        rows = read_paths([recordings.FOLDER / name]).rows
+        store.import_rows(replace(rows, conditions={**rows.conditions, "note": note}), name, name)
 
 
 def _taken_ports(settings: Server) -> list[str]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from taillens.config import Config
+from taillens.server.decoders import Decoders
 from taillens.server.monitoring import Monitor
 from taillens.server.replicas import ReplicaLimit
 from taillens.times import SECOND
@@ -39,8 +40,7 @@ class Ingest:
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
         self._stopping = False
-        # Decoding holds the GIL, so more at once would be no faster, and a parsed export is large.
-        self._decoding = threading.Lock()
+        self._decoders = Decoders(self.options)
         monitor.queued.set_function(lambda: len(self._jobs))
 
     @contextmanager
@@ -54,16 +54,11 @@ class Ingest:
                 self._stopping = True
                 self._changed.notify()
             writer.join()
+            self._decoders.close()
 
     def receive(self, export: Export) -> Receipt:
         """Returns once the export is committed."""
-        decode = live.decode_traces if export.telemetry is Telemetry.TRACES else live.decode_metrics
-        if not self._decoding.acquire(timeout=COMMIT_WAIT_S):
-            raise RefusedError(Reason.BUSY, _SLOW)
-        try:
-            batch = decode(export.body, json=export.is_json, options=self.options)
-        finally:
-            self._decoding.release()
+        batch = self._decoders.decode(export)
         receipt = self.commit(batch)
         if export.telemetry is Telemetry.TRACES:
             self._monitor.accepted.inc(max(0, batch.received - receipt.rejected))

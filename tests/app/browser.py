@@ -1,0 +1,42 @@
+"""Real Chromium on a real server."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+WAIT_MS = 120_000
+
+
+@contextmanager
+def chromium():
+    """Skips where there is none, unless TAILLENS_REQUIRE_BROWSER is set."""
+    with sync_playwright() as playwright:
+        names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+        found = next(filter(None, map(shutil.which, (*names, playwright.chromium.executable_path))), None)
+        if found is None:
+            missing = pytest.fail if os.environ.get("TAILLENS_REQUIRE_BROWSER") else pytest.skip
+            missing("no Chromium was found; install it, run `playwright install chromium`, or set CHROMIUM")
+        browser = playwright.chromium.launch(executable_path=found)
+        expect.set_options(timeout=WAIT_MS)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def page_of(browser, server):
+    """A page that must not ask for anything beyond the server; such a request is stopped, and fails the test."""
+    outside = []
+
+    def stop(route):
+        outside.append(route.request.url)
+        route.abort()
+
+    with browser.new_context(viewport={"width": 1400, "height": 1000}, base_url=server.url) as context:
+        context.set_default_timeout(WAIT_MS)
+        context.route(lambda url: not url.startswith(server.url), stop)
+        yield context.new_page()
+    assert outside == []
+    assert "Traceback" not in server.log()

@@ -1,0 +1,26 @@
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from taillens.cli import main
+
+
+@dataclass(frozen=True)
+class Done:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def taillens(capsys, monkeypatch):
+    """Runs the command in this process, through the installed entry point's function."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["taillens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Done(stopped.value.code, *capsys.readouterr())
+
+    return run
