@@ -6,20 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 from platformdirs import user_data_path
 
+from taillens.alerts.settings import Alerts
+from taillens.sections import Port, Positive, Seconds, Section
 from taillens_data.errors import InputError
 
-Port = Annotated[int, Meta(ge=0, le=65535)]  # 0 picks a free one
-Positive = Annotated[int, Meta(gt=0)]
-Seconds = Annotated[float, Meta(ge=0.05, le=3600)]
-
 MIN_TOKEN_LENGTH = 16
-
-
-class Section(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    pass
 
 
 class Server(Section, frozen=True):
@@ -63,6 +57,7 @@ class Config(Section, frozen=True):
     server: Server = field(default_factory=Server)
     sources: Sources = field(default_factory=Sources)
     limits: Limits = field(default_factory=Limits)
+    alerts: Alerts = field(default_factory=Alerts)
 
 
 _PATH_KEYS = ("data_dir", "server.token_file", "server.tls_cert", "server.tls_key")

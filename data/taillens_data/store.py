@@ -30,8 +30,8 @@ class Store:
     """Safe to share between threads. While it is open for writing, no other process can open the file."""
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        self._database = Database(folder, read_only=read_only)
-        self.path = self._database.path
+        self.database = Database(folder, read_only=read_only)
+        self.path = self.database.path
 
     def __enter__(self) -> Self:
         return self
@@ -40,47 +40,47 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
 
     def runs(self) -> list[Run]:
         """The most recently written first."""
-        with self._database.reading() as cursor:
+        with self.database.reading() as cursor:
             return runs.list_runs(cursor)
 
     def traffic(self, run: str) -> list[Traffic]:
-        with self._database.reading() as cursor:
+        with self.database.reading() as cursor:
             return reads.list_traffic(cursor, runs.require_run(cursor, run))
 
     def read(self, run: str, window: Window) -> Rows:
         """The window's requests and their neighbours; diagnosis applies the window itself."""
-        with self._database.reading() as cursor:
+        with self.database.reading() as cursor:
             return reads.read_window(cursor, runs.require_run(cursor, run), window)
 
     def import_rows(self, rows: Rows, run: str | None = None, suggestion: str = "import") -> Imported:
         """Adds to the named run, making it if need be. With no name, a new run takes `suggestion`."""
-        with self._database.writing() as cursor:
+        with self.database.writing() as cursor:
             return imports.import_rows(cursor, rows, run, suggestion)
 
     @contextmanager
     def live_commit(self, run: str) -> Iterator[live.LiveCommit]:
-        with self._database.writing() as cursor:
+        with self.database.writing() as cursor:
             yield live.LiveCommit(cursor, run)
 
     def expire_pending(self, received_before_ns: int, keep_at_most: int) -> int:
         """Forgets spans whose root never came, oldest first. Returns how many still wait."""
-        with self._database.writing() as cursor:
+        with self.database.writing() as cursor:
             return live.expire_pending(cursor, received_before_ns, keep_at_most)
 
     def rename_run(self, run: str, name: str) -> None:
         runs.check_name(name)
-        with self._database.writing() as cursor:
+        with self.database.writing() as cursor:
             run_id = runs.require_run(cursor, run).run_id
             if name != run and runs.find_run(cursor, name):
                 raise InputError(f"A run named {name!r} exists already; choose another name.")
             cursor.execute("UPDATE runs SET name = ? WHERE run_id = ?", [name, run_id]).fetchall()
 
     def delete_run(self, run: str) -> None:
-        with self._database.writing() as cursor:
+        with self.database.writing() as cursor:
             run_id = runs.require_run(cursor, run).run_id
             for table in RUN_TABLES:
                 cursor.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id]).fetchall()

@@ -23,6 +23,7 @@ from taillens.server.services import Services, Urls
 from taillens.server.sources import source_tasks
 from taillens.server.store_routes import store_routes
 from taillens.server.tasks import Task, repeating
+from taillens.server.upkeep import upkeep_tasks
 from taillens_collectors.receivers.exports import MIB, Intake
 from taillens_collectors.receivers.otlp_grpc import grpc_server
 from taillens_collectors.receivers.otlp_http import otlp_routes
@@ -60,6 +61,7 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         urls = Urls(*(listeners.local_url(settings, port) for port in ports))
         services = Services(config, store, monitor, urls, needs_token=token is not None)
         tasks = [Task("Expiring pending spans", 30, ingest.tidy), *source_tasks(services, ingest, stack)]
+        tasks += upkeep_tasks(services)
         app = Guard(_by_port(services, intake, _port(otlp)), doors, monitor.refused)
 
         stack.enter_context(ingest.running())

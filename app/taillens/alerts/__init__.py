@@ -1,0 +1,1 @@
+"""Alerts in the server: their settings, their evaluation and their delivery."""
