@@ -46,6 +46,7 @@ def test_fresh_tokens_in_front_spoil_a_shared_prefix():
         AZURE.replace(",", ";").encode("utf-16"),
         gzip.compress(AZURE.replace("0000,", "0000+00:00,").encode()),
     ],
+    ids=["plain", "bom-crlf", "utf16-semicolons", "gzip-zoned"],
 )
 def test_an_azure_trace_however_saved(tmp_path, data):
     (tmp_path / "trace").write_bytes(data)
@@ -73,6 +74,7 @@ def test_a_mooncake_trace_keeps_its_shared_prefixes(tmp_path):
         (gzip.compress(AZURE.encode())[:30], "cannot be read"),
         (b"\x80\x81", "cannot be read"),
     ],
+    ids=["empty", "other-columns", "negative", "cut-line", "nan", "cut-gzip", "binary"],
 )
 def test_a_bad_workload_is_named(tmp_path, data, message):
     (tmp_path / "trace").write_bytes(data)
