@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import msgspec
 
 from taillens_data.errors import InputError, StoreBusyError, TaillensError
 from taillens_data.imports import Imported
+from taillens_data.markers import Marker
 from taillens_data.runs import Run
 from taillens_data.tables import Rows
 from taillens_data.window import Window
@@ -82,6 +84,26 @@ class RemoteStore:
 
     def delete_run(self, run: str) -> None:
         self._call("DELETE", "/runs", {"run": run})
+
+    def pin_run(self, run: str, pinned: bool) -> None:
+        self._call("PUT" if pinned else "DELETE", "/pins", {"run": run})
+
+    def pin_window(self, run: str, window: Window, name: str) -> Run:
+        answer = self._call("POST", "/pins", {"run": run, "name": name, **msgspec.to_builtins(window)})
+        return msgspec.json.decode(answer, type=Run)
+
+    def state_conditions(self, run: str, changes: Mapping[str, str | None]) -> None:
+        self._call("PATCH", "/conditions", {"run": run}, msgspec.json.encode(dict(changes)))
+
+    def markers(self, run: str) -> list[Marker]:
+        return msgspec.json.decode(self._call("GET", "/markers", {"run": run}), type=list[Marker])
+
+    def mark(self, run: str | None, label: str, time_ns: int | None) -> Marker:
+        answer = self._call("POST", "/markers", {"run": run, "label": label, "time_ns": time_ns})
+        return msgspec.json.decode(answer, type=Marker)
+
+    def unmark(self, run: str, label: str) -> None:
+        self._call("DELETE", "/markers", {"run": run, "label": label})
 
     def _call(self, method: str, path: str, query: dict[str, Any], body: bytes | None = None) -> bytes:
         given = {name: value for name, value in query.items() if value is not None}

@@ -34,7 +34,7 @@ def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:
         samples=_select(
             cursor, run, "samples", SAMPLES, f"time_ns BETWEEN {start} AND {end}", "time_ns IS NULL"
         ),
-        conditions=run.conditions,
+        conditions=run.known_conditions,
     )
     return _with_notes(cursor, run, rows, since, until)
 

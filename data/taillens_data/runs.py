@@ -34,7 +34,12 @@ class Run:
     first_ns: int | None  # first and last arrival
     last_ns: int | None
     longest_ns: int  # the longest E2E, which bounds how far back a window's neighbours can have arrived
-    conditions: Mapping[str, str]
+    conditions: Mapping[str, str]  # as the source recorded them
+    stated: Mapping[str, str]  # conditions that a user set
+
+    @property
+    def known_conditions(self) -> dict[str, str]:
+        return {**self.conditions, **self.stated}
 
 
 @dataclass(frozen=True)
@@ -71,20 +76,55 @@ def run_named(runs: list[Run], name: str) -> Run:
     raise InputError(f"The store has no run named {name!r}; it holds {stored or 'no runs'}.")
 
 
+def live_run(runs: list[Run]) -> Run:
+    """Of `list_runs`, the live run written last."""
+    for run in runs:
+        if run.kind is RunKind.LIVE:
+            return run
+    raise InputError("The store has no live run; name a run with --run.")
+
+
 def create_run(cursor: Cursor, name: str, kind: RunKind) -> Run:
     check_name(name)
     now = time.time_ns()
     cursor.execute(
-        "INSERT INTO runs VALUES (nextval('run_ids'), ?, ?, false, ?, ?, 0, 0, 0, 0, NULL, NULL, 0, '{}')",
+        """INSERT INTO runs (run_id, name, kind, created_ns, updated_ns, pinned, revision,
+                             requests, steps, samples, longest_ns, conditions)
+           VALUES (nextval('run_ids'), ?, ?, ?, ?, false, 0, 0, 0, 0, 0, '{}')""",
         [name, kind.value, now, now],
     ).fetchall()
     return require_run(cursor, name)
 
 
-def check_name(name: str) -> None:
+def rename_run(cursor: Cursor, run: Run, name: str) -> None:
+    check_name(name)
+    if name != run.name:
+        require_unused(cursor, name)
+    cursor.execute("UPDATE runs SET name = ? WHERE run_id = ?", [name, run.run_id]).fetchall()
+
+
+def require_unused(cursor: Cursor, name: str) -> None:
+    if find_run(cursor, name):
+        raise InputError(f"A run named {name!r} exists already; choose another name.")
+
+
+def state_conditions(cursor: Cursor, run: Run, changes: Mapping[str, str | None]) -> None:
+    """None takes back what was stated, and lets the source's own word show again."""
+    for key, value in changes.items():
+        check_name(key, "name a condition")
+        if value is not None:
+            check_name(value, f"be the value of {key}")
+    stated = {key: value for key, value in {**run.stated, **changes}.items() if value is not None}
+    cursor.execute(
+        "UPDATE runs SET stated = ?, revision = revision + 1 WHERE run_id = ?",
+        [json.dumps(stated), run.run_id],
+    ).fetchall()
+
+
+def check_name(name: str, purpose: str = "name a run") -> None:
     if not name or name != name.strip() or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
         raise InputError(
-            f"{name[:MAX_NAME_LENGTH]!r} cannot name a run; use 1 to {MAX_NAME_LENGTH} printable "
+            f"{name[:MAX_NAME_LENGTH]!r} cannot {purpose}; use 1 to {MAX_NAME_LENGTH} printable "
             "characters with no space at either end."
         )
 
@@ -106,5 +146,5 @@ def _select(cursor: Cursor, clause: str, *values: str) -> list[Run]:
 
 
 def _run(record: dict[str, Any]) -> Run:
-    record.update(kind=RunKind(record["kind"]), conditions=json.loads(record["conditions"]))
-    return Run(**record)
+    record.update({name: json.loads(record[name]) for name in ("conditions", "stated")})
+    return Run(**record | {"kind": RunKind(record["kind"])})

@@ -17,7 +17,8 @@ CREATE TABLE runs (
     run_id INTEGER NOT NULL, name TEXT NOT NULL, kind TEXT NOT NULL, pinned BOOLEAN NOT NULL,
     created_ns BIGINT NOT NULL, updated_ns BIGINT NOT NULL, revision BIGINT NOT NULL,
     requests BIGINT NOT NULL, steps BIGINT NOT NULL, samples BIGINT NOT NULL,
-    first_ns BIGINT, last_ns BIGINT, longest_ns BIGINT NOT NULL, conditions JSON NOT NULL
+    first_ns BIGINT, last_ns BIGINT, longest_ns BIGINT NOT NULL, conditions JSON NOT NULL,
+    stated JSON NOT NULL DEFAULT '{}'
 );
 CREATE TABLE notes (run_id INTEGER NOT NULL, time_ns BIGINT, skipped BIGINT NOT NULL, warning TEXT);
 CREATE TABLE markers (run_id INTEGER NOT NULL, time_ns BIGINT NOT NULL, label TEXT NOT NULL);

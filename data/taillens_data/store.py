@@ -1,14 +1,14 @@
 """The store: runs of requests, steps and samples in one DuckDB file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
-from taillens_data import imports, live, reads, runs
+from taillens_data import baselines, imports, live, markers, reads, runs
 from taillens_data.database import Database
-from taillens_data.errors import InputError
 from taillens_data.imports import Imported
+from taillens_data.markers import Marker
 from taillens_data.runs import Run, Traffic
 from taillens_data.schema import RUN_TABLES
 from taillens_data.tables import Rows
@@ -23,6 +23,12 @@ class StoreAccess(Protocol):
     def import_rows(self, rows: Rows, run: str | None, suggestion: str) -> Imported: ...
     def rename_run(self, run: str, name: str) -> None: ...
     def delete_run(self, run: str) -> None: ...
+    def pin_run(self, run: str, pinned: bool) -> None: ...
+    def pin_window(self, run: str, window: Window, name: str) -> Run: ...
+    def state_conditions(self, run: str, changes: Mapping[str, str | None]) -> None: ...
+    def markers(self, run: str) -> list[Marker]: ...
+    def mark(self, run: str | None, label: str, time_ns: int | None) -> Marker: ...
+    def unmark(self, run: str, label: str) -> None: ...
     def close(self) -> None: ...
 
 
@@ -72,12 +78,36 @@ class Store:
             return live.expire_pending(cursor, received_before_ns, keep_at_most)
 
     def rename_run(self, run: str, name: str) -> None:
-        runs.check_name(name)
         with self.database.writing() as cursor:
-            run_id = runs.require_run(cursor, run).run_id
-            if name != run and runs.find_run(cursor, name):
-                raise InputError(f"A run named {name!r} exists already; choose another name.")
-            cursor.execute("UPDATE runs SET name = ? WHERE run_id = ?", [name, run_id]).fetchall()
+            runs.rename_run(cursor, runs.require_run(cursor, run), name)
+
+    def pin_run(self, run: str, pinned: bool = True) -> None:
+        """Retention leaves a pinned run alone."""
+        with self.database.writing() as cursor:
+            baselines.pin(cursor, runs.require_run(cursor, run), pinned)
+
+    def pin_window(self, run: str, window: Window, name: str) -> Run:
+        """Copies a stretch of a run into a new, pinned run."""
+        with self.database.writing() as cursor:
+            return baselines.pin_copy(cursor, runs.require_run(cursor, run), window, name)
+
+    def state_conditions(self, run: str, changes: Mapping[str, str | None]) -> None:
+        with self.database.writing() as cursor:
+            runs.state_conditions(cursor, runs.require_run(cursor, run), changes)
+
+    def markers(self, run: str) -> list[Marker]:
+        """Oldest first."""
+        with self.database.reading() as cursor:
+            return markers.list_markers(cursor, runs.require_run(cursor, run))
+
+    def mark(self, run: str | None, label: str, time_ns: int | None = None) -> Marker:
+        """With no run, on the live run written last. With no time, now."""
+        with self.database.writing() as cursor:
+            return markers.add_marker(cursor, run, label, time_ns)
+
+    def unmark(self, run: str, label: str) -> None:
+        with self.database.writing() as cursor:
+            markers.remove_markers(cursor, runs.require_run(cursor, run), label)
 
     def delete_run(self, run: str) -> None:
         with self.database.writing() as cursor:

@@ -1,6 +1,8 @@
 """`taillens import` and `taillens runs`: what is in the store."""
 
-from typing import Annotated
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,7 +11,12 @@ from taillens.cli.output import print_json, print_warnings, reading_progress
 from taillens.config import data_folder
 from taillens.text import for_terminal
 
-app = typer.Typer(help="List, rename and delete stored runs.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from taillens_data.store import StoreAccess
+
+app = typer.Typer(
+    help="Stored runs: list, pin, mark, describe, rename and delete them.", no_args_is_help=True
+)
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A stored run's name.")]
 
@@ -50,24 +57,120 @@ def list_runs(data_dir: DataDir = None, as_json: Json = False) -> None:
     """List the stored runs, the one written last first."""
     from taillens.access import open_store
     from taillens.report.layout import show, table
-    from taillens.times import format_range
+    from taillens.times import format_range, format_time
 
     with open_store(data_folder(data_dir)) as store:
         runs = store.runs()
+        markers = {run.name: store.markers(run.name) for run in runs}
     if as_json:
-        keys = ("name", "kind", "requests", "steps", "samples", "first_ns", "last_ns", "conditions")
-        print_json([{key: getattr(run, key) for key in keys} for run in runs])
+        keys = ("name", "kind", "pinned", "requests", "steps", "samples", "first_ns", "last_ns")
+        print_json(
+            [
+                {key: getattr(run, key) for key in keys}
+                | {"conditions": run.known_conditions, "markers": markers[run.name]}
+                for run in runs
+            ]
+        )
         return
     rows = [
         [
             run.name,
-            run.kind,
+            f"{run.kind}, pinned" if run.pinned else run.kind,
             "" if run.first_ns is None or run.last_ns is None else format_range(run.first_ns, run.last_ns),
             *(f"{count:,}" for count in (run.requests, run.steps, run.samples)),
         ]
         for run in runs
     ]
     show([table(["run", "kind", "arrivals", "requests", "steps", "samples"], rows, left=3)])
+    marks = [[run, format_time(each.time_ns), each.label] for run in markers for each in markers[run][-10:]]
+    if marks:
+        print()
+        show([table(["run", "marked at (UTC)", "label"], marks, left=3)])
+
+
+@app.command()
+def pin(
+    run: RunName,
+    name: Annotated[
+        str | None, typer.Option("--as", metavar="NAME", help="Pin a copy under this name.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Copy arrivals from then.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Copy arrivals before then.")] = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Keep a run, or a stretch of one, as a baseline that never expires.
+
+    Example: taillens runs pin live --since 1h --as good-monday
+    """
+    from taillens.loading import make_window
+    from taillens_data.errors import InputError
+
+    if name is None and (since or until):
+        raise InputError("A stretch of a run is pinned as a copy; name it with --as NAME.")
+    window = make_window(since, until, None, None)
+    with _changing(data_dir) as store:
+        if name is None:
+            store.pin_run(run, True)
+            print(f"Pinned {run!r}.")
+        else:
+            print(f"Pinned {store.pin_window(run, window, name).requests:,} requests of {run!r} as {name!r}.")
+
+
+@app.command()
+def unpin(run: RunName, data_dir: DataDir = None) -> None:
+    """Let a pinned run expire like any other."""
+    with _changing(data_dir) as store:
+        store.pin_run(run, False)
+    print(f"Unpinned {run!r}.")
+
+
+@app.command()
+def mark(
+    label: Annotated[str, typer.Argument(metavar="LABEL", help="What changed, such as a release's name.")],
+    run: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the live run.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="When it changed. Default: now.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the markers with this label.")] = False,
+    data_dir: DataDir = None,
+) -> None:
+    """Mark a deploy, so that before and after can be compared.
+
+    Example: taillens runs mark v1.42
+    """
+    from taillens.times import format_time, parse_time_ns
+    from taillens_data.runs import live_run
+
+    with _changing(data_dir) as store:
+        if remove:
+            store.unmark(run or live_run(store.runs()).name, label)
+            print(f"Removed the marker {label!r}.")
+        else:
+            marker = store.mark(run, label, parse_time_ns(at))
+            print(f"Marked {label!r} on {marker.run!r} at {format_time(marker.time_ns)} UTC.")
+
+
+@app.command("set")
+def set_conditions(
+    run: RunName,
+    conditions: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="KEY= takes back what was set.")
+    ],
+    data_dir: DataDir = None,
+) -> None:
+    """State a run's conditions, which compare shows side by side.
+
+    Example: taillens runs set before-upgrade hardware=H200 precision=fp8
+    """
+    from taillens_data.errors import InputError
+    from taillens_data.runs import run_named
+
+    if lacking := [item for item in conditions if "=" not in item]:
+        raise InputError(f"{lacking[0]!r} has no value; write KEY=VALUE, or KEY= to take one back.")
+    changes = {key: value or None for key, _, value in (item.partition("=") for item in conditions)}
+    with _changing(data_dir) as store:
+        store.state_conditions(run, changes)
+        known = run_named(store.runs(), run).known_conditions
+    for key, value in sorted(known.items()):
+        print(for_terminal(f"{key} = {value}"))
 
 
 @app.command()
@@ -77,9 +180,7 @@ def rename(
     data_dir: DataDir = None,
 ) -> None:
     """Give a run another name."""
-    from taillens.access import open_store, require_store
-
-    with open_store(require_store(data_folder(data_dir)), write=True) as store:
+    with _changing(data_dir) as store:
         store.rename_run(run, name)
     print(f"Renamed {run!r} to {name!r}.")
 
@@ -99,9 +200,15 @@ def delete(
         requests = run_named(store.runs(), run).requests
     if not yes and not _confirmed(f"Delete run {run!r} and its {requests:,} requests?"):
         raise InputError("Nothing was deleted; answer y, or pass --yes.")
-    with open_store(data_folder(data_dir), write=True) as store:
+    with _changing(data_dir) as store:
         store.delete_run(run)
     print(f"Deleted {run!r}.")
+
+
+def _changing(data_dir: Path | None) -> "AbstractContextManager[StoreAccess]":
+    from taillens.access import open_store, require_store
+
+    return open_store(require_store(data_folder(data_dir)), write=True)
 
 
 def _confirmed(question: str) -> bool:

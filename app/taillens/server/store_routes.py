@@ -9,6 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from taillens.remote import PREFIX
+from taillens.times import parse_time_ns
 from taillens_collectors.receivers.exports import MIB
 from taillens_data.errors import InputError, StoreWriteError
 from taillens_data.store import Store
@@ -18,7 +19,7 @@ from taillens_data.wire import decode_rows, encode_rows
 Query = dict[str, str]
 
 
-def store_routes(store: Store, max_upload_mib: int) -> list[Route]:
+def store_routes(store: Store, max_upload_mib: int, live_run: str = "live") -> list[Route]:
     def list_runs(_: Query, __: bytes) -> bytes:
         return msgspec.json.encode(store.runs())
 
@@ -36,6 +37,27 @@ def store_routes(store: Store, max_upload_mib: int) -> list[Route]:
     def delete(query: Query, _: bytes) -> None:
         store.delete_run(query["run"])
 
+    def pin_window(query: Query, _: bytes) -> bytes:
+        window = msgspec.convert(query, Window, strict=False)
+        return msgspec.json.encode(store.pin_window(query["run"], window, query["name"]))
+
+    def state(query: Query, body: bytes) -> None:
+        store.state_conditions(query["run"], msgspec.json.decode(body, type=dict[str, str | None]))
+
+    def mark(query: Query, _: bytes) -> bytes:
+        time_ns = msgspec.convert(query.get("time_ns"), int | None, strict=False)
+        return marked(query.get("run", live_run), query["label"], time_ns)
+
+    def mark_from_script(query: Query, body: bytes) -> bytes:
+        label = query.get("label") or body.decode(errors="replace").strip()
+        return marked(query.get("run", live_run), label, parse_time_ns(query.get("at"))) + b"\n"
+
+    def marked(run: str, label: str, time_ns: int | None) -> bytes:
+        if run == live_run:
+            with store.live_commit(run):  # makes the run, for a deploy can come before the first span
+                pass
+        return msgspec.json.encode(store.mark(run, label, time_ns))
+
     def route(method: str, path: str, action: Callable[[Query, bytes], bytes | None]) -> Route:
         async def endpoint(request: Request) -> Response:
             try:
@@ -43,19 +65,27 @@ def store_routes(store: Store, max_upload_mib: int) -> list[Route]:
                 return Response(await run_in_threadpool(action, dict(request.query_params), body))
             except InputError as error:
                 return PlainTextResponse(str(error), 400)
-            except (KeyError, msgspec.ValidationError) as error:
+            except (KeyError, msgspec.DecodeError) as error:
                 return PlainTextResponse(f"A parameter is missing or wrong: {error}.", 400)
             except StoreWriteError as error:
                 return PlainTextResponse(str(error), 503)
 
-        return Route(PREFIX + path, endpoint, methods=[method])
+        return Route(path, endpoint, methods=[method])
 
     return [
-        route("GET", "/runs", list_runs),
-        route("PATCH", "/runs", rename),
-        route("DELETE", "/runs", delete),
-        route("GET", "/rows", read),
-        route("POST", "/rows", add),
+        route("GET", f"{PREFIX}/runs", list_runs),
+        route("PATCH", f"{PREFIX}/runs", rename),
+        route("DELETE", f"{PREFIX}/runs", delete),
+        route("GET", f"{PREFIX}/rows", read),
+        route("POST", f"{PREFIX}/rows", add),
+        route("PUT", f"{PREFIX}/pins", lambda query, _: store.pin_run(query["run"], True)),
+        route("DELETE", f"{PREFIX}/pins", lambda query, _: store.pin_run(query["run"], False)),
+        route("POST", f"{PREFIX}/pins", pin_window),
+        route("PATCH", f"{PREFIX}/conditions", state),
+        route("GET", f"{PREFIX}/markers", lambda query, _: msgspec.json.encode(store.markers(query["run"]))),
+        route("POST", f"{PREFIX}/markers", mark),
+        route("DELETE", f"{PREFIX}/markers", lambda query, _: store.unmark(query["run"], query["label"])),
+        route("POST", "/markers", mark_from_script),
     ]
 
 
