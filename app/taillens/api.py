@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from taillens import frames
+from taillens import frames, studies
 from taillens.access import open_store
 from taillens.config import data_folder
 from taillens.loading import PathLike, Trace, load
@@ -16,9 +16,8 @@ from taillens_collectors.options import DEFAULTS, ReadOptions
 from taillens_data.errors import InputError
 from taillens_data.imports import Imported
 from taillens_data.runs import check_name
-from taillens_diagnosis import diagnose as diagnosis
-from taillens_diagnosis.question import Question
-from taillens_diagnosis.results import Summary
+from taillens_diagnosis.question import Lengths, Question
+from taillens_diagnosis.results import Diagnosis
 from taillens_diagnosis.slo import Metric, parse_slo
 
 # What `load` returned, or the paths to give it.
@@ -34,11 +33,12 @@ def diagnose(
     warmup: str | None = None,
     long_prompt: int | None = None,
     long_output: int | None = None,
-) -> Summary:
+    length_class: str | None = None,
+) -> Diagnosis:
     """The result's fields are the keys of `taillens diagnose --json`."""
     trace = as_trace(source)
-    question = question_for(trace, metric, percentile, slo, warmup, long_prompt, long_output)
-    return diagnosis.diagnose(trace.rows, question)
+    question = question_for(trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class)
+    return studies.study(trace, question).diagnosis
 
 
 def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> pd.DataFrame:
@@ -82,7 +82,10 @@ def question_for(
     warmup: str | None = None,
     long_prompt: int | None = None,
     long_output: int | None = None,
+    length_class: str | None = None,
 ) -> Question:
+    if length_class not in (None, *Lengths):
+        raise InputError(f"{length_class!r} is not a length class; choose from {', '.join(Lengths)}.")
     if metric.lower() not in list(Metric):
         raise InputError(f"{metric!r} is not a metric; choose from {', '.join(Metric)}.")
     return Question(
@@ -90,6 +93,7 @@ def question_for(
         percentile=float(percentile),
         slo=None if slo is None else parse_slo(slo),
         window=trace.origin.window,
+        length_class=None if length_class is None else Lengths(length_class),
         warmup_s=0 if warmup is None else parse_duration_s(warmup),
         long_prompt_tokens=long_prompt,
         long_output_tokens=long_output,

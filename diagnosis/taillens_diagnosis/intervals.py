@@ -26,7 +26,7 @@ class Intervals(NamedTuple):
 
         return np.maximum(up_to(until) - up_to(since), 0)
 
-    def index(self, moments: Floats) -> Ints:
+    def holding(self, moments: Floats) -> Ints:
         """The last interval that starts at or before each moment, or -1."""
         return np.searchsorted(self.start, moments, side="right") - 1
 

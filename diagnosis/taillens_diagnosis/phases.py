@@ -15,10 +15,16 @@ def tail_of(values: Floats, percentile: float) -> Mask:
     return values >= np.percentile(known(values), percentile)
 
 
-def typical_of(values: Floats) -> Mask:
+def typical_range(values: Floats) -> tuple[float, float]:
     """The middle tenth, so that no one request's quirks stand for all."""
-    low = np.percentile(known(values), 45, method="lower")
-    high = np.percentile(known(values), 55, method="higher")
+    last = len(values) - 1
+    places = [int(np.floor(0.45 * last)), int(np.ceil(0.55 * last))]
+    low, high = np.partition(values, places)[places].tolist()
+    return low, high
+
+
+def typical_of(values: Floats) -> Mask:
+    low, high = typical_range(known(values))
     return (values >= low) & (values <= high)
 
 

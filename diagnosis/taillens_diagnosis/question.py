@@ -1,10 +1,17 @@
 """What a user asks of a run."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from taillens_data.errors import InputError
 from taillens_data.window import Window
 from taillens_diagnosis.slo import Metric, Slo
+
+
+class Lengths(StrEnum):
+    SHORT = "short"  # in both prompt and output
+    LONG_PROMPT = "long-prompt"
+    LONG_OUTPUT = "long-output"
 
 
 @dataclass(frozen=True)
@@ -13,6 +20,7 @@ class Question:
     percentile: float = 99.0
     slo: Slo | None = None
     window: Window = field(default_factory=Window)
+    length_class: Lengths | None = None
     warmup_s: float = 0.0  # left out at the start of the run
     # Token counts above which a request is long. By default they follow from each replica's traffic.
     long_prompt_tokens: int | None = None

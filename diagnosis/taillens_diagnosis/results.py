@@ -176,10 +176,19 @@ class LengthClass:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    start_ns: int
+    end_ns: int
+    slower: float | None  # how many times longer steps took than usual; None in a stall
+
+
+@dataclass(frozen=True)
 class ReplicaModel:
-    """How one replica was modelled, and how well."""
+    """How one replica was modelled, and how well. A long run has one for each stretch of arrivals."""
 
     replica: str
+    start_ns: int | None
+    end_ns: int | None
     evidence: Evidence
     requests: int
     long_prompt_tokens: int | None
@@ -187,6 +196,8 @@ class ReplicaModel:
     fit_error: float | None  # median error of a request's modelled time in the engine, as a share of it
     costs_ms: Mapping[str, float]
     settings: Mapping[str, str]
+    stalls: tuple[Stretch, ...]
+    slow_steps: tuple[Stretch, ...]
 
 
 @dataclass(frozen=True)
@@ -195,5 +206,7 @@ class Diagnosis(Summary):
     remedies: tuple[Remedy, ...]
     mixed_batches: tuple[MixedBatch, ...]  # worst first
     culprits: tuple[CulpritGroup, ...]
+    long_prompt_tokens: int | None  # above which a request is in a long class
+    long_output_tokens: int | None
     classes: tuple[LengthClass, ...]
     replicas: tuple[ReplicaModel, ...]

@@ -1,27 +1,75 @@
 """Picks the requests that a question is about, and the time that they cover."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Boundary, Rows
-from taillens_diagnosis.arrays import SECOND, Mask, known
+from taillens_data.window import Window
+from taillens_diagnosis.arrays import SECOND, Floats, Mask, known
 from taillens_diagnosis.histograms import describe_bounds
-from taillens_diagnosis.question import Question
+from taillens_diagnosis.lengths import long_above
+from taillens_diagnosis.question import Lengths, Question
 from taillens_diagnosis.results import Period
 from taillens_diagnosis.traffic import Traffic
 
 
 @dataclass(frozen=True)
-class Selection:
+class Scope:
+    """A question's filters, settled on the whole run, so that any piece of it can apply them alone."""
+
     boundary: Boundary
+    window: Window  # without the warm-up
+    length_class: Lengths | None
+    long_prompt_tokens: int | None  # None where none is long
+    long_output_tokens: int | None
+
+    def long(self, traffic: Traffic) -> tuple[Mask, Mask]:
+        """Whose prompt is long, and whose output."""
+        return (
+            traffic.prompt_tokens > (self.long_prompt_tokens or np.inf),
+            traffic.output_tokens > (self.long_output_tokens or np.inf),
+        )
+
+    def selects(self, traffic: Traffic) -> Mask:
+        chosen = arriving(traffic, self.window.since_ns, self.window.until_ns)
+        for column, wanted in (("model", self.window.model), ("replica", self.window.replica)):
+            if wanted is not None:
+                chosen &= traffic.where(column, wanted)
+        if self.length_class is not None:
+            prompt, output = self.long(traffic)
+            classes = {Lengths.LONG_PROMPT: prompt, Lengths.LONG_OUTPUT: output}
+            chosen &= classes.get(self.length_class, ~prompt & ~output)
+        return chosen
+
+
+@dataclass(frozen=True)
+class Selection:
+    scope: Scope
     everything: Traffic  # all requests at that boundary: the ledger needs the unselected ones too
     chosen: Mask
     traffic: Traffic  # the chosen ones
+    long_prompt: Mask  # of the chosen ones
+    long_output: Mask
     clients: Traffic | None  # the client's side, where the figures are the server's
     period: Period
+
+    @property
+    def boundary(self) -> Boundary:
+        return self.scope.boundary
+
+    def on_replica(self, name: str) -> "Selection":
+        _require(self.traffic, "replica", name)
+        mine = self.traffic.where("replica", name)
+        return replace(
+            self,
+            chosen=self.chosen & self.everything.where("replica", name),
+            traffic=self.traffic.take(mine),
+            long_prompt=self.long_prompt[mine],
+            long_output=self.long_output[mine],
+        )
 
 
 def select(rows: Rows, question: Question) -> Selection:
@@ -30,48 +78,63 @@ def select(rows: Rows, question: Question) -> Selection:
         raise NoDataError(" ".join(["There are no requests to diagnose.", *reasons]))
     both = Traffic.of(rows.requests)
     served = both.where("boundary", Boundary.SERVER)
-    boundary = Boundary.SERVER if served.any() else Boundary.CLIENT
     everything = both.take(served) if served.any() else both
-    since, until = _bounds(everything, question)
-    chosen = _arriving(everything, since, until)
     for column, wanted in (("model", question.window.model), ("replica", question.window.replica)):
         if wanted is not None:
-            chosen &= _named(everything, column, wanted)
+            _require(everything, column, wanted)
+    scope = Scope(
+        Boundary.SERVER if served.any() else Boundary.CLIENT,
+        _after_warm_up(everything, question),
+        question.length_class,
+        question.long_prompt_tokens or _long_above(everything.prompt_tokens),
+        question.long_output_tokens or _long_above(everything.output_tokens[everything.completed]),
+    )
+    chosen = scope.selects(everything)
     if not chosen.any():
         raise NoDataError(f"None of the {len(everything):,} requests read lies in the selection; widen it.")
     traffic = everything.take(chosen)
     clients = both.take(~served) if served.any() and not served.all() else None
-    return Selection(
-        boundary, everything, chosen, traffic, clients, _period(everything, traffic, since, until, rows)
-    )
+    period = _period(everything, traffic, *_moments(everything, scope.window), rows)
+    return Selection(scope, everything, chosen, traffic, *scope.long(traffic), clients, period)
 
 
-def _bounds(traffic: Traffic, question: Question) -> tuple[float, float]:
-    window, arrivals = question.window, known(traffic.arrival)
-    since = -np.inf if window.since_ns is None else float(window.since_ns - traffic.origin_ns)
-    until = np.inf if window.until_ns is None else float(window.until_ns - traffic.origin_ns)
-    if not len(arrivals) and (question.warmup_s or np.isfinite([since, until]).any()):
-        raise NoDataError(
-            "These requests have no start times, so a time range or warm-up cannot select among them."
-        )
-    if question.warmup_s:
-        since = max(since, arrivals.min() + question.warmup_s * SECOND)
-    return since, until
-
-
-def _arriving(traffic: Traffic, since: float, until: float) -> Mask:
-    if np.isinf([since, until]).all():
+def arriving(traffic: Traffic, since_ns: int | None, until_ns: int | None) -> Mask:
+    if since_ns is None and until_ns is None:
         return np.ones(len(traffic), dtype=np.bool_)
+    since, until = _moments(traffic, Window(since_ns, until_ns))
     return (traffic.arrival >= since) & (traffic.arrival < until)
 
 
-def _named(traffic: Traffic, column: str, wanted: str) -> Mask:
-    matches = traffic.where(column, wanted)
-    if not matches.any():
+def _moments(traffic: Traffic, window: Window) -> tuple[float, float]:
+    return (
+        -np.inf if window.since_ns is None else float(window.since_ns - traffic.origin_ns),
+        np.inf if window.until_ns is None else float(window.until_ns - traffic.origin_ns),
+    )
+
+
+def _long_above(tokens: Floats) -> int | None:
+    return int(above) if np.isfinite(above := long_above(tokens)) else None
+
+
+def _after_warm_up(traffic: Traffic, question: Question) -> Window:
+    window = question.window
+    if not (question.warmup_s or window.since_ns is not None or window.until_ns is not None):
+        return window
+    if np.isnan(traffic.arrival).all():
+        raise NoDataError(
+            "These requests have no start times, so a time range or warm-up cannot select among them."
+        )
+    if not question.warmup_s:
+        return window
+    warm_ns = traffic.epoch_ns(np.nanmin(traffic.arrival) + question.warmup_s * SECOND)
+    return replace(window, since_ns=warm_ns if window.since_ns is None else max(window.since_ns, warm_ns))
+
+
+def _require(traffic: Traffic, column: str, wanted: str) -> None:
+    if not traffic.where(column, wanted).any():
         names = sorted(pc.unique(traffic.table[column]).drop_null().to_pylist())
         there = f"there is {', '.join(map(repr, names[:10]))}" if names else f"none names its {column}"
         raise NoDataError(f"No request has the {column} {wanted!r}; {there}.")
-    return matches
 
 
 def _period(everything: Traffic, traffic: Traffic, since: float, until: float, rows: Rows) -> Period:

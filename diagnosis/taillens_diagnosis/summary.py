@@ -45,6 +45,9 @@ def summarize(rows: Rows, selection: Selection, question: Question) -> Summary:
     if rows.samples.num_rows and not readings.num_rows:
         apart = "No GPU or /metrics sample falls within the requests' time; check the samples' time zone."
         summary = replace(summary, warnings=(*summary.warnings, apart))
+    if dropped := samples.total_increase(readings, Signal.PROBE_DROPPED):
+        lost = f"The probe dropped {count(round(dropped), 'record')}: requests or steps are missing here."
+        summary = replace(summary, warnings=(*summary.warnings, lost))
     return replace(summary, warnings=(*summary.warnings, *doubts(summary, traffic, question)))
 
 

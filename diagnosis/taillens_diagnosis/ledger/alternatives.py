@@ -114,7 +114,7 @@ def _net_gain(trace: Trace, behind: Mask, gain: Floats) -> Floats:
     request, wait, _ = waits.overlaps(trace.arrival, trace.finish)
     net, gross = (np.bincount(wait, each[request], len(waits.start)) for each in (gain, np.maximum(gain, 0)))
     kept = np.clip(net / np.maximum(gross, 1e-12), 0, 1)
-    return np.where(behind, np.maximum(gain, 0) * kept[waits.index(trace.queued)], 0)
+    return np.where(behind, np.maximum(gain, 0) * kept[waits.holding(trace.queued)], 0)
 
 
 def _overloaded(scene: Scene, load: Load, own: Spent, who: Mask, judge: Mask) -> Intervals:
@@ -135,5 +135,5 @@ def _overloaded(scene: Scene, load: Load, own: Spent, who: Mask, judge: Mask) ->
     done = total + np.maximum.accumulate(load.entry - (total - work))
     busy = union(load.entry, done)
     enough = min(lower_quantile(own.last[judge], 0.5), _PILED_UP * lower_quantile(own.first[judge], 0.5))
-    piled = np.unique(busy.index(load.entry[done - work - load.entry > enough]))
+    piled = np.unique(busy.holding(load.entry[done - work - load.entry > enough]))
     return Intervals(busy.start[piled], busy.end[piled])

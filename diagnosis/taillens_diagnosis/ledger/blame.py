@@ -50,7 +50,9 @@ class Exposure:
         busy = union(since, until) if long.any() else Intervals()
         latest = np.searchsorted(holds.start, until) - 1
         downstream = ~long & (latest >= 0)
-        downstream[downstream] = busy.index(holds.start[latest[downstream]]) == busy.index(since[downstream])
+        downstream[downstream] = busy.holding(holds.start[latest[downstream]]) == busy.holding(
+            since[downstream]
+        )
         return cls(holds, since, until, exposed, downstream)
 
     def blame(self, delay: Floats) -> Blame:

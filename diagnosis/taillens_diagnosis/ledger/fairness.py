@@ -1,42 +1,52 @@
 """Latency by length class, so that starved long requests show as well as delayed short ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from taillens_diagnosis.arrays import Floats, Mask
-from taillens_diagnosis.ledger.ledger import Ledger
+from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.metrics import distribution
 from taillens_diagnosis.results import LengthClass
+from taillens_diagnosis.selection import Scope, Selection
 from taillens_diagnosis.slo import Metric
 
+Slowdowns = Mapping[tuple[str, str], Floats]
 
-def class_members(ledger: Ledger) -> Iterator[tuple[str, str, Mask]]:
-    """The prompt class, the output class and the completed, selected requests of each class that has any."""
-    prompts, outputs = ledger.long_prompt(), ledger.long_output()
-    counted = ledger.selection.chosen & ledger.traffic.completed
-    for prompt, by_prompt in (("short", ~prompts), ("long", prompts)):
-        for output, by_output in (("short", ~outputs), ("long", outputs)):
+
+def class_members(counted: Mask, long_prompt: Mask, long_output: Mask) -> Iterator[tuple[str, str, Mask]]:
+    """The prompt class, the output class and the members of each class that has any."""
+    for prompt, by_prompt in (("short", ~long_prompt), ("long", long_prompt)):
+        for output, by_output in (("short", ~long_output), ("long", long_output)):
             if (members := counted & by_prompt & by_output).any():
                 yield prompt, output, members
 
 
-def length_classes(ledger: Ledger) -> tuple[LengthClass, ...]:
-    e2e, ttft, tpot = (ledger.traffic.metric_ms(metric) for metric in (Metric.E2E, Metric.TTFT, Metric.TPOT))
-    slowdown = np.maximum(e2e / _alone_ms(ledger), 1)
+def slowdowns(ledger: ReplicaLedger, chosen: Mask, scope: Scope) -> Slowdowns:
+    """Each request's E2E over what it would take alone."""
+    if not ledger.account:
+        return {}
+    traffic, scene = ledger.traffic, ledger.account.model.scene
+    alone = np.full(len(traffic), np.nan)
+    alone[scene.trace.row] = ledger.account.division.replays.alone.last + scene.costs.door
+    slowdown = np.maximum(traffic.metric_ms(Metric.E2E) / (alone * scene.trace.clock.unit_ms), 1)
+    classes = class_members(chosen & ~np.isnan(slowdown), *scope.long(traffic))
+    return {(prompt, output): slowdown[who] for prompt, output, who in classes}
+
+
+def length_classes(selection: Selection, pieces: Sequence[Slowdowns]) -> tuple[LengthClass, ...]:
+    traffic, nothing = selection.traffic, np.empty(0)
     return tuple(
         LengthClass(
-            prompt, output, int(who.sum()), *(distribution(each[who]) for each in (e2e, ttft, tpot, slowdown))
+            prompt,
+            output,
+            int(who.sum()),
+            *(distribution(traffic.metric_ms(metric)[who]) for metric in Metric),
+            distribution(
+                np.concatenate([nothing, *(each.get((prompt, output), nothing) for each in pieces)])
+            ),
         )
-        for prompt, output, who in class_members(ledger)
+        for prompt, output, who in class_members(
+            traffic.completed, selection.long_prompt, selection.long_output
+        )
     )
-
-
-def _alone_ms(ledger: Ledger) -> Floats:
-    alone = np.full(len(ledger.traffic), np.nan)
-    for replica, rows in ledger.each():
-        if replica.account:
-            scene = replica.account.model.scene
-            time = replica.account.division.replays.alone.last + scene.costs.door
-            alone[rows[scene.trace.row]] = time * scene.trace.clock.unit_ms
-    return alone

@@ -1,14 +1,16 @@
 """The ledger's answer in one sentence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from taillens_diagnosis.arrays import Mask, known
+from taillens_diagnosis.arrays import MS, Floats, Mask, known
 from taillens_diagnosis.causes import FAULTS, OWN_WORK, Cause
-from taillens_diagnosis.ledger.ledger import Ledger
-from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.ledger.share import Share
 from taillens_diagnosis.results import Evidence, Finding, Split
+from taillens_diagnosis.selection import Selection
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.words import count, duration, round_down
 
@@ -16,7 +18,11 @@ MATERIAL = 0.15  # of the tail's time
 _FAULTY = 0.25
 _IN_THE_DARK = 0.4
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
+_UNITS = {Metric.E2E: "", Metric.TTFT: " to the first token", Metric.TPOT: " per token"}
 _LOST_TO = {
+    Cause.SLOT_LIMIT: "behind a concurrency cap",
+    Cause.STALL: "while the engine stood still",
+    Cause.SLOW_STEPS: "to steps that took longer than usual",
     Cause.BATCH_WINDOW: "waiting for a batch to fill while the engine idled",
     Cause.OVERLOAD: "to overload: work arrived faster than the GPU can do it",
     Cause.KV_PRESSURE: "to a full KV cache",
@@ -27,74 +33,74 @@ _LOST_TO = {
 
 @dataclass(frozen=True)
 class _Tail:
-    ledger: Ledger
-    rows: Mask
+    selection: Selection
     split: Split
-    replica: ReplicaLedger  # that holds most of it
+    shares: Sequence[Share]
+
+    @cached_property
+    def rows(self) -> Mask:
+        return self.selection.traffic.metric_ms(self.split.metric) >= self.split.value_ms
+
+    def most(self, cause: Cause | None = None) -> Share:
+        """The share that holds most of the tail, or of its time lost to a cause."""
+        groups = [share.tail[self.split.metric] for share in self.shares]
+        return self.shares[
+            int(np.argmax([each.causes_ms[cause] if cause else each.count for each in groups]))
+        ]
 
     def share(self, *causes: Cause) -> float:
         return sum(self.split.causes_ms[cause] for cause in causes) / (self.split.mean_ms or 1)
 
     def of_their(self, *causes: Cause) -> str:
-        unit = {Metric.E2E: "", Metric.TTFT: " to the first token", Metric.TPOT: " per token"}[
-            self.split.metric
-        ]
-        return f"{duration(self.share(*causes) * self.split.mean_ms)} of their {duration(self.split.mean_ms)}{unit}"
+        whole = self.split.mean_ms
+        return (
+            f"{duration(self.share(*causes) * whole)} of their {duration(whole)}{_UNITS[self.split.metric]}"
+        )
 
-    def tokens(self, column: np.ndarray) -> str:
+    def tokens(self, column: Floats) -> str:
         values = known(column[self.rows])
         return f" (median {np.median(values):,.0f} tokens)" if len(values) else ""
 
 
-def main_replica(ledger: Ledger, tail: Mask) -> ReplicaLedger:
-    return max(ledger.each(), key=lambda each: tail[each[1]].sum())[0]
-
-
-def finding(ledger: Ledger, rows: Mask, split: Split) -> Finding:
-    tail = _Tail(ledger, rows, split, main_replica(ledger, rows))
-    replica = tail.replica
-    slowest = f"slowest {100 - split.percentile:g}%"
-    if (
-        len(ledger.replicas) > 1
-        and rows[ledger.rows[ledger.replicas.index(replica)]].sum() > 0.8 * rows.sum()
-    ):
-        slowest += f", on replica {replica.name},"
+def finding(selection: Selection, split: Split, shares: Sequence[Share]) -> Finding:
+    tail = _Tail(selection, split, shares)
+    main, traffic = tail.most(), selection.traffic
+    evidence = main.model.evidence
+    slowest = f"slowest {100 - split.percentile:.6g}%"
+    there = [share for share in shares if share.model.replica == main.model.replica]
+    if len(there) < len(shares) and sum(each.tail[split.metric].count for each in there) > 0.8 * split.count:
+        slowest += f", on replica {main.model.replica},"
     fault = max(FAULTS, key=tail.share)
     own = max(OWN_WORK, key=tail.share)
     dark = tail.share(Cause.UNEXPLAINED)
-    record_next = replica.unmodelled or (
-        _RECORD_STEPS if dark >= MATERIAL and not _recorded(replica) else None
-    )
+    in_the_dark = dark >= MATERIAL and evidence is not Evidence.RECORDED
+    record_next = main.unmodelled or (_RECORD_STEPS if in_the_dark else None)
 
     if tail.share(*FAULTS) >= _FAULTY and tail.share(fault) >= max(MATERIAL, dark / 2):
         text = f"The {slowest} {_who(tail)}lost {tail.of_their(fault)} {_lost_to(tail, fault)}."
-        return Finding(text, fault, True, replica.evidence, record_next)
-    if dark >= _IN_THE_DARK or (replica.unmodelled and dark >= MATERIAL):
+        return Finding(text, fault, True, evidence, record_next)
+    if dark >= _IN_THE_DARK or (main.unmodelled and dark >= MATERIAL):
         text = f"The evidence does not say where the {slowest} spent {tail.of_their(Cause.UNEXPLAINED)}."
-        return Finding(text, Cause.UNEXPLAINED, False, replica.evidence, record_next)
+        return Finding(text, Cause.UNEXPLAINED, False, evidence, record_next)
 
-    verdict = "Nothing is wrong" if replica.account and dark < _FAULTY else "No fault shows"
+    verdict = "Nothing is wrong" if not main.unmodelled and dark < _FAULTY else "No fault shows"
     if tail.share(Cause.BATCHING) > tail.share(*OWN_WORK):
         text = f"the {slowest} spent {tail.of_their(Cause.BATCHING)} sharing steps, the price of throughput"
-        return Finding(f"{verdict}: {text}.", Cause.BATCHING, False, replica.evidence, record_next)
+        return Finding(f"{verdict}: {text}.", Cause.BATCHING, False, evidence, record_next)
     if split.metric is Metric.TPOT:
         what = "the engine's usual pace"
     elif own is Cause.LONG_OUTPUT:
-        what = f"long answers{tail.tokens(ledger.traffic.output_tokens)}"
+        what = f"long answers{tail.tokens(traffic.output_tokens)}"
     else:
-        what = f"long prompts{tail.tokens(ledger.traffic.prompt_tokens)}"
+        what = f"long prompts{tail.tokens(traffic.prompt_tokens)}"
     text = (
         f"{verdict}: the tail is {what}, and the {slowest} would need {tail.of_their(*OWN_WORK)} even alone."
     )
-    return Finding(text, own, False, replica.evidence, record_next)
-
-
-def _recorded(replica: ReplicaLedger) -> bool:
-    return replica.evidence is Evidence.RECORDED
+    return Finding(text, own, False, evidence, record_next)
 
 
 def _who(tail: _Tail) -> str:
-    long = tail.ledger.long_prompt() | tail.ledger.long_output()
+    long = tail.selection.long_prompt | tail.selection.long_output
     if not long.any():
         return ""
     share = long[tail.rows].mean()
@@ -102,49 +108,32 @@ def _who(tail: _Tail) -> str:
 
 
 def _lost_to(tail: _Tail, cause: Cause) -> str:
-    account = tail.replica.account
-    model = account.model if account else None
+    model = tail.most(cause).model
     if cause is Cause.MIXED_BATCH:
-        return f"to other requests' {_culprits(tail)}"
-    if cause is Cause.SLOT_LIMIT:
-        cap = model.scene.settings.max_num_seqs if model else np.inf
-        return (
-            f"behind a cap of {count(int(cap), 'running request')}"
-            if np.isfinite(cap)
-            else "behind a concurrency cap"
-        )
+        static = model.settings.get("policy") in ("static", "bucketed")
+        return f"to other requests' {_culprits(tail)}{' in static batches' * static}"
+    if cause is Cause.SLOT_LIMIT and (cap := model.settings.get("max_num_seqs")):
+        return f"behind a cap of {count(int(cap), 'running request')}"
     if cause is Cause.STALL:
-        lengths = (
-            (model.stalls.end - model.stalls.start) * model.scene.trace.clock.unit_ms
-            if model
-            else np.empty(0)
-        )
-        how_long = (
-            f" ({count(len(lengths), 'stall')}, the longest {duration(lengths.max())})"
-            if len(lengths)
-            else ""
-        )
-        return f"while the engine stood still{how_long}"
-    if cause is Cause.SLOW_STEPS:
-        factors = model.scene.pace.factor if model else np.empty(0)
-        factors = factors[np.isfinite(factors) & (factors > 1)]
-        return (
-            f"to steps that ran {f'{np.median(factors):.1f} times ' if len(factors) else ''}slower than usual"
-        )
+        lengths = [(each.end_ns - each.start_ns) / MS for share in tail.shares for each in share.model.stalls]
+        if lengths:
+            longest = f"{'the longest' if len(lengths) > 1 else 'of'} {duration(max(lengths))}"
+            return f"{_LOST_TO[cause]} ({count(len(lengths), 'stall')}, {longest})"
+    if cause is Cause.SLOW_STEPS and model.slow_steps:
+        longest_lasting = max(model.slow_steps, key=lambda each: each.end_ns - each.start_ns)
+        if longest_lasting.slower:
+            return f"to steps that took {longest_lasting.slower:.1f} times as long as usual"
     return _LOST_TO[cause]
 
 
 def _culprits(tail: _Tail) -> str:
     """Described by the shortest of those that caused most of the tail's delay."""
-    ledger, blame = tail.ledger, tail.ledger.blame()
-    mine = tail.rows[blame.victim]
-    if not mine.any():
+    by_prompt, tokens, delay = map(
+        np.concatenate, zip(*(each.tail_culprits for each in tail.shares), strict=True)
+    )
+    if not len(delay):
         return "long prompts"
-    culprit, delay = blame.culprit[mine], blame.delay[mine]
-    by_prompt = ledger.long_prompt()[culprit]
     prompts = delay[by_prompt].sum() >= delay.sum() / 2
     kind = by_prompt == prompts
-    tokens = (ledger.traffic.prompt_tokens if prompts else ledger.traffic.output_tokens)[culprit[kind]]
-    least = np.quantile(tokens, 0.05, weights=delay[kind], method="inverted_cdf")
-    static = " in static batches" if tail.replica.account and tail.replica.account.model.batches else ""
-    return f"{'prompts' if prompts else 'answers'} of {round_down(least):,}+ tokens{static}"
+    least = np.quantile(tokens[kind], 0.05, weights=delay[kind], method="inverted_cdf")
+    return f"{'prompts' if prompts else 'answers'} of {round_down(least):,}+ tokens"

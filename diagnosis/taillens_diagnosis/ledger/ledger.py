@@ -43,44 +43,32 @@ class Ledger:
                     parts[cause][place[rows[own]]] = ms
         return parts
 
-    def long_prompt(self) -> Mask:
-        return self._gather([replica.long_prompt for replica in self.replicas])
-
-    def long_output(self) -> Mask:
-        return self._gather([replica.long_output for replica in self.replicas])
-
     def blame(self) -> Blame:
         """Every pair of a selected victim and a culprit, with the delay in ms."""
-        nobody = np.empty(0, dtype=np.int64)
-        victims, culprits, delays = [nobody], [nobody], [np.empty(0)]
+        victims, culprits, delays = [], [], []
         for replica, rows in self.each():
-            if replica.account:
-                trace, blame = replica.account.model.scene.trace, replica.account.blame
-                victims.append(rows[trace.row[blame.victim]])
-                culprits.append(rows[trace.row[blame.culprit]])
-                delays.append(blame.delay * trace.clock.unit_ms)
-        victim = np.concatenate(victims)
-        chosen = self.selection.chosen[victim]
-        return Blame(victim[chosen], np.concatenate(culprits)[chosen], np.concatenate(delays)[chosen])
-
-    def _gather(self, flags: list[Mask]) -> Mask:
-        gathered = np.zeros(len(self.traffic), dtype=np.bool_)
-        for rows, values in zip(self.rows, flags, strict=True):
-            gathered[rows] = values
-        return gathered
+            blame = replica.blame(self.selection.chosen[rows])
+            victims.append(rows[blame.victim])
+            culprits.append(rows[blame.culprit])
+            delays.append(blame.delay)
+        return Blame(np.concatenate(victims), np.concatenate(culprits), np.concatenate(delays))
 
 
-def build_ledger(rows: Rows, selection: Selection, question: Question) -> Ledger:
+def build_ledger(rows: Rows, selection: Selection, question: Question, replica: str | None = None) -> Ledger:
+    if replica is not None:
+        selection = selection.on_replica(replica)
+    pieces = list(by_replica(rows, selection))
+    ledgers = (replica_ledger(own, selection.everything.take(members), question) for own, members in pieces)
+    return Ledger(selection, tuple(ledgers), tuple(members for _, members in pieces))
+
+
+def by_replica(rows: Rows, selection: Selection) -> Iterator[tuple[Rows, Ints]]:
+    """Each replica with a selected request: all its rows, and their places in `selection.everything`."""
     everything = selection.everything
-    names = sorted(pc.unique(selection.traffic.table["replica"]).to_pylist())
-    members = [np.flatnonzero(everything.where("replica", name)) for name in names]
-    replicas = (
-        replica_ledger(name, _of_replica(rows, name), everything.take(own), question)
-        for name, own in zip(names, members, strict=True)
-    )
-    return Ledger(selection, tuple(replicas), tuple(members))
-
-
-def _of_replica(rows: Rows, name: str) -> Rows:
-    mine = pc.field("replica") == name
-    return replace(rows, steps=rows.steps.filter(mine), samples=rows.samples.filter(mine))
+    for name in sorted(pc.unique(selection.traffic.table["replica"]).to_pylist()):
+        members, mine = everything.where("replica", name), pc.field("replica") == name
+        requests = everything.take(members).table
+        own = replace(
+            rows, requests=requests, steps=rows.steps.filter(mine), samples=rows.samples.filter(mine)
+        )
+        yield own, np.flatnonzero(members)

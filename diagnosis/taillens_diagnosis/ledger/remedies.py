@@ -76,7 +76,7 @@ _ADVICE: Mapping[Cause, tuple[_Advice, ...]] = {
         ),
         _Advice(
             "Prefill in smaller chunks.",
-            "Decode gets smoother, but long prompts and those queued behind them wait longer for a first token.",
+            "Smoother decode, but a later first token for long prompts and for those queued behind them.",
             "max_num_batched_tokens",
             _CONTINUOUS,
         ),

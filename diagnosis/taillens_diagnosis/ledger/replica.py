@@ -11,8 +11,8 @@ from taillens_diagnosis.ledger.alternatives import alternatives
 from taillens_diagnosis.ledger.blame import Blame, Exposure
 from taillens_diagnosis.ledger.divide import Division
 from taillens_diagnosis.ledger.floor import Floor
+from taillens_diagnosis.lengths import long_above
 from taillens_diagnosis.model.learn import Model, UnmodelledError, learn
-from taillens_diagnosis.model.lengths import long_above
 from taillens_diagnosis.model.prefix_cache import used_to_hit
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.results import Evidence
@@ -63,8 +63,17 @@ class ReplicaLedger:
         per = self.traffic.token_gaps[rows] if metric is Metric.TPOT else 1
         return {cause: ms / per for cause, ms in parts.items()}
 
+    def blame(self, victims: Mask) -> Blame:
+        """Every pair of one of these victims and a culprit, by their rows, with the delay in ms."""
+        if not self.account:
+            return Blame(np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64), np.empty(0))
+        trace, blame = self.account.model.scene.trace, self.account.blame
+        mine = victims[trace.row[blame.victim]]
+        victim, culprit = trace.row[blame.victim[mine]], trace.row[blame.culprit[mine]]
+        return Blame(victim, culprit, blame.delay[mine] * trace.clock.unit_ms)
 
-def replica_ledger(name: str, rows: Rows, traffic: Traffic, question: Question) -> ReplicaLedger:
+
+def replica_ledger(rows: Rows, traffic: Traffic, question: Question) -> ReplicaLedger:
     """`rows` and `traffic` are this replica's."""
     model, unmodelled = None, None
     client = bool(traffic.where("boundary", Boundary.CLIENT).all())
@@ -93,7 +102,7 @@ def replica_ledger(name: str, rows: Rows, traffic: Traffic, question: Question) 
         Evidence.CLIENT_ONLY if client else Evidence.RECORDED if model and model.record else Evidence.INFERRED
     )
     return ReplicaLedger(
-        name,
+        traffic.table["replica"][0].as_py(),
         traffic,
         evidence,
         prompt_above,

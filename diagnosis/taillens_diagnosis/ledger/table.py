@@ -36,8 +36,8 @@ def request_table(ledger: Ledger, steps: pa.Table, metric: Metric = Metric.E2E) 
             name: traffic.table[name]
             for name in ("prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
         },
-        "long_prompt": ledger.long_prompt()[rows],
-        "long_output": ledger.long_output()[rows],
+        "long_prompt": selection.long_prompt,
+        "long_output": selection.long_output,
         "e2e_ms": _numbers(traffic.e2e / MS),
         "ttft_ms": _numbers(traffic.ttft / MS),
         "tpot_ms": _numbers(traffic.metric_ms(Metric.TPOT)),

@@ -36,7 +36,7 @@ def inconsistent(trace: Trace, error: float, preempts: bool) -> str | None:
     if error > 0.04 and _waits_for_nobody(trace):
         return f"Its requests wait for work that is not in the trace, so it seems to be a sample. {_WHOLE}"
     if error > _UNUSABLE:
-        return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the taillens probe."
+        return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the probe."
     return None
 
 

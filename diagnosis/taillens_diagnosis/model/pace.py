@@ -22,7 +22,7 @@ def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | 
     factor = np.ones(len(since))
     for stretches, values in ((slow, factors), (stalls, np.full(len(stalls.start), np.inf))):
         if values is not None and len(values):
-            k = stretches.index(since)
+            k = stretches.holding(since)
             factor = np.where((k >= 0) & (since < stretches.end[k]), values[k], factor)
     return Pace(since, factor)
 

@@ -96,13 +96,12 @@ def place(traffic: Traffic) -> Trace | None:
     clock = Clock(arrival_ns[0].as_py(), lower_quantile(known(e2e), 0.5))
     arrival = floats(pc.subtract(arrival_ns, clock.origin_ns))
     prompt = np.maximum(traffic.prompt_tokens[row], 1)
+    moments = {"arrival": 0, "queued": ttft - prefill - queue, "admitted": ttft - prefill, "first": ttft}
+    moments |= {"finish": ttft + decode, "end": e2e}
     return Trace(
-        clock,
-        row,
-        *(
-            (arrival + offset) / clock.unit_ns
-            for offset in (0, ttft - prefill - queue, ttft - prefill, ttft, ttft + decode, e2e)
-        ),
+        clock=clock,
+        row=row,
+        **{name: (arrival + offset) / clock.unit_ns for name, offset in moments.items()},
         prompt=prompt,
         cached=np.clip(np.nan_to_num(floats(traffic.table["cached_tokens"])[row]), 0, prompt - 1),
         output=np.maximum(traffic.output_tokens[row], 1),

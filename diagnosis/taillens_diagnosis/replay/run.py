@@ -10,6 +10,18 @@ USUAL_PACE = Pace()
 _NO_NOISE = np.ones(1)
 
 
+def warm_up() -> None:
+    """Compiles the schedulers, which takes seconds once after an install, or loads them from the cache."""
+    one = np.ones(1)
+    load, costs = (
+        Load(one, one, one * 0, one, np.zeros(1, dtype=np.int64)),
+        Costs(*[1.0] * len(Costs._fields)),
+    )
+    schedulers.alone(load, costs, Settings())
+    for static in (False, True):
+        replay(load, costs, Settings(static=static))
+
+
 def replay(
     load: Load, costs: Costs, settings: Settings, pace: Pace = USUAL_PACE, noise: Floats = _NO_NOISE
 ) -> Times:

@@ -4,16 +4,25 @@ import numpy as np
 
 from taillens_diagnosis.arrays import Floats, known, lower_quantile
 
+_MOST, _LONGEST = 50_000, 2**24
 _LONG = 8  # times the median
 _APART = 0.8  # share of the variance between two groups; halving one bell curve gives 0.64
 
 
 def long_above(tokens: Floats) -> float:
     """The length above which a request is much longer than the short ones."""
-    lengths = np.sort(np.maximum(known(tokens), 1))
+    lengths = _in_order(np.maximum(known(tokens), 1))
     if len(lengths) < 2:
         return np.inf
     return _between_two_groups(lengths) or _beyond_the_bulk(lengths)
+
+
+def _in_order(lengths: Floats) -> Floats:
+    """Of very many, evenly spaced ranks, found by counting."""
+    if len(lengths) <= _MOST:
+        return np.sort(lengths)
+    up_to = np.cumsum(np.bincount(np.minimum(lengths, _LONGEST).astype(np.int32)))
+    return np.searchsorted(up_to, np.linspace(1, len(lengths), _MOST)).astype(np.float64)
 
 
 def _between_two_groups(lengths: Floats) -> float | None:

@@ -1,0 +1,46 @@
+"""A replica's model, as it is reported."""
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Mask, known
+from taillens_diagnosis.intervals import Intervals, union
+from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.model.learn import Model
+from taillens_diagnosis.model.stated import describe_costs, describe_settings
+from taillens_diagnosis.results import ReplicaModel, Stretch
+
+
+def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
+    model = ledger.account.model if ledger.account else None
+    arrivals = known(ledger.traffic.arrival[chosen])
+    prompt, output = (
+        int(tokens) if np.isfinite(tokens) else None
+        for tokens in (ledger.long_prompt_tokens, ledger.long_output_tokens)
+    )
+    return ReplicaModel(
+        replica=ledger.name,
+        start_ns=ledger.traffic.epoch_ns(arrivals.min()) if len(arrivals) else None,
+        end_ns=ledger.traffic.epoch_ns(arrivals.max()) if len(arrivals) else None,
+        evidence=ledger.evidence,
+        requests=int(chosen.sum()),
+        long_prompt_tokens=prompt,
+        long_output_tokens=output,
+        fit_error=model.error if model else None,
+        costs_ms=describe_costs(model.scene) if model else {},
+        settings=describe_settings(model.scene) if model else {},
+        stalls=_stretches(model, model.stalls, chosen) if model else (),
+        slow_steps=_stretches(model, union(*model.slow), chosen) if model else (),
+    )
+
+
+def _stretches(model: Model, found: Intervals, chosen: Mask) -> tuple[Stretch, ...]:
+    """Those that a selected request was in flight for."""
+    trace, pace = model.scene.trace, model.scene.pace
+    mine = chosen[trace.row]
+    felt = union(trace.arrival[mine], trace.end[mine]).covered(*found) > 0
+    stretches = []
+    for start, end in zip(found.start[felt], found.end[felt], strict=True):
+        factors = pace.factor[(pace.since >= start) & (pace.since < end) & np.isfinite(pace.factor)]
+        slower = float(np.median(factors)) if len(factors) else None
+        stretches.append(Stretch(trace.clock.epoch_ns(start), trace.clock.epoch_ns(end), slower))
+    return tuple(stretches)

@@ -1,0 +1,1 @@
+"""Predicts a change by replaying the recorded traffic on the fitted engine."""

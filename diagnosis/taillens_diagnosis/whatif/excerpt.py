@@ -1,0 +1,92 @@
+"""What a prediction needs of one replica: its traffic and its engine, with times in ms."""
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import pyarrow as pa
+
+from taillens_diagnosis.arrays import Floats, Ints, Mask
+from taillens_diagnosis.metrics import CLASS_ATTRIBUTE
+from taillens_diagnosis.model.learn import Model
+from taillens_diagnosis.replay.engine import Costs, Pace, Settings
+from taillens_diagnosis.traffic import Traffic
+
+MOST_REQUESTS = 30_000
+
+
+@dataclass(frozen=True)
+class Engine:
+    costs: Costs
+    settings: Settings
+    stated: frozenset[str]  # the settings that were recorded, not inferred
+    fit_error: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    """In order of arrival."""
+
+    arrival: Floats
+    prompt: Floats
+    cached: Floats
+    output: Floats
+    before: Floats  # in the front end on the way in, beyond the usual
+    after: Floats  # and on the way out
+    ttft: Floats  # as observed
+    e2e: Floats
+    scored: Mask  # selected and completed; the others are only load
+    slo_class: np.ndarray  # text, or None
+
+    def __len__(self) -> int:
+        return len(self.arrival)
+
+    def take(self, rows: Mask | Ints | slice) -> "Workload":
+        return replace(self, **{each.name: getattr(self, each.name)[rows] for each in fields(self)})
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    origin_ns: int  # where its times count from
+    workload: Workload
+    engine: Engine
+    pace: Pace  # its stalls and slow steps
+    in_tail: int  # how many of the tail's requests it holds
+
+
+def excerpt_of(model: Model, traffic: Traffic, chosen: Mask, tail: Mask) -> Excerpt:
+    """Of a long trace, the stretch that holds most of the tail."""
+    scene, trace = model.scene, model.scene.trace
+    ms, held = trace.clock.unit_ms, scene.settings.held
+    rows = _densest(tail[trace.row], chosen[trace.row])
+    names = traffic.attribute(CLASS_ATTRIBUTE).take(pa.array(trace.row))
+    workload = Workload(
+        arrival=trace.arrival * ms,
+        prompt=trace.prompt,
+        cached=scene.load().cached,
+        output=trace.output,
+        before=scene.lag * ms,
+        after=(trace.end - trace.finish) * ms * (not held),
+        ttft=(trace.first - trace.arrival) * ms,
+        e2e=(trace.end - trace.arrival) * ms,
+        scored=trace.timed & chosen[trace.row],
+        slo_class=names.to_numpy(zero_copy_only=False),
+    )
+    costs = Costs(*(float(cost * ms) for cost in scene.costs))
+    settings = scene.settings._replace(max_wait=scene.settings.max_wait * ms)
+    return Excerpt(
+        trace.clock.origin_ns,
+        workload.take(rows),
+        Engine(costs, settings, model.stated, model.error),
+        Pace(scene.pace.since * ms, scene.pace.factor),
+        int(tail[trace.row[rows]].sum()),
+    )
+
+
+def _densest(tail: Mask, chosen: Mask) -> Ints:
+    if len(tail) <= MOST_REQUESTS:
+        return np.arange(len(tail))
+    # A little before the first of them must be replayed too, and so must the selected ones.
+    worth = np.cumsum(np.r_[0, tail + chosen / len(tail)])
+    held = worth[MOST_REQUESTS:] - worth[:-MOST_REQUESTS]
+    best = np.flatnonzero(held >= held.max() - 1e-9)
+    return np.arange(MOST_REQUESTS) + best[len(best) // 2]
