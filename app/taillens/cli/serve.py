@@ -1,5 +1,6 @@
 """`taillens serve` and `taillens demo`."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from taillens.cli.options import DataDir
 from taillens.config import load_config
+from taillens.server.compiling import compiling_replay
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ def serve(
 
     from taillens.server.app import run_server
 
-    run_server(settings)
+    with ExitStack() as stack:
+        run_server(settings, lambda _: _warm_up(stack))
 
 
 def demo(
@@ -76,9 +79,14 @@ def demo(
     server: ServerOptions,
 ) -> None:
     """Open the dashboard on real vLLM recordings. A default port that is taken gives way to a free one."""
-    from taillens.server.demo import run_demo
+    with compiling_replay() as compiler:  # beside the imports and the loading, which take about as long
+        from taillens.server.demo import run_demo
 
-    run_demo(data_dir, _section("server", server), browser)
+        run_demo(data_dir, _section("server", server), browser, compiler.wait)
+
+
+def _warm_up(stack: ExitStack) -> None:
+    stack.enter_context(compiling_replay())
 
 
 def _section(name: str, options: object) -> dict[str, object]:

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import webbrowser
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,9 @@ from taillens_data.store import StoreAccess
 SLO = "ttft=200ms,tpot=50ms"
 
 
-def run_demo(data_dir: Path | None, flags: dict[str, object], browser: bool) -> None:
+def run_demo(
+    data_dir: Path | None, flags: dict[str, object], browser: bool, wait_until_warm: Callable[[], object]
+) -> None:
     with ExitStack() as stack:
         folder = data_dir or Path(stack.enter_context(TemporaryDirectory(prefix="taillens-demo-")))
         config = load_config(None, flags | {"data_dir": folder, "slo": SLO})
@@ -31,6 +34,7 @@ def run_demo(data_dir: Path | None, flags: dict[str, object], browser: bool) -> 
         print(f"Loading {len(recordings.DESCRIPTIONS)} recordings of vLLM on an H200.", flush=True)
         with open_store(folder, write=True) as store:
             load_recordings(store)
+        wait_until_warm()  # or the first page would start compiling all over again
         run_server(config, _open_browser if browser else None)
 
 
