@@ -18,9 +18,9 @@ class Scenario:
 
 
 CHAT = Stream("chat", 12, prompt=Lengths(28, 8, 80), output=Lengths(12, 4, 28))
-DOCUMENTS = Stream("document", 0.25, Lengths(1200, 900, 1600), Lengths(4, 2, 6), offline=True, paced=True)
+DOCUMENTS = Stream("document", 0.25, Lengths(2000, 1600, 2600), Lengths(4, 2, 6), offline=True, paced=True)
 ESSAYS = Stream("essay", 0.25, CHAT.prompt, Lengths(200, 160, 260), offline=True, paced=True)
-REPORTS = Stream("report", 9, Lengths(56, 40, 80), Lengths(24, 16, 36))
+REPORTS = Stream("report", 4.5, Lengths(56, 40, 80), Lengths(56, 40, 72))
 QUESTIONS = Stream("question", 7, CHAT.prompt, CHAT.output, shared_prefix=320)
 
 SCENARIOS = {
@@ -28,14 +28,14 @@ SCENARIOS = {
     "mixed": Scenario("the chats, and a long document every 4 s", (CHAT, DOCUMENTS), Settings()),
     "long-outputs": Scenario("the chats, and a long answer every 4 s", (CHAT, ESSAYS), Settings()),
     "batch-window": Scenario(
-        "the chats, waiting up to 600 ms for a static batch to fill",
-        (CHAT,),
-        Settings(policy="static", max_wait_ms=600),
+        "a third of the chats, waiting up to 1 s for a static batch to fill",
+        (replace(CHAT, rate=4),),
+        Settings(policy="static", max_wait_ms=1000),
     ),
     "slot-limit": Scenario("the chats, two at a time", (CHAT,), Settings(max_num_seqs=2)),
-    "kv-roomy": Scenario("requests of about 80 tokens", (REPORTS,), Settings()),
+    "kv-roomy": Scenario("requests of about 110 tokens", (REPORTS,), Settings()),
     "kv-pressure": Scenario(
-        "the same, with 208 tokens of KV cache", (REPORTS,), Settings(kv_cache_tokens=208)
+        "the same, with 160 tokens of KV cache", (REPORTS,), Settings(kv_cache_tokens=160)
     ),
     "prefix-hit": Scenario("questions behind one 320-token prefix", (QUESTIONS,), Settings()),
     "prefix-miss": Scenario(
