@@ -11,7 +11,7 @@ from taillens_collectors.records import Request, Sample, Step, plain_table, requ
 from taillens_collectors.spans import Attributes, Origin, Span
 from taillens_data.tables import SAMPLES, STEPS, Rows
 
-_BATCH = 32_768
+_BATCH = 4096  # few enough to be turned into columns while still in the CPU's cache
 
 
 class Sink:

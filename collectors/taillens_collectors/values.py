@@ -68,11 +68,13 @@ def nanoseconds(value: object, unit_ns: float = 1e9) -> float | None:
 
 def instant(value: object, unit_ns: int = 10**9) -> int | None:
     """A point in time, by default from seconds. Whole numbers keep every digit."""
+    if type(value) is str and len(value) < 32 and value.isascii() and value.isdigit():
+        value = int(value)
+    if type(value) is int:
+        return value * unit_ns if 0 <= value * unit_ns < LAST_NS else None
     amount = number(value)
     if amount is None or not 0 <= amount * unit_ns < LAST_NS:
         return None
-    if isinstance(value, int) or (isinstance(value, str) and value.isascii() and value.isdigit()):
-        return int(str(value).lstrip("0") or 0) * unit_ns
     whole, fraction = divmod(amount, 1)
     return int(whole) * unit_ns + round(fraction * unit_ns)
 

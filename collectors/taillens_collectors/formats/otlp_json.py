@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -14,6 +14,8 @@ from taillens_collectors.spans import Attributes, Event, Span, clean, hex_id, ki
 from taillens_collectors.values import MAX_TEXT, instant
 
 _TRACE_KEYS = ("resourceSpans", "batches", "resource_spans")
+_TRACES = re.compile(r'\{\s*"resourceSpans"')
+_AnySpan = TypeVar("_AnySpan")
 
 
 class _Shape(msgspec.Struct, rename="camel", gc=False):
@@ -47,7 +49,18 @@ class _Attributed(_Shape):
     attributes: list[_KeyValue] | None = None
 
     def cleaned(self) -> Attributes:
-        return clean([(pair.key, pair.value.plain()) for pair in self.attributes or () if pair.value])
+        kept: Attributes = {}
+        others = []
+        for pair in self.attributes or ():
+            if (value := pair.value) is None:
+                continue
+            # Most values are ordinary numbers, which need no cleaning.
+            if (amount := value.double_value or value.int_value) and -1e18 < amount < 1e18:
+                kept[pair.key] = amount
+            else:
+                others.append((pair.key, value.string_value or value.plain()))
+        kept.update(clean(others))
+        return kept
 
 
 class _Event(_Attributed):
@@ -81,23 +94,38 @@ class _Scope(_Shape):
     name: str = ""
 
 
-class _ScopeSpans(_Shape):
+class _ScopeSpans(_Shape, Generic[_AnySpan]):
     scope: _Scope | None = None
     instrumentation_library: _Scope | None = None
-    spans: list[Any] | None = None
+    spans: list[_AnySpan] | None = None
 
 
-class _ResourceSpans(_Shape):
+class _ResourceSpans(_Shape, Generic[_AnySpan]):
     resource: _Attributed | None = None
-    scope_spans: list[_ScopeSpans] | None = None
-    instrumentation_library_spans: list[_ScopeSpans] | None = None
+    scope_spans: list[_ScopeSpans[_AnySpan]] | None = None
+    instrumentation_library_spans: list[_ScopeSpans[_AnySpan]] | None = None
+
+
+class _Export(_Shape):
+    resource_spans: list[_ResourceSpans[_Span]]
+
+
+_WELL_FORMED = msgspec.json.Decoder(_Export, strict=False)
+
+
+def well_formed(text: str) -> Json | None:
+    """An export with no fault in it, parsed straight into its shapes, which spares building dicts."""
+    try:
+        return {"resourceSpans": _WELL_FORMED.decode(text).resource_spans} if _TRACES.match(text) else None
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
 
 
 def _span(given: _Span, resource: Attributes, scope: str) -> Span:
-    return Span(
+    span = Span(
         hex_id(given.trace_id, 32),
         hex_id(given.span_id, 16),
-        hex_id(given.parent_span_id or "", 16),
+        hex_id(given.parent_span_id, 16) if given.parent_span_id else "",
         given.name[:MAX_TEXT],
         kind_of(given.kind),
         instant(given.start_time_unix_nano, 1) or 0,
@@ -107,12 +135,15 @@ def _span(given: _Span, resource: Attributes, scope: str) -> Span:
         scope,
         given.status is not None and given.status.code in (2, "2", "STATUS_CODE_ERROR"),
         (given.trace_state or "")[:MAX_TEXT],
-        tuple(
-            Event(event.name[:MAX_TEXT], instant(event.time_unix_nano, 1) or 0, event.cleaned())
-            for event in given.events or ()
-        ),
-        tuple(hex_id(link.trace_id, 32) for link in given.links or ()),
     )
+    if given.events:
+        span.events = tuple(
+            Event(event.name[:MAX_TEXT], instant(event.time_unix_nano, 1) or 0, event.cleaned())
+            for event in given.events
+        )
+    if given.links:
+        span.linked_traces = tuple(hex_id(link.trace_id, 32) for link in given.links)
+    return span
 
 
 def _camel_case(value: object, depth: int = 0) -> Any:
@@ -143,16 +174,16 @@ def read_traces(export: Json, place: str, sink: Sink) -> int:
     for item in (
         converted(export.get("resourceSpans") or export.get("batches") or [], list, place, sink) or ()
     ):
-        group = converted(item, _ResourceSpans, place, sink)
+        group = converted(item, _ResourceSpans[Any], place, sink)
         if group is None:
             continue
         resource = group.resource.cleaned() if group.resource else {}
         for scoped in group.scope_spans or group.instrumentation_library_spans or ():
-            scope = scoped.scope or scoped.instrumentation_library or _Scope()
+            scope = (scoped.scope or scoped.instrumentation_library or _Scope()).name[:MAX_TEXT]
             for raw in scoped.spans or ():
                 total += 1
-                if span := converted(raw, _Span, place, sink):
-                    add_span(_span(span, resource, scope.name[:MAX_TEXT]), sink)
+                if span := raw if type(raw) is _Span else converted(raw, _Span, place, sink):
+                    add_span(_span(span, resource, scope), sink)
     return total
 
 

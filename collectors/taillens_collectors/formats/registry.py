@@ -95,7 +95,7 @@ def read(source: Source, sink: Sink) -> str:
 
 
 def _read_json(source: Source, sink: Sink) -> str:
-    records = json_stream.records(source, sink)
+    records = json_stream.records(source, sink, otlp_json.well_formed)
     opening: list[json_stream.Record] = []
     for place, record in islice(records, 100):
         opening.append((place, record))

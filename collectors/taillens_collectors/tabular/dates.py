@@ -14,6 +14,7 @@ from taillens_collectors.values import LAST_NS
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.](\d\d)[/.](\d\d)")
+_COMPACT = re.compile(r"^(\d{8})[-_ ](\d{6})")
 _YEAR_LAST = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
 _TIME_OF_DAY = re.compile(r"\d:\d\d|\dT\d{4}|\d{8}[-_ ]\d{6}")
 _NAMED_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)")  # which dateutil would read with POSIX's reversed sign
@@ -25,8 +26,9 @@ def parse_time(spelled: str, zone: tzinfo) -> tuple[int, bool] | None:
     if len(spelled) > 64 or not _TIME_OF_DAY.search(spelled):
         return None
     fraction = _FRACTION.search(spelled)
-    whole = _YEAR_FIRST.sub(r"\1-\2-\3", _FRACTION.sub("", spelled, 1), 1)
-    whole = re.sub(r"^(\d{8})[-_ ](\d{6})", r"\1T\2", whole)
+    whole = spelled[: fraction.start()] + spelled[fraction.end() :] if fraction else spelled
+    if whole[4:5] != "-":
+        whole = _COMPACT.sub(r"\1T\2", _YEAR_FIRST.sub(r"\1-\2-\3", whole, 1))
     try:
         try:
             moment = datetime.fromisoformat(whole.upper())

@@ -15,6 +15,8 @@ _SIGNS = str.maketrans({"−": "-", "–": "-", "µ": "u", "μ": "u"})
 
 def split(cell: str) -> tuple[str, str | None] | None:
     """A cell's digits and its unit."""
+    if ":" in cell:  # a time of day, which is ruled out quickly
+        return None
     match = _NUMBER.fullmatch(_GROUPING.sub("", cell).translate(_SIGNS).lower())
     if match is None or (match[2] and match[2] not in UNITS):
         return None
