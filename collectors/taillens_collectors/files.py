@@ -11,9 +11,9 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_collectors.dialects.registry import read_trees
 from taillens_collectors.formats import registry
 from taillens_collectors.joins.arrays import distinct
+from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.options import DEFAULTS, ReadOptions
 from taillens_collectors.sink import Sink
 from taillens_collectors.source import Source, UnusableError
@@ -91,12 +91,14 @@ def _read(inputs: Sequence[_Input], options: ReadOptions, progress: Progress | N
     if not inputs:
         raise InputError("No file was given; name at least one.")
     done, total = 0, sum(item.size for item in inputs)
+    traces = OpenTraces()
 
-    def advance(name: str, size: int) -> None:
+    def advance(sink: Sink, size: int) -> None:
         nonlocal done
         done += size
+        traces.read_quiet(sink)
         if progress:
-            progress(name, min(done, total), total)
+            progress(sink.name, min(done, total), total)
 
     sinks = [Sink(item.name, options) for item in inputs]
     outcomes: list[str | UnusableError] = []
@@ -104,28 +106,17 @@ def _read(inputs: Sequence[_Input], options: ReadOptions, progress: Progress | N
         end = done + item.size
         try:
             with item.open() as stream:
-                outcomes.append(registry.read(Source(stream, sink, partial(advance, item.name)), sink))
+                outcomes.append(registry.read(Source(stream, sink, partial(advance, sink)), sink))
         except OSError as error:
             raise _unreadable(item.name, error) from None
         except UnusableError as error:
             if not item.in_folder:
                 raise
             outcomes.append(error)
-        advance(item.name, max(end - done, 0))
-    _read_traces(sinks)
+        advance(sink, max(end - done, 0))
+        traces.take(sink)
+    traces.read_all()
     return _reading(sinks, outcomes)
-
-
-def _read_traces(sinks: list[Sink]) -> None:
-    """A trace may be spread over files; it is counted under the first that has a span of it."""
-    homes: dict[str, Sink] = {}
-    for sink in sinks:
-        spans, sink.loose = sink.loose, []
-        for span in spans:
-            homes.setdefault(span.trace_id, sink).loose.append(span)
-    for sink in sinks:
-        read_trees(sink.loose, (), sink)
-        sink.loose = []
 
 
 def _reading(sinks: list[Sink], outcomes: list[str | UnusableError]) -> Reading:

@@ -1,8 +1,9 @@
 import gzip
+import json
 
 import pytest
 
-from taillens_collectors import source
+from taillens_collectors import open_traces, source
 from taillens_collectors.files import read_paths
 from taillens_data.errors import InputError
 from tests.collectors.builders import export, lines, protobuf, read, requests, span, vllm_span
@@ -74,6 +75,28 @@ def test_a_cut_gzip_gives_its_whole_records():
     assert len(ids) > 50
     assert ids == [str(number) for number in range(len(ids))]
     assert "cut off" in rows.warnings[0]
+
+
+@pytest.mark.parametrize("roots_first", [False, True])
+def test_traces_that_are_put_together_while_reading_give_the_same_rows(monkeypatch, roots_first):
+    """Each span is a file of its own, so every trace is read in pieces."""
+    pieces = [
+        (each["name"], {"resourceSpans": [group | {"scopeSpans": [scoped | {"spans": [each]}]}]})
+        for line in EVERY["sglang spans"].splitlines()
+        for group in json.loads(line)["resourceSpans"]
+        for scoped in group["scopeSpans"]
+        for each in scoped["spans"]
+    ]
+    files = [file for name, file in sorted(pieces, key=lambda piece: ("Req" in piece[0]) != roots_first)]
+    whole = read(*files)
+    monkeypatch.setattr(open_traces, "QUIET_SPANS", 1)
+    pieced = read(*files)
+    assert (len(requests(pieced)), requests(pieced)) == (3, requests(whole))
+    assert members(pieced) == members(whole) != []
+
+
+def members(rows):
+    return sorted((step["start_ns"], sorted(step["request_ids"])) for step in rows.steps.to_pylist())
 
 
 def test_a_record_that_unpacks_without_end_is_refused(monkeypatch):
