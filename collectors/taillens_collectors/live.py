@@ -94,6 +94,13 @@ def _pending(spans: list[Span]) -> pa.Table:
         [span.trace_id for span in spans],
         [span.span_id for span in spans],
         [max(span.start_ns, span.end_ns) for span in spans],
-        [msgspec.msgpack.encode(span) for span in spans],
+        [msgspec.msgpack.encode(_without_log_lines(span)) for span in spans],
     ]
     return pa.table(columns, schema=PENDING_SPANS)
+
+
+def _without_log_lines(span: Span) -> Span:
+    """A log line becomes an event named by its text, which may quote the prompt. Dialects read only words."""
+    if not span.events:
+        return span
+    return msgspec.structs.replace(span, events=tuple(e for e in span.events if e.name.isidentifier()))

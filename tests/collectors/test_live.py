@@ -61,6 +61,7 @@ def test_delta_metrics_are_rejected_with_the_fix():
 
 def test_pending_spans_hold_no_text_and_no_strangers():
     events = [{"name": "token", "attributes": span("x", 0, 0, CONTENT | {"body": SECRET})["attributes"]}]
+    events.append({"name": f"Input: {SECRET}"})  # as TGI logs it
     child = span("decode", 0, 1, CONTENT, parent="root", events=events)
     pending = LiveStore().send(export(child, span("GET /health", 0, 1))).pending
     assert pending["span_id"].to_pylist() == [child["spanId"]]
