@@ -19,11 +19,17 @@ from taillens_data.tables import Rows
 MAX_ANSWER = 64 * 2**20
 _TIMEOUT_S = 5
 _PAGES_PER_POLL = 8
+_HISTOGRAM_EVERY_NS = 15 * 10**9  # buckets are most of a scrape's samples, and show no short peak
 _PROBE_ROUTES = {"v1/traces": decode_traces, "v1/metrics": decode_metrics}
 
 
 class TargetDownError(TaillensError):
     """This poll failed. The next may not."""
+
+
+def _is_local(host: str) -> bool:
+    """A proxy named in the environment cannot reach this machine's loopback."""
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 class Scraper:
@@ -39,8 +45,9 @@ class Scraper:
         self._url = address.copy_with(path="/metrics") if address.path == "/" else address
         self.name = str(self._url.copy_with(userinfo=b"", query=None))  # free of passwords, for messages
         self._replica, self._options = replica, options
-        self._client = httpx.Client(timeout=_TIMEOUT_S)
+        self._client = httpx.Client(timeout=_TIMEOUT_S, trust_env=not _is_local(address.host))
         self._is_probe = False
+        self._histograms_due_ns = 0
         self._stored: dict[str, str] = {}
         self._read: dict[str, str] = {}
 
@@ -99,12 +106,18 @@ class Scraper:
             if not received:
                 raise self._down("has no metric of a known engine or GPU exporter; check the path")
         export = export_of(sink, received)
-        samples = export.rows.samples
+        samples = self._thinned(export.rows.samples, now_ns)
         # Two targets may use the very same labels.
         target = self._url.netloc.decode()
         series = [f"{target} {name}".strip() for name in samples["series"].to_pylist()]
         samples = with_column(samples, "series", pa.array(series, pa.string()))
         return replace(export, rows=self._owned(replace(export.rows, samples=samples)))
+
+    def _thinned(self, samples: pa.Table, now_ns: int) -> pa.Table:
+        if now_ns < self._histograms_due_ns:
+            return samples.filter(samples["bound"].is_null())
+        self._histograms_due_ns = now_ns + _HISTOGRAM_EVERY_NS
+        return samples
 
     def _pull(self) -> Export:
         exports = []

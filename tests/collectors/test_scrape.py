@@ -3,14 +3,16 @@ import threading
 import time
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from taillens_collectors.scrape import Scraper, TargetDownError
 from taillens_data.errors import InputError
+from taillens_data.tables import Signal
 from taillens_probe import Probe
 from tests.collectors.builders import values
-from tests.collectors.examples import ITERATION
+from tests.collectors.examples import ITERATION, SCRAPE
 
 
 @pytest.fixture
@@ -46,6 +48,26 @@ def test_polls_go_on_through_an_outage_and_a_reset(target):
             with pytest.raises(TargetDownError, match=f"^http://{target.address}/metrics .*{reason}"):
                 scraper.poll()
         assert values(scraper.poll().rows, "preemptions_total") == [1]
+
+
+def test_histograms_are_kept_less_often_than_gauges(target, monkeypatch):
+    target.answers = [(200, SCRAPE)] * 3
+    counts = []
+    with closing(Scraper(target.address)) as scraper:
+        for seconds in (100, 101, 115):
+            clock = SimpleNamespace(time_ns=lambda at=seconds: at * 10**9, monotonic=time.monotonic)
+            monkeypatch.setattr("taillens_collectors.scrape.time", clock)
+            rows = scraper.poll().rows
+            counts.append((len(values(rows, "kv_usage")), len(values(rows, Signal.TTFT_BUCKET))))
+    assert counts == [(2, 2), (2, 0), (2, 2)]
+
+
+def test_loopback_is_not_scraped_through_a_proxy(target, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://{target.address}")  # which would be asked for the whole URL
+    monkeypatch.setenv("no_proxy", "")
+    target.answers = [(200, "vllm:num_requests_running 3")]
+    with closing(Scraper(target.address)) as scraper:
+        assert values(scraper.poll().rows, "running") == [3]
 
 
 def test_trtllms_iterations_keep_their_peak(target):
