@@ -45,8 +45,11 @@ def test_fresh_tokens_in_front_spoil_a_shared_prefix():
         AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
         AZURE.replace(",", ";").encode("utf-16"),
         gzip.compress(AZURE.replace("0000,", "0000+00:00,").encode()),
+        ("Requests, March\n" + AZURE.replace("ContextTokens", " context tokens")).encode(),
+        AZURE.replace(",300,40", ",300.0,4e1").encode(),
+        "\n".join(AZURE.splitlines()[line] for line in (0, 4, 2, 1)).encode(),
     ],
-    ids=["plain", "bom-crlf", "utf16-semicolons", "gzip-zoned"],
+    ids=["plain", "bom-crlf", "utf16-semicolons", "gzip-zoned", "titled", "floats", "newest-first"],
 )
 def test_an_azure_trace_however_saved(tmp_path, data):
     (tmp_path / "trace").write_bytes(data)
@@ -67,14 +70,16 @@ def test_a_mooncake_trace_keeps_its_shared_prefixes(tmp_path):
     ("data", "message"),
     [
         (b"", "holds no requests"),
-        (b"a,b\n1,2\n", "line 2, is not a request"),
-        (AZURE.replace("20,2", "-20,2").encode(), "line 3"),
-        (MOONCAKE[:-30].encode(), "line 2"),
-        (MOONCAKE.replace("1500", "NaN").encode(), "line 2"),
+        (b"a,b\n1,2\n", "holds no requests: give an Azure trace"),
+        (AZURE.replace("20,2", "-20,2").encode(), "line 3: ContextTokens is '-20'"),
+        (AZURE.replace("20,2", "20.000,2").encode(), "line 3: ContextTokens is '20.000'"),
+        (AZURE.replace("20,2", "20,000,2").encode(), "line 3: it has 4 cells"),
+        (MOONCAKE[:-30].encode(), "line 2: it is not a whole JSON"),
+        (MOONCAKE.replace("1500", "NaN").encode(), "line 2: timestamp is nan"),
         (gzip.compress(AZURE.encode())[:30], "cannot be read"),
         (b"\x80\x81", "cannot be read"),
     ],
-    ids=["empty", "other-columns", "negative", "cut-line", "nan", "cut-gzip", "binary"],
+    ids=["empty", "other-columns", "negative", "point", "comma", "cut-line", "nan", "cut-gzip", "binary"],
 )
 def test_a_bad_workload_is_named(tmp_path, data, message):
     (tmp_path / "trace").write_bytes(data)

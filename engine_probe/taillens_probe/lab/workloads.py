@@ -6,66 +6,72 @@ import gzip
 import io
 import json
 import math
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from taillens_probe.engine.settings import SetupError
 from taillens_probe.lab.load import Planned
 
 MOONCAKE_BLOCK = 512
+MAX_LENGTH = 10_000_000
+MAX_TITLE_LINES = 20
+AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 FORMATS = (
     "give an Azure trace (CSV with TIMESTAMP, ContextTokens and GeneratedTokens) "
     "or a Mooncake one (JSON lines with timestamp, input_length and output_length)"
 )
 
+# Arrival in seconds, prompt and output lengths, and the ids of the prompt's blocks.
+Row: TypeAlias = tuple[float, int, int, list[int]]
+
 
 def read_workload(path: Path, duration_s: float, length_scale: float = 1.0) -> list[Planned]:
     """The first `duration_s` seconds of the file, with each length multiplied by `length_scale`."""
     planned: list[Planned] = []
+    in_order = True
     try:
         for request in _requests(path, length_scale):
-            if planned and request.at_s - planned[0].at_s >= duration_s:
-                break
+            in_order = in_order and (not planned or request.at_s >= planned[-1].at_s)
+            if in_order and planned and request.at_s - planned[0].at_s >= duration_s:
+                break  # a week's trace is a gigabyte
             planned.append(request)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
         raise SetupError(f"{path} cannot be read ({error}): {FORMATS}.") from None
     if not planned:
         raise SetupError(f"{path} holds no requests: {FORMATS}.")
     planned.sort(key=lambda request: request.at_s)
-    return [replace(request, at_s=request.at_s - planned[0].at_s) for request in planned]
+    shifted = (replace(request, at_s=request.at_s - planned[0].at_s) for request in planned)
+    return [request for request in shifted if request.at_s < duration_s]
 
 
 def _requests(path: Path, scale: float) -> Iterator[Planned]:
+    def scaled(length: int) -> int:
+        return max(1, round(length * scale))
+
     lines = _lines(path)
-    if (first := next(lines, None)) is None:
+    for number, line in islice(lines, MAX_TITLE_LINES):
+        if line.startswith("{"):
+            parse: Callable[[str], Row] = _mooncake_row
+            lines = chain([(number, line)], lines)
+            break
+        if azure_row := _azure_parser(line):
+            parse = azure_row
+            break
+    else:
         return
-    mooncake = first[1].startswith("{")
-    delimiter = max(",;\t", key=first[1].count)
-    for index, (number, line) in enumerate(chain([first], lines) if mooncake else lines):
+    for index, (number, line) in enumerate(lines):
         try:
-            if mooncake:
-                row = json.loads(line)
-                at_s, prompt, output = row["timestamp"] / 1000, row["input_length"], row["output_length"]
-                hashes = row.get("hash_ids", [])
-            else:
-                (row,) = csv.DictReader([first[1], line], delimiter=delimiter, skipinitialspace=True)
-                at_s, prompt, output = (
-                    _seconds(row["TIMESTAMP"]),
-                    row["ContextTokens"],
-                    row["GeneratedTokens"],
-                )
-                hashes = []
-            if not math.isfinite(at_s):
-                raise ValueError(at_s)
-            shared = tuple((f"block-{name}", _scaled(MOONCAKE_BLOCK, scale)) for name in hashes)
-            lengths = _scaled(int(prompt), scale), _scaled(int(output), scale)
-        except (ValueError, KeyError, TypeError, OverflowError, csv.Error):
-            raise SetupError(f"{path}, line {number}, is not a request: {FORMATS}.") from None
-        yield Planned(f"request-{index}", at_s, *lengths, route="workload", shared=shared)
+            at_s, prompt, output, blocks = parse(line)
+        except ValueError as error:
+            raise SetupError(f"{path}, line {number}: {error}; mend or delete that line.") from None
+        shared = tuple((f"block-{block}", scaled(MOONCAKE_BLOCK)) for block in blocks)
+        yield Planned(f"request-{index}", at_s, scaled(prompt), scaled(output), "workload", shared=shared)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -73,8 +79,54 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         for number, line in enumerate(io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig"), 1):
-            if line.strip(",; \t\r\n"):
-                yield number, line.strip()
+            if line.strip(",; \t\r\n") and not line.startswith(("#", "//", "```")):
+                yield number, line.strip(" \r\n")
+
+
+def _mooncake_row(line: str) -> Row:
+    try:
+        row = dict(json.loads(line))
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("it is not a whole JSON object") from None
+    return (
+        _field(row, "timestamp", _finite, "a number of milliseconds") / 1000,
+        _field(row, "input_length", _length, "a number of tokens"),
+        _field(row, "output_length", _length, "a number of tokens"),
+        _field(row, "hash_ids", lambda ids: [int(block) for block in ids or ()], "a list of whole numbers"),
+    )
+
+
+def _azure_parser(header: str) -> Callable[[str], Row] | None:
+    """None unless `header` names Azure's columns."""
+    delimiter = max(",;\t|", key=header.count)
+
+    def cells(line: str) -> list[str]:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+    spelt = {name.lower(): name for name in AZURE_COLUMNS}
+    names = [spelt.get(re.sub(r"[\W_]", "", cell.lower()), "") for cell in cells(header)]
+
+    def parse(line: str) -> Row:
+        values = cells(line)
+        if any(values[len(names) :]):
+            raise ValueError(f"it has {len(values)} cells and the header has {len(names)}")
+        row = dict(zip(names, values, strict=False))
+        return (
+            _field(row, "TIMESTAMP", _seconds, "a time such as 2024-03-01 18:15:46.68"),
+            _field(row, "ContextTokens", _length, "a number of tokens in plain digits"),
+            _field(row, "GeneratedTokens", _length, "a number of tokens in plain digits"),
+            [],
+        )
+
+    return parse if set(AZURE_COLUMNS) <= set(names) else None
+
+
+def _field(row: Mapping[str, Any], name: str, convert: Callable[[Any], Any], wanted: str) -> Any:
+    try:
+        return convert(row.get(name))
+    except (ValueError, TypeError, OverflowError):
+        found = repr(row[name])[:40] if name in row else "missing"
+        raise ValueError(f"{name} is {found}, but must be {wanted}") from None
 
 
 def _seconds(text: str) -> float:
@@ -82,7 +134,15 @@ def _seconds(text: str) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def _scaled(length: int, scale: float) -> int:
-    if length < 0:
-        raise ValueError(length)
-    return max(1, round(length * scale))
+def _finite(value: Any) -> float:
+    if not math.isfinite(number := float(value)):
+        raise ValueError(value)
+    return number
+
+
+def _length(value: Any) -> int:
+    length = _finite(value)
+    # 12.000 could be twelve, or twelve thousand.
+    if not (length.is_integer() and 0 <= length <= MAX_LENGTH) or re.search(r"\.\d{3}$", str(value)):
+        raise ValueError(value)
+    return int(length)
