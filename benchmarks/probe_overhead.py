@@ -90,6 +90,7 @@ def costs(folder, **load):
         Server(folder / "pulled", "--scrape", f"http://127.0.0.1:{probe.port}"),
     ):
         yield "pull", measure(probe, **load)
+        probe.close()
     assert not probe.dropped
 
 

@@ -80,7 +80,8 @@ class Probe:
         if self._gpu.unavailable:
             logger.warning("%s No GPU figures will be recorded.", self._gpu.unavailable)
         known: dict[str, Any] = {"hardware": self._gpu.hardware, **(conditions or {})}
-        self._kv_capacity = known.get("kv_cache_tokens")
+        capacity = str(known.get("kv_cache_tokens"))
+        self._kv_capacity = int(capacity) if capacity.isdecimal() else None
         resource = spans.make_resource(engine, data_parallel_rank, known)
         outputs = open_outputs(endpoint, file, host, port)
         self.port = next((output.port for output in outputs if isinstance(output, PullServer)), None)

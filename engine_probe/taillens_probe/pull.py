@@ -4,6 +4,7 @@ import itertools
 import secrets
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ MIB = 1 << 20
 SPAN_BACKLOG_BYTES = 64 * MIB
 METRIC_BACKLOG_BYTES = 16 * MIB
 PAGE_BYTES = 4 * MIB
+DRAIN_GRACE_S = 1.0
 PEAK_METRIC = METRIC_PREFIX + "gpu_allocator_peak_bytes"
 PEAK_WINDOW_NS = 60 * 10**9
 
@@ -46,7 +48,8 @@ class Backlog:
         self._size = 0
         self._first = 0  # the number of the oldest export kept
         self._stored = 0  # a reader has everything below this number
-        self._lock = threading.Lock()
+        self._polls: deque[float] = deque(maxlen=32)
+        self._lock = threading.Condition()
 
     def append(self, export: bytes, records: int) -> None:
         with self._lock:
@@ -64,6 +67,8 @@ class Backlog:
             end = self._first + len(self._exports)
             position = self._position(cursor, end)
             self._stored = max(self._stored, position)
+            self._polls.append(time.monotonic())
+            self._lock.notify_all()
             position = max(position, self._first)
             parts: list[bytes] = []
             size = 0
@@ -74,6 +79,19 @@ class Backlog:
                 parts.append(export)
         position += len(parts)
         return Page(b"".join(parts), f"{self._epoch}-{position}", position < end)
+
+    def drain(self, deadline: float) -> None:
+        """Waits for a reader to store the rest, and counts what is left as dropped."""
+        with self._lock:
+            # A reader takes one poll to fetch the rest, and another to say that it is stored.
+            pace = max((later - earlier for earlier, later in itertools.pairwise(self._polls)), default=0)
+            patience = min(3 * pace + DRAIN_GRACE_S if self._polls else 0, deadline - time.monotonic())
+            self._lock.wait_for(lambda: not self._unstored(), max(0.0, patience))
+            self.dropped += self._unstored()
+
+    def _unstored(self) -> int:
+        exports = itertools.islice(self._exports, max(0, self._stored - self._first), None)
+        return sum(records for _, records in exports)
 
     def _position(self, cursor: str, end: int) -> int:
         epoch, _, number = cursor.partition("-")
@@ -140,6 +158,7 @@ class PullServer(ThreadingHTTPServer):
         self.gauges.update(metrics)
 
     def close(self, deadline: float) -> None:
+        self.backlogs["/v1/traces"].drain(deadline)
         self.shutdown()
         self.server_close()
 

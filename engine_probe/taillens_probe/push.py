@@ -15,10 +15,11 @@ logger = logging.getLogger("taillens_probe")
 
 MAX_WAITING_EXPORTS = 128
 TRACES_PATH = "/v1/traces"
+HTTP_PORT = 4318
 
 
 class PushOutput:
-    """Over HTTP when the endpoint ends in /v1/traces, and over gRPC otherwise."""
+    """Over HTTP when the endpoint ends in /v1/traces or in OTLP's HTTP port, and over gRPC otherwise."""
 
     def __init__(self, endpoint: str) -> None:
         spans, metrics = _exporters(endpoint.rstrip("/"))
@@ -82,7 +83,10 @@ class _Sender:
 
 
 def _exporters(endpoint: str) -> tuple[Any, Any]:
+    if endpoint.endswith(f":{HTTP_PORT}"):
+        endpoint += TRACES_PATH
     if endpoint.endswith(TRACES_PATH):
+        endpoint = endpoint if "://" in endpoint else f"http://{endpoint}"
         from opentelemetry.exporter.otlp.proto.http import metric_exporter as http_metrics
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_traces
 

@@ -1,4 +1,5 @@
 import json
+import socket
 from collections import Counter
 
 import pytest
@@ -85,6 +86,13 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, arguments,
     with pytest.raises(InputError, match=message):
         run(*arguments, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_receiver_that_is_down_is_named_before_the_run():
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))  # ours, and not listening
+        with pytest.raises(InputError, match="Nothing answers"):
+            run("--send", f"127.0.0.1:{down.getsockname()[1]}")
 
 
 def test_an_earlier_run_is_not_overwritten(tmp_path):

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_pb
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as trace_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from taillens_probe import Probe, pull
+from taillens_probe import Probe, pull, push
 from taillens_probe.pull import Backlog
 from tests.probe.recording import answer, eventually
 
@@ -38,7 +38,8 @@ def get():
         yield lambda probe, path, **query: client.get(f"http://127.0.0.1:{probe.port}{path}", params=query)
 
 
-def test_pulling_goes_on_from_the_cursor_and_removes_nothing(get):
+def test_pulling_goes_on_from_the_cursor_and_removes_nothing(get, monkeypatch):
+    monkeypatch.setattr(pull, "DRAIN_GRACE_S", 0)
     with Probe(port=0, interval_s=0.01) as probe:
         answer(probe, "a")
         eventually(lambda: request_ids(get(probe, "/v1/traces").content))
@@ -56,6 +57,28 @@ def test_pulling_goes_on_from_the_cursor_and_removes_nothing(get):
     with Probe(port=0, interval_s=0.01) as restarted:
         answer(restarted, "c")
         assert eventually(lambda: request_ids(get(restarted, "/v1/traces", cursor=cursor).content)) == ["c"]
+
+
+def test_closing_waits_for_a_reader_to_store_the_last_records(get, monkeypatch):
+    monkeypatch.setattr(pull, "DRAIN_GRACE_S", 60)
+    probe = Probe(port=0, interval_s=3600)
+    eventually(lambda: get(probe, "/metrics").text)
+    cursor = get(probe, "/v1/traces").headers["Taillens-Cursor"]
+    answer(probe, "last")
+    closing = threading.Thread(target=probe.close, args=(60,))
+    closing.start()
+    eventually(lambda: request_ids(get(probe, "/v1/traces", cursor=cursor).content) == ["last"])
+    assert closing.is_alive()
+    cursor = get(probe, "/v1/traces", cursor=cursor).headers["Taillens-Cursor"]
+    get(probe, "/v1/traces", cursor=cursor)
+    closing.join(30)
+    assert (closing.is_alive(), probe.dropped) == (False, 0)
+
+
+def test_what_nobody_pulled_counts_as_dropped():
+    with Probe(port=0) as probe:
+        answer(probe, "a")
+    assert probe.dropped == 2  # the request and its step
 
 
 def test_gauges_are_prometheus_text(get):
@@ -135,6 +158,13 @@ def test_pushes_over_http(http_backend):
     assert request_ids(http_backend.bodies["/v1/traces"]) == ["a"]
     assert "taillens_completed_total" in metric_names(http_backend.bodies["/v1/metrics"])
     assert probe.dropped == 0
+
+
+def test_otlps_http_port_means_http_even_without_a_path(http_backend, monkeypatch):
+    monkeypatch.setattr(push, "HTTP_PORT", http_backend.server_port)
+    with Probe(endpoint=f"127.0.0.1:{http_backend.server_port}") as probe:
+        answer(probe, "a")
+    assert request_ids(http_backend.bodies["/v1/traces"]) == ["a"]
 
 
 def test_a_rejected_push_is_counted(http_backend):

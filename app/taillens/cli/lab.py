@@ -11,6 +11,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -108,6 +109,8 @@ def lab(
         if listen is None and not planned:
             raise InputError(f"No request arrives within {duration:g} s: raise --duration or --speed.")
         settings = settings.changed(assignments or [])
+        if send is not None:
+            _check_receiver(send)
         load |= {"seed": str(seed), "speed": f"{speed:g}"} if planned else {}
         loaded = _load_model(model, device, precision, threads)
         with _engine(loaded, settings, load, out, send, probe_port) as engine:
@@ -124,6 +127,20 @@ def lab(
         )
     _report(run, out, on_cpu=loaded.device.type == "cpu")
     return None
+
+
+def _check_receiver(url: str) -> None:
+    """Otherwise a wrong address would show only after the whole run."""
+    try:
+        address = urlsplit(url if "://" in url else f"http://{url}")
+        port = address.port or (443 if address.scheme == "https" else 80)
+        if not address.hostname:
+            raise ValueError(url)
+        socket.create_connection((address.hostname, port), timeout=10).close()
+    except (OSError, ValueError):
+        raise InputError(
+            f"Nothing answers at {url}: start `taillens serve`, and give --send its OTLP address."
+        ) from None
 
 
 def _load_model(name: str, device: str, precision: str, threads: int) -> "Model":
@@ -161,7 +178,9 @@ def _engine(
         yield Engine(runner, settings, probe)
     if probe.dropped:
         check = (
-            f"is `taillens serve` listening at {send}?" if send else "is the disk full, or nobody scraping?"
+            f"is {send} an OTLP address, and does it need a token in OTEL_EXPORTER_OTLP_HEADERS?"
+            if send
+            else "is the disk full, or nobody scraping?"
         )
         typer.echo(f"Warning: {probe.dropped:,} requests and steps were not delivered; {check}", err=True)
 
