@@ -3,17 +3,27 @@
 import inspect
 import json
 from collections import deque
+from copy import copy
 
 import pytest
 
 vllm = pytest.importorskip("vllm", reason="optional and slow: docs/probe.md says how to run it")
 
 import torch  # noqa: E402
+from opentelemetry import trace  # noqa: E402
+from opentelemetry.sdk.trace import TracerProvider  # noqa: E402
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor  # noqa: E402
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter  # noqa: E402
 from vllm import config as configs  # noqa: E402
 from vllm.utils.hashing import sha256  # noqa: E402
 from vllm.v1 import kv_cache_interface  # noqa: E402
 from vllm.v1.core import kv_cache_utils  # noqa: E402
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler  # noqa: E402
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason  # noqa: E402
+from vllm.v1.engine.input_processor import InputProcessor  # noqa: E402
+from vllm.v1.engine.output_processor import OutputProcessor  # noqa: E402
+from vllm.v1.engine.parallel_sampling import ParentRequest  # noqa: E402
+from vllm.v1.metrics.stats import IterationStats  # noqa: E402
 from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
 from vllm.v1.request import Request, RequestStatus  # noqa: E402
 from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
@@ -167,6 +177,41 @@ def test_steps_and_cached_tokens_are_recorded_under_the_external_id(build, file)
         "engine_version": vllm.__version__,
     }
     assert {key: recording.resource[f"taillens.condition.{key}"] for key in conditions} == conditions
+
+
+@pytest.fixture(scope="module")
+def stock_spans():
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    return exporter
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_records_have_the_id_and_the_start_of_vllms_own_spans(build, file, stock_spans, samples):
+    """The join's keys, with the ids and the spans made by vLLM's own front end."""
+    stock_spans.clear()
+    statistics = {"log_stats", "collect_stats"} & inspect.signature(OutputProcessor).parameters.keys()
+    scheduler, front_end = build(), OutputProcessor(None, tracing_enabled=True, **{statistics.pop(): True})
+    params = vllm.SamplingParams(max_tokens=1, n=samples, detokenize=False)
+    request = EngineCoreRequest("chatcmpl-a", [1, 2, 3], None, params, None, ARRIVAL, None, None, None)
+    InputProcessor.assign_request_id(request)
+    parent = ParentRequest(request) if samples > 1 else None
+    for index in range(samples):
+        if parent:
+            request = copy(request)
+            request.request_id, request.sampling_params = parent.get_child_info(index)
+        front_end.add_request(request, None, parent, index)
+        add(scheduler, request.request_id, request.prompt_token_ids, 1)
+        run(scheduler)
+        output = EngineCoreOutput(request.request_id, [7], finish_reason=FinishReason.LENGTH)
+        front_end.process_outputs([output], 1.0, IterationStats())
+    scheduler.shutdown()
+
+    theirs = [(s.attributes["gen_ai.request.id"], s.start_time) for s in stock_spans.get_finished_spans()]
+    records = [span for span in read(file).spans if span["name"] == "taillens.scheduler"]
+    assert len(theirs) == samples
+    assert [(span["gen_ai.request.id"], int(span["startTimeUnixNano"])) for span in records] == theirs
 
 
 def crowd(scheduler):
