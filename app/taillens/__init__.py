@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from taillens_data.errors import InputError, NoDataError, TaillensError
 
 if TYPE_CHECKING:
-    from taillens.api import diagnose, import_files, runs, timeline
+    from taillens.api import diagnose, import_files, requests, runs, timeline
     from taillens.frames import tables
     from taillens.loading import ReadOptions, Trace, load
 
@@ -26,6 +26,7 @@ __all__ = [
     "diagnose",
     "import_files",
     "load",
+    "requests",
     "runs",
     "tables",
     "timeline",

@@ -1,21 +1,24 @@
 """The questions. The command line, the pages and notebooks all ask through these functions."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 
 from taillens import frames, studies
 from taillens.access import open_store
 from taillens.config import data_folder
 from taillens.loading import PathLike, Trace, load
+from taillens.request_files import flat_frame
 from taillens.times import parse_duration_s
 from taillens_collectors.files import Progress, read_paths
 from taillens_collectors.options import DEFAULTS, ReadOptions
 from taillens_data.errors import InputError
 from taillens_data.imports import Imported
 from taillens_data.runs import check_name
+from taillens_diagnosis.ledger.table import request_table
 from taillens_diagnosis.question import Lengths, Question
 from taillens_diagnosis.results import Diagnosis
 from taillens_diagnosis.slo import Metric, parse_slo
@@ -39,6 +42,25 @@ def diagnose(
     trace = as_trace(source)
     question = question_for(trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class)
     return studies.study(trace, question).diagnosis
+
+
+def requests(
+    source: Source = (),
+    *,
+    metric: str = "e2e",
+    warmup: str | None = None,
+    long_prompt: int | None = None,
+    long_output: int | None = None,
+    length_class: str | None = None,
+) -> pd.DataFrame:
+    """The ledger: a row for each request, with `metric` divided by phase and by cause."""
+    trace = as_trace(source)
+    question = question_for(trace, metric, 99, None, warmup, long_prompt, long_output, length_class)
+    return flat_frame(pa.concat_tables(request_tables(trace, question)))
+
+
+def request_tables(trace: Trace, question: Question) -> Iterator[pa.Table]:
+    yield request_table(studies.ledger(trace, question), trace.rows.steps, question.metric)
 
 
 def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """What a user asks of a run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -26,6 +27,7 @@ class Question:
     long_prompt_tokens: int | None = None
     long_output_tokens: int | None = None
     usual_cached_tokens: float = 0.0  # per request, in another run: what the prefix cache used to hold
+    settings: Mapping[str, str] = field(default_factory=dict)  # of the engine, as the user states them
     now_ns: int | None = None  # set for a live source, whose newest requests are provisional
 
     def __post_init__(self) -> None:

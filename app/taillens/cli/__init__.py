@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from taillens.cli import diagnose, lab, runs, serve
+from taillens.cli import diagnose, lab, requests, runs, serve
 from taillens.cli.options import with_groups
 from taillens.text import for_terminal
 from taillens_data.errors import NoDataError, TaillensError
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command("demo")(with_groups(serve.demo))
 app.command("serve")(with_groups(serve.serve))
 app.command("diagnose")(with_groups(diagnose.diagnose))
+app.command("requests")(with_groups(requests.requests))
 app.command("import")(with_groups(runs.import_files))
 app.command("lab")(lab.lab)
 app.add_typer(runs.app, name="runs")

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from taillens.text import for_terminal
+from taillens_data.errors import InputError
 
 
 def print_json(result: object, **more: object) -> None:
@@ -20,6 +22,19 @@ def print_json(result: object, **more: object) -> None:
 def print_warnings(warnings: Iterable[str]) -> None:
     for text in warnings:
         print(f"warning: {for_terminal(text)}", file=sys.stderr)
+
+
+@contextmanager
+def opened(path: Path | None) -> Iterator[BinaryIO]:
+    """The file, or standard output."""
+    if path is None:
+        yield sys.stdout.buffer
+        return
+    try:
+        with path.open("wb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}); choose another place.") from error
 
 
 @contextmanager

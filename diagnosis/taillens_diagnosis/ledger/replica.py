@@ -1,6 +1,6 @@
 """The ledger of one replica. Requests interfere only within one, so each is worked out alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -77,6 +77,7 @@ def replica_ledger(rows: Rows, traffic: Traffic, question: Question) -> ReplicaL
     """`rows` and `traffic` are this replica's."""
     model, unmodelled = None, None
     client = bool(traffic.where("boundary", Boundary.CLIENT).all())
+    rows = replace(rows, conditions={**rows.conditions, **question.settings})
     try:
         model = None if client else learn(rows, traffic)
     except UnmodelledError as error:

@@ -80,6 +80,7 @@ def share_of(rows: Rows, question: Question, cuts: Cuts, stretch: Window | None 
     ledger = replica_ledger(rows, traffic, question)
     values = {metric: np.where(chosen, traffic.metric_ms(metric), np.nan) for metric in Metric}
     tails = {metric: values[metric] >= cuts.tail_ms.get(metric, np.inf) for metric in Metric}
+    tail, long = tails[question.metric], np.logical_or(*cuts.scope.long(traffic))
     return Share(
         model=describe(ledger, chosen),
         engine=next(iter(pc.unique(traffic.table["engine"]).drop_null().to_pylist()), None),
@@ -90,11 +91,11 @@ def share_of(rows: Rows, question: Question, cuts: Cuts, stretch: Window | None 
             for metric, (low, high) in cuts.typical_ms.items()
         },
         total=_group(ledger, Metric.E2E, ~np.isnan(values[Metric.E2E])),
-        tail_culprits=culprits_of(ledger, tails[question.metric]),
+        tail_culprits=culprits_of(ledger, tail),
         batches=mixed_batches(ledger, chosen),
         tally=tally(ledger, chosen),
         slowdowns=slowdowns(ledger, chosen, cuts.scope),
-        excerpt=ledger.account and excerpt_of(ledger.account.model, traffic, chosen, tails[question.metric]),
+        excerpt=ledger.account and excerpt_of(ledger.account.model, traffic, rows.steps, chosen, tail, long),
     )
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from taillens_data.tables import Boundary
 from taillens_diagnosis.arrays import MS, Floats, Ints
 from taillens_diagnosis.causes import Cause
 from taillens_diagnosis.ledger.ledger import Ledger
@@ -10,6 +11,10 @@ from taillens_diagnosis.metrics import worst_gaps
 from taillens_diagnosis.phases import phases_ms
 from taillens_diagnosis.slo import Metric
 
+_PHASES = {
+    Boundary.SERVER: ("queue", "prefill", "transfer", "decode", "outside", "unknown"),
+    Boundary.CLIENT: ("before_first_token", "decode", "unknown"),
+}
 _NAMED = 10  # past so many, the other side's requests share one entry with a null id
 
 
@@ -24,7 +29,10 @@ def request_table(ledger: Ledger, steps: pa.Table, metric: Metric = Metric.E2E) 
     causes = {cause.value: np.full(len(rows), np.nan) for cause in Cause}
     for cause, ms in ledger.causes_ms(metric, measured).items():
         causes[cause.value][measured[rows]] = ms
-    phases = phases_ms(traffic, selection.boundary, metric)
+    # Every piece of a run has the same columns, whichever phases it happens to report.
+    unknown = np.full(len(rows), np.nan)
+    phases = dict.fromkeys(_PHASES[selection.boundary], unknown)
+    phases |= phases_ms(traffic, selection.boundary, metric)
     blame = ledger.blame()
     columns = {
         **{

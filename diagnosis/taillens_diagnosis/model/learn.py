@@ -16,10 +16,10 @@ from taillens_diagnosis.model.pace import find_slow, pace_of
 from taillens_diagnosis.model.record import Record, record_of
 from taillens_diagnosis.model.scene import Scene
 from taillens_diagnosis.model.stalls import find_stalls
-from taillens_diagnosis.model.stated import stated_settings
+from taillens_diagnosis.model.stated import stated_queues, stated_settings
 from taillens_diagnosis.model.static_batches import Batches
 from taillens_diagnosis.model.trace import Trace, place
-from taillens_diagnosis.replay.engine import Settings, Times
+from taillens_diagnosis.replay.engine import Queues, Settings, Times
 from taillens_diagnosis.replay.schedulers import alone
 from taillens_diagnosis.samples import each_series, increase
 from taillens_diagnosis.traffic import Traffic
@@ -39,6 +39,7 @@ class Model:
     times: Times  # of the replay that stays closest to the trace
     error: float
     stated: frozenset[str]  # the settings that were not inferred
+    queues: Queues
     record: Record | None
     batches: Batches | None  # under static batching
     behind_cap: Mask
@@ -51,7 +52,8 @@ class Model:
 
 def learn(rows: Rows, traffic: Traffic) -> Model:
     """`rows` and `traffic` are one replica's."""
-    trace = place(traffic)
+    queues = stated_queues(rows.conditions)
+    trace = place(traffic, queues)
     if trace is None:
         raise UnmodelledError(
             "Its requests lack start times, token counts or TTFT. The taillens probe records all."
@@ -65,6 +67,8 @@ def learn(rows: Rows, traffic: Traffic) -> Model:
 
     record = record_of(rows.steps, traffic, trace)
     stated = stated_settings(rows.conditions, trace.clock.unit_ms)
+    # vLLM and SGLang order only the waiting requests by priority.
+    stated["offline_yields"] = bool(traffic.where("engine", "taillens").all())
     hits = (
         None
         if traffic.table["cached_tokens"].null_count < len(traffic)
@@ -107,6 +111,7 @@ def learn(rows: Rows, traffic: Traffic) -> Model:
         times,
         error,
         frozenset(stated),
+        queues,
         record,
         batches,
         behind_cap,

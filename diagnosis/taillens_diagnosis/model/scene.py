@@ -7,7 +7,7 @@ import numpy as np
 from taillens_diagnosis.arrays import Floats, Ints, Mask
 from taillens_diagnosis.model.trace import Trace
 from taillens_diagnosis.replay.engine import Costs, Load, Pace, Settings, Times
-from taillens_diagnosis.replay.run import USUAL_PACE, replay
+from taillens_diagnosis.replay.run import NO_NOISE, USUAL_PACE, replay
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Scene:
         trace = self.trace
         entry = trace.arrival + self.lag + self.costs.door
         cached = np.clip(self.settings.shared_prefix_tokens, trace.cached, trace.prompt - 1)
-        return Load(entry, trace.prompt, cached, trace.output, np.zeros(len(trace), dtype=np.int64))
+        return Load(entry, trace.prompt, cached, trace.output, trace.bucket)
 
-    def retrace(self) -> Times:
+    def retrace(self, noise: Floats = NO_NOISE) -> Times:
         """The replay that stays closest to what happened.
 
         Near saturation a 1% error in step time moves a wait by a quarter. So pinned requests are
@@ -43,15 +43,16 @@ class Scene:
         """
         trace, load = self.trace, self.load()
         if not self.pinned.any():
-            return replay(load, self.costs, self.settings, self.pace)
+            return replay(load, self.costs, self.settings, self.pace, noise)
         entry = trace.admitted - trace.step / 2
         if self.settings.static:
             starts = np.full(self.batch.max() + 1, np.inf)
             np.minimum.at(starts, self.batch, trace.admitted)
-            entry = starts[self.batch]
+            entry, load = starts[self.batch], load._replace(bucket=self.batch)
         settings = self.settings._replace(max_num_seqs=np.inf, kv_cache_tokens=np.inf, max_wait=0.0)
-        load = load._replace(entry=np.where(self.pinned, entry, load.entry), bucket=self.batch)
-        times = replay(load, self.costs, settings, self.pace)
+        settings = settings._replace(offline_from=np.inf) if settings.static else settings
+        load = load._replace(entry=np.where(self.pinned, entry, load.entry))
+        times = replay(load, self.costs, settings, self.pace, noise)
         shift = np.where(self.pinned, trace.admitted - times.admitted, 0)
         queued = np.where(self.pinned, trace.queued, times.queued)
         return Times(

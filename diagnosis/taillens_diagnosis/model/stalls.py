@@ -8,7 +8,7 @@ from taillens_diagnosis.model.scene import Scene
 from taillens_diagnosis.replay.engine import Times
 
 _SHORTEST = 15  # steps: anything briefer is lost among prefills and jitter
-_NEIGHBOURS = 10
+_NEIGHBOURS, _CONTROLS = 10, 5
 
 
 def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliable: Mask) -> Intervals:
@@ -30,6 +30,8 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
 
     reach = np.maximum.accumulate(trace.finish)
     ratio = observed / np.maximum(modelled, trace.step)
+    by_finish = np.flatnonzero(reliable)[np.argsort(trace.finish[reliable], kind="stable")]
+    finishes = trace.finish[by_finish]
     found: list[tuple[float, float]] = []
     for k in silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]:
         start, end = events[k], events[k + 1]
@@ -43,13 +45,21 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
             continue
         # If its neighbours ran slowly too, a witness is late for that reason first.
         pace = max(lower_quantile(ratio[others], 0.3), 1.0) if len(others) >= 3 else 1.0
-        excess = observed[witnesses] - pace * modelled[witnesses]
+        excused = (pace - 1) * modelled[witnesses]
+        # So it is if those that ran beside it, and ended just before the silence, were late already.
+        ended = by_finish[: np.searchsorted(finishes, start, side="right")][-_CONTROLS:]
+        if len(ended) and (ran := start - np.median(since[ended])) > 0:
+            together = np.clip((start - since[witnesses]) / ran, 0, 1)
+            excused = np.maximum(excused, together * np.median(observed[ended] - modelled[ended]))
+        excess = observed[witnesses] - modelled[witnesses] - excused
         present = end - np.maximum(since[witnesses], start)
         # One that lost all its time in the silence says only that the stall began before it came.
         lengths = np.where(excess >= 0.8 * present, present.max(), excess)
         length = min(lower_quantile(lengths, 0.25), present.max() - trace.step)
         prefill = (times.first[prefilling] - times.admitted[prefilling]).max(initial=0.0)
-        if length >= max(least, 0.75 * prefill, 3 * error * lower_quantile(observed[witnesses], 0.25)):
+        doubt = max(least, 0.75 * prefill, 3 * error * lower_quantile(observed[witnesses], 0.25))
+        # Without a newcomer kept waiting, the lateness may have built up at any time before.
+        if length >= doubt * (1 if (since[witnesses] > start).any() else 2):
             found.append((end - trace.step - length, end - trace.step))
             observed[witnesses] -= np.minimum(length, present)
     return union(*np.array(found).T) if found else Intervals()

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.replay.engine import Queues
 
-_LIMITS = ("max_num_batched_tokens", "long_prefill_token_threshold", "max_num_seqs", "kv_cache_tokens")
+LIMITS = ("max_num_batched_tokens", "long_prefill_token_threshold", "max_num_seqs", "kv_cache_tokens")
 
 
 def stated_settings(conditions: Mapping[str, str], unit_ms: float) -> dict[str, float]:
@@ -15,26 +16,36 @@ def stated_settings(conditions: Mapping[str, str], unit_ms: float) -> dict[str, 
     policy = conditions.get("policy")
     if policy in ("static", "bucketed", "continuous", "chunked"):
         stated["static"] = policy in ("static", "bucketed")
-    for name in (*_LIMITS, "max_wait_ms"):
+    for name in (*LIMITS, "max_wait_ms"):
         text = conditions.get(name, "")
         if text.replace(".", "", 1).isdecimal():
             stated |= (
                 {name: np.floor(float(text)) or np.inf}
-                if name in _LIMITS
+                if name in LIMITS
                 else {"max_wait": float(text) / unit_ms}
             )
     if policy in ("static", "bucketed", "continuous"):
-        stated |= dict.fromkeys(_LIMITS[:2], np.inf)
+        stated |= dict.fromkeys(LIMITS[:2], np.inf)
+    if (queues := stated_queues(conditions)).separate:
+        stated["offline_from"] = len(queues.bucket_edges) + 1
     return stated
+
+
+def stated_queues(conditions: Mapping[str, str]) -> Queues:
+    edges = conditions.get("bucket_edges", "").split(",") if conditions.get("policy") == "bucketed" else []
+    return Queues(
+        tuple(sorted(int(edge) for edge in edges if edge.strip().isdecimal())),
+        conditions.get("separate_queues") == "true",
+    )
 
 
 def describe_settings(scene: Scene) -> dict[str, str]:
     """A limit that the trace never reached is left out."""
     settings = scene.settings
-    limits = {name: f"{value:.0f}" for name in _LIMITS if np.isfinite(value := getattr(settings, name))}
+    limits = {name: f"{value:.0f}" for name in LIMITS if np.isfinite(value := getattr(settings, name))}
     if settings.static:
         return {
-            "policy": "static",
+            "policy": "bucketed" if scene.trace.bucket[~scene.trace.offline].any() else "static",
             **limits,
             "max_wait_ms": f"{settings.max_wait * scene.trace.clock.unit_ms:.0f}",
         }

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_diagnosis.arrays import Floats, Ints, Mask, floats, known, lower_quantile
+from taillens_diagnosis.arrays import Floats, Ints, Mask, floats, known, lower_quantile, mask
+from taillens_diagnosis.metrics import CLASS_ATTRIBUTE
+from taillens_diagnosis.replay.engine import Queues
 from taillens_diagnosis.traffic import Traffic
 
 _ORDER = [(name, "ascending") for name in ("arrival_ns", "e2e_ns", "trace_id", "span_id")]
@@ -55,6 +57,8 @@ class Trace:
     prompt: Floats
     cached: Floats
     output: Floats
+    offline: Mask
+    bucket: Ints
     timed: Mask  # completed, with a first token; the others are load, but their times teach nothing
 
     def __len__(self) -> int:
@@ -74,7 +78,7 @@ class Trace:
         return lower_quantile((self.finish - self.first)[decoding] / (self.output[decoding] - 1), 0.25)
 
 
-def place(traffic: Traffic) -> Trace | None:
+def place(traffic: Traffic, queues: Queues) -> Trace | None:
     """The requests that reached the engine and say when and how long they were; None if none do."""
     reached = ~np.isnan(traffic.arrival + traffic.e2e + traffic.prompt_tokens)
     answered = ~np.isnan(traffic.ttft + traffic.output_tokens)
@@ -96,6 +100,7 @@ def place(traffic: Traffic) -> Trace | None:
     clock = Clock(arrival_ns[0].as_py(), lower_quantile(known(e2e), 0.5))
     arrival = floats(pc.subtract(arrival_ns, clock.origin_ns))
     prompt = np.maximum(traffic.prompt_tokens[row], 1)
+    offline = mask(pc.equal(traffic.attribute(CLASS_ATTRIBUTE), "offline"))[row]
     moments = {"arrival": 0, "queued": ttft - prefill - queue, "admitted": ttft - prefill, "first": ttft}
     moments |= {"finish": ttft + decode, "end": e2e}
     return Trace(
@@ -105,5 +110,7 @@ def place(traffic: Traffic) -> Trace | None:
         prompt=prompt,
         cached=np.clip(np.nan_to_num(floats(traffic.table["cached_tokens"])[row]), 0, prompt - 1),
         output=np.maximum(traffic.output_tokens[row], 1),
+        offline=offline,
+        bucket=queues.of(prompt, offline)[0],
         timed=(answered & traffic.completed)[row],
     )

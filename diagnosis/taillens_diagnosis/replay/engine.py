@@ -20,6 +20,10 @@ class Costs(NamedTuple):
     eager_launch: float  # added above `graph_tokens`, where no CUDA graph was captured
     door: float  # from the server's door to the engine core and back, with nothing in the way
 
+    def scaled(self, factor: float) -> "Costs":
+        """With steps that take `factor` times as long."""
+        return Costs(*(float(cost * factor) for cost in self))._replace(door=self.door)
+
 
 class Settings(NamedTuple):
     """How the engine schedules. A limit that is absent, or never reached, is infinite."""
@@ -34,6 +38,21 @@ class Settings(NamedTuple):
     static: bool = False
     max_wait: float = 0.0  # for a static batch to fill
     held: bool = False  # a static batch answers only when all of it is done
+    offline_from: float = np.inf  # buckets from this one on are admitted only when no other request waits
+    offline_yields: bool = False  # and a running one's prefill gets only the budget that the others leave
+
+
+class Queues(NamedTuple):
+    """How requests are sorted while they wait."""
+
+    bucket_edges: tuple[int, ...] = ()  # the longest prompt in each bucket but the last
+    separate: bool = False  # offline requests from real-time ones
+
+    def of(self, prompt: Floats, offline: Mask) -> tuple[Ints, float]:
+        """Each request's bucket, and `Settings.offline_from`."""
+        count = len(self.bucket_edges) + 1
+        bucket = np.searchsorted(self.bucket_edges, prompt) + count * (offline & self.separate)
+        return bucket.astype(np.int64), float(count) if self.separate else np.inf
 
 
 class Load(NamedTuple):

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from taillens_diagnosis.arrays import Floats
+from taillens_diagnosis.arrays import Floats, Mask
 from taillens_diagnosis.replay import schedulers
 from taillens_diagnosis.replay.engine import Costs, Load, Pace, Settings, Times
 
 USUAL_PACE = Pace()
-_NO_NOISE = np.ones(1)
+NO_NOISE = np.ones(1)
+_NEVER = np.zeros(1, dtype=np.bool_)
+_KINDS = tuple(map(type, Settings()))
 
 
 def warm_up() -> None:
@@ -23,14 +25,23 @@ def warm_up() -> None:
 
 
 def replay(
-    load: Load, costs: Costs, settings: Settings, pace: Pace = USUAL_PACE, noise: Floats = _NO_NOISE
+    load: Load,
+    costs: Costs,
+    settings: Settings,
+    pace: Pace = USUAL_PACE,
+    noise: Floats = NO_NOISE,
+    blocks: Mask = _NEVER,
 ) -> Times:
-    scheduler = schedulers.static if settings.static else schedulers.continuous
     if not len(load.entry):
         return Times(*[load.entry] * len(Times._fields))
-    if (load.entry[1:] >= load.entry[:-1]).all():
-        return scheduler(load, costs, settings, pace, noise)
-    order = np.argsort(load.entry, kind="stable")
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return Times(*(column[back] for column in scheduler(load.take(order), costs, settings, pace, noise)))
+    if (load.entry[1:] < load.entry[:-1]).any():
+        order = np.argsort(load.entry, kind="stable")
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return Times(*(each[back] for each in replay(load.take(order), costs, settings, pace, noise, blocks)))
+    # One type for each field, or numba would compile the loop again for a whole number.
+    costs = Costs(*map(float, costs))
+    settings = Settings(*(kind(value) for kind, value in zip(_KINDS, settings, strict=True)))
+    if settings.static:
+        return schedulers.static(load, costs, settings, pace, noise)
+    return schedulers.continuous(load, costs, settings, pace, noise, blocks)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from taillens_diagnosis.arrays import Floats, Ints
+from taillens_diagnosis.arrays import Floats, Ints, Mask
 from taillens_diagnosis.compiled import compiled
 from taillens_diagnosis.replay.engine import Costs, Load, Pace, Settings, Times
 
@@ -63,7 +63,9 @@ def alone(load: Load, costs: Costs, settings: Settings) -> tuple[Floats, Floats]
 
 
 @compiled
-def continuous(load: Load, costs: Costs, settings: Settings, pace: Pace, noise: Floats) -> Times:
+def continuous(
+    load: Load, costs: Costs, settings: Settings, pace: Pace, noise: Floats, blocks: Mask
+) -> Times:
     """vLLM's policy: running requests take their share of the token budget, then waiting ones join in order.
 
     With `overlapped`, two steps are in flight, and a result is seen only after the next launch:
@@ -72,26 +74,34 @@ def continuous(load: Load, costs: Costs, settings: Settings, pace: Pace, noise: 
         GPU     |      step 1              |      step 2      | ...
 
     Decoding requests are kept as sums, so a step costs the same whatever its size.
-    `noise` multiplies successive launch times.
+    `noise` multiplies successive launch times. A launch that `blocks` returns only when its own step
+    is done. That holds back the result before it, which lengthens a gap but no request.
     """
-    entry, prompt, cached, output, _ = load
+    entry, prompt, cached, output, bucket = load
     n = len(entry)
+    offline = bucket >= settings.offline_from
+    realtime_queue, offline_queue = (
+        np.append(np.flatnonzero(~offline), n),
+        np.append(np.flatnonzero(offline), n),
+    )
+    turns = 2 if settings.offline_yields and offline.any() else 1
     queued, admitted, evicted_at, evicted_for = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n)
     computed, to_compute = cached.copy(), prompt.copy()
     last_step = np.full(n, np.inf)  # finite while the request decodes
     first_turn, last_turn = np.full(n, -1), np.full(n, -1)
     running, prefilling, preempted = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
-    n_running = n_prefilling = n_preempted = n_leaving = head = tail = stretch = 0
+    n_running = n_prefilling = n_preempted = n_leaving = tail = stretch = 0
+    realtime_head = offline_head = 0
     seen, gaps = [0.0], [0.0]  # for each turn of the loop: when it saw a result, and how long after the last
     now = gpu_free = until = -np.inf
     next_finish = np.inf
     step = kv = context = factor = 0.0
     in_flight = steady = False
 
-    while head < n or n_running or n_preempted or in_flight:
+    while realtime_head + offline_head < n or n_running or n_preempted or in_flight:
         previous = now
         if not (n_running or n_preempted or in_flight):
-            now = max(now, entry[head])
+            now = max(now, entry[min(realtime_queue[realtime_head], offline_queue[offline_head])])
         if now >= until:
             stretch, now = _resume(pace, stretch, now)
             factor, until = pace.factor[stretch], pace.since[stretch + 1]
@@ -123,42 +133,48 @@ def continuous(load: Load, costs: Costs, settings: Settings, pace: Pace, noise: 
         gpu = _decode_time(costs, members, context, 1)
         context, kv = context + members, kv + members
         prefilled = 0.0
-        served = unfinished = 0
-        while budget > 0 or served < n_prefilling:
-            if served == n_prefilling:
-                i = preempted[n_preempted - 1] if n_preempted else head
-                if crowded or i == tail or n_running + n_leaving >= settings.max_num_seqs:
-                    break
-                if n_running and kv + to_compute[i] - cached[i] > settings.kv_cache_tokens:
-                    break
-                if n_preempted:
-                    n_preempted -= 1
+        for turn in range(turns):
+            served = unfinished = 0
+            while budget > 0 or served < n_prefilling:
+                if served == n_prefilling:
+                    i = realtime_queue[realtime_head]
+                    if n_preempted:
+                        i = preempted[n_preempted - 1]
+                    elif i >= tail and turn == turns - 1:
+                        i = offline_queue[offline_head]
+                    if crowded or i >= tail or n_running + n_leaving >= settings.max_num_seqs:
+                        break
+                    if n_running and kv + to_compute[i] - cached[i] > settings.kv_cache_tokens:
+                        break
+                    if n_preempted:
+                        n_preempted -= 1
+                    else:
+                        admitted[i] = now
+                        realtime_head += not offline[i]
+                        offline_head += offline[i]
+                    kv += to_compute[i] - cached[i]
+                    running[n_running] = prefilling[n_prefilling] = i
+                    n_running += 1
+                    n_prefilling += 1
+                i = prefilling[served]
+                served += 1
+                tokens = min(to_compute[i] - computed[i], budget, settings.long_prefill_token_threshold)
+                if tokens > 0 and (turns == 1 or offline[i] == turn):
+                    gpu += costs.sequence + _prefill_time(costs, tokens, computed[i])
+                    budget, prefilled = budget - tokens, prefilled + tokens
+                    computed[i] += tokens
+                if computed[i] < to_compute[i]:
+                    prefilling[unfinished] = i
+                    unfinished += 1
+                    continue
+                if first_turn[i] < 0:
+                    first_turn[i] = len(seen)
                 else:
-                    admitted[i] = now
-                    head += 1
-                kv += to_compute[i] - cached[i]
-                running[n_running] = prefilling[n_prefilling] = i
-                n_running += 1
-                n_prefilling += 1
-            i = prefilling[served]
-            served += 1
-            tokens = min(to_compute[i] - computed[i], budget, settings.long_prefill_token_threshold)
-            if tokens > 0:
-                gpu += costs.sequence + _prefill_time(costs, tokens, computed[i])
-                budget, prefilled = budget - tokens, prefilled + tokens
-                computed[i] += tokens
-            if computed[i] < to_compute[i]:
-                prefilling[unfinished] = i
-                unfinished += 1
-                continue
-            if first_turn[i] < 0:
-                first_turn[i] = len(seen)
-            else:
-                evicted_for[i] = max(evicted_for[i], now - evicted_at[i])
-            context += computed[i]
-            last_step[i] = step + prompt[i] + output[i] - 1 - computed[i]
-            next_finish = min(next_finish, last_step[i])
-        n_prefilling = unfinished
+                    evicted_for[i] = max(evicted_for[i], now - evicted_at[i])
+                context += computed[i]
+                last_step[i] = step + prompt[i] + output[i] - 1 - computed[i]
+                next_finish = min(next_finish, last_step[i])
+            n_prefilling = unfinished
 
         working = members + prefilled > 0
         launch = _launch_time(costs, settings, prefilled, prefilled + members) * noise[len(seen) % len(noise)]
@@ -169,7 +185,8 @@ def continuous(load: Load, costs: Costs, settings: Settings, pace: Pace, noise: 
         else:
             now += launch + gpu
         seen.append(now)
-        gaps.append(now - previous)
+        blocked = settings.overlapped and blocks[len(seen) % len(blocks)]
+        gaps.append((gpu_free if blocked else now) - previous)
 
         # Until someone arrives or finishes, every step is the same: take them at once.
         if steady and working and not (prefilled or n_leaving or crowded):
@@ -235,12 +252,17 @@ def static(load: Load, costs: Costs, settings: Settings, pace: Pace, noise: Floa
             n_waiting += 1
             head += 1
         bucket = -1
+        due = load.entry[head] if head < n else np.inf
+        realtime_waits = in_bucket[: int(min(settings.offline_from, len(in_bucket)))].any()
         for i in waiting[:n_waiting]:
-            if load.entry[i] + settings.max_wait <= now or in_bucket[load.bucket[i]] >= settings.max_num_seqs:
+            if realtime_waits and load.bucket[i] >= settings.offline_from:
+                continue
+            due = min(due, load.entry[i] + settings.max_wait)
+            if due <= now or in_bucket[load.bucket[i]] >= settings.max_num_seqs:
                 bucket = load.bucket[i]
                 break
         if bucket < 0:
-            now = min(load.entry[waiting[0]] + settings.max_wait, load.entry[head] if head < n else np.inf)
+            now = due
             continue
 
         size = kept = 0

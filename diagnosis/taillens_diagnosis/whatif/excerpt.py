@@ -6,9 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from taillens_diagnosis.arrays import Floats, Ints, Mask
-from taillens_diagnosis.metrics import CLASS_ATTRIBUTE
+from taillens_diagnosis.intervals import level
+from taillens_diagnosis.metrics import CLASS_ATTRIBUTE, worst_gaps
+from taillens_diagnosis.model.jitter import fit_jitter
 from taillens_diagnosis.model.learn import Model
-from taillens_diagnosis.replay.engine import Costs, Pace, Settings
+from taillens_diagnosis.model.trace import Trace
+from taillens_diagnosis.replay.engine import Costs, Pace, Queues, Settings
 from taillens_diagnosis.traffic import Traffic
 
 MOST_REQUESTS = 30_000
@@ -18,6 +21,9 @@ MOST_REQUESTS = 30_000
 class Engine:
     costs: Costs
     settings: Settings
+    queues: Queues
+    jitter: float  # the spread of launch times
+    usual_batch: tuple[float, float]  # decoding requests, and the tokens of their contexts
     stated: frozenset[str]  # the settings that were recorded, not inferred
     fit_error: float
 
@@ -34,7 +40,10 @@ class Workload:
     after: Floats  # and on the way out
     ttft: Floats  # as observed
     e2e: Floats
+    worst_gap: Floats
     scored: Mask  # selected and completed; the others are only load
+    long: Mask  # in prompt or in output
+    offline: Mask
     slo_class: np.ndarray  # text, or None
 
     def __len__(self) -> int:
@@ -46,6 +55,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Excerpt:
+    replica: str
     origin_ns: int  # where its times count from
     workload: Workload
     engine: Engine
@@ -53,7 +63,9 @@ class Excerpt:
     in_tail: int  # how many of the tail's requests it holds
 
 
-def excerpt_of(model: Model, traffic: Traffic, chosen: Mask, tail: Mask) -> Excerpt:
+def excerpt_of(
+    model: Model, traffic: Traffic, steps: pa.Table, chosen: Mask, tail: Mask, long: Mask
+) -> Excerpt:
     """Of a long trace, the stretch that holds most of the tail."""
     scene, trace = model.scene, model.scene.trace
     ms, held = trace.clock.unit_ms, scene.settings.held
@@ -68,18 +80,31 @@ def excerpt_of(model: Model, traffic: Traffic, chosen: Mask, tail: Mask) -> Exce
         after=(trace.end - trace.finish) * ms * (not held),
         ttft=(trace.first - trace.arrival) * ms,
         e2e=(trace.end - trace.arrival) * ms,
+        worst_gap=worst_gaps(traffic, steps)[trace.row],
         scored=trace.timed & chosen[trace.row],
+        long=long[trace.row],
+        offline=trace.offline,
         slo_class=names.to_numpy(zero_copy_only=False),
     )
-    costs = Costs(*(float(cost * ms) for cost in scene.costs))
+    costs, jitter = fit_jitter(scene)
+    costs = Costs(*(float(cost * ms) for cost in costs))
     settings = scene.settings._replace(max_wait=scene.settings.max_wait * ms)
     return Excerpt(
+        traffic.table["replica"][0].as_py(),
         trace.clock.origin_ns,
         workload.take(rows),
-        Engine(costs, settings, model.stated, model.error),
+        Engine(costs, settings, model.queues, jitter, _usual_batch(trace), model.stated, model.error),
         Pace(scene.pace.since * ms, scene.pace.factor),
         int(tail[trace.row[rows]].sum()),
     )
+
+
+def _usual_batch(trace: Trace) -> tuple[float, float]:
+    moments = trace.first[:: len(trace) // 1000 + 1]
+    sizes = (
+        level(trace.first, trace.finish, moments, each) for each in (None, trace.prompt + trace.output / 2)
+    )
+    return float(next(sizes).mean()), float(next(sizes).mean())
 
 
 def _densest(tail: Mask, chosen: Mask) -> Ints:

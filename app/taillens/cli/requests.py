@@ -1,0 +1,51 @@
+"""`taillens requests`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from taillens.cli.options import FileOptions, Paths, QuestionOptions, SourceOptions
+from taillens.cli.output import opened
+from taillens_data.errors import InputError
+
+
+class Format(StrEnum):
+    CSV = "csv"
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+    PERFETTO = "perfetto"
+
+
+def requests(
+    paths: Paths = None,
+    *,
+    source: SourceOptions,
+    question: QuestionOptions,
+    files: FileOptions,
+    form: Annotated[Format, typer.Option("--format", help="perfetto is a timeline.")] = Format.CSV,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+) -> None:
+    """Write the ledger: a row for each request, with its causes and who delayed it.
+
+    Example: taillens requests spans.jsonl.gz --format jsonl
+    """
+    from taillens import api, request_files
+
+    if form is Format.PARQUET and out is None and sys.stdout.isatty():
+        raise InputError("Parquet is not for a terminal; name a file with --out.")
+    trace = source.load(paths, files)
+    asked = api.question_for(trace, **vars(question))
+    if form is Format.PERFETTO:
+        from taillens.perfetto import perfetto_trace
+
+        text = perfetto_trace(trace, asked)
+        with opened(out) as sink:
+            sink.write(text.encode())
+        return
+    tables = api.request_tables(trace, asked)
+    first = next(tables)  # so that a bad question leaves an existing file as it was
+    with opened(out) as sink:
+        request_files.WRITERS[form](sink, first, tables)

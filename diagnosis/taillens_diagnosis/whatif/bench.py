@@ -1,0 +1,69 @@
+"""The part of a run that predictions are made on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from taillens_data.errors import NoDataError
+from taillens_diagnosis.ledger.share import Share
+from taillens_diagnosis.whatif.changes import Changes
+from taillens_diagnosis.whatif.excerpt import MOST_REQUESTS, Engine, Excerpt
+from taillens_diagnosis.whatif.rerun import Latencies, latencies
+from taillens_diagnosis.whatif.scenario import Scenario, scenario
+
+
+@dataclass(frozen=True)
+class Bench:
+    excerpts: tuple[Excerpt, ...]  # that with most of the tail first
+    replicas: int
+    selected: int  # completed requests in the whole run
+    engine_name: str | None
+
+    @classmethod
+    def of(cls, shares: Sequence[Share]) -> "Bench":
+        """All of a small run. Of a large one, the stretches that hold most of its tail."""
+        modelled = [(share.excerpt, share) for share in shares if share.excerpt]
+        modelled = [each for each in modelled if each[0].workload.scored.any()]
+        if not modelled:
+            reason = next((share.unmodelled for share in shares if share.unmodelled), "")
+            raise NoDataError(f"There is no model of the engine to predict with. {reason}".strip())
+        modelled.sort(key=lambda each: -each[0].in_tail)
+        taken: dict[str, Excerpt] = {}
+        for excerpt, _ in modelled:
+            if sum(len(each.workload) for each in (*taken.values(), excerpt)) <= MOST_REQUESTS:
+                taken.setdefault(excerpt.replica, excerpt)
+        return cls(
+            tuple(taken.values()),
+            len({share.model.replica for share in shares}),
+            sum(share.total.count for share in shares),
+            modelled[0][1].engine,
+        )
+
+    @property
+    def engine(self) -> Engine:
+        return self.excerpts[0].engine
+
+    @cached_property
+    def as_is(self) -> Scenario:
+        return self.under({})
+
+    @cached_property
+    def observed(self) -> Latencies:
+        requests = self.as_is.requests
+        return latencies(requests.e2e, requests.ttft, requests.worst_gap, requests.output)
+
+    def under(self, changes: Changes) -> Scenario:
+        return scenario(self.excerpts, self.replicas, changes)
+
+    def fleet(self, changes: Changes) -> float:
+        """How many times the replayed replicas' rates those of the whole system are."""
+        if len(self.excerpts) == self.replicas:
+            return 1.0
+        return float(changes.get("replicas", self.replicas)) / len(self.excerpts)
+
+    @cached_property
+    def offered_per_s(self) -> float:
+        arrival = self.as_is.requests.arrival
+        return (len(arrival) - 1) / max(float(np.ptp(arrival)) / 1000, 1e-9) * self.fleet({})

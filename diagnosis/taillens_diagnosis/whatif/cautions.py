@@ -1,0 +1,112 @@
+"""Where a change leaves what the trace can tell. Each caution also widens the intervals."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats
+from taillens_diagnosis.intervals import level
+from taillens_diagnosis.whatif.bench import Bench
+from taillens_diagnosis.whatif.changes import Changes
+from taillens_diagnosis.whatif.figures import Runs
+from taillens_diagnosis.whatif.scenario import Draw, Scenario
+from taillens_diagnosis.words import count
+
+_POOR = 0.15
+_TOUCHY = 5  # per cent of the P99 for one per cent of step time
+_UNSEEN = 1.6
+_FEW = 200
+_CUTS = ("max_output_tokens", "max_prompt_tokens", "prompt_scale")
+
+
+class Caution(NamedTuple):
+    text: str
+    doubt: float = 0.0
+
+
+def cautions(
+    bench: Bench, changes: Changes, after: Scenario, runs: Runs, draws: list[Draw], errors: dict[str, float]
+) -> Iterator[Caution]:
+    yield from _coverage(bench)
+    poor = {key: error for key, error in errors.items() if abs(error) > _POOR and key != "worst_gap_ms"}
+    if poor:
+        listed = ", ".join(f"{key.removesuffix('_ms').upper()} {error:+.0%}" for key, error in poor.items())
+        doubt = min(max(map(abs, poor.values())) / 4, 0.25)
+        yield Caution(
+            f"The replay reproduces this run poorly (P99 {listed}), so trust only large gains.", doubt
+        )
+    yield from _saturation(runs, draws)
+    yield from _unseen(bench, after, runs)
+    if after.lanes[0].engine.settings.static != bench.engine.settings.static:
+        yield Caution("Another kind of batching is taken to cost the same for each step and token.", 0.15)
+    if "prefix_hit_rate" in changes and "shared_prefix_tokens" not in bench.engine.stated:
+        yield Caution("Nothing records today's cache hits, so they are inferred. Scrape /metrics.", 0.1)
+    if changes.keys() & _CUTS:
+        yield Caution("Cutting prompts or answers can change their quality, which taillens does not measure.")
+    if "isolate_prompts_over" in changes and after.stay.all():
+        yield Caution(f"No prompt is longer than {changes['isolate_prompts_over']:,} tokens, so none moves.")
+    if changes.get("separate_queues") and not after.requests.offline.any():
+        yield Caution("No request has the class offline. To sort by length, set queue_prompts_over.")
+
+
+def _coverage(bench: Bench) -> Iterator[Caution]:
+    replayed = len(bench.as_is.requests)
+    if replayed < 0.99 * bench.selected:
+        yield Caution(
+            f"The figures are of {replayed:,} of the {bench.selected:,} requests: the stretches with a model "
+            "that hold most of the tail."
+        )
+    if replayed < _FEW:
+        yield Caution(f"The P99s rest on the slowest one or two of {count(replayed, 'request')}.", 0.1)
+
+
+def keeps_growing(runs: Runs) -> bool:
+    """Whether requests wait ever longer, as they do when the engine cannot keep up."""
+    order = np.argsort(runs.requests.arrival, kind="stable")
+    if len(order) < 25:
+        return False
+    e2e = runs.latencies[len(runs.latencies) // 2].e2e[order]
+    early, middle, late = (np.median(part) for part in np.array_split(e2e, 5)[::2])
+    return bool(middle > 1.5 * early and late > 1.2 * middle)
+
+
+def _saturation(runs: Runs, draws: list[Draw]) -> Iterator[Caution]:
+    if keeps_growing(runs):
+        yield Caution("The engine would not keep up: the queue grows for as long as the traffic lasts.", 0.2)
+        return
+    speeds = np.log([draw.slower for draw in draws])
+    slope = max(np.polyfit(speeds, np.log(runs.figures(key)[:, 4]), 1)[0] for key in ("ttft_ms", "e2e_ms"))
+    if slope > _TOUCHY:
+        yield Caution(
+            f"This is close to saturation: 1% of step time moves a P99 by {slope:.0f}%. Trust only the intervals.",
+            0.05,
+        )
+
+
+def _unseen(bench: Bench, after: Scenario, runs: Runs) -> Iterator[Caution]:
+    seen, observed = bench.as_is, bench.observed
+    middle = runs.latencies[len(runs.latencies) // 2]
+    most, had = (
+        _largest_batch(after, middle.ttft, middle.e2e),
+        _largest_batch(seen, observed.ttft, observed.e2e),
+    )
+    if most > _UNSEEN * had + 2:
+        yield Caution(
+            f"Up to {most:,.0f} requests would decode together, and the trace shows only {had:,.0f}.",
+            0.1 * np.log2(most / max(had, 1)),
+        )
+    longest, shown = ((each.requests.prompt - each.requests.cached).max() for each in (after, seen))
+    if longest > _UNSEEN * shown:
+        yield Caution(
+            f"Prompts of {longest:,.0f} tokens would be computed, and the trace shows only {shown:,.0f}.",
+            0.15 * np.log2(longest / shown),
+        )
+
+
+def _largest_batch(scenario: Scenario, ttft: Floats, e2e: Floats) -> float:
+    first, end = scenario.requests.arrival + ttft, scenario.requests.arrival + e2e
+    lanes = np.split(
+        np.arange(len(first)), np.cumsum([each.workload.scored.sum() for each in scenario.lanes])
+    )
+    return max(float(level(first[own], end[own], first[own]).max(initial=0)) for own in lanes)

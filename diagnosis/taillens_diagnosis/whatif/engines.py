@@ -1,0 +1,93 @@
+"""An engine's settings by name: reading them, and changing them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from taillens_data.errors import InputError
+from taillens_diagnosis.model.stated import LIMITS
+from taillens_diagnosis.replay.engine import Queues
+from taillens_diagnosis.whatif.changes import STATIC_POLICIES, Changes, as_text
+from taillens_diagnosis.whatif.excerpt import Engine
+from taillens_diagnosis.whatif.results import Setting
+
+_CHUNKING = LIMITS[:2]
+_ONLY_UNDER = {
+    **dict.fromkeys(_CHUNKING, ("chunked",)),
+    "max_wait_ms": STATIC_POLICIES,
+    "bucket_edges": ("bucketed",),
+    "kv_cache_tokens": ("continuous", "chunked"),
+}
+_NEEDED = {
+    "static": ("max_num_seqs",),
+    "bucketed": ("max_num_seqs", "bucket_edges"),
+    "chunked": ("max_num_batched_tokens",),
+}
+
+
+def policy_of(engine: Engine) -> str:
+    if engine.settings.static:
+        return "bucketed" if engine.queues.bucket_edges else "static"
+    limited = any(np.isfinite(getattr(engine.settings, name)) for name in _CHUNKING)
+    return "chunked" if limited else "continuous"
+
+
+def settings_of(engine: Engine) -> tuple[Setting, ...]:
+    """Those that have an effect under its policy. A limit that the trace never reached is assumed absent."""
+    settings, policy = engine.settings, policy_of(engine)
+    found = [Setting("policy", policy, "stated" if "static" in engine.stated else "inferred")]
+    for name in LIMITS if not settings.static else ("max_num_seqs",):
+        value = getattr(settings, name)
+        source = "stated" if name in engine.stated else "inferred" if np.isfinite(value) else "assumed"
+        found.append(Setting(name, as_text(int(value) if np.isfinite(value) else 0), source))
+    if settings.static:
+        source = "stated" if "max_wait" in engine.stated else "inferred"
+        found.append(Setting("max_wait_ms", f"{settings.max_wait:.0f}", source))
+    if engine.queues.bucket_edges:
+        found.append(Setting("bucket_edges", as_text(engine.queues.bucket_edges), "stated"))
+    if engine.queues.separate:
+        found.append(Setting("separate_queues", "true", "stated"))
+    return tuple(found)
+
+
+def changed_engine(engine: Engine, changes: Changes) -> Engine:
+    settings, queues = engine.settings, engine.queues
+    policy = _policy_after(engine, changes)
+    limits = {name: float(changes[name] or np.inf) for name in LIMITS if name in changes}
+    if policy != "chunked":
+        limits |= dict.fromkeys(_CHUNKING, np.inf)
+    static = policy in STATIC_POLICIES
+    settings = settings._replace(
+        **limits,  # type: ignore[arg-type]
+        static=static,
+        held=static and (settings.held or not settings.static),
+        max_wait=float(changes.get("max_wait_ms", settings.max_wait)),
+    )
+    edges = changes.get("bucket_edges", queues.bucket_edges) if policy == "bucketed" else ()
+    separate = changes.get("separate_queues", queues.separate) or "queue_prompts_over" in changes
+    after = replace(engine, settings=settings, queues=Queues(edges, separate))
+    if "policy" in changes:
+        _require_settings(after, policy)
+    return after
+
+
+def _policy_after(engine: Engine, changes: Changes) -> str:
+    policy = changes.get("policy") or policy_of(engine)
+    if "policy" not in changes:
+        if policy == "continuous" and changes.keys() & _CHUNKING:
+            policy = "chunked"
+        elif policy == "static" and "bucket_edges" in changes:
+            policy = "bucketed"
+    for name, policies in _ONLY_UNDER.items():
+        if changes.get(name) and policy not in policies:
+            raise InputError(
+                f"{name} has no effect under the {policy} policy; also set policy to {' or '.join(policies)}."
+            )
+    return str(policy)
+
+
+def _require_settings(engine: Engine, policy: str) -> None:
+    for name in _NEEDED.get(policy, ()):
+        edges = name == "bucket_edges"
+        if not (engine.queues.bucket_edges if edges else np.isfinite(getattr(engine.settings, name))):
+            raise InputError(f"The {policy} policy needs {name}, which the trace does not show; set it too.")

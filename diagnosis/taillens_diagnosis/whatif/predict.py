@@ -1,0 +1,107 @@
+"""Predicts the run under a change, beside the run as it was."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from taillens_data.errors import InputError
+from taillens_diagnosis.arrays import Floats, Mask
+from taillens_diagnosis.slo import Slo
+from taillens_diagnosis.whatif.bench import Bench
+from taillens_diagnosis.whatif.cautions import cautions
+from taillens_diagnosis.whatif.changes import Changes, texts
+from taillens_diagnosis.whatif.engines import settings_of
+from taillens_diagnosis.whatif.figures import KEYS, Runs, corrected, corrected_share, draws, estimate, rate
+from taillens_diagnosis.whatif.results import ClassPrediction, Estimates, Prediction, Rate, Rates
+
+_DRAWS = 24
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The same requests three times."""
+
+    observed: Runs
+    as_is: Runs
+    changed: Runs
+
+    def take(self, before: Mask, after: Mask) -> "_Group":
+        return _Group(self.observed.take(before), self.as_is.take(before), self.changed.take(after))
+
+    def estimates(self, doubt: float) -> Estimates:
+        found = {key: estimate(key, self.changed, self.as_is, self.observed, doubt) for key in KEYS}
+        return Estimates(itl_ms=None, **found)
+
+
+def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Prediction:
+    before, after = bench.as_is, bench.under(changes)
+    if not after.stay.any():
+        over = changes["isolate_prompts_over"]
+        raise InputError(
+            f"Every prompt is longer than {over:,} tokens, so none would stay; set replicas instead."
+        )
+    ways = draws(_DRAWS, bench.engine.fit_error)
+    everyone = _Group(
+        Runs(before.requests, [bench.observed]),
+        Runs(before.requests, [before.run(draw) for draw in ways]),
+        Runs(after.requests, [after.run(draw) for draw in ways]),
+    )
+    observed, replayed = everyone.observed.metrics(), everyone.as_is.metrics()
+    errors = {
+        key: getattr(replayed, key).p99 / real.p99 - 1
+        for key in KEYS
+        if (real := getattr(observed, key)) and real.p99 > 0
+    }
+    found = list(cautions(bench, changes, after, everyone.changed, ways, errors))
+    doubt = float(np.linalg.norm([0.0, *(each.doubt for each in found)]))
+
+    over = changes.get("isolate_prompts_over")
+    stayed = before.requests.prompt <= (over or np.inf)
+    long_before, long_after = (~stayed, ~after.stay) if over else (before.requests.long, after.requests.long)
+    groups = {
+        "short": everyone.take(~long_before, ~long_after),
+        "long": everyone.take(long_before, long_after),
+    }
+
+    def rates(group: _Group) -> Rates:
+        return _rates(group, everyone, slo, bench.fleet({}), bench.fleet(changes))
+
+    return Prediction(
+        changes=texts(changes),
+        current=settings_of(bench.engine),
+        observed=observed,
+        replayed=replayed,
+        replay_error=errors,
+        predicted=everyone.take(stayed, after.stay).estimates(doubt),
+        rates=rates(everyone),
+        slo=slo and str(slo),
+        classes=tuple(
+            ClassPrediction(
+                name, each.observed.metrics(), each.as_is.metrics(), each.estimates(doubt), rates(each)
+            )
+            for name, each in groups.items()
+            if len(each.changed.requests)
+        ),
+        warnings=tuple(each.text for each in found),
+    )
+
+
+def _rates(
+    group: _Group, everyone: _Group, slo: Slo | None, fleet_before: float, fleet_after: float
+) -> Rates:
+    def per_second(before: float, after: float) -> tuple[Floats, Rate]:
+        observed = before * fleet_before / everyone.observed.seconds()[0]
+        replayed = np.median(before * fleet_before / everyone.as_is.seconds())
+        runs = after * fleet_after / everyone.changed.seconds()
+        return runs, rate(
+            runs, float(corrected(*map(np.array, (np.median(runs), replayed, observed)))), observed.item()
+        )
+
+    runs, requests = per_second(len(group.observed.requests), len(group.changed.requests))
+    _, tokens = per_second(group.observed.requests.output.sum(), group.changed.requests.output.sum())
+    if slo is None:
+        return Rates(requests, tokens, None, None)
+    real, shares = float(group.observed.attainment(slo)[0]), group.changed.attainment(slo)
+    met = corrected_share(float(np.median(shares)), float(np.median(group.as_is.attainment(slo))), real)
+    goodput = rate(runs * shares, requests.predicted * met, requests.observed * real)
+    return Rates(requests, tokens, goodput, rate(shares, met, real, most=1.0))
