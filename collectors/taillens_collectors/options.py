@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from taillens_data.errors import InputError
 
 NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-DURATION_FIELDS = ("e2e", "ttft", "queue", "prefill", "decode")
+DURATION_FIELDS = ("e2e", "ttft", "queue", "prefill", "decode", "tpot")
 TIME_FIELDS = ("arrival", "queued", "admitted", "first_token", "finish")
 COUNT_FIELDS = ("prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
 TEXT_FIELDS = ("request_id", "model", "replica", "status", "error")

@@ -26,6 +26,7 @@ _NAMES = {
     "decode": (
         "decode decodetime decodelatency decodeduration evalduration generationtime timeinmodeldecode",
     ),
+    "tpot": ("tpot timeperoutputtoken",),
     "arrival": (
         "arrival arrivaltime arrivedat arrivalts receivedat requestreceived",
         "start starttime startedat started startts starttimestamp requeststart requeststarttime "
@@ -56,7 +57,7 @@ _NAMES = {
     "request_id": ("requestid reqid xrequestid genairequestid responseid", "id rid"),
     "model": ("model modelname modelid",),
     "replica": ("replica replicaid", "pod instance"),
-    "status": ("outcome status success succeeded ok", "statuscode httpstatus", "finishreason"),
+    "status": ("outcome status success succeeded ok", "statuscode httpstatus", "finishreason donereason"),
     "error": ("error errors errorcode failed", "errormessage errormsg"),
 }
 _RANKS = {
@@ -73,8 +74,9 @@ _UNIT_WORDS = {
 }
 UNITS = {word: unit for unit, spellings in _UNIT_WORDS.items() for word in spellings.split()}
 # Sets of columns that give away their producer, and so their unit.
+_OLLAMA = ("total_duration", "eval_duration", "prompt_eval_duration")
 _PRODUCERS = (
-    (("total_duration", "eval_duration", "prompt_eval_duration"), "ns"),  # Ollama's responses
+    (_OLLAMA, "ns"),
     (("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts"), "s"),  # vLLM's request statistics
 )
 
@@ -131,6 +133,10 @@ def mapping(names: Sequence[str], file: str, options: ReadOptions) -> dict[str, 
             raise AmbiguityError(f"{file}: which column holds {field}?", "columns", best, field)
         # Of two spellings of one name, the one with a unit needs no question.
         chosen[field] = max(best, key=lambda name: _parsed(name)[1] is not None)
+    if "e2e" in chosen or "finish" in chosen or "decode" in chosen:
+        chosen.pop("tpot", None)  # tools define it in different ways, so it is the last resort
+    if set(_OLLAMA) <= set(names) and chosen.get("arrival") == "created_at" and not options.columns:
+        chosen["finish"] = chosen.pop("arrival")  # it stamps the last chunk
     known = {name: unit for group, unit in _PRODUCERS if set(group) <= set(names) for name in group}
     return {
         field: Column(name, _unit(name, field, options) or known.get(name)) for field, name in chosen.items()

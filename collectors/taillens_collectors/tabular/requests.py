@@ -1,44 +1,22 @@
 """Rows of a table as requests."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from taillens_collectors.options import COUNT_FIELDS, DURATION_FIELDS, TIME_FIELDS, AmbiguityError
-from taillens_collectors.records import CLIENT_REPLICA, Request
+from taillens_collectors.records import CLIENT_REPLICA, LONGEST_NS, Request
 from taillens_collectors.sink import Sink
 from taillens_collectors.source import UnusableError
 from taillens_collectors.spans import MAX_ATTRIBUTES
 from taillens_collectors.tabular.cells import Cells, Table, is_missing
 from taillens_collectors.tabular.columns import Column, mapping
-from taillens_collectors.values import between, number, outcome_of, storable, text
+from taillens_collectors.tabular.outcomes import endings, outcome_columns
+from taillens_collectors.values import between, number, storable, text
 from taillens_data.tables import Boundary, Outcome
 
 _YEAR_2001_NS = 10**18
-_NO = ("false", "no", "0", "0.0", "f", "n")
-_GOOD = (
-    "true",
-    "yes",
-    "ok",
-    "success",
-    "successful",
-    "succeeded",
-    "completed",
-    "complete",
-    "done",
-    "finished",
-)
-_STOPS = (
-    "stop",
-    "length",
-    "eos",
-    "eos_token",
-    "stop_sequence",
-    "end_turn",
-    "max_tokens",
-    "tool_calls",
-    "tool_use",
-)
-_FLAGS = ("success", "succeeded", "ok")
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _TOTALS = ("total", "totals", "sum", "average", "avg", "mean", "median", "grand total")
 _SERVER_FIELDS = {"queue", "prefill", "queued", "admitted"}
 
@@ -49,16 +27,30 @@ class UnmappedError(AmbiguityError, UnusableError):
 
 def add_requests(tables: Iterable[Table], usual_mark: str | None, sink: Sink) -> None:
     cells = Cells(sink, usual_mark)
-    for table in tables:
+    for table in map(_with_dates_joined, tables):
         columns = mapping(list(table.columns), sink.name, sink.options)
         _require_latency(table, columns, sink)
         _add_table(table, columns, cells, sink)
 
 
+def _with_dates_joined(table: Table) -> Table:
+    """A column of dates and one of times of day, as one."""
+    names = {name.strip().lower(): name for name in table.columns}
+    if "date" not in names or "time" not in names:
+        return table
+    columns = dict(table.columns)
+    pairs = list(zip(columns.pop(names["date"]), columns[names["time"]], strict=True))
+    if not any(_TIME_OF_DAY.match(str(time)) for _, time in pairs[:100]):
+        return table
+    columns[names["time"]] = [None if any(map(is_missing, pair)) else "{} {}".format(*pair) for pair in pairs]
+    return Table(columns, table.places)
+
+
 def _require_latency(table: Table, columns: Mapping[str, Column], sink: Sink) -> None:
     fields = columns.keys()
     timed = "finish" in fields and fields & {"arrival", "queued"}
-    if timed or "e2e" in fields or fields >= {"ttft", "decode"} or fields >= {"queue", "prefill", "decode"}:
+    sums = ({"e2e"}, {"ttft", "decode"}, {"queue", "prefill", "decode"}, {"ttft", "tpot", "output_tokens"})
+    if timed or any(fields >= terms for terms in sums):
         return
     taken = {column.name for column in columns.values()}
     free = [
@@ -66,6 +58,10 @@ def _require_latency(table: Table, columns: Mapping[str, Column], sink: Sink) ->
         for name, cells in table.columns.items()
         if name not in taken and any(str(cell)[:1].isdigit() for cell in cells[:100])
     ]
+    if "ttft" in fields:
+        how = f"; if {free[0]!r} or another column holds it, say so with --column e2e=COLUMN" if free else ""
+        sink.note(f"it has no end-to-end latency, so use --metric ttft{how}.")
+        return
     if free:
         raise UnmappedError(
             f"{sink.name}: if this is a table of requests, which column holds their latency?",
@@ -93,16 +89,17 @@ def _add_table(table: Table, columns: Mapping[str, Column], cells: Cells, sink: 
             values[field] = cells.counts(table, column)
         else:
             values[field] = [None if is_missing(cell) else cell for cell in table.columns[column.name]]
-    labels = _label_columns(table, columns)
+    outcomes = outcome_columns(table, columns, sink)
+    ended = endings(table, outcomes, sink)
+    labels = _label_columns(table, {*outcomes, *(column.name for column in columns.values())})
     on_server = bool(_SERVER_FIELDS & columns.keys())
-    is_flag = "status" in columns and columns["status"].name.strip().lower() in _FLAGS
     owners = table.columns.get(sink.options.replica_from or "", values.get("replica"))
     sink.has_replica_key |= sink.options.replica_from in table.columns
     first_cells = next(iter(table.columns.values()))
     for index, place in enumerate(table.places):
         row = {field: found[index] for field, found in values.items()}
         request = _timed(row, sink)
-        request.outcome, request.finish_reason = _outcome(row.get("status"), row.get("error"), is_flag)
+        request.outcome, request.finish_reason = ended[index]
         if str(first_cells[index]).lower().rstrip(":") in _TOTALS:
             sink.skip("row of totals", place)
             continue
@@ -113,7 +110,7 @@ def _add_table(table: Table, columns: Mapping[str, Column], cells: Cells, sink: 
         request.replica = text(owners[index] if owners else None) or (
             "server" if on_server else CLIENT_REPLICA
         )
-        request.failures_visible = "status" in columns or "error" in columns
+        request.failures_visible = bool(outcomes)
         request.attributes = [
             (name, label)
             for name in labels
@@ -122,9 +119,8 @@ def _add_table(table: Table, columns: Mapping[str, Column], cells: Cells, sink: 
         sink.add_request(request)
 
 
-def _label_columns(table: Table, columns: Mapping[str, Column]) -> list[str]:
+def _label_columns(table: Table, taken: set[str]) -> list[str]:
     """Columns such as tenant or route. Measurements and prose say nothing about who sent a request."""
-    taken = {column.name for column in columns.values()}
 
     def is_label(cell: object) -> bool:
         whole = number(cell) is None or str(cell).lstrip("-").isdigit()
@@ -144,10 +140,6 @@ def _timed(row: Mapping[str, Any], sink: Sink) -> Request:
     start = arrival if one_clock or later is None else queued
     if arrival is not None and later is not None and not one_clock:
         sink.note("arrival and the later times are on different clocks, so latencies count from queueing.")
-    if arrival is None:
-        arrival = queued
-    if arrival is not None and arrival < _YEAR_2001_NS:
-        sink.conditions["clock"] = "relative"
     measured = {
         "e2e": between(start, finish),
         "ttft": between(start, first),
@@ -156,15 +148,28 @@ def _timed(row: Mapping[str, Any], sink: Sink) -> Request:
         "decode": between(first, finish),
     }
     e2e, ttft, queue, prefill, decode = (
-        measured[field] if row.get(field) is None else row[field] for field in DURATION_FIELDS
+        value if row.get(field) is None else row[field] for field, value in measured.items()
     )
+    if row.get("tpot") is not None and row.get("output_tokens"):
+        decode = row["tpot"] * (row["output_tokens"] - 1)
+        sink.note("it has no end-to-end latency, which is taken as TTFT + TPOT × (output tokens − 1).")
+    if "ttft" not in row and ttft is None and prefill is not None:
+        ttft = between(decode, e2e)
     if "e2e" not in row and e2e is None and decode is not None:
         if ttft is None and queue is not None and prefill is not None:
             ttft = queue + prefill
         e2e = None if ttft is None else ttft + decode
+    if e2e is None and ttft is not None and "tpot" in row and row.get("output_tokens") == 1:
+        e2e = ttft  # one token has no TPOT
     if (ttft or 0) > 0 and (queue is not None or prefill is not None):
         prefill = between(queue, ttft) if prefill is None and (queue or 0) >= 0 else prefill
         decode = between(ttft, e2e) if decode is None else decode
+    if arrival is None:
+        arrival = queued
+    if arrival is None and finish is not None and 0 < (e2e or 0) <= min(finish, LONGEST_NS):
+        arrival = finish - round(e2e)
+    if arrival is not None and arrival < _YEAR_2001_NS:
+        sink.conditions["clock"] = "relative"
     return Request(
         request_id=text(row.get("request_id")) or "",
         model=text(row.get("model")),
@@ -179,17 +184,3 @@ def _timed(row: Mapping[str, Any], sink: Sink) -> Request:
         output_tokens=row.get("output_tokens"),
         preemptions=row.get("preemptions"),
     )
-
-
-def _outcome(status: object, error: object, is_flag: bool) -> tuple[Outcome, str | None]:
-    """The outcome, and the status if it is a plain word. An error's text may quote the prompt."""
-    erred = error is not None and str(error).lower() not in _NO
-    word = str(status).lower().removesuffix(".0") if status is not None else None
-    if word is None:
-        return outcome_of(None, erred), None
-    if word.isdigit() and not is_flag:
-        good = word == "0" or (len(word) == 3 and word[0] == "2")
-    else:
-        good = word in (*_GOOD, *_STOPS, "1", "t", "y", "200 ok")
-    shown = word if len(word) <= 32 and " " not in word and (word in _STOPS or not good) else None
-    return outcome_of(word, erred or not good), shown

@@ -8,7 +8,7 @@ import pytest
 from taillens_collectors.files import read_uploads
 from taillens_collectors.options import DEFAULTS, AmbiguityError, ReadOptions
 from taillens_data.errors import InputError
-from tests.collectors.builders import SECRET, T0, lines, ns, only, read, requests, timings
+from tests.collectors.builders import MS, SECRET, T0, lines, ns, only, read, requests, timings
 
 CLEAN = """\
 request_id,start_time,ttft_ms,latency_ms,prompt_tokens,output_tokens,tenant
@@ -42,10 +42,11 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.replace("2027-01-15 08:00:00.250", "1800000000.25").replace(
             "2027-01-15 08:00:01.000", "1800000001"
         ),
+        CLEAN.replace("start_time", "Date,Time").replace(" 08", ",08"),
         CLEAN + CLEAN,
         CLEAN.replace("\n", ",\n"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(content):
     rows = read(content)
@@ -121,6 +122,45 @@ def test_statuses():
         lines({"success": False, "error": {"message": SECRET}, "e2e_s": None}, {"success": 1, "e2e_s": 1})
     )
     assert rows.requests["outcome"].to_pylist() == ["failed", "completed"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_any_column_can_tell_of_a_failure(order):
+    table = [
+        ["status_code", "success", "finish_reason", "error", "latency_ms"],
+        ["200 OK", "true", "stop", "[]", "5"],
+        ["200", "0", "", "", "5"],
+        ["200", "true", "abort", "", "5"],
+        ["200", "true", "stop", SECRET, "5"],
+        ["429", "false", "", "busy", "5"],
+    ]
+    rows = read("".join(",".join(row[::order]) + "\n" for row in table))
+    assert rows.requests["outcome"].to_pylist() == ["completed", "failed", "cancelled", "failed", "refused"]
+    assert (rows.warnings, SECRET in repr(rows.requests.to_pylist())) == ((), False)
+
+
+def test_an_unknown_status_fails_with_a_warning_and_a_named_column_stands_alone():
+    table = "status,ok,latency_ms\nserved,1,5\n"
+    assert (only(read(table))["outcome"], "('served')" in read(table).warnings[0]) == ("failed", True)
+    assert only(read(table, columns={"status": "ok"}))["outcome"] == "completed"
+
+
+def test_tpot_gives_the_latency_only_where_nothing_else_does():
+    rows = read("ttft_ms,tpot_ms,output_tokens\n50,10,46\n60,,1\n")
+    assert [timings(row)[:2] for row in requests(rows)] == [(500, 50), (60, 60)]
+    assert "TTFT + TPOT" in rows.warnings[0]
+    assert timings(only(read("ttft_ms,tpot,output_tokens,e2e_ms\n50,10,46,700\n")))[:2] == (700, 50)
+
+
+def test_ttft_alone_is_enough():
+    rows = read("ttft_ms,took\n50,3\n")
+    assert (timings(only(rows))[:2], "if 'took' or another" in rows.warnings[0]) == ((None, 50), True)
+
+
+def test_ollamas_responses_are_stamped_at_their_end():
+    durations = {"total_duration": 500 * MS, "prompt_eval_duration": 40 * MS, "eval_duration": 450 * MS}
+    request = only(read({"created_at": "2027-01-15T08:00:00.5Z", **durations}))
+    assert (request["arrival_ns"], timings(request)) == (T0, (500, 50, None, 40, 450))
 
 
 def test_bad_cells_and_rows_are_counted_with_their_line():
