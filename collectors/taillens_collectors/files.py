@@ -52,7 +52,7 @@ def read_paths(
     paths: Iterable[str | os.PathLike[str]], options: ReadOptions = DEFAULTS, progress: Progress | None = None
 ) -> Reading:
     """Reads files, and folders' own files, as one run."""
-    return _read([item for path in paths for item in _inputs(Path(path))], options, progress)
+    return _read([item for path in paths for item in _inputs(_checked(os.fspath(path)))], options, progress)
 
 
 def read_uploads(
@@ -60,6 +60,14 @@ def read_uploads(
 ) -> Reading:
     inputs = [_Input(name, len(data), partial(io.BytesIO, data)) for name, data in uploads]
     return _read(inputs, options, progress)
+
+
+def _checked(path: str) -> Path:
+    if not path or "\0" in path:  # an unset shell variable would otherwise mean the current folder
+        raise InputError(f"{path!r} is not a path; name a file or a folder.")
+    if path.startswith(("http://", "https://")):
+        raise InputError(f"{path} is a URL; save it to a file, or poll it with `taillens serve --scrape`.")
+    return Path("/dev/stdin" if path == "-" else path)
 
 
 def _inputs(path: Path) -> list[_Input]:
@@ -100,7 +108,7 @@ def _read(inputs: Sequence[_Input], options: ReadOptions, progress: Progress | N
         if progress:
             progress(sink.name, min(done, total), total)
 
-    sinks = [Sink(item.name, options) for item in inputs]
+    sinks = [Sink(item.name.encode(errors="replace").decode(), options) for item in inputs]
     outcomes: list[str | UnusableError] = []
     for item, sink in zip(inputs, sinks, strict=True):
         end = done + item.size
@@ -116,10 +124,10 @@ def _read(inputs: Sequence[_Input], options: ReadOptions, progress: Progress | N
         advance(sink, max(end - done, 0))
         traces.take(sink)
     traces.read_all()
-    return _reading(sinks, outcomes)
+    return _reading(sinks, outcomes, any(item.in_folder for item in inputs))
 
 
-def _reading(sinks: list[Sink], outcomes: list[str | UnusableError]) -> Reading:
+def _reading(sinks: list[Sink], outcomes: list[str | UnusableError], from_folder: bool) -> Reading:
     parts, accounts, problems, local = [], [], [], []
     for sink, outcome in zip(sinks, outcomes, strict=True):
         if isinstance(outcome, UnusableError):
@@ -139,7 +147,7 @@ def _reading(sinks: list[Sink], outcomes: list[str | UnusableError]) -> Reading:
         accounts.append(FileAccount(sink.name, outcome, *counts, rows.skipped, notes))
     if len(problems) == len(sinks):
         others = f" Nor was anything found in {len(problems) - 1} more." if len(problems) > 1 else ""
-        raise InputError(problems[0] + others)
+        raise InputError(problems[0] + others + (" Subfolders are not read." if from_folder else ""))
     rows = Rows.concat(parts)
     doubts = [_zone_warning(name, samples, rows.requests) for name, samples in local]
     if (key := sinks[0].options.replica_from) and not any(sink.has_replica_key for sink in sinks):

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from taillens_collectors import open_traces, source
-from taillens_collectors.files import read_paths
+from taillens_collectors.files import read_paths, read_uploads
 from taillens_data.errors import InputError
 from tests.collectors.builders import export, lines, protobuf, read, requests, span, vllm_span
 from tests.collectors.examples import EVERY, OTLP, SCRAPE
@@ -45,11 +45,23 @@ def test_a_named_file_must_be_usable(folder):
         read_paths([folder / "empty"])
 
 
+@pytest.mark.parametrize(("path", "cause"), [("", "not a path"), ("http://localhost/metrics", "is a URL")])
+def test_what_is_no_path_is_not_looked_up(path, cause):
+    with pytest.raises(InputError, match=cause):
+        read_paths([path])
+
+
+def test_a_name_that_is_not_unicode_can_be_stored_in_a_warning():
+    (warning,) = read_uploads([("caf\udce9", lines(OTLP) + b'{"res')]).rows.warnings
+    assert warning.startswith("caf?: it is cut off")
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"", "is empty"),
         (b"[]", "holds no records"),
+        (b"checksumDUCK", "--data-dir"),
         (b"PK\x03\x04", "ZIP"),
         (b"\x1f\x8b damaged", "compressed data is damaged"),
         (export(span("GET /", 0, 1), span("GET /", 1, 2, id="2")), "no inference request .*'GET /' × 2"),

@@ -91,7 +91,7 @@ class _Span(_Attributed):
 
 
 class _Scope(_Shape):
-    name: str = ""
+    name: str | None = None
 
 
 class _ScopeSpans(_Shape, Generic[_AnySpan]):
@@ -179,7 +179,7 @@ def read_traces(export: Json, place: str, sink: Sink) -> int:
             continue
         resource = group.resource.cleaned() if group.resource else {}
         for scoped in group.scope_spans or group.instrumentation_library_spans or ():
-            scope = (scoped.scope or scoped.instrumentation_library or _Scope()).name[:MAX_TEXT]
+            scope = ((scoped.scope or scoped.instrumentation_library or _Scope()).name or "")[:MAX_TEXT]
             for raw in scoped.spans or ():
                 total += 1
                 if span := raw if type(raw) is _Span else converted(raw, _Span, place, sink):

@@ -80,6 +80,10 @@ def read(source: Source, sink: Sink) -> str:
             raise UnusableError(f"{source.name} is {what}.")
     if source.head[257:262] == b"ustar":
         raise UnusableError(f"{source.name} is a tar archive; unpack it and give the folder.")
+    if source.head[8:12] == b"DUCK":
+        raise UnusableError(
+            f"{source.name} is a DuckDB file; to read a store, give its folder as --data-dir."
+        )
     if not source.text_head.strip():
         raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
     found = next((format_ for format_ in BINARY if format_.matches(source)), None)
