@@ -10,10 +10,11 @@ from typing import Protocol
 
 from opentelemetry.sdk.metrics.export import MetricsData
 
+from taillens_probe.books import Books
 from taillens_probe.file import FileOutput
 from taillens_probe.pull import PullServer
 from taillens_probe.push import PushOutput
-from taillens_probe.records import Buffer, Reading, Sample
+from taillens_probe.records import Reading, Sample
 from taillens_probe.spans import Batch, Encoder
 
 logger = logging.getLogger("taillens_probe")
@@ -54,13 +55,14 @@ def open_outputs(
 class Exporter:
     def __init__(
         self,
-        buffer: Buffer,
+        books: Books,
         encoder: Encoder,
         outputs: Sequence[Output],
         read: Callable[[], list[Reading]],
         interval_s: float,
     ) -> None:
-        self._buffer = buffer
+        self._books = books
+        self._buffer = books.buffer
         self._encoder = encoder
         self._outputs = outputs
         self._read = read
@@ -89,6 +91,7 @@ class Exporter:
         due = 0.0
         while True:
             final = self._closing.is_set()
+            self._books.catch_up()
             flush = final or time.monotonic() >= due
             if flush:
                 due = time.monotonic() + self._interval_s

@@ -1,7 +1,7 @@
 """What the engine's thread notes down, and the bounded buffer through which it leaves."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -34,14 +34,14 @@ class Request:
 class Step:
     start_ns: int
     keys: list[str]  # the engine's ids for the members
-    members: list[Request]
     prefill_tokens: list[int]
-    preempted: list[Request] = field(default_factory=list)
+    static: bool = False
     waiting: int | None = None
     kv_usage: float | None = None
-    static: bool = False
     end_ns: int = 0
-    output_tokens: list[int] = field(default_factory=list)
+    members: Sequence[Request] = ()
+    preempted: Sequence[Request] = ()
+    output_tokens: Sequence[int] = ()
     cuda_events: tuple[Any, Any] | None = None
     gpu_ns: int | None = None
 

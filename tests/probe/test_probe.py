@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taillens_probe import Probe, packing
+from taillens_probe import Probe, books, packing
 from taillens_probe import probe as probe_module
 from taillens_probe.file import FileOutput
 from taillens_probe.records import Request, Step
@@ -121,8 +121,8 @@ def test_packing_loses_nothing_wherever_records_are_cut(batches, max_entries):
         Step(
             10 * at,
             [],
-            [requests[number] for number in batch],
             [prefill for prefill, _ in batch.values()],
+            members=[requests[number] for number in batch],
             end_ns=10 * at + 15,
             output_tokens=[output for _, output in batch.values()],
         )
@@ -193,6 +193,35 @@ def test_a_hung_output_costs_records_and_not_the_engines_time(file, monkeypatch)
     recording = read(file)
     assert (len(recording.requests), len(recording.steps)) == (11, 10)
     assert recording.last("probe_dropped_total") == 180
+
+
+def test_notes_do_not_pile_up_while_nobody_works_them_off(monkeypatch):
+    monkeypatch.setattr(books, "MAX_NOTES", 10)
+    kept = books.Books(1_000_000)
+    for _ in range(100):
+        kept.note(books.Books.preempt, "a")
+    assert kept.figures()["preemptions_total"] >= 90
+
+
+def test_an_engine_may_reuse_what_it_passed_in(file):
+    with Probe(file=file, interval_s=600) as probe:
+        counts, attributes = {"a": 5}, {"tenant": "t"}
+        probe.arrive("a", 5, attributes=attributes)
+        step = probe.begin_step(counts)
+        counts["a"] = 1
+        probe.end_step(step, counts)
+        counts.clear()
+        attributes.clear()
+        probe.finish("a")
+    recording = read(file)
+    assert (recording.steps[0]["members"], recording.requests["a"]["tenant"]) == ({"a": (5, 1)}, "t")
+
+
+def test_counts_that_are_not_numbers_cost_their_step_alone(file):
+    with Probe(file=file) as probe:
+        probe.end_step(probe.begin_step({"a": 1}), {"a": "one"})
+        answer(probe, "b")
+    assert ([step["members"] for step in read(file).steps], probe.dropped) == ([{"b": (10, 1)}], 1)
 
 
 def test_a_failing_output_is_counted_and_recording_goes_on(file, monkeypatch):
