@@ -10,7 +10,7 @@ from msgspec import Meta, field
 from platformdirs import user_data_path
 
 from taillens.alerts.settings import Alerts
-from taillens.sections import Port, Positive, Seconds, Section
+from taillens.sections import Days, Gibibytes, Port, Positive, Seconds, Section
 from taillens_data.errors import InputError
 
 MIN_TOKEN_LENGTH = 16
@@ -51,6 +51,38 @@ class Limits(Section, frozen=True):
             raise ValueError("max_buffered_mib must be at least twice max_export_mib")
 
 
+class Retention(Section, frozen=True):
+    requests_days: Days = 30
+    samples_days: Days = 7
+    steps_days: Days = 2
+    max_gib: Gibibytes = 10
+
+
+class Archive(Section, frozen=True):
+    folder: Annotated[str, Meta(min_length=1)] | None = None  # without one, expired requests are deleted
+    days: Days = 365
+    max_gib: Gibibytes = 100
+
+
+class Fleet(Section, frozen=True):
+    flush_s: Seconds | None = None  # set on every collector that shares the archive
+    alerts: bool = False
+    cluster: str | None = None
+
+    @property
+    def evaluates_alerts(self) -> bool:
+        return self.flush_s is None or self.alerts
+
+    @property
+    def sync_s(self) -> float:
+        return min(self.flush_s or 0, 5)
+
+    @property
+    def lag_s(self) -> float:
+        """How late another collector's rows can come, with a few seconds for the flush itself."""
+        return 0 if self.flush_s is None else self.flush_s + 2 * self.sync_s
+
+
 class Config(Section, frozen=True):
     data_dir: str | None = None
     slo: str | None = None
@@ -58,9 +90,16 @@ class Config(Section, frozen=True):
     sources: Sources = field(default_factory=Sources)
     limits: Limits = field(default_factory=Limits)
     alerts: Alerts = field(default_factory=Alerts)
+    retention: Retention = field(default_factory=Retention)
+    archive: Archive = field(default_factory=Archive)
+    fleet: Fleet = field(default_factory=Fleet)
+
+    def __post_init__(self) -> None:
+        if self.fleet.flush_s is not None and self.archive.folder is None:
+            raise ValueError("fleet.flush_s needs archive.folder, the folder that the collectors share")
 
 
-_PATH_KEYS = ("data_dir", "server.token_file", "server.tls_cert", "server.tls_key")
+_PATH_KEYS = ("data_dir", "server.token_file", "server.tls_cert", "server.tls_key", "archive.folder")
 
 
 def load_config(path: Path | None, flags: dict[str, Any] | None = None) -> Config:
@@ -103,7 +142,7 @@ def _read(path: Path) -> dict[str, Any]:
     for key in _PATH_KEYS:  # relative to the file, wherever the server is started
         section, name = _locate(settings, key)
         if name in section:
-            section[name] = str(path.parent / Path(section[name]).expanduser())
+            section[name] = str(path.parent.absolute() / Path(section[name]).expanduser())
     return settings
 
 

@@ -14,10 +14,12 @@ import msgspec
 from taillens_data.errors import InputError, StoreBusyError, TaillensError
 from taillens_data.imports import Imported
 from taillens_data.markers import Marker
+from taillens_data.query import Fetched, Query
+from taillens_data.reads import Survey
 from taillens_data.runs import Run
 from taillens_data.tables import Rows
 from taillens_data.window import Window
-from taillens_data.wire import decode_rows, encode_rows
+from taillens_data.wire import decode_fetched, decode_rows, encode_rows
 
 ADDRESS_FILE = "server.json"
 PREFIX = "/internal"
@@ -56,18 +58,39 @@ class Address:
 
 
 class RemoteStore:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, folder: Path) -> None:
+        self.folder = folder.absolute()
         self._url = address.url
         self._client = httpx.Client(
             base_url=address.url + PREFIX,
             headers={"authorization": f"Bearer {address.key}", "accept-encoding": "identity"},
-            timeout=httpx.Timeout(600, connect=5),
+            timeout=httpx.Timeout(3600, connect=5),
             verify=_trusting(address.certificate),
             trust_env=False,  # no proxy stands between a command and its own server
         )
 
     def close(self) -> None:
         self._client.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._client.is_closed
+
+    def survey(self, run: str, window: Window) -> Survey:
+        answer = self._call("GET", "/survey", {"run": run, **msgspec.to_builtins(window)})
+        return msgspec.json.decode(answer, type=Survey)
+
+    def fetch(self, query: Query) -> Fetched:
+        return decode_fetched(query, self._call("POST", "/queries", {}, msgspec.json.encode(query)))
+
+    def recall(self, key: str) -> bytes | None:
+        return self._call("GET", "/derived", {"key": key}) or None
+
+    def remember(self, run_id: int, key: str, value: bytes) -> None:
+        self._call("PUT", "/derived", {"run_id": run_id, "key": key}, value)
+
+    def copy_database(self) -> str:
+        return self._call("POST", "/copies", {}).decode()
 
     def runs(self) -> list[Run]:
         return msgspec.json.decode(self._call("GET", "/runs", {}), type=list[Run])

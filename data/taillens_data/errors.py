@@ -19,3 +19,7 @@ class StoreBusyError(TaillensError):
 
 class StoreWriteError(TaillensError):
     """Nothing was committed, for a reason that may pass, such as a full disk."""
+
+
+class ArchiveError(TaillensError):
+    """The archive's files cannot be read or written, as when its disk is not mounted."""

@@ -25,7 +25,9 @@ def add_marker(cursor: Cursor, name: str | None, label: str, time_ns: int | None
     check_name(label, "label a marker")
     run = live_run(list_runs(cursor)) if name is None else require_run(cursor, name)
     marker = Marker(run.name, label, time.time_ns() if time_ns is None else time_ns)
-    cursor.execute("INSERT INTO markers VALUES (?, ?, ?)", [run.run_id, marker.time_ns, label]).fetchall()
+    cursor.execute(
+        "INSERT INTO markers VALUES (?, ?, ?, NULL)", [run.run_id, marker.time_ns, label]
+    ).fetchall()
     return marker
 
 

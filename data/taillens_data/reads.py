@@ -1,19 +1,61 @@
-"""Reading a window of a run, with the traffic around it."""
+"""Reading a window of a run, with the traffic around it, wherever its rows lie."""
 
-from dataclasses import replace
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
 
+import duckdb
 import pyarrow as pa
 
+from taillens_data.archive import catalog
 from taillens_data.database import Cursor
+from taillens_data.errors import InputError
+from taillens_data.query import EARLIEST, FINISH, LATEST, Fetched, Query, Table, parquet, select, unreadable
 from taillens_data.runs import Run, Traffic
-from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Rows
+from taillens_data.tables import Rows
 from taillens_data.window import Window
 
 # A request that ended shortly before the window can still have left a backlog in it.
 MARGIN_NS = 60 * 10**9
 MAX_WARNINGS = 20
 
-_EARLIEST, _LATEST = -(2**63) + 1, 2**63 - 1
+_BUCKETS = 2000
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A window with its margins, in a run as it was at one moment."""
+
+    run: Run
+    start_ns: int
+    end_ns: int
+    skipped: int
+    warnings: tuple[str, ...]
+
+    def query(self, table: Table, start_ns: int = EARLIEST, end_ns: int = LATEST, **more: Any) -> Query:
+        """What was going on between two moments, as far as they lie within the reach."""
+        start, end = max(self.start_ns, start_ns), min(self.end_ns, end_ns)
+        query = Query(table, self.run.run_id, self.run.updated_ns, start, end, table is not Table.STEPS)
+        if table is Table.REQUESTS:
+            query = replace(query, since_ns=clamp(start - self.run.longest_ns), finish_ns=start)
+        return replace(query, **more)
+
+    def rows(self, *tables: pa.Table) -> Rows:
+        notes = Rows(skipped=self.skipped, warnings=self.warnings, conditions=self.run.known_conditions)
+        return replace(notes, **{name.value: table for name, table in zip(Table, tables, strict=False)})
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a reach holds, for planning how to read it. An archive's file counts whole."""
+
+    reach: Reach
+    requests: int
+    steps: int
+    arrivals: tuple[tuple[int, int], ...]  # from each of these times on, about so many
+    fingerprint: str  # the same only for the same rows
 
 
 def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:
@@ -22,67 +64,126 @@ def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:
     The window's model and replica filter nothing here: halves of one request can lie on two replicas,
     and whose an unnamed sample is depends on how many replicas there are.
     """
-    since = _EARLIEST if window.since_ns is None else _clamp(window.since_ns)
-    until = _LATEST if window.until_ns is None else _clamp(window.until_ns)
-    start = _clamp(since - MARGIN_NS)
-    end = _clamp(_last_finish(cursor, run, since, until) + MARGIN_NS)
-    earliest = _clamp(start - run.longest_ns)
-    in_flight = f"arrival_ns BETWEEN {earliest} AND {end} AND {_FINISH} >= {start}"
-    rows = Rows(
-        requests=_select(cursor, run, "requests", REQUESTS, in_flight, "arrival_ns IS NULL"),
-        steps=_select(cursor, run, "steps", STEPS, f"start_ns BETWEEN {start} AND {end}"),
-        samples=_select(
-            cursor, run, "samples", SAMPLES, f"time_ns BETWEEN {start} AND {end}", "time_ns IS NULL"
-        ),
-        conditions=run.known_conditions,
+    reach = _reach(cursor, run, window)
+    return reach.rows(*(fetch(cursor, reach.query(table)).table() for table in Table))
+
+
+def fetch(cursor: Cursor, query: Query) -> Fetched:
+    if not cursor.sql(f"SELECT 1 FROM runs WHERE run_id = {query.run_id}").fetchall():
+        raise InputError("The run was deleted while it was being read; choose another.")
+    found = catalog.answering(cursor, query)
+    return Fetched(
+        query,
+        select(cursor, query, _stored(query)),
+        catalog.locations(cursor, (entry for entry in found if entry.peer is None)),
+        catalog.locations(cursor, (entry for entry in found if entry.peer is not None)),
     )
-    return _with_notes(cursor, run, rows, since, until)
+
+
+def relation(cursor: Cursor, run: Run, table: Table, since_ns: int, until_ns: int) -> str:
+    """For SQL's FROM: a run's rows whose clock lies between two times, those of the archive included."""
+    query = Query(table, run.run_id, run.updated_ns, clamp(since_ns), clamp(until_ns), untimed=False)
+    [condition] = query.conditions()
+    parts = [f"{table} WHERE run_id = {run.run_id}"]
+    if run.archived_ns is not None and (paths := catalog.locations(cursor, catalog.answering(cursor, query))):
+        parts.append(f"{parquet(paths)} WHERE true")
+        try:
+            cursor.sql(f"SELECT count(*) FROM {parts[-1]}").fetchall()
+        except duckdb.Error as error:
+            raise unreadable(paths, error) from error
+    columns = ", ".join(table.schema.names)
+    return f"({' UNION ALL '.join(f'SELECT {columns} FROM {part} AND {condition}' for part in parts)})"
+
+
+def survey(cursor: Cursor, run: Run, window: Window) -> Survey:
+    reach = _reach(cursor, run, window)
+    first, last = max(reach.start_ns, run.first_ns or 0), min(reach.end_ns, run.last_ns or 0)
+    width = max((last - first) // _BUCKETS, 10**6)
+    arrivals: Counter[int] = Counter()
+    counts: Counter[Table] = Counter()
+    seen: list[object] = [run.run_id, reach.start_ns, reach.skipped, reach.warnings, run.known_conditions]
+    for table in Table:
+        query = reach.query(table)
+        if not getattr(run, table):
+            continue
+        bucket = f"arrival_ns // {width} * {width}" if table is Table.REQUESTS else "NULL"
+        parts = (
+            f"SELECT {bucket}, count(*), max(stored_ns) FROM {_stored(query)} AND {each} GROUP BY 1"
+            for each in query.conditions()
+        )
+        stored = cursor.sql(" UNION ALL ".join(parts)).fetchall()
+        files = (
+            [entry.file for entry in catalog.answering(cursor, query)] if run.archived_ns is not None else []
+        )
+        counts[table] = sum(count for _, count, _ in stored) + sum(file.count for file in files)
+        seen += [
+            counts[table],
+            max((newest for *_, newest in stored), default=0),
+            [file.path for file in files],
+        ]
+        if table is Table.REQUESTS:
+            arrivals.update({time: count for time, count, _ in stored if time is not None})
+            for file in files:
+                arrivals.update(_spread(file, query, width))
+    fingerprint = hashlib.sha256(repr([*seen, reach.end_ns]).encode()).hexdigest()
+    return Survey(
+        reach, counts[Table.REQUESTS], counts[Table.STEPS], tuple(sorted(arrivals.items())), fingerprint
+    )
 
 
 def list_traffic(cursor: Cursor, run: Run) -> list[Traffic]:
     found = cursor.execute(
-        "SELECT replica, model, count(*), max(arrival_ns) FROM requests WHERE run_id = ? "
-        "GROUP BY replica, model ORDER BY replica, model",
-        [run.run_id],
+        """SELECT replica, model, sum(count)::BIGINT, max(last_ns) FROM (
+               SELECT replica, model, count(*) AS count, max(arrival_ns) AS last_ns
+               FROM requests WHERE run_id = $run GROUP BY replica, model
+               UNION ALL SELECT replica, unnest(from_json(traffic, $shape), recursive := true)
+               FROM files WHERE run_id = $run AND holds = 'requests' AND retired_ns IS NULL)
+           GROUP BY replica, model ORDER BY replica, model""",
+        {"run": run.run_id, "shape": json.dumps([{"model": "TEXT", "count": "BIGINT", "last_ns": "BIGINT"}])},
     ).fetchall()
     return [Traffic(*row) for row in found]
 
 
-_FINISH = "arrival_ns::HUGEINT + coalesce(e2e_ns, 0)"
+def clamp(time_ns: int) -> int:
+    return max(EARLIEST, min(LATEST, int(time_ns)))
 
 
-def _clamp(time_ns: int) -> int:
-    return max(_EARLIEST, min(_LATEST, int(time_ns)))
+def _stored(query: Query) -> str:
+    return f"{query.table} WHERE run_id = {query.run_id} AND stored_ns <= {query.as_of_ns}"
+
+
+def _spread(file: catalog.File, query: Query, width: int) -> dict[int, int]:
+    """As if the file's requests had come evenly."""
+    if file.first_ns is None or file.last_ns is None:
+        return {}
+    each = -(-file.count // (file.last_ns // width - file.first_ns // width + 1))
+    first, last = max(file.first_ns, query.finish_ns), min(file.last_ns, query.until_ns)
+    return dict.fromkeys(range(first // width * width, last + 1, width), each)
+
+
+def _reach(cursor: Cursor, run: Run, window: Window) -> Reach:
+    since = EARLIEST if window.since_ns is None else clamp(window.since_ns)
+    until = LATEST if window.until_ns is None else clamp(window.until_ns)
+    end = clamp(_last_finish(cursor, run, since, until) + MARGIN_NS)
+    return Reach(run, clamp(since - MARGIN_NS), end, *_notes(cursor, run, since, until))
 
 
 def _last_finish(cursor: Cursor, run: Run, since: int, until: int) -> int:
-    if until == _LATEST:
+    if until == LATEST:
         return until
-    [(finish,)] = cursor.execute(
-        f"SELECT max({_FINISH}) FROM requests WHERE run_id = ? AND arrival_ns BETWEEN ? AND ?",
-        [run.run_id, max(since, _clamp(until - run.longest_ns)), until],
-    ).fetchall()
+    last = relation(cursor, run, Table.REQUESTS, max(since, until - run.longest_ns), until)
+    [(finish,)] = cursor.sql(f"SELECT max({FINISH}) FROM {last}").fetchall()
     return until if finish is None else max(until, int(finish))
 
 
-def _select(cursor: Cursor, run: Run, table: str, schema: pa.Schema, *conditions: str) -> pa.Table:
-    # A union, where an OR would keep DuckDB from skipping row groups by their time range.
-    columns = ", ".join(schema.names)
-    query = " UNION ALL ".join(
-        f"SELECT {columns} FROM {table} WHERE run_id = {run.run_id} AND {condition}"
-        for condition in conditions
-    )
-    return cursor.sql(query).to_arrow_table().cast(schema)
-
-
-def _with_notes(cursor: Cursor, run: Run, rows: Rows, since: int, until: int) -> Rows:
-    notes = cursor.execute(
-        """SELECT warning, sum(skipped) FROM notes
-           WHERE run_id = ? AND (time_ns IS NULL OR time_ns >= ? AND time_ns < ?)
-           GROUP BY warning ORDER BY warning IS NOT NULL, max(time_ns) DESC, min(rowid) LIMIT ?""",
-        [run.run_id, since, until, MAX_WARNINGS + 2],
+def _notes(cursor: Cursor, run: Run, since: int, until: int) -> tuple[int, tuple[str, ...]]:
+    notes = cursor.sql(
+        f"""SELECT warning, sum(skipped) FROM notes
+            WHERE run_id = {run.run_id} AND (time_ns IS NULL OR time_ns >= {since} AND time_ns < {until})
+            GROUP BY warning ORDER BY warning IS NOT NULL, max(time_ns) DESC, min(rowid)
+            LIMIT {MAX_WARNINGS + 2}"""
     ).fetchall()
     warnings = [text for text, _ in notes if text is not None]
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = ["More warnings were recorded; a shorter window shows its own."]
-    return replace(rows, skipped=sum(int(count) for _, count in notes), warnings=tuple(warnings))
+    return sum(int(count) for _, count in notes), tuple(warnings)

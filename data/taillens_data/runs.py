@@ -10,6 +10,7 @@ from typing import Any
 
 from taillens_data.database import Cursor
 from taillens_data.errors import InputError
+from taillens_data.schema import RUN_TABLES
 
 MAX_NAME_LENGTH = 100
 
@@ -26,7 +27,7 @@ class Run:
     kind: RunKind
     pinned: bool
     created_ns: int
-    updated_ns: int
+    updated_ns: int  # grows with each write, whose rows it stamps
     revision: int  # grows with each write that changes what a read returns: a key for caches
     requests: int
     steps: int
@@ -36,6 +37,11 @@ class Run:
     longest_ns: int  # the longest E2E, which bounds how far back a window's neighbours can have arrived
     conditions: Mapping[str, str]  # as the source recorded them
     stated: Mapping[str, str]  # conditions that a user set
+    archived_ns: int | None  # no row of the archive ends later; None if there is none
+
+    @property
+    def next_stamp_ns(self) -> int:
+        return max(time.time_ns(), self.updated_ns + 1)
 
     @property
     def known_conditions(self) -> dict[str, str]:
@@ -101,6 +107,13 @@ def rename_run(cursor: Cursor, run: Run, name: str) -> None:
     if name != run.name:
         require_unused(cursor, name)
     cursor.execute("UPDATE runs SET name = ? WHERE run_id = ?", [name, run.run_id]).fetchall()
+
+
+def delete_run(cursor: Cursor, run: Run) -> None:
+    for table in RUN_TABLES:
+        cursor.execute(f"DELETE FROM {table} WHERE run_id = ?", [run.run_id]).fetchall()
+    query = "UPDATE files SET retired_ns = coalesce(retired_ns, ?) WHERE run_id = ?"
+    cursor.execute(query, [time.time_ns(), run.run_id]).fetchall()
 
 
 def require_unused(cursor: Cursor, name: str) -> None:

@@ -18,31 +18,42 @@ CREATE TABLE runs (
     created_ns BIGINT NOT NULL, updated_ns BIGINT NOT NULL, revision BIGINT NOT NULL,
     requests BIGINT NOT NULL, steps BIGINT NOT NULL, samples BIGINT NOT NULL,
     first_ns BIGINT, last_ns BIGINT, longest_ns BIGINT NOT NULL, conditions JSON NOT NULL,
-    stated JSON NOT NULL DEFAULT '{}'
+    stated JSON NOT NULL DEFAULT '{}', archived_ns BIGINT
 );
-CREATE TABLE notes (run_id INTEGER NOT NULL, time_ns BIGINT, skipped BIGINT NOT NULL, warning TEXT);
-CREATE TABLE markers (run_id INTEGER NOT NULL, time_ns BIGINT NOT NULL, label TEXT NOT NULL);
+CREATE TABLE notes (
+    run_id INTEGER NOT NULL, time_ns BIGINT, skipped BIGINT NOT NULL, warning TEXT, peer TEXT
+);
+CREATE TABLE markers (run_id INTEGER NOT NULL, time_ns BIGINT NOT NULL, label TEXT NOT NULL, peer TEXT);
 CREATE TABLE requests (
     run_id INTEGER NOT NULL, trace_id TEXT, span_id TEXT, request_id TEXT, replica TEXT, model TEXT,
     engine TEXT, boundary TEXT, part TEXT, outcome TEXT, failures_visible BOOLEAN, finish_reason TEXT,
     arrival_ns BIGINT, e2e_ns BIGINT, ttft_ns BIGINT, queue_ns BIGINT, prefill_ns BIGINT, decode_ns BIGINT,
     transfer_ns BIGINT, prompt_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
-    preemptions INTEGER, chunk_gaps_ns BIGINT[], discarded TEXT[], attributes MAP(TEXT, TEXT)
+    preemptions INTEGER, chunk_gaps_ns BIGINT[], discarded TEXT[], attributes MAP(TEXT, TEXT),
+    kind UBIGINT, id_mark UINTEGER, trace_mark UINTEGER, stored_ns BIGINT NOT NULL
 );
 CREATE TABLE steps (
     run_id INTEGER NOT NULL, replica TEXT, step_id TEXT, start_ns BIGINT, end_ns BIGINT, gpu_ns BIGINT,
     static BOOLEAN, request_ids TEXT[], prefill_tokens INTEGER[], output_tokens INTEGER[], preempted TEXT[],
-    waiting INTEGER, kv_usage DOUBLE
+    waiting INTEGER, kv_usage DOUBLE, stored_ns BIGINT NOT NULL
 );
 CREATE TABLE samples (
-    run_id INTEGER NOT NULL, replica TEXT, name TEXT, series TEXT, time_ns BIGINT, bound DOUBLE, value DOUBLE
+    run_id INTEGER NOT NULL, replica TEXT, name TEXT, series TEXT, time_ns BIGINT, bound DOUBLE, value DOUBLE,
+    stored_ns BIGINT NOT NULL
 );
+CREATE TABLE files (
+    run_id INTEGER NOT NULL, peer TEXT, root TEXT NOT NULL, path TEXT NOT NULL, holds TEXT NOT NULL,
+    replica TEXT, merges INTEGER NOT NULL, count BIGINT NOT NULL, bytes BIGINT NOT NULL,
+    stored_ns BIGINT NOT NULL, first_ns BIGINT, last_ns BIGINT, finish_ns BIGINT, longest_ns BIGINT NOT NULL,
+    traffic TEXT NOT NULL, listed_ns BIGINT NOT NULL, retired_ns BIGINT
+);
+CREATE TABLE collector AS SELECT uuid()::TEXT AS name, 0::BIGINT AS edition, NULL::TEXT AS shared;
 CREATE TABLE pending_spans (
     run_id INTEGER NOT NULL, received_ns BIGINT NOT NULL,
     trace_id TEXT, span_id TEXT, end_ns BIGINT, span BLOB
 );
 CREATE TABLE derived (
-    run_id INTEGER NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL, version INTEGER NOT NULL,
+    run_id INTEGER NOT NULL, key TEXT NOT NULL, stored_ns BIGINT NOT NULL, bytes BIGINT NOT NULL,
     value BLOB NOT NULL
 );
 CREATE TABLE alerts (key TEXT NOT NULL, state TEXT NOT NULL, since_ns BIGINT NOT NULL, detail JSON);
@@ -50,13 +61,13 @@ CREATE TABLE alert_history (key TEXT NOT NULL, state TEXT NOT NULL, time_ns BIGI
 CREATE TABLE silences (id TEXT NOT NULL, matchers JSON NOT NULL, until_ns BIGINT NOT NULL, comment TEXT);
 CREATE TABLE outbox (
     id TEXT NOT NULL, receiver TEXT NOT NULL, body JSON NOT NULL, attempts INTEGER NOT NULL,
-    due_ns BIGINT NOT NULL
+    due_ns BIGINT NOT NULL, problem TEXT
 );
 """
 
 MIGRATIONS = (_FIRST,)
 
-# Deleting a run clears each of these.
+# Deleting a run clears each of these, and retires its `files`.
 RUN_TABLES = ("requests", "steps", "samples", "pending_spans", "derived", "markers", "notes", "runs")
 
 

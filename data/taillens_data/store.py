@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
-from taillens_data import baselines, imports, live, markers, reads, runs
-from taillens_data.database import Database
+from taillens_data import backup, baselines, derived, imports, live, markers, reads, runs
+from taillens_data.archive import manifests, moves
+from taillens_data.database import FILE_NAME, Database
+from taillens_data.errors import InputError
 from taillens_data.imports import Imported
 from taillens_data.markers import Marker
+from taillens_data.query import LATEST, Fetched, Query
+from taillens_data.reads import Survey
 from taillens_data.runs import Run, Traffic
-from taillens_data.schema import RUN_TABLES
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 
@@ -18,7 +21,16 @@ from taillens_data.window import Window
 class StoreAccess(Protocol):
     """What a command can ask of the store, whether it holds the file or a server does."""
 
+    @property
+    def folder(self) -> Path: ...
+    @property
+    def closed(self) -> bool: ...
     def runs(self) -> list[Run]: ...
+    def survey(self, run: str, window: Window) -> Survey: ...
+    def fetch(self, query: Query) -> Fetched: ...
+    def recall(self, key: str) -> bytes | None: ...
+    def remember(self, run_id: int, key: str, value: bytes) -> None: ...
+    def copy_database(self) -> str: ...
     def read(self, run: str, window: Window) -> Rows: ...
     def import_rows(self, rows: Rows, run: str | None, suggestion: str) -> Imported: ...
     def rename_run(self, run: str, name: str) -> None: ...
@@ -33,11 +45,27 @@ class StoreAccess(Protocol):
 
 
 class Store:
-    """Safe to share between threads. While it is open for writing, no other process can open the file."""
+    """Safe to share between threads. While it is open for writing, no other process can open the file.
+
+    A shared archive's folder opens as a store too, for reading what its collectors have flushed.
+    """
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        self.database = Database(folder, read_only=read_only)
+        archive_alone = manifests.is_archive(folder) and not (folder / FILE_NAME).exists()
+        if archive_alone and not read_only:
+            raise InputError(
+                f"{folder} is an archive, which only collectors write; choose another --data-dir."
+            )
+        self.folder, self.read_only = folder.absolute(), read_only
+        self.database = Database(self.folder, read_only=read_only, in_memory=archive_alone)
         self.path = self.database.path
+        self.peers = manifests.Peers(self.database)
+        if archive_alone:
+            self.peers.sync(str(self.folder))
+
+    @property
+    def closed(self) -> bool:
+        return self.database.closed
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +89,31 @@ class Store:
         """The window's requests and their neighbours; diagnosis applies the window itself."""
         with self.database.reading() as cursor:
             return reads.read_window(cursor, runs.require_run(cursor, run), window)
+
+    def survey(self, run: str, window: Window) -> Survey:
+        """What `read` would give, for reading it in pieces with `fetch`."""
+        with self.database.reading() as cursor:
+            return reads.survey(cursor, runs.require_run(cursor, run), window)
+
+    def fetch(self, query: Query) -> Fetched:
+        with self.database.reading() as cursor:
+            return reads.fetch(cursor, query)
+
+    def recall(self, key: str) -> bytes | None:
+        with self.database.reading() as cursor:
+            return derived.recall(cursor, key)
+
+    def remember(self, run_id: int, key: str, value: bytes) -> None:
+        with self.database.writing() as cursor:
+            derived.remember(cursor, run_id, key, value)
+
+    def copy_database(self) -> str:
+        """Returns the copy's folder, relative to the store's."""
+        return backup.copy_database(self.database)
+
+    def shared_archive(self) -> str | None:
+        with self.database.reading() as cursor:
+            return manifests.shared_root(cursor)
 
     def import_rows(self, rows: Rows, run: str | None = None, suggestion: str = "import") -> Imported:
         """Adds to the named run, making it if need be. With no name, a new run takes `suggestion`."""
@@ -111,6 +164,7 @@ class Store:
 
     def delete_run(self, run: str) -> None:
         with self.database.writing() as cursor:
-            run_id = runs.require_run(cursor, run).run_id
-            for table in RUN_TABLES:
-                cursor.execute(f"DELETE FROM {table} WHERE run_id = ?", [run_id]).fetchall()
+            runs.delete_run(cursor, found := runs.require_run(cursor, run))
+        self.peers.forget()
+        if self.shared_archive() is None:  # else a peer may be reading its files, and a sweep comes later
+            moves.sweep(self.database, LATEST, f"run_id = {found.run_id}")

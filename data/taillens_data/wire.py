@@ -4,6 +4,7 @@ import msgspec
 import pyarrow as pa
 
 from taillens_data.errors import InputError
+from taillens_data.query import Fetched, Query
 from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Rows
 
 
@@ -43,6 +44,15 @@ def decode_rows(data: bytes) -> Rows:
         raise InputError(
             f"The rows could not be read ({error}); run the same taillens version as the server."
         ) from error
+
+
+def encode_fetched(fetched: Fetched) -> bytes:
+    return msgspec.msgpack.encode([_encode_table(fetched.stored), fetched.own_files, fetched.peer_files])
+
+
+def decode_fetched(query: Query, data: bytes) -> Fetched:
+    stored, *files = msgspec.msgpack.decode(data, type=tuple[bytes, tuple[str, ...], tuple[str, ...]])
+    return Fetched(query, pa.ipc.open_stream(stored).read_all(), *files)
 
 
 def _encode_table(table: pa.Table) -> memoryview:

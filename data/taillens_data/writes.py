@@ -1,6 +1,7 @@
 """Adding rows to a run, each at most once."""
 
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.archive import catalog
 from taillens_data.database import Cursor
+from taillens_data.query import Query, Table, parquet
 from taillens_data.runs import Run, RunKind
+from taillens_data.slim import STAND_INS
 from taillens_data.tables import Rows
 
 _GAP_NS = 600 * 10**9
@@ -29,33 +33,28 @@ class Counts:
         return self.requests + self.steps + self.samples
 
 
-@dataclass(frozen=True)
-class _Table:
-    name: str
-    key: tuple[str, ...]
-    clock: str  # a resent row has the same value here, so only that stretch of the table is searched
-
-
-_TABLES = (
-    _Table("requests", ("trace_id", "span_id"), "arrival_ns"),
-    _Table("steps", ("replica", "step_id"), "start_ns"),
-    _Table("samples", ("replica", "name", "series", "time_ns", "bound", "value"), "time_ns"),
-)
+# A resent row has the same time too, so only that stretch of its table is searched.
+_KEYS = {
+    Table.REQUESTS: ("trace_id", "span_id"),
+    Table.STEPS: ("replica", "step_id"),
+    Table.SAMPLES: ("replica", "name", "series", "time_ns", "bound", "value"),
+}
 
 
 def add_rows(cursor: Cursor, run: Run, rows: Rows) -> Counts:
     """Inserts the rows that the run lacks. Rows that were all there already change nothing at all."""
-    added = Counts(*(_insert(cursor, run, table, rows) for table in _TABLES))
-    resent = not added.total and any(getattr(rows, table.name).num_rows for table in _TABLES)
+    stamp_ns = run.next_stamp_ns
+    added = Counts(*(_insert(cursor, run, table, rows, stamp_ns) for table in Table))
+    resent = not added.total and any(getattr(rows, table).num_rows for table in Table)
     if not resent and (added.total or rows.skipped or rows.warnings):
         _add_notes(cursor, run, rows, added)
-        _update_run(cursor, run, rows, added)
+        _update_run(cursor, run, rows, added, stamp_ns)
     return added
 
 
 def count_missing(cursor: Cursor, run: Run | None, rows: Rows) -> Counts:
     """How many of the rows the run lacks; with no run, how many distinct ones there are."""
-    return Counts(*(len(_missing(cursor, run, table, rows)) for table in _TABLES))
+    return Counts(*(len(_missing(cursor, run, table, rows)) for table in Table))
 
 
 @contextmanager
@@ -66,33 +65,64 @@ def incoming(cursor: Cursor, batch: pa.Table) -> Iterator[None]:
     cursor.unregister("incoming")  # after a failure the cursor is closed, and the name goes with it
 
 
-def _insert(cursor: Cursor, run: Run, table: _Table, rows: Rows) -> int:
+def _insert(cursor: Cursor, run: Run, table: Table, rows: Rows, stamp_ns: int) -> int:
     positions = _missing(cursor, run, table, rows)
     if len(positions):
-        with incoming(cursor, getattr(rows, table.name).take(positions)):
-            query = f"INSERT INTO {table.name} BY NAME SELECT {run.run_id} AS run_id, * FROM incoming"
-            cursor.execute(query).fetchall()
+        with incoming(cursor, getattr(rows, table).take(positions)):
+            more = f"{run.run_id} AS run_id, {stamp_ns} AS stored_ns"
+            more += f", {STAND_INS}" if table is Table.REQUESTS else ""
+            cursor.execute(f"INSERT INTO {table} BY NAME SELECT *, {more} FROM incoming").fetchall()
     return len(positions)
 
 
-def _missing(cursor: Cursor, run: Run | None, table: _Table, rows: Rows) -> pa.Array:
+def _missing(cursor: Cursor, run: Run | None, table: Table, rows: Rows) -> pa.Array:
     """The positions of the distinct rows that are not stored, in time order."""
-    batch = getattr(rows, table.name)
+    batch = getattr(rows, table)
     if not batch.num_rows:
         return pa.array([], pa.int64())
-    key, unstored = ", ".join(table.key), ""
+    key, unstored = ", ".join(_KEYS[table]), ""
     if run is not None:
         stored = " UNION ALL ".join(
-            f"SELECT {key} FROM {table.name} WHERE run_id = {run.run_id} AND {table.clock} {condition}"
+            f"SELECT {key} FROM {source} {table.clock} {condition}"
+            for source in (f"{table} WHERE run_id = {run.run_id} AND", *_archived(cursor, run, table, batch))
             for condition in _time_conditions(batch[table.clock])
         )
-        same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in table.key)
+        same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in _KEYS[table])
         unstored = f"ANTI JOIN ({stored}) stored ON {same}"
-    keys = batch.select(table.key).append_column("place", pa.array(np.arange(batch.num_rows)))
+    keys = batch.select(_KEYS[table]).append_column("place", pa.array(np.arange(batch.num_rows)))
     with incoming(cursor, keys.combine_chunks()):
         query = f"SELECT min(place) FROM incoming {unstored} GROUP BY {key}"
         positions = cursor.sql(query).to_arrow_table().column(0).combine_chunks().sort()
     return positions.take(pc.sort_indices(batch[table.clock].take(positions)))
+
+
+def _archived(cursor: Cursor, run: Run, table: Table, batch: pa.Table) -> list[str]:
+    """The files that may hold some of the batch. A row that ends after all of a file's is not in it."""
+    if run.archived_ns is None:
+        return []
+    clock = batch[table.clock]
+    ends = pc.add(clock, batch["e2e_ns"].fill_null(0)) if table is Table.REQUESTS else clock
+    old = batch.select([table.clock, "replica"]).filter(pc.less_equal(ends, run.archived_ns).fill_null(True))
+    if not old.num_rows:
+        return []
+    times, replicas = pc.min_max(old[table.clock]).as_py(), pc.unique(old["replica"]).to_pylist()
+    query = Query(
+        table,
+        run.run_id,
+        run.updated_ns,
+        times["min"] or 0,
+        times["max"] or 0,
+        untimed=clock.null_count > 0,
+        finish_ns=pc.min(ends).as_py() or 0,
+        replicas=None if None in replicas else tuple(replicas),
+    )
+    # A file that is out of reach must not keep new rows out.
+    paths = [
+        path
+        for path in catalog.locations(cursor, catalog.answering(cursor, query))
+        if os.access(path, os.R_OK)
+    ]
+    return [f"{parquet(paths)} WHERE"] if paths else []
 
 
 def _time_conditions(clock: pa.ChunkedArray) -> list[str]:
@@ -121,22 +151,22 @@ def _add_notes(cursor: Cursor, run: Run, rows: Rows, added: Counts) -> None:
         ).fetchall()
         skipped = max(0, skipped - before)
     cursor.execute(
-        "INSERT INTO notes SELECT $run, $time, $skipped, NULL "
+        "INSERT INTO notes (run_id, time_ns, skipped, warning) SELECT $run, $time, $skipped, NULL "
         "UNION ALL SELECT $run, $time, 0, unnest($warnings::TEXT[])",
         {"run": run.run_id, "time": time_ns, "skipped": skipped, "warnings": list(rows.warnings)},
     ).fetchall()
 
 
-def _update_run(cursor: Cursor, run: Run, rows: Rows, added: Counts) -> None:
+def _update_run(cursor: Cursor, run: Run, rows: Rows, added: Counts, stamp_ns: int) -> None:
     arrivals = pc.min_max(rows.requests["arrival_ns"]).as_py()
     cursor.execute(
-        """UPDATE runs SET revision = revision + 1, updated_ns = ?,
+        """UPDATE runs SET revision = revision + 1, updated_ns = greatest(updated_ns + 1, ?),
                requests = requests + ?, steps = steps + ?, samples = samples + ?,
                first_ns = least(first_ns, ?::BIGINT), last_ns = greatest(last_ns, ?::BIGINT),
                longest_ns = greatest(longest_ns, ?::BIGINT), conditions = ?
            WHERE run_id = ?""",
         [
-            time.time_ns(),
+            stamp_ns,
             added.requests,
             added.steps,
             added.samples,

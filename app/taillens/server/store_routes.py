@@ -11,46 +11,56 @@ from starlette.routing import Route
 from taillens.remote import PREFIX
 from taillens.times import parse_time_ns
 from taillens_collectors.receivers.exports import MIB
-from taillens_data.errors import InputError, StoreWriteError
+from taillens_data.errors import ArchiveError, InputError, StoreWriteError
+from taillens_data.query import Query
 from taillens_data.store import Store
 from taillens_data.window import Window
-from taillens_data.wire import decode_rows, encode_rows
+from taillens_data.wire import decode_rows, encode_fetched, encode_rows
 
-Query = dict[str, str]
+Given = dict[str, str]
 
 
 def store_routes(store: Store, max_upload_mib: int, live_run: str = "live") -> list[Route]:
-    def list_runs(_: Query, __: bytes) -> bytes:
+    def list_runs(_: Given, __: bytes) -> bytes:
         return msgspec.json.encode(store.runs())
 
-    def read(query: Query, _: bytes) -> bytes:
-        return encode_rows(store.read(query["run"], msgspec.convert(query, Window, strict=False)))
+    def read(given: Given, _: bytes) -> bytes:
+        return encode_rows(store.read(given["run"], msgspec.convert(given, Window, strict=False)))
 
-    def add(query: Query, body: bytes) -> bytes:
+    def survey(given: Given, _: bytes) -> bytes:
+        return msgspec.json.encode(store.survey(given["run"], msgspec.convert(given, Window, strict=False)))
+
+    def fetch(_: Given, body: bytes) -> bytes:
+        return encode_fetched(store.fetch(msgspec.json.decode(body, type=Query)))
+
+    def remember(given: Given, body: bytes) -> None:
+        store.remember(msgspec.convert(given["run_id"], int, strict=False), given["key"], body)
+
+    def add(given: Given, body: bytes) -> bytes:
         return msgspec.json.encode(
-            store.import_rows(decode_rows(body), query.get("run"), query["suggestion"])
+            store.import_rows(decode_rows(body), given.get("run"), given["suggestion"])
         )
 
-    def rename(query: Query, _: bytes) -> None:
-        store.rename_run(query["run"], query["name"])
+    def rename(given: Given, _: bytes) -> None:
+        store.rename_run(given["run"], given["name"])
 
-    def delete(query: Query, _: bytes) -> None:
-        store.delete_run(query["run"])
+    def delete(given: Given, _: bytes) -> None:
+        store.delete_run(given["run"])
 
-    def pin_window(query: Query, _: bytes) -> bytes:
-        window = msgspec.convert(query, Window, strict=False)
-        return msgspec.json.encode(store.pin_window(query["run"], window, query["name"]))
+    def pin_window(given: Given, _: bytes) -> bytes:
+        window = msgspec.convert(given, Window, strict=False)
+        return msgspec.json.encode(store.pin_window(given["run"], window, given["name"]))
 
-    def state(query: Query, body: bytes) -> None:
-        store.state_conditions(query["run"], msgspec.json.decode(body, type=dict[str, str | None]))
+    def state(given: Given, body: bytes) -> None:
+        store.state_conditions(given["run"], msgspec.json.decode(body, type=dict[str, str | None]))
 
-    def mark(query: Query, _: bytes) -> bytes:
-        time_ns = msgspec.convert(query.get("time_ns"), int | None, strict=False)
-        return marked(query.get("run", live_run), query["label"], time_ns)
+    def mark(given: Given, _: bytes) -> bytes:
+        time_ns = msgspec.convert(given.get("time_ns"), int | None, strict=False)
+        return marked(given.get("run", live_run), given["label"], time_ns)
 
-    def mark_from_script(query: Query, body: bytes) -> bytes:
-        label = query.get("label") or body.decode(errors="replace").strip()
-        return marked(query.get("run", live_run), label, parse_time_ns(query.get("at"))) + b"\n"
+    def mark_from_script(given: Given, body: bytes) -> bytes:
+        label = given.get("label") or body.decode(errors="replace").strip()
+        return marked(given.get("run", live_run), label, parse_time_ns(given.get("at"))) + b"\n"
 
     def marked(run: str, label: str, time_ns: int | None) -> bytes:
         if run == live_run:
@@ -58,12 +68,12 @@ def store_routes(store: Store, max_upload_mib: int, live_run: str = "live") -> l
                 pass
         return msgspec.json.encode(store.mark(run, label, time_ns))
 
-    def route(method: str, path: str, action: Callable[[Query, bytes], bytes | None]) -> Route:
+    def route(method: str, path: str, action: Callable[[Given, bytes], bytes | None]) -> Route:
         async def endpoint(request: Request) -> Response:
             try:
                 body = await _read_body(request, max_upload_mib)
                 return Response(await run_in_threadpool(action, dict(request.query_params), body))
-            except InputError as error:
+            except (InputError, ArchiveError) as error:
                 return PlainTextResponse(str(error), 400)
             except (KeyError, msgspec.DecodeError) as error:
                 return PlainTextResponse(f"A parameter is missing or wrong: {error}.", 400)
@@ -78,13 +88,18 @@ def store_routes(store: Store, max_upload_mib: int, live_run: str = "live") -> l
         route("DELETE", f"{PREFIX}/runs", delete),
         route("GET", f"{PREFIX}/rows", read),
         route("POST", f"{PREFIX}/rows", add),
-        route("PUT", f"{PREFIX}/pins", lambda query, _: store.pin_run(query["run"], True)),
-        route("DELETE", f"{PREFIX}/pins", lambda query, _: store.pin_run(query["run"], False)),
+        route("PUT", f"{PREFIX}/pins", lambda given, _: store.pin_run(given["run"], True)),
+        route("DELETE", f"{PREFIX}/pins", lambda given, _: store.pin_run(given["run"], False)),
         route("POST", f"{PREFIX}/pins", pin_window),
         route("PATCH", f"{PREFIX}/conditions", state),
-        route("GET", f"{PREFIX}/markers", lambda query, _: msgspec.json.encode(store.markers(query["run"]))),
+        route("GET", f"{PREFIX}/markers", lambda given, _: msgspec.json.encode(store.markers(given["run"]))),
         route("POST", f"{PREFIX}/markers", mark),
-        route("DELETE", f"{PREFIX}/markers", lambda query, _: store.unmark(query["run"], query["label"])),
+        route("DELETE", f"{PREFIX}/markers", lambda given, _: store.unmark(given["run"], given["label"])),
+        route("GET", f"{PREFIX}/survey", survey),
+        route("POST", f"{PREFIX}/queries", fetch),
+        route("GET", f"{PREFIX}/derived", lambda given, _: store.recall(given["key"])),
+        route("PUT", f"{PREFIX}/derived", remember),
+        route("POST", f"{PREFIX}/copies", lambda *_: store.copy_database().encode()),
         route("POST", "/markers", mark_from_script),
     ]
 

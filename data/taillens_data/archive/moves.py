@@ -1,0 +1,197 @@
+"""Moves rows into the archive, and keeps its files few.
+
+Whatever replaces rows with files takes three steps, and a crash after any of them loses and doubles nothing:
+the files are entered as retired, so that a sweep would find them; they are written; and one commit lists
+them and drops what they replace.
+"""
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import pyarrow as pa
+
+from taillens_data.archive import catalog, files
+from taillens_data.archive.catalog import OWN, Entry
+from taillens_data.archive.manifests import FOLDER as MANIFESTS
+from taillens_data.archive.manifests import is_archive
+from taillens_data.database import Cursor, Database
+from taillens_data.errors import ArchiveError
+from taillens_data.query import EARLIEST, Table, texts
+from taillens_data.runs import Run
+
+GRACE_NS = 3600 * 10**9  # for readers to finish with a retired file
+
+_BATCH = {Table.REQUESTS: 250_000, Table.STEPS: 50_000, Table.SAMPLES: 500_000}
+_MERGED_AT = 12  # files of about one size
+_QUIET_NS = 7200 * 10**9
+
+
+def batches(database: Database, run: Run, table: Table, stored_by_ns: int) -> Iterator[str]:
+    """SQL conditions for the rows stored by then, a bounded batch each. Each must be gone before the next.
+
+    Later rows get later stamps, so a condition means the same rows in every transaction.
+    """
+    own, clock = f"run_id = {run.run_id} AND stored_ns <=", f"coalesce({table.clock}, {EARLIEST})"
+    while True:
+        with database.reading() as cursor:
+            due = f"{table} WHERE {own} {min(stored_by_ns, run.updated_ns)} LIMIT {_BATCH[table]}"
+            [(stamp,)] = cursor.sql(f"SELECT max(stored_ns) FROM (SELECT stored_ns FROM {due})").fetchall()
+            if stamp is None:
+                return
+            oldest = (
+                f"SELECT {clock} AS time FROM {table} WHERE {own} {stamp} ORDER BY 1 LIMIT {_BATCH[table]}"
+            )
+            [(last,)] = cursor.sql(f"SELECT max(time) FROM ({oldest})").fetchall()
+        yield f"{own} {stamp} AND {clock} <= {last}"
+
+
+def move(database: Database, root: str, run: Run, table: Table, stored_by_ns: int) -> None:
+    for batch in batches(database, run, table, stored_by_ns):
+        with database.reading() as cursor:
+            rows = cursor.sql(f"SELECT * EXCLUDE run_id FROM {table} WHERE {batch}").to_arrow_table()
+
+        def drop(cursor: Cursor, batch: str = batch, count: int = rows.num_rows) -> bool:
+            return cursor.execute(f"DELETE FROM {table} WHERE {batch}").fetchall() == [(count,)]
+
+        _replace(database, root, run.run_id, table, rows, 0, drop)
+
+
+def merge(database: Database, root: str, now_ns: int) -> None:
+    """A flush a minute would leave 1,440 files a day for each replica."""
+    with database.reading() as cursor:
+        listed = catalog.entries(cursor, OWN)
+    for group in _mergeable(listed, now_ns):
+        home, first = database.path.parent, group[0]
+        with files.using(home / root):
+            rows = pa.concat_tables(files.read_parquet(entry.location(home)) for entry in group)
+
+        def drop(cursor: Cursor, group: Sequence[Entry] = group) -> bool:
+            still = catalog.entries(cursor, f"{OWN} AND path IN ({texts(e.file.path for e in group)})")
+            catalog.retire(cursor, still)
+            return len(still) == len(group)
+
+        merges = max(entry.file.merges for entry in group) + 1
+        _replace(database, root, first.run_id, first.file.holds, rows, merges, drop)
+
+
+def gather(database: Database, root: str) -> None:
+    """Brings in the files that lie elsewhere, after a restore or a change of the archive's folder."""
+    with database.reading() as cursor:
+        astray = catalog.entries(cursor, f"{OWN} AND root <> {texts([root])}")
+    home = database.path.parent
+    for entry in astray:
+        check_mounted(database, root)
+        old, new = entry.location(home), replace(entry, root=root).location(home)
+        with files.using(home / root):
+            copied = not new.exists()
+            if copied:
+                copy_file(old, new)
+            with database.writing() as cursor:
+                cursor.execute("UPDATE files SET root = ? WHERE path = ?", [root, entry.file.path]).fetchall()
+            if copied:
+                files.remove(old)
+
+
+def check_mounted(database: Database, root: str) -> None:
+    """Files written below a mount point while nothing is mounted would be hidden once it is."""
+    folder = database.path.parent / root
+    with files.using(folder):
+        if not is_archive(folder):
+            with database.reading() as cursor:
+                if catalog.entries(cursor, f"{OWN} AND root = {texts([root])}"):
+                    raise ArchiveError(
+                        f"The archive in {folder} is gone; mount it or, if it is lost for good, "
+                        f"make the folder {folder / MANIFESTS} and restart."
+                    )
+            (folder / MANIFESTS).mkdir(parents=True)
+
+
+def forget_lost(database: Database, root: str) -> int:
+    """Takes files that were deleted by hand off the list, which would fail every read. Returns how many."""
+    check_mounted(database, root)
+    with database.reading() as cursor:
+        listed = catalog.entries(cursor, f"{OWN} AND root = {texts([root])}")
+    with files.using(database.path.parent / root):
+        lost = [entry for entry in listed if not entry.location(database.path.parent).exists()]
+    for run_id in {entry.run_id for entry in lost}:
+        with database.writing() as cursor:
+            catalog.retire(cursor, (entry for entry in lost if entry.run_id == run_id))
+            catalog.recount(cursor, run_id)
+    return len(lost)
+
+
+def sweep(database: Database, retired_by_ns: int, where: str = "true") -> None:
+    """Deletes the retired files. A peer deletes its own."""
+    with database.reading() as cursor:
+        retired = catalog.entries(cursor, f"retired_ns <= {retired_by_ns} AND {where}")
+    home = database.path.parent
+    for entry in retired:
+        if entry.peer is None:
+            with files.using(home / entry.root):
+                files.remove(entry.location(home))
+    if retired:
+        with database.writing() as cursor:
+            catalog.forget(cursor, retired)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as file:
+        files.write_durably(target, lambda copy: shutil.copyfileobj(file, copy))
+
+
+def _replace(
+    database: Database,
+    root: str,
+    run_id: int,
+    table: Table,
+    rows: pa.Table,
+    merges: int,
+    drop: Callable[[Cursor], bool],
+) -> None:
+    """`drop` says whether what it dropped was all still there, which it is unless the run was deleted."""
+    check_mounted(database, root)
+    home = database.path.parent
+    with database.reading() as cursor:
+        [(name,)] = cursor.sql("SELECT name FROM collector").fetchall()
+    parts = [
+        (Entry(run_id, None, root, file), own) for file, own in files.partitions(table, rows, name, merges)
+    ]
+    with database.writing() as cursor:
+        catalog.add(cursor, [entry for entry, _ in parts], retired_ns=time.time_ns())
+    with files.using(home / root):
+        written = [
+            replace(entry, file=replace(entry.file, bytes=files.write_parquet(entry.location(home), own)))
+            for entry, own in parts
+        ]
+    with database.writing() as cursor:
+        if drop(cursor):
+            catalog.forget(cursor, written)
+            catalog.add(cursor, written)
+
+
+def _mergeable(listed: Sequence[Entry], now_ns: int) -> Iterator[list[Entry]]:
+    """Small files of one folder: a dozen of about one size, or any two once the folder has gone quiet."""
+    folders: dict[tuple[int, PurePosixPath, str | None], list[Entry]] = defaultdict(list)
+    for entry in listed:
+        if entry.file.count < _BATCH[entry.file.holds] // 2:
+            folders[entry.run_id, PurePosixPath(entry.file.path).parent, entry.file.replica].append(entry)
+    for small in folders.values():
+        quiet = max(entry.file.stored_ns for entry in small) < now_ns - _QUIET_NS
+        for merges in {0} if quiet else {entry.file.merges for entry in small}:
+            alike = [entry for entry in small if quiet or entry.file.merges == merges]
+            if len(alike) >= (2 if quiet else _MERGED_AT):
+                yield from (group for group in _filled(alike) if len(group) > 1)
+
+
+def _filled(small: Sequence[Entry]) -> Iterator[list[Entry]]:
+    group: list[Entry] = []
+    for entry in small:
+        group.append(entry)
+        if sum(each.file.count for each in group) >= _BATCH[entry.file.holds]:
+            yield group
+            group = []
+    yield group

@@ -1,0 +1,124 @@
+"""One read of one table, which the store's file and the archive's files answer alike."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from taillens_data import slim
+from taillens_data.database import Cursor, first_line, scratch_database
+from taillens_data.errors import ArchiveError
+from taillens_data.tables import REQUESTS, SAMPLES, STEPS
+
+EARLIEST, LATEST = -(2**63) + 1, 2**63 - 1
+FINISH = "arrival_ns::HUGEINT + coalesce(e2e_ns, 0)"
+
+
+class Table(StrEnum):
+    REQUESTS = "requests"
+    STEPS = "steps"
+    SAMPLES = "samples"
+
+    @property
+    def clock(self) -> str:
+        return {"requests": "arrival_ns", "steps": "start_ns", "samples": "time_ns"}[self]
+
+    @property
+    def schema(self) -> pa.Schema:
+        return {"requests": REQUESTS, "steps": STEPS, "samples": SAMPLES}[self]
+
+
+@dataclass(frozen=True)
+class Query:
+    table: Table
+    run_id: int
+    as_of_ns: int  # a `Run.updated_ns`: what was stored later is left out
+    since_ns: int = EARLIEST  # of the table's clock; both ends are included
+    until_ns: int = LATEST
+    untimed: bool = True  # rows without a time as well
+    finish_ns: int = EARLIEST  # requests that had not ended before then
+    replicas: tuple[str, ...] | None = None
+    signals: tuple[str, ...] | None = None
+    request: str | None = None  # a request id or a trace id
+    slim: bool = False  # of requests or steps
+
+    def conditions(self) -> list[str]:
+        """To be read one after another: an OR would keep DuckDB from skipping row groups by their time."""
+        timed = f"{self.table.clock} BETWEEN {self.since_ns} AND {self.until_ns}"
+        if self.finish_ns > self.since_ns:
+            timed += f" AND (arrival_ns >= {self.finish_ns} OR {FINISH} >= {self.finish_ns})"
+        rest = "".join(
+            f" AND {column} IN ({texts(wanted)})"
+            for column, wanted in (("replica", self.replicas), ("name", self.signals))
+            if wanted is not None
+        )
+        if self.request is not None:
+            text = texts([self.request])
+            rest += f" AND {slim.mark(text)} IN (id_mark, trace_mark) AND {text} IN (request_id, trace_id)"
+        return [when + rest for when in (timed, f"{self.table.clock} IS NULL")[: 1 + self.untimed]]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The store's part of an answer, and the files that hold the rest, for any machine that sees them."""
+
+    query: Query
+    stored: pa.Table
+    own_files: tuple[str, ...] = ()
+    peer_files: tuple[str, ...] = ()  # their rows are stamped by another clock, so they count whole
+
+    def table(self) -> pa.Table:
+        parts = []
+        for paths, which in (
+            (self.own_files, f"stored_ns <= {self.query.as_of_ns}"),
+            (self.peer_files, "true"),
+        ):
+            if paths:
+                with _scratch().cursor() as cursor:
+                    try:
+                        parts.append(select(cursor, self.query, f"{parquet(paths)} WHERE {which}"))
+                    except duckdb.Error as error:
+                        raise unreadable(paths, error) from error
+        return pa.concat_tables([*parts, self.stored])
+
+
+def select(cursor: Cursor, query: Query, rows: str) -> pa.Table:
+    """`rows` is SQL's FROM and a WHERE."""
+    each = [f"{rows} AND {condition}" for condition in query.conditions()]
+    if query.slim and query.table is Table.REQUESTS:
+        return pa.concat_tables(slim.read_slim(cursor, some) for some in each)
+    columns = _SLIM_STEPS if query.slim else ", ".join(query.table.schema.names)
+    table = cursor.sql(" UNION ALL ".join(f"SELECT {columns} FROM {some}" for some in each)).to_arrow_table()
+    return table if query.slim else table.cast(query.table.schema)
+
+
+def slimmed(requests: pa.Table) -> pa.Table:
+    """Requests that are in memory, as a slim query would give them."""
+    with _scratch().cursor() as cursor:
+        cursor.register("whole", requests)
+        return slim.read_slim(cursor, f"(SELECT *, {slim.STAND_INS} FROM whole) WHERE true")
+
+
+def parquet(paths: Iterable[str]) -> str:
+    literal = ("".join(f"[{letter}]" if letter in "[*?" else letter for letter in path) for path in paths)
+    return f"read_parquet([{texts(literal)}], hive_partitioning = false)"
+
+
+def texts(values: Iterable[str]) -> str:
+    """SQL for a list of texts, whatever they hold."""
+    quoted = ("'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'" for value in values)
+    return ", ".join(quoted) or "NULL"
+
+
+def unreadable(paths: Sequence[str], error: Exception) -> ArchiveError:
+    if missing := [path for path in paths if not Path(path).exists()]:
+        return ArchiveError(f"The archive's file {missing[0]} is missing; mount the archive, or restore it.")
+    return ArchiveError(f"The archive cannot be read ({first_line(error)}); restore it from a backup.")
+
+
+_SLIM_STEPS = "replica, step_id, start_ns, end_ns, gpu_ns, len(request_ids) AS members, waiting, kv_usage"
+_scratch = functools.cache(scratch_database)

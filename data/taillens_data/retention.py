@@ -1,0 +1,174 @@
+"""Keeps the store within an age and a size. A row's age counts from when it was stored."""
+
+import shutil
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from taillens_data.archive import catalog, files, moves
+from taillens_data.archive.catalog import OWN
+from taillens_data.database import Database
+from taillens_data.errors import ArchiveError
+from taillens_data.query import Table
+from taillens_data.runs import Run, RunKind, delete_run, list_runs
+
+_OF_THE_ROOM = 0.8  # of what the files take now and what is free beside them
+_AT_LEAST = 0.02  # of the rows, whenever the store is too large
+_ROUNDING_NS = 1000
+_MOST_OVERDUE_NS = 3600 * 10**9
+
+
+@dataclass(frozen=True)
+class ArchivePolicy:
+    root: str  # may be relative to the store's folder
+    life_ns: int
+    most_bytes: int
+
+
+@dataclass(frozen=True)
+class Policy:
+    lives_ns: Mapping[Table, int]
+    most_bytes: int
+    archive: ArchivePolicy | None = None  # where requests go instead of being deleted
+
+
+def enforce(database: Database, policy: Policy, now_ns: int) -> bool:
+    """One round. Returns whether rows went before their time, for want of room."""
+    try:
+        _expire(database, policy, now_ns, policy.lives_ns, _MOST_OVERDUE_NS)
+    finally:
+        crowded = _make_room(database, policy, now_ns)
+    crowded |= _expire_files(database, policy, now_ns)
+    if policy.archive is not None:
+        moves.gather(database, policy.archive.root)
+        moves.merge(database, policy.archive.root, now_ns)
+    moves.sweep(database, now_ns - moves.GRACE_NS)
+    return crowded
+
+
+def _unpinned(database: Database) -> list[Run]:
+    with database.reading() as cursor:
+        return [run for run in list_runs(cursor) if not run.pinned]
+
+
+def _expire(
+    database: Database, policy: Policy, now_ns: int, lives_ns: Mapping[Table, int], overdue_ns: int = 0
+) -> None:
+    """Waits until the oldest row is a little overdue, so that rows go in few, large batches."""
+    changed = False
+    for run in _unpinned(database):
+        for table in sorted(Table, key=lambda table: table is Table.REQUESTS):
+            cut_ns = now_ns - lives_ns[table]
+            late_ns = cut_ns - min(overdue_ns, lives_ns[table] // 24)
+            with database.reading() as cursor:
+                query = (
+                    f"SELECT 1 FROM {table} WHERE run_id = {run.run_id} AND stored_ns <= {late_ns} LIMIT 1"
+                )
+                if not cursor.sql(query).fetchall():
+                    continue
+            changed = True
+            if table is Table.REQUESTS and policy.archive is not None:
+                moves.move(database, policy.archive.root, run, table, cut_ns)
+            else:
+                _delete(database, run, table, cut_ns)
+    if changed:
+        database.checkpoint()
+
+
+def _delete(database: Database, run: Run, table: Table, stored_by_ns: int) -> None:
+    for batch in moves.batches(database, run, table, stored_by_ns):
+        with database.writing() as cursor:
+            if cursor.sql(f"SELECT 1 FROM runs WHERE run_id = {run.run_id} AND pinned").fetchall():
+                break
+            [(count,)] = cursor.execute(f"DELETE FROM {table} WHERE {batch}").fetchall()
+            query = f"UPDATE runs SET {table} = {table} - ?, revision = revision + 1 WHERE run_id = ?"
+            cursor.execute(query, [count, run.run_id]).fetchall()
+    _tidy(database, run.run_id, stored_by_ns if table is Table.REQUESTS else None)
+
+
+def _tidy(database: Database, run_id: int, requests_gone_ns: int | None) -> None:
+    """What was said of expired requests goes with them, and so does an import that has none left."""
+    with database.writing() as cursor:
+        catalog.recount(cursor, run_id)
+        for run in (run for run in list_runs(cursor) if run.run_id == run_id and not run.pinned):
+            if run.kind is RunKind.IMPORT and not run.requests + run.steps + run.samples:
+                delete_run(cursor, run)
+            elif run.kind is RunKind.LIVE and requests_gone_ns is not None:
+                before_ns = min(requests_gone_ns, run.first_ns or requests_gone_ns)
+                for table in ("notes", "markers"):
+                    query = f"DELETE FROM {table} WHERE run_id = ? AND peer IS NULL AND time_ns < ?"
+                    cursor.execute(query, [run_id, before_ns]).fetchall()
+
+
+def _make_room(database: Database, policy: Policy, now_ns: int) -> bool:
+    """Shortens all three lives alike, until about enough rows are past theirs."""
+    limit = _limit(policy.most_bytes, database.path.parent, database.path.stat().st_size)
+    if database.used_bytes() <= limit:
+        return False
+    with database.writing() as cursor:
+        cursor.execute("DELETE FROM derived").fetchall()
+    database.checkpoint()
+    ages, pinned = _ages(database, policy, now_ns)
+    rows = sum(count for _, count in ages)
+    used = database.used_bytes() * rows / (rows + pinned or 1)
+    if used <= limit:
+        return False
+    wanted = rows * min(1 - limit / used + _AT_LEAST, 1)
+    age, _ = ages[bisect_left(list(accumulate(count for _, count in ages)), wanted)]
+    lives_ns = {table: int(life_ns * age) for table, life_ns in policy.lives_ns.items()}
+    try:
+        _expire(database, policy, now_ns, lives_ns)
+    except ArchiveError:  # a full disk would cost the newest rows instead of the oldest
+        _expire(database, Policy(policy.lives_ns, policy.most_bytes), now_ns, lives_ns)
+        raise
+    return True
+
+
+def _ages(database: Database, policy: Policy, now_ns: int) -> tuple[list[tuple[float, int]], int]:
+    """How many unpinned rows have had each share of their life, oldest first; and how many are pinned."""
+    ages, pinned = [], 0
+    with database.reading() as cursor:
+        for table, life_ns in policy.lives_ns.items():
+            query = f"""SELECT pinned, max(stored_ns), count(*) FROM {table} JOIN runs USING (run_id)
+                        GROUP BY pinned, round(ln(greatest({now_ns} - stored_ns, 1)), 3)"""
+            for is_pinned, stored_ns, count in cursor.sql(query).fetchall():
+                if is_pinned:
+                    pinned += count
+                else:
+                    ages.append(((now_ns - stored_ns - _ROUNDING_NS) / life_ns, count))
+    return sorted(ages, reverse=True), pinned
+
+
+def _expire_files(database: Database, policy: Policy, now_ns: int) -> bool:
+    """Without an archive in the policy, the files that are there stay."""
+    if policy.archive is None:
+        return False
+    with database.reading() as cursor:
+        listed = catalog.entries(cursor, f"{OWN} AND run_id IN (SELECT run_id FROM runs WHERE NOT pinned)")
+        [(retired,)] = cursor.sql(
+            "SELECT sum(bytes) FROM files WHERE peer IS NULL AND retired_ns > 0"
+        ).fetchall()
+    lives_ns = {**policy.lives_ns, Table.REQUESTS: policy.archive.life_ns}
+    ages = {entry: (now_ns - entry.file.stored_ns) / lives_ns[entry.file.holds] for entry in listed}
+    size, folder = sum(entry.file.bytes for entry in listed), database.path.parent / policy.archive.root
+    with files.using(folder):
+        limit = _limit(policy.archive.most_bytes, folder, size + (retired or 0)) if listed else 0
+    expired = []
+    for entry in sorted(listed, key=ages.__getitem__, reverse=True):
+        if ages[entry] >= 1 or size > limit:
+            expired.append(entry)
+            size -= entry.file.bytes
+    for run_id in {entry.run_id for entry in expired}:
+        own = [entry for entry in expired if entry.run_id == run_id]
+        with database.writing() as cursor:
+            catalog.retire(cursor, own)
+            catalog.recount(cursor, run_id)
+        requests = (entry.file.stored_ns for entry in own if entry.file.holds is Table.REQUESTS)
+        _tidy(database, run_id, max(requests, default=None))
+    return any(ages[entry] < 1 for entry in expired)
+
+
+def _limit(most_bytes: int, folder: Path, taken: int) -> float:
+    return min(most_bytes, _OF_THE_ROOM * (taken + shutil.disk_usage(folder).free))

@@ -1,0 +1,102 @@
+"""Requests without their ids and attributes: all that percentiles need, at a fifth of the size.
+
+Text is slow to read, so a stored request also carries numbers that stand for its text.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens_data.database import Cursor
+
+DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns")
+NUMBERS = ("arrival_ns", *DURATIONS, "transfer_ns", "prompt_tokens", "cached_tokens", "output_tokens")
+MARKS = ("id_mark", "trace_mark")
+
+_TEXTS = {
+    **{name: name for name in ("replica", "model", "engine", "boundary", "part", "outcome")},
+    "discarded": "nullif(array_to_string(discarded, ','), '')",
+    **{f"attributes.{key}": f"attributes['{key}']" for key in ("class", "stage")},
+}
+_FLAGS = {"failures_visible": "failures_visible", "chunked": "chunk_gaps_ns IS NOT NULL"}
+_LABELS = f"to_json([{', '.join(f'({each})::TEXT' for each in (_TEXTS | _FLAGS).values())}])::TEXT"
+_FEW_KINDS, _MOST_KINDS = 200, 100_000
+
+_known_labels: dict[int, str] = {}
+
+
+def mark(text: str) -> str:
+    """SQL for 32 bits of a text. MD5, because every version of DuckDB gives the same one."""
+    return f"(md5_number_lower({text}) >> 32)::UINTEGER"
+
+
+STAND_INS = f"hash({_LABELS}) AS kind, {mark('request_id')} AS id_mark, {mark('trace_id')} AS trace_mark"
+
+
+def read_slim(cursor: Cursor, rows: str) -> pa.Table:
+    """`rows` is SQL's FROM and WHERE. The column `labels` holds what `with_labels` spreads out."""
+    numbers = (
+        f"coalesce({name}::DOUBLE, 'nan') AS {name}" if name in DURATIONS else name for name in NUMBERS
+    )
+    table = cursor.sql(f"SELECT {', '.join([*numbers, *MARKS])}, kind FROM {rows}").to_arrow_table()
+    kinds = table["kind"].combine_chunks().dictionary_encode()
+    texts = pa.array(_labels_of(cursor, rows, kinds, table["arrival_ns"]), pa.string())
+    return table.drop_columns("kind").append_column(
+        "labels", pa.DictionaryArray.from_arrays(kinds.indices, texts)
+    )
+
+
+def _labels_of(cursor: Cursor, rows: str, kinds: pa.DictionaryArray, arrivals: pa.ChunkedArray) -> list[str]:
+    """Reads the text of one request of each kind that this process has not met."""
+    wanted = kinds.dictionary.to_pylist()
+    labels = {kind: text for kind in wanted if (text := _known_labels.get(kind))}
+    if len(labels) < len(wanted):
+        if len(wanted) <= _FEW_KINDS and not arrivals.null_count:
+            examples = np.empty(len(wanted), np.int64)
+            examples[kinds.indices.to_numpy()] = arrivals.to_numpy()
+            rows += f" AND arrival_ns IN ({', '.join(map(str, examples))})"
+        labels = dict(cursor.sql(f"SELECT DISTINCT kind, {_LABELS} FROM {rows}").fetchall())
+        if len(_known_labels) > _MOST_KINDS:
+            _known_labels.clear()
+        _known_labels.update(labels)
+    return [labels[kind] for kind in wanted]
+
+
+def label_values(labels: pa.ChunkedArray, name: str) -> set[str | None]:
+    place = [*_TEXTS, *_FLAGS].index(name)
+    return {json.loads(text)[place] for chunk in labels.chunks for text in chunk.dictionary.to_pylist()}
+
+
+def with_labels(table: pa.Table) -> pa.Table:
+    """`labels` as a column for each: dictionaries of text, and booleans."""
+    labels = table["labels"].unify_dictionaries().combine_chunks()
+    kinds = [json.loads(text) for text in labels.dictionary.to_pylist()]
+    codes, table = labels.indices.to_numpy(), table.drop_columns("labels")
+    for place, name in enumerate([*_TEXTS, *_FLAGS]):
+        values = [kind[place] for kind in kinds]
+        if name in _FLAGS:
+            column = pa.array(_spread(np.array([value == "true" for value in values], np.bool_), codes))
+        else:
+            column = _dictionary(values, codes)
+        table = table.append_column(name, column)
+    return table
+
+
+def _dictionary(values: list[str | None], codes: np.ndarray) -> pa.DictionaryArray:
+    encoded = pc.dictionary_encode(pa.array(values, pa.string()))
+    width: Any = np.int8 if len(encoded.dictionary) < 128 else np.int32
+    places = _spread(encoded.indices.fill_null(0).to_numpy().astype(width), codes)
+    unknown = _spread(np.array([value is None for value in values]), codes) if encoded.null_count else None
+    indices = (
+        pa.nulls(len(codes), pa.int8()) if not len(encoded.dictionary) else pa.array(places, mask=unknown)
+    )
+    return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, safe=False)
+
+
+def _spread(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    if not values.any():
+        return np.zeros(len(codes), values.dtype)  # takes no memory until it is written to
+    return np.full(len(codes), values[0]) if (values == values[0]).all() else values.take(codes)
