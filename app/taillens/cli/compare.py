@@ -1,0 +1,166 @@
+"""`taillens compare`."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from taillens.cli.options import DataDir, FileOptions, Json, SourceOptions, pairs
+from taillens.cli.output import print_json
+from taillens_data.errors import InputError
+
+if TYPE_CHECKING:
+    from taillens.loading import Trace
+
+_reads = functools.partial(typer.Option, rich_help_panel="What to read")
+_asks = functools.partial(typer.Option, rich_help_panel="What to ask")
+_STATUS = {"regression": 1, "inconclusive": 3}
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+
+
+@dataclass(frozen=True)
+class Sides:
+    data_dir: DataDir = None
+    base_since: Annotated[
+        str | None, _reads(metavar="TIME", help="The base's arrivals from then: 2026-03-01T14:30, or 2h.")
+    ] = None
+    base_until: Annotated[str | None, _reads(metavar="TIME", help="And before then.")] = None
+    candidate_since: Annotated[str | None, _reads(metavar="TIME", help="The same for the candidate.")] = None
+    candidate_until: Annotated[str | None, _reads(metavar="TIME", help="And before then.")] = None
+    marker: Annotated[
+        str | None, _reads(metavar="LABEL", help="Compare before this deploy marker with after it.")
+    ] = None
+    span: Annotated[
+        str | None, _reads(metavar="DURATION", help="How much on each side of the marker. Default: 10m.")
+    ] = None
+    run: Annotated[
+        str | None,
+        _reads(metavar="NAME", help="The run for a marker or windows. Default: the one written last."),
+    ] = None
+    model: Annotated[str | None, _reads(metavar="NAME", help="Only this model's requests.")] = None
+    replica: Annotated[str | None, _reads(metavar="NAME", help="Only this replica's requests.")] = None
+
+    def load(self, base: str | None, candidate: str | None, files: FileOptions) -> tuple["Trace", "Trace"]:
+        windows = ((self.base_since, self.base_until), (self.candidate_since, self.candidate_until))
+        if self.marker is not None:
+            if base is not None or any(map(any, windows)):
+                raise InputError(
+                    "--marker picks both sides; give it no BASE, CANDIDATE or window, only --run."
+                )
+            return self._around(self.marker)
+        if self.span is not None:
+            raise InputError("--span is the time on each side of a marker; give --marker too.")
+        if candidate is None and (base is not None or not all(map(any, windows))):
+            raise InputError(
+                "Name both sides: BASE and CANDIDATE (each a PATH or run:NAME), --marker LABEL, "
+                "or windows such as --base-since 2h --base-until 1h --candidate-since 1h."
+            )
+        before, after = (
+            SourceOptions(self.data_dir, self.run, since, until, self.model, self.replica).load(
+                None if path is None else [path], FileOptions() if _stored(path) else files
+            )
+            for path, (since, until) in zip((base, candidate), windows, strict=True)
+        )
+        return before, after
+
+    def _around(self, marker: str) -> tuple["Trace", "Trace"]:
+        from taillens import comparing
+        from taillens.access import open_store
+        from taillens.config import data_folder
+        from taillens.loading import default_run
+        from taillens.times import parse_duration_s
+
+        span_s = comparing.SPAN_S if self.span is None else parse_duration_s(self.span)
+        with open_store(data_folder(self.data_dir)) as store:
+            run = self.run or default_run(store.runs()).name
+            return comparing.around_marker(store, run, marker, span_s, self.model, self.replica)
+
+
+@dataclass(frozen=True)
+class Asked:
+    min_effect: Annotated[str, _asks(metavar="PERCENT", help="A smaller change does not count.")] = "20%"
+    slo: Annotated[str | None, _asks(metavar="BOUNDS", help="For goodput: ttft=200ms,tpot=50ms.")] = None
+    warmup: Annotated[
+        str | None, _asks(metavar="DURATION", help="Leave out the start of each side, such as 30s.")
+    ] = None
+    long_prompt: Annotated[
+        int | None, _asks(metavar="TOKENS", help="Longer prompts are long. Default: from both sides.")
+    ] = None
+    long_output: Annotated[
+        int | None, _asks(metavar="TOKENS", help="Longer answers are long. Default: from both sides.")
+    ] = None
+    base_condition: Annotated[
+        list[str] | None,
+        _asks(metavar="KEY=VALUE", help="What the base does not record: precision=fp8. Repeats."),
+    ] = None
+    candidate_condition: Annotated[
+        list[str] | None, _asks(metavar="KEY=VALUE", help="The same for the candidate. Repeats.")
+    ] = None
+
+
+def compare(
+    base: Annotated[str | None, typer.Argument(metavar="BASE", help="A PATH or run:NAME.")] = None,
+    candidate: Annotated[str | None, typer.Argument(metavar="CANDIDATE", help="A PATH or run:NAME.")] = None,
+    *,
+    sides: Sides,
+    asked: Asked,
+    files: FileOptions,
+    form: Annotated[Format, typer.Option("--format", help="Markdown suits a pull request.")] = Format.TEXT,
+    as_json: Json = False,
+) -> None:
+    """Say whether the candidate is slower than the base, and why. Exits 1 if so, and 3 if it cannot tell.
+
+    Example: taillens compare run:v1 candidate/ --warmup 10s --format markdown
+    """
+    min_effect = _share(asked.min_effect)
+    stated = pairs("--base-condition", asked.base_condition or ())
+    stated_too = pairs("--candidate-condition", asked.candidate_condition or ())
+
+    from taillens import comparing
+    from taillens.report.compare_markdown import markdown
+    from taillens.report.compare_terminal import comparison_report
+    from taillens.report.layout import show
+
+    result = comparing.compare(
+        *sides.load(base, candidate, files),
+        min_effect=min_effect,
+        slo=asked.slo,
+        warmup=asked.warmup,
+        long_prompt=asked.long_prompt,
+        long_output=asked.long_output,
+        base_conditions=stated,
+        candidate_conditions=stated_too,
+    )
+    if as_json or form is Format.JSON:
+        print_json(result)
+    elif form is Format.MARKDOWN:
+        sys.stdout.buffer.write(markdown(result).encode())
+    else:
+        show(comparison_report(result))
+    raise typer.Exit(_STATUS.get(result.verdict, 0))
+
+
+def _stored(path: str | None) -> bool:
+    return path is not None and path.startswith("run:")
+
+
+def _share(text: str) -> float:
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError as error:
+        raise InputError(f"--min-effect {text!r} is not a share; write it like 20%.") from error
+    if text.strip().endswith("%"):
+        return number / 100
+    if number >= 1:
+        raise InputError(
+            f"--min-effect {text} could be {number:g}% or {number:.0%}; write it with its % sign."
+        )
+    return number

@@ -1,0 +1,143 @@
+"""Why the tail changed: the ledger's causes on both sides, and the share of traffic and engine."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from taillens_diagnosis.causes import FAULTS, Cause
+from taillens_diagnosis.compare.replays import Replays, Slowdown
+from taillens_diagnosis.compare.results import Origin, Percentile, TailChange
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.slo import Metric
+from taillens_diagnosis.study import Study
+
+_LEADS = 0.25  # of the change
+_MORE_WORK = 1.2
+_BY_ENGINE = (Cause.SLOW_STEPS, Cause.STALL, Cause.FRONTEND)
+_LIMITS = (Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.BATCH_WINDOW)
+_STRETCHED = tuple(
+    cause for cause in Cause if cause not in (*_BY_ENGINE, Cause.PREFIX_CACHE_MISS)
+)  # by slower steps
+
+
+def tail_change(base: Study, candidate: Study, metric: Metric, replays: Replays | None) -> TailChange | None:
+    before, after = base.tail_causes(metric), candidate.tail_causes(metric)
+    if not before or not after:
+        return None
+    base_ms, candidate_ms = sum(before.values()), sum(after.values())
+    causes = _split(base, candidate, metric, 99, replays)
+    if replays is None:
+        return TailChange(metric, base_ms, candidate_ms, causes, None, None)
+    traffic_ms = replays.traffic_share(metric, 99) * (candidate_ms - base_ms)
+    return TailChange(metric, base_ms, candidate_ms, causes, traffic_ms, candidate_ms - base_ms - traffic_ms)
+
+
+def leading_cause(
+    moved: Sequence[Percentile], base: Study, candidate: Study, replays: Replays | None
+) -> Cause:
+    """What most of the change went to, over the figures that moved. A fault goes before own work."""
+    sign = np.sign(moved[0].change)
+    weights = dict.fromkeys(Cause, 0.0)
+    for metric, percentile in sorted({(each.metric, 50 if each.percentile == 50 else 99) for each in moved}):
+        causes = _split(base, candidate, metric, percentile, replays)
+        if sign * sum(causes.values()) <= 0 and percentile == 99:  # a P95 moved against the slowest 1%
+            percentile, causes = 50, _split(base, candidate, metric, 50, replays)
+        whole = max(sum(_causes(study, metric, percentile).values()) for study in (base, candidate))
+        for cause, ms in causes.items():
+            weights[cause] += max(sign * ms, 0) / (whole or 1)
+    total, fault = sum(weights.values()), max(FAULTS, key=lambda cause: weights[cause])
+    if not total:
+        return Cause.UNEXPLAINED
+    return fault if weights[fault] >= _LEADS * total else max(Cause, key=lambda cause: weights[cause])
+
+
+def origin_of(
+    moved: Sequence[Percentile], cause: Cause | None, base: Side, candidate: Side, replays: Replays | None
+) -> tuple[Origin, str]:
+    """`moved` are all worse or all better, or none if only the failures changed."""
+    better = bool(moved) and moved[0].change < 0
+    work = _more_work(base, candidate, better)
+    if replays is None or not moved:
+        how = "No replay can tell, so this goes by the traffic alone"
+        if work:
+            return Origin.TRAFFIC, f"{how}: {work}."
+        return Origin.ENGINE, f"{how}, which is no {'lighter' if better else 'heavier'}."
+    shares = [replays.traffic_share(figure.metric, figure.percentile) for figure in moved]
+    share = float(np.average(shares, weights=[abs(np.log1p(figure.change)) for figure in moved]))
+    limit = ", with a limit that only the candidate reached," * replays.assumed_limit
+    replayed = (
+        f"Replayed on the base's engine{limit or ','} the candidate's requests show {share:.0%} of the change"
+    )
+    if cause not in _BY_ENGINE and share >= 0.5:
+        return Origin.TRAFFIC, f"{replayed}{f': {work}' if work else ''}."
+    if replays.slowdown.changed:
+        times = {"decode": replays.slowdown.decode, "prefill": replays.slowdown.prefill}
+        slower = " and ".join(
+            f"{what} takes {ratio:.2f} times as long" for what, ratio in times.items() if ratio != 1
+        )
+        return Origin.ENGINE, f"{replayed}; for the same work, {slower}."
+    if work and cause not in (*_BY_ENGINE, *_LIMITS):
+        # A model that never saw such traffic can miss its cost, and nothing shows that the engine changed.
+        return (
+            Origin.TRAFFIC,
+            f"{replayed}, but the engine's speed is the same and the traffic is not: {work}.",
+        )
+    return Origin.ENGINE, f"{replayed}."
+
+
+def guessed_cache_change(base: Study, candidate: Study, slowdown: Slowdown) -> bool:
+    """A slower GPU slows decode too. Prefill alone points at a cache whose hits nobody counts."""
+    engines = [share.excerpt.engine for study in (base, candidate) for share in study.shares if share.excerpt]
+    recorded = any("shared_prefix_tokens" in engine.stated for engine in engines)
+    apart = abs(np.log(slowdown.prefill)) - abs(np.log(slowdown.decode))
+    return not recorded and bool(apart >= np.log(2))
+
+
+def _causes(study: Study, metric: Metric, percentile: int) -> Mapping[Cause, float]:
+    if percentile != 50:
+        return study.tail_causes(metric)
+    groups = [share.typical[metric] for share in study.shares if metric in share.typical]
+    requests = sum(group.count for group in groups) or 1
+    return {cause: sum(group.causes_ms[cause] for group in groups) / requests for cause in Cause}
+
+
+def _split(
+    base: Study, candidate: Study, metric: Metric, percentile: int, replays: Replays | None
+) -> dict[Cause, float]:
+    """Each model takes its own speed for the usual, so a slower engine first shows as more of everything."""
+    before, after = (_causes(study, metric, percentile) for study in (base, candidate))
+    causes = {cause: after[cause] - before[cause] for cause in Cause}
+    if replays is None:
+        return causes
+    lost_ms = replays.lost_to_speed(metric, percentile) * sum(after[cause] for cause in _STRETCHED)
+    grown = {cause: causes[cause] for cause in _STRETCHED if causes[cause] * lost_ms > 0}
+    if grown:
+        moved = min(lost_ms / sum(grown.values()), 1)
+        causes |= {cause: ms * (1 - moved) for cause, ms in grown.items()}
+        cache = guessed_cache_change(base, candidate, replays.slowdown)
+        causes[Cause.PREFIX_CACHE_MISS if cache else Cause.SLOW_STEPS] += moved * sum(grown.values())
+    return causes
+
+
+def _more_work(base: Side, candidate: Side, lighter: bool) -> str:
+    def load(side: Side) -> dict[str, float | None]:
+        figures, stated = side.figures, side.conditions.get("request_rate", "")
+        rate = side.arrival_rate or (float(stated) if stated.replace(".", "", 1).isdecimal() else None)
+        return {
+            "requests a second": rate,
+            "prompt tokens a request": figures.prompt_tokens_per_request,
+            "output tokens a request": figures.output_tokens_per_request,
+        }
+
+    before, after = load(base), load(candidate)
+    return ", ".join(
+        f"{what} went from {_amount(old)} to {_amount(new)}"
+        for what in before
+        if (old := before[what])
+        and (new := after[what])
+        and (old / new if lighter else new / old) > _MORE_WORK
+    )
+
+
+def _amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"

@@ -1,0 +1,90 @@
+"""Shares of requests, with variances that allow for clustering.
+
+Slow requests come in bunches: one burst or one long prompt delays dozens. So the unit of evidence
+is a block of time, and neighbouring blocks that move together count as one. A share that rests on
+k bunches is then about sqrt(k) standard errors from zero, however many requests each bunch holds.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Ints, Mask, known
+
+MOST_BLOCKS = 64
+_PER_BLOCK = 10  # requests, on average
+_FEWEST_BLOCKS = 4
+_MOST_CELLS = 1e6
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Several shares of the same requests, such as those slower than each of many thresholds."""
+
+    share: Floats
+    variance: Floats
+    requests: float
+    independent: float  # the most that the requests can count for
+
+    @classmethod
+    def of(cls, hits: Floats, totals: Floats) -> "Shares":
+        """`hits` has a row for each block, in order of time, and a column for each share."""
+        hits, totals = hits[totals > 0], totals[totals > 0]  # an empty block does not end a bunch
+        requests = float(totals.sum())
+        share = hits.sum(axis=0) / requests
+        variance = long_run_sum(hits - np.outer(totals, share)) / requests**2
+        blocks = requests**2 / float(totals @ totals)
+        # Inside a single bunch nothing shows how bunches vary.
+        return cls(share, variance, requests, blocks if blocks < _FEWEST_BLOCKS else requests)
+
+    @classmethod
+    def of_flags(cls, flags: Mask, block: Ints) -> "Shares":
+        return cls.of(np.bincount(block, flags)[:, None], np.bincount(block).astype(np.float64))
+
+    def at(self, columns: Ints) -> "Shares":
+        inside = np.clip(columns, 0, len(self.share) - 1)
+        return Shares(self.share[inside], self.variance[inside], self.requests, self.independent)
+
+
+def standard_error(base: Shares, candidate: Shares) -> Floats:
+    """Of the difference. A small side that happens to hold no bunch is not taken to be free of them."""
+    sides = (base, candidate)
+    requests = base.requests + candidate.requests
+    share = sum(side.share * side.requests for side in sides) / requests
+    pooled = sum(side.variance * side.requests**2 for side in sides) / (base.requests * candidate.requests)
+    binomial = share * (1 - share) * (1 / base.independent + 1 / candidate.independent)
+    return np.sqrt(np.maximum(np.maximum(base.variance + candidate.variance, pooled), binomial))
+
+
+def z_score(base: Shares, candidate: Shares) -> Floats:
+    return (candidate.share - base.share) / np.maximum(standard_error(base, candidate), 1e-12)
+
+
+def long_run_sum(residuals: Floats) -> Floats:
+    """The variance of each column's sum: squares, plus the products at each lag while they are positive."""
+    blocks = len(residuals)
+    total = np.einsum("ij,ij->j", residuals, residuals)
+    going, lags = total > 0, np.ones(len(total))
+    for lag in range(1, blocks // 3 + 1):
+        products = np.einsum("ij,ij->j", residuals[lag:], residuals[:-lag])
+        going &= products > 0
+        if not going.any():
+            break
+        total += 2 * products * going
+        lags += going
+    return np.asarray(total * blocks / np.maximum(blocks - lags, 1))  # the mean was taken from the same data
+
+
+def blocks_of(arrival: Floats, e2e: Floats) -> Ints:
+    """Each request's block: equal stretches of the time in which requests came, or else of their order."""
+    requests = len(arrival)
+    blocks = int(np.clip(requests // _PER_BLOCK, 2 * _FEWEST_BLOCKS, MOST_BLOCKS))
+    latencies = known(e2e[:: requests // 10_000 + 1])
+    span = np.ptp(arrival)
+    usual = np.median(latencies) if len(latencies) else span / blocks
+    if not span > usual > 0:  # no start times, or all were sent at once
+        return np.arange(requests) * blocks // requests
+    place = (arrival - arrival.min()) / max(usual, span / _MOST_CELLS)
+    cell = place.astype(np.int64)
+    place -= np.cumsum(np.bincount(cell) == 0)[cell]  # idle time holds no evidence
+    return np.minimum((place * (blocks / place.max())).astype(np.int64), blocks - 1)

@@ -1,0 +1,132 @@
+"""The whole answer for two runs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from taillens_data.errors import InputError
+from taillens_diagnosis.causes import Cause
+from taillens_diagnosis.compare import outcomes
+from taillens_diagnosis.compare.attribution import guessed_cache_change, leading_cause, origin_of, tail_change
+from taillens_diagnosis.compare.conditions import conditions, incomparable
+from taillens_diagnosis.compare.latencies import METRICS, latency_table
+from taillens_diagnosis.compare.onsets import onsets
+from taillens_diagnosis.compare.replays import replays, usual_cached_tokens
+from taillens_diagnosis.compare.results import Comparison, Origin, Proportion, Verdict
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.verdict import Decision, decide, doubts
+from taillens_diagnosis.ledger.remedies import remedies
+from taillens_diagnosis.question import Question
+from taillens_diagnosis.results import Remedy
+
+MIN_EFFECT = 0.2  # identical runs on one GPU differ by up to 9%
+_GUESSED_CACHE = (
+    "Prefill changed speed and decode did not. That is put down to the prefix cache, whose hits are not "
+    "recorded here; a /metrics scrape would confirm it."
+)
+
+
+def check_min_effect(min_effect: float) -> None:
+    if not 0 < min_effect <= 10:
+        raise InputError(f"The minimum effect must be above 0% and up to 1000%, not {min_effect * 100:g}%.")
+
+
+def against(other: Side, question: Question) -> Question:
+    """A side's ledger can see cache misses only if it knows what hit on the other side."""
+    return (
+        replace(question, usual_cached_tokens=usual_cached_tokens(other.study)) if other.study else question
+    )
+
+
+def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comparison:
+    check_min_effect(min_effect)
+    replayed = replays(base.study, candidate.study) if base.study and candidate.study else None
+    table = latency_table(base, candidate, min_effect, replayed)
+    failures, truncated = outcomes.failures(base, candidate), outcomes.truncated(base, candidate)
+    decision = decide(base, candidate, table, failures, truncated, min_effect)
+
+    cause, tails, guesses = None, [], []
+    if base.study and candidate.study:
+        tails = [tail_change(base.study, candidate.study, metric, replayed) for metric in METRICS]
+        if decision.moved:
+            cause = leading_cause(decision.moved, base.study, candidate.study, replayed)
+        if (
+            cause is Cause.PREFIX_CACHE_MISS
+            and replayed
+            and guessed_cache_change(base.study, candidate.study, replayed.slowdown)
+        ):
+            guesses = [_GUESSED_CACHE]
+    origin, reason = None, None
+    if decision.verdict in (Verdict.REGRESSION, Verdict.IMPROVEMENT):
+        origin, reason = origin_of(decision.moved, cause, base, candidate, replayed)
+
+    regressed = decision.verdict is Verdict.REGRESSION
+    found = conditions(base, candidate)
+    unlike = list(incomparable(found))
+    return Comparison(
+        verdict=decision.verdict,
+        cause=cause,
+        origin=origin,
+        summary=decision.summary,
+        origin_reason=reason,
+        next_step=_next_step(decision, origin if replayed and cause else None),
+        more_requests=decision.more_requests,
+        min_effect=min_effect,
+        base=base.figures,
+        candidate=candidate.figures,
+        percentiles=tuple(each.figure for each in table.overall),
+        failures=failures.proportion,
+        truncated=truncated,
+        attainment=outcomes.attainment(base, candidate),
+        long_prompt_tokens=table.long_prompt_tokens,
+        long_output_tokens=table.long_output_tokens,
+        classes=table.classes,
+        tails=tuple(filter(None, tails)),
+        onsets=onsets(base, candidate) if regressed else (),
+        remedies=remedies_for(cause, candidate) if regressed else (),
+        conditions=found,
+        comparable=not unlike,
+        warnings=(
+            *unlike,
+            *guesses,
+            *doubts(table, decision),
+            *_warnings(base, candidate, failures.proportion),
+        ),
+    )
+
+
+def remedies_for(cause: Cause | None, side: Side) -> tuple[Remedy, ...]:
+    if cause is None or side.study is None:
+        return ()
+    main = max(side.study.shares, key=lambda share: share.total.count)
+    static = main.model.settings.get("policy") in ("static", "bucketed")
+    return remedies([cause], main.engine, side.conditions.get("engine_version"), static)
+
+
+def _next_step(decision: Decision, origin: Origin | None) -> str:
+    if decision.verdict is Verdict.INCONCLUSIVE:
+        return decision.instead or f"Collect about {decision.more_requests:,} more requests on each side."
+    if decision.verdict is not Verdict.REGRESSION:
+        if origin is Origin.TRAFFIC:
+            return "Ship, but the gain comes from lighter traffic: do not credit it to the engine."
+        return "Ship."
+    if origin is Origin.TRAFFIC:
+        return (
+            "Roll back whatever changed the traffic, or apply a remedy: the base's engine would be as slow."
+        )
+    return "Roll back."
+
+
+def _warnings(base: Side, candidate: Side, failed: Proportion) -> Iterator[str]:
+    sides = {"Base": base, "Candidate": candidate}
+    own = {name: side.study.diagnosis.warnings if side.study else () for name, side in sides.items()}
+    shared = set(own["Base"]) & set(own["Candidate"])
+    yield from (f"Both: {text}" for text in own["Base"] if text in shared)
+    for name, texts in own.items():
+        yield from (f"{name}: {text}" for text in texts if text not in shared)
+        if not sides[name].study:
+            yield f"{name}: No request completed with a known latency."
+    if (failed.base is None) != (failed.candidate is None):
+        yield "Only one side can see its failures, so they are not compared."
+    old, new = base.selection.period, candidate.selection.period
+    if base.label == candidate.label and old.start_ns is not None and old == new:
+        yield "Both sides are the same requests."

@@ -1,0 +1,86 @@
+"""A fault that only one side shows is evidence, even if it struck once."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import pdtrc
+
+from taillens_diagnosis.arrays import known
+from taillens_diagnosis.causes import FAULTS, Cause
+from taillens_diagnosis.compare.percentiles import FEWEST
+from taillens_diagnosis.compare.replays import Replays
+from taillens_diagnosis.compare.results import Outcome, Percentile
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.slo import Metric
+from taillens_diagnosis.study import Study
+
+_LEADS = 0.25  # of the tail
+_NEVER = 0.05  # of the other side's: a ledger always puts a little down to each cause
+_BY_CHANCE = 1e-3
+
+
+def usual_faults(base: Side, candidate: Side, replays: Replays | None) -> frozenset[Cause]:
+    """Where both sides have bursts, the larger one tipping into overload or a limit is nothing new."""
+    if not (_has_bursts(base) and _has_bursts(candidate)):
+        return frozenset()
+    limits = (Cause.SLOT_LIMIT, Cause.KV_PRESSURE) if replays and replays.same_limits else ()
+    return frozenset({Cause.OVERLOAD, *limits})
+
+
+def with_fault(figure: Percentile, base: Study, candidate: Study, usual: frozenset[Cause]) -> Percentile:
+    if figure.outcome is not Outcome.UNPROVEN or figure.percentile != 99:
+        return figure
+    worse = figure.change > 0
+    quick, slow = (base, candidate) if worse else (candidate, base)
+    # A fault's absence means little in a short run, and a cure needs a run of about the same length.
+    if len(quick.selection.traffic) < max(FEWEST[99], 0 if worse else len(slow.selection.traffic) / 4):
+        return figure
+    fault = _new_fault(quick, slow, figure.metric, usual)
+    return (
+        replace(figure, outcome=Outcome.WORSE if worse else Outcome.BETTER, fault=fault) if fault else figure
+    )
+
+
+def _new_fault(quick: Study, slow: Study, metric: Metric, usual: frozenset[Cause]) -> Cause | None:
+    """One that `quick` never shows, and that makes up most of what `slow`'s tail takes longer."""
+    before, after = quick.tail_causes(metric), slow.tail_causes(metric)
+    if not before or not after or _unmodelled(quick):
+        return None
+    # Sums, since a long run would hide a rare fault in its means. The front end costs every request a little.
+    seen, shown = _summed(quick), _summed(slow)
+    new = [
+        cause
+        for cause in FAULTS
+        if cause not in usual
+        and before[cause] < _NEVER * after[cause]
+        and (cause is Cause.FRONTEND or seen[cause] < _NEVER * shown[cause])
+    ]
+    lost, whole = sum(after[cause] for cause in new), sum(after.values())
+    if new and lost >= max(_LEADS * whole, (whole - sum(before.values())) / 2):
+        return max(new, key=lambda cause: after[cause])
+    return None
+
+
+def _summed(study: Study) -> dict[Cause, float]:
+    return {cause: sum(share.total.causes_ms[cause] for share in study.shares) for cause in Cause}
+
+
+def _unmodelled(study: Study) -> bool:
+    """A side without a model shows no fault, whatever happened in it."""
+    blind = sum(share.total.count for share in study.shares if share.unmodelled)
+    return blind * 2 > len(study.selection.traffic)
+
+
+def _has_bursts(side: Side) -> bool:
+    """Some stretch holds far more arrivals than Poisson traffic would put there."""
+    arrival = known(side.traffic.arrival)
+    if not len(arrival) or not (span := np.ptp(arrival)):
+        return False
+    place = (arrival - arrival.min()) / span
+    for expected in (20, 60):
+        cells = max(len(arrival) // expected, 1)
+        counts = np.bincount(np.minimum((place * cells).astype(np.int64), cells - 1))
+        usual = max(float(np.median(counts)), float(counts.mean()) / 2)
+        if counts.max() > 1.5 * usual and pdtrc(counts.max() - 1, usual) * cells < _BY_CHANCE:
+            return True
+    return False

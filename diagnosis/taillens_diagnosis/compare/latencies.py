@@ -1,0 +1,90 @@
+"""Every percentile of both sides, overall and by length class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Mask
+from taillens_diagnosis.compare.faults import usual_faults, with_fault
+from taillens_diagnosis.compare.percentiles import (
+    BEYOND_CHANCE,
+    BEYOND_CHANCE_IN_CLASS,
+    FEWEST,
+    Judged,
+    Latencies,
+    judge,
+)
+from taillens_diagnosis.compare.replays import Replays
+from taillens_diagnosis.compare.results import ClassChange
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.lengths import long_above
+from taillens_diagnosis.question import Lengths
+from taillens_diagnosis.slo import Metric
+
+METRICS = (Metric.TTFT, Metric.TPOT, Metric.E2E)
+
+
+@dataclass(frozen=True)
+class Table:
+    overall: tuple[Judged, ...]
+    classes: tuple[ClassChange, ...]
+    long_prompt_tokens: int | None
+    long_output_tokens: int | None
+
+
+def latency_table(base: Side, candidate: Side, min_effect: float, replays: Replays | None) -> Table:
+    sides = (base, candidate)
+    values = [{metric: side.traffic.metric_ms(metric) for metric in METRICS} for side in sides]
+
+    def figures(who: Sequence[Mask | slice], everyone: bool) -> list[Judged]:
+        found, proof = [], BEYOND_CHANCE if everyone else BEYOND_CHANCE_IN_CLASS
+        for metric in METRICS:
+            before, after = (
+                Latencies.of(ms[metric][rows], side.block[rows])
+                for side, ms, rows in zip(sides, values, who, strict=True)
+            )
+            if before and after:
+                fewer = min(before.count, after.count)
+                levels = [level for level, fewest in FEWEST.items() if everyone or fewer >= fewest]
+                found += [judge(metric, level, before, after, min_effect, proof) for level in levels]
+        return found
+
+    overall = tuple(figures([slice(None)] * 2, True))
+    if base.study and candidate.study:
+        usual = usual_faults(base, candidate, replays)
+        overall = tuple(
+            replace(each, figure=with_fault(each.figure, base.study, candidate.study, usual))
+            for each in overall
+        )
+    prompt = base.question.long_prompt_tokens or _long([side.traffic.prompt_tokens for side in sides])
+    output = base.question.long_output_tokens or _long(
+        [side.traffic.output_tokens[side.traffic.completed] for side in sides]
+    )
+    old, new = (_members(side, prompt, output) for side in sides)
+    classes = [
+        ClassChange(
+            name,
+            int(old[name].sum()),
+            int(new[name].sum()),
+            tuple(each.figure for each in figures([old[name], new[name]], False)),
+        )
+        for name in Lengths
+        if (old[name].any() or new[name].any()) and not (old[name].all() and new[name].all())
+    ]
+    return Table(overall, tuple(classes) if len(classes) > 1 and overall else (), prompt, output)
+
+
+def _long(tokens: Sequence[Floats]) -> int | None:
+    return int(above) if np.isfinite(above := long_above(np.concatenate(tokens))) else None
+
+
+def _members(side: Side, prompt_above: int | None, output_above: int | None) -> Mapping[Lengths, Mask]:
+    scope = replace(side.selection.scope, long_prompt_tokens=prompt_above, long_output_tokens=output_above)
+    prompt, output = scope.long(side.traffic)
+    done = side.traffic.completed
+    return {
+        Lengths.SHORT: done & ~prompt & ~output,
+        Lengths.LONG_PROMPT: done & prompt,
+        Lengths.LONG_OUTPUT: done & output,
+    }

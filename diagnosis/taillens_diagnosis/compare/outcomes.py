@@ -1,0 +1,123 @@
+"""What latencies leave out: failures, answers cut short, and missed objectives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import betainc
+
+from taillens_diagnosis.arrays import Mask, known
+from taillens_diagnosis.compare.clusters import Shares, standard_error, z_score
+from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, Z_95, Latencies, judge
+from taillens_diagnosis.compare.results import Outcome, Proportion
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.metrics import meets
+from taillens_diagnosis.slo import Metric
+
+RARELY = 0.002  # a chance, about that of BEYOND_CHANCE
+_SHORTER = 0.1
+
+
+@dataclass(frozen=True)
+class Failures:
+    proportion: Proportion
+    chance: float  # of so many in the candidate, if nothing changed
+
+
+def failures(base: Side, candidate: Side) -> Failures:
+    """Chance is judged by how the base's failures bunch, so a first outage counts though it struck once."""
+    before, after = _failed(base), _failed(candidate)
+    if before is None or after is None:
+        return Failures(_proportion(before, after), 1.0)
+    rose, fell = _chance_of_more(before, after), _chance_of_more(after, before)
+    outcome = Outcome.WORSE if rose < RARELY else Outcome.BETTER if fell < RARELY else None
+    return Failures(_proportion(before, after, outcome), rose)
+
+
+def truncated(base: Side, candidate: Side) -> Proportion:
+    """The completed answers that stopped at a length limit.
+
+    Without finish reasons, a lower limit shows as answers piled up at the candidate's longest length.
+    """
+    sides = (base, candidate)
+    if any(np.isnan(side.traffic.output_tokens[side.traffic.completed]).all() for side in sides):
+        return _proportion(None, None)
+    longest = [np.nanmax(side.traffic.output_tokens[side.traffic.completed]) for side in sides]
+    piled = _proportion(*(_of_completed(side, side.traffic.output_tokens == longest[1]) for side in sides))
+    tables = [side.traffic.table for side in sides]
+    if longest[1] < longest[0] and piled.outcome is Outcome.WORSE:
+        return piled
+    if all("finish_reason" in t.column_names and t["finish_reason"].null_count < len(t) for t in tables):
+        return _proportion(
+            *(_of_completed(side, side.traffic.where("finish_reason", "length")) for side in sides)
+        )
+    return _proportion(None, None)
+
+
+def answers_got_shorter(base: Side, candidate: Side) -> bool:
+    """The median answer, which long requests coming or going do not move."""
+    before, after = (
+        Latencies.of(np.where(side.traffic.completed, side.traffic.output_tokens, np.nan), side.block)
+        for side in (base, candidate)
+    )
+    if before is None or after is None:
+        return False
+    return judge(Metric.E2E, 50, before, after, _SHORTER).figure.outcome is Outcome.BETTER
+
+
+def median_output(side: Side) -> float:
+    return float(np.median(known(side.traffic.output_tokens[side.traffic.completed])))
+
+
+def attainment(base: Side, candidate: Side) -> Proportion:
+    def met(side: Side) -> Shares | None:
+        if side.question.slo is None:
+            return None
+        flags, judged = meets(side.traffic, side.question.slo)
+        return Shares.of_flags(flags[judged], side.block[judged]) if judged.any() else None
+
+    return _proportion(met(base), met(candidate), more_is=Outcome.BETTER)
+
+
+def _failed(side: Side) -> Shares | None:
+    counts, flags = side.figures.requests, ~side.traffic.completed
+    if counts.failed is None:
+        return None
+    if counts.failed == flags.sum():
+        return Shares.of_flags(flags, side.block)
+    # Counted by a scrape or a client, so where they fell is not known.
+    requests = counts.failed + counts.completed
+    share = np.array([counts.failed / requests])
+    return Shares(share, share * (1 - share) / requests, requests, requests)
+
+
+def _of_completed(side: Side, flags: Mask) -> Shares:
+    return Shares.of_flags(flags[side.traffic.completed], side.block[side.traffic.completed])
+
+
+def _chance_of_more(usual: Shares, other: Shares) -> float:
+    """A binomial test of which side the failures fell on, with each of `usual`'s bunches counted once."""
+    share = float(usual.share[0])
+    if other.share[0] <= share:
+        return 1.0
+    bunch = max(float(usual.variance[0]) * usual.requests / (share * (1 - share)), 1) if share else 1
+    mine, theirs = (float(side.share[0]) * side.requests / bunch for side in (usual, other))
+    return float(betainc(theirs, mine + 1, other.requests / (usual.requests + other.requests)))
+
+
+def _proportion(
+    before: Shares | None,
+    after: Shares | None,
+    outcome: Outcome | None = None,
+    more_is: Outcome = Outcome.WORSE,
+) -> Proportion:
+    base, candidate = (None if side is None else float(side.share[0]) for side in (before, after))
+    if before is None or after is None:
+        return Proportion(base, candidate, None, None, None)
+    difference, z = float(after.share[0] - before.share[0]), float(z_score(before, after)[0])
+    # With no case on either side, the rule of three.
+    margin = Z_95 * float(standard_error(before, after)[0]) or 3 / min(before.requests, after.requests)
+    if outcome is None and abs(z) >= BEYOND_CHANCE:
+        less_is = Outcome.BETTER if more_is is Outcome.WORSE else Outcome.WORSE
+        outcome = more_is if z > 0 else less_is
+    outcome = outcome or (Outcome.UNPROVEN if difference else Outcome.SAME)
+    return Proportion(base, candidate, max(difference - margin, -1), min(difference + margin, 1), outcome)

@@ -1,0 +1,145 @@
+"""Whether a percentile moved by more than chance, and by how much it may have.
+
+A percentile is higher on one side if, for some latency between the two, a larger share of that
+side is slower. That turns the question into one about shares, whose clustered variance is known.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Ints
+from taillens_diagnosis.compare.clusters import Shares, z_score
+from taillens_diagnosis.compare.results import Outcome, Percentile
+from taillens_diagnosis.slo import Metric
+
+FEWEST = {50: 10, 95: 20, 99: 50}  # requests on each side, for each percentile
+BEYOND_CHANCE = 3.0  # standard errors; well above the usual 2, as nine figures are tested at once
+BEYOND_CHANCE_IN_CLASS = 4.0  # up to 27 more figures, some of too few requests to show their bunching
+Z_95 = 1.96
+_FEWEST_BUNCHES = 3  # beyond a percentile; with fewer, the true one may lie above all that was seen
+_MANY = 200
+_STEP = 0.01  # between thresholds, as a logarithm
+_LEAST_MS = 1e-3
+_CROWDED = 1.5  # times the usual block's requests
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """One metric of one side."""
+
+    count: int
+    percentiles_ms: dict[int, float]
+    first: int  # the lowest threshold, in steps
+    slower: Shares  # than each threshold: all of them at the first, none at the last
+    evenly: Shares  # the same, with a burst counting no more than any other stretch of time
+
+    @classmethod
+    def of(cls, ms: Floats, block: Ints) -> "Latencies | None":
+        if (unknown := np.isnan(ms)).any():
+            ms, block = ms[~unknown], block[~unknown]
+        if not len(ms):
+            return None
+        steps = _steps(ms)
+        first, blocks = int(steps.min()), int(block.max()) + 1
+        width = int(steps.max()) - first + 2
+        counts = np.bincount(block * width + (steps - first), minlength=blocks * width).reshape(blocks, width)
+        slower = counts[:, ::-1].cumsum(axis=1)[:, ::-1].astype(np.float64)
+        exact = dict(zip(FEWEST, np.percentile(ms, list(FEWEST)).tolist(), strict=True))
+        totals = slower[:, 0]
+        even = (
+            slower * np.minimum(_CROWDED * np.median(totals[totals > 0]) / np.maximum(totals, 1), 1)[:, None]
+        )
+        return cls(len(ms), exact, first, Shares.of(slower, totals), Shares.of(even, even[:, 0]))
+
+    def above(self, steps: Ints) -> Shares:
+        return self.slower.at(steps - self.first)
+
+    def between_bursts(self) -> tuple["Latencies", int]:
+        """These latencies with the bursts weighed down, and their median in steps."""
+        return replace(self, slower=self.evenly), self.first + int((self.evenly.share > 0.5).sum()) - 1
+
+
+@dataclass(frozen=True)
+class Judged:
+    figure: Percentile
+    z: float  # how many standard errors speak for the change
+    z_if_doubled: float  # and would, had the candidate's been twice the base's
+
+
+def judge(
+    metric: Metric,
+    percentile: int,
+    base: Latencies,
+    candidate: Latencies,
+    min_effect: float,
+    proof: float = BEYOND_CHANCE,
+) -> Judged:
+    before, after = (max(side.percentiles_ms[percentile], _LEAST_MS) for side in (base, candidate))
+    low, high = _steps(np.array([before, after])).tolist()
+    ratio = after / before
+    z, z_if_doubled = _evidence(base, candidate, low, high)
+    if percentile == 50 and min(base.count, candidate.count) >= _MANY:
+        # Bursts can hold enough requests to blur even the median. A shift between them is evidence too.
+        (calm_base, calm_low), (calm_candidate, calm_high) = base.between_bursts(), candidate.between_bursts()
+        calm_z, calm_if_doubled = _evidence(calm_base, calm_candidate, calm_low, calm_high)
+        agrees = np.sign(high - low) * (calm_high - calm_low) * _STEP > np.log1p(min_effect)
+        z, z_if_doubled = max(z, calm_z * agrees), max(z_if_doubled, calm_if_doubled)
+    if max(ratio, 1 / ratio) <= 1 + min_effect:
+        outcome = Outcome.SAME
+    elif z < proof or min(base.count, candidate.count) < FEWEST[percentile]:
+        outcome = Outcome.UNPROVEN
+    else:
+        outcome = Outcome.WORSE if ratio > 1 else Outcome.BETTER
+    below, above = _interval(base, candidate, percentile)
+    figure = Percentile(
+        metric,
+        percentile,
+        base.percentiles_ms[percentile],
+        candidate.percentiles_ms[percentile],
+        ratio - 1,
+        ratio * math.exp(-below) - 1 if math.isfinite(below) else None,
+        ratio * math.exp(above) - 1 if math.isfinite(above) else None,
+        outcome,
+        None,
+    )
+    return Judged(figure, z, z_if_doubled)
+
+
+def _evidence(base: Latencies, candidate: Latencies, low: int, high: int) -> tuple[float, float]:
+    z = _strongest(base, candidate, low, high) if high >= low else _strongest(candidate, base, high, low)
+    doubled = low + round(np.log(2) / _STEP)
+    return z, _strongest(base, candidate, low, doubled, doubled - high)
+
+
+def _steps(ms: Floats) -> Ints:
+    return np.floor(np.log(np.maximum(ms, _LEAST_MS)) / _STEP).astype(np.int64)
+
+
+def _strongest(quick: Latencies, slow: Latencies, low: int, high: int, shift: int = 0) -> float:
+    between = np.arange(min(low + 1, high), high + 1)
+    return max(float(z_score(quick.above(between), slow.above(between - shift)).max()), 0.0)
+
+
+def _interval(base: Latencies, candidate: Latencies, percentile: int) -> tuple[float, float]:
+    """How far the ratio's logarithm may lie below and above. The sides' errors add in squares."""
+    (old_below, old_above), (new_below, new_above) = (_reach(side, percentile) for side in (base, candidate))
+    return float(np.hypot(new_below, old_above)), float(np.hypot(new_above, old_below))
+
+
+def _reach(side: Latencies, percentile: int) -> tuple[float, float]:
+    """Woodruff's interval: Wilson's for the clustered share beyond the percentile, read as latencies."""
+    slower, tail = side.slower, 1 - percentile / 100
+    at = int(_steps(np.array([side.percentiles_ms[percentile]]))[0]) - side.first
+    # The few requests beyond a high percentile hide how they bunch, so look a little below it too.
+    near = (slower.share >= tail / 2) & (slower.share <= min(2 * tail, 0.6))
+    bunch = (slower.variance[near] / (slower.share * (1 - slower.share))[near]).max(initial=0)
+    pull = Z_95**2 * max(bunch, 1 / slower.independent)
+    spread = np.sqrt(pull * tail * (1 - tail) + pull**2 / 4)
+    most, least = (tail + pull / 2 + spread) / (1 + pull), (tail + pull / 2 - spread) / (1 + pull)
+    lowest, highest = int((slower.share >= most).sum()) - 1, int((slower.share > least).sum())
+    return (
+        max(at - lowest, 1) * _STEP if (1 - most) * side.count >= 0.5 else np.inf,
+        max(highest - at, 1) * _STEP if tail * Z_95**2 / pull >= _FEWEST_BUNCHES else np.inf,
+    )

@@ -1,0 +1,189 @@
+"""The candidate's requests on the base's engine: how much of a change the traffic alone explains."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, known
+from taillens_diagnosis.slo import Metric
+from taillens_diagnosis.study import Study
+from taillens_diagnosis.whatif.excerpt import Engine, Excerpt, Workload
+from taillens_diagnosis.whatif.rerun import rerun
+
+_MOST_REQUESTS = 200_000  # replayed on each side
+_DRIFT = 1.1  # identical runs differ in speed by up to about 5%
+_WITNESSES = 5
+_BANDS = {50: (40, 60), 95: (92, 98), 99: (99, 100)}
+_LIMITS = ("max_num_seqs", "kv_cache_tokens")
+
+Latencies = Mapping[Metric, Floats]
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """How many times as long the same work takes. Exactly 1 within the drift between runs."""
+
+    decode: float
+    prefill: float
+
+    @property
+    def changed(self) -> bool:
+        return (self.decode, self.prefill) != (1, 1)
+
+
+@dataclass(frozen=True)
+class Replays:
+    """Of the scored requests in the excerpts, in ms."""
+
+    base: Latencies  # the base's requests on its own engine, at its usual pace
+    crossed: Latencies  # the candidate's requests on that engine
+    at_own_speed: Latencies  # the same with the candidate's step costs, but still the base's settings
+    seen_before: Latencies
+    seen_after: Latencies
+    slowdown: Slowdown
+    assumed_limit: bool  # the base's engine was given a limit that only the candidate reached
+    same_limits: bool  # nothing says that a limit changed
+
+    def traffic_share(self, metric: Metric, percentile: int) -> float:
+        """Of the change at a percentile. In ratios, as queueing multiplies every error."""
+        base, crossed, before, after = (
+            _around(each[metric], percentile)
+            for each in (self.base, self.crossed, self.seen_before, self.seen_after)
+        )
+        return float(np.clip(np.log(crossed / base) / np.log(after / before), 0, 1)) if after != before else 0
+
+    def lost_to_speed(self, metric: Metric, percentile: int) -> float:
+        """The share of the candidate's time there that the base's step costs would have saved."""
+        if not self.slowdown.changed:
+            return 0
+        return 1 - _around(self.crossed[metric], percentile) / _around(self.at_own_speed[metric], percentile)
+
+
+def replays(base: Study, candidate: Study) -> Replays | None:
+    """None unless both sides have a model. A replica meets its namesake, or else the base's busiest."""
+    before, after = _excerpts(base), _excerpts(candidate)
+    if not before or not after:
+        return None
+    busiest = max(before, key=lambda named: len(named[1].workload))[1]
+    namesakes = dict(reversed(before))
+    pairs = [(namesakes.get(name, busiest), excerpt) for name, excerpt in after]
+    engines = [_base_engine(old, new) for old, new in pairs]
+    crossed = [_run(new.workload, engine) for (_, new), engine in zip(pairs, engines, strict=True)]
+    own = [
+        _run(new.workload, _at_speed_of(new, engine)) for (_, new), engine in zip(pairs, engines, strict=True)
+    ]
+    return Replays(
+        _joined([_run(old.workload, old.engine) for _, old in before]),
+        _joined(crossed),
+        _joined(own),
+        _joined([_seen(old.workload) for _, old in before]),
+        _joined([_seen(new.workload) for _, new in after]),
+        _slowdown(*pairs[0], crossed[0], own[0]),
+        engines[0].settings != pairs[0][0].engine.settings,
+        _limits(engines[0]) == _limits(_base_engine(pairs[0][1], pairs[0][0])),
+    )
+
+
+def usual_cached_tokens(base: Study) -> float:
+    """What the prefix cache held for a request, whether it was recorded or inferred."""
+    cached = [excerpt.workload.cached for _, excerpt in _excerpts(base)]
+    return float(np.concatenate(cached).mean()) if cached else 0.0
+
+
+def _excerpts(study: Study) -> list[tuple[str, Excerpt]]:
+    """Those that hold most of the tail first, and only so many that a fleet costs no more than a replica."""
+    named = [(share.model.replica, share.excerpt) for share in study.shares if share.excerpt]
+    named = sorted(
+        (each for each in named if each[1].workload.scored.any()), key=lambda each: -each[1].in_tail
+    )
+    return named[: int(np.searchsorted(np.cumsum([len(e.workload) for _, e in named]), _MOST_REQUESTS)) + 1]
+
+
+def _base_engine(old: Excerpt, new: Excerpt) -> Engine:
+    """A limit that the base never reached is invisible in it. It may have had the candidate's all along."""
+    engine = old.engine
+    for limit in _LIMITS:
+        value = getattr(new.engine.settings, limit)
+        if np.isinf(getattr(engine.settings, limit)) and np.isfinite(value) and limit not in engine.stated:
+            limited = replace(engine, settings=engine.settings._replace(**{limit: value}))
+            free, bound = (_around(_run(old.workload, each)[Metric.TTFT], 99) for each in (engine, limited))
+            if bound <= _DRIFT * free:
+                engine = limited
+    return engine
+
+
+def _limits(engine: Engine) -> list[bool]:
+    return [bool(np.isfinite(getattr(engine.settings, limit))) for limit in _LIMITS]
+
+
+def _at_speed_of(other: Excerpt, engine: Engine) -> Engine:
+    """Costs mean something only with the way of launching steps that they were fitted under."""
+    theirs = other.engine.settings
+    settings = engine.settings._replace(overlapped=theirs.overlapped, graph_tokens=theirs.graph_tokens)
+    return replace(engine, costs=other.engine.costs, settings=settings)
+
+
+def _slowdown(old: Excerpt, new: Excerpt, crossed: Latencies, own: Latencies) -> Slowdown:
+    """A fit is sure only for the traffic that it saw, so three witnesses must agree; the mildest counts.
+
+    They are each side's requests on both engines, and the quickest like requests as they were observed.
+    """
+    as_was, swapped = (_run(old.workload, _at_speed_of(each, old.engine)) for each in (old, new))
+
+    def ratio(metric: Metric, drift: float) -> float:
+        ratios = [_quickest(a[metric]) / _quickest(b[metric]) for a, b in ((own, crossed), (swapped, as_was))]
+        ratios.append(_like_for_like(old.workload, new.workload, metric))
+        return min(ratios) if min(ratios) > drift else max(ratios) if max(ratios) < 1 / drift else 1.0
+
+    decode = ratio(Metric.TPOT, _DRIFT)
+    return Slowdown(decode, ratio(Metric.TTFT, _DRIFT if decode != 1 else _DRIFT**3))  # fitted less surely
+
+
+def _like_for_like(old: Workload, new: Workload, metric: Metric) -> float:
+    """Among prompts of about the same length. If the sides share none, nothing shows a change of speed."""
+    before, after = (_seen(workload)[metric] for workload in (old, new))
+    was, now = (np.round(3 * np.log2(workload.prompt[workload.scored])) for workload in (old, new))
+    sizes = {size: min((was == size).sum(), (now == size).sum()) for size in np.unique(now)}
+    shared = {size: requests for size, requests in sizes.items() if requests >= _WITNESSES}
+    if sum(shared.values()) < min(len(was), len(now)) / 4:
+        return 1.0
+    ratios = [_quickest(after[now == size]) / _quickest(before[was == size]) for size in shared]
+    return float(np.exp(np.average(np.log(ratios), weights=list(shared.values()))))
+
+
+def _quickest(ms: Floats) -> float:
+    return float(np.percentile(known(ms), 10)) if len(known(ms)) else 1.0
+
+
+def _run(workload: Workload, engine: Engine) -> Latencies:
+    """Without the front end's delays, which are no part of the traffic."""
+    nothing = np.zeros(len(workload))
+    times = rerun(replace(workload, before=nothing, after=nothing), engine)
+    return _metrics(workload, times.ttft, times.e2e)
+
+
+def _seen(workload: Workload) -> Latencies:
+    return _metrics(workload, workload.ttft, workload.e2e)
+
+
+def _metrics(workload: Workload, ttft: Floats, e2e: Floats) -> Latencies:
+    tpot = (e2e - ttft) / np.where(workload.output > 1, workload.output - 1, np.nan)
+    every = {Metric.TTFT: ttft, Metric.TPOT: tpot, Metric.E2E: e2e}
+    return {metric: np.maximum(ms[workload.scored], 1e-6) for metric, ms in every.items()}
+
+
+def _joined(parts: Sequence[Latencies]) -> Latencies:
+    return {metric: known(np.concatenate([part[metric] for part in parts])) for metric in Metric}
+
+
+def _around(ms: Floats, percentile: int) -> float:
+    """A mean near a percentile, which is steadier than the percentile itself."""
+    if not len(ms):
+        return 1.0
+    low, high = _BANDS[percentile]
+    return float(
+        ms[
+            (ms >= np.percentile(ms, low, method="lower")) & (ms <= np.percentile(ms, high, method="higher"))
+        ].mean()
+    )

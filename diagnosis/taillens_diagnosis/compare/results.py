@@ -1,0 +1,141 @@
+"""The answer of a comparison. Field names are the JSON keys. A `change` of 0.25 means 25% more."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from taillens_diagnosis.causes import Cause
+from taillens_diagnosis.question import Lengths
+from taillens_diagnosis.results import Counts, Goodput, Period, Remedy, Throughput, Watermark
+from taillens_diagnosis.slo import Metric
+
+
+class Verdict(StrEnum):
+    REGRESSION = "regression"
+    IMPROVEMENT = "improvement"
+    NO_CHANGE = "no_change"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Origin(StrEnum):
+    TRAFFIC = "traffic"
+    ENGINE = "engine"
+
+
+class Outcome(StrEnum):
+    WORSE = "worse"
+    BETTER = "better"
+    SAME = "same"  # within the minimum effect
+    UNPROVEN = "unproven"  # beyond it, but not beyond chance
+
+
+@dataclass(frozen=True)
+class Percentile:
+    metric: Metric
+    percentile: int
+    base_ms: float
+    candidate_ms: float
+    change: float
+    # The 95% interval of the change. None where the slow requests are too few, or too bunched, to bound it.
+    change_low: float | None
+    change_high: float | None
+    outcome: Outcome
+    fault: Cause | None  # the evidence, where it is a fault that only one side shows
+
+    @property
+    def name(self) -> str:
+        return f"P{self.percentile} {self.metric.upper()}"
+
+
+@dataclass(frozen=True)
+class ClassChange:
+    length_class: Lengths
+    base_count: int
+    candidate_count: int
+    percentiles: tuple[Percentile, ...]  # those that both sides have enough requests for
+
+
+@dataclass(frozen=True)
+class Proportion:
+    """A share of the requests on each side. None where that side cannot tell."""
+
+    base: float | None
+    candidate: float | None
+    # The 95% interval of the candidate's share less the base's.
+    difference_low: float | None
+    difference_high: float | None
+    outcome: Outcome | None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What one side shows by itself."""
+
+    label: str
+    period: Period
+    requests: Counts
+    throughput: Throughput | None
+    goodput: Goodput | None
+    prompt_tokens_per_request: float | None
+    output_tokens_per_request: float | None
+    watermarks: Mapping[str, Watermark]
+
+
+@dataclass(frozen=True)
+class TailChange:
+    """The mean of the slowest 1% on each side. `causes_ms` adds up to the difference."""
+
+    metric: Metric
+    base_ms: float
+    candidate_ms: float
+    causes_ms: Mapping[Cause, float]
+    # Of that difference, as far as a replay can tell. None without a model of the base's engine.
+    traffic_ms: float | None
+    engine_ms: float | None
+
+
+@dataclass(frozen=True)
+class Onset:
+    """When a signal of the candidate first rose above anything that the base shows."""
+
+    signal: str
+    after_s: float  # since the candidate's start
+    time_ns: int
+    base: float  # the base's highest
+    value: float
+    unit: str
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    base: str | None  # None is unknown
+    candidate: str | None
+    differs: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    cause: Cause | None
+    origin: Origin | None
+    summary: str
+    origin_reason: str | None
+    next_step: str
+    more_requests: int | None  # on the smaller side, if more would settle it
+    min_effect: float
+    base: Figures
+    candidate: Figures
+    percentiles: tuple[Percentile, ...]
+    failures: Proportion
+    truncated: Proportion
+    attainment: Proportion
+    long_prompt_tokens: int | None
+    long_output_tokens: int | None
+    classes: tuple[ClassChange, ...]
+    tails: tuple[TailChange, ...]
+    onsets: tuple[Onset, ...]  # earliest first
+    remedies: tuple[Remedy, ...]
+    conditions: tuple[Condition, ...]
+    comparable: bool
+    warnings: tuple[str, ...]

@@ -1,0 +1,170 @@
+"""From the figures to one verdict, the sentence that says why, and a next step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from taillens_diagnosis.compare import outcomes
+from taillens_diagnosis.compare.latencies import Table
+from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE
+from taillens_diagnosis.compare.results import Outcome, Percentile, Proportion, Verdict
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.question import Lengths
+from taillens_diagnosis.words import count, duration
+
+ENOUGH = 100  # requests on each side, below which a P99 is just the slowest one
+CLASS_NAMES = {
+    Lengths.SHORT: "short requests",
+    Lengths.LONG_PROMPT: "long prompts",
+    Lengths.LONG_OUTPUT: "long answers",
+}
+_AIM = BEYOND_CHANCE + 0.84  # a change of this many standard errors is proven four times in five
+_SUSPICIOUS = 0.25
+_MOST_TIMES = 20
+
+Named = tuple[Percentile, Lengths | None]
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    summary: str
+    moved: tuple[Percentile, ...] = ()  # the figures behind the verdict
+    more_requests: int | None = None
+    instead: str | None = None  # the next step, where it is none of the usual three
+
+
+def decide(
+    base: Side,
+    candidate: Side,
+    table: Table,
+    failures: outcomes.Failures,
+    truncated: Proportion,
+    effect: float,
+) -> Decision:
+    worse, better = _with_outcome(table, Outcome.WORSE), _with_outcome(table, Outcome.BETTER)
+    failed = failures.proportion
+    if worse or failed.outcome is Outcome.WORSE:
+        said = [_failures(failed)] * (failed.outcome is Outcome.WORSE) + [_moved(each) for each in worse[:1]]
+        gain = f", while {_moved(better[0])}" if better else ""
+        return Decision(Verdict.REGRESSION, _sentence(" and ".join(said) + gain), _figures(worse))
+
+    fewer = min(side.figures.requests.completed for side in (base, candidate))
+    if better or failed.outcome is Outcome.BETTER:
+        gain = _moved(better[0]) if better else _failures(failed)
+        withheld = _withheld(gain, base, candidate, failures, truncated, fewer)
+        return withheld or Decision(Verdict.IMPROVEMENT, _sentence(gain), _figures(better))
+
+    if not table.overall:
+        return Decision(
+            Verdict.INCONCLUSIVE,
+            "The two sides have no latency in common to compare.",
+            instead="Record both sides the same way, with requests that complete.",
+        )
+    surest = max(each.z_if_doubled for each in table.overall)
+    if fewer < ENOUGH or surest < BEYOND_CHANCE:
+        more = _about(max(ENOUGH - fewer, _more(fewer, surest)))
+        summary = f"With {count(fewer, 'completed request')} on one side, even a doubling could go unseen."
+        return Decision(Verdict.INCONCLUSIVE, summary, more_requests=more)
+    if doubled := [each for each in table.overall if each.figure.change >= max(1, effect)]:
+        nearest = max(doubled, key=lambda each: each.z)
+        summary = (
+            f"{_moved((nearest.figure, None))}, but in so few bunches of requests that it may be chance."
+        )
+        return Decision(Verdict.INCONCLUSIVE, summary, more_requests=_about(_more(fewer, nearest.z)))
+    return Decision(
+        Verdict.NO_CHANGE, f"No percentile moved by more than {effect:.0%} and by more than chance."
+    )
+
+
+def doubts(table: Table, decision: Decision) -> Iterator[str]:
+    """What a verdict that lets the candidate pass does not rule out."""
+    if decision.verdict not in (Verdict.NO_CHANGE, Verdict.IMPROVEMENT):
+        return
+    figures = [each.figure for each in table.overall]
+    if unproven := [each for each in figures if each.outcome is Outcome.UNPROVEN]:
+        listed = ", ".join(f"{each.name} {each.change:+.0%}" for each in unproven)
+        yield f"Beyond the minimum effect, but not beyond chance: {listed}. A longer run would tell."
+    if blind := [each.figure.name for each in table.overall if each.z_if_doubled < BEYOND_CHANCE]:
+        yield f"The slow requests are too few or too bunched to show even a doubling of {', '.join(blind)}."
+
+
+def _withheld(
+    gain: str, base: Side, candidate: Side, failures: outcomes.Failures, truncated: Proportion, fewer: int
+) -> Decision | None:
+    """Dropping or cutting off the slow requests makes the rest look fast."""
+    failed = failures.proportion
+    cut = "Check the output limit and the answers, and compare again at equal answer lengths."
+    if truncated.outcome is Outcome.WORSE:
+        shares = f"{_percent(truncated.base)} to {_percent(truncated.candidate)}"
+        return _doubtful(f"{gain}, but answers cut off at a length limit rose from {shares}", cut)
+    if outcomes.answers_got_shorter(base, candidate):
+        tokens = f"{outcomes.median_output(base):,.0f} to {outcomes.median_output(candidate):,.0f} tokens"
+        return _doubtful(f"{gain}, but the median answer shrank from {tokens}", cut)
+    if failed.candidate and failed.base is None:
+        return _doubtful(
+            f"{gain}, but {_percent(failed.candidate)} of the candidate failed, and the base hides its failures",
+            "Record the base's failures too, with a /metrics scrape or the client's file.",
+        )
+    if failed.candidate and failed.base is not None and failed.candidate > failed.base:
+        summary = _sentence(f"{gain}, but {_failures(failed)}, so it is not counted as an improvement")
+        if failures.chance <= _SUSPICIOUS:
+            return Decision(
+                Verdict.INCONCLUSIVE, summary, more_requests=_about(_more_for(fewer, failures.chance))
+            )
+        return Decision(Verdict.NO_CHANGE, summary)
+    return None
+
+
+def _doubtful(summary: str, instead: str) -> Decision:
+    return Decision(Verdict.INCONCLUSIVE, _sentence(summary), instead=instead)
+
+
+def _with_outcome(table: Table, outcome: Outcome) -> list[Named]:
+    """Overall figures first, and of those the largest change."""
+    named: list[Named] = [(each.figure, None) for each in table.overall]
+    named += [(figure, each.length_class) for each in table.classes for figure in each.percentiles]
+    found = [each for each in named if each[0].outcome is outcome]
+    return sorted(found, key=lambda each: (each[1] is not None, -abs(math.log1p(each[0].change))))
+
+
+def _figures(named: Sequence[Named]) -> tuple[Percentile, ...]:
+    overall = tuple(figure for figure, length_class in named if length_class is None)
+    return overall or tuple(figure for figure, _ in named)
+
+
+def _moved(named: Named) -> str:
+    figure, length_class = named
+    whose = f" of {CLASS_NAMES[length_class]}" if length_class else ""
+    ends = f"from {duration(figure.base_ms)} to {duration(figure.candidate_ms)}"
+    return f"{figure.name}{whose} {'rose' if figure.change > 0 else 'fell'} {ends} ({figure.change:+,.0%})"
+
+
+def _failures(failed: Proportion) -> str:
+    rose = (failed.candidate or 0) > (failed.base or 0)
+    return (
+        f"failures {'rose' if rose else 'fell'} from {_percent(failed.base)} to {_percent(failed.candidate)}"
+    )
+
+
+def _percent(share: float | None) -> str:
+    return f"{(share or 0) * 100:.3g}%"
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _more(requests: int, z: float) -> float:
+    """Standard errors shrink with the square root of the count."""
+    return requests * (min((_AIM / max(z, 1e-9)) ** 2, _MOST_TIMES) - 1)
+
+
+def _more_for(requests: int, chance: float) -> float:
+    """The logarithm of a binomial chance grows in proportion to the count."""
+    return requests * (math.log(outcomes.RARELY) / math.log(chance) - 1)
+
+
+def _about(requests: float) -> int:
+    scale = 10 ** max(len(str(int(requests))) - 2, 1)
+    return int(max(math.ceil(requests / scale), 1) * scale)
