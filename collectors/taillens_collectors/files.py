@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_collectors.formats import registry
+from taillens_collectors.formats import registry, tables
 from taillens_collectors.joins.arrays import distinct
 from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.options import DEFAULTS, ReadOptions
@@ -21,6 +22,7 @@ from taillens_data.errors import InputError
 from taillens_data.tables import Rows
 
 Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
+_FIRST_ROWS_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,14 @@ def read_uploads(
 ) -> Reading:
     inputs = [_Input(name, len(data), partial(io.BytesIO, data)) for name, data in uploads]
     return _read(inputs, options, progress)
+
+
+def column_names(name: str, data: bytes) -> list[str]:
+    """For choosing a mapping, from a table's first rows alone. A file in any other format has none."""
+    sink = Sink(name, DEFAULTS)
+    with suppress(InputError):
+        registry.read(Source(io.BytesIO(data[:_FIRST_ROWS_BYTES]), sink), sink)
+    return list(filter(None, sink.column_names or tables.parquet_columns(data)))
 
 
 def _checked(path: str) -> Path:

@@ -24,6 +24,7 @@ class Sink:
         self.rejected = 0  # the skipped records that were malformed, not merely irrelevant
         self.has_replica_key = False  # whether `options.replica_from` was found
         self.local_times = False  # whether times had no zone
+        self.column_names: list[str] = []  # of a table
         self._notes: list[str] = []
         self._skipped = Counter[str]()
         self._first_skipped: dict[str, str] = {}

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from taillens_collectors import open_traces, source
-from taillens_collectors.files import read_paths, read_uploads
+from taillens_collectors.files import column_names, read_paths, read_uploads
 from taillens_data.errors import InputError
 from tests.collectors.builders import export, lines, protobuf, read, requests, span, vllm_span
-from tests.collectors.examples import EVERY, OTLP, SCRAPE
+from tests.collectors.examples import EVERY, OTLP, ROW, SCRAPE
 
 
 @pytest.fixture
@@ -78,6 +78,12 @@ def test_the_cause_is_named(content, cause):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_windows_text(name, encoding):
     assert read(EVERY[name].decode().replace("\n", "\r\n").encode(encoding)) == read(EVERY[name])
+
+
+def test_a_tables_columns_can_be_listed_before_they_are_understood():
+    assert column_names("file", b"Title\n\nwho;took\n" + b"a;1\n" * 50_000) == ["who", "took"]
+    assert column_names("file", EVERY["parquet"]) == column_names("file", lines(ROW)) == list(ROW)
+    assert column_names("file", lines(OTLP)) == column_names("file", b"") == []
 
 
 def test_a_cut_gzip_gives_its_whole_records():

@@ -142,6 +142,13 @@ def is_parquet(source: Source) -> bool:
     return source.head.startswith(b"PAR1")
 
 
+def parquet_columns(data: bytes) -> list[str]:
+    try:
+        return list(pq.read_schema(io.BytesIO(data)).empty_table().flatten().column_names)
+    except (pa.ArrowException, OSError, ValueError):
+        return []
+
+
 def _typed(column: pa.Array) -> list[object]:
     """Times and durations as text with their unit, which keeps their nanoseconds."""
     if pa.types.is_timestamp(column.type):

@@ -28,7 +28,8 @@ class UnmappedError(AmbiguityError, UnusableError):
 def add_requests(tables: Iterable[Table], usual_mark: str | None, sink: Sink) -> None:
     cells = Cells(sink, usual_mark)
     for table in map(_with_dates_joined, tables):
-        columns = mapping(list(table.columns), sink.name, sink.options)
+        sink.column_names = list(table.columns)
+        columns = mapping(sink.column_names, sink.name, sink.options)
         _require_latency(table, columns, sink)
         _add_table(table, columns, cells, sink)
 
