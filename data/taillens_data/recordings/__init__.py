@@ -1,4 +1,4 @@
-"""Real vLLM recordings, shipped for the demo. README.md in this folder says where they came from."""
+"""Real recordings, shipped for the demo. README.md in this folder says where they came from."""
 
 from pathlib import Path
 
@@ -12,4 +12,5 @@ DESCRIPTIONS = {
     "kv-pressure": "Long prompts and answers, with only 22,400 tokens of KV cache.",
     "shared-gpu": "Chat, while a second process uses the GPU for 10 s.",
     "engine-stall": "Chat, with the engine core paused for 1.2 s and 0.9 s.",
+    "cpu-static-batches": "The torch engine on a CPU, with every step recorded: chat and four documents.",
 }
