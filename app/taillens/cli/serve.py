@@ -1,6 +1,5 @@
 """`taillens serve` and `taillens demo`."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -66,8 +65,8 @@ def serve(
 
     from taillens.server.app import run_server
 
-    with ExitStack() as stack:
-        run_server(settings, lambda _: _warm_up(stack))
+    with compiling_replay(after_s=5):  # after a restart, the engines' backlog of spans comes first
+        run_server(settings)
 
 
 def demo(
@@ -83,10 +82,6 @@ def demo(
         from taillens.server.demo import run_demo
 
         run_demo(data_dir, _section("server", server), browser, compiler.wait)
-
-
-def _warm_up(stack: ExitStack) -> None:
-    stack.enter_context(compiling_replay())
 
 
 def _section(name: str, options: object) -> dict[str, object]:
