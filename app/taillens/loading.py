@@ -2,31 +2,37 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from taillens.access import open_store
 from taillens.config import data_folder
+from taillens.scale.sources import StoredWindow
 from taillens.times import SECOND, format_range, format_time, parse_time_ns
 from taillens_collectors.files import Progress, read_paths
 from taillens_collectors.joins import assemble
+from taillens_collectors.joins.fragments import with_whole_slim_steps
 from taillens_collectors.options import DEFAULTS
 from taillens_collectors.options import ReadOptions as ReadOptions
 from taillens_data.errors import InputError, NoDataError
+from taillens_data.markers import Marker
+from taillens_data.query import Table
 from taillens_data.runs import Run, RunKind, run_named
 from taillens_data.store import StoreAccess
-from taillens_data.tables import Rows
+from taillens_data.tables import Boundary, Rows, Signal
 from taillens_data.window import Window
 
 PathLike = str | os.PathLike[str]
 
 RUN_PREFIX = "run:"
 LIVE_WINDOW_NS = 3600 * SECOND
+MOST_FOUND = 20
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,58 @@ class Origin:
 
 @dataclass(frozen=True)
 class Trace:
-    """The frames hold everything read, which includes the traffic around the window."""
+    """The frames hold everything read, which includes the traffic around the window.
 
-    rows: Rows = field(repr=False)
+    A stored run is read when it is needed, as it was when it was loaded.
+    """
+
+    source: Rows | StoredWindow = field(repr=False)
     origin: Origin
     now_ns: int | None = None  # when a live run was read
+    markers: tuple[Marker, ...] = ()
+    cluster: str | None = None  # the address of a Dask scheduler
+
+    @property
+    def rows(self) -> Rows:
+        """All of it, in memory. The questions and the methods below need less of a large window."""
+        return self.source if isinstance(self.source, Rows) else self.source.whole
+
+    @property
+    def conditions(self) -> Mapping[str, str]:
+        return (self.source if isinstance(self.source, Rows) else self.source.reach.rows()).conditions
+
+    def read_samples(self, signals: Sequence[Signal] | None = None) -> pa.Table:
+        if isinstance(self.source, StoredWindow) and self.source.large:
+            return self.source.samples(signals)
+        samples = self.rows.samples
+        return samples if signals is None else samples.filter(pc.field("name").isin(list(map(str, signals))))
+
+    def read_steps(self) -> pa.Table:
+        """With a count of `members` in place of their ids and tokens."""
+        if isinstance(self.source, StoredWindow):
+            return with_whole_slim_steps(self.source.table(self.source.reach.query(Table.STEPS, slim=True)))
+        steps = self.source.steps.append_column(
+            "members", pc.list_value_length(self.source.steps["request_ids"])
+        )
+        return steps.select(["replica", "start_ns", "end_ns", "gpu_ns", "members", "waiting", "kv_usage"])
+
+    def read_requests(self, arrivals_ns: Sequence[int]) -> pa.Table:
+        """The whole rows, as stored, of the requests that arrived at just these times."""
+        if isinstance(self.source, StoredWindow) and self.source.large:
+            return self.source.table(self.source.reach.query(Table.REQUESTS, times_ns=tuple(arrivals_ns)))
+        return self.rows.requests.filter(pc.field("arrival_ns").isin(pa.array(arrivals_ns, pa.int64())))
+
+    def find(self, text: str) -> pa.Table:
+        """The latest requests with this request id or trace id, in the window or out of it."""
+        if isinstance(self.source, Rows):
+            found = self.source.requests.filter(
+                (pc.field("request_id") == text) | (pc.field("trace_id") == text)
+            )
+        else:
+            found = self.source.find(text)
+        columns = ["request_id", "trace_id", "replica", "arrival_ns"]
+        served = found.filter(pc.field("boundary") == Boundary.SERVER.value)
+        return (served or found).select(columns).sort_by([("arrival_ns", "descending")])[:MOST_FOUND]
 
     @property
     def requests(self) -> pd.DataFrame:
@@ -68,6 +121,7 @@ def load(
     until: str | datetime | None = None,
     model: str | None = None,
     replica: str | None = None,
+    cluster: str | None = None,
     options: ReadOptions = DEFAULTS,
     progress: Progress | None = None,
 ) -> Trace:
@@ -81,14 +135,16 @@ def load(
     if names:
         label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         rows = read_paths(names, options, progress).rows
-        return Trace(assemble(rows), Origin(label + _filters(window), tuple(names), None, window))
+        return Trace(
+            assemble(rows), Origin(label + _filters(window), tuple(names), None, window), cluster=cluster
+        )
     if options != DEFAULTS:
         raise InputError("Options for reading files do not apply to a stored run; give them when importing.")
     with open_store(data_folder(data_dir)) as store:
-        return load_stored(store, run, window)
+        return load_stored(store, run, window, cluster)
 
 
-def load_stored(store: StoreAccess, name: str | None, window: Window) -> Trace:
+def load_stored(store: StoreAccess, name: str | None, window: Window, cluster: str | None = None) -> Trace:
     runs = store.runs()
     run = default_run(runs) if name is None else run_named(runs, name)
     label = f"run {run.name!r}" + (f" (the latest of {len(runs)})" if name is None and len(runs) > 1 else "")
@@ -97,12 +153,18 @@ def load_stored(store: StoreAccess, name: str | None, window: Window) -> Trace:
         end_ns = min(each for each in (window.until_ns, run.last_ns, run.updated_ns) if each is not None)
         window = replace(window, since_ns=end_ns - LIVE_WINDOW_NS)
         label += ", its last hour" if window.until_ns is None else f", the hour before {format_time(end_ns)}"
-    rows = store.read(run.name, window)
-    if not rows.requests.num_rows and run.first_ns is not None and run.last_ns is not None:
+    survey = store.survey(run.name, window)
+    if not survey.requests and run.first_ns is not None and run.last_ns is not None:
         held = f"Run {run.name!r} has arrivals from {format_range(run.first_ns, run.last_ns)}, none of them"
-        rows = replace(rows, warnings=(f"{held} in the window asked for.", *rows.warnings))
-    origin = Origin(label + _filters(window), (), run.name, window)
-    return Trace(assemble(rows), origin, time.time_ns() if live else None)
+        warnings = (f"{held} in the window asked for.", *survey.reach.warnings)
+        survey = replace(survey, reach=replace(survey.reach, warnings=warnings))
+    return Trace(
+        StoredWindow(store, survey, window, cluster),
+        Origin(label + _filters(window), (), run.name, window),
+        time.time_ns() if live else None,
+        tuple(store.markers(run.name)),
+        cluster,
+    )
 
 
 def default_run(runs: Sequence[Run]) -> Run:

@@ -59,7 +59,7 @@ class Address:
 
 class RemoteStore:
     def __init__(self, address: Address, folder: Path) -> None:
-        self.folder = folder.absolute()
+        self.folder, self.read_only = folder.absolute(), False
         self._url = address.url
         self._client = httpx.Client(
             base_url=address.url + PREFIX,

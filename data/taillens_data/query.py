@@ -43,6 +43,7 @@ class Query:
     finish_ns: int = EARLIEST  # requests that had not ended before then
     replicas: tuple[str, ...] | None = None
     signals: tuple[str, ...] | None = None
+    times_ns: tuple[int, ...] | None = None  # exact times of the clock
     request: str | None = None  # a request id or a trace id
     slim: bool = False  # of requests or steps
 
@@ -56,6 +57,8 @@ class Query:
             for column, wanted in (("replica", self.replicas), ("name", self.signals))
             if wanted is not None
         )
+        if self.times_ns is not None:
+            rest += f" AND {self.table.clock} IN (SELECT unnest({list(map(int, self.times_ns))}::BIGINT[]))"
         if self.request is not None:
             text = texts([self.request])
             rest += f" AND {slim.mark(text)} IN (id_mark, trace_mark) AND {text} IN (request_id, trace_id)"

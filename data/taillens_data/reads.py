@@ -15,10 +15,8 @@ from taillens_data.errors import InputError
 from taillens_data.query import EARLIEST, FINISH, LATEST, Fetched, Query, Table, parquet, select, unreadable
 from taillens_data.runs import Run, Traffic
 from taillens_data.tables import Rows
-from taillens_data.window import Window
+from taillens_data.window import MARGIN_NS, Window
 
-# A request that ended shortly before the window can still have left a backlog in it.
-MARGIN_NS = 60 * 10**9
 MAX_WARNINGS = 20
 
 _BUCKETS = 2000

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from taillens_data.database import Cursor
 
 DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns")
-NUMBERS = ("arrival_ns", *DURATIONS, "transfer_ns", "prompt_tokens", "cached_tokens", "output_tokens")
+COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
+NUMBERS = ("arrival_ns", *DURATIONS, "transfer_ns", *COUNTS)
 MARKS = ("id_mark", "trace_mark")
 
+# A stored `kind` is a hash of these, so another one needs a migration.
 _TEXTS = {
-    **{name: name for name in ("replica", "model", "engine", "boundary", "part", "outcome")},
+    **{name: name for name in ("replica", "model", "engine", "boundary", "part", "outcome", "finish_reason")},
     "discarded": "nullif(array_to_string(discarded, ','), '')",
     **{f"attributes.{key}": f"attributes['{key}']" for key in ("class", "stage")},
 }
@@ -65,34 +66,42 @@ def _labels_of(cursor: Cursor, rows: str, kinds: pa.DictionaryArray, arrivals: p
     return [labels[kind] for kind in wanted]
 
 
-def label_values(labels: pa.ChunkedArray, name: str) -> set[str | None]:
-    place = [*_TEXTS, *_FLAGS].index(name)
-    return {json.loads(text)[place] for chunk in labels.chunks for text in chunk.dictionary.to_pylist()}
-
-
-def with_labels(table: pa.Table) -> pa.Table:
-    """`labels` as a column for each: dictionaries of text, and booleans."""
-    labels = table["labels"].unify_dictionaries().combine_chunks()
+def kinds_of(labels: pa.Array) -> pa.Table:
+    """A row for each entry of the dictionary."""
     kinds = [json.loads(text) for text in labels.dictionary.to_pylist()]
-    codes, table = labels.indices.to_numpy(), table.drop_columns("labels")
-    for place, name in enumerate([*_TEXTS, *_FLAGS]):
-        values = [kind[place] for kind in kinds]
-        if name in _FLAGS:
-            column = pa.array(_spread(np.array([value == "true" for value in values], np.bool_), codes))
-        else:
-            column = _dictionary(values, codes)
-        table = table.append_column(name, column)
+    columns = {
+        name: pa.array([kind[place] for kind in kinds], pa.string())
+        for place, name in enumerate(_TEXTS | _FLAGS)
+    }
+    return pa.table(columns)
+
+
+def with_labels(table: pa.Table, kinds: pa.Table) -> pa.Table:
+    """`labels` as a column for each: dictionaries of text, and booleans."""
+    codes, table = table["labels"].chunk(0).indices.to_numpy(), table.drop_columns("labels")
+    for name in _TEXTS:
+        table = table.append_column(name, _dictionary(kinds[name].combine_chunks(), codes))
+    for name in _FLAGS:
+        flags = np.array([value == "true" for value in kinds[name].to_pylist()], np.bool_)
+        table = table.append_column(name, pa.array(_spread(flags, codes)))
     return table
 
 
-def _dictionary(values: list[str | None], codes: np.ndarray) -> pa.DictionaryArray:
-    encoded = pc.dictionary_encode(pa.array(values, pa.string()))
+def unknown(count: int, kind: pa.DataType) -> pa.Array:
+    """Nulls that take no memory, since nothing is ever written to them."""
+    zeros = pa.py_buffer(np.zeros(count * kind.byte_width, np.uint8))
+    return pa.Array.from_buffers(kind, count, [zeros, zeros], count)
+
+
+def _dictionary(values: pa.Array, codes: np.ndarray) -> pa.DictionaryArray:
+    encoded = values.dictionary_encode()
     width: Any = np.int8 if len(encoded.dictionary) < 128 else np.int32
-    places = _spread(encoded.indices.fill_null(0).to_numpy().astype(width), codes)
-    unknown = _spread(np.array([value is None for value in values]), codes) if encoded.null_count else None
-    indices = (
-        pa.nulls(len(codes), pa.int8()) if not len(encoded.dictionary) else pa.array(places, mask=unknown)
-    )
+    if len(encoded.dictionary):
+        missing = encoded.is_null().to_numpy(zero_copy_only=False)
+        places = _spread(encoded.indices.fill_null(0).to_numpy().astype(width), codes)
+        indices = pa.array(places, mask=_spread(missing, codes) if missing.any() else None)
+    else:
+        indices = unknown(len(codes), pa.int8())
     return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, safe=False)
 
 

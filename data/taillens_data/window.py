@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# A request that ended shortly before a window can still have left a backlog in it.
+MARGIN_NS = 60 * 10**9
+
 
 @dataclass(frozen=True)
 class Window:

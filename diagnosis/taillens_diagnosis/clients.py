@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from taillens_data.tables import STEPS
 from taillens_diagnosis.arrays import floats, mask
-from taillens_diagnosis.metrics import distribution, latencies
+from taillens_diagnosis.metrics import Gaps, distribution, latencies
 from taillens_diagnosis.results import ClientSide
 from taillens_diagnosis.selection import Selection
 from taillens_diagnosis.slo import Metric
@@ -35,6 +35,5 @@ def client_side(clients: Traffic, servers: Traffic) -> ClientSide:
     )
     # With no id in common the client did not keep the server's ids, and nothing is known to be missing.
     unreported = clients.table["request_id"].filter(~joined).to_pylist() if joined.any() else []
-    return ClientSide(
-        latencies(clients, STEPS.empty_table()), int(joined.sum()), ttft, e2e, tuple(unreported)
-    )
+    gaps = Gaps.of(clients, clients.completed, STEPS.empty_table())
+    return ClientSide(latencies(clients, gaps), int(joined.sum()), ttft, e2e, tuple(unreported))

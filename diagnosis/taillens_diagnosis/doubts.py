@@ -1,13 +1,15 @@
 """Reasons to read the figures with care, each as a sentence."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
 
 from taillens_data.tables import Boundary
-from taillens_diagnosis.arrays import MS, SECOND, floats, known
+from taillens_diagnosis.arrays import MS, SECOND
 from taillens_diagnosis.load_levels import describe_levels
+from taillens_diagnosis.metrics import Gaps
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.results import Summary
 from taillens_diagnosis.traffic import Traffic
@@ -16,14 +18,14 @@ from taillens_diagnosis.words import count, duration
 _EXPORT_DELAY = 5 * SECOND  # the OpenTelemetry SDK's default
 
 
-def doubts(summary: Summary, traffic: Traffic, question: Question) -> Iterator[str]:
+def doubts(summary: Summary, traffic: Traffic, gaps: Gaps, question: Question) -> Iterator[str]:
     yield from _thin(summary, question)
     yield from _failures(summary)
     yield from _holes(summary, traffic)
-    yield from _chunks(traffic)
+    yield from _chunks(gaps)
     if levels := describe_levels(traffic):
         yield levels
-    yield from _warm_up(traffic, question)
+    yield from _warm_up(summary, traffic, question)
     yield from _client(summary)
     yield from _provisional(summary, traffic, question)
 
@@ -55,11 +57,11 @@ def _failures(summary: Summary) -> Iterator[str]:
 
 
 def _holes(summary: Summary, traffic: Traffic) -> Iterator[str]:
-    for entry in pc.value_counts(pc.list_flatten(traffic.table["discarded"])).to_pylist():
-        name = entry["values"].removesuffix("_ns")
+    for column, requests in sorted(_discarded(traffic).items()):
+        name = column.removesuffix("_ns")
         hint = " A negative queue time usually means that the request was preempted and queued again."
         yield (
-            f"An impossible {name} value was treated as unknown in {count(entry['counts'], 'request')}."
+            f"An impossible {name} value was treated as unknown in {count(requests, 'request')}."
             + hint * (name == "queue")
         )
     completed = summary.requests.completed
@@ -68,23 +70,34 @@ def _holes(summary: Summary, traffic: Traffic) -> Iterator[str]:
         yield f"Not every phase is reported: {', '.join(lacking)} of {count(completed, 'request')}."
 
 
-def _chunks(traffic: Traffic) -> Iterator[str]:
-    gaps = floats(pc.list_value_length(traffic.table["chunk_gaps_ns"]))
-    both = traffic.completed & (gaps > 0) & (traffic.token_gaps > 0)
-    if both.any() and (ratio := traffic.token_gaps[both].sum() / gaps[both].sum()) > 1.1:
+def _discarded(traffic: Traffic) -> Counter[str]:
+    if not traffic.slim:
+        return Counter(pc.list_flatten(traffic.table["discarded"]).to_pylist())
+    found: Counter[str] = Counter()
+    for names, requests in traffic.tally("discarded").items():
+        found.update(dict.fromkeys(names.split(","), requests))
+    return found
+
+
+def _chunks(gaps: Gaps) -> Iterator[str]:
+    if gaps.between_chunks and (ratio := gaps.between_tokens / gaps.between_chunks) > 1.1:
         yield f"A chunk carries {ratio:.1f} tokens on average: ITL is per chunk here, and TPOT per token."
 
 
-def _warm_up(traffic: Traffic, question: Question) -> Iterator[str]:
+def _warm_up(summary: Summary, traffic: Traffic, question: Question) -> Iterator[str]:
     values = traffic.metric_ms(question.metric)
-    timed = ~np.isnan(values + traffic.arrival)
-    values, arrival = values[timed], traffic.arrival[timed]
+    timed = ~(np.isnan(values) | np.isnan(traffic.arrival))
+    values, arrival = (values, traffic.arrival) if timed.all() else (values[timed], traffic.arrival[timed])
     if len(values) < 25:
         return
-    slowest = np.argsort(values)[-max(5, round(len(values) * (1 - question.percentile / 100))) :]
+    many = max(5, round(len(values) * (1 - question.percentile / 100)))
+    slowest = np.argpartition(values, -many)[-many:]
     last = arrival[slowest].max()
-    slow_start = np.median(values[np.argsort(arrival)[:5]]) > np.median(values)
-    if slow_start and (arrival <= last).mean() <= 0.2:
+    early = arrival <= last
+    if (
+        early.mean() <= 0.2
+        and np.median(values[early][np.argsort(arrival[early])[:5]]) > summary.typical.value_ms
+    ):
         yield (
             f"The {len(slowest)} slowest requests all arrived in the first "
             f"{duration((last - arrival.min()) / MS)}. If that was warm-up, leave it out with --warmup."
@@ -111,9 +124,8 @@ def _client(summary: Summary) -> Iterator[str]:
 
 
 def _provisional(summary: Summary, traffic: Traffic, question: Question) -> Iterator[str]:
-    arrivals = known(traffic.arrival)
-    if question.now_ns is None or not len(arrivals) or not summary.metrics.e2e_ms:
+    if question.now_ns is None or summary.period.start_ns is None or not summary.metrics.e2e_ms:
         return
     lag = summary.metrics.e2e_ms.max * MS + _EXPORT_DELAY
-    if traffic.epoch_ns(arrivals.max() + lag) > question.now_ns:
+    if traffic.epoch_ns(np.fmax.reduce(traffic.arrival) + lag) > question.now_ns:
         yield f"The last {duration(lag / MS)} are provisional: slow requests report only when they end."

@@ -1,10 +1,14 @@
 """Latency, throughput and goodput, as docs/metrics.md defines them."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_diagnosis.arrays import MS, Floats, Ints, Mask, floats, known, mask
+from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import Distribution, Goodput, Metrics, Throughput
 from taillens_diagnosis.slo import Metric, Slo
 from taillens_diagnosis.steps import members
@@ -13,23 +17,55 @@ from taillens_diagnosis.traffic import Traffic
 CLASS_ATTRIBUTE = "class"
 
 
+@dataclass(frozen=True)
+class Gaps:
+    """The gaps between some requests' tokens. Those of a run's pieces add up to the run's."""
+
+    values_ms: Floats = field(default_factory=lambda: np.empty(0))  # distinct, and rising
+    counts: Ints = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    worst_ms: Floats = field(default_factory=lambda: np.empty(0))  # of each request that has any
+    # Of the requests whose gaps are between chunks:
+    between_tokens: float = 0
+    between_chunks: float = 0
+
+    @classmethod
+    def of(cls, traffic: Traffic, chosen: Mask, steps: pa.Table) -> "Gaps":
+        if not steps.num_rows and traffic.table["chunk_gaps_ns"].null_count == len(traffic):
+            return cls()
+        request, gaps_ms = token_gaps(traffic, steps)
+        kept = chosen[request] & ~np.isnan(gaps_ms)
+        chunks, tokens = floats(pc.list_value_length(traffic.table["chunk_gaps_ns"])), traffic.token_gaps
+        both = chosen & traffic.completed & (chunks > 0) & (tokens > 0)
+        return cls(
+            *np.unique(gaps_ms[kept], return_counts=True),
+            known(_worst(len(traffic), request[kept], gaps_ms[kept])),
+            float(tokens[both].sum()),
+            float(chunks[both].sum()),
+        )
+
+    def __add__(self, other: "Gaps") -> "Gaps":
+        values, place = np.unique(np.r_[self.values_ms, other.values_ms], return_inverse=True)
+        return Gaps(
+            values,
+            np.bincount(place, np.r_[self.counts, other.counts]).astype(np.int64),
+            np.r_[self.worst_ms, other.worst_ms],
+            self.between_tokens + other.between_tokens,
+            self.between_chunks + other.between_chunks,
+        )
+
+
 def distribution(values: Floats) -> Distribution | None:
-    values = known(values)
-    if not len(values):
-        return None
-    p50, p95, p99 = np.percentile(values, [50, 95, 99]).tolist()
-    return Distribution(len(values), float(values.mean()), p50, p95, p99, float(values.max()))
+    return Ranked.of(values).distribution()
 
 
-def latencies(traffic: Traffic, steps: pa.Table) -> Metrics:
-    request, gaps_ms = token_gaps(traffic, steps)
-    return Metrics(
-        e2e_ms=distribution(traffic.metric_ms(Metric.E2E)),
-        ttft_ms=distribution(traffic.metric_ms(Metric.TTFT)),
-        tpot_ms=distribution(traffic.metric_ms(Metric.TPOT)),
-        itl_ms=distribution(gaps_ms),
-        worst_gap_ms=distribution(_worst(len(traffic), request, gaps_ms)),
+def latencies(traffic: Traffic, gaps: Gaps, ranked: Mapping[Metric, Ranked] | None = None) -> Metrics:
+    """`ranked` are the metrics that are sorted already."""
+    e2e, ttft, tpot = (
+        ((ranked or {}).get(metric) or Ranked.of(traffic.metric_ms(metric))).distribution()
+        for metric in (Metric.E2E, Metric.TTFT, Metric.TPOT)
     )
+    itl = Ranked(gaps.values_ms, np.cumsum(gaps.counts)).distribution()
+    return Metrics(e2e, ttft, tpot, itl, distribution(gaps.worst_ms))
 
 
 def worst_gaps(traffic: Traffic, steps: pa.Table) -> Floats:
@@ -61,28 +97,31 @@ def throughput(traffic: Traffic, duration_s: float | None) -> Throughput | None:
     if not duration_s:
         return None
     done = traffic.completed
-
-    def rate(tokens: Floats) -> float | None:
-        # A sum with holes in it would read as a lower rate.
-        return None if np.isnan(tokens[done]).any() else float(tokens[done].sum()) / duration_s
-
-    output = traffic.output_tokens
-    return Throughput(int(done.sum()) / duration_s, rate(output), rate(output + traffic.prompt_tokens))
+    output, prompt = (
+        float(tokens.sum() if done.all() else tokens.sum(where=done))
+        for tokens in (traffic.output_tokens, traffic.prompt_tokens)
+    )
+    # A sum with holes in it would read as a lower rate.
+    rates = (None if np.isnan(tokens) else tokens / duration_s for tokens in (output, output + prompt))
+    return Throughput(int(np.count_nonzero(done)) / duration_s, *rates)
 
 
 def meets(traffic: Traffic, slo: Slo) -> tuple[Mask, Mask]:
     """Which requests met the SLO, and which could be judged. A failed request missed it."""
-    limits = {metric: np.full(len(traffic), slo.limits_ms.get(metric, np.inf)) for metric in Metric}
-    for name, own in slo.class_limits_ms.items():
-        member = mask(pc.equal(traffic.attribute(CLASS_ATTRIBUTE), name))
-        for metric in Metric:
-            limits[metric][member] = own.get(metric, np.inf)
+    classes = [
+        (mask(pc.equal(traffic.attribute(CLASS_ATTRIBUTE), name)), own)
+        for name, own in slo.class_limits_ms.items()
+    ]
     missed, unknown = ~traffic.completed, np.zeros(len(traffic), dtype=np.bool_)
-    for metric, limit in limits.items():
-        values = traffic.metric_ms(metric)
-        exempt = traffic.output_tokens <= 1 if metric is Metric.TPOT else np.False_
-        missed |= values > limit
-        unknown |= np.isnan(values) & np.isfinite(limit) & ~exempt
+    for metric in Metric:
+        limit = np.array(slo.limits_ms.get(metric, np.inf))
+        for member, own in classes:
+            limit = np.where(member, own.get(metric, np.inf), limit)
+        if np.isfinite(limit).any():
+            values = traffic.metric_ms(metric)
+            exempt = traffic.output_tokens <= 1 if metric is Metric.TPOT else np.False_
+            missed |= values > limit
+            unknown |= np.isnan(values) & np.isfinite(limit) & ~exempt
     return ~missed & ~unknown, missed | ~unknown
 
 

@@ -4,39 +4,35 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from taillens_data.slim import DURATIONS
 from taillens_data.tables import Boundary
-from taillens_diagnosis.arrays import MS, Floats, Mask, floats, known
+from taillens_diagnosis.arrays import MS, Floats, Mask, floats
+from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import Split
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.traffic import Traffic
 
-
-def tail_of(values: Floats, percentile: float) -> Mask:
-    return values >= np.percentile(known(values), percentile)
+_TIMING = {*DURATIONS, "transfer_ns", "output_tokens", "outcome"}
 
 
 def typical_range(values: Floats) -> tuple[float, float]:
     """The middle tenth, so that no one request's quirks stand for all."""
-    last = len(values) - 1
-    places = [int(np.floor(0.45 * last)), int(np.ceil(0.55 * last))]
-    low, high = np.partition(values, places)[places].tolist()
-    return low, high
+    return Ranked.of(values).middle_tenth()
 
 
-def typical_of(values: Floats) -> Mask:
-    low, high = typical_range(known(values))
-    return (values >= low) & (values <= high)
-
-
-def split(traffic: Traffic, boundary: Boundary, metric: Metric, percentile: float, group: Mask) -> Split:
+def split(
+    traffic: Traffic, boundary: Boundary, metric: Metric, percentile: float, value_ms: float, group: Mask
+) -> Split:
     """Percentiles do not add, so a split is of the group's mean."""
-    values = traffic.metric_ms(metric)
+    needed = [name for name in traffic.table.column_names if name in _TIMING]
+    members = Traffic(traffic.table.select(needed), traffic.origin_ns).take(np.flatnonzero(group))
     means = {
         phase: None if np.isnan(ms).all() else float(np.nansum(ms)) / len(ms)
-        for phase, ms in phases_ms(traffic.take(group), boundary, metric).items()
+        for phase, ms in phases_ms(members, boundary, metric).items()
     }
-    value = float(np.percentile(known(values), percentile))
-    return Split(metric, percentile, value, int(group.sum()), float(values[group].mean()), means, {})
+    return Split(
+        metric, percentile, value_ms, len(members), float(members.metric_ms(metric).mean()), means, {}
+    )
 
 
 def phases_ms(traffic: Traffic, boundary: Boundary, metric: Metric) -> Mapping[str, Floats]:

@@ -11,7 +11,7 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.arrays import Floats, Ints, floats
 from taillens_diagnosis.results import Period, Watermark
 
-_WATERMARKS = (
+WATERMARKS = (
     Signal.GPU_MEMORY_USED,
     Signal.GPU_MEMORY_OTHERS,
     Signal.GPU_ALLOCATOR_PEAK,
@@ -70,7 +70,7 @@ def watermarks(samples: pa.Table) -> dict[str, Watermark]:
         for series in each_series(samples, Signal.GPU_MEMORY_CAPACITY)
     }
     marks = {}
-    for signal in _WATERMARKS:
+    for signal in WATERMARKS:
         top = max(each_series(samples, signal), key=lambda series: series.values.max(), default=None)
         if top is not None:
             at = top.values.argmax()

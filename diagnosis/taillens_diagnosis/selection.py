@@ -1,19 +1,21 @@
 """Picks the requests that a question is about, and the time that they cover."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
-from taillens_data.tables import Boundary, Rows
+from taillens_data.tables import Boundary, Rows, Signal
 from taillens_data.window import Window
-from taillens_diagnosis.arrays import SECOND, Floats, Mask, known
+from taillens_diagnosis.arrays import SECOND, Floats, Mask
 from taillens_diagnosis.histograms import describe_bounds
 from taillens_diagnosis.lengths import long_above
 from taillens_diagnosis.question import Lengths, Question
 from taillens_diagnosis.results import Period
+from taillens_diagnosis.samples import watermarks
 from taillens_diagnosis.traffic import Traffic
+from taillens_diagnosis.words import count
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Selection:
 
 def select(rows: Rows, question: Question) -> Selection:
     if not rows.requests.num_rows:
-        reasons = [*rows.warnings, *describe_bounds(rows.samples, question.percentile)]
+        reasons = [*rows.warnings, *describe_bounds(rows.samples, question.percentile), *_peaks(rows)]
         raise NoDataError(" ".join(["There are no requests to diagnose.", *reasons]))
     both = Traffic.of(rows.requests)
     served = both.where("boundary", Boundary.SERVER)
@@ -98,11 +100,35 @@ def select(rows: Rows, question: Question) -> Selection:
     return Selection(scope, everything, chosen, traffic, *scope.long(traffic), clients, period)
 
 
+def select_piece(rows: Rows, scope: Scope, stretch: Window) -> Selection:
+    """What a whole run's scope selects in one stretch of it."""
+    both = Traffic.of(rows.requests)
+    everything = both.take(both.where("boundary", scope.boundary))
+    chosen = scope.selects(everything) & arriving(everything, stretch.since_ns, stretch.until_ns)
+    traffic = everything.take(chosen)
+    period = _period(everything, traffic, -np.inf, np.inf, rows)
+    return Selection(scope, everything, chosen, traffic, *scope.long(traffic), None, period)
+
+
 def arriving(traffic: Traffic, since_ns: int | None, until_ns: int | None) -> Mask:
     if since_ns is None and until_ns is None:
         return np.ones(len(traffic), dtype=np.bool_)
     since, until = _moments(traffic, Window(since_ns, until_ns))
     return (traffic.arrival >= since) & (traffic.arrival < until)
+
+
+def _peaks(rows: Rows) -> Iterator[str]:
+    if not rows.samples.num_rows:
+        return
+    peaks = [
+        f"{name.removesuffix('_bytes')} {mark.peak / 2**30:.1f} GiB"
+        if name.endswith("_bytes")
+        else f"{name} {mark.peak:{'.0%' if name == Signal.KV_USAGE else ',.0f'}}"
+        for name, mark in watermarks(rows.samples).items()
+    ]
+    found = f"Found {count(rows.samples.num_rows, 'sample')}"
+    yield f"{found}, with these peaks: {', '.join(peaks)}." if peaks else f"{found}."
+    yield "Add the engine's spans, or a benchmark's results."
 
 
 def _moments(traffic: Traffic, window: Window) -> tuple[float, float]:
@@ -132,18 +158,18 @@ def _after_warm_up(traffic: Traffic, question: Question) -> Window:
 
 def _require(traffic: Traffic, column: str, wanted: str) -> None:
     if not traffic.where(column, wanted).any():
-        names = sorted(pc.unique(traffic.table[column]).drop_null().to_pylist())
+        names = list(traffic.tally(column))
         there = f"there is {', '.join(map(repr, names[:10]))}" if names else f"none names its {column}"
         raise NoDataError(f"No request has the {column} {wanted!r}; {there}.")
 
 
 def _period(everything: Traffic, traffic: Traffic, since: float, until: float, rows: Rows) -> Period:
     """First arrival to last finish, or the window's own edge where the traffic goes on beyond it."""
-    arrivals = known(traffic.arrival)
-    if not len(arrivals):
+    first = np.fmin.reduce(traffic.arrival, initial=np.nan)
+    if np.isnan(first):
         stated = rows.conditions.get("duration_s")
         return Period(None, None, float(stated) if stated and len(traffic) == len(everything) else None)
-    start = since if (everything.arrival < since).any() else arrivals.min()
-    last_finish = np.nanmax(traffic.arrival + np.nan_to_num(traffic.e2e))
+    start = since if (everything.arrival < since).any() else first
+    last_finish = np.fmax(*map(np.fmax.reduce, (traffic.arrival, traffic.arrival + traffic.e2e)))
     end = until if (everything.arrival >= until).any() else last_finish
     return Period(traffic.epoch_ns(start), traffic.epoch_ns(end), float(end - start) / SECOND or None)

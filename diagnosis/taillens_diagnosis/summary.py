@@ -1,6 +1,7 @@
 """The figures of a run that need no model of its engine."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,34 +10,49 @@ import pyarrow.compute as pc
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Rows, Signal
 from taillens_diagnosis import metrics, phases, samples
-from taillens_diagnosis.arrays import mask
+from taillens_diagnosis.arrays import Mask, floats
 from taillens_diagnosis.clients import client_side, selected_clients
 from taillens_diagnosis.doubts import doubts
+from taillens_diagnosis.metrics import Gaps
 from taillens_diagnosis.question import Question
+from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import Counts, Summary
 from taillens_diagnosis.selection import Selection
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.traffic import Traffic
 from taillens_diagnosis.words import count
 
+SIGNALS = (
+    *samples.WATERMARKS,
+    Signal.GPU_MEMORY_CAPACITY,
+    Signal.FAILED,
+    Signal.PROBE_DROPPED,
+)  # all it reads
 
-def summarize(rows: Rows, selection: Selection, question: Question) -> Summary:
+
+def summarize(rows: Rows, selection: Selection, question: Question, gaps: Gaps | None = None) -> Summary:
+    """Slim rows lack the `gaps`, which then come from their pieces."""
     traffic, period, boundary = selection.traffic, selection.period, selection.boundary
     values = traffic.metric_ms(question.metric)
-    if np.isnan(values).all():
+    if not len(ranked := Ranked.of(values)):
         raise NoDataError(" ".join([_why_no_figure(traffic, question.metric), *rows.warnings]))
     readings = samples.within(rows.samples, period, question.window.replica)
     clients = selected_clients(selection)
-    tail = phases.tail_of(values, question.percentile)
+    gaps = gaps or Gaps.of(selection.everything, selection.chosen, rows.steps)
+    cut, (low, high) = ranked.percentile(question.percentile), ranked.middle_tenth()
+    split = partial(phases.split, traffic, boundary, question.metric)
+    tail = split(question.percentile, cut, values >= cut)
+    typical = split(50.0, ranked.percentile(50), (values >= low) & (values <= high))
+    del values  # a large run's memory peaks in the sorts that follow
     summary = Summary(
         boundary=boundary,
         period=period,
         requests=counts(traffic, clients, readings, rows.skipped),
-        metrics=metrics.latencies(traffic, rows.steps),
+        metrics=metrics.latencies(traffic, gaps, {question.metric: ranked}),
         throughput=metrics.throughput(traffic, period.duration_s),
         goodput=metrics.goodput(traffic, question.slo, period.duration_s),
-        tail=phases.split(traffic, boundary, question.metric, question.percentile, tail),
-        typical=phases.split(traffic, boundary, question.metric, 50.0, phases.typical_of(values)),
+        tail=tail,
+        typical=typical,
         watermarks=samples.watermarks(readings),
         client=None if clients is None else client_side(clients, traffic),
         conditions=dict(rows.conditions),
@@ -48,29 +64,32 @@ def summarize(rows: Rows, selection: Selection, question: Question) -> Summary:
     if dropped := samples.total_increase(readings, Signal.PROBE_DROPPED):
         lost = f"The probe dropped {count(round(dropped), 'record')}: requests or steps are missing here."
         summary = replace(summary, warnings=(*summary.warnings, lost))
-    return replace(summary, warnings=(*summary.warnings, *doubts(summary, traffic, question)))
+    return replace(summary, warnings=(*summary.warnings, *doubts(summary, traffic, gaps, question)))
 
 
 def counts(traffic: Traffic, clients: Traffic | None, readings: pa.Table, skipped: int) -> Counts:
     """Each witness of failures may miss some, so the one that saw most is believed."""
     seen = [
-        int((~side.completed).sum())
+        _count(~side.completed)
         for side in (traffic, clients)
-        if side is not None and (mask(side.table["failures_visible"]) | ~side.completed).any()
+        if side is not None and (pc.any(side.table["failures_visible"]).as_py() or not side.completed.all())
     ]
     if (scraped := samples.total_increase(readings, Signal.FAILED)) is not None:
         seen.append(round(scraped))
-    outcomes = pc.value_counts(traffic.table["outcome"]).to_pylist()
     return Counts(
-        completed=int(traffic.completed.sum()),
+        completed=_count(traffic.completed),
         failed=max(seen, default=None),
         skipped=skipped,
-        outcomes=dict(sorted((entry["values"], entry["counts"]) for entry in outcomes)),
+        outcomes=traffic.tally("outcome"),
         with_phase={
-            phase: int((traffic.completed & mask(pc.is_valid(traffic.table[f"{phase}_ns"]))).sum())
+            phase: _count(traffic.completed & ~np.isnan(floats(traffic.table[f"{phase}_ns"])))
             for phase in ("queue", "prefill", "decode")
         },
     )
+
+
+def _count(flags: Mask) -> int:
+    return int(np.count_nonzero(flags))
 
 
 def _why_no_figure(traffic: Traffic, metric: Metric) -> str:

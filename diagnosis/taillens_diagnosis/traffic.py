@@ -6,10 +6,13 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from taillens_data.tables import Outcome
 from taillens_diagnosis.arrays import MS, Floats, Ints, Mask, floats, mask
 from taillens_diagnosis.slo import Metric
+
+_FEW = 16  # values, up to which comparing with each beats counting
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Traffic:
     """Times are float nanoseconds, NaN where unknown.
 
     Moments count from `origin_ns`, because a double cannot hold epoch nanoseconds.
+    The table of a large stored window is slim: see `taillens_data.slim`.
     """
 
     table: pa.Table
@@ -32,13 +36,59 @@ class Traffic:
     def take(self, rows: Mask | Ints) -> "Traffic":
         if rows.dtype != np.bool_:
             return Traffic(self.table.take(rows), self.origin_ns)
-        return self if rows.all() else Traffic(self.table.filter(rows), self.origin_ns)
+        taken = int(np.count_nonzero(rows))
+        if taken == len(rows):
+            return self
+        together = slice(first := int(rows.argmax()), first + taken)
+        if not rows[together].all():
+            return Traffic(self.table.filter(rows), self.origin_ns)
+        view = Traffic(self.table[together], self.origin_ns)  # a window within its margins needs no copy
+        vars(view).update(
+            {name: own[together] for name, own in vars(self).items() if isinstance(own, np.ndarray)}
+        )
+        return view
 
     def where(self, column: str, value: str) -> Mask:
-        return mask(pc.equal(self.table[column], value))
+        if not pa.types.is_dictionary(self.table[column].type):
+            return mask(pc.equal(self.table[column], value))
+        codes, names = self.codes(column)
+        return np.equal(codes, names.index(value)) if value in names else np.zeros(len(self), dtype=np.bool_)
+
+    def codes(self, column: str) -> tuple[NDArray[np.signedinteger], list[str]]:
+        """Each request's place in a list of the column's values, or -1. Some values may be nobody's."""
+        values = self.table[column]
+        encoded = values if pa.types.is_dictionary(values.type) else values.dictionary_encode()
+        whole = encoded.chunk(0) if encoded.num_chunks == 1 else encoded.unify_dictionaries().combine_chunks()
+        if not len(whole.dictionary):
+            return np.full(len(self), -1, dtype=np.int8), []
+        return whole.indices.fill_null(-1).to_numpy(), whole.dictionary.to_pylist()
+
+    def tally(self, column: str) -> dict[str, int]:
+        """How many requests have each value of a column of text, in the values' order."""
+        if self.table[column].null_count == len(self):
+            return {}
+        codes, names = self.codes(column)
+        few = len(names) <= _FEW
+        counts = (
+            [np.count_nonzero(codes == code) for code in range(len(names))]
+            if few
+            else np.bincount(codes[codes >= 0])
+        )
+        return {name: int(count) for name, count in sorted(zip(names, counts, strict=False)) if count}
 
     def attribute(self, key: str) -> pa.ChunkedArray:
+        if self.slim:
+            values = self.table[f"attributes.{key}"]
+            return (
+                values.cast(pa.string())
+                if values.null_count < len(self)
+                else pa.chunked_array([pa.nulls(len(self), pa.string())])
+            )
         return pc.map_lookup(self.table["attributes"], pa.scalar(key), "first")
+
+    @property
+    def slim(self) -> bool:
+        return "attributes" not in self.table.column_names
 
     def moments(self, epoch_ns: pa.ChunkedArray) -> Floats:
         """Any column of epoch times, on this traffic's clock."""
@@ -52,7 +102,10 @@ class Traffic:
         values = {Metric.E2E: self.e2e, Metric.TTFT: self.ttft}.get(metric)
         if values is None:
             values = (self.e2e - self.ttft) / self.token_gaps
-        return np.where(self.completed, values / MS, np.nan)
+        values = values / MS
+        if not self.completed.all():
+            values[~self.completed] = np.nan
+        return values
 
     @cached_property
     def completed(self) -> Mask:
@@ -69,7 +122,7 @@ class Traffic:
     @cached_property
     def ttft(self) -> Floats:
         ttft = floats(self.table["ttft_ns"])
-        return np.where(ttft > self.e2e, self.e2e, ttft)
+        return np.where(late, self.e2e, ttft) if (late := ttft > self.e2e).any() else ttft
 
     @cached_property
     def queue(self) -> Floats:
@@ -93,7 +146,9 @@ class Traffic:
     def output_tokens(self) -> Floats:
         return floats(self.table["output_tokens"])
 
-    @cached_property
+    @property
     def token_gaps(self) -> Floats:
         """TPOT's denominator, undefined for a single token."""
-        return np.where(self.output_tokens > 1, self.output_tokens - 1, np.nan)
+        gaps = self.output_tokens - 1
+        gaps[gaps < 1] = np.nan
+        return gaps

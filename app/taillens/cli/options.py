@@ -31,6 +31,9 @@ DataDir = Annotated[
     Path | None,
     typer.Option(metavar="FOLDER", help="The store. Default: TAILLENS_DATA_DIR, else your user data folder."),
 ]
+Cluster = Annotated[
+    str | None, _store(metavar="ADDRESS", help="Share the work out to this Dask scheduler's workers.")
+]
 ReplicaFrom = Annotated[
     str | None, _files(metavar="ATTRIBUTE", help="The attribute or column that tells replicas apart.")
 ]
@@ -80,6 +83,7 @@ class SourceOptions:
     until: Annotated[str | None, _store(metavar="TIME", help="Arrivals before then.")] = None
     model: Annotated[str | None, _store(metavar="NAME", help="Only this model's requests.")] = None
     replica: Annotated[str | None, _store(metavar="NAME", help="Only this replica's requests.")] = None
+    cluster: Cluster = None
 
     def load(self, paths: list[str] | None, files: FileOptions) -> "Trace":
         from taillens.loading import load

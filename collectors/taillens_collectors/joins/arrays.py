@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from taillens_data.window import Window
+
 Positions = NDArray[np.int64]
 
 
@@ -50,6 +52,21 @@ def without(table: pa.Table, rows: Positions) -> pa.Table:
     kept = np.ones(table.num_rows, bool)
     kept[rows] = False
     return table.filter(kept)
+
+
+def arriving(requests: pa.Table, window: Window) -> pa.Table:
+    """Requests without a time count as the earliest."""
+    arrival = pc.field("arrival_ns")
+    if window.since_ns is not None:
+        requests = requests.filter(arrival >= window.since_ns)
+    if window.until_ns is not None:
+        requests = requests.filter((arrival < window.until_ns) | arrival.is_null())
+    return requests
+
+
+def distinct_pairs(left: pa.ChunkedArray, right: pa.ChunkedArray) -> frozenset[tuple[str, str]]:
+    pairs = pa.table({"left": left, "right": right}).group_by(["left", "right"]).aggregate([])
+    return frozenset(zip(pairs["left"].to_pylist(), pairs["right"].to_pylist(), strict=True))
 
 
 def codes(values: pa.ChunkedArray) -> Positions:

@@ -49,3 +49,15 @@ def with_whole_steps(steps: pa.Table) -> pa.Table:
         lists = pieces[name].combine_chunks()
         whole = with_column(whole, name, pa.ListArray.from_arrays(lists.offsets.take(bounds), lists.values))
     return pa.concat_tables([steps.filter(pc.invert(is_fragment)), whole]).sort_by("start_ns")
+
+
+def with_whole_slim_steps(steps: pa.Table) -> pa.Table:
+    """The same for steps that only count their members."""
+    if pc.any(pc.match_substring(steps["step_id"], FRAGMENT_MARK)).as_py():
+        steps = with_column(steps, "step_id", _before(steps["step_id"], FRAGMENT_MARK))
+        ways = {"end_ns": "min", "gpu_ns": "max", "members": "sum", "waiting": "max", "kv_usage": "max"}
+        whole = steps.group_by(["replica", "step_id", "start_ns"]).aggregate(list(ways.items()))
+        steps = whole.rename_columns({f"{name}_{way}": name for name, way in ways.items()}).sort_by(
+            "start_ns"
+        )
+    return steps.drop_columns("step_id")

@@ -1,14 +1,14 @@
 """A request that was prefilled on one server and decoded on another, as one row."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_collectors.joins.arrays import (
     Positions,
+    arriving,
     codes,
+    distinct_pairs,
     holds,
     joined,
     positions,
@@ -17,37 +17,57 @@ from taillens_collectors.joins.arrays import (
     with_entry,
     without,
 )
-from taillens_data.tables import Outcome, Part, Rows
+from taillens_collectors.joins.findings import Findings
+from taillens_data.slim import MARKS
+from taillens_data.tables import Outcome, Part
+from taillens_data.window import Window
 
 _LONGEST_HANDOVER_NS = 600 * 10**9
+_SIEVE_BITS = 22
 _UNLABELLED_ENGINES = pa.array(["vllm", "trtllm"])
 
 
-def with_halves_joined(rows: Rows) -> Rows:
-    requests, warnings = rows.requests, list(rows.warnings)
+def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, Findings]:
+    found = Findings()
     for find in (_by_room, _by_request_id, _by_trace):
         prefill, decode = find(requests)
         if len(prefill):
             merged, skewed = _merged(requests.take(prefill), requests.take(decode), find is _by_room)
+            found += Findings(
+                handovers=distinct_pairs(requests["replica"].take(prefill), merged["replica"]),
+                skewed=arriving(merged.filter(skewed), counted).num_rows,
+            )
             requests = pa.concat_tables([without(requests, np.concatenate([prefill, decode])), merged])
-            if skewed:
-                warnings.append(
-                    f"In {skewed:,} disaggregated requests decode seems to start before prefill ends, so the "
-                    "servers' clocks disagree. The time between the halves is left out of their latency."
-                )
     if pc.all(holds(requests["part"], Part.WHOLE), min_count=0).as_py():
-        return replace(rows, requests=requests, warnings=tuple(warnings))
+        return requests, found
     lone = positions(
         pc.and_(holds(requests["part"], Part.PREFILL), holds(requests["outcome"], Outcome.COMPLETED))
     )
-    if len(lone):
-        warnings.append(
-            f"{len(lone):,} requests have a prefill half but no decode half, and are left out. "
-            "They may still be running; if not, collect the decode servers' spans too."
-        )
+    found += Findings(lone=arriving(requests.take(lone), counted).num_rows)
     requests = without(requests, lone)
-    requests = with_column(requests, "part", pa.repeat(Part.WHOLE.value, requests.num_rows))
-    return replace(rows, requests=requests, skipped=rows.skipped + len(lone), warnings=tuple(warnings))
+    return with_column(requests, "part", pa.repeat(Part.WHOLE.value, requests.num_rows)), found
+
+
+def may_hold_halves(slim: pa.Table) -> bool:
+    """Whether a request of one token shares an id and its prompt's length with one near it.
+
+    Goes by the ids' marks, so it errs towards yes.
+    """
+    single = positions(pc.less_equal(slim["output_tokens"], 1))
+    for name in MARKS if len(single) else ():
+        marks = slim[name].fill_null(0).to_numpy()
+        seen = np.zeros(2**_SIEVE_BITS, np.bool_)
+        seen[marks[single] >> 32 - _SIEVE_BITS] = True
+        rows = np.flatnonzero(seen[marks >> 32 - _SIEVE_BITS])
+        prompt, arrival = (
+            slim[each].take(rows).fill_null(0).to_numpy() for each in ("prompt_tokens", "arrival_ns")
+        )
+        order = np.lexsort((arrival, prompt, marks[rows]))
+        rows, one_token = rows[order], np.isin(rows[order], single)
+        alike = (np.diff(marks[rows]) == 0) & (np.diff(prompt[order]) == 0) & (one_token[1:] | one_token[:-1])
+        if (np.diff(arrival[order])[alike] < 2 * _LONGEST_HANDOVER_NS).any():
+            return True
+    return False
 
 
 def _by_room(requests: pa.Table) -> tuple[Positions, Positions]:
@@ -97,8 +117,8 @@ def _by_first_token(requests: pa.Table, key: str) -> tuple[Positions, Positions]
     return rows[one[paired]], rows[two[paired]]
 
 
-def _merged(prefill: pa.Table, decode: pa.Table, side_by_side: bool) -> tuple[pa.Table, int]:
-    """The decode half's row, stretched back over the prefill half; and how many clocks disagreed.
+def _merged(prefill: pa.Table, decode: pa.Table, side_by_side: bool) -> tuple[pa.Table, pa.ChunkedArray]:
+    """The decode half's row, stretched back over the prefill half; and where the clocks disagreed.
 
     SGLang's router calls both servers at once, and the decode server waits for the KV cache.
     A vLLM proxy calls them in turn.
@@ -133,4 +153,4 @@ def _merged(prefill: pa.Table, decode: pa.Table, side_by_side: bool) -> tuple[pa
     }
     for name, values in columns.items():
         decode = with_column(decode, name, values)
-    return decode, pc.sum(skewed).as_py()
+    return decode, skewed

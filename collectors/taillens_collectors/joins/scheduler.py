@@ -1,7 +1,5 @@
 """The vLLM plug-in's record of a request, joined to vLLM's own span for it."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,25 +7,25 @@ import pyarrow.compute as pc
 from taillens_collectors.joins.arrays import (
     Positions,
     codes,
+    distinct_pairs,
     holds,
     positions,
-    translated,
     with_column,
     without,
 )
-from taillens_data.tables import Boundary, Outcome, Part, Rows
+from taillens_collectors.joins.findings import Findings
+from taillens_data.tables import Boundary, Outcome, Part
 
 _SAME_ARRIVAL_NS = 10**6
 
 
-def with_scheduler_records(rows: Rows) -> Rows:
+def with_scheduler_records(requests: pa.Table) -> tuple[pa.Table, Findings]:
     """A record with no span stands for its request, which is how aborts come to be seen."""
-    requests, samples = rows.requests, rows.samples
     if not pc.any(holds(requests["part"], Part.SCHEDULER)).as_py():
-        return rows
+        return requests, Findings()
     span_rows, record_rows = _pairs(requests)
     spans, records = requests.take(span_rows), requests.take(record_rows)
-    front_ends, engines = _aliases(spans["replica"], records["replica"])
+    found = Findings(front_ends=distinct_pairs(spans["replica"], records["replica"]))
     for name in ("replica", "failures_visible", "cached_tokens", "preemptions"):
         spans = with_column(spans, name, pc.coalesce(records[name], spans[name]))
     for name in ("model", "finish_reason"):
@@ -40,9 +38,7 @@ def with_scheduler_records(rows: Rows) -> Rows:
 
     rest = without(requests, np.concatenate([span_rows, record_rows]))
     rest = with_column(rest, "part", pc.replace_substring(rest["part"], Part.SCHEDULER, Part.WHOLE))
-    rest = with_column(rest, "replica", translated(rest["replica"], front_ends, engines))
-    samples = with_column(samples, "replica", translated(samples["replica"], front_ends, engines))
-    return replace(rows, requests=pa.concat_tables([spans, rest]), samples=samples)
+    return pa.concat_tables([spans, rest]), found
 
 
 def _pairs(requests: pa.Table) -> tuple[Positions, Positions]:
@@ -68,11 +64,3 @@ def _pairs(requests: pa.Table) -> tuple[Positions, Positions]:
     )
     _, in_spans, in_records = np.intersect1d(span_keys, record_keys, assume_unique=True, return_indices=True)
     return spans[in_spans], records[in_records]
-
-
-def _aliases(front_ends: pa.ChunkedArray, engines: pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
-    """Each front end that serves a single engine, and that engine."""
-    pairs = pa.table({"front_end": front_ends, "engine": engines})
-    served = pairs.group_by("front_end").aggregate([("engine", "min"), ("engine", "max")])
-    single = served.filter(pc.equal(served["engine_min"], served["engine_max"]))
-    return single["front_end"].combine_chunks(), single["engine_min"].combine_chunks()

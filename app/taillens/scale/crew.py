@@ -1,0 +1,112 @@
+"""Who does the work: threads read the store, and what they `run` goes to the cluster if there is one."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+from taillens.scale.edition import code_edition
+from taillens_data.database import first_line
+from taillens_data.errors import InputError, TaillensError
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+
+PATIENCE_S = 20.0  # for a scheduler to answer, and for a cluster without workers to get one
+
+_MOST_THREADS = 4  # each holds a shard, and beyond a few they wait for the interpreter's lock
+_MOST_IN_FLIGHT = 256
+
+
+@dataclass(frozen=True)
+class Crew:
+    threads: int
+    client: Any = None  # Dask's
+
+    def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """In the items' order."""
+        pool = ThreadPoolExecutor(self.threads, "crew")
+        try:
+            yield from pool.map(work, items)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def run(
+        self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        """Dask runs a task again if its worker dies, so `work` must change nothing."""
+        if self.client is None:
+            return work(*args, **kwargs)
+        from distributed import KilledWorker
+
+        task = functools.partial(_checked, code_edition(), functools.partial(work, *args, **kwargs))
+        future = self.client.submit(task, key=f"taillens-{work.__name__}-{os.urandom(8).hex()}")
+        try:
+            while True:
+                try:
+                    result: _Result = future.result(timeout=PATIENCE_S)
+                    return result
+                except TimeoutError:
+                    _count_threads(self.client)
+        except KilledWorker as error:
+            raise TaillensError(
+                "One task outlived several of the cluster's workers; give each of their threads 1 GB."
+            ) from error
+        except (OSError, CancelledError) as error:
+            raise TaillensError(
+                f"The cluster stopped answering ({first_line(error)}); check its scheduler and ask again."
+            ) from error
+
+
+@contextmanager
+def crew_for(cluster: str | None) -> Iterator[Crew]:
+    if cluster is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        yield Crew(min(cores or 1, _MOST_THREADS))
+        return
+    with _connect(cluster) as client:
+        threads = _count_threads(client)
+        try:
+            client.run(code_edition)
+        except ImportError as error:
+            raise InputError(f"A worker at {cluster} lacks taillens ({error}); install it there.") from error
+        # One more than can run, so that a task is always waiting.
+        yield Crew(min(threads + 1, _MOST_IN_FLIGHT), client)
+
+
+def _connect(cluster: str) -> Any:
+    try:
+        import dask
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("--cluster needs Dask; install it with: pip install 'taillens[cluster]'") from error
+    # Rows that are not in the archive yet travel with their task.
+    dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
+    try:
+        return Client(cluster, timeout=PATIENCE_S, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {cluster} ({first_line(error)}); "
+            "give the address that `dask scheduler` prints, such as tcp://HOST:8786."
+        ) from error
+
+
+def _count_threads(client: Any) -> int:
+    deadline = time.monotonic() + PATIENCE_S
+    while not (threads := sum(client.nthreads().values())):
+        if time.monotonic() > deadline:
+            raise TaillensError(
+                f"The cluster at {client.scheduler.address} has no workers; start some with `dask worker`."
+            )
+        time.sleep(0.2)
+    return int(threads)
+
+
+def _checked(edition: str, work: Callable[[], _Result]) -> _Result:
+    if edition != code_edition():
+        raise InputError("A worker of the cluster runs another version of taillens; install this one on all.")
+    return work()
