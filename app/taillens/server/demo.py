@@ -21,6 +21,7 @@ from taillens_data.errors import InputError
 from taillens_data.store import StoreAccess
 
 SLO = "ttft=200ms,tpot=50ms"
+BASELINE = "healthy-a"
 
 
 def run_demo(
@@ -42,6 +43,7 @@ def load_recordings(store: StoreAccess) -> None:
     for name, note in reversed(recordings.DESCRIPTIONS.items()):  # the page opens on the run written last
         rows = read_paths([recordings.FOLDER / name]).rows
         store.import_rows(replace(rows, conditions={**rows.conditions, "note": note}), name, name)
+    store.pin_run(BASELINE, True)
 
 
 def _taken_ports(settings: Server) -> list[str]:
