@@ -14,8 +14,10 @@ from taillens_data.errors import InputError, NoDataError, TaillensError
 
 if TYPE_CHECKING:
     from taillens.api import diagnose, import_files, requests, runs, timeline
+    from taillens.comparing import compare
     from taillens.frames import tables
     from taillens.loading import ReadOptions, Trace, load
+    from taillens.predicting import tune, whatif
 
 __all__ = [
     "InputError",
@@ -23,6 +25,7 @@ __all__ = [
     "ReadOptions",
     "TaillensError",
     "Trace",
+    "compare",
     "diagnose",
     "import_files",
     "load",
@@ -30,10 +33,13 @@ __all__ = [
     "runs",
     "tables",
     "timeline",
+    "tune",
+    "whatif",
 ]
 
 # Imported on first use, so that `taillens --help` starts without pandas or DuckDB.
 _HOMES = {"ReadOptions": "loading", "Trace": "loading", "load": "loading", "tables": "frames"}
+_HOMES |= {"compare": "comparing", "tune": "predicting", "whatif": "predicting"}
 
 
 def __getattr__(name: str) -> Any:

@@ -31,12 +31,12 @@ class Question:
     now_ns: int | None = None  # set for a live source, whose newest requests are provisional
 
     def __post_init__(self) -> None:
-        if not 0 < self.percentile < 100:
+        if not 1 <= self.percentile < 100:
             raise InputError(
-                f"The percentile must lie between 0 and 100, such as 99, not {self.percentile:g}."
+                f"The percentile must be at least 1 and below 100, such as 99, not {self.percentile:g}."
             )
         if not self.warmup_s >= 0:
             raise InputError(f"The warm-up must be zero or more seconds, not {self.warmup_s:g}.")
         for tokens in (self.long_prompt_tokens, self.long_output_tokens):
-            if tokens is not None and tokens < 1:
-                raise InputError(f"A long request must have at least one token, not {tokens}.")
+            if tokens is not None and not 1 <= tokens < 2**31:
+                raise InputError(f"A long request has from 1 to {2**31 - 1:,} tokens, not {tokens}.")

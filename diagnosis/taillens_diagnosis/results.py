@@ -127,11 +127,32 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Effect:
+    requests: str  # "all", "short" or "long"
+    metric: str  # a key of `Metrics`
+    before_ms: float
+    after_ms: float
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Predicted, at the question's percentile. `before_ms` and `after_ms` are of its metric."""
+
+    changes: Mapping[str, str]  # as `taillens whatif --set` takes them
+    requests: int  # replayed; of a large run, the stretch with most of the tail
+    before_ms: float
+    after_ms: float
+    better: tuple[Effect, ...]  # the largest first
+    worse: tuple[Effect, ...]
+
+
+@dataclass(frozen=True)
 class Remedy:
     cause: Cause
     action: str
     flag: str | None  # for the engine at hand
     cost: str
+    gain: Gain | None = None
 
 
 @dataclass(frozen=True)

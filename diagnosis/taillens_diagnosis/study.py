@@ -43,8 +43,6 @@ def conclude(question: Question, selection: Selection, summary: Summary, shares:
     found = finding(selection, tail, shares)
     others = [cause for cause in FAULTS if tail.causes_ms[cause] >= MATERIAL * tail.mean_ms > 0]
     causes = dict.fromkeys([found.cause, *sorted(others, key=lambda cause: -tail.causes_ms[cause])])
-    main = max(shares, key=lambda share: share.tail[metric].count)
-    static = main.model.settings.get("policy") in ("static", "bucketed")
     batches = worst_first(batch for share in shares for batch in share.batches)
     warnings = [*summary.warnings, *_doubts(shares)]
     if len(batches) == MOST_BATCHES:
@@ -52,7 +50,7 @@ def conclude(question: Question, selection: Selection, summary: Summary, shares:
     diagnosis = Diagnosis(
         **vars(replace(summary, tail=tail, typical=typical, warnings=tuple(warnings))),
         finding=found,
-        remedies=remedies(causes, main.engine, summary.conditions.get("engine_version"), static),
+        remedies=remedies(causes, shares, question),
         mixed_batches=batches,
         culprits=culprit_groups([share.tally for share in shares]),
         long_prompt_tokens=selection.scope.long_prompt_tokens,

@@ -2,8 +2,9 @@
 
 
 def duration(ms: float) -> str:
-    if ms >= 120_000:
-        return f"{ms / 60_000:,.1f} min"
+    for unit, length, least in (("d", 86_400_000, 2), ("h", 3_600_000, 2), ("min", 60_000, 2)):
+        if ms >= least * length:
+            return f"{ms / length:,.1f} {unit}"
     if ms >= 999.5:
         return f"{ms / 1000:.1f} s"
     return f"{ms:.0f} ms" if ms >= 9.95 else f"{ms:.2g} ms"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from taillens.cli import diagnose, lab, requests, runs, serve
+from taillens.cli import backup, compare, diagnose, lab, requests, runs, serve, whatif
 from taillens.cli.options import with_groups
 from taillens.text import for_terminal
 from taillens_data.errors import NoDataError, TaillensError
@@ -23,7 +23,12 @@ app.command("demo")(with_groups(serve.demo))
 app.command("serve")(with_groups(serve.serve))
 app.command("diagnose")(with_groups(diagnose.diagnose))
 app.command("requests")(with_groups(requests.requests))
+app.command("compare")(with_groups(compare.compare))
+app.command("whatif")(with_groups(whatif.whatif))
+app.command("tune")(with_groups(whatif.tune))
 app.command("import")(with_groups(runs.import_files))
+app.command("export")(backup.export)
+app.command("restore")(backup.restore)
 app.command("lab")(lab.lab)
 app.add_typer(runs.app, name="runs")
 

@@ -1,7 +1,12 @@
 """`taillens diagnose`."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from taillens.cli.options import FileOptions, Json, Paths, QuestionOptions, SourceOptions
-from taillens.cli.output import print_json
+from taillens.cli.output import opened, print_json
 
 
 def diagnose(
@@ -11,6 +16,9 @@ def diagnose(
     question: QuestionOptions,
     files: FileOptions,
     as_json: Json = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a self-contained report.")
+    ] = None,
 ) -> None:
     """Say where the tail's time went, and why.
 
@@ -22,6 +30,12 @@ def diagnose(
 
     trace = source.load(paths, files)
     result = api.diagnose(trace, **vars(question))
+    if html is not None:
+        from taillens.html_report import html_report
+
+        page = html_report(trace, api.question_for(trace, **vars(question)))
+        with opened(html) as file:
+            file.write(page.encode(errors="replace"))
     if as_json:
         print_json(result, source=trace.origin)
     else:

@@ -1,6 +1,7 @@
 """What commands print beside their reports: JSON, warnings and progress."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,15 @@ from taillens_data.errors import InputError
 
 def print_json(result: object, **more: object) -> None:
     """In ASCII, so that no name can control the terminal and no locale can garble it."""
-    value = msgspec.json.decode(msgspec.json.encode(result))  # what is not finite becomes null
-    print(json.dumps(value | msgspec.to_builtins(more) if more else value, indent=2))
+    print(json.dumps(_finite(msgspec.to_builtins(result) | msgspec.to_builtins(more)), indent=2))
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

@@ -1,6 +1,6 @@
 """The names, definitions and sentences that the terminal and the page have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from taillens.times import format_range
 from taillens_data.imports import Imported
@@ -11,6 +11,8 @@ from taillens_diagnosis.causes import Cause
 from taillens_diagnosis.results import (
     Counts,
     Distribution,
+    Effect,
+    Gain,
     Goodput,
     Metrics,
     Period,
@@ -119,6 +121,24 @@ def watermark(signal: str, mark: Watermark) -> str:
         limit = "" if mark.capacity is None else f" of {mark.capacity / GIB:,.1f}"
         return f"{mark.peak / GIB:,.1f}{limit} GiB"
     return f"{mark.peak:.1%}" if signal == Signal.KV_USAGE else f"{mark.peak:,.0f}"
+
+
+def assignments(values: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def gain(predicted: Gain, split: Split) -> str:
+    change = f"{milliseconds(predicted.before_ms)} → {milliseconds(predicted.after_ms)} {split_unit(split)}"
+    percent = f"{predicted.after_ms / predicted.before_ms - 1:+.0%}"
+    return f"{percentile_name(split)} {change} ({percent}) with {assignments(predicted.changes)}"
+
+
+def effects(found: Sequence[Effect], most: int = 3) -> str:
+    return "; ".join(
+        f"{'' if each.requests == 'all' else f'{each.requests} requests’ '}{METRICS[each.metric][0].replace('W', 'w')} "
+        f"{milliseconds(each.before_ms)} → {milliseconds(each.after_ms)} ms"
+        for each in found[:most]
+    )
 
 
 def imported(outcome: Imported) -> str:

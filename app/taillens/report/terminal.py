@@ -17,5 +17,7 @@ def diagnosis_report(result: Diagnosis, source: str) -> Iterator[RenderableType]
     yield from summary.phases(result)
     yield from ledger.causes(result)
     yield from ledger.mixed_batches(result)
+    yield from ledger.culprits(result)
+    yield from ledger.classes(result)
     yield from ledger.remedies(result)
     yield from summary.warnings(result.warnings)

@@ -16,6 +16,8 @@ from taillens_diagnosis.words import count, duration, round_down
 
 MATERIAL = 0.15  # of the tail's time
 _FAULTY = 0.25
+_LONGER = 1.2
+_ENOUGH = 100  # requests, to say that nothing is wrong
 _IN_THE_DARK = 0.4
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
 _UNITS = {Metric.E2E: "", Metric.TTFT: " to the first token", Metric.TPOT: " per token"}
@@ -57,9 +59,12 @@ class _Tail:
             f"{duration(self.share(*causes) * whole)} of their {duration(whole)}{_UNITS[self.split.metric]}"
         )
 
-    def tokens(self, column: Floats) -> str:
-        values = known(column[self.rows])
-        return f" (median {np.median(values):,.0f} tokens)" if len(values) else ""
+    def lengths(self, noun: str, tokens: Floats) -> str:
+        if not len(own := known(tokens[self.rows])):
+            return "the requests' own work"
+        usual = np.median(known(tokens[:: len(tokens) // 100_000 + 1]).tolist() or [0])
+        kind = f"long {noun}" if np.median(own) > _LONGER * usual else f"{noun} of the usual length"
+        return f"{kind} (median {np.median(own):,.0f} tokens)"
 
 
 def finding(selection: Selection, split: Split, shares: Sequence[Share]) -> Finding:
@@ -83,16 +88,20 @@ def finding(selection: Selection, split: Split, shares: Sequence[Share]) -> Find
         text = f"The evidence does not say where the {slowest} spent {tail.of_their(Cause.UNEXPLAINED)}."
         return Finding(text, Cause.UNEXPLAINED, False, evidence, record_next)
 
-    verdict = "Nothing is wrong" if not main.unmodelled and dark < _FAULTY else "No fault shows"
+    verdict = (
+        "Nothing is wrong"
+        if not main.unmodelled and dark < _FAULTY and len(traffic) >= _ENOUGH
+        else "No fault shows"
+    )
     if tail.share(Cause.BATCHING) > tail.share(*OWN_WORK):
         text = f"the {slowest} spent {tail.of_their(Cause.BATCHING)} sharing steps, the price of throughput"
         return Finding(f"{verdict}: {text}.", Cause.BATCHING, False, evidence, record_next)
     if split.metric is Metric.TPOT:
         what = "the engine's usual pace"
     elif own is Cause.LONG_OUTPUT:
-        what = f"long answers{tail.tokens(traffic.output_tokens)}"
+        what = tail.lengths("answers", traffic.output_tokens)
     else:
-        what = f"long prompts{tail.tokens(traffic.prompt_tokens)}"
+        what = tail.lengths("prompts", traffic.prompt_tokens)
     text = (
         f"{verdict}: the tail is {what}, and the {slowest} would need {tail.of_their(*OWN_WORK)} even alone."
     )

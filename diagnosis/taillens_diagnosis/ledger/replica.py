@@ -37,6 +37,7 @@ class Account:
 @dataclass(frozen=True, eq=False)
 class ReplicaLedger:
     name: str
+    rows: Rows
     traffic: Traffic
     evidence: Evidence
     long_prompt_tokens: float
@@ -104,6 +105,7 @@ def replica_ledger(rows: Rows, traffic: Traffic, question: Question) -> ReplicaL
     )
     return ReplicaLedger(
         traffic.table["replica"][0].as_py(),
+        rows,
         traffic,
         evidence,
         prompt_above,

@@ -54,6 +54,7 @@ class Group:
 class Share:
     model: ReplicaModel
     engine: str | None
+    engine_version: str | None
     unmodelled: str | None  # why there is no model
     tail: Mapping[Metric, Group]
     typical: Mapping[Metric, Group]
@@ -84,6 +85,7 @@ def share_of(rows: Rows, question: Question, cuts: Cuts, stretch: Window | None 
     return Share(
         model=describe(ledger, chosen),
         engine=next(iter(pc.unique(traffic.table["engine"]).drop_null().to_pylist()), None),
+        engine_version=rows.conditions.get("engine_version"),
         unmodelled=ledger.unmodelled,
         tail={metric: _group(ledger, metric, tails[metric]) for metric in cuts.tail_ms},
         typical={

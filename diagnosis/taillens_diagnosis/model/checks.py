@@ -28,14 +28,14 @@ def incomplete(traffic: Traffic, trace: Trace, samples: pa.Table) -> str | None:
     return None
 
 
-def inconsistent(trace: Trace, error: float, preempts: bool) -> str | None:
+def inconsistent(trace: Trace, error: float, preempts: bool, one_engine: bool) -> str | None:
     """What the timing shows, given the model's error."""
-    overtaking = 0.0 if preempts else _overtaking(trace)
+    overtaking = 0.0 if preempts or one_engine else _overtaking(trace)
     if (overtaking > 0.002 and _off_beat(trace)) or (overtaking > 0.05 and error > 0.1):
         return f"Its requests do not keep one engine's step, so they seem to come from several. {_APART}"
-    if error > 0.04 and _waits_for_nobody(trace):
+    if error > 0.04 and not one_engine and _waits_for_nobody(trace):
         return f"Its requests wait for work that is not in the trace, so it seems to be a sample. {_WHOLE}"
-    if error > _UNUSABLE:
+    if error > _UNUSABLE * (2 if one_engine else 1):
         return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the probe."
     return None
 

@@ -20,6 +20,7 @@ from taillens_diagnosis.replay.engine import Costs, Settings, Times
 
 _DECODE_WEIGHT = 4.0  # a decode averages many steps, so it is the steadiest witness
 _PROBE = 0.2  # of a cost, for slopes: a replay is rough at finer scales
+_SCAN, _SURELY = 9, 0.995
 _CLEARLY = 0.98  # a more elaborate engine must cut the loss to this share
 
 
@@ -44,7 +45,9 @@ def fit(scene: Scene, given: Collection[str]) -> Scene:
         )
         starts.append(_search(problem, _descend(problem, trial, 3), unknown[:1], given))
     best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]
-    best = _descend(problem, _search(problem, best, [*unknown[1:], *unknown[:1]], given), 4)
+    best = _search(problem, _follow_valleys(problem, best), [*unknown[1:], *unknown[:1]], given)
+    for _ in range(2):
+        best = _descend(problem, _follow_valleys(problem, best), 3)
     return replace(scene, costs=best.costs, settings=best.settings)
 
 
@@ -108,7 +111,9 @@ class _Problem:
         return cls(scene, scored, observed, np.array(scale))
 
     def trial(self, costs: Costs, settings: Settings) -> _Trial:
-        costs = costs._replace(decode_launch=min(costs.decode_launch, costs.step))
+        # Small prefills wait for their launch, so a trace cannot show what they hide. Half is assumed.
+        hidden = costs.step / 2 * settings.overlapped
+        costs = costs._replace(decode_launch=min(costs.decode_launch, costs.step), hidden=hidden)
         times = replace(self.scene, costs=costs, settings=settings).retrace()
         residuals = _log_times(self.scene, times, self.scored) - self.observed
         return _Trial(costs, settings, residuals, float(np.abs(residuals).mean()))
@@ -150,6 +155,41 @@ def _search(problem: _Problem, best: _Trial, names: list[str], given: Collection
     return best
 
 
+def _follow_valleys(problem: _Problem, best: _Trial) -> _Trial:
+    """Some costs can nearly stand in for each other. Along those valleys the slope is lost in the roughness
+    of a replay, so each is scanned from end to end."""
+    trace = problem.scene.trace
+    tokens = trace.prompt - trace.cached
+    together = np.searchsorted(trace.arrival, trace.finish) - np.arange(len(trace))
+    valleys = [  # one more of the first is worth so many of the second, of which this share may go
+        ("attention", "prefill_token", np.average(trace.cached + tokens / 2, weights=tokens**2), 0.5),
+        ("context_token", "sequence", (trace.prompt + trace.output / 2).mean(), 1.0),
+        ("sequence", "step", max(np.median(together), 1), 0.12),
+        *[("decode_launch", "prefill_launch", 1.0, 0.4)] * best.settings.overlapped,
+    ]
+    for more, less, worth, share in valleys:
+        first, second = getattr(best.costs, more), getattr(best.costs, less)
+        highest = min(second * share / worth, best.costs.step - first if more == "decode_launch" else np.inf)
+        if first + highest <= 0:
+            continue
+        moves = np.linspace(-first, highest, _SCAN)
+
+        def moved(
+            by: float, at: _Trial = best, names: tuple[str, str] = (more, less), rate: float = worth
+        ) -> _Trial:
+            values = np.maximum(
+                [getattr(at.costs, names[0]) + by, getattr(at.costs, names[1]) - by * rate], 0
+            )
+            return problem.trial(at.costs._replace(**dict(zip(names, values, strict=True))), at.settings)
+
+        trials = [moved(by) for by in moves]
+        losses = np.pad([trial.loss for trial in trials], 1, mode="edge")
+        smooth = np.convolve(losses, [0.25, 0.5, 0.25], mode="valid")
+        if smooth.min() < _SURELY * np.interp(0, moves, smooth):
+            best = trials[int(smooth.argmin())]
+    return best
+
+
 def _descend(problem: _Problem, best: _Trial, rounds: int) -> _Trial:
     """Gauss-Newton steps on the absolute loss, with no cost below zero."""
     settings = best.settings
@@ -157,6 +197,7 @@ def _descend(problem: _Problem, best: _Trial, rounds: int) -> _Trial:
         "decode_launch": not settings.overlapped,
         "eager_launch": np.isinf(settings.graph_tokens),
         "door": True,
+        "hidden": True,
     }
     free = [k for k, name in enumerate(Costs._fields) if not idle.get(name)]
     for _ in range(rounds):

@@ -6,26 +6,29 @@ from functools import lru_cache
 import numpy as np
 
 from taillens_diagnosis.arrays import Floats, Mask
+from taillens_diagnosis.intervals import union
 from taillens_diagnosis.model.sampling import sample
 from taillens_diagnosis.model.scene import Scene
-from taillens_diagnosis.replay.engine import Costs
+from taillens_diagnosis.replay.engine import Costs, Times
 
-_SPREADS = (0.0, 0.08, 0.16, 0.24, 0.32, 0.4)
-_LEVELS = (0.75, 0.9, 0.95, 0.98)
+_SPREADS = (0.0, 0.12, 0.21, 0.3)
+_SPEEDS = (0.94, 0.98, 1.02, 1.06)
+_CALM, _LONG = 2.0, 4.0
+_LEVELS = (0.5, 0.9, 0.95, 0.98)
 _BLOCKING = 0.1  # of launches. Spans cannot show it; step logs of vLLM do
 _LENGTH, _SPELL = 8191, 25  # launches
 
 
 @lru_cache(maxsize=64)
-def _normal(seed: int) -> Floats:
-    """Half of the variance comes in spells: a busy CPU slows several launches in a row."""
+def _unit_noise(seed: int) -> Floats:
+    """Bounded, as launch times are. A little of it comes in spells: a busy CPU slows several in a row."""
     random = np.random.default_rng(seed)
-    spells = np.repeat(random.standard_normal(_LENGTH // _SPELL + 1), _SPELL)[:_LENGTH]
-    return (random.standard_normal(_LENGTH) + spells) / float(np.sqrt(2))
+    spells = np.repeat(random.uniform(-1, 1, _LENGTH // _SPELL + 1), _SPELL)[:_LENGTH]
+    return 1.55 * random.uniform(-1, 1, _LENGTH) + 0.77 * spells  # a variance of 1
 
 
 def noise(spread: float, seed: int) -> Floats:
-    return np.exp(spread * _normal(seed))
+    return 1 + spread * _unit_noise(seed)
 
 
 @lru_cache(maxsize=64)
@@ -34,30 +37,66 @@ def blocks(seed: int) -> Mask:
 
 
 def fit_jitter(whole: Scene) -> tuple[Costs, float]:
-    """The spread that gives prefills their observed tail, and the costs that then keep the mean time."""
+    """The spread that gives the latencies their observed tails, and the costs that then keep their mean."""
     rows, scored = sample(whole.trace)
     scene = whole.take(rows)
     trace = scene.trace
-    short = scored & (trace.prompt - trace.cached <= np.quantile(trace.prompt - trace.cached, 0.9))
-    if not short.any():
+    if not scored.any():
         return scene.costs, 0.0
-    start = np.where(scene.pinned, trace.admitted, trace.arrival + scene.lag)
-
-    def shape(first: Floats) -> Floats:
-        logs = np.log(np.quantile(np.maximum(first - start, trace.step)[short], [0.5, *_LEVELS]))
-        return np.asarray(logs[1:] - logs[0])
-
-    observed = shape(trace.first)
-    misses = [np.abs(shape(scene.retrace(noise(each, 0)).first) - observed).sum() for each in _SPREADS]
-    spread = _SPREADS[int(np.argmin(misses))]
-
-    # A preempted request stands still for a reason that a pinned replay does not have.
     finish = trace.end if scene.settings.held else trace.finish
-    for seed in (1, 2):
+    observed = Times(trace.queued, trace.admitted, trace.first, finish, finish)
+    spread = _spread(scene, observed, scored)
+
+    real = (finish - trace.admitted)[scored]
+    for seed in (2, 3):
         times = scene.retrace(noise(spread, seed))
-        real, modelled = (finish - trace.admitted)[scored], (times.finish - times.admitted)[scored]
+        modelled = (times.finish - times.admitted)[scored]
+        # A preempted request stands still for a reason that a pinned replay does not have.
         usual = np.abs(np.log(np.maximum(real, trace.step) / np.maximum(modelled, trace.step))) < 0.25
-        if usual.any() and modelled[usual].sum() > 0:
+        if modelled[usual].sum() > 0:
             speed = float(real[usual].sum() / modelled[usual].sum()) ** 0.7  # slower steps also queue
             scene = replace(scene, costs=scene.costs.scaled(speed))
+    if scene.pinned.any():
+        scene = replace(scene, costs=scene.costs.scaled(_speed_of_queue(scene, finish, scored, spread)))
     return scene.costs, spread
+
+
+def _spread(scene: Scene, observed: Times, scored: Mask) -> float:
+    """Judged on the requests that met no long prompt or limit, whose tail is the noise alone."""
+    trace = scene.trace
+    start = np.where(scene.pinned, trace.admitted, trace.arrival + scene.lag)
+    tokens, smooth = trace.prompt - trace.cached, scene.retrace()
+
+    def lengths(times: Times) -> tuple[Floats, Floats]:
+        return times.first - start, (times.finish - times.first) / np.maximum(trace.output - 1, 1)
+
+    calm = scored & (tokens <= np.quantile(tokens, 0.95))
+    long = tokens > _LONG * np.quantile(tokens, 0.9)
+    calm &= union(trace.admitted[long], trace.first[long]).covered(trace.arrival, trace.finish) == 0
+    for each in lengths(smooth):
+        calm &= each <= _CALM * np.median(each[scored])
+    if not calm.any():
+        return 0.0
+
+    def shape(times: Times) -> Floats:
+        logs = np.log(np.quantile(np.maximum(lengths(times), trace.step / 2)[:, calm], _LEVELS, axis=1))
+        return np.asarray(logs[1:] - logs[0])
+
+    real = shape(observed)
+    wider = [
+        np.mean([shape(scene.retrace(noise(each, seed))) - real for seed in (0, 1)]) for each in _SPREADS
+    ]
+    return float(np.interp(0, np.maximum.accumulate(wider), _SPREADS))
+
+
+def _speed_of_queue(scene: Scene, finish: Floats, scored: Mask, spread: float) -> float:
+    """Behind a limit, the length of the queue measures the engine's speed more finely than any step."""
+    free = replace(scene, pinned=np.zeros_like(scene.pinned))
+
+    def later(speed: float) -> float:
+        slowed = replace(free, costs=scene.costs.scaled(speed))
+        return float(
+            np.mean([(slowed.retrace(noise(spread, seed)).finish - finish)[scored] for seed in (4, 5, 6)])
+        )
+
+    return float(np.interp(0, np.maximum.accumulate([later(speed) for speed in _SPEEDS]), _SPEEDS))

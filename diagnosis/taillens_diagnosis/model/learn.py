@@ -103,7 +103,8 @@ def learn(rows: Rows, traffic: Traffic) -> Model:
     scene, slow = find_slow(scene, stalls, trace.timed & ~preempted)
     times = scene.retrace()
     error = fit_error(trace, times)
-    if record is None and (reason := checks.inconsistent(trace, error, bool(preemptible.any() or batches))):
+    one_engine = record is not None or counted  # only a probe inside the engine counts preemptions
+    if reason := checks.inconsistent(trace, error, bool(preemptible.any() or batches), one_engine):
         raise UnmodelledError(reason)
     behind_cap = admissions.behind_cap(scene.settings)
     return Model(
@@ -167,7 +168,7 @@ def _discount_cache_hits(scene: Scene) -> Scene:
     """A prompt that was prefilled in under half the time it needs alone was mostly in the cache."""
     trace = scene.trace
     load = scene.load()
-    share = (trace.first - trace.admitted) / alone(load, scene.costs, scene.settings)[0]
+    share = (trace.first - trace.admitted) / np.maximum(alone(load, scene.costs, scene.settings)[0], 1e-12)
     hit = trace.timed & (share < 0.5) & (trace.prompt - load.cached > np.median(trace.prompt - load.cached))
     if not hit.any():
         return scene

@@ -19,6 +19,7 @@ class Costs(NamedTuple):
     prefill_launch: float
     eager_launch: float  # added above `graph_tokens`, where no CUDA graph was captured
     door: float  # from the server's door to the engine core and back, with nothing in the way
+    hidden: float = 0.0  # of `step`: weights are read while a prefill computes
 
     def scaled(self, factor: float) -> "Costs":
         """With steps that take `factor` times as long."""

@@ -55,6 +55,7 @@ def alone(load: Load, costs: Costs, settings: Settings) -> tuple[Floats, Floats]
         while done < load.prompt[i]:
             tokens = min(chunk, load.prompt[i] - done)
             gpu = costs.step + costs.sequence + _prefill_time(costs, tokens, done)
+            gpu -= min(costs.hidden, tokens * costs.prefill_token)
             prefill[i] += _serial_time(settings, _launch_time(costs, settings, tokens, tokens), gpu)
             done += tokens
         steps = load.output[i] - 1
@@ -176,6 +177,7 @@ def continuous(
                 next_finish = min(next_finish, last_step[i])
             n_prefilling = unfinished
 
+        gpu -= min(costs.hidden, prefilled * costs.prefill_token)
         working = members + prefilled > 0
         launch = _launch_time(costs, settings, prefilled, prefilled + members) * noise[len(seen) % len(noise)]
         launch, gpu = launch * working, gpu * factor * working

@@ -78,10 +78,8 @@ def _saturation(runs: Runs, draws: list[Draw]) -> Iterator[Caution]:
     speeds = np.log([draw.slower for draw in draws])
     slope = max(np.polyfit(speeds, np.log(runs.figures(key)[:, 4]), 1)[0] for key in ("ttft_ms", "e2e_ms"))
     if slope > _TOUCHY:
-        yield Caution(
-            f"This is close to saturation: 1% of step time moves a P99 by {slope:.0f}%. Trust only the intervals.",
-            0.05,
-        )
+        text = f"This is close to saturation: 1% of step time moves a P99 by {slope:.0f}%."
+        yield Caution(f"{text} Trust only the intervals.", 0.015 * slope)
 
 
 def _unseen(bench: Bench, after: Scenario, runs: Runs) -> Iterator[Caution]:
@@ -102,6 +100,18 @@ def _unseen(bench: Bench, after: Scenario, runs: Runs) -> Iterator[Caution]:
             f"Prompts of {longest:,.0f} tokens would be computed, and the trace shows only {shown:,.0f}.",
             0.15 * np.log2(longest / shown),
         )
+    usual, shortest = (
+        np.quantile(each.requests.prompt - each.requests.cached, share)
+        for each, share in ((after, 0.5), (seen, 0.02))
+    )
+    if usual * _UNSEEN < shortest:
+        yield Caution(
+            f"Most prefills would be of {usual:,.0f} tokens; the trace has few under {shortest:,.0f}.",
+            min(0.15 * np.log2(shortest / usual), 0.5),
+        )
+    budget, had = (each.lanes[0].engine.settings.max_num_batched_tokens for each in (after, seen))
+    if min(budget, longest) > _UNSEEN * had:
+        yield Caution(f"Steps would be larger than the {had:,.0f} tokens that the trace shows.", 0.1)
 
 
 def _largest_batch(scenario: Scenario, ttft: Floats, e2e: Floats) -> float:

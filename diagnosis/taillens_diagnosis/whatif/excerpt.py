@@ -24,6 +24,7 @@ class Engine:
     queues: Queues
     jitter: float  # the spread of launch times
     usual_batch: tuple[float, float]  # decoding requests, and the tokens of their contexts
+    usual_chunk: float  # of the step that the average prompt token is computed in
     stated: frozenset[str]  # the settings that were recorded, not inferred
     fit_error: float
 
@@ -86,6 +87,9 @@ def excerpt_of(
         offline=trace.offline,
         slo_class=names.to_numpy(zero_copy_only=False),
     )
+    tokens = workload.prompt - workload.cached
+    most = min(scene.settings.max_num_batched_tokens, scene.settings.long_prefill_token_threshold)
+    chunk = float(np.average(np.minimum(tokens, most), weights=tokens))
     costs, jitter = fit_jitter(scene)
     costs = Costs(*(float(cost * ms) for cost in costs))
     settings = scene.settings._replace(max_wait=scene.settings.max_wait * ms)
@@ -93,7 +97,7 @@ def excerpt_of(
         traffic.table["replica"][0].as_py(),
         trace.clock.origin_ns,
         workload.take(rows),
-        Engine(costs, settings, model.queues, jitter, _usual_batch(trace), model.stated, model.error),
+        Engine(costs, settings, model.queues, jitter, _usual_batch(trace), chunk, model.stated, model.error),
         Pace(scene.pace.since * ms, scene.pace.factor),
         int(tail[trace.row[rows]].sum()),
     )

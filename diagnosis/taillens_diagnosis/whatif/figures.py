@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from taillens_diagnosis.arrays import Floats, Mask, known
 from taillens_diagnosis.metrics import distribution
@@ -21,18 +21,18 @@ _DRIFT = 0.025  # the spread in step speed between two runs of one engine
 _SLOPE = 0.45  # and in the fitted cost of one more request in a batch
 _REACH = 1.7  # standard deviations: about nine reruns in ten
 _ALIKE = 0.7  # a change by this factor's logarithm leaves about a third of the replay's error in place
-_FLOOR = 0.02
+_FLOOR = 0.04  # for what the model leaves out
 
 
 def draws(count: int, fit_error: float) -> list[Draw]:
     """Evenly spread, not sampled, so that few suffice and every call gives the same answer."""
     normal = ndtri((np.arange(count) + 0.5) / count)
-    slopes = normal[np.argsort(np.arange(count) * 0.618 % 1)]
-    drift = np.hypot(_DRIFT, fit_error / 2)
-    return [
-        Draw(100 * k, float(np.exp(drift * normal[k])), float(np.exp(_SLOPE * slopes[k] * (count > 4))))
-        for k in range(count)
-    ]
+    slopes, hidden = (
+        normal[np.argsort(np.arange(count) * turn % 1)] * (count > 4) for turn in (0.618, 0.293)
+    )
+    slower = np.exp(np.hypot(_DRIFT, fit_error / 2) * normal)
+    columns = zip(slower, np.exp(_SLOPE * slopes), 2 * ndtr(hidden), strict=True)
+    return [Draw(100 * k, *map(float, values)) for k, values in enumerate(columns)]
 
 
 @dataclass(frozen=True)

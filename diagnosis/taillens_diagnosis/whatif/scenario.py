@@ -22,6 +22,7 @@ class Draw:
     seed: int = 0
     slower: float = 1.0
     steeper: float = 1.0  # the cost of a larger batch, with the usual batch's held the same
+    hidden: float = 1.0  # what a prefill hides of a step, with the usual chunk's cost held the same
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,11 @@ def _drawn(engine: Engine, draw: Draw) -> Costs:
             sequence=costs.sequence * draw.steeper,
             context_token=costs.context_token * draw.steeper,
         )
+    hidden = min(costs.hidden * draw.hidden, costs.step)
+    chunk = max(engine.usual_chunk, 2 * costs.hidden / max(costs.prefill_token, 1e-9), 1)
+    costs = costs._replace(
+        hidden=hidden, prefill_token=max(costs.prefill_token + (hidden - costs.hidden) / chunk, 0)
+    )
     return costs.scaled(draw.slower)
 
 

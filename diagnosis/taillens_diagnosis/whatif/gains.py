@@ -1,0 +1,73 @@
+"""What each remedy would gain, and what it would make worse."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from taillens_data.errors import InputError
+from taillens_diagnosis.results import Effect, Gain
+from taillens_diagnosis.slo import Metric
+from taillens_diagnosis.whatif.bench import Bench
+from taillens_diagnosis.whatif.changes import Changes, texts
+from taillens_diagnosis.whatif.figures import KEYS, Runs, corrected, draws
+
+_DRAWS = 3
+# Identical runs differ by up to 9%, and their worst gaps by much more.
+_NOTICED = dict.fromkeys(KEYS, 1.12) | {"worst_gap_ms": 1.6}
+
+
+class Gains:
+    def __init__(self, bench: Bench, metric: Metric, percentile: float) -> None:
+        self._bench, self._key, self._percentile = bench, f"{metric}_ms", percentile
+        self._draws = draws(_DRAWS, 0)
+        self._observed = self._figures(Runs(bench.as_is.requests, [bench.observed]))
+        self._as_is = self._replayed({})
+
+    def best(self, options: Iterable[Changes]) -> Gain | None:
+        gains = []
+        for changes in options:
+            with suppress(InputError):  # another replica batches in a way that the change does not apply to
+                gains.append(self._of(changes))
+        return min(filter(None, gains), key=lambda gain: gain.after_ms, default=None)
+
+    def _of(self, changes: Changes) -> Gain | None:
+        """Of all requests, wherever the change sends them, so that remedies can be ranked."""
+        effects = {}
+        for name, after in self._replayed(changes).items():
+            replayed = self._as_is.get(name, np.nan)
+            before = self._observed.get(name, replayed)
+            if before > 0:
+                effects[name] = Effect(
+                    *name, before, float(corrected(*map(np.array, (after, replayed, before))))
+                )
+        main = effects.pop(("all", self._key), None)
+        if main is None:
+            return None
+        by_class = [each for each in effects.values() if each.requests != "all"] or list(effects.values())
+        by_class.sort(key=lambda each: -each.after_ms / each.before_ms)
+        return Gain(
+            changes=texts(changes),
+            requests=len(self._bench.as_is.requests),
+            before_ms=main.before_ms,
+            after_ms=main.after_ms,
+            better=tuple(
+                each for each in by_class[::-1] if each.after_ms * _NOTICED[each.metric] < each.before_ms
+            ),
+            worse=tuple(each for each in by_class if each.after_ms > each.before_ms * _NOTICED[each.metric]),
+        )
+
+    def _replayed(self, changes: Changes) -> Mapping[tuple[str, str], float]:
+        scenario = self._bench.under(changes)
+        return self._figures(Runs(scenario.requests, [scenario.run(draw) for draw in self._draws]))
+
+    def _figures(self, runs: Runs) -> dict[tuple[str, str], float]:
+        long, groups = runs.requests.long, {"all": runs}
+        if long.any() and not long.all():
+            groups |= {"short": runs.take(~long), "long": runs.take(long)}
+        found = {
+            (name, key): each.percentile(key, self._percentile)
+            for name, each in groups.items()
+            for key in KEYS
+        }
+        return {name: ms for name, ms in found.items() if not np.isnan(ms)}
