@@ -1,4 +1,5 @@
 import json
+import os
 import random
 
 import pytest
@@ -30,6 +31,13 @@ PROMPTS = [
     PREFIX[:n] + random.Random(n).choices(range(256), k=k) for n, k in [(35, 9), (0, 1), (0, 16), (34, 40)]
 ]
 OUTPUT = 24
+EACH_POLICY = [
+    Settings("static", max_num_seqs=3, max_wait_ms=0, kv_cache_tokens=1024),
+    Settings("bucketed", bucket_edges=(20,), max_wait_ms=0, kv_cache_tokens=1024),
+    Settings("continuous", kv_cache_tokens=112),
+    Settings("chunked", max_num_batched_tokens=13, kv_cache_tokens=112),
+]
+TRAINED = os.environ.get("TAILLENS_TEST_MODEL")
 
 
 @pytest.fixture(scope="module", params=[{}, {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}])
@@ -71,16 +79,7 @@ def generate(model, settings, file, sequences):
     return [sequence.output for sequence in sequences]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        Settings("static", max_num_seqs=3, max_wait_ms=0),
-        Settings("bucketed", bucket_edges=(20,), max_wait_ms=0),
-        Settings("continuous", kv_cache_tokens=112),
-        Settings("chunked", max_num_batched_tokens=13, kv_cache_tokens=112),
-    ],
-    ids=lambda settings: settings.policy,
-)
+@pytest.mark.parametrize("settings", EACH_POLICY, ids=lambda settings: settings.policy)
 def test_greedy_output_equals_transformers(reference, settings, file):
     folder, answers = reference
     lengths = [OUTPUT, OUTPUT, OUTPUT - 5, OUTPUT]
@@ -90,6 +89,22 @@ def test_greedy_output_equals_transformers(reference, settings, file):
     recording = read(file)
     assert settings.static or recording.last("preemptions_total") > 0
     assert settings.policy != "static" or recording.last("prefix_hits_total") == 32
+
+
+@pytest.mark.skipif(not TRAINED, reason="optional, as it downloads a model: docs/lab.md says how to run it")
+def test_a_trained_model_answers_as_in_transformers_under_every_policy(file):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TRAINED)
+    network = transformers.AutoModelForCausalLM.from_pretrained(TRAINED, dtype=torch.float32)
+    texts = ["Tail latency is", "The capital of France is", "People queued outside the bakery. " * 9 + "Then"]
+    prompts = [tokenizer.encode(text) for text in texts]
+    answers = [
+        network.generate(torch.tensor([prompt]), max_new_tokens=OUTPUT, do_sample=False)[0, len(prompt) :]
+        for prompt in prompts
+    ]
+    model = load_model(TRAINED, "auto", "float32")
+    for settings in EACH_POLICY:
+        sequences = [Sequence(str(n), prompt, len(answers[n])) for n, prompt in enumerate(prompts)]
+        assert generate(model, settings, file, sequences) == [answer.tolist() for answer in answers]
 
 
 def test_sampling_follows_its_seed_and_not_the_batch(file):
