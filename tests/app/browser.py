@@ -27,7 +27,7 @@ def chromium():
 
 @contextmanager
 def page_of(browser, server):
-    """A page that must not ask for anything beyond the server; such a request is stopped, and fails the test."""
+    """A request for anything beyond the server is stopped, and fails the test."""
     outside = []
 
     def stop(route):

@@ -1,5 +1,6 @@
 """The Streamlit application: its settings and its pages."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,40 +8,74 @@ import streamlit as st
 from starlette.routing import BaseRoute
 from streamlit.web.bootstrap import load_config_options
 
+from taillens.dashboard import controls, url, widgets
+from taillens.dashboard.cache import Cache
 from taillens.dashboard.context import Context
-from taillens.dashboard.views import data, overview
+from taillens.dashboard.frame import with_answer
+from taillens.dashboard.views import batches, compare, data, gpu, overview, request, whatif
+from taillens.loading import default_run
 from taillens.server.services import Services
+from taillens_data.errors import TaillensError
 
-# The path in the URL, the title, and the function that draws the page. The first is the default.
-# No page has an icon: Streamlit would fetch it from a font host, as the tab's favicon.
+# The path in the URL, the title, the icon, and the function that draws the page. The first is the default.
 PAGES = (
-    ("overview", "Overview", overview.show),
-    ("data", "Data", data.show),
+    ("overview", "Overview", "troubleshoot", with_answer(overview.show)),
+    ("batches", "Batches", "view_timeline", with_answer(batches.show)),
+    ("request", "Request", "manage_search", with_answer(request.show)),
+    ("gpu", "GPU and memory", "memory", with_answer(gpu.show)),
+    ("whatif", "What if", "tune", with_answer(whatif.show)),
+    ("compare", "Compare", "compare_arrows", with_answer(compare.show, lengths=False)),
+    ("data", "Data", "database", data.show),
 )
+UNEXPECTED = "This page failed, through a fault in taillens. The server's log has the details."
 
-_FAVICON = (
-    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16">'
-    '<path d="M0 15V8h2V1h3v6h3v4h2v4z" fill="#0072B2"/><path d="M10 12h3v1h3v2h-6z" fill="#D55E00"/></svg>'
-)
+_log = logging.getLogger(__name__)
+_MARK = '<path d="M0 15V8h2V1h3v6h3v4h2v4z" fill="#2F80C8"/><path d="M10 12h3v1h3v2h-6z" fill="#D55E00"/>'
+_NAME = '<text x="20" y="14" style="font: 600 14px sans-serif" fill="#2F80C8">taillens</text>'
+_SVG = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {} 16">{}</svg>'
+# Streamlit has no setting for its side margins, which take an eighth of a laptop's screen.
+_STYLE = '<style>[data-testid="stMainBlockContainer"] {padding-inline: 2rem}</style>'
 
 
 def dashboard_app(services: Services, routes: Sequence[BaseRoute]) -> st.App:
     load_config_options(_options(services))
+    cache = Cache()
 
     def script() -> None:
-        show(services)
+        show(services, cache)
 
     return st.App(script, routes=routes)
 
 
-def show(services: Services) -> None:
-    st.set_page_config(page_title="taillens", page_icon=_FAVICON, layout="wide")
-    context = Context(services, {})
-    for path, title, draw in PAGES:
+def show(services: Services, cache: Cache) -> None:
+    st.set_page_config(page_icon=_SVG.format(16, _MARK), layout="wide", initial_sidebar_state=200)
+    st.logo(_SVG.format(80, _MARK + _NAME), icon_image=_SVG.format(16, _MARK))
+    st.html(_STYLE)
+    runs = services.store.runs()
+    filled = [run for run in runs if run.requests or run.samples]
+    if filled and url.get("run") is None:
+        url.update({"run": default_run(filled).name})  # named, or the link would change with the next import
+    context = Context(services, cache, url.View.current(), runs)
+    for path, title, _, draw in PAGES:
+        # No icon here: Streamlit would fetch it from a font host, as the tab's favicon.
         context.pages[path] = st.Page(
-            partial(draw, context), title=title, url_path=path, default=not context.pages
+            partial(draw, context), title=f"{title} · taillens", url_path=path, default=not context.pages
         )
-    st.navigation(list(context.pages.values())).run()
+    # Its own menu would drop the view from the URL.
+    page = st.navigation(list(context.pages.values()), position="hidden")
+    with st.sidebar:
+        with st.container(gap="xxsmall"):
+            for path, title, icon, _ in PAGES:
+                context.link(path, title, icon=f":material/{icon}:")
+        st.space("xsmall")
+        controls.settings(context)
+    try:
+        page.run()
+    except TaillensError as error:
+        widgets.error(error)
+    except Exception:  # Streamlit's own message would send the user to its cloud
+        _log.exception("The page /%s failed.", page.url_path)
+        widgets.error(UNEXPECTED)
 
 
 def _options(services: Services) -> dict[str, object]:
@@ -52,6 +87,7 @@ def _options(services: Services) -> dict[str, object]:
         "client.showErrorLinks": False,
         "client.toolbarMode": "viewer",
         "global.developmentMode": False,
+        "global.disableWidgetStateDuplicationWarning": True,
         "server.address": settings.host,
         "server.baseUrlPath": "",
         # Streamlit asks an outside service for its own address before it judges an origin it does not know.
@@ -61,9 +97,12 @@ def _options(services: Services) -> dict[str, object]:
         "server.headless": True,
         "server.maxUploadSize": services.config.limits.max_upload_mib,
         "theme.baseFontSize": 15,
-        "theme.headingFontSizes": ["2rem", "1.6rem", "1.3rem", "1.3rem"],
-        "theme.metricValueFontSize": "1.7rem",
-        "theme.paddingTop": "3rem",
+        "theme.baseRadius": "0.4rem",
+        "theme.headingFontSizes": ["2rem", "1.6rem", "1.15rem", "1.4rem"],
+        "theme.metricValueFontSize": "1.65rem",
+        "theme.metricValueFontWeight": 600,
+        "theme.paddingTop": "0rem",
+        "theme.paddingBottom": "3rem",
         "theme.light.primaryColor": "#0072B2",
-        "theme.dark.primaryColor": "#56B4E9",
+        "theme.dark.primaryColor": "#2F80C8",
     }

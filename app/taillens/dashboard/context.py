@@ -1,13 +1,108 @@
 """What every page is given."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NoReturn, TypeVar
 
+import streamlit as st
 from streamlit.navigation.page import StreamlitPage
 
+from taillens import api
+from taillens.answers import Answer
+from taillens.dashboard import url
+from taillens.dashboard.cache import REFRESH_S, Cache
+from taillens.dashboard.url import Changes, View
+from taillens.figures.time_axis import TimeAxis
+from taillens.loading import Trace, load_stored, make_window
 from taillens.server.services import Services
+from taillens.zones import Zone
+from taillens_data.errors import TaillensError
+from taillens_data.runs import Run, RunKind, run_named
+from taillens_data.window import Window
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Context:
     services: Services
-    pages: dict[str, StreamlitPage]  # by their path in the URL, for links
+    cache: Cache
+    view: View
+    runs: list[Run]
+    pages: dict[str, StreamlitPage] = field(default_factory=dict)  # by their path in the URL
+
+    @property
+    def run(self) -> Run:
+        return run_named(self.runs, self.view.run or "")
+
+    @property
+    def slo(self) -> str | None:
+        """`none` in the URL turns off the server's own."""
+        return None if self.view.slo == "none" else self.view.slo or self.services.config.slo
+
+    @property
+    def zone(self) -> Zone:
+        chosen = [run.last_ns for run in self.runs if run.name == self.view.run]
+        return Zone.named(self.view.tz, next(filter(None, chosen), time.time_ns()))
+
+    def answer(self, **changes: str | None) -> Answer:
+        """For the view, or for the view with these parameters changed."""
+        view = replace(self.view, slo=self.slo, tz=None, **changes)
+        view = replace(view, metric=(view.metric or "e2e").lower(), percentile=view.percentile or "99")
+        run = run_named(self.runs, view.run or "")
+        window = make_window(view.since, view.until, view.model, view.replica)
+        percentile = url.to_number("percentile", view.percentile or "99")
+
+        def make() -> Answer:
+            trace = self.load(run.name, window)
+            question = api.question_for(
+                trace, view.metric or "e2e", percentile, view.slo, length_class=view.length
+            )
+            with st.spinner("Diagnosing…", show_time=True):
+                return Answer(trace, question)
+
+        return self.kept(("answer", view), [run], make, window)
+
+    def load(self, run: str, window: Window) -> Trace:
+        return load_stored(self.services.store, run, window, self.services.config.fleet.cluster)
+
+    def kept(self, key: Hashable, runs: list[Run], make: Callable[[], T], moving: Hashable = None) -> T:
+        """Until one of the runs is written to, or `moving` (a window counted from now) has moved."""
+        identity = tuple((run.run_id, run.created_ns, run.name, str(run.stated)) for run in runs)
+        revisions = tuple(run.revision for run in runs)
+        if any(run.kind is RunKind.LIVE for run in runs):
+            return self.cache.get((key, identity), (revisions, moving), make, live=True)
+        return self.cache.get((key, identity, revisions), moving, make, live=True)
+
+    def time_axis(self, answer: Answer) -> TimeAxis | None:
+        diagnosis = None if answer.why_no_diagnosis else answer.diagnosis
+        return TimeAxis.of(answer.period, self.zone, self.services.store.markers(self.run.name), diagnosis)
+
+    def go(self, page: str, changes: Changes | None = None) -> NoReturn:
+        st.switch_page(self.pages[page], query_params=self.view.link(changes))
+
+    def open_run(self, name: str) -> NoReturn:
+        self.go("overview", dict.fromkeys(url.OF_A_RUN) | {"run": name})
+
+    def link(self, page: str, label: str, changes: Changes | None = None, icon: str | None = None) -> None:
+        st.page_link(self.pages[page], label=label, icon=icon, query_params=self.view.link(changes))
+
+    def follow(self, answer: Answer) -> None:
+        """Redraws the page when a live run has more to say. The selection is in the URL, so it stays."""
+        if self.run.kind is not RunKind.LIVE or url.get("paused"):
+            return
+
+        @st.fragment(run_every=REFRESH_S)
+        def look() -> None:
+            if st.session_state.pop("just drawn", False):
+                return
+            now = replace(self, runs=self.services.store.runs())
+            with suppress(TaillensError):  # the page will say it
+                if now.answer(length=answer.question.length_class) is answer:
+                    return
+            st.rerun()
+
+        st.session_state["just drawn"] = True
+        look()

@@ -1,74 +1,100 @@
-"""The sidebar: which run, which of its requests, and what to ask. Each control is kept in the URL."""
+"""The controls that all pages share: the toolbar above, and the settings in the sidebar."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from functools import partial
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
-from taillens.loading import default_run
-from taillens.server.services import Services
-from taillens_data.runs import Run, RunKind, Traffic
-from taillens_data.store import Store
+from taillens.dashboard import url
+from taillens.dashboard.context import Context
+from taillens_diagnosis.question import Lengths
+from taillens_diagnosis.slo import Metric
 
-_TIME_HELP = "A time such as 2026-03-01T14:30 (UTC), or 15m for 15 minutes ago. Selects by arrival."
-
-
-@dataclass(frozen=True)
-class Choice:
-    """As typed: a time such as `15m` moves on at each refresh."""
-
-    run: str
-    since: str | None
-    until: str | None
-    model: str | None
-    replica: str | None
-    metric: str
-    percentile: float
-    slo: str | None
+_LENGTHS: dict[str, str] = {
+    Lengths.SHORT: "Short requests",
+    Lengths.LONG_PROMPT: "Long prompts",
+    Lengths.LONG_OUTPUT: "Long outputs",
+}
+_SLO_HELP = "Bounds, and the share that must meet them: ttft=200ms,tpot=50ms,offline.e2e=60s,target=95%"
 
 
-def choose(services: Services, runs: list[Run]) -> tuple[Run, Choice]:
-    by_name = {run.name: run for run in sorted(runs, key=lambda run: -run.run_id)}
-    with st.sidebar:
-        default = list(by_name).index(default_run(runs).name)
-        run = by_name[st.selectbox("Run", list(by_name), default, key="run", bind="query-params")]
-        since_column, until_column = st.columns(2)
-        whole = "last hour" if run.kind is RunKind.LIVE else "start"
-        since = since_column.text_input(
-            "Since", key="since", placeholder=whole, help=_TIME_HELP, bind="query-params"
+def toolbar(context: Context, lengths: bool) -> DeltaGenerator:
+    """Returns the place for the time range, which is drawn once the period is known."""
+    view = context.view
+    bar = st.container(horizontal=True, vertical_alignment="center", gap="xsmall")
+    with bar:
+        runs = sorted(
+            (run for run in context.runs if run.requests or run.samples), key=lambda run: -run.run_id
         )
-        until = until_column.text_input("Until", key="until", placeholder="end", bind="query-params")
-        traffic = _traffic(services.store, run.name, (run.run_id, run.created_ns, run.revision))
-        model = _filter("Model", {each.model for each in traffic if each.model is not None})
-        replica = _filter("Replica", {each.replica for each in traffic})
-        metric = st.segmented_control(
+        st.selectbox(
+            "Run",
+            list(dict.fromkeys([*(run.name for run in runs), view.run])),
+            label_visibility="collapsed",
+            icon=":material/database:",
+            width=185,
+            **url.bound("run", view.run, lambda name: dict.fromkeys(url.OF_A_RUN) | {"run": name}),
+        )
+        run = next((run for run in runs if run.name == view.run), None)
+        traffic = (
+            context.kept("traffic", [run], partial(context.services.store.traffic, run.name)) if run else []
+        )
+        _filter("model", view.model, {each.model for each in traffic if each.model is not None})
+        _filter("replica", view.replica, {each.replica for each in traffic})
+        if lengths:
+            _filter("length", view.length, list(map(str, Lengths)), lambda name: _LENGTHS.get(name, name))
+        metric = (view.metric or Metric.E2E).lower()
+        st.segmented_control(
             "Tail of",
-            ["e2e", "ttft", "tpot"],
-            default="e2e",
+            list(map(str, Metric)),
             required=True,
             format_func=str.upper,
-            key="metric",
-            bind="query-params",
+            label_visibility="collapsed",
+            **url.bound(
+                "metric",
+                metric if metric in list(Metric) else None,
+                lambda name: {"metric": name, "band": None},
+            ),
         )
-        percentile = st.number_input(
-            "Percentile", 1.0, 99.99, 99.0, 1.0, "%g", key="percentile", bind="query-params"
+        st.space("stretch")
+    return bar
+
+
+def _filter(name: str, chosen: str | None, names: Collection[str], show: Callable[[str], str] = str) -> None:
+    if len(names) > 1 or chosen is not None:
+        st.selectbox(
+            name.capitalize(),
+            sorted({*names, *filter(None, [chosen])}),
+            None,
+            show,
+            placeholder=f"All {name}s",
+            label_visibility="collapsed",
+            width=150,
+            **url.bound(name, chosen),
         )
-        slo = st.text_input(
-            "SLO",
-            services.config.slo or "",
-            key="slo",
-            placeholder="ttft=200ms,tpot=50ms",
-            bind="query-params",
-        )
-    since_text, until_text, slo_text = (text.strip() or None for text in (since, until, slo))
-    return run, Choice(run.name, since_text, until_text, model, replica, metric, percentile, slo_text)
 
 
-def _filter(label: str, names: set[str]) -> str | None:
-    if len(names) < 2:
-        return None
-    return st.selectbox(label, sorted(names), None, key=label.lower(), placeholder="All", bind="query-params")
-
-
-@st.cache_resource(max_entries=16, show_spinner=False)
-def _traffic(_store: Store, run: str, version: tuple[int, ...]) -> list[Traffic]:
-    return _store.traffic(run)
+def settings(context: Context) -> None:
+    view = context.view
+    own = context.services.config.slo
+    st.text_input(
+        "SLO",
+        placeholder="ttft=200ms,tpot=50ms",
+        help=_SLO_HELP,
+        **url.bound("slo", context.slo or "", lambda text: {"slo": text.strip() or (own and "none")}),
+    )
+    percentile = view.percentile or "99"
+    st.selectbox(
+        "Tail from percentile",
+        list(dict.fromkeys(["90", "95", "99", "99.9", percentile])),
+        accept_new_options=True,
+        **url.bound("percentile", percentile),
+    )
+    zones = ["UTC", st.context.timezone, view.tz]
+    st.selectbox(
+        "Time zone",
+        list(dict.fromkeys(filter(None, zones))),
+        accept_new_options=True,
+        help="Or type one, such as Europe/Paris or +02:00.",
+        **url.bound("tz", view.tz or "UTC"),
+    )

@@ -1,7 +1,6 @@
 """Importing files from the page, and the account of what they gave."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
@@ -13,11 +12,19 @@ from taillens.dashboard import widgets
 from taillens.dashboard.context import Context
 from taillens.report import phrases
 from taillens.text import for_markdown
-from taillens_collectors.files import FileAccount, read_uploads
-from taillens_collectors.options import FIELDS, NS_PER_UNIT, AmbiguityError, ReadOptions
+from taillens_collectors import options as reading
+from taillens_collectors.files import FileAccount, column_names, read_uploads
+from taillens_collectors.options import NS_PER_UNIT, AmbiguityError, ReadOptions
 from taillens_data.errors import TaillensError
 
-_OUTCOME, _QUESTIONS = "import outcome", "import questions"
+_OUTCOME, _UNSEEN, _QUESTIONS = "import outcome", "import outcome unseen", "import questions"
+_FIELDS = {
+    "Durations": reading.DURATION_FIELDS,
+    "Moments": reading.TIME_FIELDS,
+    "Counts": reading.COUNT_FIELDS,
+    "Names": reading.TEXT_FIELDS,
+}
+_MOST_COLUMNS = 300
 
 
 def show_form(context: Context) -> None:
@@ -26,10 +33,12 @@ def show_form(context: Context) -> None:
         accept_multiple_files=True,
         on_change=lambda: st.session_state.pop(_QUESTIONS, None),
     )
-    name = st.text_input("Run name", placeholder="Optional: a new run, named after the file", width=420)
     try:
-        options, answered = _answers(_options())
-        if st.button("Import", type="primary", disabled=not uploads or not answered):
+        options, answered = _answers(_options(uploads))
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            name = st.text_input("Run name", placeholder="A new run, named after the file", width=360)
+            clicked = st.button("Import", type="primary", disabled=not uploads or not answered)
+        if clicked:
             _import(context, uploads, name.strip() or None, options)
     except AmbiguityError as question:
         asked = st.session_state.setdefault(_QUESTIONS, {})
@@ -42,12 +51,19 @@ def show_form(context: Context) -> None:
         widgets.error(error)
 
 
-def show_outcome(run: str) -> None:
-    """Once, on the page that an import leads to."""
-    outcome, accounts = st.session_state.pop(_OUTCOME, (None, ()))
-    if outcome is not None and outcome.run == run:
-        with st.expander(for_markdown(phrases.imported(outcome)), icon=":material/check_circle:"):
-            widgets.table(_accounts_frame(accounts), "files")
+def show_outcome(run: str | None = None) -> None:
+    """Of this session's last import: once on its run's page, and on the Data page until the next."""
+    outcome, accounts = st.session_state.get(_OUTCOME, (None, ()))
+    if outcome is None or (
+        run is not None and not (outcome.run == run and st.session_state.pop(_UNSEEN, False))
+    ):
+        return
+    notes = [f"{account.name}: {note}" for account in accounts for note in account.notes]
+    icon = ":material/warning:" if notes else ":material/check_circle:"
+    with st.expander(for_markdown(phrases.imported(outcome)), bool(notes) or run is None, icon=icon):
+        widgets.table(_accounts_frame(accounts), "files")
+        for note in notes[:20]:
+            widgets.caption(note)
 
 
 def _import(
@@ -59,46 +75,59 @@ def _import(
         bar.progress(done / max(total, 1), f"Reading {for_markdown(file)}")
 
     try:
-        reading = read_uploads([(upload.name, upload.getvalue()) for upload in uploads], options, advance)
+        read = read_uploads([(upload.name, upload.getvalue()) for upload in uploads], options, advance)
+        bar.progress(1.0, "Storing")
+        main_file = max(read.files, key=lambda account: account.requests)
+        suggestion = suggest_name([Path(Path(main_file.name).name)])
+        outcome = context.services.store.import_rows(read.rows, name, suggestion)
     finally:
         bar.empty()
-    main_file = max(reading.files, key=lambda account: account.requests)
-    outcome = context.services.store.import_rows(
-        reading.rows, name, suggest_name([Path(Path(main_file.name).name)])
-    )
-    st.session_state[_OUTCOME] = (outcome, reading.files)
+    st.session_state.update({_OUTCOME: (outcome, read.files), _UNSEEN: True})
     st.session_state.pop(_QUESTIONS, None)
-    st.switch_page(context.pages["overview"], query_params={"run": outcome.run})
+    context.open_run(outcome.run)
 
 
-def _options() -> ReadOptions:
-    with st.expander("How to read them"):
-        first, second, third, fourth, fifth = st.columns(5)
-        replica_from = first.text_input(
-            "Replica attribute", help="The attribute or column that names a replica."
-        )
-        time_zone = second.text_input(
-            "Time zone", placeholder="UTC", help="Of times that carry none: Europe/Paris."
-        )
-        unit = third.selectbox("Unit of durations", list(NS_PER_UNIT), None, placeholder="From the file")
-        date_order = fourth.selectbox("Date order", ["dmy", "mdy"], None, placeholder="From the file")
-        decimal = fifth.selectbox("Decimal mark", [".", ","], None, placeholder="From the file")
-        st.caption(
-            "For a table whose column names are not recognised, type the column that holds each field."
-        )
-        cells = st.columns(5)
-        columns = {
-            field: cells[place % 5].text_input(for_markdown(field)).strip()
-            for place, field in enumerate(FIELDS)
-        }
+def _options(uploads: Sequence[UploadedFile]) -> ReadOptions:
+    with st.expander("Column mapping, units and time zone"):
+        with st.grid(5, min_column_width=150):
+            replica_from = st.text_input(
+                "Replica attribute", help="The attribute or column that names a replica."
+            )
+            time_zone = st.text_input(
+                "Zone of the file", placeholder="UTC", help="For times that carry none."
+            )
+            unit = st.selectbox("Unit of durations", list(NS_PER_UNIT), None, placeholder="From the file")
+            date_order = st.selectbox("Date order", ["dmy", "mdy"], None, placeholder="From the file")
+            decimal = st.selectbox("Decimal mark", [".", ","], None, placeholder="From the file")
+        columns = _mapping(uploads)
     return ReadOptions(
         replica_from=replica_from.strip() or None,
-        columns={field: column for field, column in columns.items() if column},
+        columns=columns,
         units={"*": unit} if unit else {},
         date_order=date_order,
         time_zone=time_zone.strip() or None,
         decimal=decimal,
     )
+
+
+def _mapping(uploads: Sequence[UploadedFile]) -> dict[str, str]:
+    names = list(dict.fromkeys(name for each in uploads for name in column_names(each.name, each.getvalue())))
+    if not names:
+        st.caption("Add a CSV, JSON lines or Parquet table, and its columns can be mapped here.")
+        return {}
+    st.caption("Usual column names are recognised. Choose a column only where yours is not.")
+    chosen = {}
+    for kind, fields in _FIELDS.items():
+        with st.grid(5, min_column_width=150):
+            for field in fields:
+                chosen[field] = st.selectbox(
+                    for_markdown(field),
+                    names[:_MOST_COLUMNS],
+                    None,
+                    placeholder=kind[:-1],
+                    key=f"column-{field}",
+                )
+    return {field: column for field, column in chosen.items() if column}
 
 
 def _answers(options: ReadOptions) -> tuple[ReadOptions, bool]:
@@ -114,4 +143,16 @@ def _answers(options: ReadOptions) -> tuple[ReadOptions, bool]:
 
 
 def _accounts_frame(accounts: Sequence[FileAccount]) -> pd.DataFrame:
-    return pd.DataFrame([asdict(account) | {"notes": " ".join(account.notes)} for account in accounts])
+    rows = [
+        (
+            each.name,
+            each.format or "left out",
+            each.requests,
+            each.steps,
+            each.samples,
+            each.skipped,
+            " ".join(each.notes),
+        )
+        for each in accounts
+    ]
+    return pd.DataFrame(rows, columns=["File", "Read as", "Requests", "Steps", "Samples", "Skipped", "Why"])

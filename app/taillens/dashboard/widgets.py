@@ -1,46 +1,147 @@
 """Streamlit calls that take text from traces. Most widgets read Markdown, so pages go through these."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
+from taillens.dashboard import url
+from taillens.dashboard.selections import dragged
+from taillens.figures.tiles import Tile
+from taillens.figures.time_axis import TimeAxis
 from taillens.text import for_markdown, to_csv
+from taillens_diagnosis.results import Evidence
+
+MOST_ROWS = 200
+
+_CONFIG = {"displayModeBar": False, "showTips": False, "showAxisDragHandles": False}
+_ROW_PX = 30
+_EVIDENCE = {
+    Evidence.RECORDED: (
+        "green",
+        "fact_check",
+        "The engine recorded its steps, so who ran with whom is exact.",
+    ),
+    Evidence.INFERRED: ("violet", "functions", "From request spans, with a cost model fitted to this trace."),
+    Evidence.CLIENT_ONLY: ("gray", "visibility_off", "A client cannot see inside the engine."),
+}
 
 
 def error(problem: Exception | str) -> None:
     st.error(for_markdown(str(problem)), icon=":material/error:")
 
 
+def info(text: str) -> None:
+    st.info(for_markdown(text), icon=":material/info:")
+
+
 def warnings(texts: Iterable[str]) -> None:
-    if listing := "\n".join(f"- {for_markdown(text)}" for text in texts):
-        st.warning(listing)
+    """Beyond the first two they are folded, so that they do not push the figures off the screen."""
+    lines = [for_markdown(text) for text in texts]
+    if lines:
+        st.warning("  \n".join(lines[:2]), icon=":material/warning:")
+    if len(lines) > 2:
+        with st.expander(f"{len(lines) - 2} more to keep in mind", type="compact"):
+            st.markdown("\n".join(f"- {line}" for line in lines[2:]))
 
 
 def caption(text: str) -> None:
     st.caption(for_markdown(text))
 
 
-def chart(figure: go.Figure, key: str) -> None:
-    st.plotly_chart(figure, key=key, config={"displayModeBar": False})
+def sentence(text: str) -> None:
+    """What a page found: the first thing to read."""
+    st.markdown(f"#### {for_markdown(text)}", anchors=False)
 
 
-def table(frame: pd.DataFrame, name: str) -> None:
-    """With a download of our own, in which no name can become a spreadsheet's formula."""
-    numbers = {
+def heading(text: str, meaning: str | None = None) -> None:
+    st.subheader(for_markdown(text), anchor=False, help=meaning and for_markdown(meaning))
+
+
+def evidence(grade: Evidence) -> None:
+    color, icon, meaning = _EVIDENCE[grade]
+    st.badge(f"{grade} evidence", color=color, icon=f":material/{icon}:", help=meaning)  # type: ignore[arg-type]
+
+
+def tiles(every: Sequence[Tile]) -> None:
+    grid = st.grid(len(every), min_column_width=140, gap="xsmall", border=True)
+    for tile in every:
+        with grid.container(gap="xxsmall"):
+            st.metric(for_markdown(tile.label), for_markdown(tile.value), help=for_markdown(tile.meaning))
+            lines = [f":gray[{for_markdown(detail)}]" for detail in tile.details]
+            if tile.verdict:
+                color, mark = {True: ("green", "✓ "), False: ("red", "✗ "), None: ("gray", "")}[tile.good]
+                lines.append(f":{color}[**{mark}{for_markdown(tile.verdict)}**]")
+            st.markdown("  \n".join(f":small[{line}]" for line in lines))
+
+
+def chart(figure: go.Figure, key: str, about: str) -> None:
+    st.plotly_chart(figure, key=key, config=_CONFIG, alt=about)
+
+
+def time_chart(figure: go.Figure, key: str, about: str, time: TimeAxis, bands: bool = False) -> None:
+    """Dragging over it makes that range the view's."""
+
+    def narrow() -> None:
+        rows = figure.layout.yaxis.range if bands else None
+        url.update(dragged(st.session_state[key]["selection"], time, rows))
+
+    st.plotly_chart(figure, key=key, config=_CONFIG, alt=about, on_select=narrow, selection_mode="box")
+
+
+def clickable_chart(figure: go.Figure, key: str, about: str, on_click: Callable[[int], None]) -> None:
+    """`on_click` gets the number that the clicked mark carries."""
+    state = st.plotly_chart(
+        figure, key=key, config=_CONFIG, alt=about, on_select="rerun", selection_mode="points"
+    )
+    for point in state["selection"]["points"]:
+        if isinstance(number := point.get("customdata"), int) and number >= 0:
+            on_click(number)
+
+
+def table(
+    frame: pd.DataFrame,
+    name: str,
+    *,
+    on_open: Callable[[int], None] | None = None,
+    rows: int = 10,
+    columns: Mapping[str, Any] | None = None,
+) -> None:
+    """With a download of all its rows, in which no name can become a spreadsheet's formula."""
+    shown = frame.head(MOST_ROWS).copy()
+    for column in shown.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
+        shown[column] = shown[column].map(lambda text: str(text)[:300], na_action="ignore")
+    config: dict[str, Any] = {
         str(column): st.column_config.NumberColumn(format="localized")
-        for column in frame.select_dtypes("number")
+        for column in shown.select_dtypes("number")
     }
-    st.dataframe(frame, hide_index=True, column_config=numbers, placeholder="")
+    if on_open:
+        shown.insert(0, " ", "Open")
+        config[" "] = st.column_config.ButtonColumn(width=64, pinned=True, key=f"open {name}")
+    height = _ROW_PX * min(len(shown), rows) + 36 + (_ROW_PX // 2 if len(shown) > rows else 0)
+    with st.container(gap=None):
+        st.dataframe(
+            shown,
+            height=height,
+            hide_index=True,
+            row_height=_ROW_PX,
+            column_config=config | dict(columns or {}),
+            placeholder="",
+            key=f"table-{name}",
+            alt=name.replace("-", " "),
+        )
+        more = f" (all {len(frame):,} rows)" if len(frame) > len(shown) else ""
+        download(f"CSV{more}", partial(to_csv, frame), f"{name}.csv", "text/csv", type="tertiary")
+    if on_open and (click := st.session_state.get(f"open {name}")):
+        on_open(click["row"])
+
+
+def download(label: str, make: Callable[[], str], file_name: str, mime: str, **look: Any) -> None:
+    """Made only when it is clicked."""
+    icon = ":material/download:"
     st.download_button(
-        "CSV",
-        partial(to_csv, frame),
-        f"{name}.csv",
-        "text/csv",
-        key=f"download {name}",
-        on_click="ignore",
-        type="tertiary",
-        icon=":material/download:",
+        label, make, file_name, mime, f"download-{file_name}", on_click="ignore", icon=icon, **look
     )

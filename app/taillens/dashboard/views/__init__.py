@@ -1,1 +1,1 @@
-"""One module per page, each with `show(services)`."""
+"""One module for each page, each with `show`."""

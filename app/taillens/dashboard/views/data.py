@@ -1,54 +1,147 @@
-"""The Data page: getting traces in, and what the store holds."""
+"""Getting traces in, how fresh they are, and what the store holds."""
+
+import time
+from functools import partial
 
 import pandas as pd
 import streamlit as st
 
-from taillens import frames
-from taillens.dashboard import upload, widgets
+from taillens.dashboard import run_actions, upload, url, widgets
+from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
 from taillens.server.services import Services
-from taillens.times import format_time
+from taillens_data.runs import Run, RunKind
+from taillens_diagnosis import words
+
+# The command, and where the engine's own gauges are scraped.
+_ENGINES = {
+    "vLLM": ("vllm serve MODEL --otlp-traces-endpoint {url}", "http://localhost:8000/metrics"),
+    "vLLM with steps": (
+        "vllm serve MODEL --otlp-traces-endpoint {url} \\\n  --scheduler-cls taillens_probe.vllm.Scheduler",
+        "http://localhost:8000/metrics",
+    ),
+    "SGLang": (
+        "python -m sglang.launch_server --model-path MODEL --enable-metrics \\\n"
+        "  --enable-trace --otlp-traces-endpoint {address}",
+        "http://localhost:30000/metrics",
+    ),
+    "TensorRT-LLM": (
+        "trtllm-serve MODEL --otlp_traces_endpoint {url}",
+        "http://localhost:8000/prometheus/metrics",
+    ),
+    "TGI": ("text-generation-launcher --model-id MODEL --otlp-endpoint {url}", None),
+    "Any OpenTelemetry SDK": ("export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={http}/v1/traces", None),
+}
+_NOTES = {
+    "vLLM with steps": "Install taillens-probe beside vLLM first. It adds batches, preemptions and aborts.",
+    "TensorRT-LLM": "It sends a span only with return_perf_metrics on.",
+}
 
 
 def show(context: Context) -> None:
-    services = context.services
-    runs = services.store.runs()
-    if not any(run.requests or run.samples for run in runs):
-        st.info(
-            "The store is empty. Import a file or connect an engine; `taillens demo` shows real recordings."
+    if not any(map(_has_data, context.runs)):
+        widgets.sentence("The store is empty. Import a file, or connect an engine.")
+        st.caption("To look around first, `taillens demo` opens real recordings.")
+        st.fragment(_wait_for_data, run_every=2)(context)
+    upload.show_outcome()
+    with st.container(gap="xsmall"):
+        widgets.heading("Import files")
+        upload.show_form(context)
+    if context.runs:
+        _runs(context)
+    st.fragment(_sources, run_every=REFRESH_S)(context)
+    _connect(context.services)
+
+
+def _has_data(run: Run) -> bool:
+    return bool(run.requests or run.samples)
+
+
+def _wait_for_data(context: Context) -> None:
+    if run := next(filter(_has_data, context.services.store.runs()), None):
+        context.open_run(run.name)
+
+
+def _runs(context: Context) -> None:
+    zone, runs = context.zone, context.runs
+    rows = [
+        {
+            "Run": run.name,
+            "Kind": f"{run.kind}{', pinned' * run.pinned}",
+            "Requests": run.requests,
+            "Steps": run.steps,
+            "Samples": run.samples,
+            "Arrivals": None
+            if run.first_ns is None or run.last_ns is None
+            else zone.range(run.first_ns, run.last_ns),
+            "Note": run.known_conditions.get("note"),
+        }
+        for run in runs
+    ]
+    with st.container(gap="xsmall"):
+        widgets.heading("Runs")
+        run_actions.show(context)
+        frame = pd.DataFrame(rows).dropna(axis=1, how="all")
+        widgets.table(frame, "runs", on_open=lambda row: context.open_run(runs[row].name))
+
+
+def _sources(context: Context) -> None:
+    store, monitor, now_ns = context.services.store, context.services.monitor, time.time_ns()
+
+    def lag(last_ns: int | None) -> str:
+        if last_ns is None:
+            return "never"
+        return f"{words.duration(abs(now_ns - last_ns) / 1e6)} {'ago' if last_ns <= now_ns else 'ahead'}"
+
+    rows = [
+        (state.name, "polled", lag(state.last_ns), state.problem or "working") for state in monitor.sources()
+    ]
+    for run in store.runs():
+        if run.kind is RunKind.LIVE:
+            rows += [
+                (
+                    each.replica,
+                    f"spans of {each.model or 'an unnamed model'}",
+                    lag(each.last_ns),
+                    f"{words.count(each.requests, 'request')} in run {run.name}",
+                )
+                for each in context.kept("traffic", [run], partial(store.traffic, run.name))
+            ]
+    with st.container(gap="xsmall"):
+        widgets.heading(
+            "Sources",
+            "Counted from the newest request's arrival. Its span is sent only when it ends.",
         )
-    widgets.warnings(services.monitor.problems())
-    st.subheader("Import files", anchor=False)
-    upload.show_form(context)
-    _connect(services)
-    _sources(services)
-    if runs:
-        st.subheader("Runs", anchor=False)
-        widgets.table(frames.runs_frame(runs), "runs")
+        widgets.warnings(monitor.problems())
+        if rows:
+            widgets.table(pd.DataFrame(rows, columns=["Source", "Gives", "Newest data", "State"]), "sources")
+        else:
+            st.caption("Nothing has sent spans to this server, and it polls nothing.")
 
 
 def _connect(services: Services) -> None:
-    st.subheader("Connect an engine", anchor=False)
-    token = (
-        'OTEL_EXPORTER_OTLP_TRACES_HEADERS="authorization=Bearer%20$TAILLENS_TOKEN" \\\n'
-        * services.needs_token
+    urls, chosen = services.urls, url.get("engine")
+    engine = chosen if chosen in _ENGINES else "vLLM"
+    command, metrics = _ENGINES[engine]
+    command = command.format(
+        url=urls.otlp_grpc, address=urls.otlp_grpc.partition("//")[2], http=urls.otlp_http
     )
-    st.code(f"{token}vllm serve MODEL --otlp-traces-endpoint {services.urls.otlp_grpc}", "bash")
-    widgets.caption(
-        f"That is OTLP over gRPC. OTLP over HTTP goes to {services.urls.otlp_http}/v1/traces. "
-        f"Both fill the run {services.config.sources.run!r}."
-    )
-
-
-def _sources(services: Services) -> None:
-    states = [
-        {
-            "source": state.name,
-            "last delivery (UTC)": None if state.last_ns is None else format_time(state.last_ns),
-            "state": state.problem or "working",
-        }
-        for state in services.monitor.sources()
-    ]
-    if states:
-        st.subheader("Polled sources", anchor=False)
-        widgets.table(pd.DataFrame(states), "sources")
+    if services.needs_token:
+        command = (
+            f'export OTEL_EXPORTER_OTLP_TRACES_HEADERS="authorization=Bearer%20$TAILLENS_TOKEN"\n{command}'
+        )
+    with st.container(gap="xsmall"):
+        widgets.heading("Connect an engine")
+        st.segmented_control(
+            "Engine",
+            list(_ENGINES),
+            required=True,
+            label_visibility="collapsed",
+            **url.bound("engine", engine),
+        )
+        st.code(command, None, wrap_lines=True)
+        widgets.caption(
+            f"{_NOTES.get(engine, '')} Spans fill the run {services.config.sources.run!r}. "
+            "The address is as seen from this server's machine. For KV usage, queues and GPU memory too:"
+        )
+        st.code(f"taillens serve --gpu{f' --scrape {metrics}' if metrics else ''}", None)

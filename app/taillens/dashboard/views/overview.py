@@ -1,139 +1,181 @@
-"""The first page: the finding, the figures, the tail beside the typical request, and all of it over time."""
+"""The first page: the finding, then its evidence, then what to try."""
 
-import pandas as pd
 import streamlit as st
 
-from taillens.dashboard import headline, upload, widgets
-from taillens.dashboard.answers import Answer, answer
+from taillens.answers import Answer, Band
+from taillens.dashboard import knobs, links, upload, url, widgets
 from taillens.dashboard.context import Context
-from taillens.dashboard.controls import Choice, choose
-from taillens.dashboard.figures import over_time, splits
-from taillens.dashboard.views import data
+from taillens.figures import differences, heat, over_time, remedies, splits, tables
+from taillens.figures.panels import panel_grid
+from taillens.figures.tiles import headline_tiles
+from taillens.figures.time_axis import TimeAxis
 from taillens.report import phrases
 from taillens.text import for_markdown
-from taillens.times import format_clock
-from taillens_data.errors import NoDataError, TaillensError
-from taillens_data.runs import RunKind
 from taillens_diagnosis import words
-from taillens_diagnosis.results import Diagnosis, Summary
+from taillens_diagnosis.causes import NAMES
+from taillens_diagnosis.results import Diagnosis
 
-REFRESH_S = 10
-_MAX_BATCHES = 200
-
-
-def show(context: Context) -> None:
-    runs = [run for run in context.services.store.runs() if run.requests or run.samples]
-    if not runs:
-        data.show(context)
-        st.fragment(_wait_for_data, run_every=2)(context)
-        return
-    run, choice = choose(context.services, runs)
-    refreshing = run.kind is RunKind.LIVE and st.sidebar.toggle(f"Refresh every {REFRESH_S} s", True)
-    upload.show_outcome(run.name)
-    st.fragment(_report, run_every=REFRESH_S if refreshing else None)(context, choice)
-
-
-def _wait_for_data(context: Context) -> None:
-    if any(run.requests or run.samples for run in context.services.store.runs()):
-        st.rerun()
-
-
-def _report(context: Context, choice: Choice) -> None:
-    try:
-        found = answer(context.services.store, choice)
-    except TaillensError as error:
-        widgets.error(error)
-        return
-    result = found.result
-    if isinstance(result, NoDataError):
-        st.info(for_markdown(str(result)))
-        widgets.warnings(context.services.monitor.problems())
-        _over_time(found)
-        return
-    read = f"{found.label[0].upper()}{found.label[1:]}: {phrases.period(result.period)}"
-    widgets.caption(f"{read}. {result.conditions.get('note', '')}")
-    headline.finding(result)
-    widgets.warnings([*context.services.monitor.problems(), *result.warnings])
-    headline.figures(result)
-    _splits(result)
-    if isinstance(result, Diagnosis):
-        _remedies(result)
-    _over_time(found)
-    if isinstance(result, Diagnosis):
-        _mixed_batches(result)
-
-
-def _splits(result: Summary) -> None:
-    tail, typical = result.tail, result.typical
-    columns = st.columns(2 if tail.causes_ms else 1, gap="large")
-    with columns[0]:
-        st.subheader(f"Where the {tail.metric.upper()} goes", anchor=False, help=_SPLIT_HELP)
-        widgets.chart(splits.phase_bars(tail, typical), "phases")
-        for name, split in ((phrases.tail_name(tail), tail), ("typical", typical)):
-            widgets.caption(f"{name.capitalize()}: {phrases.phase_list(split)}")
-    if tail.causes_ms:
-        with columns[1]:
-            st.subheader("Why", anchor=False, help="The same time, divided among its causes.")
-            widgets.chart(splits.cause_bars(tail, typical), "causes")
-
-
-_SPLIT_HELP = (
+_SPLIT = (
     "Percentiles do not add, so this splits the mean of the requests at or above the percentile. "
     "Typical is the middle tenth of requests. Outside is time in none of the engine's three phases."
 )
+_CAUSES = (
+    "The same time, divided among its causes. Own prompt and own output are what the request would take "
+    "alone, and are no fault."
+)
+_MOST_DIFFERENCES = 4
 
 
-def _remedies(result: Diagnosis) -> None:
+def show(context: Context, answer: Answer) -> None:
+    upload.show_outcome(context.run.name)
+    time, problems = context.time_axis(answer), context.services.monitor.problems()
+    if answer.why_no_diagnosis:
+        widgets.info(answer.why_no_diagnosis)
+        widgets.warnings(problems)
+        _over_time(answer, time)
+        return
+    result = answer.diagnosis
+    _finding(context, answer)
+    widgets.tiles(headline_tiles(answer))
+    widgets.warnings([*problems, *result.warnings])
+    _heat_map(answer, time)
+    if band := _band():
+        _differences(answer, band)
+    _splits(result)
+    _remedies(context, result)
+    _over_time(answer, time)
+    if not band:
+        _differences(answer, None)
+    _tables(context, answer)
+
+
+def _finding(context: Context, answer: Answer) -> None:
+    result = answer.diagnosis
+    with st.container(gap="xxsmall"):
+        widgets.sentence(result.finding.text)
+        with st.container(horizontal=True, vertical_alignment="center"):
+            widgets.evidence(result.finding.evidence)
+            if result.mixed_batches:
+                worst = links.to_batch(result.mixed_batches[0])
+                context.link("batches", "See the worst batch", worst, ":material/view_timeline:")
+            slowest = links.to_request(answer.slowest, 0)
+            context.link("request", "Open the slowest request", slowest, ":material/manage_search:")
+            if result.finding.fault and result.remedies and (gain := result.remedies[0].gain):
+                context.link("whatif", "Try a fix", knobs.only(gain.changes), ":material/tune:")
+            if note := result.conditions.get("note"):
+                st.caption(for_markdown(note), width="content")
+        if result.finding.record_next:
+            widgets.caption(result.finding.record_next)
+
+
+def _heat_map(answer: Answer, time: TimeAxis | None) -> None:
+    if time is None or (figure := heat.heat_figure(answer, time)) is None:
+        return
+    metric = answer.question.metric
+    with st.container(gap=None):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.subheader(f"{metric.upper()} of every request", anchor=False, width="content")
+            st.caption(
+                f"By arrival, in {time.zone.label}. Drag across a range to diagnose it, or draw a box."
+            )
+        widgets.time_chart(figure, "heat-map", f"Heat map of {metric.upper()} over time", time, bands=True)
+
+
+def _splits(result: Diagnosis) -> None:
+    by_phase, by_cause = splits.tail_bars(result.tail, result.typical)
+    where, why = st.columns(2, gap="medium")
+    with where.container(gap=None):
+        widgets.heading(f"Where the tail's {result.tail.metric.upper()} goes", _SPLIT)
+        widgets.chart(by_phase, "phases", f"The tail by phase: {phrases.phase_list(result.tail)}")
+    with why.container(gap=None):
+        widgets.heading("Why", _CAUSES)
+        if by_cause:
+            widgets.chart(by_cause, "causes", "The tail by cause")
+
+
+def _remedies(context: Context, result: Diagnosis) -> None:
     if not result.remedies:
         return
-    st.subheader("What to try", anchor=False)
-    lines = []
-    for number, remedy in enumerate(result.remedies, start=1):
-        flag = f" `{remedy.flag.replace('`', '')}`" if remedy.flag else ""
-        lines.append(f"{number}. {for_markdown(remedy.action)}{flag}  \n:gray[{for_markdown(remedy.cost)}]")
-    st.markdown("\n".join(lines))
+    widgets.heading(
+        remedies.title(result), "Gains are predicted by replaying these requests with the change."
+    )
+    grid = st.grid(min(max(len(result.remedies), 2), 4), min_column_width=290, gap="xsmall", border=True)
+    for card in remedies.cards(result):
+        with grid.container(gap="xsmall"):
+            gain = (
+                f"  \n:{'green' if card.helps else 'red'}[**{for_markdown(card.gain)}**]" if card.gain else ""
+            )
+            st.markdown(f"**{for_markdown(card.action)}**{gain}")
+            if card.flag:
+                st.code(card.flag, None, wrap_lines=True)
+            st.caption("  \n".join(f"**{name}:** {for_markdown(text)}" for name, text in card.notes.items()))
+            if card.changes:
+                context.link("whatif", "Try it", knobs.only(card.changes), ":material/tune:")
 
 
-def _over_time(found: Answer) -> None:
-    series = found.over_time
-    panels = over_time.gauge_panels(series.gauges, series.watermarks)
-    if not series.requests.empty:
-        latency = over_time.latency_panels(series.requests, found.slo)
-        panels = [*latency, *over_time.load_panels(series.requests, series.width_s), *panels]
-    if not panels:
+def _over_time(answer: Answer, time: TimeAxis | None) -> None:
+    columns = over_time.overview_columns(answer)
+    if time is None or not any(columns):
         return
-    batches = found.result.mixed_batches if isinstance(found.result, Diagnosis) else ()
-    st.subheader("Over time", anchor=False)
-    if not series.requests.empty:
-        widgets.caption(
-            f"Requests count where they arrived, in buckets of {words.duration(series.width_s * 1000)} "
-            f"that hold about {series.requests['count'].mean():,.0f} each."
-            + (" Shaded: long and short requests ran together." if batches else "")
+    with st.container(gap="xsmall"):
+        widgets.heading(f"Over time ({time.zone.label})")
+        widgets.caption(over_time.explanation(answer, [NAMES[cause] for cause in time.episodes]))
+        widgets.time_chart(panel_grid(columns, time), "over-time", "Latency, load and memory over time", time)
+
+
+def _band() -> Band | None:
+    low, _, high = (url.get("band") or "").partition("~")
+    return (url.to_number("band", low), url.to_number("band", high)) if low else None
+
+
+def _differences(answer: Answer, band: Band | None) -> None:
+    found, tail = answer.contrast(band), answer.diagnosis.tail
+    if not (found.differences or band):
+        return
+    group = f"the {phrases.tail_name(tail)}"
+    if band:
+        group = f"those of {words.duration(band[0])} to {words.duration(band[1])}"
+    with st.container(gap="xsmall"):
+        widgets.heading(f"What is different about {group}")
+        st.caption(
+            f":red[■] {for_markdown(group)} (n = {found.inside:,}) &ensp; "
+            f"■ the rest (n = {found.outside:,}). A difference is a lead, not a measured cause."
         )
-    widgets.chart(over_time.stacked(panels, batches), "over time")
+        grid = st.grid(_MOST_DIFFERENCES, min_column_width=230)
+        for place, each in enumerate(found.differences[:_MOST_DIFFERENCES]):
+            with grid.container():
+                widgets.chart(differences.paired_histogram(each, group), f"difference-{place}", each.name)
+        if band:
+            st.button("Back to the tail", on_click=url.update, args=({"band": None},), type="tertiary")
 
 
-def _mixed_batches(result: Diagnosis) -> None:
-    st.subheader("Long and short requests together", anchor=False)
-    batches = result.mixed_batches
-    if not batches:
-        widgets.caption("No stretch was found in which long requests delayed short ones.")
-        return
-    shown = f" The worst {_MAX_BATCHES} are listed." if len(batches) > _MAX_BATCHES else ""
-    widgets.caption(f"{len(batches):,} found, ranked by the delay to the short requests.{shown}")
-    table = [
-        {
-            "Start (UTC)": format_clock(batch.start_ns),
-            "Lasted, ms": round((batch.end_ns - batch.start_ns) / 1e6),
-            "Long requests": len(batch.long),
-            "Longest prompt": batch.longest_prompt_tokens,
-            "Short requests": len(batch.short),
-            "Their delay, ms": round(batch.delay_ms),
-            "Worst delay, ms": round(max(batch.delays_ms, default=0)),
-            "Evidence": str(batch.evidence),
-            "Long request ids": ", ".join(batch.long[:3]) + (", …" if len(batch.long) > 3 else ""),
-            "Replica": batch.replica,
-        }
-        for batch in batches[:_MAX_BATCHES]
+def _tables(context: Context, answer: Answer) -> None:
+    result, zone = answer.diagnosis, context.zone
+    names = [
+        "Slowest requests",
+        "Mixed batches",
+        "All latencies",
+        "The split",
+        "By length",
+        "Over time",
+        "Engine",
     ]
-    widgets.table(pd.DataFrame(table), "mixed-batches")
+    slowest, batches, latencies, split, lengths, buckets, engine = st.tabs(names)
+    with slowest:
+        links.request_table(context, answer.slowest, "slowest-requests")
+    with batches:
+        links.batch_table(context, result.mixed_batches)
+    with latencies:
+        widgets.table(tables.metrics(result), "latencies")
+    with split:
+        widgets.table(tables.splits(result), "split")
+    with lengths:
+        widgets.table(tables.classes(result), "length-classes")
+        st.caption("Slowdown is E2E over what the request would take alone.")
+    with buckets:
+        frame = answer.over_time.round(2)
+        widgets.table(frame.reset_index(), "over-time")
+    with engine:
+        widgets.table(tables.replicas(result, zone), "replicas")
+        if result.conditions:
+            widgets.table(tables.conditions(result.conditions), "conditions")

@@ -1,1 +1,0 @@
-"""Plotly figures as plain functions of results. Nothing here imports Streamlit."""

@@ -1,0 +1,41 @@
+"""The frame around a page that is about one view of one run."""
+
+from collections.abc import Callable
+
+import streamlit as st
+
+from taillens.answers import Answer
+from taillens.dashboard import controls, share, time_range, widgets
+from taillens.dashboard.context import Context
+from taillens.zones import Zone
+from taillens_data.errors import TaillensError
+
+
+def with_answer(
+    draw: Callable[[Context, Answer], None], *, lengths: bool = True
+) -> Callable[[Context], None]:
+    """`lengths` is false for a page that shows the length classes side by side."""
+
+    def show(context: Context) -> None:
+        if context.view.run is None:
+            st.switch_page(context.pages["data"])
+        bar, live = controls.toolbar(context, lengths), time_range.is_live(context)
+        waiting = st.empty()  # the spinner's place, so that the page does not jump
+        try:
+            zone = context.zone
+            with waiting:
+                answer = context.answer() if lengths else context.answer(length=None)
+        except TaillensError:
+            with bar:  # the range may be what is wrong
+                time_range.show(context, None, Zone(), live)
+            raise
+        with bar:
+            time_range.show(context, answer.period, zone, live)
+            share.show(context, answer)
+        try:
+            draw(context, answer)
+        except TaillensError as error:
+            widgets.error(error)
+        context.follow(answer)
+
+    return show

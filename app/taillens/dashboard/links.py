@@ -1,0 +1,56 @@
+"""How one page points at a batch or a request on another."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+import streamlit as st
+
+from taillens.dashboard import widgets
+from taillens.dashboard.context import Context
+from taillens.dashboard.url import Changes
+from taillens.figures import tables
+from taillens_diagnosis.closeup import Lane
+from taillens_diagnosis.results import MixedBatch
+
+
+def to_batch(batch: MixedBatch) -> Changes:
+    return {"at": batch.start_ns, "on": batch.replica}
+
+
+def to_lane(lane: Lane, replica: str) -> Changes:
+    return {"request": lane.request_id, "at": lane.arrival_ns, "on": replica}
+
+
+def to_request(frame: pd.DataFrame, row: int, replica: str | None = None) -> Changes:
+    """An id can repeat, and a large store lists requests without theirs, so the arrival names it too."""
+    columns = {"request": "request_id", "at": "arrival_ns", "on": "replica"}
+    cells = {name: frame[column].iloc[row] for name, column in columns.items() if column in frame}
+    return {"on": replica} | {name: cell for name, cell in cells.items() if not pd.isna(cell)}
+
+
+def request_table(
+    context: Context, frame: pd.DataFrame, name: str, replica: str | None = None, rows: int = 8
+) -> None:
+    widgets.table(
+        tables.requests(frame, context.zone),
+        name,
+        on_open=lambda row: context.go("request", to_request(frame, row, replica)),
+        rows=rows,
+    )
+
+
+def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) -> None:
+    if not batches:
+        widgets.caption("No stretch was found in which long requests delayed short ones.")
+        return
+    worst = max(batch.delay_ms for batch in batches)
+    harm = st.column_config.ProgressColumn(
+        format="localized", min_value=0, max_value=round(worst) or 1, color="#D55E00", width=170
+    )
+    widgets.table(
+        tables.batches(batches, context.zone),
+        "mixed-batches",
+        on_open=lambda row: context.go("batches", to_batch(batches[row])),
+        rows=rows,
+        columns={"Total delay, ms": harm},
+    )

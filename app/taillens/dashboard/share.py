@@ -1,0 +1,43 @@
+"""Taking a view elsewhere: a link that will not move, a report, a command."""
+
+import shlex
+from functools import partial
+from urllib.parse import urlencode, urlsplit
+
+import streamlit as st
+
+from taillens.answers import Answer
+from taillens.dashboard import url, widgets
+from taillens.dashboard.context import Context
+from taillens.html_report import report_of
+
+_FLAGS = {"length": "--length-class"}
+
+
+def show(context: Context, answer: Answer) -> None:
+    window = answer.question.window
+    ends = {"since": window.since_ns, "until": window.until_ns or answer.trace.now_ns}
+    fixed = {name: url.timestamp(time_ns) for name, time_ns in ends.items() if time_ns is not None}
+    view = context.view.link({**fixed, "slo": context.slo})
+    with st.popover("Share", icon=":material/share:"):
+        st.caption("A link to this view, with its time range fixed")
+        st.code(
+            f"{_page_url(context)}?{urlencode(st.query_params.to_dict() | view, safe=':,=')}",
+            None,
+            wrap_lines=True,
+            width=460,
+        )
+        st.caption("The same figures in a terminal. `taillens requests` with these options gives their rows.")
+        options = [f"{_FLAGS.get(name, f'--{name}')}={value}" for name, value in view.items() if name != "tz"]
+        st.code(shlex.join(["taillens", "diagnose", *options]), None, wrap_lines=True, width=460)
+        if not answer.why_no_diagnosis:
+            report = partial(
+                report_of, answer, context.zone, context.services.store.markers(context.run.name)
+            )
+            widgets.download("Report for a post-mortem (HTML)", report, "taillens-report.html", "text/html")
+
+
+def _page_url(context: Context) -> str:
+    here = st.context.url or context.services.urls.dashboard
+    public = context.services.config.server.public_url
+    return public.rstrip("/") + (urlsplit(here).path or "/") if public else here

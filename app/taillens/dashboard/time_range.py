@@ -1,0 +1,99 @@
+"""The time range in the toolbar: what it is now, and the ways to change it."""
+
+import streamlit as st
+
+from taillens.dashboard import url, widgets
+from taillens.dashboard.context import Context
+from taillens.times import SECOND, parse_time_ns
+from taillens.zones import Zone
+from taillens_data.errors import InputError
+from taillens_data.runs import RunKind
+from taillens_diagnosis.results import Period
+
+_RECENT = ("5m", "15m", "1h", "6h", "24h", "7d")
+_FORGET = {"band": None, "at": None, "on": None}
+_TYPED = "A time such as 2026-03-01 14:30, or 15m for 15 minutes ago. A request counts where it arrived."
+
+
+def show(context: Context, period: Period | None, zone: Zone, live: bool) -> None:
+    """`period` is None when the view gave no answer, which a wrong range may be the reason for."""
+    view = context.view
+    with st.popover(_name(period, zone), icon=":material/schedule:"):
+        if live:
+            st.pills(
+                "The last",
+                _RECENT,
+                **url.bound(
+                    "recent", view.since if view.since in _RECENT and not view.until else None, _last
+                ),
+            )
+        field("since", "Since", "an hour before the end" if live else "the start", zone)
+        field("until", "Until", "the end", zone)
+        widgets.caption("Or drag over any chart of time.")
+    if view.since or view.until:
+        if period and period.start_ns is not None and period.end_ns is not None:
+            wider = _doubled(period.start_ns, period.end_ns)
+            st.button("", "zoom-out", "Zoom out", url.update, (wider,), icon=":material/zoom_out:")
+        whole = {"since": None, "until": None, **_FORGET}
+        st.button(
+            "Reset",
+            "reset-range",
+            "Back to the last hour" if live else "Back to the whole run",
+            url.update,
+            (whole,),
+        )
+    if live:
+        paused = bool(url.get("paused"))
+        st.button(
+            "Paused" if paused else "Live",
+            "pause",
+            "Click to follow new requests" if paused else "Click to stop refreshing",
+            url.update,
+            ({"paused": None if paused else 1},),
+            icon=":material/play_arrow:" if paused else ":material/pause:",
+        )
+
+
+def field(name: str, label: str, when_empty: str, zone: Zone) -> None:
+    st.text_input(
+        f"{label} ({zone.label})",
+        placeholder=when_empty,
+        help=_TYPED,
+        **url.bound(name, _shown(url.get(name), zone), lambda text: {name: _stored(text, zone), **_FORGET}),
+    )
+
+
+def is_live(context: Context) -> bool:
+    return any(run.name == context.view.run and run.kind is RunKind.LIVE for run in context.runs)
+
+
+def _name(period: Period | None, zone: Zone) -> str:
+    if period is None or period.start_ns is None or period.end_ns is None:
+        return "Time range"
+    return zone.range(period.start_ns, period.end_ns)
+
+
+def _last(length: str | None) -> url.Changes:
+    return {"since": length, "until": None, **_FORGET}
+
+
+def _doubled(start_ns: int, end_ns: int) -> url.Changes:
+    half = max(end_ns - start_ns, SECOND) // 2
+    return {"since": url.timestamp(max(start_ns - half, 0)), "until": url.timestamp(end_ns + half), **_FORGET}
+
+
+def _shown(typed: str | None, zone: Zone) -> str:
+    try:
+        time_ns = parse_time_ns(typed) if typed and "-" in typed else None
+    except InputError:
+        time_ns = None
+    return typed or "" if time_ns is None else zone.exact(time_ns).removesuffix(".000")
+
+
+def _stored(text: str, zone: Zone) -> str:
+    """In UTC, so that the link means the same in any zone. A mistake stays, for the page to name."""
+    try:
+        time_ns = zone.parse_ns(text) if "-" in text else None
+    except InputError:
+        time_ns = None
+    return text.strip() if time_ns is None else url.timestamp(time_ns)

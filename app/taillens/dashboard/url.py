@@ -1,0 +1,104 @@
+"""The URL is the only record of what a page shows. Controls write to it, and pages read from it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import streamlit as st
+
+from taillens.times import moment_of
+from taillens_data.errors import InputError
+
+Changes = Mapping[str, object]  # None or "" takes a parameter out
+
+# The parameters that mean nothing in another run.
+OF_A_RUN = ("run", "since", "until", "model", "replica", "band", "request", "at", "on", "marker")
+
+
+@dataclass(frozen=True)
+class View:
+    """The parameters that follow the user from page to page, as typed: `15m` moves on with the clock."""
+
+    run: str | None = None
+    since: str | None = None
+    until: str | None = None
+    model: str | None = None
+    replica: str | None = None
+    length: str | None = None
+    metric: str | None = None
+    percentile: str | None = None
+    slo: str | None = None
+    tz: str | None = None
+
+    @classmethod
+    def current(cls) -> "View":
+        return cls(**{each.name: get(each.name) for each in fields(cls)})
+
+    def link(self, changes: Changes | None = None) -> dict[str, str]:
+        return _applied(vars(self), changes or {})
+
+
+def get(name: str) -> str | None:
+    return st.query_params.get(name) or None
+
+
+def number(name: str) -> float | None:
+    return None if (text := get(name)) is None else to_number(name, text)
+
+
+def to_number(name: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise InputError(
+            f"The link's {name} is {text[:40]!r}, which is not a number; correct it or take it out."
+        )
+    return value
+
+
+def moment_ns(name: str) -> int | None:
+    """Whole nanoseconds, which a float would round."""
+    text = get(name)
+    if text is not None and not (text.isdecimal() and len(text) <= 19 and int(text) < 9 * 10**18):
+        raise InputError(
+            f"The link's {name} is {text[:40]!r}, which is not a time in nanoseconds; take it out."
+        )
+    return None if text is None else int(text)
+
+
+def update(changes: Changes) -> None:
+    """All at once, so that the browser's Back undoes it in one step."""
+    replace(_applied(st.query_params.to_dict(), changes))
+
+
+def replace(parameters: Mapping[str, str]) -> None:
+    if parameters != st.query_params.to_dict():
+        st.query_params.from_dict(parameters)
+
+
+def timestamp(time_ns: int) -> str:
+    text = moment_of(time_ns).isoformat(timespec="milliseconds").removesuffix("+00:00")
+    return text.removesuffix(".000") + "Z"
+
+
+def bound(name: str, shown: object, to_changes: Callable[[Any], Changes] | None = None) -> dict[str, Any]:
+    """Arguments that make a widget show `shown` and write its changes to the URL.
+
+    Streamlit's own binding drops a value that it does not know, and would open a link to a deleted run on
+    another run without a word.
+    """
+    key = f"url-{name}"
+    st.session_state[key] = shown
+
+    def write() -> None:
+        value = st.session_state[key]
+        update(to_changes(value) if to_changes else {name: value})
+
+    return {"key": key, "on_change": write}
+
+
+def _applied(parameters: Mapping[str, object], changes: Changes) -> dict[str, str]:
+    return {key: str(value) for key, value in {**parameters, **changes}.items() if value not in (None, "")}

@@ -1,0 +1,131 @@
+"""Mixed batches ranked by harm, and the timeline of one of them."""
+
+import pandas as pd
+import streamlit as st
+
+from taillens.answers import Answer
+from taillens.dashboard import links, url, widgets
+from taillens.dashboard.context import Context
+from taillens.figures import lanes, tables
+from taillens_diagnosis import words
+from taillens_diagnosis.closeup import batch_closeup
+from taillens_diagnosis.results import Diagnosis, Evidence, MixedBatch
+
+_RANKED = (
+    "A mixed batch is a stretch on one replica in which long requests delayed short ones. Its harm is the "
+    "delay summed over the short ones, measured at the server."
+)
+
+
+def show(context: Context, answer: Answer) -> None:
+    if answer.why_no_diagnosis:
+        widgets.info(answer.why_no_diagnosis)
+        return
+    result = answer.diagnosis
+    batches = result.mixed_batches
+    if not batches:
+        _none(context, result)
+        return
+    rank = _chosen(batches)
+    total = words.duration(sum(batch.delay_ms for batch in batches))
+    with st.container(gap="xxsmall"):
+        widgets.heading(
+            f"Long requests delayed short ones {words.count(len(batches), 'time')}, by {total} in all",
+            _RANKED,
+        )
+        links.batch_table(context, batches, rows=4)
+    _timeline(context, answer, rank)
+    _culprits(result)
+
+
+def _none(context: Context, result: Diagnosis) -> None:
+    if result.finding.evidence is Evidence.CLIENT_ONLY or all(
+        each.fit_error is None for each in result.replicas
+    ):
+        widgets.sentence("This run cannot show which requests ran together.")
+        widgets.caption(result.finding.record_next or "Send the engine's spans, with their token counts.")
+    else:
+        widgets.sentence("No long request delayed a short one here.")
+        above = result.long_prompt_tokens
+        widgets.caption(
+            f"Prompts over {above:,} tokens count as long."
+            if above
+            else "No prompt is much longer than the rest."
+        )
+    context.link("overview", "Back to the finding", icon=":material/arrow_back:")
+
+
+def _chosen(batches: tuple[MixedBatch, ...]) -> int:
+    """The nearest to the link's moment: on a live run a batch's edges move a little with each new fit."""
+    at_ns, replica = url.moment_ns("at"), url.get("on")
+    if at_ns is None:
+        return 0
+    rank = min(
+        range(len(batches)), key=lambda k: (batches[k].replica != replica, abs(batches[k].start_ns - at_ns))
+    )
+    found = batches[rank]
+    if abs(found.start_ns - at_ns) > found.end_ns - found.start_ns or replica not in (None, found.replica):
+        widgets.info("The batch in this link is not among those listed; this is the nearest.")
+    return rank
+
+
+def _timeline(context: Context, answer: Answer, rank: int) -> None:
+    batches = answer.diagnosis.mixed_batches
+    batch = batches[rank]
+    with st.container(border=True, gap="xsmall"):
+        widgets.sentence(tables.batch_sentence(batch))
+        with st.spinner("Placing the requests…"):
+            closeup = batch_closeup(answer.ledger(batch.replica, batch.start_ns), batch)
+        victims = [lane for lane in closeup.lanes if not lane.long]
+        with st.container(horizontal=True, vertical_alignment="center"):
+            widgets.evidence(batch.evidence)
+            if victims:
+                worst = links.to_lane(max(victims, key=lambda lane: lane.delay_ms), batch.replica)
+                context.link("request", "Open the worst-hit request", worst, ":material/manage_search:")
+            st.space("stretch")
+            st.caption(f"{rank + 1} of {len(batches):,}", width="content")
+            for label, other in (("Previous", rank - 1), ("Next", rank + 1)):
+                changes = links.to_batch(batches[other % len(batches)])
+                st.button(
+                    label,
+                    on_click=url.update,
+                    args=(changes,),
+                    disabled=not 0 <= other < len(batches),
+                    size="small",
+                )
+        widgets.clickable_chart(
+            lanes.batch_timeline(closeup),
+            "batch-timeline",
+            "A row for each request in the batch, coloured by phase",
+            lambda lane: context.go("request", links.to_lane(closeup.lanes[lane], batch.replica)),
+        )
+        some = (
+            f"{len(victims)} of the {len(batch.short):,} are drawn, the worst among them. "
+            if len(victims) < len(batch.short)
+            else ""
+        )
+        widgets.caption(
+            f"{some}Click a bar to open its request; drag to zoom, and double-click to zoom out. "
+            f"Zero is {context.zone.exact(batch.start_ns)} {context.zone.label}, on {batch.replica}."
+        )
+    with st.expander(f"All {words.count(len(batch.short), 'delayed request')}"):
+        delayed = pd.DataFrame({"Request": batch.short, "Delay, ms": map(tables.rounded, batch.delays_ms)})
+        widgets.table(
+            delayed,
+            "delayed-requests",
+            on_open=lambda row: context.go("request", {"request": batch.short[row]}),
+        )
+
+
+def _culprits(result: Diagnosis) -> None:
+    widgets.heading(
+        "Who sends the long requests", "A large share of the delay from a small share of the requests."
+    )
+    if not result.culprits:
+        widgets.caption("No attribute sets them apart. Add one to the spans, such as a tenant or a route.")
+        return
+    bars = {
+        name: st.column_config.ProgressColumn(format="%.1f", min_value=0, max_value=100, color=color)
+        for name, color in (("Of the delay, %", "#D55E00"), ("Of all requests, %", "gray"))
+    }
+    widgets.table(tables.culprits(result), "culprits", columns=bars)

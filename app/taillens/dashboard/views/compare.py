@@ -1,0 +1,190 @@
+"""The view against a base: another run, the stretch before it, or the two sides of a deploy."""
+
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+import streamlit as st
+
+from taillens import comparing
+from taillens.answers import Answer
+from taillens.dashboard import time_range, url, widgets
+from taillens.dashboard.context import Context
+from taillens.figures import changes
+from taillens.loading import Trace, make_window
+from taillens.report import compare_tables
+from taillens.report.compare_markdown import markdown
+from taillens.text import for_markdown
+from taillens_data.errors import InputError
+from taillens_data.runs import run_named
+from taillens_diagnosis.compare.compare import MIN_EFFECT
+from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
+
+_AGAINST = {"run": "Another run", "before": "The stretch before", "deploy": "Before and after a deploy"}
+_LOOKS = {
+    Verdict.REGRESSION: ("red", "trending_up"),
+    Verdict.IMPROVEMENT: ("green", "trending_down"),
+    Verdict.NO_CHANGE: ("blue", "trending_flat"),
+    Verdict.INCONCLUSIVE: ("gray", "help"),
+}
+
+
+def show(context: Context, answer: Answer) -> None:
+    against = url.get("against") or "run"
+    if against not in _AGAINST:
+        against = "run"
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        st.segmented_control(
+            "Compare with",
+            list(_AGAINST),
+            required=True,
+            format_func=_AGAINST.__getitem__,
+            **url.bound("against", against),
+        )
+        base = (
+            _choose_run(context)
+            if against == "run"
+            else _choose_marker(context)
+            if against == "deploy"
+            else ""
+        )
+        effect = url.get("effect") or f"{MIN_EFFECT * 100:g}"
+        st.selectbox(
+            "Least change, %",
+            list(dict.fromkeys(["10", "20", "50", effect])),
+            accept_new_options=True,
+            width=150,
+            help="A smaller change decides nothing. Identical runs differ by up to 9%.",
+            **url.bound("effect", effect),
+        )
+    if base is None:
+        widgets.info(_what_is_missing(context, against))
+        return
+
+    def make() -> Comparison:
+        with st.spinner("Comparing…", show_time=True):
+            sides = _sides(context, answer, against, base)
+            return comparing.compare(
+                *sides, min_effect=url.to_number("effect", effect) / 100, slo=context.slo
+            )
+
+    runs = [context.run, *([run_named(context.runs, base)] if against == "run" else [])]
+    key = (
+        "compare",
+        replace(context.view, metric=None, tz=None),
+        against,
+        base,
+        effect,
+        url.get("base_since"),
+        url.get("base_until"),
+    )
+    _result(context, context.kept(key, runs, make, answer.question.window))
+
+
+def _choose_run(context: Context) -> str | None:
+    runs = [run for run in context.runs if run.requests]
+    pinned = [run.name for run in runs if run.pinned and run.name != context.view.run]
+    if url.get("base") is None and pinned:
+        url.update({"base": pinned[0]})
+    base = url.get("base")
+    st.selectbox(
+        "Base",
+        list(dict.fromkeys(filter(None, [*pinned, *(run.name for run in runs), base]))),
+        None,
+        placeholder="Choose a run",
+        width=190,
+        **url.bound("base", base, lambda name: {"base": name, "base_since": None, "base_until": None}),
+    )
+    narrowed = url.get("base_since") or url.get("base_until")
+    with st.popover("Part of it" if narrowed else "All of it", icon=":material/schedule:"):
+        time_range.field("base_since", "Since", "the start", context.zone)
+        time_range.field("base_until", "Until", "the end", context.zone)
+    return base
+
+
+def _choose_marker(context: Context) -> str | None:
+    labels = [marker.label for marker in reversed(context.services.store.markers(context.run.name))]
+    if url.get("marker") is None and labels:
+        url.update({"marker": labels[0]})
+    if label := url.get("marker"):
+        st.selectbox("Deploy", list(dict.fromkeys([*labels, label])), width=220, **url.bound("marker", label))
+    return label
+
+
+def _what_is_missing(context: Context, against: str) -> str:
+    if against == "deploy":
+        return "This run has no deploy marker. Add one on the Data page, or with: taillens runs mark LABEL"
+    if sum(bool(run.requests) for run in context.runs) < 2:
+        return "There is no other run. Import one on the Data page, or compare with the stretch before."
+    return "Choose a base. A run that is pinned on the Data page is chosen for you."
+
+
+def _sides(context: Context, answer: Answer, against: str, base: str) -> tuple[Trace, Trace]:
+    view, period = context.view, answer.period
+    if against == "deploy":
+        store = context.services.store
+        return comparing.around_marker(store, context.run.name, base, model=view.model, replica=view.replica)
+    if against == "run":
+        # A replica of one run is seldom in another.
+        replica = view.replica if base == view.run else None
+        return context.load(
+            base, make_window(url.get("base_since"), url.get("base_until"), view.model, replica)
+        ), answer.trace
+    if period.start_ns is None or period.end_ns is None or period.start_ns <= (context.run.first_ns or 0):
+        raise InputError(
+            "Nothing came before this range. Drag across the slow stretch on the Overview first."
+        )
+    before = replace(
+        answer.question.window, since_ns=2 * period.start_ns - period.end_ns, until_ns=period.start_ns
+    )
+    return context.load(context.run.name, before), answer.trace
+
+
+def _result(context: Context, result: Comparison) -> None:
+    color, icon = _LOOKS[result.verdict]
+    with st.container(border=True, gap="xsmall"):
+        verdict = f":{color}[:material/{icon}: {compare_tables.VERDICTS[result.verdict]}.]"
+        st.markdown(f"#### {verdict} {for_markdown(result.summary)}", anchors=False)
+        st.markdown(
+            "  \n".join(f"**{name}:** {for_markdown(text)}" for name, text in compare_tables.headline(result))
+        )
+        widgets.caption(
+            f"Base: {_side(context, result.base)}. Candidate: {_side(context, result.candidate)}."
+        )
+    widgets.warnings(result.warnings)
+    percentiles, causes = st.columns(2, gap="medium")
+    if result.percentiles:
+        with percentiles.container(gap=None):
+            widgets.heading(
+                "Latency, candidate against base",
+                "Lines are 95% intervals that allow for clustering. The grey band is the least change.",
+            )
+            widgets.chart(changes.percentile_changes(result), "percentiles", "The change in each percentile")
+    asked = [tail for tail in result.tails if tail.metric == (context.view.metric or "e2e").lower()]
+    for tail in (asked or result.tails)[:1]:
+        with causes.container(gap=None):
+            widgets.heading(
+                f"The change in the slowest 1%'s {tail.metric.upper()}, by cause",
+                "The parts add up to the change in their mean.",
+            )
+            widgets.chart(changes.cause_changes(tail), "causes", "The change in the tail by cause")
+    for number, table in enumerate(compare_tables.tables(result)):
+        with st.container(gap="xxsmall"):
+            widgets.heading(table.title, table.note)
+            _table(table, f"compare-{number + 1}")
+    widgets.download(
+        "Markdown for a pull request", partial(markdown, result), "comparison.md", "text/markdown"
+    )
+
+
+def _side(context: Context, side: Figures) -> str:
+    start, end = side.period.start_ns, side.period.end_ns
+    when = "" if start is None or end is None else f", {context.zone.range(start, end)}"
+    return f"{side.label}{when}, n = {side.requests.completed:,}"
+
+
+def _table(table: compare_tables.Table, name: str) -> None:
+    # A frame needs its untitled columns told apart.
+    header = [title or " " * (place + 2) for place, title in enumerate(table.header)]
+    figures = {title: st.column_config.TextColumn(alignment="right") for title in header[table.left :]}
+    widgets.table(pd.DataFrame(table.rows, columns=header), name, rows=20, columns=figures)

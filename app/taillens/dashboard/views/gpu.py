@@ -1,0 +1,59 @@
+"""Memory, the GPU and the scheduler, on the same time axis as the P99."""
+
+import pandas as pd
+import streamlit as st
+
+from taillens.answers import Answer
+from taillens.dashboard import widgets
+from taillens.dashboard.context import Context
+from taillens.figures import over_time, tables
+from taillens.figures.over_time import RARE, TRACKS
+from taillens.figures.panels import panel_grid
+from taillens.figures.tiles import engine_tiles
+from taillens_diagnosis.causes import NAMES
+from taillens_diagnosis.tracks import Track
+
+_EXPECTED = [track for track in Track if track not in (*RARE, Track.FAILED)]
+
+
+def show(context: Context, answer: Answer) -> None:
+    time = context.time_axis(answer)
+    if time is None:
+        widgets.info(
+            answer.why_no_diagnosis or "These requests have no start times, so there is no time axis."
+        )
+        return
+    widgets.tiles(engine_tiles(answer, time.zone))
+    widgets.warnings(context.services.monitor.problems())
+    columns = over_time.engine_columns(answer)
+    if any(columns):
+        explanation = over_time.explanation(answer, [NAMES[cause] for cause in time.episodes])
+        widgets.caption(f"Times are in {time.zone.label}. {explanation} Drag across a range to narrow to it.")
+        widgets.time_chart(panel_grid(columns, time), "engine", "Memory, GPU and scheduler over time", time)
+    _missing(answer)
+    if answer.trends:
+        figures, readings = st.tabs(["Peaks and definitions", "Readings"])
+        with figures:
+            widgets.table(tables.tracks(answer, time.zone), "peaks", rows=len(Track))
+        with readings:
+            widgets.table(_readings(answer), "readings")
+
+
+def _missing(answer: Answer) -> None:
+    by_source: dict[str, list[str]] = {}
+    for track in _EXPECTED:
+        if track not in answer.trends:
+            by_source.setdefault(TRACKS[track].comes_from, []).append(TRACKS[track].name)
+    if by_source:
+        lines = [f"{', '.join(names)}: from {source}." for source, names in by_source.items()]
+        st.caption("  \n".join(["**Not recorded in this run**", *lines]))
+
+
+def _readings(answer: Answer) -> pd.DataFrame:
+    columns = {
+        f"{TRACKS[track].name}, {TRACKS[track].unit} {name if trend.series > 1 else ''}".strip(): values
+        * TRACKS[track].scale
+        for track, trend in answer.trends.items()
+        for name, values in trend.frame.items()
+    }
+    return pd.DataFrame(columns).round(2).reset_index()

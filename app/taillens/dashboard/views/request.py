@@ -1,0 +1,183 @@
+"""One request: its waterfall, its ledger, and who delayed it."""
+
+from functools import partial
+
+import pandas as pd
+import streamlit as st
+
+from taillens.answers import Answer
+from taillens.dashboard import links, url, widgets
+from taillens.dashboard.context import Context
+from taillens.figures import lanes, splits, tables
+from taillens.figures.requests import facts_table, phase_gap, request_sentence, request_tiles
+from taillens.perfetto import trace_around
+from taillens.times import SECOND
+from taillens_data.errors import InputError
+from taillens_diagnosis import words
+from taillens_diagnosis.causes import NAMES
+from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.one_request import RequestDetail, find_row, request_detail
+from taillens_diagnosis.slo import Metric
+
+_AROUND_NS = 300 * SECOND
+_ALONE = "Alone is what this request would take on an idle engine, by the cost model fitted to the trace."
+
+
+def show(context: Context, answer: Answer) -> None:
+    name, at_ns, replica = url.get("request"), url.moment_ns("at"), url.get("on")
+    bar = st.container(horizontal=True, vertical_alignment="center")
+    bar.text_input(
+        "Request or trace id",
+        type="search",
+        placeholder="Find by request id or trace id",
+        label_visibility="collapsed",
+        width=480,
+        **url.bound("request", name or "", lambda text: {"request": text.strip(), "at": None, "on": None}),
+    )
+    if name is not None and replica is None:
+        found = context.kept(("find", name), [context.run], partial(_find, answer, name))
+        if len(found) != 1:
+            _choose(context, name, found)
+            return
+        link = links.to_request(found, 0)
+        name, replica, at_ns = (
+            str(link["request"]),
+            str(link["on"]),
+            int(str(link["at"])) if "at" in link else None,
+        )
+    if replica is None:
+        _slowest(context, answer)
+        return
+    with st.spinner("Working out its ledger…"):
+        ledger, row = _locate(context, answer, name, replica, at_ns)
+        detail = request_detail(ledger, row)
+    with bar:
+        st.space("stretch")
+        if detail.facts["arrival_ns"] is not None:
+            widgets.download(
+                "Export for Perfetto",
+                partial(trace_around, ledger, answer.question.window, detail.facts["arrival_ns"]),
+                "taillens-trace.json",
+                "application/json",
+                help="This replica's requests, steps and gauges in the window. Open the file in Perfetto.",
+            )
+    _detail(context, detail, answer.question.metric)
+
+
+def _find(answer: Answer, text: str) -> pd.DataFrame:
+    return answer.trace.find(text).to_pandas(types_mapper=pd.ArrowDtype)  # type: ignore[no-any-return]
+
+
+def _choose(context: Context, name: str, found: pd.DataFrame) -> None:
+    if found.empty:
+        widgets.info(
+            f"No request in run {context.run.name!r} has the id {name[:200]!r}; check the id and the run."
+        )
+        return
+    widgets.heading(f"{len(found)} requests have that id")
+    links.request_table(context, found, "matches")
+
+
+def _slowest(context: Context, answer: Answer) -> None:
+    if answer.why_no_diagnosis:
+        widgets.info(answer.why_no_diagnosis)
+        return
+    widgets.heading(f"Or open one of the slowest, by {answer.question.metric.upper()}")
+    links.request_table(context, answer.slowest, "slowest-requests", rows=16)
+
+
+def _locate(
+    context: Context, answer: Answer, name: str | None, replica: str, at_ns: int | None
+) -> tuple[ReplicaLedger, int]:
+    """In the view's own ledger if it can be, so that the figures match those of the other pages."""
+    window = answer.question.window
+    inside = at_ns is None or (window.since_ns or 0) <= at_ns < (window.until_ns or at_ns + 1)
+    if not (inside and answer.selects(replica)):
+        ends = {} if at_ns is None else {"since": max(at_ns - _AROUND_NS, 0), "until": at_ns + _AROUND_NS}
+        stamps = {end: url.timestamp(time_ns) for end, time_ns in ends.items()}
+        answer = context.answer(replica=replica, model=None, length=None, metric=None, **stamps)
+    ledger = answer.ledger(replica, at_ns)
+    row = find_row(ledger.traffic, name, at_ns) if name or at_ns else None
+    if row is None:
+        raise InputError(
+            "The request in this link is not in the run; it may have expired. Search for its id."
+        )
+    return ledger, row
+
+
+def _detail(context: Context, detail: RequestDetail, asked: Metric) -> None:
+    metric = asked if asked in detail.causes_ms else Metric.E2E
+    facts, zone = detail.facts, context.zone
+    with st.container(gap="xxsmall"):
+        widgets.sentence(request_sentence(detail, metric))
+        with st.container(horizontal=True, vertical_alignment="center"):
+            widgets.evidence(detail.closeup.evidence)
+            when = (
+                ""
+                if facts["arrival_ns"] is None
+                else f" arrived {zone.exact(facts['arrival_ns'])} {zone.label}"
+            )
+            widgets.caption(
+                f"{facts['request_id'][:200]}{when} on {facts['replica'][:200]}. {detail.unmodelled or ''}"
+            )
+    widgets.tiles(request_tiles(detail))
+    if detail.closeup.lanes[-1].phases:
+        widgets.clickable_chart(
+            lanes.waterfall(detail.closeup, detail.preempted_ms),
+            "waterfall",
+            "The request's phases, the long requests that it met, and the engine's load",
+            lambda lane: context.go("request", links.to_lane(detail.closeup.lanes[lane], facts["replica"])),
+        )
+    _ledger(detail, metric)
+    _others(context, detail)
+    _gaps(detail)
+    with st.expander("Attributes and recorded values"):
+        widgets.table(facts_table(facts), "attributes", rows=14)
+
+
+def _ledger(detail: RequestDetail, metric: Metric) -> None:
+    if metric not in detail.causes_ms:
+        return
+    phases = splits.phase_parts(detail.phases_ms, detail.alone_ms)
+    causes = splits.cause_parts(detail.causes_ms[metric], {})
+    rows = max(len(phases), len(causes))
+    where, why = st.columns(2, gap="medium")
+    with where.container(gap=None):
+        widgets.heading(phase_gap(detail), _ALONE if detail.alone_ms else None)
+        names = ["this request's E2E", *(["alone"] if detail.alone_ms else [])]
+        widgets.chart(splits.bars(phases, names, rows=rows), "phases", "Its time by phase")
+    with why.container(gap=None):
+        widgets.heading("Its ledger", "The parts add up to the request's own figure.")
+        unit = "ms per token" if metric is Metric.TPOT else "ms"
+        widgets.chart(
+            splits.bars(causes, [f"its {metric.upper()}, {unit}"], unit, rows), "causes", "Its time by cause"
+        )
+    with st.expander("The ledger as a table"):
+        columns = {f"{each.upper()}, ms": pd.Series(parts) for each, parts in detail.causes_ms.items()}
+        frame = pd.DataFrame(columns).map(tables.rounded).rename(index=NAMES).rename_axis("Cause")
+        widgets.table(frame.reset_index(), "ledger", rows=len(NAMES))
+
+
+def _others(context: Context, detail: RequestDetail) -> None:
+    replica = detail.facts["replica"]
+    if not detail.delayed_by.empty:
+        widgets.heading("Who delayed it")
+        links.request_table(context, detail.delayed_by, "delayed-by", replica)
+    if detail.victims:
+        widgets.heading(f"It delayed {words.count(detail.victims, 'request')}")
+        links.request_table(context, detail.delayed, "delayed", replica)
+
+
+def _gaps(detail: RequestDetail) -> None:
+    gaps = detail.gaps
+    if gaps is None:
+        widgets.caption("Its token gaps are unknown: they need the probe's steps, or a client's chunk times.")
+        return
+    with st.container(gap="xxsmall"):
+        widgets.heading(f"Gaps between {'chunks' if gaps.chunks else 'tokens'}")
+        joined = " Each bar is the worst of several." if len(gaps.ms) < gaps.count else ""
+        widgets.caption(
+            f"{words.count(gaps.count, 'gap')}: median {words.duration(gaps.median_ms)}, "
+            f"worst {words.duration(gaps.ms.max())}.{joined}"
+        )
+        widgets.chart(lanes.gap_bars(gaps), "gaps", "The gap after each token")

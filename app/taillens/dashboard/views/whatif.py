@@ -1,0 +1,151 @@
+"""The view's own traffic, replayed with something changed."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import streamlit as st
+
+from taillens import predicting
+from taillens.answers import Answer
+from taillens.dashboard import knobs, url, widgets
+from taillens.dashboard.context import Context
+from taillens.figures import predictions
+from taillens.report import phrases
+from taillens.text import for_markdown
+from taillens_diagnosis.slo import Slo
+from taillens_diagnosis.whatif.bench import Bench
+from taillens_diagnosis.whatif.capacity import Judge
+from taillens_diagnosis.whatif.changes import Changes, parse_changes
+from taillens_diagnosis.whatif.engines import settings_of
+from taillens_diagnosis.whatif.predict import predict
+from taillens_diagnosis.whatif.results import Prediction
+from taillens_diagnosis.whatif.tune import tune
+from taillens_diagnosis.words import count
+
+_CURVES = (
+    "The same requests, replayed at other arrival rates. Capacity is the highest rate at which the SLO's "
+    "target holds. The farther from the recorded rate, the less certain."
+)
+
+
+def show(context: Context, answer: Answer) -> None:
+    if answer.why_no_diagnosis:
+        widgets.info(answer.why_no_diagnosis)
+        return
+    stated, typed = knobs.from_url(knobs.CURRENT), knobs.from_url(knobs.SET)
+    if stated:  # first, so that a mistake in them can be put right
+        knobs.statements(stated)
+    bench = answer.kept(("bench", str(stated)), partial(_bench, answer, stated))
+    _starting_points(answer, typed)
+    knobs.panel(typed, settings_of(bench.engine), bench)
+    if url.get("tune"):
+        _tuning(answer, bench, stated)
+    changes = parse_changes(typed)
+    with st.spinner("Replaying…"):
+        result = answer.kept(
+            ("predict", str(stated), str(typed)), partial(predict, bench, changes, answer.question.slo)
+        )
+    with st.container(gap="xxsmall"):
+        widgets.sentence(predictions.sentence(result, answer.question.metric))
+        widgets.caption(predictions.fidelity(result, bench))
+    widgets.warnings(result.warnings)
+    widgets.tiles(predictions.tiles(result))
+    effects, curve = st.columns(2, gap="medium")
+    with effects.container(gap=None):
+        widgets.heading(
+            "P99, predicted against observed", "Lines show the likely range. The grey band is 10% either way."
+        )
+        widgets.chart(predictions.p99_changes(result), "predicted", "Each P99 as predicted, against observed")
+    _tables(result, stated)  # before the curves, which take longest
+    with curve.container(gap=None):
+        widgets.heading("Throughput against P99", _CURVES)
+        with st.spinner("Replaying at other rates…"):
+            _curves(answer, bench, stated, changes)
+
+
+def _bench(answer: Answer, stated: Mapping[str, str]) -> Bench:
+    return (
+        predicting.bench(answer.trace, answer.question, stated) if stated else Bench.of(answer.study.shares)
+    )
+
+
+def _starting_points(answer: Answer, typed: Mapping[str, str]) -> None:
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+        for number, remedy in enumerate(answer.diagnosis.remedies):
+            if remedy.gain:
+                st.button(
+                    for_markdown(remedy.action.rstrip(".").partition(":")[0]),
+                    f"remedy-{number}",
+                    for_markdown(phrases.assignments(remedy.gain.changes)),
+                    url.update,
+                    (knobs.only(remedy.gain.changes),),
+                    type="primary" if remedy.gain.changes == typed else "secondary",
+                    size="small",
+                )
+        st.button(
+            "Search for the best settings",
+            help=None if answer.question.slo else "Set an SLO in the sidebar first.",
+            on_click=url.update,
+            args=({"tune": 1},),
+            disabled=answer.question.slo is None,
+            icon=":material/search:",
+            size="small",
+        )
+        if typed or url.get("tune"):
+            st.button("Clear", on_click=url.update, args=({**knobs.only({}), "tune": None},), type="tertiary")
+
+
+def _tuning(answer: Answer, bench: Bench, stated: Mapping[str, str]) -> None:
+    if (slo := answer.question.slo) is None:
+        widgets.info("The search needs an SLO; set one in the sidebar.")
+        return
+    with st.container(border=True, gap="xsmall"):
+        with st.spinner("Searching…", show_time=True):
+            found = answer.kept(("tune", str(stated)), partial(tune, bench, slo))
+        st.markdown(f"**{for_markdown(found.text)}**")
+        if found.flags:
+            st.code(" ".join(found.flags), None, wrap_lines=True)
+        if found.best.changes:
+            st.button("Try these settings", on_click=url.update, args=(knobs.only(found.best.changes),))
+        with st.expander(f"All {count(len(found.trials), 'setting')} tried", type="compact"):
+            widgets.table(predictions.trials_table(found), "trials")
+
+
+def _curves(answer: Answer, bench: Bench, stated: Mapping[str, str], changes: Changes) -> None:
+    slo = answer.question.slo
+    judge = answer.kept(("judge", str(stated)), partial(Judge, bench, slo or Slo()))
+    variants = {
+        "as now": {},
+        "changed": {key: value for key, value in changes.items() if key != "rate_scale"},
+    }
+    variants = {name: each for name, each in variants.items() if each or name == "as now"}
+    trials = {
+        name: answer.kept(("trial", str(stated), str(each)), partial(judge.trial, each))
+        for name, each in variants.items()
+    }
+    reach = max(trial.capacity_per_s for trial in trials.values())
+    curves = {
+        name: answer.kept(
+            ("curve", str(stated), str(each), reach), partial(judge.curve, each, *trials.values())
+        )
+        for name, each in variants.items()
+    }
+    figure = predictions.trade_off(curves, slo, answer.question.metric, bench.offered_per_s)
+    widgets.chart(figure, "trade-off", "P99 against throughput, with the SLO")
+    if slo:
+        capacities = ", ".join(
+            f"{phrases.rate(trial.capacity_per_s)} requests/s {name}" for name, trial in trials.items()
+        )
+        widgets.caption(f"Capacity, with {phrases.share(slo.target)} in the SLO: {capacities}.")
+    with st.expander("The curves as a table", type="compact"):
+        widgets.table(predictions.curves_table(curves), "curves")
+
+
+def _tables(result: Prediction, stated: Mapping[str, str]) -> None:
+    figures, settings = st.tabs(["All predicted figures", "The engine as modelled"])
+    with figures:
+        widgets.table(predictions.table(result), "prediction", rows=12)
+    with settings:
+        widgets.table(predictions.settings_table(result), "settings")
+        if not stated:
+            knobs.statements(stated)

@@ -1,0 +1,1 @@
+"""Charts and tables as plain functions of results, for the pages and the HTML report. No Streamlit here."""
