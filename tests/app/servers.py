@@ -1,5 +1,6 @@
 """A real `taillens serve` process on free loopback ports."""
 
+import json
 import os
 import re
 import subprocess
@@ -15,6 +16,20 @@ TAILLENS = [sys.executable, "-m", "taillens"]
 FREE_PORTS = ["--port", "0", "--otlp-http-port", "0", "--otlp-grpc-port", "0"]
 TRACE_SERVICE = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 PROTOBUF = {"content-type": "application/x-protobuf"}
+PATIENCE_S = 120
+
+_RETRIES = {
+    "maxAttempts": 5,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.01s",
+    "backoffMultiplier": 1,
+    "retryableStatusCodes": ["UNAVAILABLE"],
+}
+_GRPC_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.per_rpc_retry_buffer_size", 2**20),
+    ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRIES}]})),
+]
 
 
 class Server:
@@ -54,10 +69,16 @@ class Server:
         return self.log_path.read_text()
 
     def post(self, body, **headers):
-        return self.http.post(self.traces_url, content=body, headers=PROTOBUF | headers)
+        """As an SDK does, it tries again while the server is merely behind."""
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            answer = self.http.post(self.traces_url, content=body, headers=PROTOBUF | headers)
+            if answer.status_code != 503 or b"retry shortly" not in answer.content:
+                return answer
+            assert time.monotonic() < deadline, "the server stayed behind"
 
     def channel(self):
-        return grpc.insecure_channel(self.grpc_url.partition("//")[2], [("grpc.enable_http_proxy", 0)])
+        return grpc.insecure_channel(self.grpc_url.partition("//")[2], _GRPC_OPTIONS)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get(f"{self.url}/metrics").text)
@@ -79,7 +100,7 @@ class Server:
         self.http.close()
 
 
-def wait_for(condition, timeout_s=120):
+def wait_for(condition, timeout_s=PATIENCE_S):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
