@@ -13,6 +13,7 @@ def compiling_replay(after_s: float = 0) -> Iterator["subprocess.Popen[bytes]"]:
     """In a process of its own, since the compiler holds the GIL. If it fails, the first use compiles."""
     command = [sys.executable, "-P", "-m", __name__, str(after_s)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as compiler:
+        threading.Thread(target=compiler.wait, daemon=True).start()  # so that it leaves no zombie
         try:
             yield compiler
         finally:
