@@ -67,9 +67,9 @@ def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:
 
 
 def fetch(cursor: Cursor, query: Query) -> Fetched:
-    if not cursor.sql(f"SELECT 1 FROM runs WHERE run_id = {query.run_id}").fetchall():
+    if not (archived := cursor.sql(f"SELECT archived_ns FROM runs WHERE run_id = {query.run_id}").fetchall()):
         raise InputError("The run was deleted while it was being read; choose another.")
-    found = catalog.answering(cursor, query)
+    found = [] if archived == [(None,)] else catalog.answering(cursor, query)
     return Fetched(
         query,
         select(cursor, query, _stored(query)),

@@ -73,14 +73,14 @@ RUN_TABLES = ("requests", "steps", "samples", "pending_spans", "derived", "marke
 
 def stored_version(connection: duckdb.DuckDBPyConnection, path: Path, known: int) -> int:
     """The file's schema version. Refuses a file that is newer than `known`, or not a store."""
-    tables = {name for (name,) in connection.execute("SELECT table_name FROM duckdb_tables()").fetchall()}
-    if not tables:
-        return 0
-    if "schema_version" not in tables:
-        raise InputError(f"{path} is a DuckDB file but not a taillens store; choose another --data-dir.")
-    [(version, release)] = connection.execute(
-        "SELECT version, release FROM schema_version ORDER BY version DESC LIMIT 1"
-    ).fetchall()
+    try:
+        version, release = max(connection.execute("SELECT version, release FROM schema_version").fetchall())
+    except duckdb.CatalogException as error:
+        if not connection.execute("SELECT 1 FROM duckdb_tables()").fetchall():
+            return 0
+        raise InputError(
+            f"{path} is a DuckDB file but not a taillens store; choose another --data-dir."
+        ) from error
     if version > known:
         raise InputError(
             f"{path} has schema version {version}, written by taillens {release}, and this taillens reads "

@@ -1,10 +1,10 @@
 """Notices a run that holds several load levels, as a sweep does: its percentiles are of a mixture."""
 
+import numpy as np
 import pyarrow.compute as pc
 from scipy.special import gammaincinv
 
-from taillens_diagnosis.arrays import SECOND
-from taillens_diagnosis.ranks import Ranked
+from taillens_diagnosis.arrays import SECOND, known
 from taillens_diagnosis.traffic import Traffic
 
 _FEWEST = 15  # arrivals at one level
@@ -22,7 +22,9 @@ def describe_levels(traffic: Traffic) -> str | None:
     )
     if stages > 1:
         return f"This run is a sweep of {stages} load levels, {advice}"
-    arrivals = Ranked.of(traffic.arrival).values
+    arrivals = traffic.arrival
+    if not (arrivals[1:] >= arrivals[:-1]).all():
+        arrivals = np.sort(known(arrivals), kind="stable")  # which is quick on what is nearly in order
     for gaps in (max(_FEWEST, len(arrivals) // 8), max(_FEWEST, len(arrivals) // 50)):
         if len(arrivals) < 3 * gaps:
             continue

@@ -64,7 +64,7 @@ def latencies(traffic: Traffic, gaps: Gaps, ranked: Mapping[Metric, Ranked] | No
         ((ranked or {}).get(metric) or Ranked.of(traffic.metric_ms(metric))).distribution()
         for metric in (Metric.E2E, Metric.TTFT, Metric.TPOT)
     )
-    itl = Ranked(gaps.values_ms, np.cumsum(gaps.counts)).distribution()
+    itl = Ranked(gaps.values_ms, gaps.counts).distribution()
     return Metrics(e2e, ttft, tpot, itl, distribution(gaps.worst_ms))
 
 

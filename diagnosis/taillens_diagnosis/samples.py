@@ -31,9 +31,9 @@ class Series:
 
 def each_series(samples: pa.Table, signal: Signal) -> Iterator[Series]:
     """In time order. Samples without a time belong to no window and are left out."""
-    timed = pc.field("time_ns").is_valid() & pc.field("value").is_valid()
-    rows = samples.filter((pc.field("name") == signal.value) & timed).sort_by("time_ns")
-    grouped = rows.group_by(["replica", "series"], use_threads=False)
+    if not (rows := _readings(samples, signal)).num_rows:
+        return
+    grouped = rows.sort_by("time_ns").group_by(["replica", "series"], use_threads=False)
     lists = grouped.aggregate([("time_ns", "list"), ("value", "list")])
     lists = lists.sort_by([("replica", "ascending"), ("series", "ascending")])
     for replica, label, times, values in zip(
@@ -65,17 +65,31 @@ def within(samples: pa.Table, period: Period, replica: str | None) -> pa.Table:
 
 def watermarks(samples: pa.Table) -> dict[str, Watermark]:
     """The highest reading of each gauge on any one device or engine."""
-    capacity = {
-        (series.replica, series.label): float(series.values.max())
-        for series in each_series(samples, Signal.GPU_MEMORY_CAPACITY)
-    }
     marks = {}
     for signal in WATERMARKS:
-        top = max(each_series(samples, signal), key=lambda series: series.values.max(), default=None)
-        if top is not None:
-            at = top.values.argmax()
-            limit = capacity.get((top.replica, top.label)) if signal.endswith("_bytes") else None
-            marks[signal.value] = Watermark(
-                float(top.values[at]), int(top.time_ns[at]), limit, len(top.values)
-            )
+        if not (rows := _readings(samples, signal)).num_rows:
+            continue
+        peaks = rows.filter(pc.equal(rows["value"], pc.max(rows["value"])))
+        [top] = peaks.sort_by([(name, "ascending") for name in ("replica", "series", "time_ns")])[
+            :1
+        ].to_pylist()
+        limits = (
+            _of_series(_readings(samples, Signal.GPU_MEMORY_CAPACITY), top)
+            if signal.endswith("_bytes")
+            else None
+        )
+        limit = None if limits is None else pc.max(limits["value"]).as_py()
+        marks[signal.value] = Watermark(top["value"], top["time_ns"], limit, _of_series(rows, top).num_rows)
     return marks
+
+
+def _readings(samples: pa.Table, signal: Signal) -> pa.Table:
+    rows = samples.filter(pc.equal(samples["name"], signal.value))
+    if not rows["time_ns"].null_count + rows["value"].null_count:
+        return rows
+    return rows.filter(pc.and_(rows["time_ns"].is_valid(), rows["value"].is_valid()))
+
+
+def _of_series(rows: pa.Table, like: dict[str, object]) -> pa.Table:
+    own = rows["replica"].is_null() if like["replica"] is None else pc.equal(rows["replica"], like["replica"])
+    return rows.select(["value"]).filter(pc.and_(own, pc.equal(rows["series"], like["series"])))

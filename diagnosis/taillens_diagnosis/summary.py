@@ -43,7 +43,6 @@ def summarize(rows: Rows, selection: Selection, question: Question, gaps: Gaps |
     split = partial(phases.split, traffic, boundary, question.metric)
     tail = split(question.percentile, cut, values >= cut)
     typical = split(50.0, ranked.percentile(50), (values >= low) & (values <= high))
-    del values  # a large run's memory peaks in the sorts that follow
     summary = Summary(
         boundary=boundary,
         period=period,

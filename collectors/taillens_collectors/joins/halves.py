@@ -58,7 +58,7 @@ def may_hold_halves(slim: pa.Table) -> bool:
         marks = slim[name].fill_null(0).to_numpy()
         seen = np.zeros(2**_SIEVE_BITS, np.bool_)
         seen[marks[single] >> 32 - _SIEVE_BITS] = True
-        rows = np.flatnonzero(seen[marks >> 32 - _SIEVE_BITS])
+        rows = np.flatnonzero(seen.take(marks >> 32 - _SIEVE_BITS))
         prompt, arrival = (
             slim[each].take(rows).fill_null(0).to_numpy() for each in ("prompt_tokens", "arrival_ns")
         )
