@@ -14,9 +14,8 @@ from taillens_data.store import StoreAccess
 from taillens_data.window import Window
 from taillens_diagnosis.compare import compare as comparison
 from taillens_diagnosis.compare.results import Comparison
-from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.side import SIGNALS, Side
 from taillens_diagnosis.question import Question
-from taillens_diagnosis.selection import select
 
 SPAN_S = 600.0
 
@@ -49,15 +48,15 @@ def compare(
 
 
 def side_of(trace: Trace, question: Question, role: str, stated: Mapping[str, str] | None = None) -> Side:
-    label = trace.origin.label
+    label, readings = trace.origin.label, trace.read_samples(SIGNALS)
     try:
-        side = Side.of(studies.study(trace, question), label, trace.rows.samples)
+        side = Side.of(studies.study(trace, question), label, readings)
     except NoDataError:
         try:
-            selection = select(trace.rows, question)
+            selection = studies.selection(trace, question)
         except NoDataError as error:
             raise NoDataError(f"The {role} ({label}) cannot be compared. {error}") from error
-        side = Side(label, question, selection, None, trace.rows.conditions, trace.rows.samples)
+        side = Side(label, question, selection, None, trace.conditions, readings)
     return replace(side, conditions={**side.conditions, **(stated or {})})
 
 
@@ -68,6 +67,7 @@ def around_marker(
     span_s: float = SPAN_S,
     model: str | None = None,
     replica: str | None = None,
+    cluster: str | None = None,
 ) -> tuple[Trace, Trace]:
     """The arrivals before a deploy marker and after it. Neither reaches past the next marker."""
     markers = store.markers(run)
@@ -78,7 +78,7 @@ def around_marker(
     until = min([at + span, *(each.time_ns for each in markers if each.time_ns > at)])
 
     def stretch(start: int, end: int, word: str) -> Trace:
-        trace = load_stored(store, run, Window(start, end, model, replica))
+        trace = load_stored(store, run, Window(start, end, model, replica), cluster)
         return replace(trace, origin=replace(trace.origin, label=f"{trace.origin.label}, {word} {label!r}"))
 
     return stretch(since, at, "before"), stretch(at, until, "after")

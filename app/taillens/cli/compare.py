@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taillens.cli.options import DataDir, FileOptions, Json, SourceOptions, pairs
+from taillens.cli.options import Cluster, DataDir, FileOptions, Json, SourceOptions, pairs
 from taillens.cli.output import print_json
 from taillens_data.errors import InputError
 
@@ -47,6 +47,7 @@ class Sides:
     ] = None
     model: Annotated[str | None, _reads(metavar="NAME", help="Only this model's requests.")] = None
     replica: Annotated[str | None, _reads(metavar="NAME", help="Only this replica's requests.")] = None
+    cluster: Cluster = None
 
     def load(self, base: str | None, candidate: str | None, files: FileOptions) -> tuple["Trace", "Trace"]:
         windows = ((self.base_since, self.base_until), (self.candidate_since, self.candidate_until))
@@ -64,7 +65,7 @@ class Sides:
                 "or windows such as --base-since 2h --base-until 1h --candidate-since 1h."
             )
         before, after = (
-            SourceOptions(self.data_dir, self.run, since, until, self.model, self.replica).load(
+            SourceOptions(self.data_dir, self.run, since, until, self.model, self.replica, self.cluster).load(
                 None if path is None else [path], FileOptions() if _stored(path) else files
             )
             for path, (since, until) in zip((base, candidate), windows, strict=True)
@@ -81,7 +82,7 @@ class Sides:
         span_s = comparing.SPAN_S if self.span is None else parse_duration_s(self.span)
         with open_store(data_folder(self.data_dir)) as store:
             run = self.run or default_run(store.runs()).name
-            return comparing.around_marker(store, run, marker, span_s, self.model, self.replica)
+            return comparing.around_marker(store, run, marker, span_s, self.model, self.replica, self.cluster)
 
 
 @dataclass(frozen=True)

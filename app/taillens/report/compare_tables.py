@@ -8,6 +8,8 @@ from taillens.report.phrases import milliseconds
 from taillens_diagnosis.causes import NAMES, Cause
 from taillens_diagnosis.compare.results import Comparison, Figures, Outcome, Percentile, Proportion, Verdict
 from taillens_diagnosis.compare.verdict import CLASS_NAMES
+from taillens_diagnosis.results import Remedy
+from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.words import duration
 
 VERDICTS = {
@@ -164,9 +166,18 @@ def _onsets(result: Comparison) -> Table:
     return Table("What moved, in order", ["", "", "base's highest", "then"], rows, 2)
 
 
+def advice(remedy: Remedy, metric: Metric) -> str:
+    """`metric` is the one whose P99 the gain was predicted for."""
+    text, gain = remedy.action + (f" ({remedy.flag})" if remedy.flag else ""), remedy.gain
+    if gain:
+        change = f"from {duration(gain.before_ms)} to {duration(gain.after_ms)}"
+        text += f" Predicted with {phrases.assignments(gain.changes)}: P99 {metric.upper()} {change}."
+    return text
+
+
 def _remedies(result: Comparison) -> Table:
-    rows = [[each.action + (f" ({each.flag})" if each.flag else ""), each.cost] for each in result.remedies]
-    return Table("Remedies, cheapest first", ["", "cost"], rows, 2)
+    rows = [[advice(each, result.metric), each.cost] for each in result.remedies if result.metric]
+    return Table("Remedies", ["", "cost"], rows, 2)
 
 
 def _conditions(result: Comparison) -> Table:

@@ -12,6 +12,8 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from taillens.alerts.remote import alert_routes
+from taillens.alerts.serving import check_alerts, start_alerts
 from taillens.config import Config, data_folder, read_token
 from taillens.dashboard.app import dashboard_app
 from taillens.remote import Address
@@ -30,7 +32,6 @@ from taillens_collectors.receivers.otlp_http import otlp_routes
 from taillens_data.errors import StoreBusyError
 from taillens_data.runs import check_name
 from taillens_data.store import Store
-from taillens_diagnosis.slo import parse_slo
 
 _GRACE_S = 5
 
@@ -59,9 +60,10 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         grpc = grpc_server(intake, doors.authorize)
         ports = (_port(page), _port(otlp), listeners.listen_grpc(grpc, settings))
         urls = Urls(*(listeners.local_url(settings, port) for port in ports))
-        services = Services(config, store, monitor, urls, needs_token=token is not None)
+        desk, alert_tasks = start_alerts(store, config, urls.dashboard, monitor.registry)
+        services = Services(config, store, monitor, urls, token is not None, desk)
         tasks = [Task("Expiring pending spans", 30, ingest.tidy), *source_tasks(services, ingest, stack)]
-        tasks += upkeep_tasks(services)
+        tasks += [*upkeep_tasks(services), *alert_tasks]
         app = Guard(_by_port(services, intake, _port(otlp)), doors, monitor.refused)
 
         stack.enter_context(ingest.running())
@@ -82,8 +84,7 @@ def _check(config: Config, token: str | None) -> None:
     listeners.check_exposure(config.server, token)
     listeners.check_certificate(config.server)
     check_name(config.sources.run)
-    if config.slo is not None:
-        parse_slo(config.slo)
+    check_alerts(config)
 
 
 @retry(  # a command may be reading the file just now
@@ -99,10 +100,9 @@ def _open_store(folder: Path) -> Store:
 def _by_port(services: Services, intake: Intake, otlp_port: int) -> ASGIApp:
     """The OTLP port can be opened to engines without opening the dashboard or the store to them."""
     shared = [*otlp_routes(intake), *services.monitor.routes()]
-    receiver = Starlette(routes=shared)
-    dashboard = dashboard_app(
-        services, [*shared, *store_routes(services.store, services.config.limits.max_upload_mib)]
-    )
+    receiver, config = Starlette(routes=shared), services.config
+    internal = store_routes(services.store, config.limits.max_upload_mib, config.sources.run)
+    dashboard = dashboard_app(services, [*shared, *internal, *alert_routes(services.alerts)])
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         is_otlp = scope["type"] != "lifespan" and scope["server"][1] == otlp_port

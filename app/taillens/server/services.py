@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from taillens.alerts.desk import Desk
 from taillens.config import Config
 from taillens.server.monitoring import Monitor
 from taillens_data.store import Store
@@ -23,3 +24,8 @@ class Services:
     monitor: Monitor
     urls: Urls
     needs_token: bool
+    desk: Desk | None = None
+
+    @property
+    def alerts(self) -> Desk:
+        return self.desk or Desk(self.store)

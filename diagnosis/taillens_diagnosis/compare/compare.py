@@ -17,6 +17,7 @@ from taillens_diagnosis.compare.verdict import Decision, decide, doubts
 from taillens_diagnosis.ledger.remedies import remedies
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.results import Remedy
+from taillens_diagnosis.slo import Metric
 
 MIN_EFFECT = 0.2  # identical runs on one GPU differ by up to 9%
 _GUESSED_CACHE = (
@@ -66,6 +67,7 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
         verdict=decision.verdict,
         cause=cause,
         origin=origin,
+        metric=decision.moved[0].metric if decision.moved else None,
         summary=decision.summary,
         origin_reason=reason,
         next_step=_next_step(decision, origin if replayed and cause else None),
@@ -82,7 +84,7 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
         classes=table.classes,
         tails=tuple(filter(None, tails)),
         onsets=onsets(base, candidate) if regressed else (),
-        remedies=remedies_for(cause, candidate) if regressed else (),
+        remedies=remedies_for(cause, candidate, decision.moved[0].metric) if regressed and cause else (),
         conditions=found,
         comparable=not unlike,
         warnings=(
@@ -94,12 +96,11 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
     )
 
 
-def remedies_for(cause: Cause | None, side: Side) -> tuple[Remedy, ...]:
+def remedies_for(cause: Cause | None, side: Side, metric: Metric) -> tuple[Remedy, ...]:
+    """With their predicted gains in the tail of `metric`."""
     if cause is None or side.study is None:
         return ()
-    main = max(side.study.shares, key=lambda share: share.total.count)
-    static = main.model.settings.get("policy") in ("static", "bucketed")
-    return remedies([cause], main.engine, side.conditions.get("engine_version"), static)
+    return remedies([cause], side.study.shares, replace(side.question, metric=metric))
 
 
 def _next_step(decision: Decision, origin: Origin | None) -> str:

@@ -119,6 +119,7 @@ class Comparison:
     verdict: Verdict
     cause: Cause | None
     origin: Origin | None
+    metric: Metric | None  # the one that moved most, which the remedies' gains are of
     summary: str
     origin_reason: str | None
     next_step: str

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from taillens_data.tables import SAMPLES
+from taillens_data.tables import SAMPLES, Signal
 from taillens_diagnosis import metrics, samples
 from taillens_diagnosis.arrays import SECOND, Floats, Ints, known
 from taillens_diagnosis.compare.clusters import blocks_of
@@ -17,6 +17,8 @@ from taillens_diagnosis.selection import Selection
 from taillens_diagnosis.study import Study
 from taillens_diagnosis.summary import counts
 from taillens_diagnosis.traffic import Traffic
+
+SIGNALS = (Signal.GPU_MEMORY_USED, Signal.GPU_MEMORY_CAPACITY, Signal.KV_USAGE, Signal.WAITING)
 
 
 @dataclass(frozen=True)

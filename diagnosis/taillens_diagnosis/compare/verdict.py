@@ -68,9 +68,7 @@ def decide(
         return Decision(Verdict.INCONCLUSIVE, summary, more_requests=more)
     if doubled := [each for each in table.overall if each.figure.change >= max(1, effect)]:
         nearest = max(doubled, key=lambda each: each.z)
-        summary = (
-            f"{_moved((nearest.figure, None))}, but in so few bunches of requests that it may be chance."
-        )
+        summary = f"{_moved((nearest.figure, None))}, but in so few bunches that it may be chance."
         return Decision(Verdict.INCONCLUSIVE, summary, more_requests=_about(_more(fewer, nearest.z)))
     return Decision(
         Verdict.NO_CHANGE, f"No percentile moved by more than {effect:.0%} and by more than chance."
@@ -103,7 +101,7 @@ def _withheld(
         return _doubtful(f"{gain}, but the median answer shrank from {tokens}", cut)
     if failed.candidate and failed.base is None:
         return _doubtful(
-            f"{gain}, but {_percent(failed.candidate)} of the candidate failed, and the base hides its failures",
+            f"{gain}, but {_percent(failed.candidate)} failed, and the base's failures are not visible",
             "Record the base's failures too, with a /metrics scrape or the client's file.",
         )
     if failed.candidate and failed.base is not None and failed.candidate > failed.base:

@@ -1,0 +1,149 @@
+"""A pass of the rules over the live run: read what is new, move the alerts on, and fill the outbox."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from taillens.alerts import baselines, records
+from taillens.alerts.courier import Courier, letters
+from taillens.alerts.explain import explain
+from taillens.alerts.feed import Feed
+from taillens.alerts.formats import title
+from taillens.alerts.incidents import Incidents
+from taillens.alerts.settings import Format
+from taillens.alerts.status import Explanation
+from taillens.config import Config
+from taillens.loading import Trace, load_stored
+from taillens.text import for_terminal
+from taillens.times import SECOND
+from taillens_data import alerts as tables
+from taillens_data.errors import InputError, TaillensError
+from taillens_data.runs import find_run
+from taillens_data.store import Store
+from taillens_data.window import Window
+from taillens_diagnosis.alerts.history import memory_s
+from taillens_diagnosis.alerts.rules import Rule
+from taillens_diagnosis.alerts.states import Alert, State
+from taillens_diagnosis.alerts.watch import Watch
+
+_log = logging.getLogger(__name__)
+_REPEAT_S = 60  # to Alertmanager, which forgets an alert otherwise
+_PRUNE_S, _HISTORY_S = 3600, 90 * 86400
+
+
+class Evaluator:
+    def __init__(self, store: Store, config: Config, url: str | None, now_ns: int | None = None) -> None:
+        """Fails if a pinned baseline is missing, so that the server does not start."""
+        started_ns, lag_s = now_ns or time.time_ns(), config.fleet.lag_s
+        self._store, self._config, self.url = store, config, url
+        self.rules = config.alerts.resolve(config.slo)
+        self.couriers = [Courier(receiver, store.database) for receiver in config.alerts.receivers]
+        with store.database.writing() as cursor:
+            tables.discard_others(cursor, (receiver.label for receiver in config.alerts.receivers))
+            kept = records.decoded(tables.active(cursor))
+            since_ns = started_ns - round(memory_s(self.rules) * SECOND)
+            past = records.decoded(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
+        self.watch = Watch(self.rules, started_ns, lag_s, (record.alert for record in kept))
+        for record in reversed(past):
+            self.watch.normals.remember(record.alert, record.alert.since_ns)
+        self._pinned: dict[str, tuple[int, int]] = {}  # each rule's baseline run, and its revision
+        self.pin_problems: dict[str, str] = {}
+        for rule in self.rules:
+            self._pin(rule)
+        self.incidents = Incidents(self.rules, config.sources.run, url, self._explain, kept)
+        self._feed = Feed(self.watch, lag_s)
+        self._history: list[tables.Row] = []  # until the store has taken them
+        self._letters: list[tables.Letter] = []
+        self._saved: Sequence[tables.Row] | None = None
+        self._repeated_ns = self._pruned_ns = 0
+        self.evaluated_ns: int | None = None
+        self.problem: str | None = None
+
+    def evaluate(self, now_ns: int | None = None) -> None:
+        try:
+            self._evaluate(now_ns or time.time_ns())
+        except Exception as error:
+            said = str(error) if isinstance(error, TaillensError) else "The server's log says why."
+            self.problem = f"The latest pass of the rules failed. {said}"
+            raise
+        self.problem = None
+
+    def _evaluate(self, now_ns: int) -> None:
+        self._follow_pins()
+        with self._store.database.reading() as cursor:
+            self._feed.refresh(cursor, find_run(cursor, self._config.sources.run), now_ns)
+            silences, backlog = records.silences(cursor, now_ns), tables.backlog(cursor)
+            accepted = records.accepted(cursor) if self.incidents.records else set()
+        changed = [
+            self.watch.accept(key, now_ns)
+            for key, record in self.incidents.records.items()
+            if record.notice and record.notice.incident in accepted and records.can_accept(record)
+        ]
+        changed += self.watch.evaluate(now_ns)
+        moved, notices = self.incidents.update(self.watch.alerts.values(), changed, silences, now_ns)
+        for notice in notices:
+            _log.warning("%s", for_terminal(f"{title(notice)}. {notice.ending or notice.summary}"))
+        receivers = self._config.alerts.receivers
+        if now_ns - self._repeated_ns >= _REPEAT_S * SECOND:
+            told = {notice.incident for notice in notices}
+            idle = [
+                each for each in receivers if each.kind is Format.ALERTMANAGER and each.label not in backlog
+            ]
+            self._letters += letters(
+                [n for n in self.incidents.open() if n.incident not in told], idle, now_ns - 1
+            )
+            self._repeated_ns = now_ns
+        self._letters += letters(notices, receivers, now_ns)
+        self._history += [records.row(record) for record in moved]
+        self._save(now_ns)
+        self.evaluated_ns = now_ns
+
+    def _save(self, now_ns: int) -> None:
+        """In one commit, so that a crash can neither lose a notice nor repeat it."""
+        active = [records.row(record) for record in self.incidents.records.values()]
+        prune = now_ns - self._pruned_ns >= _PRUNE_S * SECOND
+        if active == self._saved and not (self._history or self._letters or prune):
+            return
+        with self._store.database.writing() as cursor:
+            tables.replace_active(cursor, active)
+            tables.add_history(cursor, self._history)
+            tables.post(cursor, self._letters)
+            if prune:
+                tables.prune(cursor, now_ns - _HISTORY_S * SECOND, now_ns)
+        self._saved, self._history, self._letters = active, [], []
+        self._pruned_ns = now_ns if prune else self._pruned_ns
+
+    def _follow_pins(self) -> None:
+        """A baseline pinned anew under its name takes effect. A deleted one stands until a restart."""
+        for rule in self.rules:
+            try:
+                self._pin(rule)
+                self.pin_problems.pop(rule.name, None)
+            except TaillensError as error:
+                self.pin_problems[rule.name] = f"It keeps the baseline that it last read. {error}"
+
+    def _pin(self, rule: Rule) -> None:
+        if rule.baseline is None:
+            return
+        run = next((each for each in self._store.runs() if each.name == rule.baseline), None)
+        if run is None:
+            raise InputError(
+                f"The rule {rule.name!r} has the baseline {rule.baseline!r}, but the store has no such run; "
+                "make it with `taillens import` or `taillens runs pin`."
+            )
+        if run.name == self._config.sources.run:
+            raise InputError(
+                f"The rule {rule.name!r} has the live run as its baseline; leave that out for a rolling one."
+            )
+        if self._pinned.get(rule.name) != (run.run_id, run.revision):
+            baselines.pin(self.watch, rule, self._read(Window(), run.name))
+            self._pinned[rule.name] = (run.run_id, run.revision)
+
+    def _read(self, window: Window, run: str | None = None) -> Trace:
+        return load_stored(self._store, run or self._config.sources.run, window, self._config.fleet.cluster)
+
+    def _explain(self, rule: Rule, alert: Alert) -> Explanation:
+        calm = baselines.calm_reader(
+            self.watch, rule, alert, self._read, lambda run, window: self._read(window, run)
+        )
+        return explain(rule, alert, self._read, calm)

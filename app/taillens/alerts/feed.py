@@ -1,0 +1,67 @@
+"""Keeps a watch up to date with a live run, reading only the slots that changed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from taillens.times import SECOND
+from taillens_collectors.joins import assemble
+from taillens_data import alerts as tables
+from taillens_data.database import Cursor
+from taillens_data.runs import Run
+from taillens_data.tables import Rows
+from taillens_diagnosis.alerts.gauges import SIGNALS, Gauges
+from taillens_diagnosis.alerts.history import memory_s
+from taillens_diagnosis.alerts.slots import SLOT_NS, slots_in
+from taillens_diagnosis.alerts.watch import LATE_S, Watch
+from taillens_diagnosis.metrics import CLASS_ATTRIBUTE
+
+_AHEAD = slots_in(300)  # of an engine's clock
+_MARGIN = slots_in(15)  # a long request reports after those that it delayed
+_HALVES_APART_S = 300
+_MOST_ROWS = 500_000  # in one read
+
+
+class Feed:
+    def __init__(self, watch: Watch, lag_s: float) -> None:
+        self._watch, self._late = watch, slots_in(LATE_S + lag_s)
+        self._samples_ns = round((max((rule.window_s for rule in watch.rules), default=0) + lag_s) * SECOND)
+        self._counts: dict[int, tuple[int, int]] | None = None
+        self._revision: tuple[int, int, int] | None = None
+
+    def refresh(self, cursor: Cursor, run: Run | None, now_ns: int) -> None:
+        """The first time, it reads all the past that the rules look back on."""
+        now, starting = now_ns // SLOT_NS, self._counts is None
+        if run is None:
+            self._counts = {}
+            return
+        if (run.run_id, run.revision, run.updated_ns) == self._revision:
+            return
+        back = max(slots_in(memory_s(self._watch.rules)), self._late) if not self._counts else self._late
+        counts = tables.endings(cursor, run, SLOT_NS, now - back, now + _AHEAD)
+        changed = sorted(slot for slot, count in counts.items() if count != (self._counts or {}).get(slot))
+        for first, stop in _stretches(changed, counts):
+            in_parts = any(counts.get(slot, (0, 0))[1] for slot in range(first - _MARGIN, stop + _MARGIN))
+            before = slots_in(min(run.longest_ns / SECOND, _HALVES_APART_S)) * in_parts + _MARGIN
+            since_ns, until_ns = (first - before) * SLOT_NS, (stop + _MARGIN) * SLOT_NS
+            requests = tables.ended(cursor, run, since_ns, until_ns, ids=in_parts, attribute=CLASS_ATTRIBUTE)
+            requests = assemble(Rows(requests)).requests if in_parts else requests
+            self._watch.history.add(
+                requests, first, stop, None if starting else now_ns, is_static(run.known_conditions)
+            )
+        self._watch.gauges = Gauges(tables.sampled(cursor, run, SIGNALS, now_ns - self._samples_ns, now_ns))
+        self._counts, self._revision = counts, (run.run_id, run.revision, run.updated_ns)
+
+
+def is_static(conditions: Mapping[str, str]) -> bool:
+    return conditions.get("policy") in ("static", "bucketed")
+
+
+def _stretches(changed: Sequence[int], counts: dict[int, tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    first = stop = rows = 0
+    for slot in changed:
+        if rows and (slot - stop > 4 * _MARGIN or rows > _MOST_ROWS):
+            yield first, stop
+            rows = 0
+        first = first if rows else max(slot - _MARGIN, stop)
+        stop, rows = slot + 1, rows + counts[slot][0]
+    if rows:
+        yield first, stop

@@ -1,0 +1,117 @@
+"""A notice as each kind of receiver takes it. Names in it come from the network, and must stay text."""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from taillens.alerts.incidents import iso
+from taillens.alerts.settings import Format
+from taillens.alerts.status import Notice
+from taillens.text import for_terminal
+from taillens.times import SECOND
+from taillens_diagnosis.causes import NAMES
+from taillens_diagnosis.words import duration
+
+VALID_S = 900  # Alertmanager resolves an alert that is not repeated within this time
+_MOST_TEXT, _MOST_HEADER = 2900, 150  # Slack refuses longer blocks
+# Chat tools and Alertmanager's templates pass text on into their own markup, so its marks become look-alikes.
+_DEFUSED = str.maketrans("<>@`[]&", "‹›＠ˋ［］＆")  # noqa: RUF001
+_LINKS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?<=mailto)(?=:)", re.IGNORECASE)
+
+
+def title(notice: Notice) -> str:
+    where = ", ".join(f"{name} {value}" for name, value in notice.labels.items())
+    state = "Resolved" if notice.resolved_ns else notice.severity.capitalize()
+    return f"{state}: {notice.rule}" + (f" ({where})" if where else "")
+
+
+def lines(notice: Notice) -> Iterator[tuple[str, str]]:
+    """What follows the title, each with its label."""
+    found = notice.explanation
+    if notice.resolved_ns:
+        lasted = duration((notice.resolved_ns - notice.started_ns) / 1e6)
+        yield "Ended", f"{notice.ending or 'Back to normal.'} It fired for {lasted}."
+        yield "It was", notice.summary
+        return
+    yield "What", notice.summary
+    yield from (("Also", text) for text in notice.also)
+    if found.figures:
+        yield "Figures", "; ".join(found.figures)
+    if cause := _cause(notice):
+        yield "Cause", cause
+    yield from (("Culprit", text) for text in found.culprits)
+    if found.remedy:
+        yield "Remedy", found.remedy
+
+
+def render(form: Format, notice: Notice, now_ns: int) -> object:
+    if form is Format.ALERTMANAGER:
+        return [_alertmanager(notice, now_ns)]
+    return _slack(notice) if form is Format.SLACK else _webhook(notice)
+
+
+def defused(text: str) -> str:
+    return _LINKS.sub("\u2060", for_terminal(text).translate(_DEFUSED))
+
+
+def _cause(notice: Notice) -> str:
+    found = notice.explanation
+    named = [f"{NAMES[found.cause]} ({found.cause})"] if found.cause else []
+    named += [f"a change in the {found.origin}"] if found.origin else []
+    return " ".join(filter(None, [", ".join(named) + "." * bool(named), found.why]))
+
+
+def _body(notice: Notice) -> str:
+    return "\n".join(f"{label}: {defused(text)}" for label, text in lines(notice))
+
+
+def _webhook(notice: Notice) -> dict[str, object]:
+    """`text` is safe to pass on to a chat. The other fields are data, as they were in the trace."""
+    fields = msgspec.to_builtins(notice)
+    text = "\n".join(filter(None, [defused(title(notice)), _body(notice), notice.link]))
+    return {
+        "status": "resolved" if notice.resolved_ns else "firing",
+        "text": text,
+        **fields.pop("explanation"),
+        **fields,
+    }
+
+
+def _slack(notice: Notice) -> dict[str, object]:
+    def plain(text: str, most: int) -> dict[str, object]:
+        return {
+            "type": "plain_text",
+            "text": text if len(text) <= most else f"{text[: most - 1]}…",
+            "emoji": False,
+        }
+
+    blocks = [
+        {"type": "header", "text": plain(defused(title(notice)), _MOST_HEADER)},
+        *({"type": "section", "text": plain(line, _MOST_TEXT)} for line in _body(notice).splitlines()),
+    ]
+    link = notice.link and notice.link.replace("&", "&amp;")  # its parameters are percent-encoded
+    footer = f"{f'<{link}|Open this window in taillens> · ' if link else ''}incident {notice.incident}"
+    blocks.append(
+        {"type": "section", "text": {"type": "mrkdwn", "text": footer[:_MOST_TEXT], "verbatim": True}}
+    )
+    return {"text": defused(f"{title(notice)}. {notice.summary}"), "mrkdwn": False, "blocks": blocks}
+
+
+def _alertmanager(notice: Notice, now_ns: int) -> dict[str, object]:
+    """The labels are its identity, so they are the same when it resolves."""
+    found = notice.explanation
+    labels = {**notice.labels, "alertname": notice.rule, "severity": notice.severity.value, "run": notice.run}
+    labels |= {"service": "taillens", "incident": notice.incident, "cause": found.cause or ""}
+    annotations = {
+        "summary": defused(notice.summary),
+        "description": _body(notice),
+        "remedy": defused(found.remedy or ""),
+    }
+    return {
+        "labels": {name: defused(value) for name, value in labels.items() if value},
+        "annotations": {name: value for name, value in annotations.items() if value},
+        "startsAt": iso(notice.started_ns),
+        "endsAt": iso(notice.resolved_ns or now_ns + VALID_S * SECOND),
+        **({"generatorURL": notice.link} if notice.link else {}),
+    }

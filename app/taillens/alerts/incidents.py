@@ -1,0 +1,198 @@
+"""Gathers alerts into incidents, so that one incident is told once however many rules see it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import urlencode
+
+from taillens.alerts.status import Entry, Explanation, Notice, Silence
+from taillens.times import SECOND, moment_of
+from taillens_diagnosis.alerts.normals import Key
+from taillens_diagnosis.alerts.rules import LEARNING, Kind, Rule, Severity, overlap
+from taillens_diagnosis.alerts.states import Alert, State
+
+_TOGETHER_S = 300  # latency alerts that start so close are one incident
+_SAME_CAUSE_S = 1800
+_MOST_NAMED = 5
+_LATENCY = (Kind.REGRESSION, Kind.SLO_BURN, Kind.MIXED_BATCH, Kind.KV_CACHE)
+
+
+@dataclass(frozen=True)
+class Record:
+    """An alert as the store keeps it."""
+
+    alert: Alert
+    severity: Severity
+    rolling: bool  # its rule learns a baseline from the live run
+    notice: Notice | None = None
+    told: bool = False
+
+    def labels(self) -> dict[str, str]:
+        return {"rule": self.alert.rule, "severity": self.severity.value, **dict(self.alert.scope)}
+
+    def silenced(self, silences: Iterable[Silence]) -> bool:
+        return any(silence.covers(self.labels()) for silence in silences)
+
+    def entry(self, silenced: bool) -> Entry:
+        alert = self.alert
+        summary = (alert.ending or "Back to normal.") if alert.state is State.RESOLVED else alert.reading.text
+        scope = dict(alert.scope)
+        return Entry(
+            alert.since_ns, alert.state, alert.rule, self.severity, scope, summary, silenced, self.notice
+        )
+
+
+class Incidents:
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        run: str,
+        url: str | None,
+        explain: Callable[[Rule, Alert], Explanation],
+        records: Iterable[Record] = (),
+    ) -> None:
+        self._rules, self._run, self._url, self._explain = (
+            {rule.name: rule for rule in rules},
+            run,
+            url,
+            explain,
+        )
+        self.records: dict[Key, Record] = {_key(record.alert): record for record in records}
+
+    def update(
+        self, alive: Iterable[Alert], changed: Sequence[Alert], silences: Sequence[Silence], now_ns: int
+    ) -> tuple[list[Record], list[Notice]]:
+        """Takes in a pass. Gives the records that changed state, and what must be told."""
+        before = self.records
+        self.records = {
+            _key(alert): replace(old, alert=alert)
+            if (old := before.get(_key(alert)))
+            else _record(self._rules[alert.rule], alert)
+            for alert in alive
+        }
+        firing = [alert for alert in changed if alert.state is State.FIRING]
+        for alert in sorted(
+            firing, key=lambda each: not self._rules[each.rule].severity.at_least(Severity.CRITICAL)
+        ):
+            self._place(alert, silences, now_ns)
+        news = self._untold(silences)
+        ended = [replace(before[_key(a)], alert=a) for a in changed if a.state is State.RESOLVED]
+        still_open = {notice.incident for notice in self.open()}
+        closed = {
+            record.notice.incident: replace(record.notice, resolved_ns=now_ns, ending=record.alert.ending)
+            for record in ended
+            if record.notice and record.told and record.notice.incident not in still_open
+        }
+        begun = [self.records[_key(alert)] for alert in changed if alert.state is not State.RESOLVED]
+        return [*ended, *begun], [*closed.values(), *news]
+
+    def open(self) -> list[Notice]:
+        """Those that were told."""
+        told = (record.notice for record in self.records.values() if record.told)
+        return list({notice.incident: notice for notice in told if notice}.values())
+
+    def _place(self, alert: Alert, silences: Sequence[Silence], now_ns: int) -> None:
+        rule, record = self._rules[alert.rule], self.records[_key(alert)]
+        silenced = record.silenced(silences)
+        # Joining an incident that nobody heard of would hide this alert too.
+        hosts = [
+            (other, other.notice)
+            for other in self.records.values()
+            if other.notice and other.notice.severity.at_least(rule.severity)
+            if (other.told and not silenced) or (not other.told and other.silenced(silences) == silenced)
+        ]
+        host = next((each for each in hosts if _at_once(rule, alert, *each, now_ns)), None)
+        if host is None:
+            explanation = self._explain(rule, alert)
+            host = next((each for each in hosts if _same_cause(alert, explanation, *each, now_ns)), None)
+            if host is None:
+                self.records[_key(alert)] = replace(record, notice=self._notice(rule, alert, explanation))
+                return
+        self._join(record, *host)
+
+    def _join(self, record: Record, host: Record, notice: Notice) -> None:
+        if not host.told:
+            members = sum(
+                1 for each in self.records.values() if each.notice and each.notice.incident == notice.incident
+            )
+            where = "".join(f", {name} {value}" for name, value in record.alert.scope)
+            line = f"{record.alert.rule}{where}: {record.alert.reading.text}"
+            last = line if members <= _MOST_NAMED else f"And {members - _MOST_NAMED:,} more."
+            notice = replace(notice, also=(*notice.also[:_MOST_NAMED], last))
+        self.records[_key(record.alert)] = replace(record, notice=notice, told=host.told)
+        self._restate(notice, host.told)
+
+    def _untold(self, silences: Sequence[Silence]) -> list[Notice]:
+        """New incidents, and those that outlasted a silence."""
+        due = {
+            record.notice.incident: record.notice
+            for record in self.records.values()
+            if record.notice and not record.told and not record.silenced(silences)
+        }
+        for notice in due.values():
+            self._restate(notice, True)
+        return list(due.values())
+
+    def _restate(self, notice: Notice, told: bool) -> None:
+        for key, record in self.records.items():
+            if record.notice and record.notice.incident == notice.incident:
+                self.records[key] = replace(record, notice=notice, told=told)
+
+    def _notice(self, rule: Rule, alert: Alert, explanation: Explanation) -> Notice:
+        reading, labels = alert.reading, dict(alert.scope)
+        # Of a silence, the last minutes before it are what there is to see.
+        since_ns = reading.since_ns - 300 * SECOND * (rule.kind is Kind.SILENT)
+        query = {"run": self._run, "since": iso(since_ns), "until": iso(reading.until_ns + SECOND - 1)}
+        query |= {"metric": reading.metric.value} if reading.metric else {}
+        query |= {name: labels[name] for name in ("model", "replica", "length") if name in labels}
+        incident = hashlib.sha256(repr((self._run, *_key(alert), alert.since_ns)).encode()).hexdigest()[:8]
+        link = self._url and f"{self._url.rstrip('/')}/?{urlencode(query)}"
+        return Notice(
+            incident,
+            rule.name,
+            rule.kind,
+            rule.severity,
+            self._run,
+            labels,
+            alert.since_ns,
+            reading.text,
+            (),
+            explanation,
+            query,
+            link,
+        )
+
+
+def iso(time_ns: int) -> str:
+    return f"{moment_of(time_ns):%Y-%m-%dT%H:%M:%S}Z"
+
+
+def _at_once(rule: Rule, alert: Alert, other: Record, notice: Notice, now_ns: int) -> bool:
+    """One rule on many replicas in one pass, or the same trouble seen another way within minutes."""
+    if notice.started_ns == now_ns and notice.rule == rule.name:
+        return True
+    related = (rule.kind in _LATENCY and notice.kind in _LATENCY) or rule.kind is notice.kind
+    return related and _same_place(alert, other) and now_ns - notice.started_ns <= _TOGETHER_S * SECOND
+
+
+def _same_cause(alert: Alert, found: Explanation, other: Record, notice: Notice, now_ns: int) -> bool:
+    """Not for ever: a chronic alert must not swallow next week's incident."""
+    alike = found.cause is not None and found.cause is notice.explanation.cause
+    return alike and _same_place(alert, other) and now_ns - notice.started_ns <= _SAME_CAUSE_S * SECOND
+
+
+def _same_place(alert: Alert, other: Record) -> bool:
+    def named(each: Alert) -> tuple[tuple[str, str], ...]:
+        return tuple(
+            ("replica" if name in ("source", "device") else name, value) for name, value in each.scope
+        )
+
+    return overlap(named(alert), named(other.alert))
+
+
+def _record(rule: Rule, alert: Alert) -> Record:
+    return Record(alert, rule.severity, rule.kind in LEARNING and rule.baseline is None)
+
+
+def _key(alert: Alert) -> Key:
+    return alert.rule, alert.scope

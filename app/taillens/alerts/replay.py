@@ -1,0 +1,82 @@
+"""What the rules would have done with a recording."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow.compute as pc
+
+from taillens.alerts import baselines
+from taillens.alerts.explain import explain
+from taillens.alerts.feed import is_static
+from taillens.alerts.incidents import Incidents
+from taillens.alerts.status import Entry, Explanation, Notice
+from taillens.loading import Trace
+from taillens_data.errors import NoDataError
+from taillens_data.reads import MARGIN_NS
+from taillens_data.window import Window
+from taillens_diagnosis.alerts.gauges import Gauges
+from taillens_diagnosis.alerts.playback import play
+from taillens_diagnosis.alerts.rules import Rule
+from taillens_diagnosis.alerts.states import Alert
+from taillens_diagnosis.alerts.watch import Watch
+from taillens_diagnosis.question import Question
+from taillens_diagnosis.results import Period
+from taillens_diagnosis.selection import select
+
+
+@dataclass(frozen=True)
+class Replayed:
+    period: Period
+    requests: int
+    rules: tuple[str, ...]
+    history: tuple[Entry, ...]  # in order of time
+    notifications: tuple[Notice, ...]
+    never_judged: Mapping[str, str]  # rules that had too little to go on throughout, and why
+
+
+def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mapping[str, Trace]) -> Replayed:
+    """`pinned` has the trace of each rule's baseline."""
+    rows = trace.rows
+    selection = select(rows, Question(window=trace.origin.window))
+    requests = selection.traffic.table.filter(pc.field("arrival_ns").is_valid())
+    if selection.period.start_ns is None:
+        raise NoDataError("These requests have no start times, so no rule can be replayed on them.")
+    watch = Watch(rules, selection.period.start_ns)
+    watch.gauges = Gauges(rows.samples)
+    for rule in rules:
+        if rule.baseline is not None:
+            baselines.pin(watch, rule, pinned[rule.baseline])
+
+    def read(window: Window) -> Trace:
+        return _within(trace, window)
+
+    def explained(rule: Rule, alert: Alert) -> Explanation:
+        calm = baselines.calm_reader(
+            watch, rule, alert, read, lambda name, window: _within(pinned[name], window)
+        )
+        return explain(rule, alert, read, calm)
+
+    incidents = Incidents(rules, trace.origin.run or trace.origin.label, None, explained)
+    history, notices = list[Entry](), list[Notice]()
+    for _, changed in play(watch, [requests], interval_s, is_static(rows.conditions)):
+        moved, told = incidents.update(watch.alerts.values(), changed, (), changed[0].since_ns)
+        history += [record.entry(False) for record in moved]
+        notices += told
+    never = {name: note for name, note in watch.notes.items() if name not in watch.judged}
+    return Replayed(
+        selection.period, len(requests), tuple(r.name for r in rules), tuple(history), tuple(notices), never
+    )
+
+
+def _within(trace: Trace, window: Window) -> Trace:
+    """With the traffic around the window only: a model of a whole day would be slow, and blurred."""
+    rows = trace.rows
+    if window.since_ns is not None and window.until_ns is not None:
+        low, high = window.since_ns - MARGIN_NS, window.until_ns + MARGIN_NS
+
+        def near(column: str) -> pc.Expression:
+            return (pc.field(column) >= low) & (pc.field(column) <= high)
+
+        requests, steps = rows.requests.filter(near("arrival_ns")), rows.steps.filter(near("start_ns"))
+        rows = replace(rows, requests=requests, steps=steps, samples=rows.samples.filter(near("time_ns")))
+    return replace(trace, source=rows, origin=replace(trace.origin, window=window))

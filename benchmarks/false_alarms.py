@@ -1,0 +1,190 @@
+"""False alarms and time to detect, of `taillens compare` and of the default alert rules.
+
+    python -m benchmarks.false_alarms [compare] [detection] [quiet] [--pairs N] [--trials N] [--days N]
+
+All traffic is simulated: Poisson chats with log-normal lengths, long prompts and bursts, on a model of
+a chunked-prefill engine. The code under test is the product's own. Exits 1 if a target is missed.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from taillens.alerts.settings import Alerts
+from taillens_diagnosis.alerts.playback import play
+from taillens_diagnosis.alerts.states import Alert, State
+from taillens_diagnosis.alerts.watch import Watch
+from taillens_diagnosis.compare.compare import against, compare
+from taillens_diagnosis.compare.results import Comparison, Verdict
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.diagnose import study
+from taillens_diagnosis.question import Question
+from tests.diagnosis.simulated import COSTS, START_NS, paced, served, together
+from tests.diagnosis.steady import Mix, nameless, slower, timings, traffic
+
+SETTINGS = Alerts()
+SIDE_REQUESTS = 2000
+SIDE = Mix(burst_requests=(40, 200))
+STEADY = {
+    "30/s, 1% long, a burst in 3 min": Mix(),
+    "30/s, 3% long, a burst a minute": Mix(long_share=0.03, long_tokens=(2000, 8000), burst_every_s=60),
+    "2/s, 3% long, a burst in 10 min": Mix(rate=2, long_share=0.03, burst_every_s=600),
+}
+CALM_S, INCIDENT_S = 1800, 600
+
+Columns = dict[str, np.ndarray]
+
+
+def side(seed: int, times_slower: float = 1, base: Side | None = None) -> Side:
+    """2,000 requests, with three to five bursts among them."""
+    for attempt in range(100):
+        requests = traffic(SIDE, seed * 100 + attempt, 54, bursts=3 + seed % 3)
+        if 0 <= len(requests.entry) - SIDE_REQUESTS < 150:
+            break
+    rows = served(
+        requests.take(np.arange(len(requests.entry)) < SIDE_REQUESTS), slower(times_slower), seed=seed
+    )
+    return Side.of(study(rows, against(base, Question()) if base else Question()))
+
+
+def comparisons(pairs: int, seed: int) -> bool:
+    """No side is used in two pairs of one kind."""
+    same: list[Comparison] = []
+    slowed: list[Comparison] = []
+    for pair in range(seed, seed + pairs):
+        base = side(3 * pair)
+        same.append(compare(base, side(3 * pair + 1 + 3 * 10**6 * (pair % 3), base=base)))
+        if pair % 5 < 2:
+            slowed.append(compare(base, side(3 * pair + 2, 1.5, base)))
+    verdicts = Counter(each.verdict for each in same)
+    false = (verdicts[Verdict.REGRESSION] + verdicts[Verdict.IMPROVEMENT]) / len(same)
+    found = [each for each in slowed if each.verdict is Verdict.REGRESSION]
+    named = sum((each.cause, each.origin) == ("slow_steps", "engine") for each in found)
+    figures = [figure for each in same for figure in each.percentiles]
+    missed = sum(
+        (f.change_low or -1) > 0 or (f.change_high is not None and f.change_high < 0) for f in figures
+    )
+    print(
+        f"compare, {len(same)} no-change pairs: {', '.join(f'{verdicts[each]} {each}' for each in Verdict)}"
+    )
+    print(f"  false: {false:.1%} (at most 2%); 95% intervals that hold: {1 - missed / len(figures):.1%}")
+    print(f"compare, {len(slowed)} engines 50% slower: {len(found) / len(slowed):.1%} found (at least 90%)")
+    print(f"  put down to slow steps and the engine: {named} of {len(found)}", flush=True)
+    return false <= 0.02 and len(found) >= 0.9 * len(slowed)
+
+
+def fired(pieces: Iterator[pa.Table]) -> Iterator[tuple[float, Alert]]:
+    watch = Watch(SETTINGS.resolve(None), START_NS)
+    for time_ns, changed in play(watch, pieces, SETTINGS.interval_s):
+        yield from (((time_ns - START_NS) / 1e9, alert) for alert in changed if alert.state is State.FIRING)
+
+
+def quiet(days: int, seed: int, mixes: list[int]) -> bool:
+    """Each mix runs without a break from an empty store, so the first minutes count too."""
+    holds = True
+    for name, mix in (list(STEADY.items())[number] for number in mixes):
+        hours = (
+            nameless(timings(traffic(mix, seed + hour, 3600, hour * 3600), seed=hour)).requests
+            for hour in range(days * 24)
+        )
+        alerts = list(fired(hours))
+        weekly = len(alerts) / days * 7
+        print(f"alerts, {days} steady days at {name}: {len(alerts)}, or {weekly:.1f} a week (at most 1)")
+        for after_s, alert in alerts:
+            print(f"  after {after_s / 3600:.2f} h, {alert.rule}: {alert.reading.text}", flush=True)
+        holds &= weekly <= 1
+    return holds
+
+
+def slower_engine(seed: int, onset_s: float, times: float) -> Columns:
+    requests = traffic(Mix(), seed, onset_s + INCIDENT_S)
+    return timings(requests, COSTS, paced((onset_s, 10**6, times)), seed)
+
+
+def more_long_prompts(seed: int, onset_s: float, times: float) -> Columns:
+    more = replace(Mix(), long_share=Mix().long_share * (times - 1), burst_every_s=np.inf)
+    extra = traffic(more, seed + 10**6, INCIDENT_S, onset_s)
+    usual = traffic(Mix(), seed, onset_s + INCIDENT_S)
+    return timings(together(usual, extra.take(extra.prompt >= more.long_tokens[0])), seed=seed)
+
+
+def delayed_few(seed: int, onset_s: float, times: float) -> Columns:
+    """Only the tail: 3% of requests wait before their first token, as behind one bad proxy."""
+    columns = timings(traffic(Mix(), seed, onset_s + INCIDENT_S), seed=seed)
+    hit = columns["arrival_ns"] >= START_NS + onset_s * 1e9
+    delay = round((times - 1) * 1e9) * (hit & (np.random.default_rng(seed).random(len(hit)) < 0.03))
+    return columns | {name: columns[name] + delay for name in ("ttft_ns", "e2e_ns")}
+
+
+Incident = Callable[[int, float, float], Columns]
+INCIDENTS: dict[str, Incident] = {
+    "slower steps": slower_engine,
+    "more long prompts": more_long_prompts,
+    "3% of requests delayed": delayed_few,
+}
+
+
+def doubling(incident: Incident) -> float:
+    """The strength at which the P99 E2E doubles, over eight seeds' pooled requests."""
+
+    def p99(times: float) -> float:
+        return float(
+            np.percentile(np.concatenate([incident(seed, 0, times)["e2e_ns"] for seed in range(8)]), 99)
+        )
+
+    target, low, high = 2 * p99(1), 1.0, 16.0
+    for _ in range(9):
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if p99(middle) < target else (low, middle)
+    return high
+
+
+def detection(trials: int, seed: int) -> bool:
+    """From the incident's start to the pass that fires, with the exporter's five seconds."""
+    holds = True
+    for name, incident in INCIDENTS.items():
+        times, delays = doubling(incident), []
+        for trial in range(seed, seed + trials):
+            onset_s = CALM_S + np.random.default_rng(trial).uniform(0, 60)
+            alerts = fired(iter([nameless(incident(trial, onset_s, times)).requests]))
+            delays.append(next((at - onset_s for at, _ in alerts if at > onset_s), np.inf))
+        soon, (median, p95) = (
+            np.mean(np.array(delays) <= 120),
+            np.quantile(delays, [0.5, 0.95], method="higher"),
+        )
+        print(f"alerts, P99 E2E doubled by {name} (strength {times:.2f}), {trials} trials at 30 requests/s:")
+        print(f"  {soon:.1%} within 2 min (at least 95%); median {median:.0f} s, P95 {p95:.0f} s", flush=True)
+        holds &= bool(soon >= 0.95)
+    return holds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="compare, detection or quiet; by default all")
+    parser.add_argument("--pairs", type=int, default=500)
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--days", type=int, default=14)
+    parser.add_argument("--mix", type=int, action="append", choices=range(len(STEADY)), help="for quiet")
+    parser.add_argument("--seed", type=int, default=10_000)
+    asked = parser.parse_args()
+    parts = {
+        "compare": lambda: comparisons(asked.pairs, asked.seed),
+        "detection": lambda: detection(asked.trials, asked.seed),
+        "quiet": lambda: quiet(asked.days, asked.seed, asked.mix or list(range(len(STEADY)))),
+    }
+    if unknown := set(asked.parts) - parts.keys():
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    print("All traffic is simulated.")
+    held = [parts[name]() for name in asked.parts or parts]
+    sys.exit(0 if all(held) else 1)
+
+
+if __name__ == "__main__":
+    main()

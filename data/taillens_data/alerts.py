@@ -1,0 +1,165 @@
+"""The alerts' tables, and the reads that a pass of the rules makes. Details are JSON that the app shapes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+
+import pyarrow as pa
+
+from taillens_data.database import Cursor
+from taillens_data.query import FINISH, Table, texts
+from taillens_data.reads import relation
+from taillens_data.runs import Run
+from taillens_data.tables import REQUESTS, SAMPLES, Part
+
+_LONGEST_NS = 6 * 3600 * 10**9  # one absurd span must not make every pass scan the whole store
+_IDS = ("trace_id", "span_id", "request_id", "attributes")
+_NEVER_READ = ("chunk_gaps_ns", "discarded")
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    state: str
+    time_ns: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class SilenceRow:
+    id: str
+    matchers: str
+    until_ns: int
+    comment: str
+
+
+@dataclass(frozen=True)
+class Letter:
+    id: str  # sorts in the order of posting
+    receiver: str
+    body: str
+    attempts: int = 0
+    due_ns: int = 0
+    problem: str | None = None
+
+
+def active(cursor: Cursor) -> list[Row]:
+    return [Row(*row) for row in cursor.sql("SELECT * FROM alerts ORDER BY since_ns, key").fetchall()]
+
+
+def history(cursor: Cursor, since_ns: int, most: int, state: str | None = None) -> list[Row]:
+    """The latest first."""
+    found = cursor.execute(
+        """SELECT * FROM alert_history WHERE time_ns >= ? AND state = coalesce(?, state)
+           ORDER BY time_ns DESC, rowid DESC LIMIT ?""",
+        [since_ns, state, most],
+    ).fetchall()
+    return [Row(*row) for row in found]
+
+
+def replace_active(cursor: Cursor, rows: Sequence[Row]) -> None:
+    cursor.execute("DELETE FROM alerts").fetchall()
+    _insert(cursor, "alerts", rows)
+
+
+def add_history(cursor: Cursor, rows: Sequence[Row]) -> None:
+    _insert(cursor, "alert_history", rows)
+
+
+def prune(cursor: Cursor, history_before_ns: int, now_ns: int) -> None:
+    cursor.execute("DELETE FROM alert_history WHERE time_ns < ?", [history_before_ns]).fetchall()
+    cursor.execute("DELETE FROM silences WHERE until_ns <= ?", [now_ns]).fetchall()
+
+
+def silences(cursor: Cursor, now_ns: int) -> list[SilenceRow]:
+    found = cursor.execute("SELECT * FROM silences WHERE until_ns > ? ORDER BY until_ns", [now_ns]).fetchall()
+    return [SilenceRow(*row) for row in found]
+
+
+def add_silence(cursor: Cursor, silence: SilenceRow) -> None:
+    _insert(cursor, "silences", [silence])
+
+
+def end_silence(cursor: Cursor, silence_id: str) -> bool:
+    return bool(cursor.execute("DELETE FROM silences WHERE id = ? RETURNING id", [silence_id]).fetchall())
+
+
+def post(cursor: Cursor, letters: Sequence[Letter]) -> None:
+    _insert(cursor, "outbox", letters)
+
+
+def next_letter(cursor: Cursor, receiver: str) -> Letter | None:
+    found = cursor.execute(
+        "SELECT * FROM outbox WHERE receiver = ? ORDER BY id LIMIT 1", [receiver]
+    ).fetchall()
+    return Letter(*found[0]) if found else None
+
+
+def postpone(cursor: Cursor, letter: Letter, due_ns: int, problem: str) -> None:
+    cursor.execute(
+        "UPDATE outbox SET attempts = attempts + 1, due_ns = ?, problem = ? WHERE id = ? AND receiver = ?",
+        [due_ns, problem, letter.id, letter.receiver],
+    ).fetchall()
+
+
+def discard(cursor: Cursor, letter: Letter) -> None:
+    cursor.execute(
+        "DELETE FROM outbox WHERE id = ? AND receiver = ?", [letter.id, letter.receiver]
+    ).fetchall()
+
+
+def discard_others(cursor: Cursor, receivers: Iterable[str]) -> None:
+    cursor.execute(
+        "DELETE FROM outbox WHERE NOT list_contains(?::TEXT[], receiver)", [list(receivers)]
+    ).fetchall()
+
+
+def backlog(cursor: Cursor) -> dict[str, tuple[int, str | None]]:
+    """For each receiver, how many letters wait, and what went wrong with the first."""
+    found = cursor.sql(
+        "SELECT receiver, count(*), arg_min(problem, id) FROM outbox GROUP BY receiver"
+    ).fetchall()
+    return {receiver: (count, problem) for receiver, count, problem in found}
+
+
+def endings(cursor: Cursor, run: Run, slot_ns: int, first: int, stop: int) -> dict[int, tuple[int, int]]:
+    """For each slot of time: the rows that ended in it, and how many of them are only part of a request."""
+    found = cursor.sql(
+        f"""SELECT (({FINISH}) // {slot_ns})::BIGINT, count(*), count_if(part <> '{Part.WHOLE}')::BIGINT
+            FROM {_ended(cursor, run, first * slot_ns, stop * slot_ns)} GROUP BY 1"""
+    ).fetchall()
+    return {slot: (count, parts or 0) for slot, count, parts in found}
+
+
+def ended(cursor: Cursor, run: Run, since_ns: int, until_ns: int, *, ids: bool, attribute: str) -> pa.Table:
+    """The requests that ended in a stretch. Without `ids`, text is left out but for one attribute."""
+    key = texts([attribute])
+    stand_ins = dict.fromkeys((*_NEVER_READ, *(() if ids else _IDS)), "NULL")
+    if not ids:
+        stand_ins["attributes"] = (
+            f"CASE WHEN attributes[{key}] IS NOT NULL THEN MAP {{{key}: attributes[{key}]}} END"
+        )
+    names = [name for name in REQUESTS.names if stand_ins.get(name) != "NULL"]
+    columns = ", ".join(f"{stand_ins.get(name, name)} AS {name}" for name in names)
+    table = cursor.sql(f"SELECT {columns} FROM {_ended(cursor, run, since_ns, until_ns)}").to_arrow_table()
+    every = [table[each.name] if each.name in names else pa.nulls(len(table), each.type) for each in REQUESTS]
+    return pa.table(every, names=REQUESTS.names).cast(REQUESTS)
+
+
+def sampled(cursor: Cursor, run: Run, signals: Iterable[str], since_ns: int, until_ns: int) -> pa.Table:
+    if not run.samples:
+        return SAMPLES.empty_table()
+    rows = relation(cursor, run, Table.SAMPLES, since_ns, until_ns)
+    return cursor.sql(f"SELECT * FROM {rows} WHERE name IN ({texts(signals)})").to_arrow_table().cast(SAMPLES)
+
+
+def _ended(cursor: Cursor, run: Run, since_ns: int, until_ns: int) -> str:
+    arrived = relation(cursor, run, Table.REQUESTS, since_ns - min(run.longest_ns, _LONGEST_NS), until_ns)
+    return f"{arrived} WHERE {FINISH} >= {since_ns} AND {FINISH} < {until_ns}"
+
+
+def _insert(cursor: Cursor, table: str, rows: Sequence[Row | SilenceRow | Letter]) -> None:
+    if rows:
+        values = [astuple(row) for row in rows]
+        cursor.executemany(
+            f"INSERT INTO {table} VALUES ({', '.join('?' * len(values[0]))})", values
+        ).fetchall()

@@ -1,0 +1,1 @@
+"""Alert rules, as functions of time and data."""

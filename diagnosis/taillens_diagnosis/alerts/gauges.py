@@ -1,0 +1,111 @@
+"""The rules that read samples: watermarks, and failures that only a counter sees."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.alerts.checks import failing
+from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
+from taillens_diagnosis.alerts.states import CALM, Alert, Reading
+from taillens_diagnosis.arrays import SECOND, Floats
+from taillens_diagnosis.samples import Series, each_series, increase
+
+SIGNALS = (
+    Signal.KV_USAGE,
+    Signal.GPU_MEMORY_USED,
+    Signal.GPU_MEMORY_CAPACITY,
+    Signal.RUNNING,
+    Signal.WAITING,
+    Signal.FAILED,
+    Signal.COMPLETED,
+)
+_HYSTERESIS = 0.03
+_COVERED = 0.4  # of the window
+
+
+class Gauges:
+    def __init__(self, samples: pa.Table) -> None:
+        self._series = {signal: list(each_series(samples, signal)) for signal in SIGNALS}
+
+    def last_samples(self, now_ns: int) -> dict[str, int]:
+        """Of each scrape target or GPU."""
+        newest: dict[str, int] = {}
+        for signal in (Signal.RUNNING, Signal.KV_USAGE, Signal.GPU_MEMORY_USED):
+            for series in self._series[signal]:
+                if before := int(np.searchsorted(series.time_ns, now_ns, side="right")):
+                    newest[_source(series)] = max(
+                        newest.get(_source(series), 0), int(series.time_ns[before - 1])
+                    )
+        return newest
+
+    def is_idle(self, replica: str | None, since_ns: int, now_ns: int) -> bool:
+        """The engine answers scrapes, and says that it has had no work."""
+        seen = [
+            _between(series, since_ns, now_ns)
+            for signal in (Signal.RUNNING, Signal.WAITING)
+            for series in self._series[signal]
+            if replica is None or series.replica == replica
+        ]
+        return any(len(values) for values in seen) and not any(values.any() for values in seen)
+
+    def watermarks(self, rule: Rule, firing: Mapping[Scope, Alert], now_ns: int) -> dict[Scope, Reading]:
+        """A replica is as full as its fullest device."""
+        since_ns, found = now_ns - round(rule.window_s * SECOND), dict[Scope, Reading]()
+        what = "The KV cache" if rule.kind is Kind.KV_CACHE else "GPU memory"
+        for series, shares in self._fullness(rule.kind, since_ns, now_ns):
+            times = series.time_ns[(series.time_ns > since_ns) & (series.time_ns <= now_ns)]
+            if len(shares) < 2 or np.ptp(times) < _COVERED * rule.window_s * SECOND:
+                continue
+            scope, median = _scope(rule, series), float(np.median(shares))
+            if median >= rule.above - _HYSTERESIS * (scope in firing):
+                text = f"{what} is {median:.1%} full at the median, and peaked at {shares.max():.1%}."
+                found[scope] = Reading(True, text, since_ns, now_ns)
+            found.setdefault(scope, CALM)
+        return found
+
+    def errors(self, rule: Rule, firing: Mapping[Scope, Alert], now_ns: int) -> dict[Scope, Reading | None]:
+        """Stock vLLM sends no span for a request that fails."""
+        since_ns = now_ns - round(rule.window_s * SECOND)
+        sums: dict[Scope, dict[Signal, float]] = {}
+        for signal in (Signal.FAILED, Signal.COMPLETED):
+            for series in self._series[signal]:
+                scope = (*_scope(rule, series), ("seen_in", "metrics"))
+                counts = sums.setdefault(scope, {})
+                counts[signal] = counts.get(signal, 0) + float(
+                    increase(_between(series, since_ns, now_ns)).sum()
+                )
+        return {
+            scope: failing(
+                rule, counts[Signal.FAILED], sum(counts.values()), firing.get(scope), since_ns, now_ns
+            )
+            for scope, counts in sums.items()
+            if len(counts) == 2
+        }
+
+    def _fullness(self, kind: Kind, since_ns: int, now_ns: int) -> Iterator[tuple[Series, Floats]]:
+        if kind is Kind.KV_CACHE:
+            yield from ((each, _between(each, since_ns, now_ns)) for each in self._series[Signal.KV_USAGE])
+            return
+        capacities = {(s.replica, s.label): s.values.max() for s in self._series[Signal.GPU_MEMORY_CAPACITY]}
+        for series in self._series[Signal.GPU_MEMORY_USED]:
+            if capacity := capacities.get((series.replica, series.label)):
+                yield series, _between(series, since_ns, now_ns) / capacity
+
+
+def _between(series: Series, since_ns: int, until_ns: int) -> Floats:
+    first, stop = np.searchsorted(series.time_ns, [since_ns, until_ns], side="right")
+    return series.values[first:stop]
+
+
+def _source(series: Series) -> str:
+    return series.replica or series.label or "metrics"
+
+
+def _scope(rule: Rule, series: Series) -> Scope:
+    if "replica" not in rule.labels:
+        return ()
+    if series.replica is not None:
+        return (("replica", series.replica),)
+    return (("device", series.label),) if series.label else ()

@@ -1,0 +1,60 @@
+"""Plays recorded requests through a watch, on their own clock."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from taillens_diagnosis.alerts.slots import SLOT_NS, slots_in
+from taillens_diagnosis.alerts.states import Alert
+from taillens_diagnosis.alerts.tally import end_slots
+from taillens_diagnosis.alerts.watch import Watch
+from taillens_diagnosis.traffic import Traffic
+
+EXPORT_DELAY_NS = 5 * 10**9  # the OpenTelemetry SDK's default
+_CHUNK, _MARGIN = slots_in(600), slots_in(30)
+
+
+def play(
+    watch: Watch, pieces: Iterable[pa.Table], interval_s: float, static: bool = False
+) -> Iterator[tuple[int, list[Alert]]]:
+    """Each pass at which something changed, with the time at which a server would have made it.
+
+    The pieces are requests with arrival times, in order of time. At the end the clock runs on until
+    what is pending has fired, but not so long that the end of the recording counts as silence.
+    """
+    step, played = slots_in(interval_s), None
+
+    def passes(first: int, stop: int) -> Iterator[tuple[int, list[Alert]]]:
+        for slot in range(first + -first % step, stop, step):
+            if changed := watch.evaluate((slot + 1) * SLOT_NS - 1):
+                yield (slot + 1) * SLOT_NS + EXPORT_DELAY_NS, changed
+
+    for requests, first, stop in _chunks(pieces):
+        if played is not None and first > played:
+            yield from passes(played, min(first, played + slots_in(2 * 3600)))
+        watch.history.add(requests, first, stop, None, static)
+        yield from passes(first, stop)
+        played = stop
+    if played is not None:
+        longest_hold = max((rule.for_s for rule in watch.rules), default=0)
+        yield from passes(played, played + slots_in(min(longest_hold, 40)) + step)
+
+
+def _chunks(pieces: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, int, int]]:
+    """Ten minutes of slots at a time, with the requests that ended around them."""
+    waiting, done = None, 0
+    upcoming = iter(pieces)
+    piece = next(upcoming, None)
+    while piece is not None:
+        table, piece = piece if waiting is None else pa.concat_tables([waiting, piece]), next(upcoming, None)
+        slots = end_slots(Traffic.of(table))
+        order = np.argsort(slots, kind="stable")
+        slots = slots[order]
+        # The next piece may still add to the slots in which it begins.
+        end = int(slots[-1]) + 1 if piece is None else Traffic.of(piece).origin_ns // SLOT_NS - _MARGIN
+        while (at := int(np.searchsorted(slots, done))) < len(slots) and (first := int(slots[at])) < end:
+            done = min(first + _CHUNK, end)
+            low, high = np.searchsorted(slots, [first - _MARGIN, done + _MARGIN])
+            yield table.take(order[low:high]), first, done
+        waiting = table.take(order[np.searchsorted(slots, done - _MARGIN) :])

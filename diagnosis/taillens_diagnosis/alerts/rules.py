@@ -1,0 +1,100 @@
+"""Rules are data: what to watch, over how long, and how much is too much."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from taillens_diagnosis.slo import Metric, Slo
+
+LABELS = ("model", "replica", "class", "length")
+
+# Which requests, or which device, an alert is about: sorted pairs of a label and its value.
+Scope = tuple[tuple[str, str], ...]
+
+
+class Kind(StrEnum):
+    REGRESSION = "regression"
+    SLO_BURN = "slo_burn"
+    MIXED_BATCH = "mixed_batch"
+    KV_CACHE = "kv_cache"
+    GPU_MEMORY = "gpu_memory"
+    ERRORS = "errors"
+    SILENT = "silent"
+
+
+LEARNING = (Kind.REGRESSION, Kind.MIXED_BATCH)  # the kinds that have a baseline
+
+
+class Severity(StrEnum):
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+    def at_least(self, other: "Severity") -> bool:
+        return self is Severity.CRITICAL or other is Severity.WARNING
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    kind: Kind
+    above: float = 0.0  # a share; for slo_burn, a multiple of the rate that the target allows
+    by: tuple[str, ...] = ("model",)
+    match: Mapping[str, str] = field(default_factory=dict)
+    severity: Severity = Severity.WARNING
+    window_s: float = 60.0
+    long_window_s: float = 600.0
+    for_s: float = 0.0  # pending for so long before it fires
+    clear_s: float = 120.0  # calm for so long before it resolves
+    metrics: tuple[Metric, ...] = tuple(Metric)
+    baseline: str | None = None  # a stored run; None is rolling
+    baseline_s: float = 3600.0
+    slo: Slo | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(sorted({*self.by, *self.match}))
+
+    def covers(self, scope: Scope) -> bool:
+        labels = dict(scope)
+        return all(labels.get(name) == value for name, value in self.match.items())
+
+    def describe(self) -> str:
+        window, long = _span(self.window_s), _span(self.long_window_s)
+        against = f"run {self.baseline!r}" if self.baseline else f"the last calm {_span(self.baseline_s)}"
+        return {
+            Kind.REGRESSION: f"A percentile is {self.above:.0%} above {against}, over {window} or {long}.",
+            Kind.SLO_BURN: f"The SLO is missed {self.above:g} times too often, over {window} and {long}.",
+            Kind.MIXED_BATCH: f"Short requests spend {self.above:.0%} of {window} behind long ones.",
+            Kind.KV_CACHE: f"The KV cache is {self.above:.0%} full for most of {window}.",
+            Kind.GPU_MEMORY: f"GPU memory is {self.above:.0%} full for most of {window}.",
+            Kind.ERRORS: f"Over {self.above:.0%} of requests fail in {window}.",
+            Kind.SILENT: f"A source that was reporting has sent nothing for {window} or more.",
+        }[self.kind]
+
+
+_BY_REPLICA = ("replica",)
+DEFAULTS: Mapping[Kind, Rule] = {
+    rule.kind: rule
+    for rule in (
+        Rule("regression", Kind.REGRESSION, 0.3, for_s=20),
+        Rule("slo_burn", Kind.SLO_BURN, 4, long_window_s=900),
+        Rule("mixed_batch", Kind.MIXED_BATCH, 0.15, for_s=20),
+        Rule("kv_cache", Kind.KV_CACHE, 0.9, _BY_REPLICA),
+        Rule("gpu_memory", Kind.GPU_MEMORY, 0.98, _BY_REPLICA),
+        Rule("errors", Kind.ERRORS, 0.05, severity=Severity.CRITICAL, window_s=120),
+        Rule("silent", Kind.SILENT, by=_BY_REPLICA, severity=Severity.CRITICAL, window_s=120, clear_s=0),
+    )
+}
+
+
+def overlap(one: Scope, other: Scope) -> bool:
+    """No label tells them apart."""
+    labels = dict(other)
+    return all(labels.get(name, value) == value for name, value in one)
+
+
+def _span(seconds: float) -> str:
+    unit, name = next(
+        each for each in ((3600, "h"), (60, "min"), (1, "s")) if seconds % each[0] == 0 or each[0] == 1
+    )
+    return f"{seconds / unit:g} {name}"

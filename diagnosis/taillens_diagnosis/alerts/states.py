@@ -1,0 +1,77 @@
+"""Pending, firing, resolved."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from taillens_diagnosis.alerts.baseline import Reference
+from taillens_diagnosis.alerts.rules import Rule, Scope
+from taillens_diagnosis.arrays import SECOND
+from taillens_diagnosis.slo import Metric
+
+NO_DATA_S = 900  # after which a firing alert gives up
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    FIRING = "firing"
+    RESOLVED = "resolved"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a rule makes of one scope now. A rule with too little to go on gives None instead."""
+
+    breached: bool
+    text: str = ""
+    since_ns: int = 0  # the stretch that it rests on
+    until_ns: int = 0
+    metric: Metric | None = None
+    over_long_window: bool = False
+
+
+CALM = Reading(False)
+
+
+@dataclass(frozen=True)
+class Alert:
+    rule: str
+    scope: Scope
+    state: State
+    since_ns: int  # in this state
+    reading: Reading  # the latest breach while pending, and then the one that fired it
+    breached_ns: int  # when it was last seen breached
+    calm_ns: int | None = None  # since when it has been calm
+    reference: Reference | None = None  # normal as it was before, kept for as long as the alert lasts
+    ending: str | None = None  # why it resolved, if not by recovering
+
+
+def advance(
+    alert: Alert | None, rule: Rule, scope: Scope, reading: Reading | None, now_ns: int
+) -> Alert | None:
+    """A lack of data is not a recovery: it drops a pending alert, but leaves a firing one for a while."""
+    if alert is None or alert.state is not State.FIRING:
+        if reading is None or not reading.breached:
+            return None
+        alert = (
+            replace(alert, reading=reading)
+            if alert
+            else Alert(rule.name, scope, State.PENDING, now_ns, reading, now_ns)
+        )
+        held = now_ns - alert.since_ns >= rule.for_s * SECOND
+        return replace(alert, state=State.FIRING, since_ns=now_ns, breached_ns=now_ns) if held else alert
+    if reading is None:
+        if now_ns - max(alert.breached_ns, alert.calm_ns or 0) >= NO_DATA_S * SECOND:
+            return resolved(
+                alert, now_ns, f"There has been too little data to judge for {NO_DATA_S // 60} min."
+            )
+        return alert
+    if reading.breached:
+        return replace(alert, breached_ns=now_ns, calm_ns=None)
+    calm_ns = now_ns if alert.calm_ns is None else alert.calm_ns
+    if now_ns - calm_ns >= rule.clear_s * SECOND:
+        return resolved(alert, now_ns, reading.text or None)
+    return replace(alert, calm_ns=calm_ns)
+
+
+def resolved(alert: Alert, now_ns: int, ending: str | None) -> Alert:
+    return replace(alert, state=State.RESOLVED, since_ns=now_ns, ending=ending)

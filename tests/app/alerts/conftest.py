@@ -1,0 +1,9 @@
+import pytest
+
+from tests.app.alerts.receivers import listening
+
+
+@pytest.fixture
+def inbox():
+    with listening() as opened:
+        yield opened

@@ -1,0 +1,220 @@
+"""The server's passes over a real store, on a clock that the test moves."""
+
+import time
+from urllib.parse import parse_qs, urlsplit
+
+import msgspec
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+
+from taillens.alerts.desk import Desk
+from taillens.alerts.evaluator import Evaluator
+from taillens.config import Config
+from taillens.times import parse_time_ns
+from taillens_data import alerts as tables
+from taillens_data.errors import InputError
+from taillens_data.tables import Rows
+from tests.diagnosis.alerts.flow import flow
+from tests.diagnosis.simulated import START_NS, chats, documents, paced, served, together
+
+SECOND = 10**9
+# Silences end by the real clock, so the test's own runs just behind it.
+BEGIN_NS = (time.time_ns() // (10 * SECOND) - 360) * 10 * SECOND
+
+
+class Live:
+    def __init__(self, store, inbox, slo=None, **alerts):
+        self.store, self.inbox, self.second = store, inbox, 0
+        receivers = [{"kind": "webhook", "url": inbox.url}]
+        self.config = msgspec.convert({"slo": slo, "alerts": {"receivers": receivers} | alerts}, Config)
+        self.restart()
+
+    @property
+    def now_ns(self):
+        return BEGIN_NS + self.second * SECOND
+
+    def restart(self):
+        self.evaluator = Evaluator(self.store, self.config, "https://lens.example", self.now_ns)
+        self.desk = Desk(self.store, self.evaluator)
+
+    def send(self, requests):
+        moved = pc.add(requests["arrival_ns"], BEGIN_NS - START_NS)
+        with self.store.live_commit("live") as commit:
+            commit.add(
+                Rows(requests.set_column(requests.column_names.index("arrival_ns"), "arrival_ns", moved))
+            )
+
+    def at(self, second):
+        self.second = second
+        self.evaluator.evaluate(self.now_ns)
+        for courier in self.evaluator.couriers:
+            courier.deliver(self.now_ns)
+        return self.told()
+
+    def run(self, requests, until, step=30, late=0):
+        """Sends each request once it has ended."""
+        end = pc.add(requests["arrival_ns"], requests["e2e_ns"]).to_numpy() - START_NS + late * SECOND
+        for second in range(self.second + step, until + 1, step):
+            self.send(requests.filter((end > self.second * SECOND) & (end <= second * SECOND)))
+            self.at(second)
+        return self.told()
+
+    def told(self):
+        return [(body["status"], body["rule"]) for body in self.inbox.bodies]
+
+    def learn(self, until=600):
+        self.run(flow(0, until), until, step=until)
+        return self
+
+
+FIRING, RESOLVED = ("firing", "regression"), ("resolved", "regression")
+
+
+def test_one_incident_is_told_once_with_all_that_is_needed_to_act(store, inbox):
+    live = Live(store, inbox, slo="ttft=200ms,target=99%")
+    requests = served(together(chats(1, 1200, 10), documents(np.arange(600, 800, 2)))).requests
+    live.run(requests, 600, step=600)
+    assert [status for status, _ in live.run(requests, 780)] == ["firing"]
+    assert {each.rule for each in live.desk.status().alerts} == {"regression", "mixed_batch", "slo_burn"}
+    [body] = inbox.bodies
+    assert (body["cause"], body["origin"], body["labels"]) == ("mixed_batch", "traffic", {"model": "model"})
+    assert any(text.startswith("P99 TTFT") and "(was " in text for text in body["figures"])
+    long = set(requests.filter(pc.field("prompt_tokens") == 16_000)["request_id"].to_pylist())
+    assert body["culprits"][0].split()[0] in long
+    assert "Bucket by length" in body["remedy"]
+    query = {name: value for name, [value] in parse_qs(urlsplit(body["link"]).query).items()}
+    assert (body["link"].partition("?")[0], query["run"]) == ("https://lens.example/", "live")
+    assert parse_time_ns(query["since"]) < BEGIN_NS + 660 * SECOND
+    assert parse_time_ns(query["until"]) > BEGIN_NS + 610 * SECOND
+    assert [status for status, _ in live.run(requests, 1080, step=60)] == ["firing", "resolved"]
+    assert inbox.bodies[1]["incident"] == body["incident"]
+
+
+def test_a_slower_engine_is_named_though_its_own_window_looks_healthy(store, inbox):
+    live = Live(store, inbox)
+    requests = served(chats(1, 800, 10), pace=paced((600, 9999, 2))).requests
+    live.run(requests, 600, step=600)
+    assert live.run(requests, 780, step=90) == [FIRING]
+    assert (inbox.bodies[0]["cause"], inbox.bodies[0]["origin"]) == ("slow_steps", "engine")
+
+
+def test_a_restart_neither_repeats_an_incident_nor_learns_it(store, inbox):
+    live = Live(store, inbox, rules=[{"name": "regression", "baseline_s": 300, "long_window_s": 120}]).learn()
+    assert live.run(flow(600, 720, 3), 720) == [FIRING]
+    live.run(flow(720, 1800, 3), 1800, step=1080)
+    live.restart()
+    assert live.run(flow(1800, 2040, 3), 2040, step=60) == [FIRING]
+    assert live.run(flow(2040, 2280), 2280, step=60) == [FIRING, RESOLVED]
+    live.restart()
+    assert live.run(flow(2280, 2400, 3), 2400) == [FIRING, RESOLVED, FIRING]
+    assert [each.state for each in live.desk.status().history[:3]] == ["firing", "pending", "resolved"]
+
+
+def test_downtime_of_the_server_is_not_a_silent_source(store, inbox):
+    live = Live(store, inbox).learn()
+    live.second = 1000
+    live.restart()
+    assert live.at(1010) == []
+    assert live.at(1130) == [("firing", "silent")]
+    live.restart()
+    assert live.at(1200) == [("firing", "silent")]
+    assert live.run(flow(1200, 1230), 1230)[-1] == ("resolved", "silent")
+
+
+def test_old_slow_spans_that_come_late_fake_nothing(store, inbox):
+    live = Live(store, inbox).learn(900)
+    live.send(flow(300, 330, 20, rate=100))
+    assert live.run(flow(900, 1080), 1080) == []
+
+
+def test_a_source_that_is_always_late_is_neither_silent_nor_missed(store, inbox):
+    live = Live(store, inbox)
+    requests = flow(0, 1000, lambda at: np.where(at > 700, 3, 1))
+    live.run(requests, 900, step=900, late=300)
+    assert live.run(requests, 990, late=300) == []
+    assert live.run(requests, 1140, late=300) == [FIRING]
+
+
+def test_requests_too_slow_to_have_reported_do_not_hide_an_incident(store, inbox):
+    """A tenth take over a minute: by arrival, the newest minute would always look healthy."""
+    live = Live(store, inbox).learn()
+    assert live.run(flow(600, 900, lambda at: np.where(np.arange(len(at)) % 10, 1, 150)), 840) == [FIRING]
+
+
+def test_a_span_from_the_future_blinds_nothing(store, inbox):
+    live = Live(store, inbox).learn()
+    live.send(flow(880, 881, rate=1))
+    assert live.run(flow(600, 720, 3), 720) == [FIRING]
+
+
+def test_a_silenced_incident_is_recorded_and_told_if_it_outlasts_the_silence(store, inbox):
+    live = Live(store, inbox).learn()
+    silence = live.desk.silence({"rule": "regression", "model": "model"}, 3600, "load test")
+    live.desk.silence({"model": "another"}, 3600)
+    assert live.run(flow(600, 720, 3), 720) == []
+    assert [(each.state, each.silenced) for each in live.desk.status().alerts] == [("firing", True)]
+    live.desk.end_silence(silence.id)
+    assert live.run(flow(720, 750, 3), 750) == [FIRING]
+
+
+def test_an_accepted_incident_ends_and_stays_ended(store, inbox):
+    live = Live(store, inbox).learn()
+    live.run(flow(600, 720, 3), 720)
+    live.desk.accept(inbox.bodies[0]["incident"])
+    assert live.run(flow(720, 780, 3), 780) == [FIRING, RESOLVED]
+    assert "accepted" in inbox.bodies[1]["ending"]
+    live.restart()
+    assert live.run(flow(780, 1500, 3), 1500, step=120) == [FIRING, RESOLVED]
+
+
+def test_many_replicas_at_once_are_one_notice_and_errors_are_their_own(store, inbox):
+    live = Live(store, inbox)
+    for number in range(8):
+        live.send(flow(0, 600, rate=1, replica=f"r{number}"))
+    live.at(600)
+    assert live.at(730) == [("firing", "silent")]
+    assert inbox.bodies[0]["also"][-1] == "And 2 more."
+    live.send(flow(700, 740, replica="new", outcome="failed"))
+    assert live.at(740) == [("firing", "silent"), ("firing", "errors")]
+    assert "failed" in inbox.bodies[1]["why"]
+
+
+def test_a_pinned_baseline_must_exist_and_then_judges_from_the_start(store, inbox):
+    rules = [{"name": "regression", "baseline": "v1"}]
+    with pytest.raises(InputError, match="no such run"):
+        Live(store, inbox, rules=rules)
+    store.import_rows(Rows(flow(0, 60)), "v1")
+    assert Live(store, inbox, rules=rules).run(flow(0, 120, 3), 120) == [FIRING]
+
+
+def test_notices_wait_in_order_across_a_restart_for_a_receiver_that_is_down(store, inbox):
+    live = Live(store, inbox).learn()
+    inbox.answers = [503] * 100
+    live.run(flow(600, 720, 3), 720)
+    assert live.run(flow(720, 960), 960, step=60) == []
+    [receiver] = live.desk.status().receivers
+    assert (receiver.waiting, receiver.problem) == (2, "It answered 503 Service Unavailable.")
+    live.restart()
+    inbox.answers = [429]
+    assert live.run(flow(960, 1080), 1080, step=120) == live.at(1109) == []
+    assert live.at(1200) == [FIRING, RESOLVED]
+
+
+def test_a_notice_that_is_refused_as_malformed_blocks_no_other(store, inbox):
+    live = Live(store, inbox).learn()
+    inbox.answers = [400]
+    live.run(flow(600, 720, 3), 720)
+    assert "dropped" in live.desk.status().receivers[0].problem
+    assert live.run(flow(720, 960), 960, step=60) == [RESOLVED]
+
+
+def test_a_pass_reads_only_what_is_new(store, inbox, monkeypatch):
+    live, read, ended = Live(store, inbox).learn(3000), [], tables.ended
+    monkeypatch.setattr(
+        tables, "ended", lambda *given, **more: read.append(ended(*given, **more)) or read[-1]
+    )
+    live.run(flow(3000, 3010), 3010, step=10)
+    live.at(3020)
+    assert len(read) == 1
+    assert read[0].num_rows < 500

@@ -1,0 +1,192 @@
+"""Every kind of rule has a case that fires and one that stays quiet."""
+
+import numpy as np
+import pytest
+
+from taillens_diagnosis.alerts.normals import pinned_references
+from taillens_diagnosis.alerts.rules import DEFAULTS
+from taillens_diagnosis.alerts.states import CALM, Reading, advance
+from taillens_diagnosis.alerts.watch import Watch
+from taillens_diagnosis.slo import parse_slo
+from tests.diagnosis.alerts.flow import changes, flow, gauge, rule, story
+from tests.diagnosis.simulated import START_NS, chats, documents, served, together
+from tests.diagnosis.steady import Mix, nameless, timings, traffic
+
+REGRESSION = [rule("regression")]
+SECOND = 10**9
+
+
+def about(*events):
+    return [(pytest.approx(at, abs=within), state) for at, within, state in events]
+
+
+def test_states_hold_before_firing_and_before_resolving():
+    bad, alert, states = Reading(True), None, []
+    for second, reading in enumerate([bad, CALM, bad, bad, bad, CALM, bad, None, CALM, CALM, CALM]):
+        alert = advance(alert, rule("errors", for_s=2, clear_s=2), (), reading, second * SECOND)
+        states.append(alert.state[0] if alert else "-")
+    assert "".join(states) == "p-ppffffffr"
+
+
+def test_a_firing_alert_without_data_gives_up_and_says_so():
+    alert = advance(None, rule("errors"), (), Reading(True), 0)
+    assert advance(alert, rule("errors"), (), None, 899 * SECOND).state == "firing"
+    assert "too little data" in advance(alert, rule("errors"), (), None, 900 * SECOND).ending
+
+
+def test_steady_traffic_with_long_prompts_and_bursts_is_quiet():
+    rules = [each for each in DEFAULTS.values() if each.kind != "slo_burn"]
+    assert story(rules, nameless(timings(traffic(Mix(long_share=0.005), 1, 2400))).requests) == []
+
+
+def test_a_doubling_fires_once_within_two_minutes_and_resolves():
+    found = changes(REGRESSION, flow(0, 900), flow(900, 1200, 2), flow(1200, 1800))
+    assert [(at, alert.state) for at, alert in found] == about(
+        (950, 40, "pending"), (970, 50, "firing"), (1380, 30, "resolved")
+    )
+    assert found[1][1].scope == (("model", "model"),)
+    assert "times" in found[1][1].reading.text
+
+
+def test_half_a_minute_of_trouble_is_no_regression():
+    assert story(REGRESSION, flow(0, 900), flow(900, 930, 20, rate=100), flow(930, 1600)) == []
+
+
+def test_trouble_that_keeps_coming_back_is():
+    stalls = flow(1500, 2700, lambda at: np.where(at % 20 < 1, 20, 1))
+    assert [state for _, state in story(REGRESSION, flow(0, 1500), stalls)] == ["firing"]
+
+
+def test_ten_times_the_traffic_at_the_same_latency_is_quiet():
+    assert story(REGRESSION, flow(0, 1200, rate=2), flow(1200, 1900, rate=20)) == []
+
+
+def test_a_quiet_service_is_judged_over_the_long_window():
+    assert [
+        state for _, state in story(REGRESSION, flow(0, 3600, rate=0.2), flow(3600, 4500, 3, rate=0.2))
+    ] == ["firing"]
+
+
+def test_an_incident_is_never_learned_as_normal():
+    """It outlasts the whole baseline, and the next one is caught against the old normal."""
+    short = [rule("regression", baseline_s=600, long_window_s=240)]
+    found = story(short, flow(0, 900), flow(900, 3000, 2), flow(3000, 3240), flow(3240, 3500, 2))
+    assert found == about((970, 50, "firing"), (3180, 30, "resolved"), (3310, 50, "firing"))
+
+
+def test_an_accepted_change_becomes_the_normal():
+    watch = Watch(REGRESSION, START_NS)
+    assert story(REGRESSION, flow(0, 900), flow(900, 1100, 2), watch=watch)[0][1] == "firing"
+    watch.accept(("regression", (("model", "model"),)), START_NS + 1130 * SECOND)
+    assert story(REGRESSION, flow(1130, 2000, 2), flow(2000, 2200, 4), watch=watch) == about(
+        (2070, 50, "firing")
+    )
+
+
+def test_a_pinned_baseline_sees_what_was_slow_from_the_start():
+    pinned = rule("regression", baseline="v1")
+    for times, states in ((2, ["firing"]), (1, [])):
+        watch = Watch([pinned], START_NS)
+        watch.normals.pin(pinned, pinned_references(pinned, flow(5000, 5060, replica="old")))
+        assert [state for _, state in story([pinned], flow(0, 300, times), watch=watch)] == states
+
+
+@pytest.mark.parametrize(
+    ("settings", "scopes"),
+    [
+        ({"by": ("replica",)}, [{"replica": "bb"}]),
+        ({"by": ("class", "length")}, [{"class": "offline", "length": "short"}]),
+        ({"by": (), "match": {"replica": "a"}}, []),
+    ],
+)
+def test_scopes(settings, scopes):
+    def of_class(name):
+        return lambda at: [[("class", name)]] * len(at)
+
+    calm = flow(0, 800, replica="a", attributes=of_class("chat"))
+    ailing = flow(0, 800, lambda at: np.where(at > 600, 3, 1), replica="bb", attributes=of_class("offline"))
+    found = changes([rule("regression", **settings)], calm, ailing)
+    assert [dict(alert.scope) for _, alert in found if alert.state == "firing"] == scopes
+
+
+def test_burn_rate_needs_both_windows():
+    burn = [rule("slo_burn", slo=parse_slo("ttft=200ms,target=95%"))]
+    assert story(burn, flow(0, 900), flow(900, 1000, 10), flow(1000, 1200)) == []
+    # A fifth of 15 minutes has missed after 180 s; the short window ends it long before the long one would.
+    found = story(burn, flow(0, 900), flow(900, 1300, 10), flow(1300, 1700))
+    assert found == about((1090, 20, "firing"), (1485, 20, "resolved"))
+
+
+def test_harm_from_long_prompts_is_news_only_when_it_is_not_usual():
+    def mixed(*at_s):
+        return served(together(chats(1, 900, 10), *map(documents, at_s))).requests
+
+    harm = [rule("mixed_batch")]
+    assert story(harm, mixed(np.arange(0, 900, 30))) == []
+    assert story(harm, mixed(np.arange(600, 900, 2))) == about((670, 50, "firing"))
+    chronic = changes(harm, mixed(np.arange(0, 900, 2)))
+    assert [alert.state for _, alert in chronic] == ["pending", "firing", "resolved"]
+    assert "goes on" in chronic[-1][1].ending
+
+
+@pytest.mark.parametrize(
+    ("outcome", "share", "fires"), [("failed", 0.2, 1), ("failed", 0.03, 0), ("cancelled", 0.5, 0)]
+)
+def test_errors(outcome, share, fires):
+    def outcomes(at):
+        return np.where(np.random.default_rng(0).random(len(at)) < share, outcome, "completed").tolist()
+
+    assert len(story([rule("errors")], flow(0, 600, outcome=outcomes))) == fires
+
+
+def test_errors_that_only_a_counter_sees():
+    counters = [
+        gauge("completed_total", 0, 600, lambda s: s * 10),
+        gauge("failed_total", 0, 600, lambda s: max(s - 300, 0) * 5),
+    ]
+    assert story([rule("errors")], flow(0, 600), samples=counters) == about((330, 20, "firing"))
+
+
+def test_watermarks_ignore_a_spike():
+    rules, capacity = [rule("kv_cache"), rule("gpu_memory")], gauge("gpu_memory_capacity_bytes", 0, 600, 80e9)
+    for seconds, fired in ((10, []), (100, ["kv_cache", "gpu_memory"])):
+
+        def full(second, seconds=seconds):
+            return 0.99 if 200 <= second < 200 + seconds else 0.85
+
+        samples = [
+            gauge("kv_usage", 0, 600, full),
+            capacity,
+            gauge("gpu_memory_used_bytes", 0, 600, lambda s: full(s) * 80e9),
+        ]
+        found = changes(rules, flow(0, 600), samples=samples)
+        assert [alert.rule for _, alert in found] == fired * 2
+
+
+def test_a_replica_that_goes_silent_and_returns():
+    found = changes(
+        [rule("silent")],
+        flow(0, 1200, replica="a"),
+        flow(0, 600, replica="bb"),
+        flow(900, 1200, replica="bb"),
+    )
+    assert [(at, alert.state) for at, alert in found] == about((730, 15, "firing"), (910, 15, "resolved"))
+    assert found[0][1].scope == (("replica", "bb"),)
+
+
+def test_a_retired_replica_is_told_once():
+    found = changes([rule("silent")], flow(0, 5400, rate=1, replica="a"), flow(0, 600, replica="bb"))
+    assert [alert.state for _, alert in found] == ["firing", "resolved"]
+    assert "retired" in found[1][1].ending
+
+
+def test_sparse_brief_or_idle_sources_are_not_silent():
+    busy, silent = flow(0, 3000, rate=1, replica="a"), [rule("silent")]
+    assert story(silent, busy, flow(0, 3000, rate=0.02, replica="bb")) == []
+    assert story(silent, busy, flow(0, 60, replica="bb")) == []
+    assert story(silent, busy, flow(0, 600, replica="bb"), samples=[gauge("running", 0, 3100, 0, "bb")]) == []
+
+
+def test_a_scrape_that_stops():
+    [(at, alert)] = changes([rule("silent")], flow(0, 900), samples=[gauge("running", 0, 600, 3)])
+    assert (at, alert.scope) == (pytest.approx(730, abs=15), (("source", "engine"),))

@@ -1,0 +1,173 @@
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from taillens_data.errors import InputError
+from taillens_diagnosis.compare.compare import against, compare
+from taillens_diagnosis.compare.results import Outcome
+from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.diagnose import study
+from taillens_diagnosis.question import Question
+from taillens_diagnosis.slo import parse_slo
+from tests.diagnosis.simulated import SETTINGS, chats, documents, load, paced, served, together
+from tests.diagnosis.steady import Mix, slower, traffic
+
+QUESTION = Question(slo=parse_slo("ttft=200ms"))
+CHATS = chats(2, 30)
+COUNT = len(CHATS.entry)
+
+
+def side(rows, base=None):
+    return Side.of(study(rows, against(base, QUESTION) if base else QUESTION))
+
+
+@functools.cache
+def healthy():
+    return side(served(chats(1, 30)))
+
+
+def versus(rows, base=None):
+    base = base or healthy()
+    return compare(base, side(rows, base))
+
+
+def failing(every):
+    return np.where(np.arange(COUNT) % every == 7, "failed", "completed").tolist()
+
+
+def test_the_same_engine_on_other_requests_ships():
+    result = versus(served(CHATS))
+    assert (result.verdict, result.cause, result.origin, result.next_step) == (
+        "no_change",
+        None,
+        None,
+        "Ship.",
+    )
+    assert result.comparable
+    assert [each.name for each in result.percentiles[:4]] == ["P50 TTFT", "P95 TTFT", "P99 TTFT", "P50 TPOT"]
+
+
+FAULTS = {
+    "mixed_batch": ("traffic", "prompt length", lambda: served(together(CHATS, documents([9, 14, 19, 24])))),
+    "overload": ("traffic", "arrival rate", lambda: served(together(CHATS, chats(3, 2, 300, 12)))),
+    "stall": ("engine", "TTFT", lambda: served(CHATS, pace=paced((12, 13.5, np.inf)))),
+    "slot_limit": ("engine", "TTFT", lambda: served(CHATS, settings=SETTINGS._replace(max_num_seqs=14.0))),
+    "slow_steps": ("engine", None, lambda: served(CHATS, slower(1.5))),
+    "long_output": (
+        "traffic",
+        "answer length",
+        lambda: served(together(CHATS, load(np.arange(5, 30) * 1e3, 200, 900))),
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_regression_has_its_cause_and_origin_and_its_cure_is_an_improvement(cause):
+    origin, first, make = FAULTS[cause]
+    candidate = side(make())
+    result = compare(healthy(), candidate)
+    assert (result.verdict, result.cause, result.origin) == ("regression", cause, origin)
+    assert result.next_step.startswith("Roll back")
+    assert result.remedies[0].cause == cause
+    assert first in (None, result.onsets[0].signal)
+    for tail in result.tails:
+        assert sum(tail.causes_ms.values()) == pytest.approx(tail.candidate_ms - tail.base_ms)
+        assert tail.traffic_ms + tail.engine_ms == pytest.approx(tail.candidate_ms - tail.base_ms)
+    cure = compare(candidate, healthy())
+    assert (cure.verdict, cure.cause, cure.origin) == ("improvement", cause, origin)
+
+
+def test_a_prefix_that_stops_hitting():
+    def prefixed(seed, cached):
+        requests = chats(seed, 30, 7)
+        requests = requests._replace(prompt=requests.prompt + 3000, cached=requests.cached + cached)
+        return served(requests, cached_tokens=cached)
+
+    assert versus(prefixed(2, 0), side(prefixed(1, 3000))).cause == "prefix_cache_miss"
+
+
+def test_bursts_on_both_sides_are_no_verdict_though_one_side_overloads():
+    mild, wild = (
+        side(served(traffic(Mix(long_share=0, burst_requests=sizes), seed, 40, bursts=3)))
+        for seed, sizes in ((1, (40, 60)), (2, (250, 300)))
+    )
+    assert wild.study.total_causes()["overload"] > 20 * mild.study.total_causes()["overload"]
+    result = compare(mild, wild)
+    assert result.verdict == "inconclusive"
+    assert "may be chance" in result.summary
+
+
+def test_too_few_requests_ask_for_more():
+    result = versus(served(chats(2, 1)))
+    assert result.verdict == "inconclusive"
+    assert result.more_requests >= 60
+    assert f"about {result.more_requests} more" in result.next_step
+
+
+def test_failures_are_a_regression_whatever_the_latencies():
+    result = versus(served(CHATS, slower(0.5), outcome=failing(20)))
+    assert (result.verdict, result.failures.outcome) == ("regression", Outcome.WORSE)
+    assert result.failures.candidate == pytest.approx(0.05, abs=0.002)
+    assert "while" in result.summary
+
+
+def test_a_first_outage_counts_though_it_struck_once():
+    outcome = np.where(abs(np.arange(COUNT) - 400) < 15, "refused", "completed").tolist()
+    assert versus(served(CHATS, outcome=outcome)).verdict == "regression"
+
+
+@pytest.mark.parametrize(("every", "verdict"), [(10_000, "no_change"), (250, "inconclusive")])
+def test_a_few_more_failures_keep_a_gain_from_being_an_improvement(every, verdict):
+    result = versus(served(CHATS, slower(0.5), outcome=failing(every)))
+    assert result.verdict == verdict
+    assert "failures rose" in result.summary
+
+
+@pytest.mark.parametrize("cap", [80, 30])
+def test_answers_cut_short_are_no_improvement(cap):
+    result = versus(served(CHATS._replace(output=np.minimum(CHATS.output, cap))))
+    assert any(each.outcome is Outcome.BETTER for each in result.percentiles)
+    assert result.verdict == "inconclusive"
+    assert "cut off" in result.summary
+
+
+def test_answers_that_all_shrank_are_no_improvement():
+    assert "median answer shrank" in versus(served(chats(2, 30, output=30))).summary
+
+
+def test_a_gain_for_one_class_at_anothers_cost_is_shown_as_that():
+    def mixed(seed, budget):
+        requests = together(chats(seed, 60, 10), documents(np.arange(1, 60, 2), 12_000))
+        return served(
+            requests,
+            settings=SETTINGS._replace(max_num_batched_tokens=8192.0, long_prefill_token_threshold=budget),
+        )
+
+    result = versus(mixed(2, 200.0), side(mixed(1, np.inf)))
+    outcomes = {(c.length_class, f.name): f.outcome for c in result.classes for f in c.percentiles}
+    assert outcomes["long-prompt", "P50 TTFT"] is Outcome.WORSE
+    assert outcomes["short", "P95 TTFT"] is Outcome.BETTER
+    assert result.verdict == "regression"
+    assert ", while " in result.summary
+
+
+def test_unlike_conditions_warn_but_settings_and_notes_do_not():
+    def stated(**conditions):
+        return replace(healthy(), conditions=conditions)
+
+    result = compare(
+        stated(precision="bf16", note="a", max_num_seqs="8"),
+        stated(precision="fp8", note="b", max_num_seqs="9"),
+    )
+    assert (result.verdict, result.comparable) == ("no_change", False)
+    assert [each.name for each in result.conditions if each.differs] == ["precision", "max_num_seqs"]
+    assert sum("Unlike" in text for text in result.warnings) == 1
+    assert compare(stated(hardware="H100"), stated()).comparable
+
+
+@pytest.mark.parametrize("effect", [0, -1, float("nan"), 11])
+def test_a_senseless_minimum_effect_is_refused(effect):
+    with pytest.raises(InputError, match="minimum effect"):
+        compare(healthy(), healthy(), effect)
