@@ -39,7 +39,7 @@ def become(*arguments: str) -> None:
     os.execv(PYTHON, command)
 
 
-def main(arguments: list) -> None:
+def main(arguments: "list[str]") -> None:
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"taillens needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
     if not arguments:

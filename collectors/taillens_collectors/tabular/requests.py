@@ -167,7 +167,7 @@ def _timed(row: Mapping[str, Any], sink: Sink) -> Request:
         decode = between(ttft, e2e) if decode is None else decode
     if arrival is None:
         arrival = queued
-    if arrival is None and finish is not None and 0 < (e2e or 0) <= min(finish, LONGEST_NS):
+    if arrival is None and finish is not None and e2e and 0 < e2e <= min(finish, LONGEST_NS):
         arrival = finish - round(e2e)
     if arrival is not None and arrival < _YEAR_2001_NS:
         sink.conditions["clock"] = "relative"
