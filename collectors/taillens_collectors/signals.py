@@ -69,6 +69,11 @@ _SERIES_LABELS = (
     *("instance", "pod", "hostname", "Hostname", "model_name", "engine_type", "engine", "dp_rank"),
     *("gpu", "hw.id", "hw_id", "GPU_I_ID"),
 )
+_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
+_BY_PRIORITY = (
+    "sglang_num_running_reqs",
+    "sglang_num_queue_reqs",
+)  # beside their total, whose label is empty
 _FAILURES = ("abort", "error", "cancelled", "timeout")
 _SHARES = (Signal.KV_USAGE, Signal.PREFIX_HIT_RATE, Signal.GPU_UTILIZATION)
 
@@ -99,12 +104,15 @@ class Readings:
 
     def series(self, metric: str, labels: Mapping[str, str]) -> list[Series]:
         metric = _spelling(metric)
-        if any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")):
-            return []  # every rank reports the same scheduler
+        # Every rank reports the same scheduler. With data-parallel attention, only the first has a rank 0.
+        if labels.get("dp_rank", "0") == "0" and any(labels.get(rank, "0") != "0" for rank in _RANKS):
+            return []
+        if labels.get("priority") and metric in _BY_PRIORITY:
+            return []
         if hardware := labels.get("modelName") or labels.get("hw.model") or labels.get("hw_model"):
             self._sink.conditions["hardware"] = hardware[:MAX_TEXT]
         name = ",".join(f"{key}={labels[key]}" for key in _SERIES_LABELS if key in labels)[:MAX_TEXT]
-        rest = sorted(pair for pair in labels.items() if pair[0] not in (*_SERIES_LABELS, "le"))
+        rest = sorted(pair for pair in labels.items() if pair[0] not in (*_SERIES_LABELS, *_RANKS, "le"))
         found = []
         for signal, factor in _SIGNALS[metric]:
             bound = number(labels.get("le"))

@@ -49,7 +49,7 @@ def _read(root: Span, trace: Trace, origin: Origin) -> Found | None:
         return Found(skipped=reason, used=list(trace.descendants(root)))
     # Every tensor-parallel rank repeats the same stages.
     ranks = sorted(filter(_is_scheduler, trace.children(root.span_id)), key=_rank)
-    scheduler = ranks[0] if ranks and _rank(ranks[0]) == (0, 0) else None
+    scheduler = ranks[0] if ranks else None
     stages: dict[str, list[Span]] = {name: [] for name in _STAGES}
     below = sorted(trace.descendants(scheduler), key=lambda span: span.start_ns) if scheduler else []
     for span in below:
@@ -64,6 +64,8 @@ def _read(root: Span, trace: Trace, origin: Origin) -> Found | None:
         event.name == "retract" for span in (scheduler, *below) for event in span.events
     )
     _add_phases(request, root, stages)
+    if _rank(scheduler) != (0, 0):
+        return Found(request)  # each rank draws its own batch ids, so only one can give steps
     steps = _steps(request, [scheduler, *below], stages)
     return Found(request, steps, used=[root, *trace.descendants(root)])
 

@@ -79,10 +79,10 @@ def test_a_trace_may_be_spread_over_files():
     assert requests(read(lines(EXPORTS[-1]), lines(*EXPORTS[:-1]))) == requests(read(RECORDED))
 
 
-def tree(root_attributes, role="", id="r", stages=(), end=1000):
+def tree(root_attributes, role="", id="r", stages=(), end=1000, **ranks):
     root = span(f"{role} Req {id}", 0, end, {"rid": id, **root_attributes}, id=id + role, trace=id)
     thread = span(
-        "Scheduler", 5, end, {"thread_label": "Scheduler"}, id="t" + role, trace=id, parent=id + role
+        "Scheduler", 5, end, {"thread_label": "Scheduler", **ranks}, id="t" + role, trace=id, parent=id + role
     )
     below = [span(*stage, id=f"{stage}{role}", trace=id, parent="t" + role) for stage in stages]
     return [root, thread, *below]
@@ -99,6 +99,13 @@ def usage(output, ttft):
 def test_a_first_token_held_back_for_fifty_is_taken_from_the_stages():
     stages = [("prefill_waiting", 5, 10), ("prefill_forward", 10, 20), ("decode_forward", 20, 1000)]
     assert timings(only(read(export(*tree(usage(99, 0.51), stages=stages))))) == (1000, 20, 5, 10, 980)
+
+
+def test_a_data_parallel_rank_without_a_tensor_rank_zero_still_has_phases():
+    stages = [("prefill_waiting", 5, 10), ("prefill_forward", 10, 20), ("decode_forward", 20, 1000)]
+    spans = tree(usage(99, 0.02), stages=stages, tp_rank=3, dp_rank=3)
+    request = only(read(export(*spans, resource={"service.name": "sglang"})))
+    assert (timings(request), request["replica"]) == ((1000, 20, 5, 10, 980), "sglang/dp3")
 
 
 def test_old_versions_have_no_attributes_and_no_decode_forward():

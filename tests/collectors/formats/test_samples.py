@@ -37,6 +37,17 @@ def test_finish_reasons_add_up_but_old_names_and_ranks_do_not():
     assert rows.samples["time_ns"].null_count == 4
 
 
+def test_sglangs_gauges_count_each_scheduler_once():
+    rows = read(
+        'sglang:num_queue_reqs{dp_rank="0",tp_rank="0",priority=""} 5\n'
+        'sglang:num_queue_reqs{dp_rank="0",tp_rank="0",priority="1"} 2\n'
+        'sglang:num_queue_reqs{dp_rank="0",tp_rank="0",priority="2"} 3\n'
+        'sglang:num_queue_reqs{dp_rank="1",tp_rank="2",priority=""} 7\n'
+        'sglang:num_queue_reqs{dp_rank="1",tp_rank="3",priority=""} 7\n'
+    )
+    assert values(rows, "waiting") == [5, 7]
+
+
 def test_dcgm_capacity_is_the_sum_of_three():
     labels = '{gpu="0",modelName="NVIDIA H100"}'
     figures = {"FB_USED": 10, "FB_FREE": 25, "FB_RESERVED": 5, "GPU_UTIL": 80}
