@@ -50,7 +50,7 @@ class Courier:
             failure = send(self.receiver, msgspec.json.decode(letter.body, type=Notice))
             expired = at_ns - int(letter.id.partition("-")[0]) > _GIVE_UP_S * SECOND
             dropped = failure is not None and (failure.lasting or expired)
-            self._report(failure and failure.problem + " The notice was dropped." * dropped)
+            self._report(failure.problem + " The notice was dropped." * dropped if failure else None)
             with self._database.writing() as cursor:
                 if failure is None or dropped:
                     tables.discard(cursor, letter)

@@ -12,8 +12,7 @@ from taillens.alerts.incidents import Incidents
 from taillens.alerts.status import Entry, Explanation, Notice
 from taillens.loading import Trace
 from taillens_data.errors import NoDataError
-from taillens_data.reads import MARGIN_NS
-from taillens_data.window import Window
+from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.playback import play
 from taillens_diagnosis.alerts.rules import Rule

@@ -158,7 +158,8 @@ class Alerts(Section, frozen=True):
 
 
 def _rule(settings: RuleSettings, shared: Slo | None) -> Rule:
-    rule = replace(DEFAULTS[settings.its_kind], **settings.given() | {"slo": None})
+    changes = {key: value for key, value in settings.given().items() if key != "slo"}
+    rule = replace(DEFAULTS[settings.its_kind], **changes)
     if settings.long_window_s is None:
         rule = replace(rule, long_window_s=max(rule.long_window_s, 2 * rule.window_s))
     if rule.long_window_s <= rule.window_s:

@@ -22,6 +22,7 @@ _METRIC = np.repeat(np.arange(len(METRICS)), len(PERCENTILES))
 _CAP, _LEAST_CAP = 4, 3  # a slot counts up to 4 times its due of slow requests, or 3 of them
 _CROWDED = 1.5  # times the usual slot's requests
 _FEWEST = 100
+_GUARD = 0.7
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,13 @@ def level_of(hits: Floats, weights: Floats) -> Level:
 
 
 def excess(now: Level, usual: Level) -> Floats:
-    """In standard errors: by the baseline's swings over so short a time, or by the window's if greater."""
+    """In standard errors, by the lower of two tests.
+
+    One asks whether the baseline ever swings so far in so short a time. The other asks whether the
+    window is bad throughout, and not for one or two events; it is only a guard, so its bar is lower.
+    """
     share, variance, weight = map(np.array, (now.share, now.variance, now.weight))
     usual_share, usual_variance, usual_weight = map(np.array, (usual.share, usual.variance, usual.weight))
     expected = np.maximum(usual_variance * usual_weight / weight, 1 / weight**2)
-    return np.asarray((share - usual_share) / np.sqrt(usual_variance + np.maximum(variance, expected)))
+    error = np.maximum(np.sqrt(usual_variance + expected), _GUARD * np.sqrt(usual_variance + variance))
+    return np.asarray((share - usual_share) / error)

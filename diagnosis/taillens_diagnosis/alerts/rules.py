@@ -94,7 +94,6 @@ def overlap(one: Scope, other: Scope) -> bool:
 
 
 def _span(seconds: float) -> str:
-    unit, name = next(
-        each for each in ((3600, "h"), (60, "min"), (1, "s")) if seconds % each[0] == 0 or each[0] == 1
-    )
-    return f"{seconds / unit:g} {name}"
+    if seconds % 3600 == 0:
+        return f"{seconds / 3600:g} h"
+    return f"{seconds / 60:g} min" if seconds % 60 == 0 else f"{seconds:g} s"

@@ -39,7 +39,9 @@ class Shares:
 
     @classmethod
     def of_flags(cls, flags: Mask, block: Ints) -> "Shares":
-        return cls.of(np.bincount(block, flags)[:, None], np.bincount(block).astype(np.float64))
+        return cls.of(
+            np.bincount(block, flags).astype(np.float64)[:, None], np.bincount(block).astype(np.float64)
+        )
 
     def at(self, columns: Ints) -> "Shares":
         inside = np.clip(columns, 0, len(self.share) - 1)
@@ -87,4 +89,4 @@ def blocks_of(arrival: Floats, e2e: Floats) -> Ints:
     place = (arrival - arrival.min()) / max(usual, span / _MOST_CELLS)
     cell = place.astype(np.int64)
     place -= np.cumsum(np.bincount(cell) == 0)[cell]  # idle time holds no evidence
-    return np.minimum((place * (blocks / place.max())).astype(np.int64), blocks - 1)
+    return np.asarray(np.minimum(place * (blocks / place.max()), blocks - 1), dtype=np.int64)

@@ -73,7 +73,12 @@ def _signals(side: Side) -> Iterator[_Signal]:
         if series := list(each_series(side.readings, signal)):
             moments = np.concatenate([each.time_ns - traffic.origin_ns for each in series]).astype(np.float64)
             yield _Signal(
-                name, unit, moments, np.concatenate([each.values for each in series]) * scale, rise, 1
+                name,
+                unit,
+                moments,
+                np.concatenate([each.values * scale for each in series], dtype=np.float64),
+                rise,
+                1,
             )
     first, last = arrival + traffic.ttft, arrival + traffic.e2e
     yield _Signal("TTFT", "ms", first, traffic.metric_ms(Metric.TTFT))

@@ -42,15 +42,14 @@ def truncated(base: Side, candidate: Side) -> Proportion:
     if any(np.isnan(side.traffic.output_tokens[side.traffic.completed]).all() for side in sides):
         return _proportion(None, None)
     longest = [np.nanmax(side.traffic.output_tokens[side.traffic.completed]) for side in sides]
-    piled = _proportion(*(_of_completed(side, side.traffic.output_tokens == longest[1]) for side in sides))
-    tables = [side.traffic.table for side in sides]
-    if longest[1] < longest[0] and piled.outcome is Outcome.WORSE:
+    before, after = (_of_completed(side, side.traffic.output_tokens == longest[1]) for side in sides)
+    if longest[1] < longest[0] and (piled := _proportion(before, after)).outcome is Outcome.WORSE:
         return piled
-    if all("finish_reason" in t.column_names and t["finish_reason"].null_count < len(t) for t in tables):
-        return _proportion(
-            *(_of_completed(side, side.traffic.where("finish_reason", "length")) for side in sides)
-        )
-    return _proportion(None, None)
+    tables = [side.traffic.table for side in sides]
+    if not all("finish_reason" in t.column_names and t["finish_reason"].null_count < len(t) for t in tables):
+        return _proportion(None, None)
+    before, after = (_of_completed(side, side.traffic.where("finish_reason", "length")) for side in sides)
+    return _proportion(before, after)
 
 
 def answers_got_shorter(base: Side, candidate: Side) -> bool:

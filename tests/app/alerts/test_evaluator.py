@@ -131,6 +131,7 @@ def test_old_slow_spans_that_come_late_fake_nothing(store, inbox):
 def test_a_source_that_is_always_late_is_neither_silent_nor_missed(store, inbox):
     live = Live(store, inbox)
     requests = flow(0, 1000, lambda at: np.where(at > 700, 3, 1))
+    live.at(0)
     live.run(requests, 900, step=900, late=300)
     assert live.run(requests, 990, late=300) == []
     assert live.run(requests, 1140, late=300) == [FIRING]
@@ -198,7 +199,7 @@ def test_notices_wait_in_order_across_a_restart_for_a_receiver_that_is_down(stor
     live.restart()
     inbox.answers = [429]
     assert live.run(flow(960, 1080), 1080, step=120) == live.at(1109) == []
-    assert live.at(1200) == [FIRING, RESOLVED]
+    assert live.at(1110) == [FIRING, RESOLVED]
 
 
 def test_a_notice_that_is_refused_as_malformed_blocks_no_other(store, inbox):
