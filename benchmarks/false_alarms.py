@@ -53,14 +53,16 @@ def side(seed: int, times_slower: float = 1, base: Side | None = None) -> Side:
 
 
 def comparisons(pairs: int, seed: int) -> bool:
-    """No side is used in two pairs of one kind."""
+    """Each run is compared with the one before it, as in a CI gate."""
     same: list[Comparison] = []
     slowed: list[Comparison] = []
-    for pair in range(seed, seed + pairs):
-        base = side(3 * pair)
-        same.append(compare(base, side(3 * pair + 1 + 3 * 10**6 * (pair % 3), base=base)))
-        if pair % 5 < 2:
-            slowed.append(compare(base, side(3 * pair + 2, 1.5, base)))
+    base, random = side(seed), np.random.default_rng(seed)
+    for pair in range(pairs):
+        candidate = side(int(random.integers(10**9)), base=base)
+        same.append(compare(base, candidate))
+        if pair % 5 == 0:
+            slowed.append(compare(base, side(int(random.integers(10**9)), 1.5, base)))
+        base = candidate
     verdicts = Counter(each.verdict for each in same)
     false = (verdicts[Verdict.REGRESSION] + verdicts[Verdict.IMPROVEMENT]) / len(same)
     found = [each for each in slowed if each.verdict is Verdict.REGRESSION]
@@ -170,7 +172,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help="compare, detection or quiet; by default all")
     parser.add_argument("--pairs", type=int, default=500)
     parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--days", type=int, default=14)
+    parser.add_argument("--days", type=int, default=7)
     parser.add_argument("--mix", type=int, action="append", choices=range(len(STEADY)), help="for quiet")
     parser.add_argument("--seed", type=int, default=10_000)
     asked = parser.parse_args()

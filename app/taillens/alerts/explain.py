@@ -88,8 +88,11 @@ def _explain(rule: Rule, alert: Alert, read: Reader, calm: Reader | None, plain:
         phrases.outcomes(summary.requests),
         *([phrases.attainment(summary.goodput)] if summary.goodput else ()),
     ]
-    remedy = next(iter(remedies_for(cause, now, question.metric)), None)
-    best = f"{advice(remedy, question.metric)} Cost: {remedy.cost}" if remedy else plain.remedy
+    options = [
+        f"{advice(each, question.metric)} Cost: {each.cost}"
+        for each in remedies_for(cause, now, question.metric)
+    ]
+    best = " Or: ".join(options[:2]) or plain.remedy
     culprits = (*_culprits(cause, now.study.diagnosis, selection, tail), *places)
     return Explanation(tuple(figures), cause, origin, why, culprits, best)
 
@@ -141,7 +144,7 @@ def _was(before: Side | None, metric: Metric, level: int) -> str:
 
 def _culprits(cause: Cause | None, found: Diagnosis, selection: Selection, tail: Mask) -> Iterator[str]:
     if cause is Cause.MIXED_BATCH:
-        for group in found.culprits[:1]:
+        for group in [each for each in found.culprits if each.share_of_delay >= 0.5][:1]:
             yield (
                 f"{group.attribute}={group.value}: {group.share_of_delay:.0%} of the delay, "
                 f"from {group.share_of_requests:.0%} of the requests"

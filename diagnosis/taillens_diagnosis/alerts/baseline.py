@@ -22,7 +22,6 @@ _METRIC = np.repeat(np.arange(len(METRICS)), len(PERCENTILES))
 _CAP, _LEAST_CAP = 4, 3  # a slot counts up to 4 times its due of slow requests, or 3 of them
 _CROWDED = 1.5  # times the usual slot's requests
 _FEWEST = 100
-_GUARD = 0.7
 
 
 @dataclass(frozen=True)
@@ -106,14 +105,14 @@ def level_of(hits: Floats, weights: Floats) -> Level:
     return Level(*(tuple(each.tolist()) for each in (share, variance, weight)))
 
 
-def excess(now: Level, usual: Level) -> Floats:
+def excess(now: Level, usual: Level, guard: float) -> Floats:
     """In standard errors, by the lower of two tests.
 
     One asks whether the baseline ever swings so far in so short a time. The other asks whether the
-    window is bad throughout, and not for one or two events; it is only a guard, so its bar is lower.
+    window is bad throughout, and not for one or two events; its bar is `guard` times the first's.
     """
     share, variance, weight = map(np.array, (now.share, now.variance, now.weight))
     usual_share, usual_variance, usual_weight = map(np.array, (usual.share, usual.variance, usual.weight))
     expected = np.maximum(usual_variance * usual_weight / weight, 1 / weight**2)
-    error = np.maximum(np.sqrt(usual_variance + expected), _GUARD * np.sqrt(usual_variance + variance))
+    error = np.maximum(np.sqrt(usual_variance + expected), guard * np.sqrt(usual_variance + variance))
     return np.asarray((share - usual_share) / error)

@@ -18,6 +18,7 @@ from taillens_diagnosis.words import duration
 STAYS = 0.7  # of the threshold
 # Standard errors. The rules run some 60,000 times a week, on shares whose tails are heavier than normal.
 _OPENS, _HOLDS = 5.0, 2.0
+_GUARD, _HARM_GUARD = 0.8, 0.7  # a burst makes latencies bad for long, but not the harm from long prompts
 _FEWEST_REQUESTS, _FEWEST_SLOTS, _FEWEST_BAD = 20, 8, 5
 _Z_99 = 2.33
 _CHRONIC = Reading(
@@ -55,7 +56,9 @@ def mixed_batch(rule: Rule, slots: Slots, usual: Reference | None, firing: Alert
         return CALM
     if usual is None and firing is None and np.median(hits / weights) < rule.above / 2:
         return CALM
-    if usual and excess(level_of(hits, weights), usual.level)[0] < (_HOLDS if firing else _OPENS):
+    if usual and excess(level_of(hits, weights), usual.level, _HARM_GUARD)[0] < (
+        _HOLDS if firing else _OPENS
+    ):
         return _CHRONIC if firing and firing.reference is None else CALM
     against = f", against {usual.level.share[0]:.0%} usually" if usual else ""
     return _breach(f"Short requests spend {share:.0%} of their time behind long ones{against}", window)
@@ -126,7 +129,7 @@ def _slower(
     above = watched & (over.sum(axis=0) > TAILS * timed.sum(axis=0) * (1 if strict else STAYS))
     if not above.any():
         return CALM
-    above &= excess(level_of(capped, timed), usual.level) >= (_OPENS if strict else _HOLDS + long)
+    above &= excess(level_of(capped, timed), usual.level, _GUARD) >= (_OPENS if strict else _HOLDS + long)
     if not above.any():
         return CALM
     places = baseline.percentile_places(window, chosen, usual.crowd)
