@@ -41,7 +41,7 @@ def diagnose(
     """The result's fields are the keys of `taillens diagnose --json`."""
     trace = as_trace(source)
     question = question_for(trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class)
-    return studies.study(trace, question).diagnosis
+    return studies.diagnosis(trace, question)
 
 
 def requests(
@@ -56,17 +56,20 @@ def requests(
     """The ledger: a row for each request, with `metric` divided by phase and by cause."""
     trace = as_trace(source)
     question = question_for(trace, metric, 99, None, warmup, long_prompt, long_output, length_class)
-    return flat_frame(pa.concat_tables(request_tables(trace, question)))
+    return flat_frame(pa.concat_tables(request_tables(trace, question)).sort_by("arrival_ns"))
 
 
 def request_tables(trace: Trace, question: Question) -> Iterator[pa.Table]:
-    yield request_table(studies.ledger(trace, question), trace.rows.steps, question.metric)
+    for ledger in studies.ledgers(trace, question):
+        steps = pa.concat_tables(replica.rows.steps for replica in ledger.replicas)
+        yield request_table(ledger, steps, question.metric)
 
 
 def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> pd.DataFrame:
     """Percentiles, throughput, goodput and failures for each stretch of arrivals."""
     trace = as_trace(source)
-    return frames.over_time(trace.rows, question_for(trace, slo=slo, warmup=warmup)).requests
+    question = question_for(trace, slo=slo, warmup=warmup)
+    return frames.over_time(studies.selection(trace, question), question.slo)
 
 
 def import_files(

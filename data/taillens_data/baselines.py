@@ -1,15 +1,26 @@
 """Pinned runs: baselines that retention leaves alone."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-import pyarrow.compute as pc
-
-from taillens_data.database import Cursor
+from taillens_data.database import Cursor, Database
 from taillens_data.errors import InputError
-from taillens_data.reads import read_window
-from taillens_data.runs import Run, RunKind, create_run, require_run, require_unused, state_conditions
+from taillens_data.query import EARLIEST, LATEST, Table
+from taillens_data.reads import Survey, fetch, survey
+from taillens_data.runs import (
+    Run,
+    RunKind,
+    create_run,
+    delete_run,
+    require_run,
+    require_unused,
+    state_conditions,
+)
+from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_data.writes import add_rows
+
+_SLICE_ROWS = 100_000
 
 
 def pin(cursor: Cursor, run: Run, pinned: bool) -> None:
@@ -21,18 +32,38 @@ def pin(cursor: Cursor, run: Run, pinned: bool) -> None:
     cursor.execute("UPDATE runs SET pinned = ? WHERE run_id = ?", [pinned, run.run_id]).fetchall()
 
 
-def pin_copy(cursor: Cursor, run: Run, window: Window, name: str) -> Run:
-    require_unused(cursor, name)
-    rows = read_window(cursor, run, window)
-    requests = rows.requests
-    if window.since_ns is not None:
-        requests = requests.filter(pc.field("arrival_ns") >= window.since_ns)
-    if window.until_ns is not None:
-        requests = requests.filter(pc.field("arrival_ns") < window.until_ns)
-    if not requests.num_rows:
-        raise InputError(f"Run {run.name!r} has no requests in that stretch; widen it.")
-    copy = create_run(cursor, name, RunKind.IMPORT)
-    add_rows(cursor, copy, replace(rows, requests=requests, conditions=run.conditions))
-    state_conditions(cursor, copy, run.stated)
-    pin(cursor, copy, True)
-    return require_run(cursor, name)
+def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
+    """A slice to a commit, so that a long stretch holds up no span. It is pinned once it is whole."""
+    with database.writing() as cursor:
+        require_unused(cursor, name)
+        found = survey(cursor, require_run(cursor, run), window)
+        copy = create_run(cursor, name, RunKind.IMPORT)
+    try:
+        for rows in _slices(database, found, window):
+            with database.writing() as cursor:
+                add_rows(cursor, require_run(cursor, name), rows)
+        with database.writing() as cursor:
+            if not require_run(cursor, name).requests:
+                raise InputError(f"Run {run!r} has no requests in that stretch; widen it.")
+            state_conditions(cursor, copy, found.reach.run.stated)
+            pin(cursor, copy, True)
+            return require_run(cursor, name)
+    except BaseException:
+        with database.writing() as cursor:
+            delete_run(cursor, copy)
+        raise
+
+
+def _slices(database: Database, found: Survey, window: Window) -> Iterator[Rows]:
+    """The window's requests without those around it, and the steps and samples of their time."""
+    reach = found.reach
+    yield replace(reach.rows(), conditions=reach.run.conditions)
+    for arrivals in found.slices(window, _SLICE_ROWS):
+        inside = (
+            (window.since_ns or EARLIEST) <= (arrivals.since_ns or EARLIEST) < (window.until_ns or LATEST)
+        )
+        for table in Table:
+            if inside or table is not Table.REQUESTS:
+                with database.reading() as cursor:
+                    fetched = fetch(cursor, reach.query(table).within(arrivals))
+                yield Rows(**{table.value: fetched.table()})

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from taillens_data import slim
 from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import ArchiveError
 from taillens_data.tables import REQUESTS, SAMPLES, STEPS
+from taillens_data.window import Window
 
 EARLIEST, LATEST = -(2**63) + 1, 2**63 - 1
 FINISH = "arrival_ns::HUGEINT + coalesce(e2e_ns, 0)"
@@ -46,6 +47,16 @@ class Query:
     times_ns: tuple[int, ...] | None = None  # exact times of the clock
     request: str | None = None  # a request id or a trace id
     slim: bool = False  # of requests or steps
+
+    def within(self, times: Window) -> "Query":
+        """Rows without a time count as the earliest."""
+        since, until = times.since_ns, times.until_ns
+        return replace(
+            self,
+            since_ns=self.since_ns if since is None else max(self.since_ns, since),
+            until_ns=self.until_ns if until is None else min(self.until_ns, until - 1),
+            untimed=self.untimed and since is None,
+        )
 
     def conditions(self) -> list[str]:
         """To be read one after another: an OR would keep DuckDB from skipping row groups by their time."""

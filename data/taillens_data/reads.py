@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import duckdb
@@ -54,6 +55,17 @@ class Survey:
     steps: int
     arrivals: tuple[tuple[int, int], ...]  # from each of these times on, about so many
     fingerprint: str  # the same only for the same rows
+
+    def slices(self, window: Window, rows: int) -> list[Window]:
+        """All of time, cut after about so many arrivals and at the window's own edges."""
+        cuts, since_cut = {window.since_ns, window.until_ns}, 0
+        for time_ns, count in self.arrivals:
+            if since_cut >= rows:
+                cuts.add(time_ns)
+                since_cut = 0
+            since_cut += count
+        edges = [None, *sorted(cut for cut in cuts if cut is not None), None]
+        return [Window(since, until) for since, until in pairwise(edges)]
 
 
 def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:

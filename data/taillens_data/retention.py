@@ -40,9 +40,9 @@ def enforce(database: Database, policy: Policy, now_ns: int) -> bool:
         _expire(database, policy, now_ns, policy.lives_ns, _MOST_OVERDUE_NS)
     finally:
         crowded = _make_room(database, policy, now_ns)
-    crowded |= _expire_files(database, policy, now_ns)
-    if policy.archive is not None:
+    if policy.archive is not None:  # without one in the policy, the files that are there stay
         moves.gather(database, policy.archive.root)
+        crowded |= _expire_files(database, policy, policy.archive, now_ns)
         moves.merge(database, policy.archive.root, now_ns)
     moves.sweep(database, now_ns - moves.GRACE_NS)
     return crowded
@@ -141,20 +141,17 @@ def _ages(database: Database, policy: Policy, now_ns: int) -> tuple[list[tuple[f
     return sorted(ages, reverse=True), pinned
 
 
-def _expire_files(database: Database, policy: Policy, now_ns: int) -> bool:
-    """Without an archive in the policy, the files that are there stay."""
-    if policy.archive is None:
-        return False
+def _expire_files(database: Database, policy: Policy, archive: ArchivePolicy, now_ns: int) -> bool:
     with database.reading() as cursor:
         listed = catalog.entries(cursor, f"{OWN} AND run_id IN (SELECT run_id FROM runs WHERE NOT pinned)")
         [(retired,)] = cursor.sql(
             "SELECT sum(bytes) FROM files WHERE peer IS NULL AND retired_ns > 0"
         ).fetchall()
-    lives_ns = {**policy.lives_ns, Table.REQUESTS: policy.archive.life_ns}
+    lives_ns = {**policy.lives_ns, Table.REQUESTS: archive.life_ns}
     ages = {entry: (now_ns - entry.file.stored_ns) / lives_ns[entry.file.holds] for entry in listed}
-    size, folder = sum(entry.file.bytes for entry in listed), database.path.parent / policy.archive.root
+    size, folder = sum(entry.file.bytes for entry in listed), database.path.parent / archive.root
     with files.using(folder):
-        limit = _limit(policy.archive.most_bytes, folder, size + (retired or 0)) if listed else 0
+        limit = _limit(archive.most_bytes, folder, size + (retired or 0)) if listed else 0
     expired = []
     for entry in sorted(listed, key=ages.__getitem__, reverse=True):
         if ages[entry] >= 1 or size > limit:

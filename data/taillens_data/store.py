@@ -53,16 +53,16 @@ class Store:
     """
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        archive_alone = manifests.is_archive(folder) and not (folder / FILE_NAME).exists()
-        if archive_alone and not read_only:
+        self._archive_alone = manifests.is_archive(folder) and not (folder / FILE_NAME).exists()
+        if self._archive_alone and not read_only:
             raise InputError(
                 f"{folder} is an archive, which only collectors write; choose another --data-dir."
             )
         self.folder, self.read_only = folder.absolute(), read_only
-        self.database = Database(self.folder, read_only=read_only, in_memory=archive_alone)
+        self.database = Database(self.folder, read_only=read_only, in_memory=self._archive_alone)
         self.path = self.database.path
         self.peers = manifests.Peers(self.database)
-        if archive_alone:
+        if self._archive_alone:
             self.peers.sync(str(self.folder))
 
     @property
@@ -76,7 +76,8 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self.database.close()
+        if not self._archive_alone:  # which holds no lock, and could not be opened again as it was
+            self.database.close()
 
     def runs(self) -> list[Run]:
         """The most recently written first."""
@@ -143,8 +144,7 @@ class Store:
 
     def pin_window(self, run: str, window: Window, name: str) -> Run:
         """Copies a stretch of a run into a new, pinned run."""
-        with self.database.writing() as cursor:
-            return baselines.pin_copy(cursor, runs.require_run(cursor, run), window, name)
+        return baselines.pin_copy(self.database, run, window, name)
 
     def state_conditions(self, run: str, changes: Mapping[str, str | None]) -> None:
         with self.database.writing() as cursor:

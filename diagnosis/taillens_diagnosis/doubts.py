@@ -34,9 +34,10 @@ def _thin(summary: Summary, question: Question) -> Iterator[str]:
     tail = summary.tail
     if tail.count <= 2:
         enough = round(1000 / (100 - tail.percentile))
+        of_all = f" of {completed:,}" if (completed := summary.requests.completed) > tail.count else ""
         yield (
-            f"The P{tail.percentile:g} rests on {count(tail.count, 'request')} of "
-            f"{summary.requests.completed:,}; about {enough:,} would put ten in the tail."
+            f"The P{tail.percentile:g} rests on {count(tail.count, 'request')}{of_all}; "
+            f"about {enough:,} would put ten in the tail."
         )
     if question.slo and not summary.goodput:
         yield "No request reports the metrics that the SLO bounds, so there is no goodput."

@@ -106,6 +106,9 @@ class QuestionOptions:
     long_output: Annotated[
         int | None, _asks(metavar="TOKENS", help="Longer answers are long. Default: from the traffic.")
     ] = None
+    length_class: Annotated[
+        str | None, _asks(metavar="CLASS", help="Only these requests: short, long-prompt or long-output.")
+    ] = None
 
 
 def pairs(flag: str, items: Iterable[str]) -> dict[str, str]:

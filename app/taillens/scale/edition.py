@@ -17,3 +17,6 @@ def code_edition() -> str:
         for path in sorted(Path(file).parent.rglob("*.py"), key=Path.as_posix):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+code_edition()  # now, while the files are still those that were imported

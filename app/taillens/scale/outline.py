@@ -1,8 +1,6 @@
 """The first pass over a stored window: every request, slim, read a slice of time at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,14 +32,7 @@ class Slice:
     )
 
     def own(self, reach: Reach) -> Query:
-        query, since, until = reach.query(Table.REQUESTS), self.arrivals.since_ns, self.arrivals.until_ns
-        return replace(
-            query,
-            since_ns=query.since_ns if since is None else max(query.since_ns, since),
-            until_ns=query.until_ns if until is None else min(query.until_ns, until - 1),
-            untimed=since is None,
-            slim=True,
-        )
+        return reach.query(Table.REQUESTS, slim=True).within(self.arrivals)
 
     def with_partners(self, reach: Reach, replicas: tuple[str, ...] | None = None) -> Query:
         since, until = self.arrivals.since_ns, self.arrivals.until_ns
@@ -69,7 +60,7 @@ class _Glance:
 
 
 def outline_of(store: StoreAccess, survey: Survey, window: Window, crew: Crew) -> Outline:
-    reach, slices = survey.reach, [Slice(each) for each in _slices(survey, window)]
+    reach, slices = survey.reach, [Slice(each) for each in survey.slices(window, SLICE_ROWS)]
     glances = list(crew.map(lambda each: crew.run(_glance, store.fetch(each.own(reach))), slices))
     slices = [
         replace(each, handed_over_ns=seen.handed_over_ns) for each, seen in zip(slices, glances, strict=True)
@@ -91,18 +82,6 @@ def outline_of(store: StoreAccess, survey: Survey, window: Window, crew: Crew) -
         parts.append(part)
         findings += found
     return _finished(_stitched(parts), findings, tuple(slices))
-
-
-def _slices(survey: Survey, window: Window) -> Iterator[Window]:
-    """The window's own edges are among the cuts, so that its requests lie together."""
-    cuts, rows = {window.since_ns, window.until_ns}, 0
-    for time_ns, count in survey.arrivals:
-        if rows >= SLICE_ROWS:
-            cuts.add(time_ns)
-            rows = 0
-        rows += count
-    edges = [None, *sorted(cut for cut in cuts if cut is not None), None]
-    return (Window(since, until) for since, until in pairwise(edges))
 
 
 def _glance(fetched: Fetched) -> _Glance:

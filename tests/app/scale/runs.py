@@ -1,0 +1,137 @@
+"""Simulated runs of every shape that is stored in pieces, and a way to tell two answers apart."""
+
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from taillens_collectors.joins.arrays import with_column
+from taillens_data.tables import SAMPLES, STEPS, Rows
+from tests.diagnosis.simulated import START_NS, chats, documents, served, together
+
+SECONDS = 400
+
+
+def engine(name, seed, **columns):
+    traffic = together(chats(seed, SECONDS, rate=1, output=12), documents([100, 300]))
+    classes = [[("class", "batch" if n % 3 else "chat")] for n in range(len(traffic.entry))]
+    rows = served(traffic, seed=seed, replica=name, attributes=classes, **columns)
+    scrapes = [
+        {"replica": name, "name": signal, "series": "", "time_ns": START_NS + at * 10**9, "value": value}
+        for at in range(0, SECONDS, 10)
+        for signal, value in (("kv_usage", (at + seed) / 1000), ("failed_total", at // 100))
+    ]
+    return replace(rows, samples=pa.Table.from_pylist(scrapes, SAMPLES))
+
+
+def changed(table, **columns):
+    for name, value in columns.items():
+        kind = table.schema.field(name).type
+        if isinstance(value, list):
+            value = pa.array(value, kind)
+        elif not isinstance(value, pa.Array | pa.ChunkedArray):
+            value = pa.repeat(pa.scalar(value, kind), len(table))
+        table = with_column(table, name, value)
+    return table
+
+
+def prefixed(prefix, column):
+    return pc.binary_join_element_wise(prefix, column, "")
+
+
+def stock():
+    a, b = engine("a", 1), engine("b", 2)
+    count = b.requests.num_rows
+    flawed = changed(
+        b.requests,
+        outcome=["completed" if n % 40 else "failed" for n in range(count)],
+        discarded=[[] if n % 50 else ["queue_ns", "decode_ns"] for n in range(count)],
+        output_tokens=pc.if_else(np.arange(count) % 97 == 1, 1, b.requests["output_tokens"]),
+    )
+    return Rows.concat([a, replace(b, requests=flawed, skipped=2, warnings=("odd",), conditions={"a": "b"})])
+
+
+def halves():
+    """A vLLM proxy asks one server for a token, then another for the rest. Some clocks disagree."""
+    decode = engine("decode", 3)
+    lead = np.where(np.arange(decode.requests.num_rows) % 20, 9 * 10**9, 10**6)
+    prefill = changed(
+        decode.requests,
+        replica="prefill",
+        span_id="prefill",
+        arrival_ns=pc.subtract(decode.requests["arrival_ns"], lead),
+        e2e_ns=decode.requests["ttft_ns"],
+        decode_ns=0,
+        output_tokens=1,
+    )
+    lone = changed(prefill[::100], part="prefill", engine="sglang", span_id="lone")
+    return Rows.concat([decode, Rows(prefill), Rows(lone)])
+
+
+def plug_in():
+    """The front end's spans, and the scheduler's records of most of them, with its steps."""
+    front = engine("front", 4)
+    spans = front.requests.slice(5)
+    records = changed(
+        spans, replica="core", part="scheduler", trace_id=prefixed("r", spans["trace_id"]), preemptions=0
+    )
+    aborted = changed(records[:3], request_id=["x", "y", "z"], span_id="aborted", outcome="cancelled")
+    steps = [
+        {"replica": "core", "step_id": f"{row['request_id']}/{token}", "start_ns": end - 10**6, "end_ns": end}
+        | {"request_ids": [row["request_id"]], "prefill_tokens": [0], "output_tokens": [1]}
+        for row in spans[::4].to_pylist()
+        for token, end in enumerate(
+            row["arrival_ns"] + np.geomspace(row["ttft_ns"], row["e2e_ns"], 5).astype(int)
+        )
+    ]
+    return Rows.concat(
+        [front, Rows(records), Rows(aborted, pa.Table.from_pylist(steps, STEPS)), engine("b", 5)]
+    )
+
+
+def clients():
+    """Both sides. The client knows a request by the id without its prefix, and sent one more."""
+    server = engine("a", 6)
+    seen = server.requests
+    client = changed(
+        seen,
+        boundary="client",
+        replica="client",
+        trace_id=prefixed("c", seen["trace_id"]),
+        e2e_ns=pc.add(seen["e2e_ns"], 10**6),
+        chunk_gaps_ns=[[10**6 + n, 2 * 10**6] for n in range(len(seen))],
+    )
+    spans = changed(seen, request_id=prefixed("chatcmpl-", seen["request_id"])).slice(1)
+    return Rows.concat(
+        [replace(server, requests=spans, samples=changed(server.samples, replica=None)), Rows(client)]
+    )
+
+
+def untimed():
+    seen = clients().requests.filter(pc.field("boundary") == "client")
+    return Rows(changed(seen, arrival_ns=None), conditions={"duration_s": "400"})
+
+
+def plain(answer):
+    """Sums depend on the order of rows in their last digits."""
+
+    def loosened(value):
+        if isinstance(value, dict):
+            return {key: loosened(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [loosened(each) for each in value]
+        return pytest.approx(value, rel=1e-9, abs=1e-9) if isinstance(value, float) else value
+
+    return loosened(exact(answer))
+
+
+def exact(answer):
+    return msgspec.json.decode(msgspec.json.encode(answer))
+
+
+def percentiles(summary):
+    figures = vars(summary.metrics).values()
+    return [each and (each.count, each.p50, each.p95, each.p99, each.max) for each in figures]
