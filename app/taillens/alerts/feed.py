@@ -24,20 +24,27 @@ class Feed:
     def __init__(self, watch: Watch, lag_s: float) -> None:
         self._watch, self._late = watch, slots_in(LATE_S + lag_s)
         self._samples_ns = round((max((rule.window_s for rule in watch.rules), default=0) + lag_s) * SECOND)
-        self._counts: dict[int, tuple[int, int]] | None = None
+        self._memory = max(slots_in(memory_s(watch.rules)), self._late)
+        self._counts: dict[int, tuple[int, int]] = {}
         self._revision: tuple[int, int, int] | None = None
+        self._read_at: int | None = None  # the slot of the latest pass
 
     def refresh(self, cursor: Cursor, run: Run | None, now_ns: int) -> None:
         """The first time, it reads all the past that the rules look back on."""
-        now, starting = now_ns // SLOT_NS, self._counts is None
-        if run is None:
-            self._counts = {}
-            return
-        if (run.run_id, run.revision, run.updated_ns) == self._revision:
-            return
-        back = max(slots_in(memory_s(self._watch.rules)), self._late) if not self._counts else self._late
-        counts = tables.endings(cursor, run, SLOT_NS, now - back, now + _AHEAD)
-        changed = sorted(slot for slot, count in counts.items() if count != (self._counts or {}).get(slot))
+        now, starting = now_ns // SLOT_NS, self._read_at is None
+        if run is not None and (run.run_id, run.revision, run.updated_ns) != self._revision:
+            since = now - self._memory
+            if self._read_at is not None and self._revision is not None:
+                since = max(since, min(self._read_at, now) - self._late)
+            self._read(
+                cursor, run, tables.endings(cursor, run, SLOT_NS, since, now + _AHEAD), now_ns, starting
+            )
+        self._read_at = now
+
+    def _read(
+        self, cursor: Cursor, run: Run, counts: dict[int, tuple[int, int]], now_ns: int, starting: bool
+    ) -> None:
+        changed = sorted(slot for slot, count in counts.items() if count != self._counts.get(slot))
         for first, stop in _stretches(changed, counts):
             in_parts = any(counts.get(slot, (0, 0))[1] for slot in range(first - _MARGIN, stop + _MARGIN))
             before = slots_in(min(run.longest_ns / SECOND, _HALVES_APART_S)) * in_parts + _MARGIN

@@ -19,6 +19,7 @@ BEYOND_CHANCE = 3.0  # standard errors; well above the usual 2, as nine figures 
 BEYOND_CHANCE_IN_CLASS = 4.0  # up to 27 more figures, some of too few requests to show their bunching
 Z_95 = 1.96
 _FEWEST_BUNCHES = 3  # beyond a percentile; with fewer, the true one may lie above all that was seen
+_DRIFT = 0.05  # of an engine's speed from one run to the next
 _MANY = 200
 _STEP = 0.01  # between thresholds, as a logarithm
 _LEAST_MS = 1e-3
@@ -79,14 +80,15 @@ def judge(
     before, after = (max(side.percentiles_ms[percentile], _LEAST_MS) for side in (base, candidate))
     low, high = _steps(np.array([before, after])).tolist()
     ratio = after / before
-    z, z_if_doubled = _evidence(base, candidate, low, high)
+    drift = round(np.log1p(min(min_effect / 2, _DRIFT)) / _STEP)
+    z, z_if_doubled = _evidence(base, candidate, low, high, drift)
     if percentile == 50 and min(base.count, candidate.count) >= _MANY:
         # Bursts can hold enough requests to blur even the median. A shift between them is evidence too.
         (calm_base, calm_low), (calm_candidate, calm_high) = base.between_bursts(), candidate.between_bursts()
-        calm_z, calm_if_doubled = _evidence(calm_base, calm_candidate, calm_low, calm_high)
+        calm_z, calm_if_doubled = _evidence(calm_base, calm_candidate, calm_low, calm_high, drift)
         agrees = np.sign(high - low) * (calm_high - calm_low) * _STEP > np.log1p(min_effect)
         z, z_if_doubled = max(z, calm_z * agrees), max(z_if_doubled, calm_if_doubled)
-    if max(ratio, 1 / ratio) <= 1 + min_effect:
+    if min(1 / (1 + min_effect), max(1 - min_effect, 0.5)) <= ratio <= 1 + min_effect:
         outcome = Outcome.SAME
     elif z < proof or min(base.count, candidate.count) < FEWEST[percentile]:
         outcome = Outcome.UNPROVEN
@@ -107,9 +109,11 @@ def judge(
     return Judged(figure, z, z_if_doubled)
 
 
-def _evidence(base: Latencies, candidate: Latencies, low: int, high: int) -> tuple[float, float]:
-    z = _strongest(base, candidate, low, high) if high >= low else _strongest(candidate, base, high, low)
-    doubled = low + round(np.log(2) / _STEP)
+def _evidence(base: Latencies, candidate: Latencies, low: int, high: int, drift: int) -> tuple[float, float]:
+    """The slower side is first made `drift` steps quicker: so much is chance that no one run can show."""
+    quick, slow = (base, candidate) if high >= low else (candidate, base)
+    z = _strongest(quick, slow, min(low, high), max(low, high) - drift, -drift)
+    doubled = low + round(np.log(2) / _STEP) - drift
     return z, _strongest(base, candidate, low, doubled, doubled - high)
 
 
