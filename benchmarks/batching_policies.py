@@ -1,7 +1,7 @@
 """Batching policies side by side on the lab's `mixed` scenario: python -m benchmarks.batching_policies
 
-Each row is two real runs of the engine on the same requests: one at their planned times, for
-latency, and one with the first 12 s of them arriving at once, for throughput.
+Each row is three real runs of the engine on the same requests. Latency is from one at their planned
+times. Peak throughput is from the first 4 s of them arriving at once, without the documents and with.
 """
 
 import logging
@@ -32,7 +32,8 @@ ROWS = {
 }
 HEADERS = [
     "Policy",
-    "Peak output tokens/s",
+    "Peak output tokens/s, chats",
+    "With documents",
     "Chat TTFT P50",
     "Chat TTFT P99",
     "Chat E2E P95",
@@ -41,7 +42,7 @@ HEADERS = [
     "Document TTFT P50",
     "Share of a core",
 ]
-FLOOD_S = 12
+FLOOD_S = 4
 
 
 def run(model, settings, planned, seed):
@@ -53,21 +54,22 @@ def run(model, settings, planned, seed):
         return drive(Engine(runner, settings, probe), planned, seed)
 
 
-def main(model: str = "tiny", duration: float = 36, speed: float = 1, seed: int = 0):
+def main(model: str = "tiny", duration: float = 24, speed: float = 2, seed: int = 0):
     logging.getLogger("taillens_probe").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     loaded, scenario = load_model(model), SCENARIOS["mixed"]
     timed = [replace(request, at_s=request.at_s / speed) for request in scenario.plan(seed, duration * speed)]
     flood = [replace(request, at_s=0) for request in scenario.plan(seed, FLOOD_S * speed)]
+    chats = [request for request in flood if request.route == "chat"]
     print(f"{len(timed)} requests a row; times are in ms.\n")
     print("| " + " | ".join(HEADERS) + " |\n|---|" + "--:|" * (len(HEADERS) - 1))
     for name, assignments in ROWS.items():
         settings = scenario.settings.changed(assignments.split())
-        peak, paced = run(loaded, settings, flood, seed), run(loaded, settings, timed, seed)
+        *peaks, paced = runs = [run(loaded, settings, planned, seed) for planned in (chats, flood, timed)]
         routes = figures_by_route(paced.answers)
         chat = routes["chat"]
         values = [
-            output_tokens_per_s(peak.answers),
+            *(output_tokens_per_s(peak.answers) for peak in peaks),
             *(percentile(chat.ttft_ms, level) for level in (50, 99)),
             *(percentile(chat.e2e_ms, level) for level in (95, 99)),
             max(chat.gaps_ms),
@@ -76,7 +78,7 @@ def main(model: str = "tiny", duration: float = 36, speed: float = 1, seed: int 
         cells = [
             name,
             *(f"{value:,.0f}" for value in values),
-            f"{min(peak.core_share, paced.core_share):.0%}",
+            f"{min(each.core_share for each in runs):.0%}",
         ]
         print("| " + " | ".join(cells) + " |", flush=True)
 
