@@ -30,7 +30,9 @@ def open_now(folder: Path, *, write: bool) -> StoreAccess:
         # Only now: an address outlives a killed server, but the file's lock does not.
         if address := Address.find(folder):
             return RemoteStore(address, folder)
-        raise
+        if write:
+            raise
+        return Store(folder)  # which works if it is this very process that has it open for writing
     Address.forget(folder)
     if (shared := store.shared_archive()) is None:
         return store

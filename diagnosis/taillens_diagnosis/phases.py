@@ -45,8 +45,10 @@ def phases_ms(traffic: Traffic, boundary: Boundary, metric: Metric) -> Mapping[s
         parts |= (
             {"before_first_token": traffic.ttft} if boundary is Boundary.CLIENT else _to_first_token(traffic)
         )
-    if metric is not Metric.TTFT:
-        parts["decode"] = traffic.decode / (traffic.token_gaps if metric is Metric.TPOT else 1)
+    if metric is Metric.TPOT:
+        parts["decode"] = traffic.decode / traffic.token_gaps
+    elif metric is Metric.E2E:
+        parts["decode"] = _decode_within_e2e(traffic, list(parts.values()))
     parts = {phase: ns / MS for phase, ns in parts.items()}
     complete = np.all([~np.isnan(ms) for phase, ms in parts.items() if phase != "transfer"], axis=0)
     rest = np.maximum(traffic.metric_ms(metric) - np.nansum(list(parts.values()), axis=0), 0)
@@ -55,6 +57,13 @@ def phases_ms(traffic: Traffic, boundary: Boundary, metric: Metric) -> Mapping[s
     if not complete.all():
         parts["unknown"] = np.where(complete, np.nan, rest)
     return parts
+
+
+def _decode_within_e2e(traffic: Traffic, earlier: list[Floats]) -> Floats:
+    """The engine's own figure. Its clock is not the front end's, and `outside` takes up the difference."""
+    room = traffic.e2e - np.nansum(earlier, axis=0)
+    own = np.minimum(floats(traffic.table["decode_ns"]), room)
+    return np.where(np.isnan(own + traffic.decode), traffic.decode, own)
 
 
 def _to_first_token(traffic: Traffic) -> dict[str, Floats]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -100,20 +100,21 @@ class StoredWindow:
         requests, findings = join_requests(found, Window())
         return (findings if self._outline is None else self._outline.findings).under_engines(requests)
 
-    def outline(self, crew: Crew | None = None) -> Outline:
-        with self._outlining:
-            if self._outline is None:
-                with (
-                    self.opened() as store,
-                    nullcontext(crew) if crew else crew_for(self._cluster) as working,
-                ):
-                    self._outline = outline_of(store, self.survey, self._window, working)
+    def outline(self) -> Outline:
+        if self._outline is not None:
             return self._outline
+        with self.opened() as store, crew_for(self._cluster) as crew:
+            return self._outlined(store, crew)
 
     @contextmanager
     def in_pieces(self, crew: Crew) -> Iterator[Source]:
         with self.opened() as store:
-            yield _InPieces(self, self.outline(crew), store, crew)
+            yield _InPieces(self, self._outlined(store, crew), store, crew)
+
+    def _outlined(self, store: StoreAccess, crew: Crew) -> Outline:
+        with self._outlining:
+            self._outline = self._outline or outline_of(store, self.survey, self._window, crew)
+            return self._outline
 
     def forget(self) -> None:
         self._outline = None

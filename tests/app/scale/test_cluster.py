@@ -107,7 +107,8 @@ def test_so_it_does_when_a_worker_is_killed_part_way(cluster, folder, expected, 
     with ThreadPoolExecutor() as pool, distributed.get_task_stream(cluster.client) as stream:
         answer = pool.submit(studies.diagnosis, load(data_dir=folder, cluster=cluster.address), Question())
         while True:
-            wait_for(in_hand)
+            wait_for(lambda: in_hand() or answer.done())
+            assert not answer.done(), answer.result()
             cluster.workers["a"].send_signal(signal.SIGSTOP)  # so that it cannot finish between look and kill
             if lost := in_hand():
                 break
