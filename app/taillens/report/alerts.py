@@ -13,6 +13,7 @@ from taillens.times import format_time
 from taillens_diagnosis.words import count
 
 _MOST_HISTORY = 15
+_SHORT_S = 90
 
 
 def status_report(status: Status) -> Iterator[RenderableType]:
@@ -53,6 +54,10 @@ def replay_report(result: Replayed, source: str) -> Iterator[RenderableType]:
     yield heading(
         f"{count(incidents, 'incident')} would have been told." if incidents else "Nothing would have fired."
     )
+    if not incidents and (result.period.duration_s or 0) < _SHORT_S:
+        yield plain(
+            "The rules ask for a minute or more of trouble. For so short a run, use `taillens diagnose`."
+        )
     if result.history:
         yield _entries(result.history)
     for notice in result.notifications:

@@ -75,7 +75,7 @@ def origin_of(
         slower = " and ".join(
             f"{what} takes {ratio:.2f} times as long" for what, ratio in times.items() if ratio != 1
         )
-        return Origin.ENGINE, f"{replayed}; for the same work, {slower}."
+        return Origin.ENGINE, f"{replayed}; on the same requests, {slower}."
     if work and cause not in (*_BY_ENGINE, *_LIMITS):
         # A model that never saw such traffic can miss its cost, and nothing shows that the engine changed.
         return (

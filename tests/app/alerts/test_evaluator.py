@@ -10,6 +10,7 @@ import pytest
 
 from taillens.alerts.desk import Desk
 from taillens.alerts.evaluator import Evaluator
+from taillens.alerts.status import Explanation
 from taillens.config import Config
 from taillens.times import parse_time_ns
 from taillens_data import alerts as tables
@@ -68,6 +69,12 @@ class Live:
         return self
 
 
+@pytest.fixture
+def unexplained(monkeypatch):
+    """Fitting an engine takes most of a firing's time, and these tests are about when it fires."""
+    monkeypatch.setattr("taillens.alerts.evaluator.explain", lambda *_: Explanation())
+
+
 FIRING, RESOLVED = ("firing", "regression"), ("resolved", "regression")
 
 
@@ -99,6 +106,7 @@ def test_a_slower_engine_is_named_though_its_own_window_looks_healthy(store, inb
     assert (inbox.bodies[0]["cause"], inbox.bodies[0]["origin"]) == ("slow_steps", "engine")
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_a_restart_neither_repeats_an_incident_nor_learns_it(store, inbox):
     live = Live(store, inbox, rules=[{"name": "regression", "baseline_s": 300, "long_window_s": 120}]).learn()
     assert live.run(flow(600, 720, 3), 720) == [FIRING]
@@ -128,6 +136,7 @@ def test_old_slow_spans_that_come_late_fake_nothing(store, inbox):
     assert live.run(flow(900, 1080), 1080) == []
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_a_source_that_is_always_late_is_neither_silent_nor_missed(store, inbox):
     live = Live(store, inbox)
     requests = flow(0, 1000, lambda at: np.where(at > 700, 3, 1))
@@ -143,12 +152,14 @@ def test_requests_too_slow_to_have_reported_do_not_hide_an_incident(store, inbox
     assert live.run(flow(600, 900, lambda at: np.where(np.arange(len(at)) % 10, 1, 150)), 840) == [FIRING]
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_a_span_from_the_future_blinds_nothing(store, inbox):
     live = Live(store, inbox).learn()
     live.send(flow(880, 881, rate=1))
     assert live.run(flow(600, 720, 3), 720) == [FIRING]
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_a_silenced_incident_is_recorded_and_told_if_it_outlasts_the_silence(store, inbox):
     live = Live(store, inbox).learn()
     silence = live.desk.silence({"rule": "regression", "model": "model"}, 3600, "load test")
@@ -159,6 +170,7 @@ def test_a_silenced_incident_is_recorded_and_told_if_it_outlasts_the_silence(sto
     assert live.run(flow(720, 750, 3), 750) == [FIRING]
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_an_accepted_incident_ends_and_stays_ended(store, inbox):
     live = Live(store, inbox).learn()
     live.run(flow(600, 720, 3), 720)
@@ -189,6 +201,7 @@ def test_a_pinned_baseline_must_exist_and_then_judges_from_the_start(store, inbo
     assert Live(store, inbox, rules=rules).run(flow(0, 120, 3), 120) == [FIRING]
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_notices_wait_in_order_across_a_restart_for_a_receiver_that_is_down(store, inbox):
     live = Live(store, inbox).learn()
     inbox.answers = [503] * 100
@@ -199,9 +212,10 @@ def test_notices_wait_in_order_across_a_restart_for_a_receiver_that_is_down(stor
     live.restart()
     inbox.answers = [429]
     assert live.run(flow(960, 1080), 1080, step=120) == live.at(1109) == []
-    assert live.at(1110) == [FIRING, RESOLVED]
+    assert live.run(flow(1080, 1400), 1400, step=291) == [FIRING, RESOLVED]
 
 
+@pytest.mark.usefixtures("unexplained")
 def test_a_notice_that_is_refused_as_malformed_blocks_no_other(store, inbox):
     live = Live(store, inbox).learn()
     inbox.answers = [400]
@@ -219,3 +233,12 @@ def test_a_pass_reads_only_what_is_new(store, inbox, monkeypatch):
     live.at(3020)
     assert len(read) == 1
     assert read[0].num_rows < 500
+
+
+def test_a_plug_ins_record_and_the_engines_span_are_one_request(store, inbox):
+    live = Live(store, inbox)
+    live.send(flow(0, 60, failures_visible=False))
+    live.send(flow(0, 60, part="scheduler", span_id=lambda at: [f"record-{n}" for n in range(len(at))]))
+    live.send(flow(60, 70, part="scheduler", outcome="failed"))
+    assert live.at(80) == [("firing", "errors")]
+    assert inbox.bodies[0]["summary"].startswith("100 of 700 requests failed")

@@ -39,11 +39,11 @@ def rule(kind, **changes):
     return replace(DEFAULTS[kind], **changes)
 
 
-def changes(rules, *tables, samples=(), watch=None):
+def changes(rules, *tables, samples=(), watch=None, static=False):
     """(second, alert) for each change of state."""
     watch = watch or Watch(rules, START_NS)
     watch.gauges = Gauges(pa.concat_tables([SAMPLES.empty_table(), *samples]))
-    passes = play(watch, [pa.concat_tables(tables)], 10)
+    passes = play(watch, [pa.concat_tables(tables)], 10, static)
     return [((time_ns - START_NS) / 1e9, alert) for time_ns, changed in passes for alert in changed]
 
 

@@ -9,7 +9,7 @@ from taillens_diagnosis.alerts.states import CALM, Reading, advance
 from taillens_diagnosis.alerts.watch import Watch
 from taillens_diagnosis.slo import parse_slo
 from tests.diagnosis.alerts.flow import changes, flow, gauge, rule, story
-from tests.diagnosis.simulated import START_NS, chats, documents, served, together
+from tests.diagnosis.simulated import SETTINGS, START_NS, chats, documents, load, served, together
 from tests.diagnosis.steady import Mix, nameless, timings, traffic
 
 REGRESSION = [rule("regression")]
@@ -127,6 +127,13 @@ def test_harm_from_long_prompts_is_news_only_when_it_is_not_usual():
     chronic = changes(harm, mixed(np.arange(0, 900, 2)))
     assert [alert.state for _, alert in chronic] == ["pending", "firing", "resolved"]
     assert "goes on" in chronic[-1][1].ending
+
+
+def test_a_long_answer_harms_only_in_static_batches():
+    requests = together(chats(1, 200, 5), load(np.arange(0, 200, 10) * 1e3, 200, 800))
+    for static, fired in ((True, ["firing"]), (False, [])):
+        rows = served(requests, settings=SETTINGS._replace(static=static, max_num_seqs=64.0))
+        assert [state for _, state in story([rule("mixed_batch")], rows.requests, static=static)] == fired
 
 
 @pytest.mark.parametrize(
