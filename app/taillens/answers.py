@@ -70,7 +70,7 @@ class Answer:
 
     @property
     def bucket_ns(self) -> int:
-        return timeline.bucket_ns(self.period)
+        return timeline.request_bucket_ns(self.study.selection)
 
     @cached_property
     def over_time(self) -> pd.DataFrame:

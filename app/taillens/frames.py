@@ -52,7 +52,7 @@ def runs_frame(runs: Iterable[Run]) -> pd.DataFrame:
 
 
 def over_time(selection: Selection, slo: Slo | None) -> pd.DataFrame:
-    return timeline.requests_over_time(selection, slo, timeline.bucket_ns(selection.period))
+    return timeline.requests_over_time(selection, slo, timeline.request_bucket_ns(selection))
 
 
 def _by_part(part: str, columns: Mapping[str, Mapping[Any, float | None]]) -> pd.DataFrame:

@@ -76,10 +76,15 @@ class HeatMap:
     counts: Ints  # rows by buckets
 
 
-def bucket_ns(period: Period, buckets: int = 60) -> int:
+def bucket_ns(period: Period, buckets: int) -> int:
     """The narrowest round width that covers the period in so many buckets."""
     needed = (period.duration_s or 0) / buckets
     return round(next((width for width in _WIDTHS_S if width >= needed), needed) * SECOND)
+
+
+def request_bucket_ns(selection: Selection) -> int:
+    """Wider where requests are few: the percentiles of two or three are only noise."""
+    return bucket_ns(selection.period, int(np.clip(len(selection.traffic) // 10, 1, 60)))
 
 
 def requests_over_time(selection: Selection, slo: Slo | None, width_ns: int) -> pd.DataFrame:
@@ -119,7 +124,7 @@ def heat_map(selection: Selection, metric: Metric) -> HeatMap | None:
     measured = ~np.isnan(values)
     if not measured.any():
         return None
-    buckets = _covering(traffic, bucket_ns(selection.period, _HEAT_COLUMNS))
+    buckets = _covering(traffic, bucket_ns(selection.period, int(np.clip(len(traffic), 40, _HEAT_COLUMNS))))
     logs = np.log10(np.maximum(values[measured], _LEAST_MS))
     spare = max(1 - np.ptp(logs), 0.02) / 2  # at least a decade, so that noise does not look like spread
     low, high = logs.min() - spare, logs.max() + spare

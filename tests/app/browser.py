@@ -9,6 +9,10 @@ from playwright.sync_api import expect, sync_playwright
 
 WAIT_MS = 120_000
 
+_DRAWN = """() => document.querySelector('[data-testid=stApp]')?.dataset.testScriptState === 'notRunning'
+    && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')
+    && [...document.querySelectorAll('.stPlotlyChart')].every(chart => chart.querySelector('.main-svg'))"""
+
 
 @contextmanager
 def chromium():
@@ -36,7 +40,13 @@ def page_of(browser, server):
 
     with browser.new_context(viewport={"width": 1400, "height": 1000}, base_url=server.url) as context:
         context.set_default_timeout(WAIT_MS)
-        context.route(lambda url: not url.startswith(server.url), stop)
+        context.route(lambda url: not url.startswith((server.url, "file:")), stop)
         yield context.new_page()
     assert outside == []
     assert "Traceback" not in server.log()
+
+
+def drawn(page, text):
+    """Waits until the page shows the text and has nothing more to draw."""
+    expect(page.get_by_test_id("stMain").get_by_text(text).first).to_be_visible()
+    page.wait_for_function(_DRAWN)

@@ -12,7 +12,7 @@ from taillens.dashboard import controls, url, widgets
 from taillens.dashboard.cache import Cache
 from taillens.dashboard.context import Context
 from taillens.dashboard.frame import with_answer
-from taillens.dashboard.views import batches, compare, data, gpu, overview, request, whatif
+from taillens.dashboard.views import alerts, batches, compare, data, gpu, overview, request, whatif
 from taillens.loading import default_run
 from taillens.server.services import Services
 from taillens_data.errors import TaillensError
@@ -25,6 +25,7 @@ PAGES = (
     ("gpu", "GPU and memory", "memory", with_answer(gpu.show)),
     ("whatif", "What if", "tune", with_answer(whatif.show)),
     ("compare", "Compare", "compare_arrows", with_answer(compare.show, lengths=False)),
+    ("alerts", "Alerts", "notifications", alerts.show),
     ("data", "Data", "database", data.show),
 )
 UNEXPECTED = "This page failed, through a fault in taillens. The server's log has the details."

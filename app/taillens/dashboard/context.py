@@ -96,7 +96,8 @@ class Context:
 
         @st.fragment(run_every=REFRESH_S)
         def look() -> None:
-            if st.session_state.pop("just drawn", False):
+            # A timer's call can cross a change of view on the wire, and would then undo it.
+            if st.session_state.pop("just drawn", False) or View.current() != self.view:
                 return
             now = replace(self, runs=self.services.store.runs())
             with suppress(TaillensError):  # the page will say it

@@ -22,8 +22,7 @@ _SLO_HELP = "Bounds, and the share that must meet them: ttft=200ms,tpot=50ms,off
 def toolbar(context: Context, lengths: bool) -> DeltaGenerator:
     """Returns the place for the time range, which is drawn once the period is known."""
     view = context.view
-    bar = st.container(horizontal=True, vertical_alignment="center", gap="xsmall")
-    with bar:
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         runs = sorted(
             (run for run in context.runs if run.requests or run.samples), key=lambda run: -run.run_id
         )
@@ -57,7 +56,7 @@ def toolbar(context: Context, lengths: bool) -> DeltaGenerator:
             ),
         )
         st.space("stretch")
-    return bar
+        return st.container(horizontal=True, wrap=False, width="content", gap="xsmall")
 
 
 def _filter(name: str, chosen: str | None, names: Collection[str], show: Callable[[str], str] = str) -> None:

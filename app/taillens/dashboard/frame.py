@@ -31,6 +31,7 @@ def with_answer(
             raise
         with bar:
             time_range.show(context, answer.period, zone, live)
+        with st.sidebar:
             share.show(context, answer)
         try:
             draw(context, answer)

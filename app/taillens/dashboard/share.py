@@ -19,7 +19,7 @@ def show(context: Context, answer: Answer) -> None:
     ends = {"since": window.since_ns, "until": window.until_ns or answer.trace.now_ns}
     fixed = {name: url.timestamp(time_ns) for name, time_ns in ends.items() if time_ns is not None}
     view = context.view.link({**fixed, "slo": context.slo})
-    with st.popover("Share", icon=":material/share:"):
+    with st.popover("Share", icon=":material/share:", width="stretch"):
         st.caption("A link to this view, with its time range fixed")
         st.code(
             f"{_page_url(context)}?{urlencode(st.query_params.to_dict() | view, safe=':,=')}",

@@ -1,5 +1,6 @@
 """Streamlit calls that take text from traces. Most widgets read Markdown, so pages go through these."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ MOST_ROWS = 200
 
 _CONFIG = {"displayModeBar": False, "showTips": False, "showAxisDragHandles": False}
 _ROW_PX = 30
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:ms|s|min)\b)")
 _EVIDENCE = {
     Evidence.RECORDED: (
         "green",
@@ -42,7 +44,7 @@ def warnings(texts: Iterable[str]) -> None:
     """Beyond the first two they are folded, so that they do not push the figures off the screen."""
     lines = [for_markdown(text) for text in texts]
     if lines:
-        st.warning("  \n".join(lines[:2]), icon=":material/warning:")
+        st.warning("  \n".join(f":small[{line}]" for line in lines[:2]), icon=":material/warning:")
     if len(lines) > 2:
         with st.expander(f"{len(lines) - 2} more to keep in mind", type="compact"):
             st.markdown("\n".join(f"- {line}" for line in lines[2:]))
@@ -54,7 +56,8 @@ def caption(text: str) -> None:
 
 def sentence(text: str) -> None:
     """What a page found: the first thing to read."""
-    st.markdown(f"#### {for_markdown(text)}", anchors=False)
+    unbroken = _BEFORE_UNIT.sub("&nbsp;", for_markdown(text))
+    st.markdown(f"#### {unbroken}", anchors=False)
 
 
 def heading(text: str, meaning: str | None = None) -> None:
@@ -107,6 +110,7 @@ def table(
     name: str,
     *,
     on_open: Callable[[int], None] | None = None,
+    openable: Sequence[bool] | None = None,
     rows: int = 10,
     columns: Mapping[str, Any] | None = None,
 ) -> None:
@@ -119,7 +123,9 @@ def table(
         for column in shown.select_dtypes("number")
     }
     if on_open:
-        shown.insert(0, " ", "Open")
+        shown.insert(
+            0, " ", ["Open" if can else None for can in openable or [True] * len(shown)][: len(shown)]
+        )
         config[" "] = st.column_config.ButtonColumn(width=64, pinned=True, key=f"open {name}")
     height = _ROW_PX * min(len(shown), rows) + 36 + (_ROW_PX // 2 if len(shown) > rows else 0)
     with st.container(gap=None):

@@ -1,19 +1,40 @@
-from urllib.parse import urlencode
+"""One server and one page serve all these tests. Each brings its own run."""
+
+import json
+import re
+import time
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+import taillens
+from taillens.times import parse_time_ns
 from taillens_data.recordings import FOLDER
-from tests.app.browser import chromium, page_of
+from tests.app.browser import chromium, drawn, page_of
 from tests.app.servers import Server
 from tests.app.spans import export
 
 TOKEN = "a-token-for-these-tests"
+MARKUP = (
+    "![x](http://other.invalid/x) <img src=x> **b** :smile: www.other.invalid $x$ <a href='/invalid'>a</a>"
+)
 
 
-@pytest.fixture
-def browser():
-    with chromium() as opened:
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("browser") / "data", token=TOKEN) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    with chromium() as browser, page_of(browser, server) as opened:
+        opened.goto("/")
+        opened.get_by_label("token").fill(TOKEN)
+        opened.get_by_role("button", name="Sign in").click()
+        drawn(opened, "The store is empty")
+        assert urlsplit(opened.url).path == "/data"
         yield opened
 
 
@@ -21,37 +42,165 @@ def figure(page, label):
     return page.get_by_test_id("stMetric").filter(has_text=label).get_by_test_id("stMetricValue")
 
 
+def parameters(page):
+    return dict(parse_qsl(urlsplit(page.url).query))
+
+
+def go_to(page, title, text):
+    page.get_by_test_id("stSidebar").get_by_role("link", name=title).click()
+    drawn(page, text)
+
+
 def upload(page, files):
     page.locator("input[type=file]").set_input_files(files)
+    expect(page.get_by_test_id("stFileChipIconSpinner")).to_have_count(0)
+    drawn(page, "Import files")
     page.get_by_role("button", name="Import", exact=True).click()
 
 
-def test_sign_in_upload_and_read_the_p99(browser, tmp_path):
-    with Server(tmp_path / "data", token=TOKEN) as server, page_of(browser, server) as page:
-        page.goto("/")
-        page.get_by_label("token").fill(TOKEN)
-        page.get_by_role("button", name="Sign in").click()
-        expect(page.get_by_text("The store is empty")).to_be_visible()
+def downloaded(page, label, path):
+    with page.expect_download() as download:
+        page.get_by_role("button", name=label).first.click()
+    download.value.save_as(path)
+    return path
 
-        # Every name is full of Markdown and HTML, which must come out as it went in.
-        markup = "![x](http://other.invalid/x) <img src=x> **b** :smile: www.other.invalid $x$"
-        upload(page, [{"name": markup.replace("/", "|"), "mimeType": "text/plain", "buffer": b"\0\1\2"}])
-        alert = page.get_by_test_id("stAlertContentError")
-        expect(alert).to_contain_text("<img src=x> **b**")
-        assert markup.replace("/", "|") in alert.inner_text().replace("\u2060", "")
-        assert alert.locator("a, img, strong, .katex").count() == 0
-        assert server.http.get(f"{server.url}/internal/runs").json() == []
 
-        page.reload()
-        upload(page, sorted((FOLDER / "mixed-8192").iterdir()))
-        expect(figure(page, "P99 E2E")).to_have_text("2,822 ms")
-        expect(figure(page, "P99 TTFT")).to_have_text("972 ms")
-        expect(page.get_by_text("Added 1,182 requests and 926 samples")).to_be_visible()
-        expect(page.get_by_text("high-water mark 113.6 of 140.4 GiB")).to_be_attached()
+def drag(page, chart, start, end):
+    """From one share of the first plot's width to another."""
+    box = page.locator(f".st-key-{chart} .nsewdrag").first.bounding_box()
+    page.mouse.move(box["x"] + start * box["width"], box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end * box["width"], box["y"] + box["height"] / 2, steps=4)
+    page.mouse.up()
 
-        server.post(export([0], markup, more={"gen_ai.response.model": markup}))
-        server.post(export([1], "other"))
-        page.goto("/?" + urlencode({"run": "live", "replica": markup, "slo": "e2e=1500ms"}))
-        expect(figure(page, "P99 E2E")).to_have_text("1,000 ms")
-        expect(page.get_by_text("100% (1 of 1) met e2e=1500ms")).to_be_visible()
-        assert page.get_by_test_id("stMain").locator("a[href*=invalid], img").count() == 0
+
+def test_the_path_from_an_upload_to_a_fix(page, server, tmp_path):
+    go_to(page, "Data", "Import files")
+    upload(page, sorted((FOLDER / "mixed-8192").iterdir()))
+    drawn(page, re.compile("The slowest 1% are short requests .* other requests' prompts"))
+    expect(page.get_by_text("Added 1,182 requests and 926 samples")).to_be_visible()
+    expect(figure(page, "P99 E2E")).to_have_text("2,822 ms")
+    expect(figure(page, "P99 TTFT")).to_have_text("972 ms")
+
+    page.get_by_role("link", name="See the worst batch").click()
+    drawn(page, "held the engine for")
+    expect(page.get_by_text("19,264-token prompt")).to_be_visible()
+
+    # The last trace is the hatching on the short requests.
+    victim = page.locator(".st-key-batch-timeline .subplot.xy .trace.bars").last.locator(".point").first
+    victim.hover(force=True)
+    expect(page.locator(".hovertext")).to_contain_text("tokens in")
+    victim.click(force=True)
+    drawn(page, re.compile("This request took .* to others' long requests"))
+    expect(page.get_by_role("heading", name="Who delayed it")).to_be_visible()
+    events = json.loads(downloaded(page, "Export for Perfetto", tmp_path / "t.json").read_text())[
+        "traceEvents"
+    ]
+    assert parameters(page)["request"] in {event.get("args", {}).get("request_id") for event in events}
+
+    go_to(page, "What if", "Nothing is changed yet")
+    page.get_by_role("button", name="Bucket by length").click()
+    drawn(page, "of the requests that stay would go from")
+    assert float(figure(page, "P99 TTFT").inner_text().removesuffix(" ms")) < 200
+
+    taillens.import_files(FOLDER / "healthy-a", run="healthy", data_dir=server.data_dir)
+    go_to(page, "Compare", "Choose a base")
+    page.get_by_role("combobox", name="Base").click()
+    page.get_by_role("option", name="healthy").click()
+    drawn(page, "Regression")
+    expect(page.get_by_text(re.compile("Cause: others' long requests"))).to_be_visible()
+
+
+def test_a_drag_diagnoses_its_range_and_the_link_and_the_report_keep_it(page, server, tmp_path):
+    taillens.import_files(FOLDER / "engine-stall", run="stall", data_dir=server.data_dir)
+    page.goto("/?run=stall&tz=%2B02:00")
+    drawn(page, "while the engine stood still")
+    whole = figure(page, "P99 E2E").inner_text()
+    drag(page, "heat-map", 0.05, 0.2)
+    drawn(page, "Reset")
+
+    window = {name: parameters(page)[name] for name in ("since", "until")}
+    all_of_it = taillens.diagnose(FOLDER / "engine-stall").period
+    for edge, share in zip(window.values(), (0.05, 0.2), strict=True):
+        assert (parse_time_ns(edge) - all_of_it.start_ns) / 1e9 == pytest.approx(
+            share * all_of_it.duration_s, abs=0.3
+        )
+    expected = taillens.diagnose(taillens.load(FOLDER / "engine-stall", **window))
+    p99 = f"{expected.metrics.e2e_ms.p99:,.0f} ms"
+    expect(figure(page, "P99 E2E")).to_have_text(p99)
+
+    page.get_by_role("button", name="Share").click()
+    link = page.get_by_test_id("stPopoverBody").get_by_text("?run=stall").inner_text()
+    report = downloaded(page, "Report for a post-mortem", tmp_path / "report.html")
+    page.go_back()
+    expect(figure(page, "P99 E2E")).to_have_text(whole)
+    page.goto(link)
+    expect(figure(page, "P99 E2E")).to_have_text(p99)
+
+    reader = page.context.new_page()
+    reader.goto(report.as_uri())
+    expect(reader.locator(".tiles")).to_contain_text(p99)
+    expect(reader.locator("#heat image, #causes .point").first).to_be_attached()
+    reader.close()
+
+
+def test_a_run_is_renamed_pinned_and_deleted_only_when_confirmed(page, server, tmp_path):
+    def stored():
+        return {run["name"]: run["pinned"] for run in server.http.get(f"{server.url}/internal/runs").json()}
+
+    def act(button, confirmation, typed=None):
+        drawn(page, "Runs")
+        page.get_by_role("button", name=button).click()
+        dialog = page.get_by_role("dialog")
+        if typed:
+            dialog.get_by_role("textbox").fill(typed)
+            dialog.get_by_role("textbox").press("Enter")
+        dialog.get_by_role("button", name=confirmation).click()
+        expect(dialog).to_have_count(0)
+
+    (tmp_path / "log.csv").write_text("request_id,e2e_ms\n=1+1,20\n")
+    taillens.import_files(tmp_path / "log.csv", run="client", data_dir=server.data_dir)
+    page.goto("/request?run=client")
+    drawn(page, "one of the slowest")
+    assert downloaded(page, "CSV", tmp_path / "slowest.csv").read_text().splitlines()[1] == '"\'=1+1",20.0'
+    go_to(page, "Data", "Runs")
+    act("Delete", "Cancel")
+    act("Rename", "Rename it", "kept")
+    act("Pin", "Pin it")
+    assert (stored()["kept"], parameters(page)["run"]) == (True, "kept")
+    act("Unpin", "Unpin it")
+    act("Delete", "Delete it")
+    assert not stored().keys() & {"client", "kept"}
+
+
+def test_names_full_of_markup_stay_text_and_a_live_view_keeps_its_selection(page, server):
+    def stays_text():
+        assert (
+            page.get_by_test_id("stMain").locator("a[href^=http], a[*|href$='/invalid'], img, .katex").count()
+            == 0
+        )
+
+    page.goto("/data")
+    upload(page, [{"name": MARKUP.replace("/", "|"), "mimeType": "text/plain", "buffer": b"\0\1\2"}])
+    alert = page.get_by_test_id("stAlertContentError")
+    expect(alert).to_contain_text("<img src=x> **b**")
+    assert MARKUP.replace("/", "|") in alert.inner_text().replace("\u2060", "")
+    stays_text()
+
+    start_ns = time.time_ns() - 60 * 10**9
+    named = {"gen_ai.response.model": MARKUP, "gen_ai.request.id": MARKUP, MARKUP: MARKUP}
+    server.post(export([0], MARKUP, start_ns, named))
+    server.post(export([1], "other", start_ns))
+    server.http.post(f"{server.url}/markers", content="<a href='/invalid'>")
+    view = {"run": "live", "replica": MARKUP, "slo": "e2e=1500ms"}
+    page.goto("/?" + urlencode(view))
+    drawn(page, "1 of 1 met it")
+    stays_text()
+    server.post(export([2], MARKUP, start_ns, named))
+    drawn(page, "1 of 2 met it")
+    assert parameters(page) == view
+
+    page.get_by_role("link", name="Open the slowest request").click()
+    drawn(page, "This request took")
+    assert MARKUP in page.get_by_test_id("stMain").inner_text().replace("\u2060", "")
+    stays_text()

@@ -1,0 +1,198 @@
+"""What is firing, what fired before, what is silenced, and who gets told."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import pandas as pd
+import streamlit as st
+
+from taillens.alerts import formats
+from taillens.alerts.desk import MATCHABLE
+from taillens.alerts.status import Entry, Notice, Status
+from taillens.dashboard import url, widgets
+from taillens.dashboard.cache import REFRESH_S
+from taillens.dashboard.context import Context
+from taillens.report.phrases import assignments
+from taillens.text import for_markdown
+from taillens.times import parse_duration_s
+from taillens_data.errors import InputError, TaillensError
+from taillens_diagnosis.alerts.rules import LEARNING, Severity
+from taillens_diagnosis.alerts.states import State
+from taillens_diagnosis.words import count, duration
+
+_MOST_CARDS = 10
+_LENGTHS = ("1h", "4h", "1d", "7d")
+_MARKS = {"firing": "● firing", "pending": "◐ pending", "ok": "✓ ok", "resolved": "✓ resolved"}
+
+
+def show(context: Context) -> None:
+    st.fragment(_now, run_every=REFRESH_S)(context)
+    status = context.services.alerts.status()
+    _silences(context, status)
+    _receivers(context, status)
+
+
+def _now(context: Context) -> None:
+    status = context.services.alerts.status()
+    firing = [entry for entry in status.alerts if entry.state is State.FIRING]
+    pending = [entry for entry in status.alerts if entry.state is State.PENDING]
+    with st.container(gap="xxsmall"):
+        widgets.sentence(_sentence(status, len(firing), len(pending)))
+        if status.evaluated_ns is not None:
+            widgets.caption(f"Rules were last evaluated {_ago(status.evaluated_ns)}, on live runs only.")
+    widgets.warnings(filter(None, [status.problem]))
+    incidents = {entry.notice.incident: entry for entry in reversed(firing) if entry.notice}
+    for entry in list(incidents.values())[:_MOST_CARDS]:
+        assert entry.notice is not None
+        _incident(context, entry.notice, entry.silenced)
+    if len(status.alerts) > min(len(incidents), _MOST_CARDS):
+        widgets.heading("Firing and pending")
+        _entries(context, status.alerts, "alerts")
+    if status.rules:
+        widgets.heading("Rules", "Change them, or add more, in the settings file.")
+        rows = [
+            (
+                rule.name,
+                _MARKS.get(rule.state, rule.state),
+                str(rule.severity),
+                ", ".join(rule.by),
+                rule.description,
+                rule.note,
+            )
+            for rule in status.rules
+        ]
+        frame = pd.DataFrame(rows, columns=["Rule", "State", "Severity", "For each", "Fires when", "Note"])
+        widgets.table(frame.dropna(axis=1, how="all"), "rules")
+    widgets.heading("History")
+    if status.history:
+        _entries(context, status.history, "alert-history")
+    else:
+        st.caption("No alert has fired yet.")
+
+
+def _sentence(status: Status, firing: int, pending: int) -> str:
+    waiting = f" {pending:,} pending." if pending else ""
+    if firing:
+        return f"{count(firing, 'alert')} firing.{waiting}"
+    if status.problem or status.evaluated_ns is None:
+        return (
+            "The rules are not being evaluated."
+            if status.problem
+            else "The rules have not been evaluated yet."
+        )
+    unknown = sum(rule.state == "unknown" for rule in status.rules)
+    blind = f" {unknown} of {count(len(status.rules), 'rule')} cannot tell yet." if unknown else ""
+    return f"Nothing is firing.{waiting}{blind}"
+
+
+def _incident(context: Context, notice: Notice, silenced: bool) -> None:
+    color = "red" if notice.severity is Severity.CRITICAL else "orange"
+    desk, zone = context.services.alerts, context.zone
+    with st.container(border=True, gap="xsmall"):
+        since = f"since {zone.exact(notice.started_ns)[:19]} {zone.label}{', silenced' * silenced}"
+        title = for_markdown(formats.title(notice))
+        st.markdown(f":{color}[**{title}**] &ensp; :gray[{for_markdown(since)}]")
+        st.markdown("  \n".join(f"**{name}:** {for_markdown(text)}" for name, text in formats.lines(notice)))
+        with st.container(horizontal=True, vertical_alignment="center"):
+            context.link("overview", "Diagnose this window", _window(notice), ":material/troubleshoot:")
+            try:
+                if not silenced and st.button("Silence for 1 h", f"silence-{notice.incident}", size="small"):
+                    desk.silence({"rule": notice.rule, **notice.labels}, 3600, f"incident {notice.incident}")
+                    st.rerun()
+                meaning = "Ends the incident, and lets the rolling baseline learn today's latencies."
+                if notice.kind in LEARNING and st.button(
+                    "Accept as normal", f"accept-{notice.incident}", meaning, size="small"
+                ):
+                    desk.accept(notice.incident)
+                    st.toast("It will resolve at the next evaluation.")
+            except TaillensError as error:
+                widgets.error(error)
+
+
+def _window(notice: Notice) -> url.Changes:
+    """Exactly the link that its receivers got."""
+    return {**dict.fromkeys((*url.OF_A_RUN, "length", "metric", "percentile")), **notice.query}
+
+
+def _entries(context: Context, entries: Sequence[Entry], name: str) -> None:
+    def follow(row: int) -> None:
+        if notice := entries[row].notice:
+            context.go("overview", _window(notice))
+
+    rows = [
+        {
+            f"Time ({context.zone.label})": context.zone.exact(entry.time_ns)[:19],
+            "State": _MARKS.get(entry.state, str(entry.state)) + ", silenced" * entry.silenced,
+            "Rule": entry.rule,
+            "Of": assignments(entry.labels),
+            "What": entry.summary,
+        }
+        for entry in entries
+    ]
+    widgets.table(
+        pd.DataFrame(rows), name, on_open=follow, openable=[bool(entry.notice) for entry in entries], rows=8
+    )
+
+
+def _silences(context: Context, status: Status) -> None:
+    desk = context.services.alerts
+    with st.container(gap="xsmall"):
+        widgets.heading("Silences", "A silenced alert is still evaluated and recorded, but nobody is told.")
+        for silence in status.silences[: widgets.MOST_ROWS]:
+            with st.container(horizontal=True, vertical_alignment="center"):
+                st.button("End", f"end-{silence.id}", on_click=_end, args=(context, silence.id), size="small")
+                covered = for_markdown(assignments(silence.matchers) or "Everything")
+                until = f"until {context.zone.exact(silence.until_ns)[:16]} {context.zone.label}"
+                st.markdown(f"**{covered}** {for_markdown(f'{until}. {silence.comment}')}")
+        with st.form("silence", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+            rule = st.selectbox(
+                "Rule", [rule.name for rule in status.rules], None, placeholder="All rules", width=160
+            )
+            label = st.selectbox("Only where", [name for name in MATCHABLE if name != "rule"], width=130)
+            value = st.text_input("is", placeholder="anything", width=180).strip()
+            length = st.selectbox("For", _LENGTHS, accept_new_options=True, width=100)
+            comment = st.text_input("Comment")
+            added = st.form_submit_button("Add silence")
+        if added:
+            matchers = {name: text for name, text in (("rule", rule), (label, value)) if text}
+            try:
+                desk.silence(matchers, parse_duration_s(length or ""), comment.strip())
+            except TaillensError as error:
+                widgets.error(error)
+            else:
+                st.rerun()
+
+
+def _end(context: Context, silence_id: str) -> None:
+    with suppress(InputError):  # someone else has ended it
+        context.services.alerts.end_silence(silence_id)
+
+
+def _receivers(context: Context, status: Status) -> None:
+    with st.container(gap="xsmall"):
+        widgets.heading("Receivers")
+        if not status.receivers:
+            st.caption(
+                "None, so alerts show only here. Add a webhook, Slack or Alertmanager in the settings:"
+            )
+            st.code('[[alerts.receivers]]\nkind = "slack"\nurl_env = "SLACK_WEBHOOK_URL"', "toml")
+            return
+        rows = [
+            (each.name, each.kind, each.waiting, each.problem or "no failure") for each in status.receivers
+        ]
+        widgets.table(
+            pd.DataFrame(rows, columns=["Receiver", "Kind", "Waiting", "Last delivery"]), "receivers"
+        )
+        if st.button("Send a trial notification", icon=":material/send:"):
+            with st.spinner("Sending…"):
+                deliveries = context.services.alerts.trial()
+            for each in deliveries:
+                if each.problem:
+                    widgets.error(f"{each.receiver}: {each.problem}")
+                else:
+                    st.success(for_markdown(f"{each.receiver} took the trial."))
+
+
+def _ago(time_ns: int) -> str:
+    return f"{duration(max(time.time_ns() - time_ns, 0) / 1e6)} ago"
