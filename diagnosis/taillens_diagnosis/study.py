@@ -72,7 +72,9 @@ def _doubts(shares: Sequence[Share]) -> Iterator[str]:
     doubted: dict[str, dict[str, None]] = {}
     worst = max(share.model.fit_error or 0 for share in shares)
     for share in shares:
-        if (share.model.fit_error or 0) > _ROUGH:
+        if share.doubt:
+            doubt = share.doubt
+        elif (share.model.fit_error or 0) > _ROUGH:
             doubt = f"has a rough model, up to {worst:.0%} off: trust only the large causes."
         elif share.unmodelled and share.model.evidence is not Evidence.CLIENT_ONLY:
             doubt = f"gets no causes beyond a request's own work. {share.unmodelled}"

@@ -47,7 +47,7 @@ def test_the_report_of_a_real_recording(taillens):
     lines = [line.split() for line in done.out.splitlines()]
     assert done.status == 0
     assert ["E2E", "563", "1,920", "2,822", "3,775", "764", "1,182"] in lines
-    assert ["decode", "3,016", "94%", "508", "90%"] in lines
+    assert ["decode", "3,018", "94%", "508", "90%"] in lines
     assert "84.2% (996 of 1,182)" in done.out
     assert "GPU memory 113.6 of 140.4 GiB" in done.out
 
@@ -106,7 +106,7 @@ def test_a_live_run_is_read_for_its_last_hour_unless_told(taillens, data):
     ("arguments", "status", "message"),
     [
         (["--metric", "p99"], 2, "choose from e2e, ttft, tpot"),
-        (["--percentile", "100"], 2, "between 0 and 100"),
+        (["--percentile", "100"], 2, "at least 1 and below 100"),
         (["--slo", "ttft=200"], 2, "with its unit"),
         (["--since", "yesterday"], 2, "is not a time"),
         (["--since", "9999-01-01"], 2, "out of range"),

@@ -16,7 +16,8 @@ from taillens_data.errors import InputError
 
 def print_json(result: object, **more: object) -> None:
     """In ASCII, so that no name can control the terminal and no locale can garble it."""
-    print(json.dumps(_finite(msgspec.to_builtins(result) | msgspec.to_builtins(more)), indent=2))
+    value = msgspec.to_builtins(result)
+    print(json.dumps(_finite(value | msgspec.to_builtins(more) if more else value), indent=2))
 
 
 def _finite(value: object) -> object:

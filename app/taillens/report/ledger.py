@@ -90,7 +90,10 @@ def classes(result: Diagnosis) -> Iterator[RenderableType]:
             each.prompt,
             each.output,
             f"{each.count:,}",
-            *(milliseconds(figures and figures.p99) for figures in (each.ttft_ms, each.tpot_ms, each.e2e_ms)),
+            *(
+                milliseconds(figures.p99 if figures else None)
+                for figures in (each.ttft_ms, each.tpot_ms, each.e2e_ms)
+            ),
             f"{each.slowdown.p50:.1f}× / {each.slowdown.p99:.1f}×" if each.slowdown else "unknown",
         ]
         for each in result.classes

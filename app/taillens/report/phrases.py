@@ -134,8 +134,9 @@ def gain(predicted: Gain, split: Split) -> str:
 
 
 def effects(found: Sequence[Effect], most: int = 3) -> str:
+    whose = {"short": "short requests’ ", "long": "long requests’ "}
     return "; ".join(
-        f"{'' if each.requests == 'all' else f'{each.requests} requests’ '}{METRICS[each.metric][0].replace('W', 'w')} "
+        f"{whose.get(each.requests, '')}{METRICS[each.metric][0].replace('Worst', 'worst')} "
         f"{milliseconds(each.before_ms)} → {milliseconds(each.after_ms)} ms"
         for each in found[:most]
     )

@@ -1,6 +1,5 @@
 """Who the long requests were: how long, and which attributes they share."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.results import CulpritGroup
 
 _GROUPS = 3  # for each attribute
+_ALONE = 0.6
 _MOST_VALUES = 5000  # in one tally; the rarest go, and most of those are ids
 
 
@@ -73,12 +73,14 @@ def culprit_groups(tallies: Sequence[Tally]) -> tuple[CulpritGroup, ...]:
         # An attribute that all requests share, or that each has its own of, points at nobody.
         if 1 < requests < everyone:
             groups.append(CulpritGroup(*name, culprits, delay, delay / all_delay, requests / everyone))
-    listed: Counter[str] = Counter()
     worst = []
-    for group in sorted(groups, key=lambda group: -group.delay_ms):
-        listed[group.attribute] += 1
-        if listed[group.attribute] <= _GROUPS:
-            worst.append(group)
+    for attribute in sorted({group.attribute for group in groups}):
+        own = sorted(
+            (group for group in groups if group.attribute == attribute), key=lambda group: -group.delay_ms
+        )
+        # Nor does one whose value differs from culprit to culprit, as a length does.
+        if own[0].share_of_delay >= _ALONE or sum(group.culprits for group in own) >= 2 * len(own):
+            worst += own[:_GROUPS]
     return tuple(sorted(worst, key=lambda group: group.share_of_requests - group.share_of_delay))
 
 

@@ -92,6 +92,11 @@ class Division:
             replays.overloaded_by_all.covered(since, until),
             replays.overloaded.covered(since, until),
         )
-        parts[Cause.OVERLOAD] += shared * np.minimum(crowded / np.maximum(observed, 1e-12), 1)
+        overload = shared * np.minimum(crowded / np.maximum(observed, 1e-12), 1)
+        if not model.batches and metric is not Metric.TPOT:
+            # Nobody shares steps while in the queue: a wait that no other cause claims is for the GPU itself.
+            unclaimed = trace.admitted - trace.queued - (observed - own - shared)
+            overload = np.clip(unclaimed, overload, shared)
+        parts[Cause.OVERLOAD] += overload
         parts[Cause.BATCHING] += shared - parts[Cause.OVERLOAD]
         return parts

@@ -41,8 +41,8 @@ def length_classes(selection: Selection, pieces: Sequence[Slowdowns]) -> tuple[L
             prompt,
             output,
             int(who.sum()),
-            *(distribution(traffic.metric_ms(metric)[who]) for metric in Metric),
-            distribution(
+            **{f"{metric}_ms": distribution(traffic.metric_ms(metric)[who]) for metric in Metric},
+            slowdown=distribution(
                 np.concatenate([nothing, *(each.get((prompt, output), nothing) for each in pieces)])
             ),
         )

@@ -8,15 +8,15 @@ import pyarrow.compute as pc
 
 from taillens_data.tables import Rows
 from taillens_data.window import Window
-from taillens_diagnosis.arrays import Floats, Mask, known
+from taillens_diagnosis.arrays import Floats, Mask
 from taillens_diagnosis.causes import Cause
 from taillens_diagnosis.ledger.batches import mixed_batches
 from taillens_diagnosis.ledger.culprits import Culprits, Tally, culprits_of, tally
 from taillens_diagnosis.ledger.describe import describe
 from taillens_diagnosis.ledger.fairness import slowdowns
 from taillens_diagnosis.ledger.replica import ReplicaLedger, replica_ledger
-from taillens_diagnosis.phases import typical_range
 from taillens_diagnosis.question import Question
+from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import MixedBatch, ReplicaModel
 from taillens_diagnosis.selection import Scope, Selection, arriving
 from taillens_diagnosis.slo import Metric
@@ -36,11 +36,8 @@ class Cuts:
     def of(cls, selection: Selection, percentile: float) -> "Cuts":
         tail, typical = {}, {}
         for metric in Metric:
-            if len(values := known(selection.traffic.metric_ms(metric))):
-                tail[metric], typical[metric] = (
-                    float(np.percentile(values, percentile)),
-                    typical_range(values),
-                )
+            if len(ranked := Ranked.of(selection.traffic.metric_ms(metric))):
+                tail[metric], typical[metric] = ranked.percentile(percentile), ranked.middle_tenth()
         return cls(selection.scope, tail, typical)
 
 
@@ -56,6 +53,7 @@ class Share:
     engine: str | None
     engine_version: str | None
     unmodelled: str | None  # why there is no model
+    doubt: str | None  # about the model
     tail: Mapping[Metric, Group]
     typical: Mapping[Metric, Group]
     total: Group  # E2E, of every selected request
@@ -82,11 +80,13 @@ def share_of(rows: Rows, question: Question, cuts: Cuts, stretch: Window | None 
     values = {metric: np.where(chosen, traffic.metric_ms(metric), np.nan) for metric in Metric}
     tails = {metric: values[metric] >= cuts.tail_ms.get(metric, np.inf) for metric in Metric}
     tail, long = tails[question.metric], np.logical_or(*cuts.scope.long(traffic))
+    model = ledger.account.model if ledger.account else None
     return Share(
         model=describe(ledger, chosen),
         engine=next(iter(pc.unique(traffic.table["engine"]).drop_null().to_pylist()), None),
         engine_version=rows.conditions.get("engine_version"),
         unmodelled=ledger.unmodelled,
+        doubt=model.doubt if model else None,
         tail={metric: _group(ledger, metric, tails[metric]) for metric in cuts.tail_ms},
         typical={
             metric: _group(ledger, metric, (values[metric] >= low) & (values[metric] <= high))
@@ -97,7 +97,7 @@ def share_of(rows: Rows, question: Question, cuts: Cuts, stretch: Window | None 
         batches=mixed_batches(ledger, chosen),
         tally=tally(ledger, chosen),
         slowdowns=slowdowns(ledger, chosen, cuts.scope),
-        excerpt=ledger.account and excerpt_of(ledger.account.model, traffic, rows.steps, chosen, tail, long),
+        excerpt=excerpt_of(model, traffic, rows.steps, chosen, tail, long) if model else None,
     )
 
 

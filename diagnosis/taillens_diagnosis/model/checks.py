@@ -13,6 +13,7 @@ from taillens_diagnosis.traffic import Traffic
 _WHOLE = "Record every request for a while (OTEL_TRACES_SAMPLER=always_on)."
 _APART = "Give each engine its own service.instance.id, or name an attribute with --replica-from."
 _UNUSABLE = 0.25
+_OVERTAKEN = 20  # steps
 
 
 def incomplete(traffic: Traffic, trace: Trace, samples: pa.Table) -> str | None:
@@ -30,14 +31,25 @@ def incomplete(traffic: Traffic, trace: Trace, samples: pa.Table) -> str | None:
 
 def inconsistent(trace: Trace, error: float, preempts: bool, one_engine: bool) -> str | None:
     """What the timing shows, given the model's error."""
-    overtaking = 0.0 if preempts or one_engine else _overtaking(trace)
-    if (overtaking > 0.002 and _off_beat(trace)) or (overtaking > 0.05 and error > 0.1):
+    overtaking = 0.0 if one_engine else _overtaking(trace)
+    if (overtaking > 0.002 and _off_beat(trace)) or (overtaking > 0.05 and error > 0.1 and not preempts):
         return f"Its requests do not keep one engine's step, so they seem to come from several. {_APART}"
     if error > 0.04 and not one_engine and _waits_for_nobody(trace):
         return f"Its requests wait for work that is not in the trace, so it seems to be a sample. {_WHOLE}"
     if error > _UNUSABLE * (2 if one_engine else 1):
         return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the probe."
     return None
+
+
+def out_of_order(trace: Trace) -> str | None:
+    """No proof against one engine, since some reorder their queue. The model does not."""
+    passed = trace.admitted - np.minimum.accumulate(trace.admitted[::-1])[::-1]
+    waited = trace.admitted - trace.queued
+    if trace.bucket.any() or (np.minimum(passed, waited) > _OVERTAKEN * trace.step).mean() < 0.02:
+        return None
+    return (
+        f"admits requests out of order, which the model leaves unexplained. Is it several engines? {_APART}"
+    )
 
 
 def _share_by_counter(traffic: Traffic, samples: pa.Table) -> float | None:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from taillens_diagnosis.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.intervals import level
 from taillens_diagnosis.model.rivals import RIVALS
 from taillens_diagnosis.model.sampling import sample
 from taillens_diagnosis.model.scene import Scene
@@ -20,6 +21,7 @@ from taillens_diagnosis.replay.engine import Costs, Settings, Times
 
 _DECODE_WEIGHT = 4.0  # a decode averages many steps, so it is the steadiest witness
 _PROBE = 0.2  # of a cost, for slopes: a replay is rough at finer scales
+_NARROWEST = 500  # tokens: in no transformer does attention cost as much as the rest at a shorter context
 _SCAN, _SURELY = 9, 0.995
 _CLEARLY = 0.98  # a more elaborate engine must cut the loss to this share
 
@@ -27,11 +29,25 @@ _CLEARLY = 0.98  # a more elaborate engine must cut the loss to this share
 def first_guess(trace: Trace, overlapped: bool = False) -> Costs:
     step = trace.step
     prefill, tokens = trace.first - trace.admitted, trace.prompt - trace.cached
+    # Prompts whose first tokens came out together were computed in that same time.
+    tokens = level(trace.first - step / 4, trace.first + step / 4, trace.first, tokens)
     longer = tokens >= lower_quantile(tokens, 0.9)
     per_token = lower_quantile(np.maximum(prefill - step, prefill / 4)[longer] / tokens[longer], 0.25) * 0.7
-    quick, door = lower_quantile(prefill, 0.25), lower_quantile(trace.queued - trace.arrival, 0.05)
+    quick = min(lower_quantile(prefill, 0.25), 2 * lower_quantile(prefill, 0.03))
+    door = lower_quantile(trace.queued - trace.arrival, 0.05)
     launch = min(max(quick - step, 0.0), 4 * step) * (1 if overlapped else 0.2)
-    return Costs(0.8 * step, 0.0, 0.0, per_token, 0.0, step / 2 * overlapped, launch, 0.0, door)
+    # A run that is saturated throughout shows a step without its batch only as it starts and drains.
+    lasting = trace.timed & (trace.output > 4)
+    bare = np.sort(((trace.finish - trace.first) / np.maximum(trace.output - 1, 1))[lasting])[:3]
+    alone = float(np.clip(0.8 * bare[-1], 0.2 * step, 0.8 * step)) if len(bare) else 0.8 * step
+    sequence = (0.8 * step - alone) / max(float(np.median(_together(trace))), 1)
+    launch = min(launch, 4 * alone)
+    return Costs(alone, sequence, 0.0, per_token, 0.0, alone * 0.6 * overlapped, launch, 0.0, door)
+
+
+def _together(trace: Trace) -> Floats:
+    """How many requests decoded beside each, half-way through its answer."""
+    return level(trace.first, trace.finish, (trace.first + trace.finish) / 2)
 
 
 def fit(scene: Scene, given: Collection[str]) -> Scene:
@@ -48,21 +64,15 @@ def fit(scene: Scene, given: Collection[str]) -> Scene:
     best = _search(problem, _follow_valleys(problem, best), [*unknown[1:], *unknown[:1]], given)
     for _ in range(2):
         best = _descend(problem, _follow_valleys(problem, best), 3)
+    if "max_num_batched_tokens" in unknown and "graph_tokens" in unknown:
+        best = _without_budget(problem, best)
     return replace(scene, costs=best.costs, settings=best.settings)
 
 
 def refit(scene: Scene) -> Scene:
     problem = _Problem.of(scene)
-    return replace(scene, costs=_descend(problem, problem.trial(scene.costs, scene.settings), 4).costs)
-
-
-def free_loss(scene: Scene) -> float:
-    """The loss when the scheduler's own limits, and not the trace, decide who is admitted when."""
-    return (
-        _Problem.of(replace(scene, pinned=np.zeros_like(scene.pinned)))
-        .trial(scene.costs, scene.settings)
-        .loss
-    )
+    best = _descend(problem, problem.trial(scene.costs, scene.settings), 3)
+    return replace(scene, costs=_descend(problem, _follow_valleys(problem, best), 2).costs)
 
 
 def fit_error(trace: Trace, times: Times) -> float:
@@ -95,8 +105,8 @@ class _Problem:
         observed = _log_times(scene, Times(trace.queued, trace.admitted, trace.first, finish, finish), scored)
         step, tokens = trace.step, trace.prompt - trace.cached
         per_token = max(first_guess(trace).prefill_token, step / tokens.max() / 10)
-        together = np.searchsorted(trace.arrival, trace.finish) - np.arange(len(trace))
-        per_sequence = step / max(lower_quantile(together.astype(np.float64), 0.9), 1) / 2
+        together = _together(trace)
+        per_sequence = step / max(lower_quantile(together, 0.9), 1) / 2
         scale = Costs(
             step=step / 10,
             sequence=per_sequence,
@@ -113,7 +123,10 @@ class _Problem:
     def trial(self, costs: Costs, settings: Settings) -> _Trial:
         # Small prefills wait for their launch, so a trace cannot show what they hide. Half is assumed.
         hidden = costs.step / 2 * settings.overlapped
-        costs = costs._replace(decode_launch=min(costs.decode_launch, costs.step), hidden=hidden)
+        attention = min(costs.attention, costs.prefill_token / _NARROWEST)
+        costs = costs._replace(
+            decode_launch=min(costs.decode_launch, costs.step), hidden=hidden, attention=attention
+        )
         times = replace(self.scene, costs=costs, settings=settings).retrace()
         residuals = _log_times(self.scene, times, self.scored) - self.observed
         return _Trial(costs, settings, residuals, float(np.abs(residuals).mean()))
@@ -155,17 +168,35 @@ def _search(problem: _Problem, best: _Trial, names: list[str], given: Collection
     return best
 
 
+def _without_budget(problem: _Problem, best: _Trial) -> _Trial:
+    """A second launch looks much like a slower one. A budget is reported, so it must be clearly better."""
+    budget = best.settings.max_num_batched_tokens
+    if (
+        np.isinf(budget)
+        or np.isfinite(best.settings.graph_tokens)
+        or budget >= problem.scene.trace.prompt.max()
+    ):
+        return best
+    costs = best.costs._replace(eager_launch=best.costs.prefill_launch)
+    rival = problem.trial(costs, best.settings._replace(max_num_batched_tokens=np.inf, graph_tokens=budget))
+    rival = _descend(problem, rival, 3) if rival.loss < 1.15 * best.loss else rival
+    return best if best.loss < _CLEARLY * rival.loss else rival
+
+
 def _follow_valleys(problem: _Problem, best: _Trial) -> _Trial:
     """Some costs can nearly stand in for each other. Along those valleys the slope is lost in the roughness
     of a replay, so each is scanned from end to end."""
     trace = problem.scene.trace
     tokens = trace.prompt - trace.cached
-    together = np.searchsorted(trace.arrival, trace.finish) - np.arange(len(trace))
+    together = _together(trace)
     valleys = [  # one more of the first is worth so many of the second, of which this share may go
         ("attention", "prefill_token", np.average(trace.cached + tokens / 2, weights=tokens**2), 0.5),
+        ("sequence", "step", max(np.median(together), 1), 0.85),
         ("context_token", "sequence", (trace.prompt + trace.output / 2).mean(), 1.0),
         ("sequence", "step", max(np.median(together), 1), 0.12),
-        *[("decode_launch", "prefill_launch", 1.0, 0.4)] * best.settings.overlapped,
+        ("decode_launch", "prefill_launch", 1.0, 0.4)
+        if best.settings.overlapped
+        else ("prefill_token", "prefill_launch", np.median(tokens), 1.0),
     ]
     for more, less, worth, share in valleys:
         first, second = getattr(best.costs, more), getattr(best.costs, less)

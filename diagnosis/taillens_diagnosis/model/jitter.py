@@ -13,6 +13,7 @@ from taillens_diagnosis.replay.engine import Costs, Times
 
 _SPREADS = (0.0, 0.12, 0.21, 0.3)
 _SPEEDS = (0.94, 0.98, 1.02, 1.06)
+_PARTS = 8
 _CALM, _LONG = 2.0, 4.0
 _LEVELS = (0.5, 0.9, 0.95, 0.98)
 _BLOCKING = 0.1  # of launches. Spans cannot show it; step logs of vLLM do
@@ -59,6 +60,17 @@ def fit_jitter(whole: Scene) -> tuple[Costs, float]:
     if scene.pinned.any():
         scene = replace(scene, costs=scene.costs.scaled(_speed_of_queue(scene, finish, scored, spread)))
     return scene.costs, spread
+
+
+def drift(scene: Scene, times: Times) -> float:
+    """The spread of the engine's speed from one part of the run to the next."""
+    trace = scene.trace
+    finish = trace.end if scene.settings.held else trace.finish
+    real, modelled = (
+        np.maximum(each, trace.step) for each in (finish - trace.admitted, times.finish - times.admitted)
+    )
+    parts = np.array_split(np.log(real / modelled)[trace.timed], min(_PARTS, int(trace.timed.sum())))
+    return float(np.std([np.median(part) for part in parts]))
 
 
 def _spread(scene: Scene, observed: Times, scored: Mask) -> float:

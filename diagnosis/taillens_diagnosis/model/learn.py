@@ -10,7 +10,7 @@ from taillens_data.tables import Rows, Signal
 from taillens_diagnosis.arrays import Floats, Mask, floats
 from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model import checks, frontend, prefix_cache
-from taillens_diagnosis.model.fit import first_guess, fit, fit_error, free_loss, refit
+from taillens_diagnosis.model.fit import first_guess, fit, fit_error, refit
 from taillens_diagnosis.model.limits import Admissions
 from taillens_diagnosis.model.pace import find_slow, pace_of
 from taillens_diagnosis.model.record import Record, record_of
@@ -48,6 +48,7 @@ class Model:
     preemptible: Mask  # ran while others were, or while the KV cache was full
     stalls: Intervals
     slow: Intervals
+    doubt: str | None
 
 
 def learn(rows: Rows, traffic: Traffic) -> Model:
@@ -67,8 +68,8 @@ def learn(rows: Rows, traffic: Traffic) -> Model:
 
     record = record_of(rows.steps, traffic, trace)
     stated = stated_settings(rows.conditions, trace.clock.unit_ms)
-    # vLLM and SGLang order only the waiting requests by priority.
-    stated["offline_yields"] = bool(traffic.where("engine", "taillens").all())
+    if traffic.where("engine", "taillens").all():
+        stated |= {"offline_yields": True, "packed": True}
     hits = (
         None
         if traffic.table["cached_tokens"].null_count < len(traffic)
@@ -121,6 +122,7 @@ def learn(rows: Rows, traffic: Traffic) -> Model:
         preemptible,
         stalls,
         slow,
+        None if batches else checks.out_of_order(trace),
     )
 
 
@@ -144,19 +146,13 @@ def _fit_continuous(
     # Stalls are not known yet, so any silence may be one.
     lag = frontend.lag(trace, costs.door, events, Intervals(trace.arrival[:1], events[-1:]))
 
-    def fitted(settings: Settings) -> Scene:
-        pinned = admissions.behind_cap(settings) | admissions.behind_kv(settings)
-        return fit(Scene(trace, costs, settings, lag, pinned, np.zeros(len(trace), dtype=np.int64)), stated)
-
-    plain = fitted(_with(Settings(), stated))
     peaks = [series.values.max() for series in each_series(samples, Signal.KV_USAGE)]
     peak = np.fmax.reduce([np.nan, *peaks, np.nan if record is None else record.kv_peak])
-    suspect = admissions.suspect(True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None)
-    if not suspect.keys() - stated.keys():
-        return plain
-    # A token budget makes requests wait too, so the limit must explain the trace better than that.
-    limited = fitted(_with(Settings(), {**suspect, **stated}))
-    return limited if free_loss(limited) < free_loss(plain) else plain
+    kv_full = True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None
+    suspect = admissions.suspect(kv_full) if kv_full or not checks.out_of_order(trace) else {}
+    settings = _with(Settings(), {**suspect, **stated})
+    pinned = admissions.behind_cap(settings) | admissions.behind_kv(settings)
+    return fit(Scene(trace, costs, settings, lag, pinned, np.zeros(len(trace), dtype=np.int64)), stated)
 
 
 def _with(settings: Settings, values: Mapping[str, float]) -> Settings:

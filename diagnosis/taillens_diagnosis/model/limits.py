@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from taillens_diagnosis.arrays import Floats, Mask
-from taillens_diagnosis.intervals import level
+from taillens_diagnosis.intervals import level, union
 from taillens_diagnosis.model.trace import Trace
 from taillens_diagnosis.replay.engine import Settings
 
 _NEAR = 0.8  # of a limit
+_HELD_BACK, _MANY = 0.1, 20
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Admissions:
     step: float
     wait: Floats
     delayed: Mask
+    unhurried: Floats  # of each wait, the time in which no prompt was being computed
     moment: Floats
     sequences: Floats
     tokens: Floats
@@ -28,14 +30,24 @@ class Admissions:
         wait = trace.admitted - trace.queued
         delayed = wait > trace.step
         if not delayed.any():
-            return cls(trace.step, wait, delayed, trace.admitted, np.zeros(len(wait)), np.zeros(len(wait)))
+            none = np.zeros(len(wait))
+            return cls(trace.step, wait, delayed, none, trace.admitted, none, none)
+        unhurried = wait - union(trace.admitted - trace.step, trace.first).covered(
+            trace.queued, trace.admitted
+        )
         moments = trace.admitted + trace.step / 4
         rate = (trace.output - 1) / np.maximum(trace.finish - trace.first, trace.step)
         growth = (level(trace.first, trace.finish, moments, weight) for weight in (rate, rate * trace.first))
         prompts = level(trace.admitted, trace.finish, moments, trace.prompt - trace.cached)
         tokens = prompts + moments * next(growth) - next(growth)
         return cls(
-            trace.step, wait, delayed, trace.admitted, level(trace.admitted, trace.finish, moments), tokens
+            trace.step,
+            wait,
+            delayed,
+            unhurried,
+            trace.admitted,
+            level(trace.admitted, trace.finish, moments),
+            tokens,
         )
 
     def behind_cap(self, settings: Settings) -> Mask:
@@ -52,11 +64,17 @@ class Admissions:
         high = self.delayed & (self.sequences >= 0.6 * np.quantile(self.sequences, 0.99))
         high |= self.delayed & (self.tokens >= 0.6 * np.quantile(self.tokens, 0.99))
         # A limit lets requests in one by one as others leave; a backlog that merely spills does not.
-        if len(np.unique(np.round(self.moment[high] / self.step))) < 3:
+        occasions = len(np.unique(np.round(self.moment[high] / self.step)))
+        if occasions < 3:
             return {}
         weights = self.wait[high]
         sequences, tokens = self.sequences[high], self.tokens[high]
         count, held = (_quantile(values, weights, 0.5) for values in (sequences, tokens))
+        # A token budget makes requests wait too, but only while other prompts use it up. On a busy engine
+        # some prompt always is, and then only a large batch that stays so flat so often shows a limit.
+        held_back = self.unhurried[high].sum() > _HELD_BACK * weights.sum()
+        if not (held_back or kv_full or min(occasions, count) >= _MANY):
+            return {}
         at_count = np.average(np.abs(sequences - count) <= np.floor(0.04 * count), weights=weights)
         spread = np.average(np.abs(tokens / held - 1), weights=weights)
         capped = at_count >= 0.7 and np.quantile(self.sequences, 0.98) <= 1.1 * count

@@ -1,6 +1,8 @@
 """Finds slow steps: stretches in which the same work takes lastingly longer than usual."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from taillens_diagnosis.replay.engine import Pace
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
 _LASTING = 3  # bins
 _WITNESSES = 4
+_STEEPEST = 2.0
 
 
 def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | None = None) -> Pace:
@@ -48,17 +51,47 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask) -> tuple[Scene, I
 
     # A bin in which nobody decoded is as slow as those on both sides of it.
     bridged = np.r_[slow[1:] & (np.diff(bins) <= _LASTING), False]
-    stretches = Intervals(bins[slow] * width, np.where(bridged, np.roll(bins, -1), bins + 1)[slow] * width)
+    edges = np.stack([bins, np.where(bridged, np.roll(bins, -1), bins + 1)]).astype(np.float64)
+    stretches = Intervals(*edges[:, slow] * width)
     calm = replace(trace, timed=reliable & (stretches.covered(trace.arrival, trace.finish) == 0))
-    factors = smooth[slow] / usual
+    run = np.cumsum(np.diff(slow, prepend=False) & slow)[slow] - 1
+
+    def misses(trial: Scene, factors: Floats) -> Floats:
+        paced = replace(trial, pace=pace_of(stalls, stretches, factors))
+        return np.log(_ratios(paced, reliable, width)[1][slow])
+
+    shape = np.maximum(smooth[slow] / usual, 1.0)
+    scene = replace(scene, costs=scene.costs.scaled(usual))
+    factors = _factors(partial(misses, scene), shape, run)
     if calm.timed.sum() >= _WITNESSES:
         slowed = replace(scene, trace=calm, pace=pace_of(stalls, stretches, factors))
-        scene = replace(scene, costs=refit(replace(slowed, costs=refit(slowed).costs)).costs)
-    for _ in range(5):
-        scene = replace(scene, pace=pace_of(stalls, stretches, factors))
-        # Damped, since slower steps also gather more prefills, which slows them further.
-        factors = np.maximum(factors * _ratios(scene, reliable, width)[1][slow] ** 0.8, 1.0)
-    return replace(scene, pace=pace_of(stalls, stretches, factors)), stretches
+        scene = replace(scene, costs=refit(refit(slowed)).costs)
+        factors = _factors(partial(misses, scene), shape, run)
+    kept = (np.bincount(run, factors) / np.bincount(run) > (1 + _SLOW) / 2)[run]
+    stretches = Intervals(stretches.start[kept], stretches.end[kept])
+    return replace(scene, pace=pace_of(stalls, stretches, factors[kept])), stretches
+
+
+def _factors(misses: Callable[[Floats], Floats], shape: Floats, run: Ints) -> Floats:
+    """How much slower steps must be in each bin, for decodes to come out `shape` times slower.
+
+    Slower steps gather larger batches, which slows them further, and without bound near saturation.
+    So each run of bins gets its power of `shape` by bisection, before single bins are adjusted.
+    """
+    low, high = np.zeros(run[-1] + 1), np.full(run[-1] + 1, _STEEPEST)
+    for _ in range(6):
+        power = (low + high) / 2
+        too_quick = np.bincount(run, misses(shape ** power[run])) > 0
+        low, high = np.where(too_quick, power, low), np.where(too_quick, high, power)
+    power = ((low + high) / 2)[run]
+    factors = shape**power
+    missed = misses(factors)
+    for _ in range(2):
+        adjusted = np.maximum(factors * np.exp(0.7 * np.minimum(power, 1) * missed), 1.0)
+        if np.abs(now_missed := misses(adjusted)).sum() >= np.abs(missed).sum():
+            break
+        factors, missed = adjusted, now_missed
+    return factors
 
 
 def _ratios(scene: Scene, reliable: Mask, width: float) -> tuple[Ints, Floats]:
@@ -71,4 +104,4 @@ def _ratios(scene: Scene, reliable: Mask, width: float) -> tuple[Ints, Floats]:
     low, high = ((edge[usable] / width + 0.5).astype(np.int64) for edge in (trace.first, finish))
     witness, bins = ranges(low, high)
     medians = pd.Series(ratio[witness]).groupby(bins).median()
-    return medians.index.to_numpy(dtype=np.int64), medians.to_numpy(dtype=np.float64)
+    return medians.index.to_numpy(dtype=np.int64), np.asarray(medians, dtype=np.float64)

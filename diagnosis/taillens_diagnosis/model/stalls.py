@@ -32,6 +32,8 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
     ratio = observed / np.maximum(modelled, trace.step)
     by_finish = np.flatnonzero(reliable)[np.argsort(trace.finish[reliable], kind="stable")]
     finishes = trace.finish[by_finish]
+    by_first = np.argsort(trace.first, kind="stable")
+    firsts, work = trace.first[by_first], (trace.prompt - trace.cached)[by_first] * scene.costs.prefill_token
     found: list[tuple[float, float]] = []
     for k in silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]:
         start, end = events[k], events[k + 1]
@@ -41,7 +43,8 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
         near = near[reliable[near]]
         inside = (since[near] < end - least / 2) & (trace.finish[near] >= end)
         witnesses, others = near[inside], near[~inside]
-        if not len(witnesses):
+        # The first silence after a stall is the engine catching up.
+        if not len(witnesses) or any(0 <= start - resumed < least for _, resumed in found):
             continue
         # If its neighbours ran slowly too, a witness is late for that reason first.
         pace = max(lower_quantile(ratio[others], 0.3), 1.0) if len(others) >= 3 else 1.0
@@ -57,7 +60,15 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
         lengths = np.where(excess >= 0.8 * present, present.max(), excess)
         length = min(lower_quantile(lengths, 0.25), present.max() - trace.step)
         prefill = (times.first[prefilling] - times.admitted[prefilling]).max(initial=0.0)
-        doubt = max(least, 0.75 * prefill, 3 * error * lower_quantile(observed[witnesses], 0.25))
+        # The backlog that a stall leaves is prefilled at once, which a replay without the stall lacks.
+        around = slice(
+            np.searchsorted(firsts, start, side="right"), np.searchsorted(firsts, end + trace.step)
+        )
+        prefill = max(prefill, work[around].sum())
+        # Where steps are slow or crowded, so is an ordinary silence.
+        left = observed[witnesses] - np.minimum(length, present)
+        local = _SHORTEST * lower_quantile(left / (trace.output[witnesses] + 2), 0.25)
+        doubt = max(least, local, 0.75 * prefill, 3 * error * lower_quantile(observed[witnesses], 0.25))
         # Without a newcomer kept waiting, the lateness may have built up at any time before.
         if length >= doubt * (1 if (since[witnesses] > start).any() else 2):
             found.append((end - trace.step - length, end - trace.step))

@@ -75,7 +75,11 @@ class Trace:
         decoding = self.timed & (self.output > 1) & (self.finish > self.first)
         if not decoding.any():
             return max(lower_quantile(self.first - self.admitted, 0.1), 1e-3)
-        return lower_quantile((self.finish - self.first)[decoding] / (self.output[decoding] - 1), 0.25)
+        per_token = (self.finish - self.first)[decoding] / (self.output[decoding] - 1)
+        # Where most requests met an overload, only the quickest show the engine's own pace.
+        lasting = per_token[self.output[decoding] > 4]
+        quickest = lower_quantile(lasting, 0.03) if len(lasting) else np.inf
+        return min(lower_quantile(per_token, 0.25), 2 * quickest)
 
 
 def place(traffic: Traffic, queues: Queues) -> Trace | None:

@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     held: bool = False  # a static batch answers only when all of it is done
     offline_from: float = np.inf  # buckets from this one on are admitted only when no other request waits
     offline_yields: bool = False  # and a running one's prefill gets only the budget that the others leave
+    packed: bool = False  # a static batch's padding costs its tokens, but no attention
 
 
 class Queues(NamedTuple):

@@ -39,7 +39,8 @@ def replay(
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         return Times(*(each[back] for each in replay(load.take(order), costs, settings, pace, noise, blocks)))
-    # One type for each field, or numba would compile the loop again for a whole number.
+    # One type for each field, or numba would compile the loop again for a whole number or a view.
+    load = Load._make(np.require(each, requirements=("C", "W")) for each in load)
     costs = Costs(*map(float, costs))
     settings = Settings(*(kind(value) for kind, value in zip(_KINDS, settings, strict=True)))
     if settings.static:

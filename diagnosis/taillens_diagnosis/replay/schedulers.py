@@ -75,8 +75,9 @@ def continuous(
         GPU     |      step 1              |      step 2      | ...
 
     Decoding requests are kept as sums, so a step costs the same whatever its size.
-    `noise` multiplies successive launch times. A launch that `blocks` returns only when its own step
-    is done. That holds back the result before it, which lengthens a gap but no request.
+    `noise` multiplies successive launch times, which without overlap are part of the step's fixed cost.
+    A launch that `blocks` returns only when its own step is done.
+    That holds back the result before it, which lengthens a gap but no request.
     """
     entry, prompt, cached, output, bucket = load
     n = len(entry)
@@ -179,13 +180,14 @@ def continuous(
 
         gpu -= min(costs.hidden, prefilled * costs.prefill_token)
         working = members + prefilled > 0
-        launch = _launch_time(costs, settings, prefilled, prefilled + members) * noise[len(seen) % len(noise)]
+        shake = noise[len(seen) % len(noise)]
+        launch = _launch_time(costs, settings, prefilled, prefilled + members) * shake
         launch, gpu = launch * working, gpu * factor * working
         if settings.overlapped:
             now, gpu_free = max(now + launch, gpu_free), max(max(now, gpu_free) + gpu, now + launch)
             in_flight = working
         else:
-            now += launch + gpu
+            now += launch + gpu + (shake - 1) * costs.step * working
         seen.append(now)
         blocked = settings.overlapped and blocks[len(seen) % len(blocks)]
         gaps.append((gpu_free if blocked else now) - previous)
@@ -268,26 +270,31 @@ def static(load: Load, costs: Costs, settings: Settings, pace: Pace, noise: Floa
             continue
 
         size = kept = 0
-        prompt = output = 0.0
+        prompt = output = context = pairs = 0.0
         for k in range(n_waiting):
             i = waiting[k]
             if load.bucket[i] == bucket and size < settings.max_num_seqs:
                 batch[size] = i
                 size += 1
                 prompt, output = max(prompt, load.prompt[i] - load.cached[i]), max(output, load.output[i])
+                context += load.prompt[i]
+                pairs += (load.prompt[i] ** 2 - load.cached[i] ** 2) / 2
                 times.admitted[i] = now
             else:
                 waiting[kept] = i
                 kept += 1
         n_waiting = kept
         in_bucket[bucket] -= size
+        if not settings.packed:
+            context, pairs = size * prompt, size * prompt**2 / 2
 
         for step in range(int(output)):
             stretch, resumed = _resume(pace, stretch, now)
             prefilled = 0.0 if step else size * prompt
-            gpu = _decode_time(costs, size, size * (prompt + step - 1) if step else 0.0, 1)
-            gpu += 0.0 if step else size * _prefill_time(costs, prompt, 0.0)
-            launch = _launch_time(costs, settings, prefilled, prefilled) * noise[launches % len(noise)]
+            gpu = _decode_time(costs, size, context + size * (step - 1) if step else 0.0, 1)
+            gpu += 0.0 if step else prefilled * costs.prefill_token + pairs * costs.attention
+            shake = noise[launches % len(noise)]
+            launch = _launch_time(costs, settings, prefilled, prefilled) * shake + (shake - 1) * costs.step
             launches += 1
             previous, now = now, resumed + launch + gpu * pace.factor[stretch]
             for i in batch[:size]:

@@ -48,7 +48,7 @@ class Judge:
         points = []
         for per_s in np.linspace(0, highest, _CURVE + 1)[1:].tolist():
             runs = self._runs({**changes, "rate_scale": per_s / offered})
-            served = len(runs.requests) / float(np.median(runs.seconds())) * self._bench.fleet({})
+            served = len(runs.requests) / float(np.median(runs.seconds())) * self._bench.fleet(changes)
             met = self._attainment(runs)
             points.append(Point(per_s, served, served * met, met, self._p99_ms(runs)))
         return tuple(points)

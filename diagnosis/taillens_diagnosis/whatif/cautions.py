@@ -62,13 +62,13 @@ def _coverage(bench: Bench) -> Iterator[Caution]:
 
 
 def keeps_growing(runs: Runs) -> bool:
-    """Whether requests wait ever longer, as they do when the engine cannot keep up."""
-    order = np.argsort(runs.requests.arrival, kind="stable")
-    if len(order) < 25:
+    """Whether ever more requests are in flight, as they do when the engine cannot keep up."""
+    arrival = runs.requests.arrival
+    if len(arrival) < 25:
         return False
-    e2e = runs.latencies[len(runs.latencies) // 2].e2e[order]
-    early, middle, late = (np.median(part) for part in np.array_split(e2e, 5)[::2])
-    return bool(middle > 1.5 * early and late > 1.2 * middle)
+    in_flight = level(arrival, arrival + runs.latencies[len(runs.latencies) // 2].e2e, np.sort(arrival))
+    early, middle, late = (np.median(part) for part in np.array_split(in_flight, 5)[::2])
+    return bool(middle > 1.5 * early + 2 and late > 1.25 * middle + 2)
 
 
 def _saturation(runs: Runs, draws: list[Draw]) -> Iterator[Caution]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from taillens_diagnosis.arrays import Floats, Ints, Mask
 from taillens_diagnosis.intervals import level
 from taillens_diagnosis.metrics import CLASS_ATTRIBUTE, worst_gaps
-from taillens_diagnosis.model.jitter import fit_jitter
+from taillens_diagnosis.model.jitter import drift, fit_jitter
 from taillens_diagnosis.model.learn import Model
 from taillens_diagnosis.model.trace import Trace
 from taillens_diagnosis.replay.engine import Costs, Pace, Queues, Settings
@@ -27,6 +27,7 @@ class Engine:
     usual_chunk: float  # of the step that the average prompt token is computed in
     stated: frozenset[str]  # the settings that were recorded, not inferred
     fit_error: float
+    drift: float  # the spread of its speed over the run
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,22 @@ def excerpt_of(
     costs, jitter = fit_jitter(scene)
     costs = Costs(*(float(cost * ms) for cost in costs))
     settings = scene.settings._replace(max_wait=scene.settings.max_wait * ms)
+    engine = Engine(
+        costs=costs,
+        settings=settings,
+        queues=model.queues,
+        jitter=jitter,
+        usual_batch=_usual_batch(trace),
+        usual_chunk=chunk,
+        stated=model.stated,
+        fit_error=model.error,
+        drift=drift(scene, model.times),
+    )
     return Excerpt(
         traffic.table["replica"][0].as_py(),
         trace.clock.origin_ns,
         workload.take(rows),
-        Engine(costs, settings, model.queues, jitter, _usual_batch(trace), chunk, model.stated, model.error),
+        engine,
         Pace(scene.pace.since * ms, scene.pace.factor),
         int(tail[trace.row[rows]].sum()),
     )
@@ -118,4 +130,4 @@ def _densest(tail: Mask, chosen: Mask) -> Ints:
     worth = np.cumsum(np.r_[0, tail + chosen / len(tail)])
     held = worth[MOST_REQUESTS:] - worth[:-MOST_REQUESTS]
     best = np.flatnonzero(held >= held.max() - 1e-9)
-    return np.arange(MOST_REQUESTS) + best[len(best) // 2]
+    return np.arange(MOST_REQUESTS) + int(best[len(best) // 2])

@@ -24,13 +24,13 @@ _ALIKE = 0.7  # a change by this factor's logarithm leaves about a third of the 
 _FLOOR = 0.04  # for what the model leaves out
 
 
-def draws(count: int, fit_error: float) -> list[Draw]:
+def draws(count: int, drift: float) -> list[Draw]:
     """Evenly spread, not sampled, so that few suffice and every call gives the same answer."""
     normal = ndtri((np.arange(count) + 0.5) / count)
     slopes, hidden = (
         normal[np.argsort(np.arange(count) * turn % 1)] * (count > 4) for turn in (0.618, 0.293)
     )
-    slower = np.exp(np.hypot(_DRIFT, fit_error / 2) * normal)
+    slower = np.exp(np.hypot(_DRIFT, drift) * normal)
     columns = zip(slower, np.exp(_SLOPE * slopes), 2 * ndtr(hidden), strict=True)
     return [Draw(100 * k, *map(float, values)) for k, values in enumerate(columns)]
 

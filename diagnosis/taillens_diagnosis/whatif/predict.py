@@ -40,7 +40,7 @@ def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Predictio
         raise InputError(
             f"Every prompt is longer than {over:,} tokens, so none would stay; set replicas instead."
         )
-    ways = draws(_DRAWS, bench.engine.fit_error)
+    ways = draws(_DRAWS, bench.engine.drift)
     everyone = _Group(
         Runs(before.requests, [bench.observed]),
         Runs(before.requests, [before.run(draw) for draw in ways]),
@@ -74,7 +74,7 @@ def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Predictio
         replay_error=errors,
         predicted=everyone.take(stayed, after.stay).estimates(doubt),
         rates=rates(everyone),
-        slo=slo and str(slo),
+        slo=None if slo is None else str(slo),
         classes=tuple(
             ClassPrediction(
                 name, each.observed.metrics(), each.as_is.metrics(), each.estimates(doubt), rates(each)

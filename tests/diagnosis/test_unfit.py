@@ -1,0 +1,114 @@
+"""Traces that are not one engine's whole traffic are named as such, and get no confident causes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import taillens
+from taillens_data.recordings import FOLDER
+from taillens_data.tables import Rows
+from taillens_diagnosis.causes import FAULTS, Cause
+from taillens_diagnosis.diagnose import diagnose
+from taillens_diagnosis.question import Question
+from taillens_diagnosis.slo import Metric
+from tests.diagnosis.simulated import SETTINGS, chats, load, served, together
+
+
+def recording(name, *files):
+    return taillens.load(*(FOLDER / name / file for file in ("spans.jsonl.gz", *files))).rows
+
+
+def some(rows, share, seed=0):
+    kept = np.random.default_rng(seed).random(rows.requests.num_rows) < share
+    return replace(rows, requests=rows.requests.filter(kept))
+
+
+def as_one(first, second):
+    """Both at the same time, under the first one's name."""
+    table = second.requests
+    shift = pc.subtract(pc.min(first.requests["arrival_ns"]), pc.min(table["arrival_ns"]))
+    columns = {
+        "arrival_ns": pc.add(table["arrival_ns"], shift),
+        "replica": pa.repeat(first.requests["replica"][0], len(table)),
+    }
+    for name, column in columns.items():
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return Rows.concat([first, Rows(table)])
+
+
+def assert_declined(rows, words):
+    result = diagnose(rows, Question())
+    assert any(words in text for text in result.warnings), result.warnings
+    assert not any(result.tail.causes_ms[cause] for cause in FAULTS)
+    assert (result.mixed_batches, result.finding.fault) == ((), False)
+    assert "Nothing is wrong" not in result.finding.text
+
+
+def test_a_sweep_is_named_and_is_no_fault():
+    levels = [chats(seed, 15, rate, 15 * seed) for seed, rate in enumerate([3, 12, 40])]
+    result = diagnose(served(together(*levels)), Question())
+    assert any("several load levels" in text for text in result.warnings)
+    assert not result.finding.fault
+
+
+def test_steady_traffic_is_not_called_a_sweep_or_a_sample():
+    for seed in range(4):
+        assert (
+            diagnose(served(chats(seed, seconds=40, rate=8 + 12 * seed), seed=seed), Question()).warnings
+            == ()
+        )
+
+
+def test_a_sample_is_seen_from_its_trace_ids():
+    rows = recording("mixed-8192")
+    kept = [int(each[16:], 16) < 2**64 / 4 for each in rows.requests["trace_id"].to_pylist()]
+    assert_declined(replace(rows, requests=rows.requests.filter(kept)), "a sample, of about 25%")
+
+
+def test_a_sample_is_seen_from_the_counters():
+    assert_declined(some(recording("mixed-8192", "metrics.prom.gz"), 0.5), "a sample, of about 48%")
+
+
+@pytest.mark.parametrize("name", ["healthy-a", "mixed-8192", "slot-limit"])
+@pytest.mark.parametrize("share", [0.1, 0.3])
+def test_a_sample_is_seen_from_its_timing(name, share):
+    assert_declined(some(recording(name), share), "sample")
+
+
+@pytest.mark.parametrize("other", ["mixed-8192", "shared-gpu"])
+def test_two_engines_under_one_name_are_seen(other):
+    assert_declined(as_one(recording("healthy-a"), recording(other)), "--replica-from")
+
+
+def test_a_second_engine_that_only_queues_is_noticed_and_its_wait_left_unexplained():
+    result = diagnose(as_one(recording("healthy-a"), recording("kv-pressure")), Question())
+    assert any("--replica-from" in text for text in result.warnings)
+    assert result.finding.cause is Cause.UNEXPLAINED
+
+
+@pytest.mark.parametrize(
+    "traffic", [chats(0, 20, 150), load(np.arange(500), 1024, 128)], ids=["steady", "at once"]
+)
+def test_a_run_that_is_saturated_throughout_is_overload(traffic):
+    result = diagnose(served(traffic, settings=SETTINGS._replace(max_num_seqs=256.0)), Question(Metric.TTFT))
+    assert result.finding.cause is Cause.OVERLOAD
+
+
+def test_too_few_requests_say_so():
+    rows = served(chats())
+    assert_declined(Rows(rows.requests.slice(0, 3)), "only 3 complete requests")
+
+
+def test_a_clients_file_supports_only_own_work():
+    table = served(chats(), boundary="client").requests
+    result = diagnose(Rows(table), Question())
+    assert result.finding.evidence == "client only"
+    assert "engine's spans" in result.finding.record_next
+    assert {cause for cause, ms in result.tail.causes_ms.items() if ms} == {
+        Cause.LONG_INPUT,
+        Cause.LONG_OUTPUT,
+        Cause.UNEXPLAINED,
+    }
