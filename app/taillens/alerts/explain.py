@@ -88,6 +88,7 @@ def _explain(rule: Rule, alert: Alert, read: Reader, calm: Reader | None, plain:
         phrases.outcomes(summary.requests),
         *([phrases.attainment(summary.goodput)] if summary.goodput else ()),
     ]
+    figures += ["all classes together"] * ("class" in labels)
     options = [
         f"{advice(each, question.metric)} Cost: {each.cost}"
         for each in remedies_for(cause, now, question.metric)

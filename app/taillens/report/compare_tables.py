@@ -41,7 +41,7 @@ def headline(result: Comparison) -> list[tuple[str, str]]:
         lines.append(("Origin", f"{result.origin}. {result.origin_reason}"))
     if result.onsets:
         first = [each.signal for each in result.onsets if each.after_s == result.onsets[0].after_s]
-        lines.append(("Moved first", f"{' and '.join(first)}, {_when(result.onsets[0].after_s)}"))
+        lines.append(("Moved first", f"{', '.join(first)} ({_when(result.onsets[0].after_s)})"))
     return [*lines, ("Next step", result.next_step)]
 
 

@@ -95,6 +95,8 @@ def slo_burn(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
 
 def errors(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
     window = _last(slots, rule.window_s)
+    if firing is None and not window.column(Column.WITNESSED).any():
+        return None
     failed, requests = (float(window.column(column).sum()) for column in (Column.FAILED, Column.REQUESTS))
     return failing(rule, failed, requests, firing, window.first * SLOT_NS, window.stop * SLOT_NS)
 

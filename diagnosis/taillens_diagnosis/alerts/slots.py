@@ -29,6 +29,7 @@ class Column(IntEnum):
     SHORT_MS = 4  # the short requests' time
     HELD_MS = 5  # and how much of it passed while a long one held the engine
     LONGEST_MS = 6
+    WITNESSED = 7  # from a source that would report a failure
 
 
 def place_of(ms: Floats) -> Floats:

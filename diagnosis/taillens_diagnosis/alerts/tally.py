@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from taillens_data.tables import Outcome
 from taillens_diagnosis.alerts.rules import Scope
 from taillens_diagnosis.alerts.slots import BINS, METRICS, SLOT_NS, Column, Slots, place_of
-from taillens_diagnosis.arrays import MS, Floats, Ints, Mask, floats, known
+from taillens_diagnosis.arrays import MS, Floats, Ints, Mask, floats, known, mask
 from taillens_diagnosis.intervals import union
 from taillens_diagnosis.lengths import long_above
 from taillens_diagnosis.metrics import CLASS_ATTRIBUTE, meets
@@ -62,6 +62,7 @@ class Tally:
         self._values = {
             Column.REQUESTS: np.ones(len(traffic)),
             Column.FAILED: ~traffic.completed & ~traffic.where("outcome", Outcome.CANCELLED),
+            Column.WITNESSED: mask(traffic.table["failures_visible"]) | ~traffic.completed,
             Column.SHORT_MS: e2e_ms * (traffic.completed & ~long),
             Column.HELD_MS: _held(traffic, long, static) / MS * (traffic.completed & ~long),
         }

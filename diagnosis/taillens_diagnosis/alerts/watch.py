@@ -166,6 +166,8 @@ class Watch:
                 "this model in its baseline" if rule.baseline else "about seven calm minutes to learn from"
             )
             note = f"It needs {needs}, and 20 recent requests."
+        elif readings and rule.kind is Kind.ERRORS:
+            note = "It sees no recent source that reports failures; a /metrics scrape would."
         else:
             note = "It has too few recent requests."
         self.notes = (

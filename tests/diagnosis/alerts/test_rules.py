@@ -146,6 +146,12 @@ def test_errors(outcome, share, fires):
     assert len(story([rule("errors")], flow(0, 600, outcome=outcomes))) == fires
 
 
+def test_a_source_that_hides_its_failures_is_not_called_free_of_them():
+    watch = Watch([rule("errors")], START_NS)
+    assert story(watch.rules, flow(0, 300, failures_visible=False), watch=watch) == []
+    assert "reports failures" in watch.notes["errors"]
+
+
 def test_errors_that_only_a_counter_sees():
     counters = [
         gauge("completed_total", 0, 600, lambda s: s * 10),
