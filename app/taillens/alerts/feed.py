@@ -10,8 +10,8 @@ from taillens_data.runs import Run
 from taillens_data.tables import Rows
 from taillens_diagnosis.alerts.gauges import SIGNALS, Gauges
 from taillens_diagnosis.alerts.history import memory_s
-from taillens_diagnosis.alerts.slots import SLOT_NS, slots_in
-from taillens_diagnosis.alerts.watch import LATE_S, Watch
+from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, slots_in
+from taillens_diagnosis.alerts.watch import Watch
 from taillens_diagnosis.metrics import CLASS_ATTRIBUTE
 
 _AHEAD = slots_in(300)  # of an engine's clock

@@ -38,7 +38,7 @@ def regression(
             return short
         return _slower(rule, slots, usual, spoiled, long=True, strict=True) or short
     short = _slower(rule, slots, usual, (), long=False, strict=False)
-    if short and (short.breached or not firing.reading.over_long_window):
+    if (short and short.breached) or not firing.reading.over_long_window:
         return short
     return _slower(rule, slots, usual, (), long=True, strict=False)
 
@@ -126,6 +126,8 @@ def _slower(
     if not _enough(window, chosen, 2 / 3):
         return None
     capped, over, timed = baseline.slow(window, chosen, usual.crowd, np.array(usual.bins))
+    if timed.sum(axis=0).max() < _FEWEST_BAD:  # they all failed, which is no recovery
+        return None
     watched = np.array([metric in rule.metrics for metric, _ in FIGURES]) & (np.array(usual.usual_ms) > 0)
     # A percentile lies above the threshold just when more than its due of the requests do.
     above = watched & (over.sum(axis=0) > TAILS * timed.sum(axis=0) * (1 if strict else STAYS))

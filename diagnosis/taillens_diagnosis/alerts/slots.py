@@ -16,6 +16,7 @@ from taillens_diagnosis.slo import Metric
 
 SLOT_S = 5
 SLOT_NS = SLOT_S * 10**9
+LATE_S = 900  # a span may be so late, or its engine's clock so far behind, and still count
 METRICS = tuple(Metric)
 BINS, STEP = 170, 0.1  # of the logarithm: from 0.1 ms to 40 min
 _LEAST_MS = 0.1

@@ -7,17 +7,14 @@ import numpy as np
 
 from taillens_data.tables import SAMPLES
 from taillens_diagnosis.alerts import checks
-from taillens_diagnosis.alerts.baseline import LEARNS_IN_S
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.history import History, grouping_of
 from taillens_diagnosis.alerts.normals import ACCEPTED, Key, Normals
 from taillens_diagnosis.alerts.rules import LEARNING, Kind, Rule, Scope
-from taillens_diagnosis.alerts.silence import RETIRED_S, silence, usual_pause_s
-from taillens_diagnosis.alerts.slots import SLOT_NS, Column, Series, Slots
-from taillens_diagnosis.alerts.states import CALM, Alert, Reading, State, advance, resolved
+from taillens_diagnosis.alerts.silence import Listener
+from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, Column, Series, Slots
+from taillens_diagnosis.alerts.states import Alert, Reading, State, advance, resolved
 from taillens_diagnosis.arrays import SECOND
-
-LATE_S = 900  # a span may be so late, or its engine's clock so far behind, and still count
 
 _GAUGES = (Kind.KV_CACHE, Kind.GPU_MEMORY)
 
@@ -36,7 +33,7 @@ class Watch:
         self.notes: dict[str, str] = {}  # why a rule could not judge, if it could not
         self.judged: set[str] = set()  # the rules that ever could
         self._started_ns, self._lag_s = started_ns, lag_s
-        self._sampled: dict[str, tuple[int, int]] = {}  # each source's first and last sample
+        self._listener = Listener(started_ns, lag_s)
 
     def evaluate(self, now_ns: int) -> list[Alert]:
         """The alerts that changed state."""
@@ -85,7 +82,11 @@ class Watch:
         if rule.kind in _GAUGES:
             return dict(self.gauges.watermarks(rule, firing, now_ns))
         if rule.kind is Kind.SILENT:
-            return self._silences(rule, firing, now_ns)
+            heard = {
+                scope: (slots := _until(series, now_ns), _heard_ns(series, slots, now_ns))
+                for scope, series in self.history.of(rule).items()
+            }
+            return dict(self._listener.read(rule, heard, self.gauges, firing, now_ns))
         readings: Readings = {
             scope: self._check(rule, scope, series, firing.get(scope), now_ns)
             for scope, series in self.history.of(rule).items()
@@ -115,42 +116,6 @@ class Watch:
         if usual is None or not usual.bins:
             return None
         return checks.regression(rule, slots, usual, firing, self.normals.spoiled(rule, scope))
-
-    def _silences(self, rule: Rule, firing: Mapping[Scope, Alert], now_ns: int) -> Readings:
-        readings: Readings = {}
-        every = self.history.of(rule)
-
-        def read(scope: Scope, what: str, heard_ns: int, allowed_s: float) -> None:
-            if heard_ns >= self._started_ns - LATE_S * SECOND or scope in firing:  # else it was gone already
-                allowed_s += self._lag_s
-                readings[scope] = silence(
-                    rule, what, heard_ns, allowed_s, firing.get(scope), self._started_ns, now_ns
-                )
-
-        for scope, series in every.items():
-            slots = _until(series, now_ns)
-            heard_ns = _heard_ns(series, slots, now_ns)
-            if now_ns - heard_ns < rule.window_s * SECOND:
-                readings[scope] = CALM
-            elif self.gauges.is_idle(
-                dict(scope).get("replica") if len(every) > 1 else None,
-                now_ns - round(rule.window_s / 2 * SECOND),
-                now_ns,
-            ):
-                readings[scope] = Reading(False, "The engine reports that it is idle.")
-            else:
-                read(scope, "span", heard_ns, max(usual_pause_s(slots), rule.window_s))
-        for source, last_ns in self.gauges.last_samples(now_ns).items():
-            self._sampled[source] = (self._sampled.get(source, (last_ns,))[0], last_ns)
-        self._sampled = {
-            s: seen for s, seen in self._sampled.items() if now_ns - seen[1] < 2 * RETIRED_S * SECOND
-        }
-        for source, (first_ns, last_ns) in self._sampled.items():
-            habit = last_ns - first_ns >= LEARNS_IN_S * SECOND
-            read((("source", source),), "sample", last_ns, rule.window_s if habit else np.inf)
-        for scope in firing.keys() - readings.keys():  # silent since before all that is remembered
-            read(scope, "", 0, np.inf)
-        return readings
 
     def _note(self, rule: Rule, readings: Readings) -> None:
         note = None

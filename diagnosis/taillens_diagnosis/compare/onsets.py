@@ -84,7 +84,7 @@ def _signals(side: Side) -> Iterator[_Signal]:
     yield _Signal("TTFT", "ms", first, traffic.metric_ms(Metric.TTFT))
     yield _Signal("TPOT", "ms", last, traffic.metric_ms(Metric.TPOT), factor=1.25)
     yield _Signal("E2E", "ms", last, traffic.metric_ms(Metric.E2E))
-    yield _Signal("failures", "%", np.fmax(last, arrival), ~traffic.completed * 100.0, 10)
+    yield _Signal("failures", "%", np.fmax(last, arrival), np.where(traffic.completed, 0.0, 100.0), 10)
 
 
 def _means(signal: _Signal, start: float, width: float) -> Floats:

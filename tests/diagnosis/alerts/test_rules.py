@@ -200,6 +200,18 @@ def test_sparse_brief_or_idle_sources_are_not_silent():
     assert story(silent, busy, flow(0, 600, replica="bb"), samples=[gauge("running", 0, 3100, 0, "bb")]) == []
 
 
+def test_the_first_request_after_an_idle_spell_is_no_silence_but_a_hang_is():
+    for back_at, states in ((1560, []), (1800, ["firing", "resolved"])):
+        running = gauge("running", 0, 2000, lambda second: float(not 600 < second < 1500))
+        found = story([rule("silent")], flow(0, 600), flow(back_at, 2000), samples=[running])
+        assert [state for _, state in found] == states
+
+
+def test_requests_that_all_fail_do_not_resolve_a_regression():
+    found = story(REGRESSION, flow(0, 600), flow(600, 800, 3), flow(800, 1200, outcome="failed"))
+    assert [state for _, state in found] == ["firing"]
+
+
 def test_a_scrape_that_stops():
     [(at, alert)] = changes([rule("silent")], flow(0, 900), samples=[gauge("running", 0, 600, 3)])
     assert (at, alert.scope) == (pytest.approx(730, abs=15), (("source", "engine"),))
