@@ -1,0 +1,148 @@
+"""What benchmarks.fleet times. Each task has a process of its own, so that its peak memory is its own."""
+
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import duckdb
+
+from benchmarks.fleet_store import RATE, RUN, SLOWER, Fleet
+from taillens import api, comparing, studies
+from taillens.alerts.evaluator import Evaluator
+from taillens.config import load_config
+from taillens.loading import load
+from taillens.times import SECOND, moment_of
+from taillens_data.database import FILE_NAME
+from taillens_data.store import Store
+from taillens_diagnosis.replay.run import warm_up
+from taillens_diagnosis.results import Diagnosis
+
+_COLUMNS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns")
+_BARE = f"SELECT {', '.join(f'quantile_cont({name}, [0.5, 0.95, 0.99])' for name in _COLUMNS)} FROM requests"
+_ROUNDS = 5
+_PASS_S = 10
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_s: float
+    cpu_s: float
+    peak_mb: float = 0
+    found: object = None  # what the caller checks the answer by
+
+
+def measure(task: str, folder: Path, fleet: Fleet) -> Cost:
+    warm_up()
+    cost = TASKS[task](folder, fleet)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return replace(cost, peak_mb=peak / 1e6)
+
+
+def _timed(work: Callable[[], object]) -> Cost:
+    wall, cpu = time.perf_counter(), time.process_time()
+    found = work()
+    return Cost(time.perf_counter() - wall, time.process_time() - cpu, found=found)
+
+
+def _median(costs: list[Cost]) -> Cost:
+    wall, cpu = (statistics.median(getattr(cost, name) for cost in costs) for name in ("wall_s", "cpu_s"))
+    return Cost(wall, cpu, found=costs[-1].found)
+
+
+def _import(folder: Path, fleet: Fleet) -> Cost:
+    """Rows into the store. Making them is left out of the time, but not out of the memory."""
+    with Store(folder) as store:
+        costs = [_timed(lambda rows=rows: store.import_rows(rows, RUN)) for rows in fleet.batches()]
+        costs.append(_timed(store.database.checkpoint))
+    return Cost(
+        sum(cost.wall_s for cost in costs), sum(cost.cpu_s for cost in costs), found=store.path.stat().st_size
+    )
+
+
+def _bare(folder: Path, _: Fleet) -> Cost:
+    def query() -> list[float]:
+        with duckdb.connect(folder / FILE_NAME, read_only=True) as connection:
+            return [ns / 1e6 for ns in connection.sql(_BARE).fetchall()[0][0]]
+
+    return _median([_timed(query) for _ in range(_ROUNDS)])
+
+
+def _summary(folder: Path, _: Fleet) -> Cost:
+    def summarize() -> list[float]:
+        trace = load(data_dir=folder)
+        e2e = studies.summary(trace, api.question_for(trace))[0].metrics.e2e_ms
+        return [e2e.p50, e2e.p95, e2e.p99]
+
+    return _median([_timed(summarize) for _ in range(_ROUNDS)])
+
+
+def _first(folder: Path, fleet: Fleet) -> Cost:
+    return _timed(lambda: _missed(api.diagnose(load(data_dir=folder)), fleet))
+
+
+def _repeated(folder: Path, fleet: Fleet) -> Cost:
+    return _median([_first(folder, fleet) for _ in range(_ROUNDS)])
+
+
+def _compare(folder: Path, fleet: Fleet) -> Cost:
+    """The run's first half against its second."""
+    middle = moment_of(fleet.start_ns + round(fleet.seconds / 2 * SECOND))
+    return _timed(
+        lambda: (
+            comparing.compare(
+                load(data_dir=folder, until=middle), load(data_dir=folder, since=middle)
+            ).verdict
+        )
+    )
+
+
+def _alert_pass(folder: Path, fleet: Fleet) -> Cost:
+    """The default rules on ten more seconds of traffic, in a server that has been running."""
+    now_ns, costs = fleet.start_ns + round(fleet.seconds * SECOND), []
+    with Store(folder) as store:
+        evaluator = Evaluator(store, load_config(None, {"sources.run": RUN}), None, now_ns)
+        evaluator.evaluate(now_ns)
+        for seed in range(1, 2 * _ROUNDS):
+            more = Fleet(int(_PASS_S * RATE * fleet.replicas), fleet.replicas, now_ns, seed, incidents=False)
+            store.import_rows(next(more.batches()), RUN)
+            now_ns += _PASS_S * SECOND
+            costs.append(_timed(lambda now_ns=now_ns: evaluator.evaluate(now_ns)))
+    return _median(costs)
+
+
+def _missed(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:
+    """The planted incidents that are not named with their replica, their time and their size."""
+    missed = []
+    for planted in fleet.planted():
+        models = [model for model in diagnosis.replicas if model.replica == planted.replica]
+        named = {
+            "mixed_batch": [batch for batch in diagnosis.mixed_batches if batch.replica == planted.replica],
+            "slow_steps": [
+                each
+                for model in models
+                for each in model.slow_steps
+                if abs((each.slower or 0) / SLOWER - 1) < 0.3
+            ],
+            "stall": [
+                each for model in models for each in model.stalls if each.end_ns - each.start_ns > 2 * SECOND
+            ],
+        }[planted.cause]
+        placed = any(each.start_ns < planted.end_ns and each.end_ns > planted.start_ns for each in named)
+        if not (placed and diagnosis.tail.causes_ms[planted.cause] > 0):
+            missed.append(planted.cause)
+    return missed
+
+
+TASKS: dict[str, Callable[[Path, Fleet], Cost]] = {
+    "import": _import,
+    "bare query": _bare,
+    "summary": _summary,
+    "first diagnosis": _first,
+    "repeated diagnosis": _repeated,
+    "compare": _compare,
+    "alert pass": _alert_pass,
+}
