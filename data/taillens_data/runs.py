@@ -160,4 +160,5 @@ def _select(cursor: Cursor, clause: str, *values: str) -> list[Run]:
 
 def _run(record: dict[str, Any]) -> Run:
     record.update({name: json.loads(record[name]) for name in ("conditions", "stated")})
-    return Run(**record | {"kind": RunKind(record["kind"])})
+    record["kind"] = RunKind(record["kind"])
+    return Run(**record)

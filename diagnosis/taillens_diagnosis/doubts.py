@@ -11,6 +11,7 @@ from taillens_diagnosis.arrays import MS, SECOND
 from taillens_diagnosis.load_levels import describe_levels
 from taillens_diagnosis.metrics import Gaps
 from taillens_diagnosis.question import Question
+from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import Summary
 from taillens_diagnosis.traffic import Traffic
 from taillens_diagnosis.words import count, duration
@@ -92,11 +93,11 @@ def _warm_up(summary: Summary, traffic: Traffic, question: Question) -> Iterator
     if len(values) < 25:
         return
     many = max(5, round(len(values) * (1 - question.percentile / 100)))
-    slowest = np.argpartition(values, -many)[-many:]
+    slowest = np.flatnonzero(values >= Ranked(values).at(len(values) - many))
     last = arrival[slowest].max()
     early = arrival <= last
     if (
-        early.mean() <= 0.2
+        np.count_nonzero(early) <= 0.2 * len(early)
         and np.median(values[early][np.argsort(arrival[early])[:5]]) > summary.typical.value_ms
     ):
         yield (

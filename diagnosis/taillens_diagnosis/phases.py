@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from taillens_data.slim import DURATIONS
 from taillens_data.tables import Boundary
 from taillens_diagnosis.arrays import MS, Floats, Mask, floats
 from taillens_diagnosis.ranks import Ranked
@@ -12,7 +11,16 @@ from taillens_diagnosis.results import Split
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.traffic import Traffic
 
-_TIMING = {*DURATIONS, "transfer_ns", "output_tokens", "outcome"}
+_TIMING = {
+    "e2e_ns",
+    "ttft_ns",
+    "queue_ns",
+    "prefill_ns",
+    "decode_ns",
+    "transfer_ns",
+    "output_tokens",
+    "outcome",
+}
 
 
 def typical_range(values: Floats) -> tuple[float, float]:

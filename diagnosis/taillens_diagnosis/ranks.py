@@ -59,7 +59,7 @@ class Ranked:
     def _sample(self) -> Floats:
         size = min(_SAMPLE, len(self) // 10)
         drawn = self._values[np.random.default_rng(0).integers(0, len(self), size)]
-        return np.r_[-np.inf, np.sort(drawn), np.inf]
+        return np.concatenate([[-np.inf], np.sort(drawn), [np.inf]])
 
     def _band_around(self, rank: int) -> tuple[int, Floats] | None:
         if len(self) <= _SORTED_WHOLE:

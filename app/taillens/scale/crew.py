@@ -13,7 +13,8 @@ from taillens.scale.edition import code_edition
 from taillens_data.database import first_line
 from taillens_data.errors import InputError, TaillensError
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
 
 PATIENCE_S = 20.0  # for a scheduler to answer, and for a cluster without workers to get one
@@ -81,13 +82,14 @@ def crew_for(cluster: str | None) -> Iterator[Crew]:
 def _connect(cluster: str) -> Any:
     try:
         import dask
-        from distributed import Client
+        import distributed
     except ImportError as error:
         raise InputError("--cluster needs Dask; install it with: pip install 'taillens[cluster]'") from error
     # Rows that are not in the archive yet travel with their task.
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
+    client: Any = distributed.Client
     try:
-        return Client(cluster, timeout=PATIENCE_S, set_as_default=False)
+        return client(cluster, timeout=PATIENCE_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(
             f"No Dask scheduler answers at {cluster} ({first_line(error)}); "

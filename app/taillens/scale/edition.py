@@ -14,7 +14,7 @@ def code_edition() -> str:
     digest = hashlib.sha256()
     files = [each.__file__ for each in (taillens_data, taillens_collectors, taillens_diagnosis)]
     for file in (*files, __file__):
-        for path in sorted(Path(file).parent.rglob("*.py"), key=Path.as_posix):
+        for path in sorted(Path(str(file)).parent.rglob("*.py"), key=Path.as_posix):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 
