@@ -32,7 +32,7 @@ SCENARIOS = {
         (replace(CHAT, rate=4),),
         Settings(policy="static", max_wait_ms=1000),
     ),
-    "slot-limit": Scenario("the chats, two at a time", (CHAT,), Settings(max_num_seqs=2)),
+    "slot-limit": Scenario("the chats, one at a time", (CHAT,), Settings(max_num_seqs=1)),
     "kv-roomy": Scenario("requests of about 110 tokens", (REPORTS,), Settings()),
     "kv-pressure": Scenario(
         "the same, with 160 tokens of KV cache", (REPORTS,), Settings(kv_cache_tokens=160)
