@@ -51,7 +51,7 @@ def level(start: Floats, end: Floats, moments: Floats, weight: Floats | None = N
 
     def passed(edges: Floats) -> Floats:
         if weight is None:
-            return np.searchsorted(np.sort(edges), moments, side="right").astype(np.float64)
+            return np.searchsorted(np.sort(edges, kind="stable"), moments, side="right").astype(np.float64)
         order = np.argsort(edges, kind="stable")
         sums = np.concatenate([[0.0], np.cumsum(weight[order])])
         return sums[np.searchsorted(edges[order], moments, side="right")]

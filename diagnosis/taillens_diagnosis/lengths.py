@@ -4,25 +4,30 @@ import numpy as np
 
 from taillens_diagnosis.arrays import Floats, known, lower_quantile
 
-_MOST, _LONGEST = 50_000, 2**24
+_MOST, _LONGEST = 50_000, 2**21
 _LONG = 8  # times the median
 _APART = 0.8  # share of the variance between two groups; halving one bell curve gives 0.64
 
 
 def long_above(tokens: Floats) -> float:
     """The length above which a request is much longer than the short ones."""
-    lengths = _in_order(np.maximum(known(tokens), 1))
+    lengths = np.maximum(_in_order(tokens), 1)
     if len(lengths) < 2:
         return np.inf
     return _between_two_groups(lengths) or _beyond_the_bulk(lengths)
 
 
-def _in_order(lengths: Floats) -> Floats:
-    """Of very many, evenly spaced ranks, found by counting."""
-    if len(lengths) <= _MOST:
-        return np.sort(lengths)
-    up_to = np.cumsum(np.bincount(np.minimum(lengths, _LONGEST).astype(np.int32)))
-    return np.searchsorted(up_to, np.linspace(1, len(lengths), _MOST)).astype(np.float64)
+def _in_order(tokens: Floats) -> Floats:
+    """The known ones. Of very many, evenly spaced ranks, found by counting."""
+    if len(tokens) <= _MOST:
+        return np.sort(known(tokens))
+    counts = np.zeros(1, dtype=np.int64)
+    for part in np.array_split(tokens, len(tokens) // _MOST):  # each fits in the CPU's cache
+        more = np.bincount(np.minimum(known(part), _LONGEST).astype(np.int64), minlength=len(counts))
+        more[: len(counts)] += counts
+        counts = more
+    ranks = np.linspace(1, counts.sum(), min(_MOST, counts.sum()))
+    return np.searchsorted(np.cumsum(counts), ranks).astype(np.float64)
 
 
 def _between_two_groups(lengths: Floats) -> float | None:

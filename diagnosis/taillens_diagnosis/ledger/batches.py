@@ -29,6 +29,8 @@ def _batches(replica: ReplicaLedger, account: Account, chosen: Mask) -> Iterator
     start, end = spans["start"].min(), spans["end"].max()
     # Static batches follow each other without a gap, and must not merge for that.
     stretches = union(start.to_numpy(), np.maximum(end.to_numpy() - trace.step / 2, start.to_numpy() + 1e-9))
+    began, ended = np.zeros((2, len(trace)))
+    began[start.index], ended[end.index] = start, end
     stretch_of = np.zeros(len(trace), dtype=np.int64)
     stretch_of[start.index] = stretches.holding(start.to_numpy())
 
@@ -51,8 +53,8 @@ def _batches(replica: ReplicaLedger, account: Account, chosen: Mask) -> Iterator
             evidence=replica.evidence,
             kind="static" if model.batches else "prefill",
             replica=replica.name,
-            start_ns=trace.clock.epoch_ns(start[long].min()),
-            end_ns=trace.clock.epoch_ns(end[long].max()),
+            start_ns=trace.clock.epoch_ns(began[long].min()),
+            end_ns=trace.clock.epoch_ns(ended[long].max()),
             long=tuple(ids.take(trace.row[long]).to_pylist()),
             short=tuple(ids.take(trace.row[short]).to_pylist()),
             delays_ms=tuple(delays),

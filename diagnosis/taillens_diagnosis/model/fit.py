@@ -34,7 +34,6 @@ def first_guess(trace: Trace, overlapped: bool = False) -> Costs:
     longer = tokens >= lower_quantile(tokens, 0.9)
     per_token = lower_quantile(np.maximum(prefill - step, prefill / 4)[longer] / tokens[longer], 0.25) * 0.7
     quick = min(lower_quantile(prefill, 0.25), 2 * lower_quantile(prefill, 0.03))
-    door = lower_quantile(trace.queued - trace.arrival, 0.05)
     launch = min(max(quick - step, 0.0), 4 * step) * (1 if overlapped else 0.2)
     # A run that is saturated throughout shows a step without its batch only as it starts and drains.
     lasting = trace.timed & (trace.output > 4)
@@ -42,7 +41,7 @@ def first_guess(trace: Trace, overlapped: bool = False) -> Costs:
     alone = float(np.clip(0.8 * bare[-1], 0.2 * step, 0.8 * step)) if len(bare) else 0.8 * step
     sequence = (0.8 * step - alone) / max(float(np.median(_together(trace))), 1)
     launch = min(launch, 4 * alone)
-    return Costs(alone, sequence, 0.0, per_token, 0.0, alone * 0.6 * overlapped, launch, 0.0, door)
+    return Costs(alone, sequence, 0.0, per_token, 0.0, alone * 0.6 * overlapped, launch, 0.0, trace.door)
 
 
 def _together(trace: Trace) -> Floats:
@@ -57,7 +56,8 @@ def fit(scene: Scene, given: Collection[str]) -> Scene:
     starts = []
     for overlapped in (False,) if scene.settings.static else (False, True):
         trial = problem.trial(
-            first_guess(scene.trace, overlapped), scene.settings._replace(overlapped=overlapped)
+            first_guess(problem.scene.trace, overlapped)._replace(door=scene.costs.door),
+            scene.settings._replace(overlapped=overlapped),
         )
         starts.append(_search(problem, _descend(problem, trial, 3), unknown[:1], given))
     best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]

@@ -10,7 +10,7 @@ from taillens_data.tables import Rows, Signal
 from taillens_diagnosis.arrays import Floats, Mask, floats
 from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model import checks, frontend, prefix_cache
-from taillens_diagnosis.model.fit import first_guess, fit, fit_error, refit
+from taillens_diagnosis.model.fit import fit, fit_error, refit
 from taillens_diagnosis.model.limits import Admissions
 from taillens_diagnosis.model.pace import find_slow, pace_of
 from taillens_diagnosis.model.record import Record, record_of
@@ -19,7 +19,7 @@ from taillens_diagnosis.model.stalls import find_stalls
 from taillens_diagnosis.model.stated import stated_queues, stated_settings
 from taillens_diagnosis.model.static_batches import Batches
 from taillens_diagnosis.model.trace import Trace, place
-from taillens_diagnosis.replay.engine import Queues, Settings, Times
+from taillens_diagnosis.replay.engine import Costs, Queues, Settings, Times
 from taillens_diagnosis.replay.schedulers import alone
 from taillens_diagnosis.samples import each_series, increase
 from taillens_diagnosis.traffic import Traffic
@@ -130,7 +130,7 @@ def _fit_static(trace: Trace, batches: Batches, stated: Mapping[str, float]) -> 
     settings = _with(batches.settings(trace), stated)
     everyone = np.ones(len(trace), dtype=np.bool_)
     return fit(
-        Scene(trace, first_guess(trace), settings, np.zeros(len(trace)), everyone, batches.index), stated
+        Scene(trace, _unfitted(trace), settings, np.zeros(len(trace)), everyone, batches.index), stated
     )
 
 
@@ -142,7 +142,7 @@ def _fit_continuous(
     samples: pa.Table,
     record: Record | None,
 ) -> Scene:
-    costs = first_guess(trace)
+    costs = _unfitted(trace)
     # Stalls are not known yet, so any silence may be one.
     lag = frontend.lag(trace, costs.door, events, Intervals(trace.arrival[:1], events[-1:]))
 
@@ -153,6 +153,10 @@ def _fit_continuous(
     settings = _with(Settings(), {**suspect, **stated})
     pinned = admissions.behind_cap(settings) | admissions.behind_kv(settings)
     return fit(Scene(trace, costs, settings, lag, pinned, np.zeros(len(trace), dtype=np.int64)), stated)
+
+
+def _unfitted(trace: Trace) -> Costs:
+    return Costs(*[0.0] * len(Costs._fields))._replace(door=trace.door)
 
 
 def _with(settings: Settings, values: Mapping[str, float]) -> Settings:

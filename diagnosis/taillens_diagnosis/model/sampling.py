@@ -6,7 +6,7 @@ from taillens_diagnosis.arrays import Ints, Mask
 from taillens_diagnosis.model.trace import Trace
 
 WHOLE = 2000  # a trace up to this many requests is fitted whole
-_BLOCKS, _BLOCK = 6, 200
+_BLOCKS, _BLOCK = 6, 130
 _CONTEXT = 300
 
 

@@ -70,6 +70,11 @@ class Trace:
         )
 
     @cached_property
+    def door(self) -> float:
+        """The time before the queue, when nothing is in the way."""
+        return lower_quantile(self.queued - self.arrival, 0.05)
+
+    @cached_property
     def step(self) -> float:
         """The usual time from one token to the next."""
         decoding = self.timed & (self.output > 1) & (self.finish > self.first)

@@ -98,7 +98,7 @@ def _unseen(bench: Bench, after: Scenario, runs: Runs) -> Iterator[Caution]:
     if longest > _UNSEEN * shown:
         yield Caution(
             f"Prompts of {longest:,.0f} tokens would be computed, and the trace shows only {shown:,.0f}.",
-            0.15 * np.log2(longest / shown),
+            0.05,
         )
     usual, shortest = (
         np.quantile(each.requests.prompt - each.requests.cached, share)
@@ -112,6 +112,12 @@ def _unseen(bench: Bench, after: Scenario, runs: Runs) -> Iterator[Caution]:
     budget, had = (each.lanes[0].engine.settings.max_num_batched_tokens for each in (after, seen))
     if min(budget, longest) > _UNSEEN * had:
         yield Caution(f"Steps would be larger than the {had:,.0f} tokens that the trace shows.", 0.1)
+
+
+def prefill_spread(bench: Bench, after: Scenario) -> float:
+    """Short prefills wait for their launch, so they say little of what a token costs in a long one."""
+    longest, shown = ((each.requests.prompt - each.requests.cached).max() for each in (after, bench.as_is))
+    return 0.25 * float(np.log2(max(longest / shown, 1)))
 
 
 def _largest_batch(scenario: Scenario, ttft: Floats, e2e: Floats) -> float:

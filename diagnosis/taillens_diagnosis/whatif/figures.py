@@ -1,5 +1,6 @@
 """From many replays to one figure with its interval."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
@@ -19,20 +20,29 @@ KEYS = tuple(f"{name}_ms" for name in Latencies._fields)
 
 _DRIFT = 0.025  # the spread in step speed between two runs of one engine
 _SLOPE = 0.45  # and in the fitted cost of one more request in a batch
-_REACH = 1.7  # standard deviations: about nine reruns in ten
+_LAUNCH = 0.045  # and in the time that the CPU takes to launch a prefill
+_REACH = 1.5  # standard deviations: about six reruns in seven
 _ALIKE = 0.7  # a change by this factor's logarithm leaves about a third of the replay's error in place
-_FLOOR = 0.04  # for what the model leaves out
+_FLOOR = 0.03  # for what the model leaves out
 
 
-def draws(count: int, drift: float) -> list[Draw]:
+def draws(count: int, drift: float, prefill_spread: float = 0.0) -> list[Draw]:
     """Evenly spread, not sampled, so that few suffice and every call gives the same answer."""
     normal = ndtri((np.arange(count) + 0.5) / count)
-    slopes, hidden = (
-        normal[np.argsort(np.arange(count) * turn % 1)] * (count > 4) for turn in (0.618, 0.293)
+    slopes, hidden, prefill, launch = (
+        normal[np.argsort(np.arange(count) * turn % 1)] * (count > 4) for turn in (0.618, 0.293, 0.449, 0.172)
     )
-    slower = np.exp(np.hypot(_DRIFT, drift) * normal)
-    columns = zip(slower, np.exp(_SLOPE * slopes), 2 * ndtr(hidden), strict=True)
-    return [Draw(100 * k, *map(float, values)) for k, values in enumerate(columns)]
+    return [
+        Draw(
+            seed=100 * k,
+            slower=math.exp(max(_DRIFT, drift) * normal[k]),
+            steeper=math.exp(_SLOPE * slopes[k]),
+            hidden=float(2 * ndtr(hidden[k])),
+            dearer=math.exp(prefill_spread * prefill[k]),
+            launch=math.exp(_LAUNCH * launch[k]),
+        )
+        for k in range(count)
+    ]
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ from taillens_data.errors import InputError
 from taillens_diagnosis.arrays import Floats, Mask
 from taillens_diagnosis.slo import Slo
 from taillens_diagnosis.whatif.bench import Bench
-from taillens_diagnosis.whatif.cautions import cautions
+from taillens_diagnosis.whatif.cautions import Caution, cautions, prefill_spread
 from taillens_diagnosis.whatif.changes import Changes, texts
 from taillens_diagnosis.whatif.engines import settings_of
 from taillens_diagnosis.whatif.figures import KEYS, Runs, corrected, corrected_share, draws, estimate, rate
 from taillens_diagnosis.whatif.results import ClassPrediction, Estimates, Prediction, Rate, Rates
 
 _DRAWS = 24
+_TOO_WIDE = 8
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Predictio
             f"Every prompt is longer than {over:,} tokens, so none would stay; set replicas instead."
         )
     ways = draws(_DRAWS, bench.engine.drift)
+    further = draws(_DRAWS, bench.engine.drift, prefill_spread(bench, after))
     everyone = _Group(
         Runs(before.requests, [bench.observed]),
         Runs(before.requests, [before.run(draw) for draw in ways]),
-        Runs(after.requests, [after.run(draw) for draw in ways]),
+        Runs(after.requests, [after.run(draw) for draw in further]),
     )
     observed, replayed = everyone.observed.metrics(), everyone.as_is.metrics()
     errors = {
@@ -66,13 +68,20 @@ def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Predictio
     def rates(group: _Group) -> Rates:
         return _rates(group, everyone, slo, bench.fleet({}), bench.fleet(changes))
 
+    predicted = everyone.take(stayed, after.stay).estimates(doubt)
+    if any(
+        each and each.p99_high > _TOO_WIDE * each.p99_low for each in (predicted.ttft_ms, predicted.e2e_ms)
+    ):
+        found.insert(
+            0, Caution("This prediction is too uncertain to act on. Try the change, or a smaller one.")
+        )
     return Prediction(
         changes=texts(changes),
         current=settings_of(bench.engine),
         observed=observed,
         replayed=replayed,
         replay_error=errors,
-        predicted=everyone.take(stayed, after.stay).estimates(doubt),
+        predicted=predicted,
         rates=rates(everyone),
         slo=None if slo is None else str(slo),
         classes=tuple(

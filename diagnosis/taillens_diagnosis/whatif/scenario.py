@@ -23,6 +23,8 @@ class Draw:
     slower: float = 1.0
     steeper: float = 1.0  # the cost of a larger batch, with the usual batch's held the same
     hidden: float = 1.0  # what a prefill hides of a step, with the usual chunk's cost held the same
+    dearer: float = 1.0  # a prompt token
+    launch: float = 1.0  # of a prefill
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,11 @@ def _drawn(engine: Engine, draw: Draw) -> Costs:
     hidden = min(costs.hidden * draw.hidden, costs.step)
     chunk = max(engine.usual_chunk, 2 * costs.hidden / max(costs.prefill_token, 1e-9), 1)
     costs = costs._replace(
-        hidden=hidden, prefill_token=max(costs.prefill_token + (hidden - costs.hidden) / chunk, 0)
+        hidden=hidden,
+        prefill_token=max(costs.prefill_token + (hidden - costs.hidden) / chunk, 0) * draw.dearer,
     )
-    return costs.scaled(draw.slower)
+    launches = {name: getattr(costs, name) * draw.launch for name in ("prefill_launch", "eager_launch")}
+    return costs._replace(**launches).scaled(draw.slower)
 
 
 def _joined(workloads: Sequence[Workload]) -> Workload:
