@@ -11,7 +11,7 @@ import argparse
 import multiprocessing
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from math import isclose
@@ -19,29 +19,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.fleet_store import Fleet
-from benchmarks.fleet_tasks import TASKS, Cost, measure
+from benchmarks.fleet_tasks import ARCHIVE_TASKS, TASKS, Cost, measure
 
 TIMES_BARE = {"summary": 2, "first diagnosis": 15, "repeated diagnosis": 2}
 GROWTH = 12  # for ten times the data
 ALERT_GROWTH = 1.5  # for any more data: noise
 MOST_MB = 2000
 PAGE_SLOWDOWN = 1.25
-PAGE_SIZE = 1_000_000
+IN_DEPTH = 1_000_000  # the size at which the page and the archive are timed too
 
 Costs = dict[str, Cost]
 Check = tuple[str, bool]
 
 
-def measure_size(folder: Path, fleet: Fleet) -> Costs:
+def measure_size(folder: Path, fleet: Fleet, tasks: Iterable[str]) -> Costs:
     costs = {}
-    for task in TASKS:
+    for task in tasks:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             costs[task] = process.submit(measure, task, folder, fleet).result()
     return costs
 
 
-def show(size: int, costs: Costs, stored_bytes: int) -> None:
-    print(f"\n{size:,} requests, {stored_bytes / size:.0f} bytes each in the store")
+def show(size: int, costs: Costs) -> None:
+    places = {"import": "the store", "move to the archive": "the archive"}
+    room = (f"{costs[task].found / size:.0f} in {place}" for task, place in places.items() if task in costs)
+    print(f"\n{size:,} requests. Bytes for each, with its share of the samples: {', '.join(room)}.")
     print(f"  {'':<20}{'wall s':>9}{'× bare':>9}{'CPU s':>9}{'× bare':>9}{'peak MB':>9}")
     bare = costs["bare query"]
     for task, cost in costs.items():
@@ -98,11 +100,13 @@ def main() -> int:
     measured, checks = {}, [help_check()]
     for size in asked.sizes:
         with TemporaryDirectory() as scratch:
-            folder = Path(scratch) / "store"
-            measured[size] = measure_size(folder, Fleet(size, asked.replicas))
-            show(size, measured[size], measured[size]["import"].found)
+            folder, fleet = Path(scratch) / "store", Fleet(size, asked.replicas)
+            measured[size] = measure_size(folder, fleet, TASKS)
             checks += size_checks(size, measured[size])
-            checks += [page_check(folder)] if size == PAGE_SIZE else []
+            if size == IN_DEPTH:
+                checks.append(page_check(folder))
+                measured[size] |= measure_size(folder, fleet, ARCHIVE_TASKS)
+            show(size, measured[size])
     checks += growth_checks(measured)
     print()
     for text, met in checks:

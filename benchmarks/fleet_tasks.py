@@ -16,7 +16,10 @@ from taillens.alerts.evaluator import Evaluator
 from taillens.config import load_config
 from taillens.loading import load
 from taillens.times import SECOND, moment_of
+from taillens_data.archive import moves
 from taillens_data.database import FILE_NAME
+from taillens_data.query import LATEST, Table
+from taillens_data.runs import run_named
 from taillens_data.store import Store
 from taillens_diagnosis.replay.run import warm_up
 from taillens_diagnosis.results import Diagnosis
@@ -37,7 +40,7 @@ class Cost:
 
 def measure(task: str, folder: Path, fleet: Fleet) -> Cost:
     warm_up()
-    cost = TASKS[task](folder, fleet)
+    cost = (TASKS | ARCHIVE_TASKS)[task](folder, fleet)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return replace(cost, peak_mb=peak / 1e6)
 
@@ -114,6 +117,14 @@ def _alert_pass(folder: Path, fleet: Fleet) -> Cost:
     return _median(costs)
 
 
+def _flush(folder: Path, _: Fleet) -> Cost:
+    """Requests and samples, as a collector of a fleet moves them."""
+    with Store(folder) as store:
+        run = run_named(store.runs(), RUN)
+        cost = _timed(lambda: [moves.move(store.database, "archive", run, table, LATEST) for table in Table])
+    return replace(cost, found=sum(path.stat().st_size for path in folder.rglob("*.parquet")))
+
+
 def _missed(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:
     """The planted incidents that are not named with their replica, their time and their size."""
     missed = []
@@ -146,3 +157,4 @@ TASKS: dict[str, Callable[[Path, Fleet], Cost]] = {
     "compare": _compare,
     "alert pass": _alert_pass,
 }
+ARCHIVE_TASKS = {"move to the archive": _flush, "summary, archived": _summary}

@@ -22,6 +22,8 @@ from taillens_diagnosis.shards import Shard, shards_of
 from taillens_diagnosis.study import Study, conclude
 from taillens_diagnosis.summary import summarize
 
+_MOST_SHARES_KEPT = 16  # of up to 4 MB each, and DuckDB takes six times that to store them
+
 
 class _RowsExpiredError(TaillensError):
     pass
@@ -67,7 +69,8 @@ def study(trace: Trace, question: Question) -> Study:
         trace.source.forget()
         return _study(trace, question)
     if shelf:
-        shelf.put(shares=done.shares, diagnosis=done.diagnosis)
+        shares_too = {"shares": done.shares} if len(done.shares) <= _MOST_SHARES_KEPT else {}
+        shelf.put(**shares_too, diagnosis=done.diagnosis)
     return done
 
 

@@ -2,7 +2,10 @@
 
 import time
 
+import pyarrow as pa
+
 from taillens_data.database import Cursor
+from taillens_data.writes import incoming
 
 MOST_BYTES = 512 * 2**20
 
@@ -15,10 +18,11 @@ def recall(cursor: Cursor, key: str) -> bytes | None:
 def remember(cursor: Cursor, run_id: int, key: str, value: bytes) -> None:
     """The oldest answers make room."""
     cursor.execute("DELETE FROM derived WHERE key = ?", [key]).fetchall()
-    cursor.execute(
-        "INSERT INTO derived SELECT run_id, ?, ?, ?, ? FROM runs WHERE run_id = ?",
-        [key, time.time_ns(), len(value), value, run_id],
-    ).fetchall()
+    with incoming(cursor, pa.table({"value": [value]})):  # as a parameter it would take twice the memory
+        cursor.execute(
+            "INSERT INTO derived SELECT run_id, ?, ?, ?, value FROM runs, incoming WHERE run_id = ?",
+            [key, time.time_ns(), len(value), run_id],
+        ).fetchall()
     cursor.execute(
         """DELETE FROM derived WHERE key IN (
                SELECT key FROM derived QUALIFY sum(bytes) OVER (ORDER BY stored_ns DESC) > ?)""",

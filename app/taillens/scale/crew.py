@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -17,10 +18,12 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
 
-PATIENCE_S = 20.0  # for a scheduler to answer, and for a cluster without workers to get one
+PATIENCE_S = 10.0  # for a scheduler to answer, and for a cluster without workers to get one
 
 _MOST_THREADS = 4  # each holds a shard, and beyond a few they wait for the interpreter's lock
 _MOST_IN_FLIGHT = 256
+_ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
+_GIVE = "give the one that `dask scheduler` prints, such as tcp://HOST:8786."
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ def crew_for(cluster: str | None) -> Iterator[Crew]:
 
 
 def _connect(cluster: str) -> Any:
+    if not _ADDRESS.fullmatch(cluster):
+        raise InputError(f"{cluster!r} is not a scheduler's address; {_GIVE}")
     try:
         import dask
         import distributed
@@ -87,14 +92,13 @@ def _connect(cluster: str) -> Any:
         raise InputError("--cluster needs Dask; install it with: pip install 'taillens[cluster]'") from error
     # Rows that are not in the archive yet travel with their task.
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
-    client: Any = distributed.Client
+    library: Any = distributed
+    if cluster.startswith("tls:") and not library.Security().tls_ca_file:
+        raise InputError(f"{cluster} needs certificates; name them in Dask's settings, distributed.comm.tls.")
     try:
-        return client(cluster, timeout=PATIENCE_S, set_as_default=False)
+        return library.Client(cluster, timeout=PATIENCE_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {cluster} ({first_line(error)}); "
-            "give the address that `dask scheduler` prints, such as tcp://HOST:8786."
-        ) from error
+        raise InputError(f"No Dask scheduler answers at {cluster} ({first_line(error)}); {_GIVE}") from error
 
 
 def _count_threads(client: Any) -> int:

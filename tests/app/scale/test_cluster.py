@@ -132,3 +132,5 @@ def test_an_address_where_no_scheduler_listens_is_named(folder, monkeypatch, tai
         done = taillens("diagnose", "--data-dir", folder, "--cluster", address)
     assert done.status == 2
     assert f"No Dask scheduler answers at {address}" in done.err
+    for wrong, advice in ((address.replace("tcp", "tls"), "needs certificates"), ("", "not a scheduler's")):
+        assert advice in taillens("diagnose", "--data-dir", folder, "--cluster", wrong).err
