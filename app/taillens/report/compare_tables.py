@@ -36,13 +36,18 @@ def headline(result: Comparison) -> list[tuple[str, str]]:
     """What follows the verdict and its summary."""
     lines = []
     if result.cause:
-        lines.append(("Cause", f"{NAMES[result.cause]} ({result.cause})"))
+        lines.append(("Cause", cause_name(result.cause)))
     if result.origin:
         lines.append(("Origin", f"{result.origin}. {result.origin_reason}"))
     if result.onsets:
         first = [each.signal for each in result.onsets if each.after_s == result.onsets[0].after_s]
         lines.append(("Moved first", f"{', '.join(first)} ({_when(result.onsets[0].after_s)})"))
     return [*lines, ("Next step", result.next_step)]
+
+
+def cause_name(cause: Cause) -> str:
+    """As people read it, and as the JSON and the manual have it."""
+    return NAMES[cause] if NAMES[cause] == cause else f"{NAMES[cause]} ({cause})"
 
 
 def tables(result: Comparison) -> list[Table]:
