@@ -15,8 +15,8 @@ from taillens_data.errors import InputError, StoreBusyError, TaillensError
 from taillens_data.imports import Imported
 from taillens_data.markers import Marker
 from taillens_data.query import Fetched, Query
-from taillens_data.reads import Survey
 from taillens_data.runs import Run
+from taillens_data.surveys import Survey
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_data.wire import decode_fetched, decode_rows, encode_rows

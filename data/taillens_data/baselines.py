@@ -6,7 +6,7 @@ from dataclasses import replace
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import InputError
 from taillens_data.query import EARLIEST, LATEST, Table
-from taillens_data.reads import Survey, fetch, survey
+from taillens_data.reads import fetch
 from taillens_data.runs import (
     Run,
     RunKind,
@@ -16,6 +16,7 @@ from taillens_data.runs import (
     require_unused,
     state_conditions,
 )
+from taillens_data.surveys import Survey, survey
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_data.writes import add_rows

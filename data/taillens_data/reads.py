@@ -1,10 +1,7 @@
 """Reading a window of a run, with the traffic around it, wherever its rows lie."""
 
-import hashlib
 import json
-from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import duckdb
@@ -19,8 +16,6 @@ from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
 
 MAX_WARNINGS = 20
-
-_BUCKETS = 2000
 
 
 @dataclass(frozen=True)
@@ -46,35 +41,13 @@ class Reach:
         return replace(notes, **{name.value: table for name, table in zip(Table, tables, strict=False)})
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What a reach holds, for planning how to read it. An archive's file counts whole."""
-
-    reach: Reach
-    requests: int
-    steps: int
-    arrivals: tuple[tuple[int, int], ...]  # from each of these times on, about so many
-    fingerprint: str  # the same only for the same rows
-
-    def slices(self, window: Window, rows: int) -> list[Window]:
-        """All of time, cut after about so many arrivals and at the window's own edges."""
-        cuts, since_cut = {window.since_ns, window.until_ns}, 0
-        for time_ns, count in self.arrivals:
-            if since_cut >= rows:
-                cuts.add(time_ns)
-                since_cut = 0
-            since_cut += count
-        edges = [None, *sorted(cut for cut in cuts if cut is not None), None]
-        return [Window(since, until) for since, until in pairwise(edges)]
-
-
 def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:
     """Everything that was in flight within the margin of the window's requests, on every replica.
 
     The window's model and replica filter nothing here: halves of one request can lie on two replicas,
     and whose an unnamed sample is depends on how many replicas there are.
     """
-    reach = _reach(cursor, run, window)
+    reach = reach_of(cursor, run, window)
     return reach.rows(*(fetch(cursor, reach.query(table)).table() for table in Table))
 
 
@@ -84,7 +57,7 @@ def fetch(cursor: Cursor, query: Query) -> Fetched:
     found = [] if archived == [(None,)] else catalog.answering(cursor, query)
     return Fetched(
         query,
-        select(cursor, query, _stored(query)),
+        select(cursor, query, stored_rows(query)),
         catalog.locations(cursor, (entry for entry in found if entry.peer is None)),
         catalog.locations(cursor, (entry for entry in found if entry.peer is not None)),
     )
@@ -105,42 +78,6 @@ def relation(cursor: Cursor, run: Run, table: Table, since_ns: int, until_ns: in
     return f"({' UNION ALL '.join(f'SELECT {columns} FROM {part} AND {condition}' for part in parts)})"
 
 
-def survey(cursor: Cursor, run: Run, window: Window) -> Survey:
-    reach = _reach(cursor, run, window)
-    first, last = max(reach.start_ns, run.first_ns or 0), min(reach.end_ns, run.last_ns or 0)
-    width = max((last - first) // _BUCKETS, 10**6)
-    arrivals: Counter[int] = Counter()
-    counts: Counter[Table] = Counter()
-    seen: list[object] = [run.run_id, reach.start_ns, reach.skipped, reach.warnings, run.known_conditions]
-    for table in Table:
-        query = reach.query(table)
-        if not getattr(run, table):
-            continue
-        bucket = f"arrival_ns // {width} * {width}" if table is Table.REQUESTS else "NULL"
-        parts = (
-            f"SELECT {bucket}, count(*), max(stored_ns) FROM {_stored(query)} AND {each} GROUP BY 1"
-            for each in query.conditions()
-        )
-        stored = cursor.sql(" UNION ALL ".join(parts)).fetchall()
-        files = (
-            [entry.file for entry in catalog.answering(cursor, query)] if run.archived_ns is not None else []
-        )
-        counts[table] = sum(count for _, count, _ in stored) + sum(file.count for file in files)
-        seen += [
-            counts[table],
-            max((newest for *_, newest in stored), default=0),
-            [file.path for file in files],
-        ]
-        if table is Table.REQUESTS:
-            arrivals.update({time: count for time, count, _ in stored if time is not None})
-            for file in files:
-                arrivals.update(_spread(file, query, width))
-    fingerprint = hashlib.sha256(repr([*seen, reach.end_ns]).encode()).hexdigest()
-    return Survey(
-        reach, counts[Table.REQUESTS], counts[Table.STEPS], tuple(sorted(arrivals.items())), fingerprint
-    )
-
-
 def list_traffic(cursor: Cursor, run: Run) -> list[Traffic]:
     found = cursor.execute(
         """SELECT replica, model, sum(count)::BIGINT, max(last_ns) FROM (
@@ -158,20 +95,12 @@ def clamp(time_ns: int) -> int:
     return max(EARLIEST, min(LATEST, int(time_ns)))
 
 
-def _stored(query: Query) -> str:
+def stored_rows(query: Query) -> str:
+    """SQL's FROM and WHERE for the rows that are in the store's own file."""
     return f"{query.table} WHERE run_id = {query.run_id} AND stored_ns <= {query.as_of_ns}"
 
 
-def _spread(file: catalog.File, query: Query, width: int) -> dict[int, int]:
-    """As if the file's requests had come evenly."""
-    if file.first_ns is None or file.last_ns is None:
-        return {}
-    each = -(-file.count // (file.last_ns // width - file.first_ns // width + 1))
-    first, last = max(file.first_ns, query.finish_ns), min(file.last_ns, query.until_ns)
-    return dict.fromkeys(range(first // width * width, last + 1, width), each)
-
-
-def _reach(cursor: Cursor, run: Run, window: Window) -> Reach:
+def reach_of(cursor: Cursor, run: Run, window: Window) -> Reach:
     since = EARLIEST if window.since_ns is None else clamp(window.since_ns)
     until = LATEST if window.until_ns is None else clamp(window.until_ns)
     end = clamp(_last_finish(cursor, run, since, until) + MARGIN_NS)

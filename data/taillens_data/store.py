@@ -12,8 +12,8 @@ from taillens_data.errors import InputError
 from taillens_data.imports import Imported
 from taillens_data.markers import Marker
 from taillens_data.query import LATEST, Fetched, Query
-from taillens_data.reads import Survey
 from taillens_data.runs import Run, Traffic
+from taillens_data.surveys import Survey, survey
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 
@@ -96,7 +96,7 @@ class Store:
     def survey(self, run: str, window: Window) -> Survey:
         """What `read` would give, for reading it in pieces with `fetch`."""
         with self.database.reading() as cursor:
-            return reads.survey(cursor, runs.require_run(cursor, run), window)
+            return survey(cursor, runs.require_run(cursor, run), window)
 
     def fetch(self, query: Query) -> Fetched:
         with self.database.reading() as cursor:

@@ -13,8 +13,9 @@ from taillens_collectors.joins.halves import may_hold_halves
 from taillens_collectors.joins.owners import sole_replica, with_owner
 from taillens_data import slim
 from taillens_data.query import EARLIEST, LATEST, Fetched, Query, Table, slimmed
-from taillens_data.reads import Reach, Survey
+from taillens_data.reads import Reach
 from taillens_data.store import StoreAccess
+from taillens_data.surveys import Survey
 from taillens_data.tables import Boundary, Part
 from taillens_data.window import MARGIN_NS, Window
 

@@ -18,8 +18,8 @@ from taillens_collectors.joins.findings import Findings
 from taillens_collectors.joins.fragments import with_whole_steps
 from taillens_collectors.joins.owners import with_owner
 from taillens_data.query import EARLIEST, LATEST, Fetched, Query, Table
-from taillens_data.reads import Survey
 from taillens_data.store import StoreAccess
+from taillens_data.surveys import Survey
 from taillens_data.tables import REQUESTS, Rows, Signal
 from taillens_data.window import Window
 from taillens_diagnosis import summary

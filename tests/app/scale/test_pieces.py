@@ -140,3 +140,11 @@ def test_mistakes_are_named_as_they_are_for_files(store):
     store.import_rows(Rows(failed), "failed")
     with pytest.raises(NoDataError, match=r"None of the \d+ requests completed"):
         studies.diagnosis(load_stored(store, "failed", Window()), Question())
+
+
+def test_a_window_in_a_gap_of_an_archived_file_is_empty(store):
+    requests = runs.stock().requests.sort_by("arrival_ns")
+    trace = stored(store, Rows(pa.concat_tables([requests[:4], requests[-4:]])), MIDDLE)
+    assert trace.source.large
+    with pytest.raises(NoDataError, match="no requests to diagnose"):
+        studies.diagnosis(trace, api.question_for(trace))

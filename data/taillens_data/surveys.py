@@ -1,0 +1,99 @@
+"""Sizing up a window, to plan how to read it."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from taillens_data.archive import catalog
+from taillens_data.archive.catalog import File
+from taillens_data.database import Cursor
+from taillens_data.query import Query, Table
+from taillens_data.reads import Reach, reach_of, stored_rows
+from taillens_data.runs import Run
+from taillens_data.window import Window
+
+_BUCKETS = 2000
+
+
+@dataclass(frozen=True)
+class Survey:
+    """About what a reach holds: the rows of an archive's file are taken to have come evenly."""
+
+    reach: Reach
+    requests: int
+    steps: int
+    arrivals: tuple[tuple[int, float], ...]  # from each of these times on, about so many
+    fingerprint: str  # the same only for the same rows
+
+    def slices(self, window: Window, rows: int) -> list[Window]:
+        """All of time, cut after about so many arrivals and at the window's own edges."""
+        cuts, since_cut = {window.since_ns, window.until_ns}, 0.0
+        for time_ns, count in self.arrivals:
+            if since_cut >= rows:
+                cuts.add(time_ns)
+                since_cut = 0
+            since_cut += count
+        edges = [None, *sorted(cut for cut in cuts if cut is not None), None]
+        return [Window(since, until) for since, until in pairwise(edges)]
+
+
+def survey(cursor: Cursor, run: Run, window: Window) -> Survey:
+    reach = reach_of(cursor, run, window)
+    first, last = max(reach.start_ns, run.first_ns or 0), min(reach.end_ns, run.last_ns or 0)
+    width = max(last - first, 0) // _BUCKETS + 1
+    arrivals, counts = np.zeros(_BUCKETS), dict.fromkeys(Table, 0)
+    seen: list[object] = [
+        run.run_id,
+        run.known_conditions,
+        reach.start_ns,
+        reach.end_ns,
+        reach.skipped,
+        reach.warnings,
+    ]
+    for table in (table for table in Table if getattr(run, table)):
+        query = reach.query(table)
+        bucket = (
+            f"(greatest(arrival_ns, {first}) - {first}) // {width}" if table is Table.REQUESTS else "NULL"
+        )
+        parts = (
+            f"SELECT {bucket}, count(*), max(stored_ns) FROM {stored_rows(query)} AND {each} GROUP BY 1"
+            for each in query.conditions()
+        )
+        stored = cursor.sql(" UNION ALL ".join(parts)).fetchall()
+        files = [] if run.archived_ns is None else [entry.file for entry in catalog.answering(cursor, query)]
+        in_store, newest = sum(row[1] for row in stored), max((row[2] for row in stored), default=0)
+        shares = [_share(file, query) for file in files]
+        counts[table] = in_store + sum(map(math.ceil, shares))
+        seen += [in_store, newest, [file.path for file in files]]
+        if table is Table.REQUESTS:
+            for place, count, _ in stored:
+                arrivals[min(place, _BUCKETS - 1)] += count
+            _spread(arrivals, first, width, files, shares)
+    return Survey(
+        reach,
+        counts[Table.REQUESTS],
+        counts[Table.STEPS],
+        tuple((first + place * width, count) for place, count in enumerate(arrivals.tolist()) if count),
+        hashlib.sha256(repr(seen).encode()).hexdigest(),
+    )
+
+
+def _share(file: File, query: Query) -> float:
+    if file.first_ns is None or file.last_ns is None:
+        return file.count
+    inside = min(file.last_ns, query.until_ns) - max(file.first_ns, query.since_ns)
+    return file.count * (inside + 1) / (file.last_ns - file.first_ns + 1)
+
+
+def _spread(
+    arrivals: np.ndarray, first: int, width: int, files: Sequence[File], shares: Sequence[float]
+) -> None:
+    for file, count in zip(files, shares, strict=True):
+        low, high = (
+            min(max((time or 0) - first, 0) // width, _BUCKETS - 1) for time in (file.first_ns, file.last_ns)
+        )
+        arrivals[low : high + 1] += count / (high + 1 - low)
