@@ -8,6 +8,8 @@ from taillens_data.errors import InputError
 from taillens_data.window import Window
 from taillens_diagnosis.slo import Metric, Slo
 
+EXPORT_DELAY_NS = 5 * 10**9  # the OpenTelemetry SDK's default
+
 
 class Lengths(StrEnum):
     SHORT = "short"  # in both prompt and output

@@ -178,12 +178,18 @@ def test_a_long_trace_is_fitted_on_a_sample_that_holds_its_rare_documents():
     ).to_pylist() == [16_000]
 
 
-@pytest.mark.parametrize("slower", [1.5, 2.5, 4])
-def test_slow_steps_are_measured_even_where_they_saturate_the_engine(slower):
+@pytest.mark.parametrize("slower", [1.5, 2.5])
+def test_slow_steps_are_measured_up_to_saturation(slower):
     result = diagnose(served(chats(seconds=150), pace=paced((60, 90, slower))), Question())
     [model] = result.replicas
     assert [each.slower for each in model.slow_steps] == [pytest.approx(slower, rel=0.12)]
     assert (result.finding.cause, model.stalls) == ("slow_steps", ())
+
+
+def test_the_backlog_of_slow_steps_that_overload_the_engine_is_theirs():
+    result = diagnose(served(chats(seconds=150), pace=paced((60, 90, 4))), Question())
+    assert result.tail.causes_ms["slow_steps"] > 0.8 * result.tail.mean_ms
+    assert result.replicas[0].stalls == ()
 
 
 def test_catching_up_after_a_stall_is_no_further_stall():

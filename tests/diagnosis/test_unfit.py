@@ -14,7 +14,7 @@ from taillens_diagnosis.causes import FAULTS, Cause
 from taillens_diagnosis.diagnose import diagnose
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.slo import Metric
-from tests.diagnosis.simulated import SETTINGS, chats, load, served, together
+from tests.diagnosis.simulated import SETTINGS, START_NS, chats, documents, load, served, together
 
 
 def recording(name, *files):
@@ -112,3 +112,20 @@ def test_a_clients_file_supports_only_own_work():
         Cause.LONG_OUTPUT,
         Cause.UNEXPLAINED,
     }
+
+
+@pytest.mark.parametrize(("since", "until"), [(0, 0.55), (0, 0.8), (0.3, 0.75), (0.45, 1)])
+def test_the_edges_of_a_trace_cut_from_running_traffic_are_no_faults(since, until):
+    rows = recording("healthy-a")
+    arrival = rows.requests["arrival_ns"].to_numpy()
+    place = (arrival - arrival.min()) / np.ptp(arrival)
+    [model] = diagnose(Rows(rows.requests.filter((place >= since) & (place <= until))), Question()).replicas
+    assert (model.stalls, model.slow_steps) == ((), ())
+
+
+def test_a_long_prompt_that_has_not_reported_yet_is_no_stall():
+    table = served(together(chats(seconds=30), documents([20], output=600))).requests
+    now_ns = START_NS + 21_200_000_000
+    reported = Rows(table.filter(pc.less(pc.add(table["arrival_ns"], table["e2e_ns"]), now_ns)))
+    assert diagnose(reported, Question()).replicas[0].stalls != ()
+    assert diagnose(reported, Question(now_ns=now_ns)).replicas[0].stalls == ()

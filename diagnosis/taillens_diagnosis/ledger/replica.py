@@ -80,7 +80,7 @@ def replica_ledger(rows: Rows, traffic: Traffic, question: Question) -> ReplicaL
     client = bool(traffic.where("boundary", Boundary.CLIENT).all())
     rows = replace(rows, conditions={**rows.conditions, **question.settings})
     try:
-        model = None if client else learn(rows, traffic)
+        model = None if client else learn(rows, traffic, question.now_ns)
     except UnmodelledError as error:
         unmodelled = str(error)
 

@@ -19,6 +19,7 @@ from taillens_diagnosis.model.stalls import find_stalls
 from taillens_diagnosis.model.stated import stated_queues, stated_settings
 from taillens_diagnosis.model.static_batches import Batches
 from taillens_diagnosis.model.trace import Trace, place
+from taillens_diagnosis.question import EXPORT_DELAY_NS
 from taillens_diagnosis.replay.engine import Costs, Queues, Settings, Times
 from taillens_diagnosis.replay.schedulers import alone
 from taillens_diagnosis.samples import each_series, increase
@@ -51,8 +52,8 @@ class Model:
     doubt: str | None
 
 
-def learn(rows: Rows, traffic: Traffic) -> Model:
-    """`rows` and `traffic` are one replica's."""
+def learn(rows: Rows, traffic: Traffic, now_ns: int | None = None) -> Model:
+    """`rows` and `traffic` are one replica's. `now_ns` is when they were read, if more are to come."""
     queues = stated_queues(rows.conditions)
     trace = place(traffic, queues)
     if trace is None:
@@ -98,10 +99,11 @@ def learn(rows: Rows, traffic: Traffic) -> Model:
     preemptible = preempted | (not counted and evictions.covered(trace.admitted, trace.finish) > 0)
 
     times = scene.retrace()
-    stalls = find_stalls(scene, times, events, fit_error(trace, times), trace.timed & ~preemptible)
+    horizon = np.inf if record else _horizon(trace, times, now_ns)
+    stalls = find_stalls(scene, times, events, fit_error(trace, times), trace.timed & ~preemptible, horizon)
     scene = replace(scene, lag=frontend.lag(trace, scene.costs.door, events, stalls), pace=pace_of(stalls))
     scene = refit(scene) if len(stalls.start) else scene
-    scene, slow = find_slow(scene, stalls, trace.timed & ~preempted)
+    scene, slow = find_slow(scene, stalls, trace.timed & ~preempted, horizon)
     times = scene.retrace()
     error = fit_error(trace, times)
     one_engine = record is not None or counted  # only a probe inside the engine counts preemptions
@@ -153,6 +155,15 @@ def _fit_continuous(
     settings = _with(Settings(), {**suspect, **stated})
     pinned = admissions.behind_cap(settings) | admissions.behind_kv(settings)
     return fit(Scene(trace, costs, settings, lag, pinned, np.zeros(len(trace), dtype=np.int64)), stated)
+
+
+def _horizon(trace: Trace, times: Times, now_ns: int | None) -> float:
+    """Until when the trace holds all the engine's work. Later, one may wait for another that has no span."""
+    horizon = float(trace.arrival[-1])
+    if now_ns is not None:
+        reported = (now_ns - EXPORT_DELAY_NS - trace.clock.origin_ns) / trace.clock.unit_ns
+        horizon = min(horizon, max(reported, trace.end.max()) - (times.finish - times.admitted).max())
+    return horizon
 
 
 def _unfitted(trace: Trace) -> Costs:

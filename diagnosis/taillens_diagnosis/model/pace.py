@@ -30,7 +30,7 @@ def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | 
     return Pace(since, factor)
 
 
-def find_slow(scene: Scene, stalls: Intervals, reliable: Mask) -> tuple[Scene, Intervals]:
+def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -> tuple[Scene, Intervals]:
     """The scene with the slowness built in and its costs refitted to the rest, and the slow bins."""
     trace = scene.trace
     width = max(lower_quantile(trace.finish - trace.first, 0.25), 20 * trace.step)
@@ -42,9 +42,14 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask) -> tuple[Scene, I
     quick = lower_quantile(smooth, 0.15)
     usual = quick if quick * _SLOW < 0.95 else 1.0
     slow = np.zeros(len(bins), dtype=np.bool_)
+    # At either end of a trace, requests share their steps with others that it does not hold.
+    margin = lower_quantile(trace.finish - trace.first, 0.5)
+    surely = (
+        (smooth > usual * _SLOW) & (bins * width >= margin) & ((bins + 1) * width <= horizon - margin / 2)
+    )
     for first, stop in zip(*runs(smooth > usual * (1 + _SLOW) / 2), strict=True):
         inside = (trace.first < (bins[stop - 1] + 1) * width) & (trace.finish > bins[first] * width)
-        if (smooth[first:stop] > usual * _SLOW).sum() >= _LASTING and inside.sum() >= _WITNESSES:
+        if surely[first:stop].sum() >= _LASTING and inside.sum() >= _WITNESSES:
             slow[first:stop] = True
     if not slow.any() or slow.all():
         return scene, Intervals()
@@ -78,15 +83,20 @@ def _factors(misses: Callable[[Floats], Floats], shape: Floats, run: Ints) -> Fl
     Slower steps gather larger batches, which slows them further, and without bound near saturation.
     So each run of bins gets its power of `shape` by bisection, before single bins are adjusted.
     """
-    low, high = np.zeros(run[-1] + 1), np.full(run[-1] + 1, _STEEPEST)
-    for _ in range(6):
-        power = (low + high) / 2
-        too_quick = np.bincount(run, misses(shape ** power[run])) > 0
-        low, high = np.where(too_quick, power, low), np.where(too_quick, high, power)
-    power = ((low + high) / 2)[run]
-    factors = shape**power
-    missed = misses(factors)
-    for _ in range(2):
+
+    def solved(base: Floats) -> tuple[Floats, Floats, Floats]:
+        low, high = np.zeros(run[-1] + 1), np.full(run[-1] + 1, _STEEPEST)
+        for _ in range(7):
+            power = (low + high) / 2
+            too_quick = np.bincount(run, misses(base ** power[run])) > 0
+            low, high = np.where(too_quick, power, low), np.where(too_quick, high, power)
+        power = ((low + high) / 2)[run]
+        return power, base**power, misses(base**power)
+
+    # Under a growing backlog, the shape is that of the backlog, and the steps' slowness may be even.
+    even = np.exp(np.bincount(run, np.log(shape)) / np.bincount(run))[run]
+    power, factors, missed = min(map(solved, (even, shape)), key=lambda found: np.abs(found[2]).sum())
+    for _ in range(3):
         adjusted = np.maximum(factors * np.exp(0.7 * np.minimum(power, 1) * missed), 1.0)
         if np.abs(now_missed := misses(adjusted)).sum() >= np.abs(missed).sum():
             break

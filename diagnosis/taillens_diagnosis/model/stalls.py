@@ -11,9 +11,12 @@ _SHORTEST = 15  # steps: anything briefer is lost among prefills and jitter
 _NEIGHBOURS, _CONTROLS = 10, 5
 
 
-def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliable: Mask) -> Intervals:
+def find_stalls(
+    scene: Scene, times: Times, events: Floats, error: float, reliable: Mask, horizon: float
+) -> Intervals:
     """`events` are the moments at which the engine was seen to make progress.
     Only `reliable` requests are witnesses: a preempted one stands still while the engine does not.
+    None is sought after the `horizon`.
 
     Silence alone proves nothing, since spans say nothing between a first and a last token. In a
     stall every request in flight also comes out later than modelled, by the same amount.
@@ -22,7 +25,7 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
     least = _SHORTEST * trace.step
     since = np.where(scene.pinned, trace.admitted, trace.arrival)
     observed, modelled = trace.finish - since, times.finish - since
-    silent = np.flatnonzero(np.diff(events) > least)
+    silent = np.flatnonzero((np.diff(events) > least) & (events[:-1] < horizon))
     late = reliable & (observed - modelled > least / 2 + 2 * error * observed)
     just_before = events[silent + 1] - least / 2
     pending, overdue = (level(since[who], trace.finish[who], just_before) for who in (reliable, late))
@@ -34,6 +37,7 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
     finishes = trace.finish[by_finish]
     by_first = np.argsort(trace.first, kind="stable")
     firsts, work = trace.first[by_first], (trace.prompt - trace.cached)[by_first] * scene.costs.prefill_token
+    opening = lower_quantile(modelled, 0.9)
     found: list[tuple[float, float]] = []
     for k in silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]:
         start, end = events[k], events[k + 1]
@@ -70,7 +74,9 @@ def find_stalls(scene: Scene, times: Times, events: Floats, error: float, reliab
         local = _SHORTEST * lower_quantile(left / (trace.output[witnesses] + 2), 0.25)
         doubt = max(least, local, 0.75 * prefill, 3 * error * lower_quantile(observed[witnesses], 0.25))
         # Without a newcomer kept waiting, the lateness may have built up at any time before.
-        if length >= doubt * (1 if (since[witnesses] > start).any() else 2):
+        doubt *= 1 if (since[witnesses] > start).any() else 2
+        # As a trace begins, requests that came before it may still have the engine.
+        if length >= doubt * (4 if start < opening else 1):
             found.append((end - trace.step - length, end - trace.step))
             observed[witnesses] -= np.minimum(length, present)
     return union(*np.array(found).T) if found else Intervals()
