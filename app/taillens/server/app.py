@@ -63,7 +63,7 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         desk, alert_tasks = start_alerts(store, config, urls.dashboard, monitor.registry)
         services = Services(config, store, monitor, urls, token is not None, desk)
         tasks = [Task("Expiring pending spans", 30, ingest.tidy), *source_tasks(services, ingest, stack)]
-        tasks += [*upkeep_tasks(services), *alert_tasks]
+        tasks += [*upkeep_tasks(services, stack), *alert_tasks]
         app = Guard(_by_port(services, intake, _port(otlp)), doors, monitor.refused)
 
         stack.enter_context(ingest.running())
