@@ -64,7 +64,8 @@ def decide(
     surest = max(each.z_if_doubled for each in table.overall)
     if fewer < ENOUGH or surest < BEYOND_CHANCE:
         more = _about(max(ENOUGH - fewer, _more(fewer, surest)))
-        summary = f"With {count(fewer, 'completed request')} on one side, even a doubling could go unseen."
+        uneven = " and latencies that swing so much over time" * (fewer >= ENOUGH)
+        summary = f"With {count(fewer, 'completed request')} on one side{uneven}, a doubling could go unseen."
         return Decision(Verdict.INCONCLUSIVE, summary, more_requests=more)
     if doubled := [each for each in table.overall if each.figure.change >= max(1, effect)]:
         nearest = max(doubled, key=lambda each: each.z)
