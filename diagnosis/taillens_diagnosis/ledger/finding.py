@@ -17,6 +17,7 @@ from taillens_diagnosis.words import count, duration, round_down
 MATERIAL = 0.15  # of the tail's time
 _FAULTY = 0.25
 _LONGER = 1.2
+_ROUGHLY = 2.6  # steps slower than this tend to overload the engine, which blurs their factor
 _ENOUGH = 100  # requests, to say that nothing is wrong
 _IN_THE_DARK = 0.4
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
@@ -130,8 +131,9 @@ def _lost_to(tail: _Tail, cause: Cause) -> str:
             return f"{_LOST_TO[cause]} ({count(len(lengths), 'stall')}, {longest})"
     if cause is Cause.SLOW_STEPS and model.slow_steps:
         longest_lasting = max(model.slow_steps, key=lambda each: each.end_ns - each.start_ns)
-        if longest_lasting.slower:
-            return f"to steps that took {longest_lasting.slower:.1f} times as long as usual"
+        if slower := longest_lasting.slower:
+            times = f"about {slower:.1f}" if slower < _ROUGHLY else "several"
+            return f"to steps that took {times} times as long as usual"
     return _LOST_TO[cause]
 
 

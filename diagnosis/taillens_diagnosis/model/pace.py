@@ -1,17 +1,15 @@
 """Finds slow steps: stretches in which the same work takes lastingly longer than usual."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from taillens_diagnosis.arrays import Floats, Ints, Mask, lower_quantile, ranges, runs
-from taillens_diagnosis.intervals import Intervals
+from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model.fit import refit
 from taillens_diagnosis.model.scene import Scene
-from taillens_diagnosis.replay.engine import Pace
+from taillens_diagnosis.replay.engine import Pace, Times
 
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
 _LASTING = 3  # bins
@@ -34,79 +32,105 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -
     """The scene with the slowness built in and its costs refitted to the rest, and the slow bins."""
     trace = scene.trace
     width = max(lower_quantile(trace.finish - trace.first, 0.25), 20 * trace.step)
-    bins, ratios = _ratios(scene, reliable, width)
+    bins, ratios = _ratios(scene, scene.retrace(), reliable, width)
     if len(bins) < 2 * _LASTING:
         return scene, Intervals()
     smooth = pd.Series(ratios).rolling(_LASTING, center=True, min_periods=2).median().to_numpy()
     # If the slow part was most of the trace, the fit took it for the usual.
     quick = lower_quantile(smooth, 0.15)
     usual = quick if quick * _SLOW < 0.95 else 1.0
-    slow = np.zeros(len(bins), dtype=np.bool_)
     # At either end of a trace, requests share their steps with others that it does not hold.
     margin = lower_quantile(trace.finish - trace.first, 0.5)
     surely = (
         (smooth > usual * _SLOW) & (bins * width >= margin) & ((bins + 1) * width <= horizon - margin / 2)
     )
+    slow = np.zeros(len(bins), dtype=np.bool_)
     for first, stop in zip(*runs(smooth > usual * (1 + _SLOW) / 2), strict=True):
-        inside = (trace.first < (bins[stop - 1] + 1) * width) & (trace.finish > bins[first] * width)
-        if surely[first:stop].sum() >= _LASTING and inside.sum() >= _WITNESSES:
-            slow[first:stop] = True
+        if surely[first:stop].sum() >= _LASTING:
+            inside = (trace.first < (bins[stop - 1] + 1) * width) & (trace.finish > bins[first] * width)
+            slow[first:stop] = inside.sum() >= _WITNESSES
     if not slow.any() or slow.all():
         return scene, Intervals()
 
-    # A bin in which nobody decoded is as slow as those on both sides of it.
-    bridged = np.r_[slow[1:] & (np.diff(bins) <= _LASTING), False]
-    edges = np.stack([bins, np.where(bridged, np.roll(bins, -1), bins + 1)]).astype(np.float64)
-    stretches = Intervals(*edges[:, slow] * width)
-    calm = replace(trace, timed=reliable & (stretches.covered(trace.arrival, trace.finish) == 0))
-    run = np.cumsum(np.diff(slow, prepend=False) & slow)[slow] - 1
+    # Bins without a witness are as slow as those on both sides, if they are few or the engine was busy.
+    starts, following = bins.astype(np.float64), np.roll(bins, -1).astype(np.float64)
+    busy = union(trace.admitted, trace.finish).covered(starts * width, following * width) / width
+    bridged = np.r_[slow[1:], False] & (following - starts - busy <= _LASTING)
+    stretches = Intervals(starts[slow] * width, np.where(bridged, following, starts + 1)[slow] * width)
+    search = _Search(stalls, stretches, slow, np.maximum(smooth[slow] / usual, 1.0), reliable, width)
 
-    def misses(trial: Scene, factors: Floats) -> Floats:
-        paced = replace(trial, pace=pace_of(stalls, stretches, factors))
-        return np.log(_ratios(paced, reliable, width)[1][slow])
-
-    shape = np.maximum(smooth[slow] / usual, 1.0)
     scene = replace(scene, costs=scene.costs.scaled(usual))
-    factors = _factors(partial(misses, scene), shape, run)
+    factors = search.factors(scene)
+    calm = replace(trace, timed=reliable & (stretches.covered(trace.arrival, trace.finish) == 0))
     if calm.timed.sum() >= _WITNESSES:
         slowed = replace(scene, trace=calm, pace=pace_of(stalls, stretches, factors))
         scene = replace(scene, costs=refit(refit(slowed)).costs)
-        factors = _factors(partial(misses, scene), shape, run)
-    kept = (np.bincount(run, factors) / np.bincount(run) > (1 + _SLOW) / 2)[run]
+        factors = search.factors(scene)
+    kept = (search.mean_by_run(factors) > (1 + _SLOW) / 2)[search.run]
     stretches = Intervals(stretches.start[kept], stretches.end[kept])
     return replace(scene, pace=pace_of(stalls, stretches, factors[kept])), stretches
 
 
-def _factors(misses: Callable[[Floats], Floats], shape: Floats, run: Ints) -> Floats:
-    """How much slower steps must be in each bin, for decodes to come out `shape` times slower.
+@dataclass(frozen=True)
+class _Search:
+    """For how much slower steps must be in each slow bin, for decodes to come out `shape` times slower.
 
     Slower steps gather larger batches, which slows them further, and without bound near saturation.
     So each run of bins gets its power of `shape` by bisection, before single bins are adjusted.
     """
 
-    def solved(base: Floats) -> tuple[Floats, Floats, Floats]:
+    stalls: Intervals
+    stretches: Intervals
+    slow: Mask  # of all bins
+    shape: Floats
+    reliable: Mask
+    width: float
+
+    @property
+    def run(self) -> Ints:
+        return union(*self.stretches).holding(self.stretches.start)
+
+    def mean_by_run(self, values: Floats) -> Floats:
+        return np.bincount(self.run, values) / np.bincount(self.run)
+
+    def factors(self, scene: Scene) -> Floats:
+        # Under a growing backlog, the shape is that of the backlog, and the steps' slowness may be even.
+        even = np.exp(self.mean_by_run(np.log(self.shape)))[self.run]
+        found = [(base**power, power) for base in (even, self.shape) for power in [self._power(scene, base)]]
+        errors = [np.abs(self._misses(scene, factors)[1]).sum() for factors, _ in found]
+        (factors, power), error = found[int(np.argmin(errors))], min(errors)
+        for _ in range(3):
+            times = replace(scene, pace=pace_of(self.stalls, self.stretches, factors)).retrace()
+            late = _ratios(scene, times, self.reliable, self.width)[1][self.slow]
+            adjusted = np.maximum(factors * late ** (0.7 * np.minimum(power, 1)), 1.0)
+            if (smaller := np.abs(self._misses(scene, adjusted)[1]).sum()) >= error:
+                break
+            factors, error = adjusted, smaller
+        return factors
+
+    def _power(self, scene: Scene, base: Floats) -> Floats:
+        run = self.run
         low, high = np.zeros(run[-1] + 1), np.full(run[-1] + 1, _STEEPEST)
         for _ in range(7):
             power = (low + high) / 2
-            too_quick = np.bincount(run, misses(base ** power[run])) > 0
+            met, misses = self._misses(scene, base ** power[run])
+            too_quick = np.bincount(met, misses, len(power)) > 0
             low, high = np.where(too_quick, power, low), np.where(too_quick, high, power)
-        power = ((low + high) / 2)[run]
-        return power, base**power, misses(base**power)
+        return ((low + high) / 2)[run]
 
-    # Under a growing backlog, the shape is that of the backlog, and the steps' slowness may be even.
-    even = np.exp(np.bincount(run, np.log(shape)) / np.bincount(run))[run]
-    power, factors, missed = min(map(solved, (even, shape)), key=lambda found: np.abs(found[2]).sum())
-    for _ in range(3):
-        adjusted = np.maximum(factors * np.exp(0.7 * np.minimum(power, 1) * missed), 1.0)
-        if np.abs(now_missed := misses(adjusted)).sum() >= np.abs(missed).sum():
-            break
-        factors, missed = adjusted, now_missed
-    return factors
+    def _misses(self, scene: Scene, factors: Floats) -> tuple[Ints, Floats]:
+        """For each request in each run of bins: that run, and how much longer it took than modelled."""
+        trace = scene.trace
+        times = replace(scene, pace=pace_of(self.stalls, self.stretches, factors)).retrace()
+        request, run, _ = union(*self.stretches).overlaps(trace.admitted, trace.finish)
+        finish = trace.end if scene.settings.held else trace.finish
+        misses = (finish - trace.admitted - times.finish + times.admitted)[request]
+        return run, np.where(self.reliable[request], misses, 0)
 
 
-def _ratios(scene: Scene, reliable: Mask, width: float) -> tuple[Ints, Floats]:
+def _ratios(scene: Scene, times: Times, reliable: Mask, width: float) -> tuple[Ints, Floats]:
     """The bins of time in which someone decoded, and their median of observed over modelled decode time."""
-    trace, times = scene.trace, scene.retrace()
+    trace = scene.trace
     finish = trace.end if scene.settings.held else trace.finish
     length = finish - trace.first
     usable = np.flatnonzero(reliable & (length > 4 * trace.step) & (length < 40 * width))

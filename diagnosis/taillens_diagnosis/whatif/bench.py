@@ -10,8 +10,11 @@ from taillens_data.errors import NoDataError
 from taillens_diagnosis.ledger.share import Share
 from taillens_diagnosis.whatif.changes import Changes
 from taillens_diagnosis.whatif.excerpt import MOST_REQUESTS, Engine, Excerpt
+from taillens_diagnosis.whatif.figures import Runs, draws
 from taillens_diagnosis.whatif.rerun import Latencies, latencies
 from taillens_diagnosis.whatif.scenario import Scenario, scenario
+
+DRAWS = 24
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class Bench:
     def observed(self) -> Latencies:
         requests = self.as_is.requests
         return latencies(requests.e2e, requests.ttft, requests.worst_gap, requests.output)
+
+    @cached_property
+    def as_is_replayed(self) -> Runs:
+        return Runs(self.as_is.requests, [self.as_is.run(draw) for draw in draws(DRAWS, self.engine.drift)])
 
     def under(self, changes: Changes) -> Scenario:
         return scenario(self.excerpts, self.replicas, changes)

@@ -7,14 +7,13 @@ import numpy as np
 from taillens_data.errors import InputError
 from taillens_diagnosis.arrays import Floats, Mask
 from taillens_diagnosis.slo import Slo
-from taillens_diagnosis.whatif.bench import Bench
+from taillens_diagnosis.whatif.bench import DRAWS, Bench
 from taillens_diagnosis.whatif.cautions import Caution, cautions, prefill_spread
 from taillens_diagnosis.whatif.changes import Changes, texts
 from taillens_diagnosis.whatif.engines import settings_of
 from taillens_diagnosis.whatif.figures import KEYS, Runs, corrected, corrected_share, draws, estimate, rate
 from taillens_diagnosis.whatif.results import ClassPrediction, Estimates, Prediction, Rate, Rates
 
-_DRAWS = 24
 _TOO_WIDE = 8
 
 
@@ -41,12 +40,11 @@ def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Predictio
         raise InputError(
             f"Every prompt is longer than {over:,} tokens, so none would stay; set replicas instead."
         )
-    ways = draws(_DRAWS, bench.engine.drift)
-    further = draws(_DRAWS, bench.engine.drift, prefill_spread(bench, after))
+    ways = draws(DRAWS, bench.engine.drift, prefill_spread(bench, after))
     everyone = _Group(
         Runs(before.requests, [bench.observed]),
-        Runs(before.requests, [before.run(draw) for draw in ways]),
-        Runs(after.requests, [after.run(draw) for draw in further]),
+        bench.as_is_replayed,
+        Runs(after.requests, [after.run(draw) for draw in ways]) if changes else bench.as_is_replayed,
     )
     observed, replayed = everyone.observed.metrics(), everyone.as_is.metrics()
     errors = {
