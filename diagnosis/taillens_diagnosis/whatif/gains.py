@@ -13,8 +13,8 @@ from taillens_diagnosis.whatif.changes import Changes, texts
 from taillens_diagnosis.whatif.figures import KEYS, Runs, corrected, draws
 
 _DRAWS = 3
-# Identical runs differ by up to 9%, and their worst gaps by much more.
-_NOTICED = dict.fromkeys(KEYS, 1.12) | {"worst_gap_ms": 1.6}
+# Identical runs differ by up to 9%, and one held result doubles a worst gap.
+_NOTICED = dict.fromkeys(KEYS, 1.12) | {"worst_gap_ms": 2.1}
 
 
 class Gains:
