@@ -21,7 +21,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "python_enable_replacements": False,
     "memory_limit": "1GiB",  # it would cache the file in up to 80% of the machine's memory
 }
-_READER_SETTINGS = _SETTINGS | {"memory_limit": "256MiB"}
+_READER_SETTINGS = _SETTINGS | {"memory_limit": "128MiB"}
 _DISK_FAILURES = (
     duckdb.IOException,
     duckdb.FatalException,

@@ -87,12 +87,6 @@ def with_labels(table: pa.Table, kinds: pa.Table) -> pa.Table:
     return table
 
 
-def unknown(count: int, kind: pa.DataType) -> pa.Array:
-    """Nulls that take no memory, since nothing is ever written to them."""
-    zeros = pa.py_buffer(np.zeros(count * kind.byte_width, np.uint8))
-    return pa.Array.from_buffers(kind, count, [zeros, zeros], count)
-
-
 def _dictionary(values: pa.Array, codes: np.ndarray) -> pa.DictionaryArray:
     encoded = values.dictionary_encode()
     width: Any = np.int8 if len(encoded.dictionary) < 128 else np.int32
@@ -101,7 +95,7 @@ def _dictionary(values: pa.Array, codes: np.ndarray) -> pa.DictionaryArray:
         places = _spread(encoded.indices.fill_null(0).to_numpy().astype(width), codes)
         indices = pa.array(places, mask=_spread(missing, codes) if missing.any() else None)
     else:
-        indices = unknown(len(codes), pa.int8())
+        indices = pa.nulls(len(codes), pa.int8())
     return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, safe=False)
 
 

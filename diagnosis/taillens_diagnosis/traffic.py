@@ -12,6 +12,7 @@ from taillens_data.tables import Outcome
 from taillens_diagnosis.arrays import MS, Floats, Ints, Mask, floats, mask
 from taillens_diagnosis.slo import Metric
 
+_MOST_KEPT = 2_000_000
 _FEW = 16  # values, up to which comparing with each beats counting
 
 
@@ -92,17 +93,19 @@ class Traffic:
 
     def moments(self, epoch_ns: pa.ChunkedArray) -> Floats:
         """Any column of epoch times, on this traffic's clock."""
-        return floats(pc.subtract(epoch_ns, self.origin_ns))
+        return _quick_floats(epoch_ns, self.origin_ns)
 
     def epoch_ns(self, moment: float) -> int:
         return self.origin_ns + round(moment)
 
     def metric_ms(self, metric: Metric) -> Floats:
         """Unknown for a request that did not complete: those stay out of every latency figure."""
-        values = {Metric.E2E: self.e2e, Metric.TTFT: self.ttft}.get(metric)
-        if values is None:
-            values = (self.e2e - self.ttft) / self.token_gaps
-        values = values / MS
+        if metric is Metric.TPOT:
+            values = self.token_gaps
+            np.divide(self.e2e - self.ttft, values, out=values)
+            values /= MS
+        else:
+            values = (self.e2e if metric is Metric.E2E else self.ttft) / MS
         if not self.completed.all():
             values[~self.completed] = np.nan
         return values
@@ -138,13 +141,13 @@ class Traffic:
         after_first = self.e2e - self.ttft
         return np.where(np.isnan(after_first), np.nan, np.fmin(floats(self.table["decode_ns"]), after_first))
 
-    @cached_property
+    @property
     def prompt_tokens(self) -> Floats:
-        return floats(self.table["prompt_tokens"])
+        return self._counted("prompt_tokens")
 
-    @cached_property
+    @property
     def output_tokens(self) -> Floats:
-        return floats(self.table["output_tokens"])
+        return self._counted("output_tokens")
 
     @property
     def token_gaps(self) -> Floats:
@@ -152,3 +155,20 @@ class Traffic:
         gaps = self.output_tokens - 1
         gaps[gaps < 1] = np.nan
         return gaps
+
+    def _counted(self, column: str) -> Floats:
+        """Kept for next time, unless there are so many that memory matters more."""
+        values: Floats | None = vars(self).get(column)
+        if values is None:
+            values = _quick_floats(self.table[column])
+            if len(self) <= _MOST_KEPT:
+                vars(self)[column] = values
+        return values
+
+
+def _quick_floats(column: pa.ChunkedArray, origin: int = 0) -> Floats:
+    """Straight into numpy's memory, which is given back as soon as it is freed; Arrow's is not."""
+    if column.null_count or column.num_chunks != 1:
+        return floats(pc.subtract(column, origin) if origin else column)
+    values = column.chunk(0).to_numpy()
+    return np.asarray(np.subtract(values, origin, out=np.empty(len(values)), dtype=values.dtype))

@@ -4,8 +4,9 @@ import functools
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -32,10 +33,16 @@ class Crew:
     client: Any = None  # Dask's
 
     def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """In the items' order."""
+        """In the items' order, and only a few ahead of the caller, so that results do not pile up."""
         pool = ThreadPoolExecutor(self.threads, "crew")
+        begun: deque[Future[_Result]] = deque()
         try:
-            yield from pool.map(work, items)
+            for item in items:
+                begun.append(pool.submit(work, item))
+                if len(begun) > 2 * self.threads:
+                    yield begun.popleft().result()
+            while begun:
+                yield begun.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -1,11 +1,12 @@
 """The first pass over a stored window: every request, slim, read a slice of time at a time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.scale.crew import Crew
+from taillens.scale.stack import Stack
 from taillens_collectors.joins import join_requests
 from taillens_collectors.joins.clients import with_server_ids
 from taillens_collectors.joins.findings import Findings
@@ -21,7 +22,6 @@ from taillens_data.window import MARGIN_NS, Window
 
 SLICE_ROWS = 250_000
 
-_OFTEN_UNKNOWN = {"transfer_ns": pa.int64(), "cached_tokens": pa.int32(), "preemptions": pa.int32()}
 _FOR_CLIENTS = ("request_id", "trace_id", "chunk_gaps_ns")
 
 
@@ -31,9 +31,6 @@ class Slice:
     handed_over_ns: int = (
         EARLIEST  # by when its requests of one token, which may be prefill halves, had ended
     )
-
-    def own(self, reach: Reach) -> Query:
-        return reach.query(Table.REQUESTS, slim=True).within(self.arrivals)
 
     def with_partners(self, reach: Reach, replicas: tuple[str, ...] | None = None) -> Query:
         since, until = self.arrivals.since_ns, self.arrivals.until_ns
@@ -53,49 +50,38 @@ class Outline:
         return with_owner(self.findings.under_engines(samples), self.sole_replica)
 
 
-@dataclass(frozen=True)
-class _Glance:
-    requests: pa.Table | None  # None if they need joining
-    boundaries: set[str | None]
-    handed_over_ns: int
-
-
 def outline_of(store: StoreAccess, survey: Survey, window: Window, crew: Crew) -> Outline:
-    reach, slices = survey.reach, [Slice(each) for each in survey.slices(window, SLICE_ROWS)]
-    glances = list(crew.map(lambda each: crew.run(_glance, store.fetch(each.own(reach))), slices))
-    slices = [
-        replace(each, handed_over_ns=seen.handed_over_ns) for each, seen in zip(slices, glances, strict=True)
-    ]
-    both_sides = {side for seen in glances for side in seen.boundaries} == set(Boundary)
-    parts = [seen.requests for seen in glances]
-    del glances
-    if not both_sides and all(part is not None for part in parts):
-        requests = _stitched(parts)
-        if not may_hold_halves(requests):
-            return _finished(requests, Findings(), ())
-        del requests
+    reach, cut = survey.reach, survey.slices(window, SLICE_ROWS)
+
+    def glance(arrivals: Window) -> pa.Table:
+        return crew.run(Fetched.table, store.fetch(reach.query(Table.REQUESTS, slim=True).within(arrivals)))
+
+    stack, slices, parts, sides = Stack(), [], {Part.WHOLE}, set()
+    for arrivals, requests in zip(cut, crew.map(glance, cut), strict=True):
+        slices.append(Slice(arrivals, _handed_over_ns(requests)))
+        for kinds in map(slim.kinds_of, requests["labels"].chunks):
+            parts.update(kinds["part"].to_pylist())
+            sides.update(kinds["boundary"].to_pylist())
+        if len(parts) == 1:
+            stack.add(requests)
+    both_sides = sides == set(Boundary)
+    if len(parts) == 1 and not both_sides and not may_hold_halves(requests := stack.table()):
+        return _finished(requests, Findings(), ())
 
     def join(each: Slice) -> tuple[pa.Table, Findings]:
         return crew.run(_joined, store.fetch(each.with_partners(reach)), each.arrivals, both_sides)
 
-    parts, findings = [], Findings()
-    for part, found in crew.map(join, slices):
-        parts.append(part)
+    stack, findings = Stack(), Findings()
+    for requests, found in crew.map(join, slices):
+        stack.add(requests)
         findings += found
-    return _finished(_stitched(parts), findings, tuple(slices))
+    return _finished(stack.table(), findings, tuple(slices))
 
 
-def _glance(fetched: Fetched) -> _Glance:
-    requests = fetched.table()
+def _handed_over_ns(requests: pa.Table) -> int:
     single = requests.select(["arrival_ns", "e2e_ns"]).filter(pc.less_equal(requests["output_tokens"], 1))
     last, longest = pc.max(single["arrival_ns"]).as_py(), pc.max(single["e2e_ns"]).as_py()
-    requests = _detached(requests)
-    kinds = slim.kinds_of(requests["labels"].chunk(0))
-    return _Glance(
-        requests if set(kinds["part"].to_pylist()) <= {Part.WHOLE} else None,
-        set(kinds["boundary"].to_pylist()),
-        last + int(longest) if last is not None and longest > 0 else EARLIEST,
-    )
+    return last + int(longest) if last is not None and longest > 0 else EARLIEST
 
 
 def _joined(fetched: Fetched, arrivals: Window, with_ids: bool) -> tuple[pa.Table, Findings]:
@@ -103,37 +89,7 @@ def _joined(fetched: Fetched, arrivals: Window, with_ids: bool) -> tuple[pa.Tabl
     requests = slimmed(whole)
     for name in _FOR_CLIENTS if with_ids else ():
         requests = requests.append_column(name, whole[name])
-    return _detached(requests), found
-
-
-def _detached(table: pa.Table) -> pa.Table:
-    """DuckDB frees a result's columns only all together. One that is all null needs no room yet."""
-    columns = {
-        name: pa.nulls(len(column))
-        if name in _OFTEN_UNKNOWN and column.null_count == len(column)
-        else _copy(column)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
-    return pa.table(columns)
-
-
-def _copy(column: pa.ChunkedArray) -> pa.Array:
-    return pa.concat_arrays(column.chunks) if column.num_chunks else pa.array([], column.type)
-
-
-def _stitched(parts: list[pa.Table]) -> pa.Table:
-    """Takes the parts out of the list a column at a time, so that the table is never there twice."""
-    columns = {}
-    for name in parts[0].column_names:
-        chunks = [chunk for part in parts for chunk in part[name].chunks]
-        parts[:] = [part.drop_columns(name) for part in parts]
-        if name not in _OFTEN_UNKNOWN:
-            columns[name] = pa.concat_arrays(chunks)
-        elif all(chunk.type == pa.null() for chunk in chunks):
-            columns[name] = slim.unknown(sum(map(len, chunks)), _OFTEN_UNKNOWN[name])
-        else:
-            columns[name] = pa.concat_arrays([chunk.cast(_OFTEN_UNKNOWN[name]) for chunk in chunks])
-    return pa.table(columns)
+    return requests, found
 
 
 def _finished(requests: pa.Table, findings: Findings, joined: tuple[Slice, ...]) -> Outline:
