@@ -109,9 +109,8 @@ def main():
         print(f"{name:16}{times}{small_bytes / 1000:8,.0f}{big_bytes / 1000:8,.0f}")
         if any(b > MOST_RATIO * a for a, b in zip(small, big, strict=True)) or big_bytes >= MOST_BYTES:
             missed.append(name)
-    print(
-        f"\nWithin {MOST_RATIO} times the demo and under 2 MB: {'not ' + ', '.join(missed) if missed else 'all'}"
-    )
+    verdict = f"not {', '.join(missed)}" if missed else "all"
+    print(f"\nWithin {MOST_RATIO} times the demo and under 2 MB: {verdict}")
     return 1 if missed else 0
 
 

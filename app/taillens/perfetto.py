@@ -108,7 +108,9 @@ class _Process:
             yield self._slice(kind, tids[k], start[k], end[k]) | {"args": args}
         for name, since, until in placed_phases(traffic):
             had = np.flatnonzero(~np.isnan(until))
-            for k, first, last in zip(had, _us(since[had] + shift), _us(until[had] + shift), strict=True):
+            for k, first, last in zip(
+                had.tolist(), _us(since[had] + shift), _us(until[had] + shift), strict=True
+            ):
                 if min(last, end[k]) > first:
                     yield self._slice(phase_name(name), tids[k], first, min(last, end[k]))
         yield from self._blame(replica, rows, tids, start, end)

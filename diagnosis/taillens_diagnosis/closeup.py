@@ -46,7 +46,7 @@ class Closeup:
     range_ms: tuple[float, float]
     lanes: tuple[Lane, ...]
     holds: tuple[tuple[float, float], ...]  # in which the long requests had the engine
-    steps: pd.DataFrame  # start, end, size, prefill_tokens; empty unless recorded
+    steps: pd.DataFrame  # start, end, size, prefill_tokens, waiting; empty unless recorded
     load: pd.DataFrame  # running and waiting, by moment
     kv_usage: pd.Series
 
@@ -205,6 +205,7 @@ def step_frame(steps: pa.Table, origin_ns: int) -> pd.DataFrame:
         "end": end,
         "size": floats(pc.list_value_length(steps["request_ids"])),
         "prefill_tokens": np.where(mask(pc.is_valid(tokens)), prefill, np.nan),
+        "waiting": floats(steps["waiting"]),
         "kv_usage": floats(steps["kv_usage"]),
     }
     return pd.DataFrame(columns).dropna(subset=["start", "end"])

@@ -90,7 +90,7 @@ def _ranges(tokens: Floats) -> pd.Categorical:
     inner = [f"{_short(start)}–{_short(stop)}" for start, stop in pairwise(edges)]
     labels = [f"<{_short(edges[0])}", *inner, f"≥{_short(edges[-1])}"] if edges else ["all"]
     codes = np.where(np.isnan(tokens), -1, np.searchsorted(edges, tokens, side="right"))
-    return pd.Categorical.from_codes(codes.tolist(), pd.Index(labels))
+    return pd.Categorical(np.array([*labels, None], dtype=object)[codes], labels)
 
 
 def _short(power_of_two: int) -> str:

@@ -48,7 +48,7 @@ class RequestDetail:
     victims: int
     caused_ms: float
     gaps: Gaps | None
-    preempted_ms: tuple[float, ...]  # from its arrival, where steps say
+    preempted_ms: tuple[tuple[float, float], ...]  # from its arrival, where steps say
     closeup: Closeup
     unmodelled: str | None
 
@@ -169,8 +169,14 @@ def _gaps(alone: Traffic, steps: pa.Table) -> Gaps | None:
     return Gaps(heads + 1, np.maximum.reduceat(ms, heads), len(ms), float(np.median(ms)), chunks)
 
 
-def _preemptions(alone: Traffic, steps: pa.Table) -> tuple[float, ...]:
+def _preemptions(alone: Traffic, steps: pa.Table) -> tuple[tuple[float, float], ...]:
+    """Each lasts until the request is next in a step, or else ends."""
     if not steps.num_rows:
         return ()
-    step, request = listed(steps, "preempted", alone)
-    return tuple((alone.moments(steps["start_ns"])[step[request == 0]] - alone.arrival[0]) / MS)
+    start_ms = (alone.moments(steps["start_ns"]) - alone.arrival[0]) / MS
+    evicted, ran = (
+        np.sort(start_ms[step[request == 0]])
+        for step, request in (listed(steps, column, alone) for column in ("preempted", "request_ids"))
+    )
+    back = np.r_[ran, alone.e2e[0] / MS][np.searchsorted(ran, evicted, side="right")]
+    return tuple(zip(evicted.tolist(), back.tolist(), strict=True))

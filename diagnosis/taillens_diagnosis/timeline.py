@@ -84,7 +84,7 @@ def bucket_ns(period: Period, buckets: int) -> int:
 
 def request_bucket_ns(selection: Selection) -> int:
     """Wider where requests are few: the percentiles of two or three are only noise."""
-    return bucket_ns(selection.period, int(np.clip(len(selection.traffic) // 10, 1, 60)))
+    return bucket_ns(selection.period, int(np.clip(len(selection.traffic) // 15, 1, 120)))
 
 
 def requests_over_time(selection: Selection, slo: Slo | None, width_ns: int) -> pd.DataFrame:

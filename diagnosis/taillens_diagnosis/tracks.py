@@ -50,7 +50,7 @@ class Trend:
     @property
     def peak_ns(self) -> int:
         """The start of the first bucket that holds the peak."""
-        return int(self.frame.index[self.frame.max(axis=1).argmax()].value)
+        return int(self.frame.index[int(self.frame.max(axis=1).argmax())].value)
 
     @property
     def total(self) -> float:

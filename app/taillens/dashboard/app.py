@@ -66,8 +66,10 @@ def show(services: Services, cache: Cache) -> None:
     page = st.navigation(list(context.pages.values()), position="hidden")
     with st.sidebar:
         with st.container(gap="xxsmall"):
+            firing = alerts.firing_count(context)
             for path, title, icon, _ in PAGES:
-                context.link(path, title, icon=f":material/{icon}:")
+                badge = f" :red-badge[{firing}]" if path == "alerts" and firing else ""
+                context.link(path, title + badge, icon=f":material/{icon}:")
         st.space("xsmall")
         controls.settings(context)
     try:

@@ -33,7 +33,7 @@ class Cache:
     def get(self, key: Hashable, version: Hashable, make: Callable[[], T], *, live: bool = False) -> T:
         """Made again when `version` has changed. A live one always has, so it is made at a measured pace."""
         with self._lock:
-            entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+            entry = self._entries[key] = self._entries.pop(key, _Entry())
         with entry.lock:  # two people on one incident wait for one diagnosis
             resting = live and self._clock() - entry.made_s < max(REFRESH_S - 1, _REST * entry.cost_s)
             if entry.value is None or (entry.version != version and not resting):
@@ -49,6 +49,7 @@ class Cache:
         with self._lock:
             held = 0
             for age, (key, entry) in enumerate(reversed(list(self._entries.items()))):
-                held += getattr(entry.value, "size", 0) if age else 0
-                if age >= _MOST_ENTRIES or (held > _MOST_REQUESTS and getattr(entry.value, "size", 0)):
+                size: int = getattr(entry.value, "size", 0) if age else 0
+                held += size
+                if age >= _MOST_ENTRIES or (size and held > _MOST_REQUESTS):
                     del self._entries[key]

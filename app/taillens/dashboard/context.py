@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import streamlit as st
@@ -19,7 +20,7 @@ from taillens.loading import Trace, load_stored, make_window
 from taillens.server.services import Services
 from taillens.zones import Zone
 from taillens_data.errors import TaillensError
-from taillens_data.runs import Run, RunKind, run_named
+from taillens_data.runs import Run, RunKind, Traffic, run_named
 from taillens_data.window import Window
 
 T = TypeVar("T")
@@ -75,6 +76,9 @@ class Context:
         if any(run.kind is RunKind.LIVE for run in runs):
             return self.cache.get((key, identity), (revisions, moving), make, live=True)
         return self.cache.get((key, identity, revisions), moving, make, live=True)
+
+    def traffic(self, run: Run) -> list[Traffic]:
+        return self.kept("traffic", [run], partial(self.services.store.traffic, run.name))
 
     def time_axis(self, answer: Answer) -> TimeAxis | None:
         diagnosis = None if answer.why_no_diagnosis else answer.diagnosis

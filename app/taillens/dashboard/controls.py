@@ -1,7 +1,6 @@
 """The controls that all pages share: the toolbar above, and the settings in the sidebar."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
@@ -35,9 +34,7 @@ def toolbar(context: Context, lengths: bool) -> DeltaGenerator:
             **url.bound("run", view.run, lambda name: dict.fromkeys(url.OF_A_RUN) | {"run": name}),
         )
         run = next((run for run in runs if run.name == view.run), None)
-        traffic = (
-            context.kept("traffic", [run], partial(context.services.store.traffic, run.name)) if run else []
-        )
+        traffic = context.traffic(run) if run else []
         _filter("model", view.model, {each.model for each in traffic if each.model is not None})
         _filter("replica", view.replica, {each.replica for each in traffic})
         if lengths:

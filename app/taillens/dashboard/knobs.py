@@ -59,7 +59,7 @@ def statements(stated: Mapping[str, str]) -> None:
         _fields(CURRENT, [name for name, key in KEYS.items() if key.engine_setting], stated, {})
 
 
-def _stops(bench: Bench) -> dict[str, list[float]]:
+def _stops(bench: Bench) -> dict[str, Sequence[float]]:
     requests, replicas = bench.as_is.requests, bench.replicas
 
     def doubling(low: float, high: float) -> list[float]:

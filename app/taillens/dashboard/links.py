@@ -9,6 +9,8 @@ from taillens.dashboard import widgets
 from taillens.dashboard.context import Context
 from taillens.dashboard.url import Changes
 from taillens.figures import tables
+from taillens.figures.style import CAUSE_COLORS
+from taillens_diagnosis.causes import Cause
 from taillens_diagnosis.closeup import Lane
 from taillens_diagnosis.results import MixedBatch
 
@@ -32,7 +34,7 @@ def request_table(
     context: Context, frame: pd.DataFrame, name: str, replica: str | None = None, rows: int = 8
 ) -> None:
     widgets.table(
-        tables.requests(frame, context.zone),
+        _fitted(context, tables.requests(frame, context.zone)),
         name,
         on_open=lambda row: context.go("request", to_request(frame, row, replica)),
         rows=rows,
@@ -45,12 +47,21 @@ def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) 
         return
     worst = max(batch.delay_ms for batch in batches)
     harm = st.column_config.ProgressColumn(
-        format="localized", min_value=0, max_value=round(worst) or 1, color="#D55E00", width=170
+        format="localized",
+        min_value=0,
+        max_value=round(worst) or 1,
+        color=CAUSE_COLORS[Cause.MIXED_BATCH],
+        width=170,
     )
     widgets.table(
-        tables.batches(batches, context.zone),
+        _fitted(context, tables.batches(batches, context.zone)),
         "mixed-batches",
         on_open=lambda row: context.go("batches", to_batch(batches[row])),
         rows=rows,
         columns={"Total delay, ms": harm},
     )
+
+
+def _fitted(context: Context, frame: pd.DataFrame) -> pd.DataFrame:
+    several = len({each.replica for each in context.traffic(context.run)}) > 1
+    return frame if several else frame.drop(columns="Replica", errors="ignore")

@@ -81,6 +81,17 @@ def tiles(every: Sequence[Tile]) -> None:
             st.markdown("  \n".join(f":small[{line}]" for line in lines))
 
 
+def tabs(contents: Mapping[str, Callable[[], object]]) -> None:
+    """Only the open one is drawn, and the URL says which."""
+    chosen = url.get("tab") if url.get("tab") in contents else next(iter(contents))
+    for tab, (name, draw) in zip(
+        st.tabs(list(contents), **url.bound("tab", chosen)), contents.items(), strict=True
+    ):
+        if name == chosen:
+            with tab:
+                draw()
+
+
 def chart(figure: go.Figure, key: str, about: str) -> None:
     st.plotly_chart(figure, key=key, config=_CONFIG, alt=about)
 
@@ -139,10 +150,22 @@ def table(
             key=f"table-{name}",
             alt=name.replace("-", " "),
         )
-        more = f" (all {len(frame):,} rows)" if len(frame) > len(shown) else ""
-        download(f"CSV{more}", partial(to_csv, frame), f"{name}.csv", "text/csv", type="tertiary")
+        _download_csv(frame, name)
     if on_open and (click := st.session_state.get(f"open {name}")):
         on_open(click["row"])
+
+
+def prose_table(frame: pd.DataFrame, name: str) -> None:
+    """For cells that are sentences, which must wrap."""
+    with st.container(gap=None):
+        cells = frame.head(MOST_ROWS).fillna("").map(lambda cell: for_markdown(str(cell)))
+        st.table(cells, border="horizontal", hide_index=True)
+        _download_csv(frame, name)
+
+
+def _download_csv(frame: pd.DataFrame, name: str) -> None:
+    more = f" (all {len(frame):,} rows)" if len(frame) > MOST_ROWS else ""
+    download(f"CSV{more}", partial(to_csv, frame), f"{name}.csv", "text/csv", type="tertiary")
 
 
 def download(label: str, make: Callable[[], str], file_name: str, mime: str, **look: Any) -> None:

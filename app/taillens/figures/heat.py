@@ -101,14 +101,13 @@ def _cells(heat: HeatMap, time: TimeAxis) -> Spec:
 
 
 def _episodes(time: TimeAxis) -> list[Spec]:
-    least_ms = (time.end_ns - time.start_ns) / 1e6 / 400  # or a second in an hour would not be seen
     return [
         {
             "type": "bar",
             "orientation": "h",
             "yaxis": "y2",
             "base": [time.zone.wall(start).isoformat() for start, _ in spans],
-            "x": [max((end - start) / 1e6, least_ms) for start, end in spans],
+            "x": [(end - start) / 1e6 for start, end in time.widened(spans)],
             "y": [row] * len(spans),
             "width": 0.8,
             "marker": {"color": CAUSE_COLORS[cause], "line": {"width": 0}},

@@ -49,7 +49,7 @@ def batch_timeline(closeup: Closeup) -> go.Figure:
     return _timeline(closeup, rows, "from the start of the batch")
 
 
-def waterfall(closeup: Closeup, preempted_ms: Sequence[float]) -> go.Figure:
+def waterfall(closeup: Closeup, preempted_ms: Sequence[tuple[float, float]]) -> go.Figure:
     """The request, a row for each of its phases, and then those that delayed it."""
     *culprits, subject = closeup.lanes
     whole = subject.phases[-1][2] - subject.phases[0][1] if subject.phases else 0
@@ -62,16 +62,11 @@ def waterfall(closeup: Closeup, preempted_ms: Sequence[float]) -> go.Figure:
         _Row(lane, number, _long_name(lane), f"cost it {words.duration(lane.delay_ms)}", 34)
         for number, lane in enumerate(culprits)
     ]
-    evictions = {
-        "type": "scatter",
-        "x": list(preempted_ms),
-        "y": [rows[0].height / 2] * len(preempted_ms),
-        "name": "preempted",
-        "mode": "markers",
-        "marker": {"symbol": "x", "size": 11, "color": _KV},
-        "hovertemplate": "preempted at %{x:,.0f} ms<extra></extra>",
-    }
-    return _timeline(closeup, rows, "from its arrival", [evictions] if preempted_ms else [])
+    out = [(rows[0], rows[0].height / 2, start, end) for start, end in preempted_ms]
+    evictions = _bars(
+        f"preempted: {NAMES[Cause.KV_PRESSURE]}", out, {"color": _KV, "line": {"width": 0}}, 0.55
+    )
+    return _timeline(closeup, rows, "from its arrival", [evictions] if out else [])
 
 
 def gap_bars(gaps: Gaps) -> go.Figure:
@@ -221,7 +216,11 @@ def _tracks(closeup: Closeup) -> list[tuple[str, str, list[Spec]]]:
     steps, load, tracks = closeup.steps, closeup.load, []
     if not steps.empty:
         lengths = steps["end"] - steps["start"]
-        placed = {"type": "bar", "x": (steps["start"] + lengths / 2).to_numpy(), "width": lengths.to_numpy()}
+        placed: Spec = {
+            "type": "bar",
+            "x": (steps["start"] + lengths / 2).to_numpy(),
+            "width": lengths.to_numpy(),
+        }
         prefilling = steps["prefill_tokens"] > 0
         placed["marker"] = {
             "color": np.where(prefilling, PHASE_COLORS["prefill"], PHASE_COLORS["decode"]).tolist()
@@ -238,11 +237,15 @@ def _tracks(closeup: Closeup) -> list[tuple[str, str, list[Spec]]]:
         tracks.append(
             ("batch size", f"up to {steps['size'].max():,.0f}", [placed | {"y": steps["size"].to_numpy()}])
         )
+        if len(waiting := steps.set_index("start")["waiting"].dropna()):
+            area = _area(waiting.index.to_numpy(), waiting.to_numpy(), PHASE_COLORS["queue"], "%{y} waiting")
+            tracks.append(("waiting", f"up to {waiting.max():,.0f}", [area]))
+    drawn = [name for name, *_ in tracks]
     for column, name, color in (
         ("running", "batch size", PHASE_COLORS["decode"]),
         ("waiting", "waiting", PHASE_COLORS["queue"]),
     ):
-        if column in load and (steps.empty or column == "waiting"):
+        if column in load and name not in drawn:
             area = _area(load.index.to_numpy(), load[column].to_numpy(), color, f"%{{y}} {column}")
             tracks.append((f"{name} (from spans)", f"up to {load[column].max():,.0f}", [area]))
     if len(kv := closeup.kv_usage):

@@ -115,7 +115,9 @@ def track(answer: Answer, which: Track) -> Panel | None:
     ]
     some = f" (highest {len(lines)} of {trend.series:,})" if len(lines) < trend.series else ""
     mark = answer.watermarks.get(which.value) if look.unit in ("GiB", "%") else None
-    level = mark and (f"high-water mark {phrases.watermark(which.value, mark)}", mark.peak * look.scale)
+    level = (
+        (f"high-water mark {phrases.watermark(which.value, mark)}", mark.peak * look.scale) if mark else None
+    )
     top = 100 if look.unit == "%" else mark.capacity * look.scale if mark and mark.capacity else None
     return Panel(f"{look.name}, {look.unit}{some}", lines, level, top)
 

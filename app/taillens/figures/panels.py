@@ -88,7 +88,7 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis) -> go.Figure:
                     "line": dashed,
                 }
             )
-    below = 24 + (20 * (len(names) // 3 + 2) if names else 0)
+    below = 24 + (22 * ((len(names) + 3) // 4) + 10 if names else 0)
     return figure(
         traces,
         height + _TOP + below,
@@ -125,8 +125,9 @@ def _line(line: Line, time: TimeAxis, looks: dict[str, tuple[str, str]]) -> Spec
         "name": label(line.name, 40),
         "legendgroup": label(line.name, 200),
         "showlegend": False,
-        "mode": "lines+markers",  # a reading between two gaps has no line
-        "marker": {"size": 2.5 if len(values) < 100 else 1.6},
+        # A reading between two gaps has no line.
+        "mode": "lines+markers" if len(values) < 30 or values.hasnans else "lines",
+        "marker": {"size": 4 if len(values) < 30 else 2},
         "line": {"color": color, "width": 1.6, "dash": dash},
         "yhoverformat": ",.4~r",
     }
@@ -145,8 +146,8 @@ def _shading(time: TimeAxis, top: float) -> list[Spec]:
     return [
         {
             "type": "scatter",
-            "x": np.array([(a, a, b, b, np.nan) for a, b in spans]).ravel() / 1e6 + shift_ms,
-            "y": np.tile(np.float32([0, top, top, 0, np.nan]), len(spans)),
+            "x": np.array([(a, a, b, b, np.nan) for a, b in time.widened(spans)]).ravel() / 1e6 + shift_ms,
+            "y": np.tile(np.array([0, top, top, 0, np.nan], np.float32), len(spans)),
             "mode": "none",
             "fill": "toself",
             "fillcolor": faded(CAUSE_COLORS[cause], 0.16),

@@ -223,7 +223,7 @@ def table(result: Prediction) -> pd.DataFrame:
             "Requests": each.group,
             "Count": each.predicted.count,
             "Metric, ms": METRICS[each.key][0],
-            "P99 observed": rounded(each.observed and each.observed.p99),
+            "P99 observed": rounded(each.observed.p99 if each.observed else None),
             "P99 replayed": rounded(each.replayed.p99),
             "P99 predicted": rounded(each.predicted.p99),
             "Likely from": rounded(each.predicted.p99_low),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from taillens.report import phrases
 from taillens.report.phrases import milliseconds
-from taillens_diagnosis.results import Diagnosis, Remedy, Split
+from taillens_diagnosis.results import Diagnosis, Remedy
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,16 @@ def title(result: Diagnosis) -> str:
 
 
 def cards(result: Diagnosis) -> list[Card]:
-    return [_card(remedy, result.tail) for remedy in result.remedies]
+    return [_card(remedy, result) for remedy in result.remedies]
 
 
-def _card(remedy: Remedy, tail: Split) -> Card:
-    gain = remedy.gain
+def _card(remedy: Remedy, result: Diagnosis) -> Card:
+    gain, tail = remedy.gain, result.tail
     if gain is None:
         return Card(remedy.action, remedy.flag, None, False, {"Cost": remedy.cost}, {})
     change = f" ({gain.after_ms / gain.before_ms - 1:+.0%})" if gain.before_ms else ""
     shift = f"{milliseconds(gain.before_ms)} → {milliseconds(gain.after_ms)} ms"
+    where = " in the worst stretch" * (gain.requests < 0.9 * result.requests.completed)
     notes = {
         "Predicted with": f"{phrases.assignments(gain.changes)}, on {gain.requests:,} requests",
         "Also better": phrases.effects(gain.better, 2),
@@ -41,7 +42,7 @@ def _card(remedy: Remedy, tail: Split) -> Card:
     return Card(
         remedy.action,
         remedy.flag,
-        f"{phrases.percentile_name(tail)} {shift}{change}",
+        f"{phrases.percentile_name(tail)} {shift}{change}{where}",
         gain.after_ms < gain.before_ms,
         {name: text for name, text in notes.items() if text},
         gain.changes,

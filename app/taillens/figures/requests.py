@@ -33,7 +33,7 @@ def request_sentence(detail: RequestDetail, metric: Metric) -> str:
     elif worst is Cause.UNEXPLAINED:
         why = f", of which the evidence does not explain {duration(causes[worst])}."
     else:
-        why = f", and lost {duration(causes[worst])} of it to {NAMES[worst]}."
+        why = f". Main cause: {NAMES[worst]}, {duration(causes[worst])}."
     harm = f" It delayed {count(detail.victims, 'other')} by {duration(detail.caused_ms)} in all." * bool(
         detail.victims
     )
@@ -62,7 +62,7 @@ def request_tiles(detail: RequestDetail) -> list[Tile]:
         rank = () if ms is None else (f"slower than {phrases.share(detail.slower_than[metric])}",)
         tiles.append(Tile(name, "unknown" if ms is None else f"{phrases.milliseconds(ms)} ms", rank, meaning))
     cached = () if facts["cached_tokens"] is None else (f"{facts['cached_tokens']:,} cached",)
-    reason = (facts["finish_reason"][:40],) if facts["finish_reason"] else ()
+    reason = (f"stopped by {facts['finish_reason'][:40]}",) if facts["finish_reason"] else ()
     evicted = () if facts["preemptions"] is None else (count(facts["preemptions"], "preemption"),)
     return [
         *tiles,

@@ -79,7 +79,7 @@ def batches(found: Sequence[MixedBatch], zone: Zone) -> pd.DataFrame:
         }
         for rank, batch in enumerate(found, start=1)
     ]
-    return _without_common_replica(pd.DataFrame(rows).dropna(axis=1, how="all"))
+    return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 
 def culprits(result: Diagnosis) -> pd.DataFrame:
@@ -108,7 +108,7 @@ def requests(frame: pd.DataFrame, zone: Zone) -> pd.DataFrame:
     shown[f"Arrival ({zone.label})"] = arrivals
     if "replica" in frame:
         shown["Replica"] = frame["replica"].astype("str")
-    return _without_common_replica(shown.rename(columns=_REQUEST_COLUMNS).dropna(axis=1, how="all"))
+    return shown.rename(columns=_REQUEST_COLUMNS).dropna(axis=1, how="all")
 
 
 def classes(result: Diagnosis) -> pd.DataFrame:
@@ -159,7 +159,7 @@ def tracks(answer: Answer, zone: Zone) -> pd.DataFrame:
                 "Figure": f"{look.name}, {look.unit}",
                 "Highest": None if counted else round(trend.peak * look.scale, 2),
                 "Total": round(trend.total) if counted else None,
-                f"Peak at ({zone.label})": zone.exact(trend.peak_ns)[5:21] if trend.peak else None,
+                f"Peak near ({zone.label})": zone.exact(trend.peak_ns)[5:21] if trend.peak else None,
                 "From": f"{trend.readings:,} {trend.source}",
                 "Definition": look.meaning,
             }
@@ -195,7 +195,3 @@ def _pairs(values: Mapping[str, str]) -> str:
 def _some(names: Iterable[str]) -> str:
     every = list(names)
     return ", ".join(every[:_MOST_NAMES]) + (", …" if len(every) > _MOST_NAMES else "")
-
-
-def _without_common_replica(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.drop(columns="Replica") if "Replica" in frame and frame["Replica"].nunique() < 2 else frame

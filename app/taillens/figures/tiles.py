@@ -51,7 +51,7 @@ def _peak(answer: Answer, track: Track, zone: Zone) -> Tile:
         return Tile(look.name, "unknown", ("not recorded",), meaning)
     peak = trend.peak * look.scale
     value = {"GiB": f"{peak:,.1f} GiB", "%": f"{peak:.1f}%"}.get(look.unit, f"{peak:,.0f}")
-    details = [f"peak at {zone.exact(trend.peak_ns)[11:19]}", _basis(trend)]
+    details = [f"peak near {zone.exact(trend.peak_ns)[11:19]}", _basis(trend)]
     if (mark := answer.watermarks.get(track.value)) and mark.capacity:
         details.insert(0, f"of {mark.capacity * look.scale:,.1f} {look.unit}")
     return Tile(look.name, value, tuple(details), meaning)

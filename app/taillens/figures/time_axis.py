@@ -11,6 +11,7 @@ from taillens_diagnosis.results import Diagnosis, Period
 
 _MOST_EPISODES = 60
 _MOST_MARKERS = 12
+_FLAG = "#0B7866"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class TimeAxis:
             **settings,
         )
 
+    def widened(self, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Or a second in an hour would not be seen."""
+        return [(start, max(end, start + (self.end_ns - self.start_ns) // 400)) for start, end in spans]
+
     def deploy_lines(self, x: str, y: str) -> list[Spec]:
         return [
             {"type": "line", "xref": x, "yref": f"{y} domain", "x0": at, "x1": at, "y0": 0, "y1": 1}
@@ -62,7 +67,8 @@ class TimeAxis:
             note(
                 f"⚑ {label(marker.label, 20)}", self.zone.wall(marker.time_ns), 1, xref=x, yref=f"{y} domain"
             )
-            | {"yanchor": "top", "yshift": -14 * (place % 3), "font": {"size": 12, "color": GREEN}}
+            | {"yanchor": "top", "yshift": -17 * (place % 3), "font": {"size": 11, "color": "white"}}
+            | {"bgcolor": _FLAG}
             | {"xanchor": "right" if marker.time_ns > late else "left"}
             for place, marker in enumerate(self.markers)
         ]

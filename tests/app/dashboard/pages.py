@@ -36,7 +36,7 @@ class Site:
 
 
 def plain(markdown):
-    return markdown.replace("\\", "").replace("\u2060", "")
+    return markdown.replace("\\", "").replace("\u2060", "").replace("&nbsp;", " ")
 
 
 def text(app):

@@ -11,8 +11,10 @@ from playwright.sync_api import expect
 import taillens
 from taillens.times import parse_time_ns
 from taillens_data.recordings import FOLDER
+from tests.app.alerts.receivers import listening
+from tests.app.alerts.test_alertmanager import spans
 from tests.app.browser import chromium, drawn, page_of
-from tests.app.servers import Server
+from tests.app.servers import Server, wait_for
 from tests.app.spans import export
 
 TOKEN = "a-token-for-these-tests"
@@ -21,9 +23,26 @@ MARKUP = (
 )
 
 
+SETTINGS = """
+[alerts]
+interval_s = 0.5
+defaults = false
+rules = [{{name = "regression", for_s = 0, by = ["replica"]}}]
+receivers = [{{kind = "webhook", url = "{url}"}}]
+"""
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("browser") / "data", token=TOKEN) as running:
+def inbox():
+    with listening() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, inbox):
+    config = tmp_path_factory.mktemp("browser") / "taillens.toml"
+    config.write_text(SETTINGS.format(url=inbox.url))
+    with Server(config.parent / "data", "--config", config, token=TOKEN) as running:
         yield running
 
 
@@ -91,7 +110,7 @@ def test_the_path_from_an_upload_to_a_fix(page, server, tmp_path):
     victim.hover(force=True)
     expect(page.locator(".hovertext")).to_contain_text("tokens in")
     victim.click(force=True)
-    drawn(page, re.compile("This request took .* to others' long requests"))
+    drawn(page, re.compile("This request took .* Main cause: others' long requests"))
     expect(page.get_by_role("heading", name="Who delayed it")).to_be_visible()
     events = json.loads(downloaded(page, "Export for Perfetto", tmp_path / "t.json").read_text())[
         "traceEvents"
@@ -109,6 +128,30 @@ def test_the_path_from_an_upload_to_a_fix(page, server, tmp_path):
     page.get_by_role("option", name="healthy").click()
     drawn(page, "Regression")
     expect(page.get_by_text(re.compile("Cause: others' long requests"))).to_be_visible()
+
+
+def test_an_alert_s_link_opens_its_window_and_the_alert_can_be_silenced(page, server, inbox):
+    start_ns = time.time_ns() - 720 * 10**9
+    server.post(spans(start_ns, 0, 480, times_slower=1))
+    server.post(spans(start_ns, 480, 570, times_slower=3))
+    [alert] = wait_for(lambda: inbox.bodies)
+    page.goto(alert["link"])
+    drawn(page, "of every request")
+    asked = parameters(page)
+    window = {name: asked[name] for name in ("run", "since", "until", "replica")}
+    expected = taillens.diagnose(taillens.load(data_dir=server.data_dir, **window), metric=asked["metric"])
+    assert expected.requests.completed < 570 * 5
+    expect(figure(page, "P99 E2E")).to_have_text(f"{expected.metrics.e2e_ms.p99:,.0f} ms")
+
+    go_to(page, "Alerts", "1 alert firing")
+    page.get_by_role("button", name="Silence for 1 h").click()
+    drawn(page, "rule=regression, replica=engine")
+    page.get_by_role("button", name="Send a trial notification").click()
+    drawn(page, "webhook took the trial")
+    assert len(inbox.bodies) == 2
+    page.get_by_role("link", name="Diagnose this window").click()
+    drawn(page, "of every request")
+    assert parameters(page) == asked
 
 
 def test_a_drag_diagnoses_its_range_and_the_link_and_the_report_keep_it(page, server, tmp_path):

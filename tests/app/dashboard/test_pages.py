@@ -149,15 +149,20 @@ def test_a_mistake_in_a_link_is_a_sentence(demo, page, name, value):
 
 
 def test_no_page_of_a_crowded_store_sends_two_megabytes(site, monkeypatch):
-    """More replicas, devices, batches and name than any chart or table shows, read as a large store is."""
+    """More devices and batches than a chart or a table shows, and long names, read as a large store is."""
     monkeypatch.setattr(sources, "LARGE_ROWS", 0)
     busy = served(
         together(chats(seconds=1200, rate=15), documents(np.arange(2, 1200, 4.0))), replica="r" * 200
     )
     start_s = (busy.requests["arrival_ns"][0].as_py() - EPOCH) / SECOND
-    signals = ("kv_usage", "gpu_memory_used_bytes", "gpu_utilization", "running", "waiting")
+    signals = (
+        "gpu_memory_used_bytes",
+        "gpu_memory_others_bytes",
+        "gpu_allocator_peak_bytes",
+        "gpu_utilization",
+    )
     readings = [
-        sample(gpu / 10 + at / 1e4, start_s + at, name=name, replica=f"{gpu}" * 200)
+        sample(gpu / 10 + at / 1e4, start_s + at, name=name, series=f"{gpu}" * 200)
         for name in signals
         for gpu in range(8)
         for at in range(0, 1200, 5)

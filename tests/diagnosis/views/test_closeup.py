@@ -101,4 +101,4 @@ def test_steps_give_a_request_its_gaps_and_its_preemption():
         step(3, 0.9, **ran),
     ]
     detail = request_detail(replica_of(rows([request(1)], steps)), 0)
-    assert (detail.gaps.ms.round().tolist(), detail.preempted_ms) == ([100, 700], (pytest.approx(300),))
+    assert (detail.gaps.ms.round().tolist(), detail.preempted_ms) == ([100, 700], ((300, 900),))

@@ -16,6 +16,7 @@ from taillens.dashboard.context import Context
 from taillens.report.phrases import assignments
 from taillens.text import for_markdown
 from taillens.times import parse_duration_s
+from taillens.zones import Zone
 from taillens_data.errors import InputError, TaillensError
 from taillens_diagnosis.alerts.rules import LEARNING, Severity
 from taillens_diagnosis.alerts.states import State
@@ -23,17 +24,20 @@ from taillens_diagnosis.words import count, duration
 
 _MOST_CARDS = 10
 _LENGTHS = ("1h", "4h", "1d", "7d")
-_MARKS = {"firing": "● firing", "pending": "◐ pending", "ok": "✓ ok", "resolved": "✓ resolved"}
+
+
+def firing_count(context: Context) -> int:
+    return sum(entry.state is State.FIRING for entry in context.services.alerts.status().alerts)
 
 
 def show(context: Context) -> None:
-    st.fragment(_now, run_every=REFRESH_S)(context)
+    st.fragment(_now, run_every=REFRESH_S)(context, context.zone)
     status = context.services.alerts.status()
     _silences(context, status)
     _receivers(context, status)
 
 
-def _now(context: Context) -> None:
+def _now(context: Context, zone: Zone) -> None:
     status = context.services.alerts.status()
     firing = [entry for entry in status.alerts if entry.state is State.FIRING]
     pending = [entry for entry in status.alerts if entry.state is State.PENDING]
@@ -45,7 +49,7 @@ def _now(context: Context) -> None:
     incidents = {entry.notice.incident: entry for entry in reversed(firing) if entry.notice}
     for entry in list(incidents.values())[:_MOST_CARDS]:
         assert entry.notice is not None
-        _incident(context, entry.notice, entry.silenced)
+        _incident(context, zone, entry.notice, entry.silenced)
     if len(status.alerts) > min(len(incidents), _MOST_CARDS):
         widgets.heading("Firing and pending")
         _entries(context, status.alerts, "alerts")
@@ -54,7 +58,7 @@ def _now(context: Context) -> None:
         rows = [
             (
                 rule.name,
-                _MARKS.get(rule.state, rule.state),
+                rule.state.upper() if rule.state == State.FIRING else rule.state,
                 str(rule.severity),
                 ", ".join(rule.by),
                 rule.description,
@@ -63,7 +67,7 @@ def _now(context: Context) -> None:
             for rule in status.rules
         ]
         frame = pd.DataFrame(rows, columns=["Rule", "State", "Severity", "For each", "Fires when", "Note"])
-        widgets.table(frame.dropna(axis=1, how="all"), "rules")
+        widgets.prose_table(frame.dropna(axis=1, how="all"), "rules")
     widgets.heading("History")
     if status.history:
         _entries(context, status.history, "alert-history")
@@ -86,9 +90,9 @@ def _sentence(status: Status, firing: int, pending: int) -> str:
     return f"Nothing is firing.{waiting}{blind}"
 
 
-def _incident(context: Context, notice: Notice, silenced: bool) -> None:
+def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool) -> None:
     color = "red" if notice.severity is Severity.CRITICAL else "orange"
-    desk, zone = context.services.alerts, context.zone
+    desk = context.services.alerts
     with st.container(border=True, gap="xsmall"):
         since = f"since {zone.exact(notice.started_ns)[:19]} {zone.label}{', silenced' * silenced}"
         title = for_markdown(formats.title(notice))
@@ -123,9 +127,9 @@ def _entries(context: Context, entries: Sequence[Entry], name: str) -> None:
     rows = [
         {
             f"Time ({context.zone.label})": context.zone.exact(entry.time_ns)[:19],
-            "State": _MARKS.get(entry.state, str(entry.state)) + ", silenced" * entry.silenced,
+            "State": str(entry.state) + ", silenced" * entry.silenced,
             "Rule": entry.rule,
-            "Of": assignments(entry.labels),
+            "Of": assignments(entry.labels) or "all requests",
             "What": entry.summary,
         }
         for entry in entries

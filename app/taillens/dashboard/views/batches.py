@@ -7,8 +7,11 @@ from taillens.answers import Answer
 from taillens.dashboard import links, url, widgets
 from taillens.dashboard.context import Context
 from taillens.figures import lanes, tables
+from taillens.figures.style import CAUSE_COLORS
 from taillens_diagnosis import words
+from taillens_diagnosis.causes import Cause
 from taillens_diagnosis.closeup import batch_closeup
+from taillens_diagnosis.ledger.batches import MOST_BATCHES
 from taillens_diagnosis.results import Diagnosis, Evidence, MixedBatch
 
 _RANKED = (
@@ -27,10 +30,12 @@ def show(context: Context, answer: Answer) -> None:
         _none(context, result)
         return
     rank = _chosen(batches)
-    total = words.duration(sum(batch.delay_ms for batch in batches))
+    at_least = "at least " * (len(batches) == MOST_BATCHES)
+    times = at_least + words.count(len(batches), "time")
+    total = at_least + words.duration(sum(batch.delay_ms for batch in batches))
     with st.container(gap="xxsmall"):
         widgets.heading(
-            f"Long requests delayed short ones {words.count(len(batches), 'time')}, by {total} in all",
+            f"Long requests delayed short ones {times}, by {total} in all",
             _RANKED,
         )
         links.batch_table(context, batches, rows=4)
@@ -126,6 +131,9 @@ def _culprits(result: Diagnosis) -> None:
         return
     bars = {
         name: st.column_config.ProgressColumn(format="%.1f", min_value=0, max_value=100, color=color)
-        for name, color in (("Of the delay, %", "#D55E00"), ("Of all requests, %", "gray"))
+        for name, color in (
+            ("Of the delay, %", CAUSE_COLORS[Cause.MIXED_BATCH]),
+            ("Of all requests, %", "gray"),
+        )
     }
     widgets.table(tables.culprits(result), "culprits", columns=bars)

@@ -21,6 +21,7 @@ from taillens_diagnosis.compare.compare import MIN_EFFECT
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
 
 _AGAINST = {"run": "Another run", "before": "The stretch before", "deploy": "Before and after a deploy"}
+_REMEDIES = "Remedies"
 _LOOKS = {
     Verdict.REGRESSION: ("red", "trending_up"),
     Verdict.IMPROVEMENT: ("green", "trending_down"),
@@ -168,10 +169,19 @@ def _result(context: Context, result: Comparison) -> None:
                 "The parts add up to the change in their mean.",
             )
             widgets.chart(changes.cause_changes(tail), "causes", "The change in the tail by cause")
-    for number, table in enumerate(compare_tables.tables(result)):
-        with st.container(gap="xxsmall"):
-            widgets.heading(table.title, table.note)
-            _table(table, f"compare-{number + 1}")
+    every = compare_tables.tables(result)
+    for table in every:
+        if table.title == _REMEDIES:  # sentences, which a table's cells would cut off
+            widgets.heading("What to try")
+            st.markdown(
+                "\n".join(
+                    f"1. {for_markdown(action)}  \n:gray[Cost: {for_markdown(cost)}]"
+                    for action, cost in table.rows
+                )
+            )
+    widgets.tabs(
+        {table.title.partition(",")[0]: partial(_table, table) for table in every if table.title != _REMEDIES}
+    )
     widgets.download(
         "Markdown for a pull request", partial(markdown, result), "comparison.md", "text/markdown"
     )
@@ -183,8 +193,9 @@ def _side(context: Context, side: Figures) -> str:
     return f"{side.label}{when}, n = {side.requests.completed:,}"
 
 
-def _table(table: compare_tables.Table, name: str) -> None:
+def _table(table: compare_tables.Table) -> None:
+    widgets.caption(f"{table.title}. {table.note or ''}")
     # A frame needs its untitled columns told apart.
     header = [title or " " * (place + 2) for place, title in enumerate(table.header)]
     figures = {title: st.column_config.TextColumn(alignment="right") for title in header[table.left :]}
-    widgets.table(pd.DataFrame(table.rows, columns=header), name, rows=20, columns=figures)
+    widgets.table(pd.DataFrame(table.rows, columns=header), "comparison", rows=20, columns=figures)

@@ -1,7 +1,6 @@
 """Getting traces in, how fresh they are, and what the store holds."""
 
 import time
-from functools import partial
 
 import pandas as pd
 import streamlit as st
@@ -105,7 +104,7 @@ def _sources(context: Context) -> None:
                     lag(each.last_ns),
                     f"{words.count(each.requests, 'request')} in run {run.name}",
                 )
-                for each in context.kept("traffic", [run], partial(store.traffic, run.name))
+                for each in context.traffic(run)
             ]
     with st.container(gap="xsmall"):
         widgets.heading(

@@ -32,11 +32,14 @@ def show(context: Context, answer: Answer) -> None:
         widgets.time_chart(panel_grid(columns, time), "engine", "Memory, GPU and scheduler over time", time)
     _missing(answer)
     if answer.trends:
-        figures, readings = st.tabs(["Peaks and definitions", "Readings"])
-        with figures:
-            widgets.table(tables.tracks(answer, time.zone), "peaks", rows=len(Track))
-        with readings:
-            widgets.table(_readings(answer), "readings")
+        widgets.tabs(
+            {
+                "Peaks and definitions": lambda: widgets.table(
+                    tables.tracks(answer, time.zone), "peaks", rows=13
+                ),
+                "Readings": lambda: widgets.table(_readings(answer), "readings"),
+            }
+        )
 
 
 def _missing(answer: Answer) -> None:

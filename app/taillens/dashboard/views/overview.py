@@ -99,7 +99,7 @@ def _remedies(context: Context, result: Diagnosis) -> None:
     widgets.heading(
         remedies.title(result), "Gains are predicted by replaying these requests with the change."
     )
-    grid = st.grid(min(max(len(result.remedies), 2), 4), min_column_width=290, gap="xsmall", border=True)
+    grid = st.grid(min(len(result.remedies), 4), min_column_width=290, gap="xsmall", border=True)
     for card in remedies.cards(result):
         with grid.container(gap="xsmall"):
             gain = (
@@ -150,32 +150,25 @@ def _differences(answer: Answer, band: Band | None) -> None:
 
 
 def _tables(context: Context, answer: Answer) -> None:
-    result, zone = answer.diagnosis, context.zone
-    names = [
-        "Slowest requests",
-        "Mixed batches",
-        "All latencies",
-        "The split",
-        "By length",
-        "Over time",
-        "Engine",
-    ]
-    slowest, batches, latencies, split, lengths, buckets, engine = st.tabs(names)
-    with slowest:
-        links.request_table(context, answer.slowest, "slowest-requests")
-    with batches:
-        links.batch_table(context, result.mixed_batches)
-    with latencies:
-        widgets.table(tables.metrics(result), "latencies")
-    with split:
-        widgets.table(tables.splits(result), "split")
-    with lengths:
+    result = answer.diagnosis
+
+    def lengths() -> None:
         widgets.table(tables.classes(result), "length-classes")
-        st.caption("Slowdown is E2E over what the request would take alone.")
-    with buckets:
-        frame = answer.over_time.round(2)
-        widgets.table(frame.reset_index(), "over-time")
-    with engine:
-        widgets.table(tables.replicas(result, zone), "replicas")
+        st.caption("Lengths are in tokens. Slowdown is E2E over what the request would take alone.")
+
+    def engine() -> None:
+        widgets.table(tables.replicas(result, context.zone), "replicas")
         if result.conditions:
             widgets.table(tables.conditions(result.conditions), "conditions")
+
+    widgets.tabs(
+        {
+            "Slowest requests": lambda: links.request_table(context, answer.slowest, "slowest-requests"),
+            "Mixed batches": lambda: links.batch_table(context, result.mixed_batches),
+            "All latencies": lambda: widgets.table(tables.metrics(result), "latencies"),
+            "The split": lambda: widgets.table(tables.splits(result), "split"),
+            "By length": lengths,
+            "Over time": lambda: widgets.table(answer.over_time.round(2).reset_index(), "over-time"),
+            "Engine": engine,
+        }
+    )

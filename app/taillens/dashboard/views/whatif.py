@@ -142,10 +142,14 @@ def _curves(answer: Answer, bench: Bench, stated: Mapping[str, str], changes: Ch
 
 
 def _tables(result: Prediction, stated: Mapping[str, str]) -> None:
-    figures, settings = st.tabs(["All predicted figures", "The engine as modelled"])
-    with figures:
-        widgets.table(predictions.table(result), "prediction", rows=12)
-    with settings:
+    def engine() -> None:
         widgets.table(predictions.settings_table(result), "settings")
         if not stated:
             knobs.statements(stated)
+
+    widgets.tabs(
+        {
+            "All predicted figures": lambda: widgets.table(predictions.table(result), "prediction", rows=12),
+            "The engine as modelled": engine,
+        }
+    )
