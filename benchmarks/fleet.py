@@ -106,6 +106,8 @@ def main() -> int:
             if size == IN_DEPTH:
                 checks.append(page_check(folder))
                 measured[size] |= measure_size(folder, fleet, ARCHIVE_TASKS)
+                same = measured[size]["summary, archived"].found == measured[size]["summary"].found
+                checks.append((f"{size:,}: the archive gives the same percentiles", same))
             show(size, measured[size])
     checks += growth_checks(measured)
     print()

@@ -76,7 +76,7 @@ def _bare(folder: Path, _: Fleet) -> Cost:
 
 def _summary(folder: Path, _: Fleet) -> Cost:
     def summarize() -> list[float]:
-        trace = load(data_dir=folder)
+        trace = load(run=RUN, data_dir=folder)
         e2e = studies.summary(trace, api.question_for(trace))[0].metrics.e2e_ms
         return [e2e.p50, e2e.p95, e2e.p99]
 
@@ -84,7 +84,7 @@ def _summary(folder: Path, _: Fleet) -> Cost:
 
 
 def _first(folder: Path, fleet: Fleet) -> Cost:
-    return _timed(lambda: _missed(api.diagnose(load(data_dir=folder)), fleet))
+    return _timed(lambda: _missed(api.diagnose(load(run=RUN, data_dir=folder)), fleet))
 
 
 def _repeated(folder: Path, fleet: Fleet) -> Cost:
@@ -97,7 +97,7 @@ def _compare(folder: Path, fleet: Fleet) -> Cost:
     return _timed(
         lambda: (
             comparing.compare(
-                load(data_dir=folder, until=middle), load(data_dir=folder, since=middle)
+                load(run=RUN, data_dir=folder, until=middle), load(run=RUN, data_dir=folder, since=middle)
             ).verdict
         )
     )

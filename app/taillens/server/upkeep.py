@@ -24,14 +24,13 @@ _RETENTION_S = 60
 _log = logging.getLogger(__name__)
 
 
-def upkeep_tasks(services: Services, stopping: ExitStack | None = None) -> list[Task]:
+def upkeep_tasks(services: Services, stopping: ExitStack) -> list[Task]:
     """A collector of a fleet flushes once more as `stopping` unwinds, for it may never start again."""
     upkeep, fleet = Upkeep(services.store, services.config), services.config.fleet
     work: list[tuple[str, float, Callable[[], str | None]]] = [("Retention", _RETENTION_S, upkeep.retain)]
     if fleet.flush_s is not None:
         work += [("Flushing", fleet.flush_s, upkeep.flush), ("The fleet", fleet.sync_s, upkeep.sync)]
-        if stopping is not None:
-            stopping.callback(_reported("Flushing", upkeep.flush, services.monitor))
+        stopping.callback(_reported("Flushing", upkeep.flush, services.monitor))
     return [Task(name, every_s, _reported(name, run, services.monitor)) for name, every_s, run in work]
 
 

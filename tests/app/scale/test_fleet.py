@@ -2,6 +2,8 @@
 
 import json
 import time
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +11,8 @@ from taillens.access import open_store
 from taillens.config import load_config
 from taillens.loading import load
 from taillens.remote import RemoteStore
-from taillens.server.upkeep import Upkeep
+from taillens.server.monitoring import Monitor
+from taillens.server.upkeep import Upkeep, upkeep_tasks
 from taillens_data.errors import InputError
 from taillens_data.store import Store
 from tests.app.servers import Server, wait_for
@@ -125,3 +128,11 @@ def test_a_second_collector_that_evaluates_alerts_is_told_and_one_that_leaves_ke
     assert counts(store) == [2, 2, 2]
     upkeep_of(store)
     assert counts(store) == [1, 1, 1]
+
+
+def test_a_collector_flushes_as_it_stops(store, tmp_path):
+    config = load_config(None, {"archive.folder": str(tmp_path / "shared"), "fleet.flush_s": 3600})
+    with ExitStack() as stopping:
+        upkeep_tasks(SimpleNamespace(store=store, config=config, monitor=Monitor()), stopping)
+        add_live(store, traffic([0]))
+    assert [run.requests for run in runs_in(tmp_path / "shared")] == [1]
