@@ -55,31 +55,15 @@ class Model:
 def learn(rows: Rows, traffic: Traffic, now_ns: int | None = None) -> Model:
     """`rows` and `traffic` are one replica's. `now_ns` is when they were read, if more are to come."""
     queues = stated_queues(rows.conditions)
-    trace = place(traffic, queues)
-    if trace is None:
-        raise UnmodelledError(
-            "Its requests lack start times, token counts or TTFT. The taillens probe records all."
-        )
-    if trace.timed.sum() < _FEWEST:
-        raise UnmodelledError(
-            f"It has only {count(int(trace.timed.sum()), 'complete request')}. Record more."
-        )
-    if reason := checks.incomplete(traffic, trace, rows.samples):
-        raise UnmodelledError(reason)
-
+    trace = _whole_trace(rows, traffic, queues)
     record = record_of(rows.steps, traffic, trace)
     stated = stated_settings(rows.conditions, trace.clock.unit_ms)
     if traffic.where("engine", "taillens").all():
         stated |= {"offline_yields": True, "packed": True}
-    hits = (
-        None
-        if traffic.table["cached_tokens"].null_count < len(traffic)
-        else prefix_cache.from_counters(trace, rows.samples)
-    )
-    if hits is not None:
-        trace = replace(trace, cached=hits)
-    if hits is not None or traffic.table["cached_tokens"].null_count < len(traffic):
+    if traffic.table["cached_tokens"].null_count < len(traffic):
         stated["shared_prefix_tokens"] = 0.0
+    elif (hits := prefix_cache.from_counters(trace, rows.samples)) is not None:
+        trace, stated["shared_prefix_tokens"] = replace(trace, cached=hits), 0.0
     seen = np.r_[trace.first[trace.timed], trace.finish[trace.timed], () if record is None else record.end]
     events = np.unique(seen)
 
@@ -106,8 +90,8 @@ def learn(rows: Rows, traffic: Traffic, now_ns: int | None = None) -> Model:
     scene, slow = find_slow(scene, stalls, trace.timed & ~preempted, horizon)
     times = scene.retrace()
     error = fit_error(trace, times)
-    one_engine = record is not None or counted  # only a probe inside the engine counts preemptions
-    if reason := checks.inconsistent(trace, error, bool(preemptible.any() or batches), one_engine):
+    # Only a probe inside one engine counts each request's preemptions.
+    if reason := checks.inconsistent(trace, error, bool(preemptible.any() or batches), one_engine=counted):
         raise UnmodelledError(reason)
     behind_cap = admissions.behind_cap(scene.settings)
     return Model(
@@ -126,6 +110,21 @@ def learn(rows: Rows, traffic: Traffic, now_ns: int | None = None) -> Model:
         slow,
         None if batches else checks.out_of_order(trace),
     )
+
+
+def _whole_trace(rows: Rows, traffic: Traffic, queues: Queues) -> Trace:
+    trace = place(traffic, queues)
+    if trace is None:
+        raise UnmodelledError(
+            "Its requests lack start times, token counts or TTFT. The taillens probe records all."
+        )
+    if trace.timed.sum() < _FEWEST:
+        raise UnmodelledError(
+            f"It has only {count(int(trace.timed.sum()), 'complete request')}. Record more."
+        )
+    if reason := checks.incomplete(traffic, trace, rows.samples):
+        raise UnmodelledError(reason)
+    return trace
 
 
 def _fit_static(trace: Trace, batches: Batches, stated: Mapping[str, float]) -> Scene:

@@ -1,0 +1,105 @@
+"""What a fit minimises, and where it starts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.intervals import level
+from taillens_diagnosis.model.sampling import sample
+from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.model.trace import Trace
+from taillens_diagnosis.replay.engine import Costs, Settings, Times
+
+_DECODE_WEIGHT = 4.0  # a decode averages many steps, so it is the steadiest witness
+_NARROWEST = 500  # tokens: in no transformer does attention cost as much as the rest at a shorter context
+
+
+@dataclass(frozen=True)
+class Trial:
+    costs: Costs
+    settings: Settings
+    residuals: Floats
+    loss: float
+
+
+@dataclass(frozen=True)
+class Problem:
+    scene: Scene
+    scored: Mask
+    observed: Floats
+    scale: Floats  # for each cost, a value that would just matter in this trace
+
+    @classmethod
+    def of(cls, whole: Scene) -> "Problem":
+        rows, scored = sample(whole.trace)
+        scene = whole.take(rows)
+        trace = scene.trace
+        finish = trace.end if scene.settings.held else trace.finish
+        observed = _log_times(scene, Times(trace.queued, trace.admitted, trace.first, finish, finish), scored)
+        step, tokens = trace.step, trace.prompt - trace.cached
+        per_token = max(first_guess(trace).prefill_token, step / tokens.max() / 10)
+        per_sequence = step / max(lower_quantile(together(trace), 0.9), 1) / 2
+        scale = Costs(
+            step=step / 10,
+            sequence=per_sequence,
+            context_token=per_sequence / float((trace.prompt + trace.output / 2).mean()),
+            prefill_token=per_token / 4,
+            attention=per_token / float(trace.prompt.max()),
+            decode_launch=step,
+            prefill_launch=step,
+            eager_launch=2 * step,
+            door=step,
+        )
+        return cls(scene, scored, observed, np.array(scale))
+
+    def trial(self, costs: Costs, settings: Settings) -> Trial:
+        # Small prefills wait for their launch, so a trace cannot show what they hide. Half is assumed.
+        hidden = costs.step / 2 * settings.overlapped
+        attention = min(costs.attention, costs.prefill_token / _NARROWEST)
+        costs = costs._replace(
+            decode_launch=min(costs.decode_launch, costs.step), hidden=hidden, attention=attention
+        )
+        times = replace(self.scene, costs=costs, settings=settings).retrace()
+        residuals = _log_times(self.scene, times, self.scored) - self.observed
+        return Trial(costs, settings, residuals, float(np.abs(residuals).mean()))
+
+
+def _log_times(scene: Scene, times: Times, scored: Mask) -> Floats:
+    """Each request's TTFT, queue, prefill and decode. Logs make errors relative."""
+    trace = scene.trace
+    start = np.where(scene.pinned, trace.admitted, trace.arrival + scene.lag)
+    lengths = np.stack(
+        [
+            times.first - start,
+            times.admitted - times.queued,
+            times.first - times.admitted,
+            times.finish - times.first,
+        ]
+    )
+    logs = np.log(np.maximum(lengths[:, scored], 0) + trace.step)
+    logs[-1] *= _DECODE_WEIGHT
+    return logs.ravel()
+
+
+def first_guess(trace: Trace, overlapped: bool = False) -> Costs:
+    step = trace.step
+    prefill, tokens = trace.first - trace.admitted, trace.prompt - trace.cached
+    # Prompts whose first tokens came out together were computed in that same time.
+    tokens = level(trace.first - step / 4, trace.first + step / 4, trace.first, tokens)
+    longer = tokens >= lower_quantile(tokens, 0.9)
+    per_token = lower_quantile(np.maximum(prefill - step, prefill / 4)[longer] / tokens[longer], 0.25) * 0.7
+    quick = min(lower_quantile(prefill, 0.25), 2 * lower_quantile(prefill, 0.03))
+    launch = min(max(quick - step, 0.0), 4 * step) * (1 if overlapped else 0.2)
+    # A run that is saturated throughout shows a step without its batch only as it starts and drains.
+    lasting = trace.timed & (trace.output > 4)
+    bare = np.sort(((trace.finish - trace.first) / np.maximum(trace.output - 1, 1))[lasting])[:3]
+    alone = float(np.clip(0.8 * bare[-1], 0.2 * step, 0.8 * step)) if len(bare) else 0.8 * step
+    sequence = (0.8 * step - alone) / max(float(np.median(together(trace))), 1)
+    launch = min(launch, 4 * alone)
+    return Costs(alone, sequence, 0.0, per_token, 0.0, alone * 0.6 * overlapped, launch, 0.0, trace.door)
+
+
+def together(trace: Trace) -> Floats:
+    """How many requests decoded beside each, half-way through its answer."""
+    return level(trace.first, trace.finish, (trace.first + trace.finish) / 2)
