@@ -69,6 +69,7 @@ def _import(folder: Path, fleet: Fleet) -> Cost:
 def _bare(folder: Path, _: Fleet) -> Cost:
     def query() -> list[float]:
         with duckdb.connect(folder / FILE_NAME, read_only=True) as connection:
+            connection.execute("SET enable_progress_bar = false")
             return [ns / 1e6 for ns in connection.sql(_BARE).fetchall()[0][0]]
 
     return _median([_timed(query) for _ in range(_ROUNDS)])

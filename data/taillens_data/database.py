@@ -19,7 +19,7 @@ Cursor = duckdb.DuckDBPyConnection
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,
-    "memory_limit": "1GiB",  # it would cache the file in up to 80% of the machine's memory
+    "memory_limit": "512MiB",  # it would cache the file in up to 80% of the machine's memory
 }
 _READER_SETTINGS = _SETTINGS | {"memory_limit": "128MiB"}
 _DISK_FAILURES = (
@@ -155,7 +155,9 @@ class Database:
 
 
 def scratch_database() -> Cursor:
-    return duckdb.connect(config=_SETTINGS | {"enable_external_file_cache": False, "temp_directory": ""})
+    return duckdb.connect(
+        config=_SETTINGS | {"memory_limit": "2GiB", "enable_external_file_cache": False, "temp_directory": ""}
+    )
 
 
 def _is_lock_conflict(error: duckdb.Error) -> bool:

@@ -58,10 +58,11 @@ def distribution(values: Floats) -> Distribution | None:
     return Ranked.of(values).distribution()
 
 
-def latencies(traffic: Traffic, gaps: Gaps, ranked: Mapping[Metric, Ranked] | None = None) -> Metrics:
-    """`ranked` are the metrics that are sorted already."""
+def latencies(
+    traffic: Traffic, gaps: Gaps, ready: Mapping[Metric, Distribution | None] | None = None
+) -> Metrics:
     e2e, ttft, tpot = (
-        ((ranked or {}).get(metric) or Ranked.of(traffic.metric_ms(metric))).distribution()
+        (ready or {}).get(metric) or distribution(traffic.metric_ms(metric))
         for metric in (Metric.E2E, Metric.TTFT, Metric.TPOT)
     )
     itl = Ranked(gaps.values_ms, gaps.counts).distribution()
@@ -97,9 +98,10 @@ def throughput(traffic: Traffic, duration_s: float | None) -> Throughput | None:
     if not duration_s:
         return None
     done = traffic.completed
+    columns = traffic.table.select(["output_tokens", "prompt_tokens"])
     output, prompt = (
-        float(tokens.sum() if done.all() else tokens.sum(where=done))
-        for tokens in (traffic.output_tokens, traffic.prompt_tokens)
+        np.nan if tokens.null_count else pc.sum(tokens, min_count=0).as_py()
+        for tokens in (columns if done.all() else columns.filter(done)).columns
     )
     # A sum with holes in it would read as a lower rate.
     rates = (None if np.isnan(tokens) else tokens / duration_s for tokens in (output, output + prompt))

@@ -43,11 +43,13 @@ def summarize(rows: Rows, selection: Selection, question: Question, gaps: Gaps |
     split = partial(phases.split, traffic, boundary, question.metric)
     tail = split(question.percentile, cut, values >= cut)
     typical = split(50.0, ranked.percentile(50), (values >= low) & (values <= high))
+    asked = ranked.distribution()
+    del values, ranked  # a large run's memory peaks in what follows
     summary = Summary(
         boundary=boundary,
         period=period,
         requests=counts(traffic, clients, readings, rows.skipped),
-        metrics=metrics.latencies(traffic, gaps, {question.metric: ranked}),
+        metrics=metrics.latencies(traffic, gaps, {question.metric: asked}),
         throughput=metrics.throughput(traffic, period.duration_s),
         goodput=metrics.goodput(traffic, question.slo, period.duration_s),
         tail=tail,

@@ -152,7 +152,7 @@ class Traffic:
     @property
     def token_gaps(self) -> Floats:
         """TPOT's denominator, undefined for a single token."""
-        gaps = self.output_tokens - 1
+        gaps = _quick_floats(self.table["output_tokens"], 1)
         gaps[gaps < 1] = np.nan
         return gaps
 
@@ -169,6 +169,6 @@ class Traffic:
 def _quick_floats(column: pa.ChunkedArray, origin: int = 0) -> Floats:
     """Straight into numpy's memory, which is given back as soon as it is freed; Arrow's is not."""
     if column.null_count or column.num_chunks != 1:
-        return floats(pc.subtract(column, origin) if origin else column)
+        return np.array(floats(pc.subtract(column, origin) if origin else column))
     values = column.chunk(0).to_numpy()
     return np.asarray(np.subtract(values, origin, out=np.empty(len(values)), dtype=values.dtype))

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
+import pyarrow as pa
+
 from taillens.scale.edition import code_edition
 from taillens_data.database import first_line
 from taillens_data.errors import InputError, TaillensError
@@ -38,13 +40,14 @@ class Crew:
         begun: deque[Future[_Result]] = deque()
         try:
             for item in items:
-                begun.append(pool.submit(work, item))
+                begun.append(pool.submit(_tidily, work, item))
                 if len(begun) > 2 * self.threads:
                     yield begun.popleft().result()
             while begun:
                 yield begun.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+            pa.default_memory_pool().release_unused()
 
     def run(
         self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
@@ -117,6 +120,14 @@ def _count_threads(client: Any) -> int:
             )
         time.sleep(0.2)
     return int(threads)
+
+
+def _tidily(work: Callable[[_Item], _Result], item: _Item) -> _Result:
+    """Arrow's allocator keeps what a thread has freed, where numpy cannot use it."""
+    try:
+        return work(item)
+    finally:
+        pa.default_memory_pool().release_unused()
 
 
 def _checked(edition: str, work: Callable[[], _Result]) -> _Result:

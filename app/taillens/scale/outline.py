@@ -56,7 +56,7 @@ def outline_of(store: StoreAccess, survey: Survey, window: Window, crew: Crew) -
     def glance(arrivals: Window) -> pa.Table:
         return crew.run(Fetched.table, store.fetch(reach.query(Table.REQUESTS, slim=True).within(arrivals)))
 
-    stack, slices, parts, sides = Stack(), [], {Part.WHOLE}, set()
+    stack, slices, parts, sides = Stack(survey.requests), [], {Part.WHOLE}, set()
     for arrivals, requests in zip(cut, crew.map(glance, cut), strict=True):
         slices.append(Slice(arrivals, _handed_over_ns(requests)))
         for kinds in map(slim.kinds_of, requests["labels"].chunks):
@@ -71,7 +71,7 @@ def outline_of(store: StoreAccess, survey: Survey, window: Window, crew: Crew) -
     def join(each: Slice) -> tuple[pa.Table, Findings]:
         return crew.run(_joined, store.fetch(each.with_partners(reach)), each.arrivals, both_sides)
 
-    stack, findings = Stack(), Findings()
+    stack, findings = Stack(survey.requests), Findings()
     for requests, found in crew.map(join, slices):
         stack.add(requests)
         findings += found

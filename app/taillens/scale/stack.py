@@ -7,43 +7,46 @@ import pyarrow as pa
 class Stack:
     """Each column of numbers ends as one array, which numpy can then use without a copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected: int) -> None:
+        self._expected = expected
         self._columns: dict[str, _Numbers | _Labels | _Chunks] = {}
 
     def add(self, table: pa.Table) -> None:
         for name, column in zip(table.column_names, table.columns, strict=True):
             if name not in self._columns:
-                kind = _Numbers if pa.types.is_primitive(column.type) else _Chunks
-                self._columns[name] = _Labels() if pa.types.is_dictionary(column.type) else kind(column.type)
+                self._columns[name] = self._column(column.type)
             self._columns[name].add(column)
 
     def table(self) -> pa.Table:
         return pa.table({name: column.whole() for name, column in self._columns.items()})
 
+    def _column(self, kind: pa.DataType) -> "_Numbers | _Labels | _Chunks":
+        if pa.types.is_dictionary(kind):
+            return _Labels(self._expected)
+        return _Numbers(kind, self._expected) if pa.types.is_primitive(kind) else _Chunks(kind)
+
 
 class _Numbers:
     """Room that is never written to takes no memory, which is the case of a column that is all null."""
 
-    def __init__(self, kind: pa.DataType) -> None:
+    def __init__(self, kind: pa.DataType, expected: int) -> None:
         self._kind, self._count = kind, 0
-        self._values = np.zeros(0, kind.to_pandas_dtype())
+        self._values = np.zeros(expected, kind.to_pandas_dtype())
         self._holes: list[tuple[int, int, np.ndarray | None]] = []  # from, to, and where (None: everywhere)
 
     def add(self, column: pa.ChunkedArray) -> None:
         first, self._count = self._count, self._count + len(column)
+        if self._count > len(self._values):
+            self._values.resize(self._count, refcheck=False)  # nothing else refers to it yet
         if column.null_count == len(column):
             self._holes += [(first, self._count, None)] * bool(len(column))
             return
         if column.null_count:
             self._holes.append((first, self._count, column.is_null().to_numpy()))
             column = column.fill_null(0)
-        self._values.resize(self._count, refcheck=False)  # the system moves its pages, and copies nothing
-        np.concatenate([chunk.to_numpy() for chunk in column.chunks], out=self._values[first:])
+        np.concatenate([chunk.to_numpy() for chunk in column.chunks], out=self._values[first : self._count])
 
     def whole(self) -> pa.Array:
-        if not len(self._values):
-            self._values = np.zeros(self._count, self._values.dtype)
-        self._values.resize(self._count, refcheck=False)
         return pa.Array.from_buffers(self._kind, self._count, [self._validity(), pa.py_buffer(self._values)])
 
     def _validity(self) -> pa.Buffer | None:
@@ -56,9 +59,9 @@ class _Numbers:
 
 
 class _Labels:
-    def __init__(self) -> None:
+    def __init__(self, expected: int) -> None:
         self._places: dict[str, int] = {}
-        self._codes = _Numbers(pa.int32())
+        self._codes = _Numbers(pa.int32(), expected)
 
     def add(self, column: pa.ChunkedArray) -> None:
         for chunk in column.chunks:
