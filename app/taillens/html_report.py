@@ -43,6 +43,10 @@ def report_of(answer: Answer, zone: Zone, markers: Sequence[Marker]) -> str:
         "replicas": tables.replicas(result, zone).head(5 * _ROWS),
         "conditions": tables.conditions(result.conditions),
     }
+    if len({model.replica for model in result.replicas}) == 1:
+        listed |= {
+            name: listed[name].drop(columns="Replica", errors="ignore") for name in ("batches", "slowest")
+        }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(files("taillens").joinpath("report.html.j2").read_text("utf-8"))
     return template.render(

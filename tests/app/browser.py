@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 WAIT_MS = 120_000
 
+_NO_NAMES = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 _DRAWN = """() => document.querySelector('[data-testid=stApp]')?.dataset.testScriptState === 'notRunning'
     && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')
     && [...document.querySelectorAll('.stPlotlyChart')].every(chart => chart.querySelector('.main-svg'))"""
@@ -23,7 +24,7 @@ def chromium():
         if found is None:
             missing = pytest.fail if os.environ.get("TAILLENS_REQUIRE_BROWSER") else pytest.skip
             missing("no Chromium was found; install it, run `playwright install chromium`, or set CHROMIUM")
-        browser = playwright.chromium.launch(executable_path=found)
+        browser = playwright.chromium.launch(executable_path=found, args=[_NO_NAMES])
         expect.set_options(timeout=WAIT_MS)
         yield browser
         browser.close()
@@ -31,16 +32,16 @@ def chromium():
 
 @contextmanager
 def page_of(browser, server):
-    """A request for anything beyond the server is stopped, and fails the test."""
+    """A request for anything beyond the server fails the test."""
     outside = []
 
-    def stop(route):
-        outside.append(route.request.url)
-        route.abort()
+    def note(request):
+        if not request.url.startswith((server.url, "file:", "data:", "blob:")):
+            outside.append(request.url)
 
     with browser.new_context(viewport={"width": 1400, "height": 1000}, base_url=server.url) as context:
         context.set_default_timeout(WAIT_MS)
-        context.route(lambda url: not url.startswith((server.url, "file:")), stop)
+        context.on("request", note)
         yield context.new_page()
     assert outside == []
     assert "Traceback" not in server.log()

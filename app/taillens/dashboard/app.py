@@ -21,9 +21,9 @@ from taillens_data.errors import TaillensError
 PAGES = (
     ("overview", "Overview", "troubleshoot", with_answer(overview.show)),
     ("batches", "Batches", "view_timeline", with_answer(batches.show)),
-    ("request", "Request", "manage_search", with_answer(request.show)),
+    ("request", "Request", "manage_search", with_answer(request.show, follows=False)),
     ("gpu", "GPU and memory", "memory", with_answer(gpu.show)),
-    ("whatif", "What if", "tune", with_answer(whatif.show)),
+    ("whatif", "What if", "tune", with_answer(whatif.show, follows=False)),
     ("compare", "Compare", "compare_arrows", with_answer(compare.show, lengths=False)),
     ("alerts", "Alerts", "notifications", alerts.show),
     ("data", "Data", "database", data.show),
@@ -107,5 +107,5 @@ def _options(services: Services) -> dict[str, object]:
         "theme.paddingTop": "0rem",
         "theme.paddingBottom": "3rem",
         "theme.light.primaryColor": "#0072B2",
-        "theme.dark.primaryColor": "#2F80C8",
+        "theme.dark.primaryColor": "#3B8FD9",
     }

@@ -4,13 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 REFRESH_S = 10
+REFRESH_REST, PAGE_REST = 4, 12  # so that it is the timer that waits for a refresh, and not a click
 
 _MOST_ENTRIES = 32
 _MOST_REQUESTS = 3_000_000  # held by all entries but the newest
-_REST = 4  # a refresh waits so many times as long as the last one took, which leaves the CPU to ingest
 
 T = TypeVar("T")
 
@@ -30,20 +30,26 @@ class Cache:
         self._lock = threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
 
-    def get(self, key: Hashable, version: Hashable, make: Callable[[], T], *, live: bool = False) -> T:
-        """Made again when `version` has changed. A live one always has, so it is made at a measured pace."""
+    def get(self, key: Hashable, version: Hashable, make: Callable[[], T], rest: float = PAGE_REST) -> T:
+        """Made again when `version` has changed, but not within `rest` times as long as it last took.
+
+        A live run changes all the time, and its diagnoses must leave the CPU to ingest.
+        """
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())
-        with entry.lock:  # two people on one incident wait for one diagnosis
-            resting = live and self._clock() - entry.made_s < max(REFRESH_S - 1, _REST * entry.cost_s)
-            if entry.value is None or (entry.version != version and not resting):
-                started = self._clock()
-                entry.value, entry.version = make(), version
-                entry.made_s = self._clock()
-                entry.cost_s = entry.made_s - started
-            value: T = entry.value
+        # Everyone waits for a view's first diagnosis, and nobody for someone else's refresh.
+        if entry.lock.acquire(blocking=entry.value is None):
+            try:
+                rested = self._clock() - entry.made_s >= max(REFRESH_S - 1, rest * entry.cost_s)
+                if entry.value is None or (entry.version != version and rested):
+                    started = self._clock()
+                    entry.value, entry.version = make(), version
+                    entry.made_s = self._clock()
+                    entry.cost_s = entry.made_s - started
+            finally:
+                entry.lock.release()
         self._evict()
-        return value
+        return cast(T, entry.value)
 
     def _evict(self) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from streamlit.navigation.page import StreamlitPage
 from taillens import api
 from taillens.answers import Answer
 from taillens.dashboard import url
-from taillens.dashboard.cache import REFRESH_S, Cache
+from taillens.dashboard.cache import PAGE_REST, REFRESH_REST, REFRESH_S, Cache
 from taillens.dashboard.url import Changes, View
 from taillens.figures.time_axis import TimeAxis
 from taillens.loading import Trace, load_stored, make_window
@@ -32,6 +32,7 @@ class Context:
     cache: Cache
     view: View
     runs: list[Run]
+    rest: float = PAGE_REST
     pages: dict[str, StreamlitPage] = field(default_factory=dict)  # by their path in the URL
 
     @property
@@ -74,8 +75,8 @@ class Context:
         identity = tuple((run.run_id, run.created_ns, run.name, str(run.stated)) for run in runs)
         revisions = tuple(run.revision for run in runs)
         if any(run.kind is RunKind.LIVE for run in runs):
-            return self.cache.get((key, identity), (revisions, moving), make, live=True)
-        return self.cache.get((key, identity, revisions), moving, make, live=True)
+            return self.cache.get((key, identity), (revisions, moving), make, self.rest)
+        return self.cache.get((key, identity, revisions), moving, make, self.rest)
 
     def traffic(self, run: Run) -> list[Traffic]:
         return self.kept("traffic", [run], partial(self.services.store.traffic, run.name))
@@ -103,7 +104,7 @@ class Context:
             # A timer's call can cross a change of view on the wire, and would then undo it.
             if st.session_state.pop("just drawn", False) or View.current() != self.view:
                 return
-            now = replace(self, runs=self.services.store.runs())
+            now = replace(self, runs=self.services.store.runs(), rest=REFRESH_REST)
             with suppress(TaillensError):  # the page will say it
                 if now.answer(length=answer.question.length_class) is answer:
                     return

@@ -12,9 +12,9 @@ from taillens_data.errors import TaillensError
 
 
 def with_answer(
-    draw: Callable[[Context, Answer], None], *, lengths: bool = True
+    draw: Callable[[Context, Answer], None], *, lengths: bool = True, follows: bool = True
 ) -> Callable[[Context], None]:
-    """`lengths` is false for a page that shows the length classes side by side."""
+    """`lengths` is false where classes stand side by side, and `follows` where a refresh would distract."""
 
     def show(context: Context) -> None:
         if context.view.run is None:
@@ -31,12 +31,15 @@ def with_answer(
             raise
         with bar:
             time_range.show(context, answer.period, zone, live)
+            if live and follows:
+                time_range.pause_button()
         with st.sidebar:
             share.show(context, answer)
         try:
             draw(context, answer)
         except TaillensError as error:
             widgets.error(error)
-        context.follow(answer)
+        if follows:
+            context.follow(answer)
 
     return show

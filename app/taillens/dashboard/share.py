@@ -38,6 +38,6 @@ def show(context: Context, answer: Answer) -> None:
 
 
 def _page_url(context: Context) -> str:
-    here = st.context.url or context.services.urls.dashboard
-    public = context.services.config.server.public_url
-    return public.rstrip("/") + (urlsplit(here).path or "/") if public else here
+    here = urlsplit(st.context.url or context.services.urls.dashboard)
+    site = context.services.config.server.public_url or f"{here.scheme}://{here.netloc}"
+    return site.rstrip("/") + (here.path or "/")

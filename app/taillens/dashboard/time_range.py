@@ -42,16 +42,18 @@ def show(context: Context, period: Period | None, zone: Zone, live: bool) -> Non
             url.update,
             (whole,),
         )
-    if live:
-        paused = bool(url.get("paused"))
-        st.button(
-            "Paused" if paused else "Live",
-            "pause",
-            "Click to follow new requests" if paused else "Click to stop refreshing",
-            url.update,
-            ({"paused": None if paused else 1},),
-            icon=":material/play_arrow:" if paused else ":material/pause:",
-        )
+
+
+def pause_button() -> None:
+    paused = bool(url.get("paused"))
+    st.button(
+        "Paused" if paused else "Live",
+        "pause",
+        "Click to follow new requests" if paused else "Click to stop refreshing",
+        url.update,
+        ({"paused": None if paused else 1},),
+        icon=":material/play_arrow:" if paused else ":material/pause:",
+    )
 
 
 def field(name: str, label: str, when_empty: str, zone: Zone) -> None:

@@ -19,10 +19,10 @@ from taillens_data.errors import TaillensError
 
 _OUTCOME, _UNSEEN, _QUESTIONS = "import outcome", "import outcome unseen", "import questions"
 _FIELDS = {
-    "Durations": reading.DURATION_FIELDS,
-    "Moments": reading.TIME_FIELDS,
-    "Counts": reading.COUNT_FIELDS,
-    "Names": reading.TEXT_FIELDS,
+    "a duration": reading.DURATION_FIELDS,
+    "a moment": reading.TIME_FIELDS,
+    "a count": reading.COUNT_FIELDS,
+    "a name": reading.TEXT_FIELDS,
 }
 _MOST_COLUMNS = 300
 
@@ -89,7 +89,7 @@ def _import(
 
 def _options(uploads: Sequence[UploadedFile]) -> ReadOptions:
     with st.expander("Column mapping, units and time zone"):
-        with st.grid(5, min_column_width=150):
+        with st.grid(6, min_column_width=140):
             replica_from = st.text_input(
                 "Replica attribute", help="The attribute or column that names a replica."
             )
@@ -118,13 +118,13 @@ def _mapping(uploads: Sequence[UploadedFile]) -> dict[str, str]:
     st.caption("Usual column names are recognised. Choose a column only where yours is not.")
     chosen = {}
     for kind, fields in _FIELDS.items():
-        with st.grid(5, min_column_width=150):
+        with st.grid(6, min_column_width=140):
             for field in fields:
                 chosen[field] = st.selectbox(
                     for_markdown(field),
                     names[:_MOST_COLUMNS],
                     None,
-                    placeholder=kind[:-1],
+                    placeholder=kind,
                     key=f"column-{field}",
                 )
     return {field: column for field, column in chosen.items() if column}

@@ -93,7 +93,7 @@ def _cells(heat: HeatMap, time: TimeAxis) -> Spec:
         "zmin": 0,
         "zmax": np.log(max(heat.counts.max(), 2)),
         "text": text,
-        "colorscale": [[0, faded(BLUE, 0.35)], [1, faded(BLUE, 1)]],
+        "colorscale": [[0, faded(BLUE, 0.42)], [1, faded(BLUE, 1)]],
         "showscale": False,
         "hoverongaps": False,
         "hovertemplate": "%{text}<br>%{x}<extra></extra>",

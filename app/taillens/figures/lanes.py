@@ -27,7 +27,7 @@ from taillens_diagnosis.results import Evidence
 
 _HARM, _KV = CAUSE_COLORS[Cause.MIXED_BATCH], CAUSE_COLORS[Cause.KV_PRESSURE]
 _TRACK, _TRACK_GAP, _TOP, _BOTTOM = 40, 12, 30, 50  # pixels
-_LEFT, _RIGHT = 180, 116
+_LEFT, _RIGHT = 184, 136
 
 
 @dataclass(frozen=True)

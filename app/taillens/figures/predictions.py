@@ -95,7 +95,8 @@ def tiles(result: Prediction) -> list[Tile]:
             f"likely {milliseconds(after.p99_low)} to {milliseconds(after.p99_high)}",
         )
         good = {Outcome.BETTER: True, Outcome.WORSE: False}.get(each.outcome)
-        verdict = "about the same" if good is None else f"{change:+.0%}".replace("-", "−")
+        unsure = ", unsure" * (good is None)
+        verdict = f"{change:+.0%}{unsure}".replace("-", "−") if abs(change) > _NOTICED else "about the same"
         meaning += f" Predicted for {after.count:,} requests."
         found.append(Tile(f"P99 {name}", f"{milliseconds(after.p99)} ms", details, meaning, verdict, good))
     rates = result.rates

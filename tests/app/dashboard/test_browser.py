@@ -65,12 +65,22 @@ def parameters(page):
     return dict(parse_qsl(urlsplit(page.url).query))
 
 
+def visit(page, path):
+    """As the browser's Forward would, which spares loading the scripts again."""
+    page.evaluate(
+        "path => { history.pushState({}, '', path); dispatchEvent(new PopStateEvent('popstate')) }", path
+    )
+
+
 def go_to(page, title, text):
     page.get_by_test_id("stSidebar").get_by_role("link", name=title).click()
     drawn(page, text)
 
 
 def upload(page, files):
+    if urlsplit(page.url).path != "/data":
+        visit(page, "/data")
+    drawn(page, "Import files")
     page.locator("input[type=file]").set_input_files(files)
     expect(page.get_by_test_id("stFileChipIconSpinner")).to_have_count(0)
     drawn(page, "Import files")
@@ -94,7 +104,6 @@ def drag(page, chart, start, end):
 
 
 def test_the_path_from_an_upload_to_a_fix(page, server, tmp_path):
-    go_to(page, "Data", "Import files")
     upload(page, sorted((FOLDER / "mixed-8192").iterdir()))
     drawn(page, re.compile("The slowest 1% are short requests .* other requests' prompts"))
     expect(page.get_by_text("Added 1,182 requests and 926 samples")).to_be_visible()
@@ -156,7 +165,7 @@ def test_an_alert_s_link_opens_its_window_and_the_alert_can_be_silenced(page, se
 
 def test_a_drag_diagnoses_its_range_and_the_link_and_the_report_keep_it(page, server, tmp_path):
     taillens.import_files(FOLDER / "engine-stall", run="stall", data_dir=server.data_dir)
-    page.goto("/?run=stall&tz=%2B02:00")
+    visit(page, "/?run=stall&tz=%2B02:00")
     drawn(page, "while the engine stood still")
     whole = figure(page, "P99 E2E").inner_text()
     drag(page, "heat-map", 0.05, 0.2)
@@ -203,7 +212,7 @@ def test_a_run_is_renamed_pinned_and_deleted_only_when_confirmed(page, server, t
 
     (tmp_path / "log.csv").write_text("request_id,e2e_ms\n=1+1,20\n")
     taillens.import_files(tmp_path / "log.csv", run="client", data_dir=server.data_dir)
-    page.goto("/request?run=client")
+    visit(page, "/request?run=client")
     drawn(page, "one of the slowest")
     assert downloaded(page, "CSV", tmp_path / "slowest.csv").read_text().splitlines()[1] == '"\'=1+1",20.0'
     go_to(page, "Data", "Runs")
@@ -223,7 +232,6 @@ def test_names_full_of_markup_stay_text_and_a_live_view_keeps_its_selection(page
             == 0
         )
 
-    page.goto("/data")
     upload(page, [{"name": MARKUP.replace("/", "|"), "mimeType": "text/plain", "buffer": b"\0\1\2"}])
     alert = page.get_by_test_id("stAlertContentError")
     expect(alert).to_contain_text("<img src=x> **b**")
@@ -236,7 +244,7 @@ def test_names_full_of_markup_stay_text_and_a_live_view_keeps_its_selection(page
     server.post(export([1], "other", start_ns))
     server.http.post(f"{server.url}/markers", content="<a href='/invalid'>")
     view = {"run": "live", "replica": MARKUP, "slo": "e2e=1500ms"}
-    page.goto("/?" + urlencode(view))
+    visit(page, "/?" + urlencode(view))
     drawn(page, "1 of 1 met it")
     stays_text()
     server.post(export([2], MARKUP, start_ns, named))

@@ -4,7 +4,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from taillens.dashboard.cache import REFRESH_S, Cache
+from taillens.dashboard.cache import REFRESH_REST, REFRESH_S, Cache
 from taillens.dashboard.selections import dragged
 from taillens.figures.style import CAUSE_COLORS
 from taillens.figures.time_axis import TimeAxis
@@ -71,9 +71,19 @@ def test_a_run_that_changes_every_second_is_diagnosed_at_a_measured_pace(cost_s,
 
     cache = Cache(lambda: now[0])
     while now[0] < 600:
-        cache.get("view", now[0], make, live=True)
+        cache.get("view", now[0], make, REFRESH_REST)
         now[0] += 1
     assert most_made / 2 < len(made) <= most_made
+
+
+def test_a_page_does_not_wait_for_a_refresh_that_is_under_way():
+    now = [0.0]
+    cache = Cache(lambda: now[0])
+    cache.get("view", 1, lambda: "old")
+    now[0] += 60
+    assert cache.get(
+        "view", 2, lambda: f"new, while a page got {cache.get('view', 2, pytest.fail)}"
+    ).endswith("old")
 
 
 def test_an_unchanged_run_is_diagnosed_once_and_large_answers_do_not_pile_up():

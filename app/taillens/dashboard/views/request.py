@@ -45,7 +45,7 @@ def show(context: Context, answer: Answer) -> None:
             str(link["on"]),
             int(str(link["at"])) if "at" in link else None,
         )
-    if replica is None:
+    if replica is None or (name is None and at_ns is None):
         _slowest(context, answer)
         return
     with st.spinner("Working out its ledger…"):
@@ -92,13 +92,15 @@ def _locate(
     """In the view's own ledger if it can be, so that the figures match those of the other pages."""
     window = answer.question.window
     inside = at_ns is None or (window.since_ns or 0) <= at_ns < (window.until_ns or at_ns + 1)
-    if not (inside and answer.selects(replica)):
-        ends = {} if at_ns is None else {"since": max(at_ns - _AROUND_NS, 0), "until": at_ns + _AROUND_NS}
-        stamps = {end: url.timestamp(time_ns) for end, time_ns in ends.items()}
-        answer = context.answer(replica=replica, model=None, length=None, metric=None, **stamps)
-    ledger = answer.ledger(replica, at_ns)
-    row = find_row(ledger.traffic, name, at_ns) if name or at_ns else None
-    if row is None:
+    if inside and answer.selects(replica):
+        ledger = answer.ledger(replica, at_ns)
+        if (row := find_row(ledger.traffic, name, at_ns)) is not None:
+            return ledger, row
+    ends = {} if at_ns is None else {"since": max(at_ns - _AROUND_NS, 0), "until": at_ns + _AROUND_NS}
+    stamps = {end: url.timestamp(time_ns) for end, time_ns in ends.items()}
+    around = context.answer(replica=replica, model=None, length=None, metric=None, **stamps)
+    ledger = around.ledger(replica, at_ns)
+    if (row := find_row(ledger.traffic, name, at_ns)) is None:
         raise InputError(
             "The request in this link is not in the run; it may have expired. Search for its id."
         )
