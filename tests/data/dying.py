@@ -1,6 +1,6 @@
-"""Moves, publishes, merges and sweeps, and is killed after its Nth commit or change to a file.
+"""For each store FOLDER/N, a process moves, publishes, merges and sweeps, and is killed part-way.
 
-python dying.py FOLDER N
+It dies after its Nth commit or change to a file. Prints each N with its process's exit status.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from taillens_data.archive import files, manifests, moves
@@ -21,7 +22,7 @@ stages, writing = itertools.count(1), Database.writing
 
 
 def stage_done():
-    if next(stages) == int(sys.argv[2]):
+    if next(stages) == int(folder.name):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -43,8 +44,14 @@ def counted_writing(database):
 
 Database.writing = counted_writing
 pq.write_table, Path.replace, files.remove = map(counted, (pq.write_table, Path.replace, files.remove))
-with Store(Path(sys.argv[1])) as store:
-    moves.move(store.database, "archive", store.runs()[0], Table.REQUESTS, LATEST)
-    manifests.publish(store.database, "archive", LATEST // 2, False)
-    moves.merge(store.database, "archive", LATEST)
-    moves.sweep(store.database, LATEST)
+pa.array([0])  # loads what pyarrow loads on first use, once for all the children
+for folder in sorted(Path(sys.argv[1]).iterdir()):
+    if child := os.fork():
+        print(folder.name, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        continue
+    with Store(folder) as store:
+        moves.move(store.database, "archive", store.runs()[0], Table.REQUESTS, LATEST)
+        manifests.publish(store.database, "archive", LATEST // 2, False)
+        moves.merge(store.database, "archive", LATEST)
+        moves.sweep(store.database, LATEST)
+    os._exit(0)

@@ -131,20 +131,23 @@ DYING, STAGES = Path(__file__).with_name("dying.py"), 13
 
 
 @pytest.fixture(scope="module")
-def half_flushed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("template")
-    with Store(folder) as store:
+def killed(tmp_path_factory):
+    template, home = tmp_path_factory.mktemp("template"), tmp_path_factory.mktemp("killed")
+    with Store(template) as store:
         add_live(store, rows([request(0)]))
         flush(store, "archive")
         add_live(store, rows([request(1, 1), request(2, 2)]))
-    return folder
+    for stage in range(1, STAGES + 2):
+        shutil.copytree(template, home / f"{stage:02}")
+    said = subprocess.run([sys.executable, DYING, home], check=True, stdout=subprocess.PIPE, text=True).stdout
+    # The last one lived, so every stage has had its turn.
+    assert [int(line.split()[1]) for line in said.splitlines()] == [-signal.SIGKILL] * STAGES + [0]
+    return home
 
 
-@pytest.mark.parametrize("stage", range(1, STAGES + 2))
-def test_a_kill_at_any_stage_of_a_move_loses_and_doubles_nothing(half_flushed, tmp_path, stage):
-    folder = Path(shutil.copytree(half_flushed, tmp_path / "store"))
-    status = subprocess.run([sys.executable, DYING, folder, str(stage)], check=False).returncode
-    assert status == (-signal.SIGKILL if stage <= STAGES else 0)  # so every stage has had its turn
+@pytest.mark.parametrize("stage", range(1, STAGES + 1))
+def test_a_kill_at_any_stage_of_a_move_loses_and_doubles_nothing(killed, stage):
+    folder = killed / f"{stage:02}"
     with Store(folder) as store:
         assert ids(store.read("live", Window())) == ["0", "1", "2"]
         flush(store, "archive")

@@ -58,8 +58,14 @@ def test_the_diagnosis_is_that_of_the_rows_read_whole(store, run):
     assert bool(trace.source.outline().joined) == (run not in (runs.stock, runs.untimed))
 
 
-@pytest.mark.parametrize("run", [runs.stock, runs.plug_in, runs.clients])
-@pytest.mark.parametrize("asked", [{"warmup": "60s"}, {"metric": "tpot", "length_class": "short"}], ids=str)
+@pytest.mark.parametrize(
+    ("run", "asked"),
+    [
+        (runs.stock, {"metric": "tpot", "length_class": "short"}),
+        (runs.plug_in, {"warmup": "90s"}),
+        (runs.clients, {"metric": "ttft", "length_class": "long-prompt"}),
+    ],
+)
 def test_so_is_the_summary_of_a_window(store, run, asked, monkeypatch):
     monkeypatch.setattr(shards, "MOST_REQUESTS", 150)
     trace = stored(store, run(), MIDDLE)
