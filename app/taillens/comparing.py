@@ -42,7 +42,8 @@ def compare(
     before = side_of(old, asked(old), "base", base_conditions)
     after = side_of(new, comparison.against(before, asked(new)), "candidate", candidate_conditions)
     mine, theirs = (comparison.against(side, asked(old)) for side in (before, after))
-    if theirs.usual_cached_tokens > 2 * mine.usual_cached_tokens + 1:  # it is the base that misses
+    worth = max(2 * mine.usual_cached_tokens, (before.figures.prompt_tokens_per_request or 0) / 10)
+    if theirs.usual_cached_tokens > worth:  # it is the base that misses
         before = side_of(old, theirs, "base", base_conditions)
     return comparison.compare(before, after, min_effect)
 

@@ -35,14 +35,13 @@ class Table:
 
 def latency_table(base: Side, candidate: Side, min_effect: float, replays: Replays | None) -> Table:
     sides = (base, candidate)
-    values = [{metric: side.traffic.metric_ms(metric) for metric in METRICS} for side in sides]
 
     def figures(who: Sequence[Mask | slice], everyone: bool) -> list[Judged]:
         found, proof = [], BEYOND_CHANCE if everyone else BEYOND_CHANCE_IN_CLASS
         for metric in METRICS:
             before, after = (
-                Latencies.of(ms[metric][rows], side.block[rows])
-                for side, ms, rows in zip(sides, values, who, strict=True)
+                Latencies.of(side.traffic.metric_ms(metric)[rows], side.block[rows])
+                for side, rows in zip(sides, who, strict=True)
             )
             if before and after:
                 fewer = min(before.count, after.count)

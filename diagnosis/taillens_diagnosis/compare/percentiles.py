@@ -12,6 +12,7 @@ import numpy as np
 from taillens_diagnosis.arrays import Floats, Ints
 from taillens_diagnosis.compare.clusters import Shares, z_score
 from taillens_diagnosis.compare.results import Outcome, Percentile
+from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.slo import Metric
 
 FEWEST = {50: 10, 95: 20, 99: 50}  # requests on each side, for each percentile
@@ -45,9 +46,10 @@ class Latencies:
         steps = _steps(ms)
         first, blocks = int(steps.min()), int(block.max()) + 1
         width = int(steps.max()) - first + 2
-        counts = np.bincount(block * width + (steps - first), minlength=blocks * width).reshape(blocks, width)
+        steps += block * width - first
+        counts = np.bincount(steps, minlength=blocks * width).reshape(blocks, width)
         slower = counts[:, ::-1].cumsum(axis=1)[:, ::-1].astype(np.float64)
-        exact = dict(zip(FEWEST, np.percentile(ms, list(FEWEST)).tolist(), strict=True))
+        exact = dict(zip(FEWEST, map(Ranked(ms).percentile, FEWEST), strict=True))
         totals = slower[:, 0]
         even = (
             slower * np.minimum(_CROWDED * np.median(totals[totals > 0]) / np.maximum(totals, 1), 1)[:, None]
