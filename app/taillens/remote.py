@@ -81,7 +81,7 @@ class RemoteStore:
         return msgspec.json.decode(answer, type=Survey)
 
     def fetch(self, query: Query) -> Fetched:
-        return decode_fetched(query, self._call("POST", "/queries", {}, msgspec.json.encode(query)))
+        return decode_fetched(self._call("POST", "/queries", {}, msgspec.json.encode(query)))
 
     def recall(self, key: str) -> bytes | None:
         return self._call("GET", "/derived", {"key": key}) or None

@@ -80,7 +80,7 @@ class Query:
 class Fetched:
     """The store's part of an answer, and the files that hold the rest, for any machine that sees them."""
 
-    query: Query
+    query: Query  # for the files
     stored: pa.Table
     own_files: tuple[str, ...] = ()
     peer_files: tuple[str, ...] = ()  # their rows are stamped by another clock, so they count whole

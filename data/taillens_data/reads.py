@@ -56,7 +56,7 @@ def fetch(cursor: Cursor, query: Query) -> Fetched:
         raise InputError("The run was deleted while it was being read; choose another.")
     found = [] if archived == [(None,)] else catalog.answering(cursor, query)
     return Fetched(
-        query,
+        replace(query, untimed=any(entry.file.first_ns is None for entry in found)),  # or each is read twice
         select(cursor, query, stored_rows(query)),
         catalog.locations(cursor, (entry for entry in found if entry.peer is None)),
         catalog.locations(cursor, (entry for entry in found if entry.peer is not None)),

@@ -47,12 +47,15 @@ def decode_rows(data: bytes) -> Rows:
 
 
 def encode_fetched(fetched: Fetched) -> bytes:
-    return msgspec.msgpack.encode([_encode_table(fetched.stored), fetched.own_files, fetched.peer_files])
+    stored = _encode_table(fetched.stored)
+    return msgspec.msgpack.encode([fetched.query, stored, fetched.own_files, fetched.peer_files])
 
 
-def decode_fetched(query: Query, data: bytes) -> Fetched:
-    stored, *files = msgspec.msgpack.decode(data, type=tuple[bytes, tuple[str, ...], tuple[str, ...]])
-    return Fetched(query, pa.ipc.open_stream(stored).read_all(), *files)
+def decode_fetched(data: bytes) -> Fetched:
+    query, stored, own, peers = msgspec.msgpack.decode(
+        data, type=tuple[Query, bytes, tuple[str, ...], tuple[str, ...]]
+    )
+    return Fetched(query, pa.ipc.open_stream(stored).read_all(), own, peers)
 
 
 def _encode_table(table: pa.Table) -> memoryview:
