@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from taillens.cli.options import DataDir
+from taillens.cli.options import Cluster, DataDir
 from taillens.config import load_config
 from taillens.server.compiling import compiling_replay
 
@@ -53,6 +53,7 @@ def serve(
     slo: Annotated[
         str | None, typer.Option(metavar="BOUNDS", help="For goodput: ttft=200ms,tpot=50ms.")
     ] = None,
+    cluster: Cluster = None,
     server: ServerOptions,
     sources: LiveOptions,
 ) -> None:
@@ -60,7 +61,8 @@ def serve(
 
     Example: taillens serve --scrape http://127.0.0.1:8000/metrics --slo ttft=200ms,tpot=50ms
     """
-    flags = {"data_dir": data_dir, "slo": slo, **_section("server", server), **_section("sources", sources)}
+    flags: dict[str, object] = {"data_dir": data_dir, "slo": slo, "fleet.cluster": cluster}
+    flags |= _section("server", server) | _section("sources", sources)
     settings = load_config(config, flags)
 
     from taillens.server.app import run_server
