@@ -9,9 +9,9 @@ from taillens_diagnosis.alerts.slots import SLOT_NS, slots_in
 from taillens_diagnosis.alerts.states import Alert
 from taillens_diagnosis.alerts.tally import end_slots
 from taillens_diagnosis.alerts.watch import Watch
+from taillens_diagnosis.question import EXPORT_DELAY_NS
 from taillens_diagnosis.traffic import Traffic
 
-EXPORT_DELAY_NS = 5 * 10**9  # the OpenTelemetry SDK's default
 _CHUNK, _MARGIN = slots_in(600), slots_in(30)
 
 
