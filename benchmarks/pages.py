@@ -3,7 +3,8 @@
     python -m benchmarks.pages [--requests N]
 
 Chromium clicks through a real server, and the clock runs from the click until every chart is drawn.
-The large run is simulated. Exits 1 if a target is missed.
+The two runs take turns, and each figure is the median of three rounds. The large run is simulated.
+Exits 1 if a target is missed.
 """
 
 import argparse
@@ -21,7 +22,8 @@ from tests.app.servers import Server
 
 DEMO_RUN, WARM_UP_RUN = "mixed-8192", "cpu-static-batches"
 MOST_RATIO, MOST_BYTES = 3, 2_000_000
-REPEATS = 3
+# Each round asks for a tail of its own, so that no page has been worked out before its first visit.
+ROUNDS = (99, 98.9, 98.8)
 
 # In the order of the walk: the page, the link that leads to it, and text that only it shows.
 WALK = (
@@ -51,8 +53,8 @@ class Visitor:
         drawn(self.page, text)
         return time.perf_counter() - start, self.received
 
-    def open(self, run):
-        return self.timed(lambda: self.page.goto(f"/?run={run}"), WALK[-1][2])
+    def open(self, run, percentile=99):
+        return self.timed(lambda: self.page.goto(f"/?run={run}&percentile={percentile}"), WALK[-1][2])
 
     def walk(self):
         return {
@@ -61,18 +63,23 @@ class Visitor:
         }
 
 
-def measure(visitor, run):
-    """For each page: the seconds of its first visit and of later ones, and the most bytes."""
-    opened_s, opened_bytes = visitor.open(run)
-    first, *later = (visitor.walk() for _ in range(1 + REPEATS))
+def one_round(visitor, run, percentile):
+    """The seconds to open the run; and for each page, those of its first and second visit, and its bytes."""
+    opened_s, opened_bytes = visitor.open(run, percentile)
+    first, second = visitor.walk(), visitor.walk()
     return opened_s, {
-        name: (
-            seconds,
-            statistics.median(walk[name][0] for walk in later),
-            max(size, opened_bytes if name == "Overview" else 0),
-        )
+        name: (seconds, second[name][0], max(size, opened_bytes if name == "Overview" else 0))
         for name, (seconds, size) in first.items()
     }
+
+
+def summed_up(rounds):
+    opened, walks = zip(*rounds, strict=True)
+    pages = {}
+    for name in walks[0]:
+        first, second, sizes = zip(*(walk[name] for walk in walks), strict=True)
+        pages[name] = (statistics.median(first), statistics.median(second), max(sizes))
+    return statistics.median(opened), pages
 
 
 def main():
@@ -93,12 +100,13 @@ def main():
             visitor = Visitor(page)
             visitor.open(WARM_UP_RUN)  # imports, compiled code and the browser's scripts
             visitor.walk()
-            (demo_s, demo), (large_s, large) = (measure(visitor, run) for run in (DEMO_RUN, RUN))
+            rounds = [[one_round(visitor, run, tail) for run in (DEMO_RUN, RUN)] for tail in ROUNDS]
+    (demo_s, demo), (large_s, large) = map(summed_up, zip(*rounds, strict=True))
 
     print(
         f"Opening a run, with its first diagnosis: demo {demo_s:.1f} s, {count:,} requests {large_s:.1f} s\n"
     )
-    print(f"{'':16}{'first visit, s':^24}{'later visits, s':^24}{'sent, kB':^16}")
+    print(f"{'':16}{'first visit, s':^24}{'second visit, s':^24}{'sent, kB':^16}")
     print(
         f"{'':16}{'demo':>8}{'large':>8}{'ratio':>8}{'demo':>8}{'large':>8}{'ratio':>8}{'demo':>8}{'large':>8}"
     )
