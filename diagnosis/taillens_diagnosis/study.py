@@ -40,7 +40,7 @@ def conclude(question: Question, selection: Selection, summary: Summary, shares:
     metric = question.metric
     tail = replace(summary.tail, causes_ms=_mean(share.tail[metric] for share in shares))
     typical = replace(summary.typical, causes_ms=_mean(share.typical[metric] for share in shares))
-    found = finding(selection, tail, shares)
+    found = finding(selection, summary.requests, tail, shares)
     others = [cause for cause in FAULTS if tail.causes_ms[cause] >= MATERIAL * tail.mean_ms > 0]
     causes = dict.fromkeys([found.cause, *sorted(others, key=lambda cause: -tail.causes_ms[cause])])
     batches = worst_first(batch for share in shares for batch in share.batches)

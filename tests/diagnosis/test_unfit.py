@@ -129,3 +129,10 @@ def test_a_long_prompt_that_has_not_reported_yet_is_no_stall():
     reported = Rows(table.filter(pc.less(pc.add(table["arrival_ns"], table["e2e_ns"]), now_ns)))
     assert diagnose(reported, Question()).replicas[0].stalls != ()
     assert diagnose(reported, Question(now_ns=now_ns)).replicas[0].stalls == ()
+
+
+def test_many_failures_lead_the_finding():
+    traffic = chats()
+    outcomes = np.where(np.arange(len(traffic.entry)) % 4, "completed", "failed")
+    text = diagnose(served(traffic, outcome=outcomes), Question()).finding.text
+    assert text.startswith("25% of requests failed. No fault shows in the latencies")

@@ -8,9 +8,9 @@ import msgspec
 from taillens.alerts.incidents import iso
 from taillens.alerts.settings import Format
 from taillens.alerts.status import Notice
-from taillens.report.compare_tables import cause_name
 from taillens.text import for_terminal
 from taillens.times import SECOND
+from taillens_diagnosis.causes import NAMES
 from taillens_diagnosis.words import duration
 
 VALID_S = 900  # Alertmanager resolves an alert that is not repeated within this time
@@ -57,7 +57,7 @@ def defused(text: str) -> str:
 
 def _cause(notice: Notice) -> str:
     found = notice.explanation
-    named = [cause_name(found.cause)] if found.cause else []
+    named = [NAMES[found.cause]] if found.cause else []
     named += [f"a change in the {found.origin}"] if found.origin else []
     return " ".join(filter(None, [", ".join(named) + "." * bool(named), found.why]))
 

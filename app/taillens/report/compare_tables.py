@@ -36,18 +36,13 @@ def headline(result: Comparison) -> list[tuple[str, str]]:
     """What follows the verdict and its summary."""
     lines = []
     if result.cause:
-        lines.append(("Cause", cause_name(result.cause)))
+        lines.append(("Cause", NAMES[result.cause]))
     if result.origin:
         lines.append(("Origin", f"{result.origin}. {result.origin_reason}"))
     if result.onsets:
         first = [each.signal for each in result.onsets if each.after_s == result.onsets[0].after_s]
         lines.append(("Moved first", f"{', '.join(first)} ({_when(result.onsets[0].after_s)})"))
     return [*lines, ("Next step", result.next_step)]
-
-
-def cause_name(cause: Cause) -> str:
-    """As people read it, and as the JSON and the manual have it."""
-    return NAMES[cause] if NAMES[cause] == cause else f"{NAMES[cause]} ({cause})"
 
 
 def tables(result: Comparison) -> list[Table]:
@@ -175,7 +170,8 @@ def advice(remedy: Remedy, metric: Metric) -> str:
     """`metric` is the one whose P99 the gain was predicted for."""
     text, gain = remedy.action + (f" ({remedy.flag})" if remedy.flag else ""), remedy.gain
     if gain:
-        change = f"from {duration(gain.before_ms)} to {duration(gain.after_ms)}"
+        before, after = duration(gain.before_ms), duration(gain.after_ms)
+        change = f"stays at {before}" if before == after else f"from {before} to {after}"
         text += f" Predicted with {phrases.assignments(gain.changes)}: P99 {metric.upper()} {change}."
     return text
 

@@ -1,7 +1,7 @@
 """The ledger's answer in one sentence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from taillens_diagnosis.arrays import MS, Floats, Mask, known
 from taillens_diagnosis.causes import FAULTS, OWN_WORK, Cause
 from taillens_diagnosis.ledger.share import Share
-from taillens_diagnosis.results import Evidence, Finding, Split
+from taillens_diagnosis.results import Counts, Evidence, Finding, Split
 from taillens_diagnosis.selection import Selection
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.words import count, duration, round_down
@@ -68,7 +68,18 @@ class _Tail:
         return f"{kind} (median {np.median(own):,.0f} tokens)"
 
 
-def finding(selection: Selection, split: Split, shares: Sequence[Share]) -> Finding:
+def finding(selection: Selection, counts: Counts, split: Split, shares: Sequence[Share]) -> Finding:
+    """Failures come first where there are more of them than the tail holds."""
+    found, failed = _of_the_tail(selection, split, shares, counts), _failed_share(counts, split)
+    return replace(found, text=f"{failed:.0%} of requests failed. {found.text}") if failed else found
+
+
+def _failed_share(counts: Counts, split: Split) -> float:
+    share = (counts.failed or 0) / ((counts.failed or 0) + counts.completed)
+    return share if share > max(100 - split.percentile, 1) / 100 else 0.0
+
+
+def _of_the_tail(selection: Selection, split: Split, shares: Sequence[Share], counts: Counts) -> Finding:
     tail = _Tail(selection, split, shares)
     main, traffic = tail.most(), selection.traffic
     evidence = main.model.evidence
@@ -89,11 +100,14 @@ def finding(selection: Selection, split: Split, shares: Sequence[Share]) -> Find
         text = f"The evidence does not say where the {slowest} spent {tail.of_their(Cause.UNEXPLAINED)}."
         return Finding(text, Cause.UNEXPLAINED, False, evidence, record_next)
 
-    verdict = (
-        "Nothing is wrong"
-        if not main.unmodelled and dark < _FAULTY and len(traffic) >= _ENOUGH
-        else "No fault shows"
-    )
+    if main.unmodelled:
+        text = (
+            f"The evidence shows no cause: the {slowest} were not much slower than the quickest of their "
+            f"length, which would need {tail.of_their(*OWN_WORK)}."
+        )
+        return Finding(text, own, False, evidence, record_next)
+    sure = dark < _FAULTY and len(traffic) >= _ENOUGH and not _failed_share(counts, split)
+    verdict = "Nothing is wrong" if sure else "No fault shows in the latencies"
     if tail.share(Cause.BATCHING) > tail.share(*OWN_WORK):
         text = f"the {slowest} spent {tail.of_their(Cause.BATCHING)} sharing steps, the price of throughput"
         return Finding(f"{verdict}: {text}.", Cause.BATCHING, False, evidence, record_next)

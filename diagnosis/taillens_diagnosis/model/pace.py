@@ -116,7 +116,7 @@ class _Search:
             met, misses = self._misses(scene, base ** power[run])
             too_quick = np.bincount(met, misses, len(power)) > 0
             low, high = np.where(too_quick, power, low), np.where(too_quick, high, power)
-        return ((low + high) / 2)[run]
+        return np.asarray(((low + high) / 2)[run])
 
     def _misses(self, scene: Scene, factors: Floats) -> tuple[Ints, Floats]:
         """For each request in each run of bins: that run, and how much longer it took than modelled."""
