@@ -99,7 +99,7 @@ def _connect(cluster: str) -> Any:
         import dask
         import distributed
     except ImportError as error:
-        raise InputError("--cluster needs Dask; install it with: pip install 'taillens[cluster]'") from error
+        raise InputError("--cluster needs Dask; in a clone, run: pip install '.[cluster]'") from error
     # Rows that are not in the archive yet travel with their task.
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
     library: Any = distributed

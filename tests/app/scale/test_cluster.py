@@ -22,7 +22,7 @@ from tests.app.scale import runs
 from tests.app.servers import wait_for
 from tests.data.upkeep import add_live, flush
 
-distributed = pytest.importorskip("distributed", reason="needs Dask: pip install 'taillens[cluster]'")
+distributed = pytest.importorskip("distributed", reason="needs Dask: pip install '.[cluster]'")
 
 pytestmark = pytest.mark.usefixtures("in_pieces", "nothing_kept")
 
