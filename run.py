@@ -47,7 +47,9 @@ def main(arguments: "list[str]") -> None:
     if arguments[0] == "test":
         install("[test,cluster]")
         os.chdir(ROOT)
-        become("-m", "pytest", "-n", "auto", "--maxprocesses", "4", *arguments[1:])
+        # File by file and in order, so that a server is started once and the slow browser tests come first.
+        parallel = ("-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", "--no-loadscope-reorder")
+        become("-m", "pytest", *parallel, *arguments[1:])
     else:
         install("")
         become("-m", "taillens", *arguments)
