@@ -7,16 +7,14 @@ import numpy as np
 import pyarrow.compute as pc
 
 from taillens_data.tables import Boundary
-from taillens_diagnosis.arrays import MS, SECOND
+from taillens_diagnosis.arrays import MS
 from taillens_diagnosis.load_levels import describe_levels
 from taillens_diagnosis.metrics import Gaps
-from taillens_diagnosis.question import Question
+from taillens_diagnosis.question import EXPORT_DELAY_NS, Question
 from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import Summary
 from taillens_diagnosis.traffic import Traffic
 from taillens_diagnosis.words import count, duration
-
-_EXPORT_DELAY = 5 * SECOND  # the OpenTelemetry SDK's default
 
 
 def doubts(summary: Summary, traffic: Traffic, gaps: Gaps, question: Question) -> Iterator[str]:
@@ -128,6 +126,6 @@ def _client(summary: Summary) -> Iterator[str]:
 def _provisional(summary: Summary, traffic: Traffic, question: Question) -> Iterator[str]:
     if question.now_ns is None or summary.period.start_ns is None or not summary.metrics.e2e_ms:
         return
-    lag = summary.metrics.e2e_ms.max * MS + _EXPORT_DELAY
+    lag = summary.metrics.e2e_ms.max * MS + EXPORT_DELAY_NS
     if traffic.epoch_ns(np.fmax.reduce(traffic.arrival) + lag) > question.now_ns:
         yield f"The last {duration(lag / MS)} are provisional: slow requests report only when they end."

@@ -52,7 +52,7 @@ def show_form(context: Context) -> None:
 
 
 def show_outcome(run: str | None = None) -> None:
-    """Of this session's last import: once on its run's page, and on the Data page until the next."""
+    """Of this visitor's last import: once on its run's page, and on the Data page until the next."""
     outcome, accounts = st.session_state.get(_OUTCOME, (None, ()))
     if outcome is None or (
         run is not None and not (outcome.run == run and st.session_state.pop(_UNSEEN, False))

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from taillens_diagnosis.arrays import Floats, Mask
+from taillens_diagnosis.arrays import Mask
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.metrics import distribution
 from taillens_diagnosis.results import LengthClass
 from taillens_diagnosis.selection import Scope, Selection
 from taillens_diagnosis.slo import Metric
 
-Slowdowns = Mapping[tuple[str, str], Floats]
+Slowdowns = Mapping[tuple[str, str], NDArray[np.float32]]  # half the size, for there is one for each request
 
 
 def class_members(counted: Mask, long_prompt: Mask, long_output: Mask) -> Iterator[tuple[str, str, Mask]]:
@@ -31,11 +32,11 @@ def slowdowns(ledger: ReplicaLedger, chosen: Mask, scope: Scope) -> Slowdowns:
     alone[scene.trace.row] = ledger.account.division.replays.alone.last + scene.costs.door
     slowdown = np.maximum(traffic.metric_ms(Metric.E2E) / (alone * scene.trace.clock.unit_ms), 1)
     classes = class_members(chosen & ~np.isnan(slowdown), *scope.long(traffic))
-    return {(prompt, output): slowdown[who] for prompt, output, who in classes}
+    return {(prompt, output): slowdown[who].astype(np.float32) for prompt, output, who in classes}
 
 
 def length_classes(selection: Selection, pieces: Sequence[Slowdowns]) -> tuple[LengthClass, ...]:
-    traffic, nothing = selection.traffic, np.empty(0)
+    traffic, nothing = selection.traffic, np.empty(0, dtype=np.float32)
     return tuple(
         LengthClass(
             prompt,
@@ -43,7 +44,9 @@ def length_classes(selection: Selection, pieces: Sequence[Slowdowns]) -> tuple[L
             int(who.sum()),
             **{f"{metric}_ms": distribution(traffic.metric_ms(metric)[who]) for metric in Metric},
             slowdown=distribution(
-                np.concatenate([nothing, *(each.get((prompt, output), nothing) for each in pieces)])
+                np.concatenate(
+                    [nothing, *(each.get((prompt, output), nothing) for each in pieces)], dtype=np.float64
+                )
             ),
         )
         for prompt, output, who in class_members(

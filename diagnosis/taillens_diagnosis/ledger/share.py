@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 
 from taillens_data.tables import Rows
 from taillens_data.window import Window
-from taillens_diagnosis.arrays import Floats, Mask
+from taillens_diagnosis.arrays import Mask
 from taillens_diagnosis.causes import Cause
 from taillens_diagnosis.ledger.batches import mixed_batches
 from taillens_diagnosis.ledger.culprits import Culprits, Tally, culprits_of, tally
 from taillens_diagnosis.ledger.describe import describe
-from taillens_diagnosis.ledger.fairness import slowdowns
+from taillens_diagnosis.ledger.fairness import Slowdowns, slowdowns
 from taillens_diagnosis.ledger.replica import ReplicaLedger, replica_ledger
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.ranks import Ranked
@@ -60,7 +60,7 @@ class Share:
     tail_culprits: Culprits  # of the question's metric
     batches: tuple[MixedBatch, ...]
     tally: Tally
-    slowdowns: Mapping[tuple[str, str], Floats]  # by prompt class and output class
+    slowdowns: Slowdowns  # by prompt class and output class
     excerpt: Excerpt | None
 
 

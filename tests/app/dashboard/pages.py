@@ -21,8 +21,9 @@ def _script(services, cache):
 
 
 class Site:
-    def __init__(self, store):
-        config, urls = load_config(None, {"slo": "ttft=200ms"}), Urls(*["http://127.0.0.1:1"] * 3)
+    def __init__(self, store, cluster=None):
+        config = load_config(None, {"slo": "ttft=200ms", "fleet.cluster": cluster})
+        urls = Urls(*["http://127.0.0.1:1"] * 3)
         self.store, self.cache = store, Cache()
         self.services = Services(config, store, Monitor(), urls, needs_token=False)
 

@@ -18,6 +18,7 @@ from taillens_data.errors import InputError, TaillensError
 from taillens_data.store import Store
 from taillens_data.tables import Rows
 from taillens_diagnosis.question import Question
+from tests.app.dashboard import pages
 from tests.app.scale import runs
 from tests.app.servers import wait_for
 from tests.data.upkeep import add_live, flush
@@ -91,6 +92,22 @@ def test_the_command_gives_the_answer_of_one_process(cluster, folder, expected, 
     assert found["metrics"]["e2e_ms"]["p99"] == expected.metrics.e2e_ms.p99
     shares = [task["worker"] for task in stream.data if "_share" in task["key"]]
     assert (len(shares), len(set(shares))) == (3, 2)
+
+
+def test_compare_and_the_dashboard_use_it_too(cluster, folder, expected, taillens):
+    def used(stream):
+        return any("_share" in task["key"] for task in stream.data)
+
+    command = ("compare", "run:live", "run:live", "--data-dir", folder, "--json")
+    with distributed.get_task_stream(cluster.client) as stream:
+        spread = taillens(*command, "--cluster", cluster.address)
+    assert used(stream)
+    assert json.loads(spread.out) == json.loads(taillens(*command).out)
+
+    with Store(folder) as store, distributed.get_task_stream(cluster.client) as stream:
+        page = pages.text(pages.Site(store, cluster.address).open(since="2000-01-01"))
+    assert used(stream)
+    assert expected.finding.text in page
 
 
 def test_a_worker_with_other_code_is_refused(cluster, monkeypatch):
