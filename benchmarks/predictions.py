@@ -1,7 +1,7 @@
 """Predictions against real reruns: python -m benchmarks.predictions [--lab]
 
 By default, those of vLLM on an H200. With --lab, our own engine is run now under each policy, which takes
-about six minutes and needs a quiet core.
+about seven minutes and needs a quiet core.
 """
 
 import statistics
@@ -41,15 +41,22 @@ LAB_SLO = "ttft=100ms,tpot=20ms"
 
 
 def table(cases):
+    """A case with several sources shows each one's error."""
     print("| From | Change | P99 TTFT | P99 TPOT | P99 E2E |\n|---|---|---|---|---|")
     errors, held = [], []
-    for name, source, rerun, changes in cases:
-        predicted, real = taillens.whatif(source, changes).predicted, taillens.diagnose(rerun).metrics
-        cells = []
-        for said, p99 in ((getattr(predicted, key), getattr(real, key).p99) for key in METRICS):
-            errors.append(said.p99 / p99 - 1)
-            held.append(said.p99_low <= p99 <= said.p99_high)
-            cells.append(f"{errors[-1]:+.0%}{'' if held[-1] else ' (outside)'}")
+
+    def cell(said, p99):
+        errors.append(said.p99 / p99 - 1)
+        held.append(said.p99_low <= p99 <= said.p99_high)
+        return f"{errors[-1]:+.0%}{'' if held[-1] else ' (outside)'}"
+
+    for name, sources, rerun, changes in cases:
+        predicted = [taillens.whatif(source, changes).predicted for source in sources]
+        real = taillens.diagnose(rerun).metrics
+        cells = [
+            ", ".join(cell(getattr(each, key), getattr(real, key).p99) for each in predicted)
+            for key in METRICS
+        ]
         change = ", ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
         print(f"| {name} | `{change}` | {' | '.join(cells)} |", flush=True)
     median = statistics.median(map(abs, errors))
@@ -57,33 +64,34 @@ def table(cases):
 
 
 def h200():
-    table((source, RECORDINGS[source], RECORDINGS[rerun], changes) for source, rerun, changes in H200)
+    table((source, [RECORDINGS[source]], RECORDINGS[rerun], changes) for source, rerun, changes in H200)
     for budget in (8192, 2048, 512):
         gap = taillens.whatif(RECORDINGS["mixed-8192"], {BUDGET: budget}).predicted.worst_gap_ms
         print(f"Longest gap with a budget of {budget}: {gap.max:.0f} ms")
 
 
 def own_engine(folder):
-    def run(changes):
+    def run(changes, speed=1.0):
         out = Path(tempfile.mkdtemp(dir=folder))
         settings = [f"--set={key}={str(value).lower()}" for key, value in changes.items()]
         command = [sys.executable, "-m", "taillens", "lab", "--scenario=mixed", *settings, f"--out={out}"]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run([*command, f"--speed={speed}"], check=True, capture_output=True)
         return out
 
-    base = run({})
-    cases = [("the same", base, run({}), {})]
+    bases = [run({}), run({})]
+    cases = [("chunked", bases[:1], bases[1], {})]
     for changes in LAB:
         static = changes.get("policy") in ("static", "bucketed")
-        cases.append(("chunked, 256", base, run(changes), LAB_WAIT | changes if static else changes))
+        cases.append(("chunked", bases, run(changes), LAB_WAIT | changes if static else changes))
     table(cases)
 
     static = cases[1][2]
     tuned = taillens.tune(static, slo=LAB_SLO)
-    rerun = run({"policy": "static"} | dict(tuned.best.changes))
-    met = taillens.diagnose(rerun, slo=LAB_SLO).goodput.attainment
-    print(f"{tuned.text}\nIn the rerun, {met:.0%} met it.\n")
-    table([("static", static, rerun, tuned.best.changes)])
+    settings, capacity = {"policy": "static", **tuned.best.changes}, tuned.best.capacity_per_s
+    reruns = [run(settings, speed / tuned.offered_per_s) for speed in (tuned.offered_per_s, capacity)]
+    usual, fastest = (taillens.diagnose(each, slo=LAB_SLO).goodput.attainment for each in reruns)
+    print(f"{tuned.text}\nIn a rerun, {usual:.0%} met it; in one at that capacity, {fastest:.0%}.\n")
+    table([("static", [static], reruns[0], tuned.best.changes)])
 
 
 def main(lab: bool = False):

@@ -111,6 +111,23 @@ def test_a_stall_stays_unless_it_is_taken_away():
     assert what_if(stalled, stalls=False).predicted.ttft_ms.p99 == pytest.approx(calm, rel=0.2)
 
 
+def test_an_engine_that_often_slows_down_may_strike_other_requests_in_a_rerun():
+    traffic = together(chats(seconds=40, rate=15), documents([6, 16, 26, 36]))
+
+    def run(*starts):
+        return served(traffic, pace=paced(*((start, start + 3, 1.7) for start in starts)))
+
+    lucky, unlucky = bench_of(run(1, 11, 21, 31)), diagnose(run(5.5, 15.5, 25.5, 35.5), Question())
+    result = what_if(lucky)
+    assert any("slowed down 4 times" in text for text in result.warnings)
+    real, said = unlucky.metrics.ttft_ms.p99, result.predicted.ttft_ms
+    assert real > 1.5 * said.p99
+    assert said.p99_high > 1.25 * said.p99
+    calm = what_if(lucky, slow_steps=False)
+    assert calm.predicted.ttft_ms.p99_high < 1.15 * calm.predicted.ttft_ms.p99
+    assert not any("slowed down" in text for text in calm.warnings)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -178,6 +195,12 @@ def test_tune_lifts_a_cap_and_its_capacity_holds_in_a_rerun():
 
     assert attainment(0.75) > SLO.target > attainment(1.35)
     assert result.best_curve[-1].attainment < SLO.target < result.best_curve[0].attainment
+
+
+def test_a_capacity_far_above_the_recorded_rate_gets_a_warning():
+    result = tune(bench_of(served(chats(seconds=40, rate=8))), SLO)
+    assert result.best.capacity_per_s > 2 * result.offered_per_s
+    assert "times the recorded rate" in result.warnings[0]
 
 
 def test_tune_says_how_many_replicas_it_would_take_or_that_none_would():

@@ -35,7 +35,9 @@ def tuning_report(result: Tuning, source: str) -> Iterator[RenderableType]:
     if result.meets_slo and result.replicas_needed and result.replicas_needed < result.replicas:
         yield plain(f"{count(result.replicas_needed, 'replica')} of the {result.replicas:,} would be enough.")
     yield heading(f"The best of {count(len(result.trials), 'outcome')}")
-    shown = [*result.trials[:_BEST], *[result.current] * (result.current not in result.trials[:_BEST])]
+    shown = list(result.trials[:_BEST])
+    for named in (result.best, result.current):
+        shown += [named] * (named not in shown)
     rows = [
         [
             assignments(each.changes) or "as now",
@@ -52,7 +54,7 @@ def tuning_report(result: Tuning, source: str) -> Iterator[RenderableType]:
     if result.best.changes:
         yield from _latencies(result.prediction)
     yield from _fidelity(result.prediction)
-    yield from warnings(result.prediction.warnings)
+    yield from warnings(result.warnings)
 
 
 def _latencies(result: Prediction) -> Iterator[RenderableType]:

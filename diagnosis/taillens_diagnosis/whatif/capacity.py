@@ -1,5 +1,7 @@
 """Attainment under an SLO at any arrival rate, and the highest rate at which it holds."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from taillens_diagnosis.slo import Slo
@@ -13,6 +15,15 @@ _SLOWEST, _FASTEST = 1 / 64, 64.0  # times the recorded rate
 _HALVINGS = 5
 _MOST_REPLICAS = 64  # times those recorded
 _CURVE = 9
+_FAR = 2  # times the recorded rate
+
+
+def far_capacity(bench: Bench, trial: Trial) -> Iterator[str]:
+    if (times := trial.capacity_per_s / bench.offered_per_s) > _FAR:
+        yield (
+            f"The capacity is {times:,.1f} times the recorded rate, where the trace cannot show what a batch "
+            "or the front end costs. Load-test before you rely on it."
+        )
 
 
 class Judge:

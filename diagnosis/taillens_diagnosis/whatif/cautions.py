@@ -10,6 +10,7 @@ from taillens_diagnosis.intervals import level
 from taillens_diagnosis.whatif.bench import Bench
 from taillens_diagnosis.whatif.changes import Changes
 from taillens_diagnosis.whatif.figures import Runs
+from taillens_diagnosis.whatif.luck import slow_stretches
 from taillens_diagnosis.whatif.scenario import Draw, Scenario
 from taillens_diagnosis.words import count
 
@@ -38,6 +39,11 @@ def cautions(
         )
     yield from _saturation(runs, draws)
     yield from _unseen(bench, after, runs)
+    if stretches := slow_stretches(after):
+        yield Caution(
+            f"The engine slowed down {stretches:,} times. In a rerun that would strike other requests, "
+            "which the intervals allow for."
+        )
     if after.lanes[0].engine.settings.static != bench.engine.settings.static:
         yield Caution("Another kind of batching is taken to cost the same for each step and token.", 0.15)
     if "prefix_hit_rate" in changes and "shared_prefix_tokens" not in bench.engine.stated:

@@ -1,5 +1,6 @@
 """Predicts the run under a change, beside the run as it was."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from taillens_diagnosis.whatif.cautions import Caution, cautions, prefill_spread
 from taillens_diagnosis.whatif.changes import Changes, texts
 from taillens_diagnosis.whatif.engines import settings_of
 from taillens_diagnosis.whatif.figures import KEYS, Runs, corrected, corrected_share, draws, estimate, rate
+from taillens_diagnosis.whatif.luck import luck, placings
 from taillens_diagnosis.whatif.results import ClassPrediction, Estimates, Prediction, Rate, Rates
 
 _TOO_WIDE = 8
@@ -19,17 +21,27 @@ _TOO_WIDE = 8
 
 @dataclass(frozen=True)
 class _Group:
-    """The same requests three times."""
+    """The same requests as they were and in each kind of replay."""
 
     observed: Runs
     as_is: Runs
     changed: Runs
+    placed: Runs  # changed, with the slow stretches at other moments
 
     def take(self, before: Mask, after: Mask) -> "_Group":
-        return _Group(self.observed.take(before), self.as_is.take(before), self.changed.take(after))
+        return _Group(
+            self.observed.take(before),
+            self.as_is.take(before),
+            self.changed.take(after),
+            self.placed.take(after),
+        )
 
     def estimates(self, doubt: float) -> Estimates:
-        found = {key: estimate(key, self.changed, self.as_is, self.observed, doubt) for key in KEYS}
+        spread = luck(self.placed)
+        found = {
+            key: estimate(key, self.changed, self.as_is, self.observed, math.hypot(doubt, spread.get(key, 0)))
+            for key in KEYS
+        }
         return Estimates(itl_ms=None, **found)
 
 
@@ -45,6 +57,7 @@ def predict(bench: Bench, changes: Changes, slo: Slo | None = None) -> Predictio
         Runs(before.requests, [bench.observed]),
         bench.as_is_replayed,
         Runs(after.requests, [after.run(draw) for draw in ways]) if changes else bench.as_is_replayed,
+        placings(after),
     )
     observed, replayed = everyone.observed.metrics(), everyone.as_is.metrics()
     errors = {

@@ -103,3 +103,4 @@ class Tuning:
     best_curve: tuple[Point, ...]
     trials: tuple[Trial, ...]  # best first
     prediction: Prediction  # of the best
+    warnings: tuple[str, ...]  # the prediction's too

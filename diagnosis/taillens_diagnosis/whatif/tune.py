@@ -8,7 +8,7 @@ import numpy as np
 from taillens_diagnosis.ledger.flags import flag_for
 from taillens_diagnosis.slo import Slo
 from taillens_diagnosis.whatif.bench import Bench
-from taillens_diagnosis.whatif.capacity import Judge
+from taillens_diagnosis.whatif.capacity import Judge, far_capacity
 from taillens_diagnosis.whatif.changes import Changes, texts
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.predict import predict
@@ -48,6 +48,7 @@ def tune(bench: Bench, slo: Slo) -> Tuning:
     flags = (
         flag_for(named.get(name, name), bench.engine_name, None, value) for name, value in texts(best).items()
     )
+    prediction = predict(bench, best, slo)
     return Tuning(
         text=_verdict(bench, slo, current, chosen, needed),
         slo=str(slo),
@@ -61,7 +62,8 @@ def tune(bench: Bench, slo: Slo) -> Tuning:
         current_curve=judge.curve({}, current, chosen),
         best_curve=judge.curve(best, current, chosen),
         trials=tuple(sorted(_distinct(trials.values()), key=rank, reverse=True)),
-        prediction=predict(bench, best, slo),
+        prediction=prediction,
+        warnings=(*far_capacity(bench, chosen), *prediction.warnings),
     )
 
 
@@ -69,7 +71,7 @@ def _distinct(trials: Iterable[Trial]) -> Iterable[Trial]:
     """Of those that came out the same, the one that changes least."""
     outcomes: dict[tuple[float, ...], Trial] = {}
     for trial in sorted(trials, key=lambda trial: len(trial.changes)):
-        outcomes.setdefault((trial.attainment, *trial.p99_ms.values()), trial)
+        outcomes.setdefault((trial.attainment, trial.capacity_per_s, *trial.p99_ms.values()), trial)
     return outcomes.values()
 
 

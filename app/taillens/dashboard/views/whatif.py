@@ -14,7 +14,7 @@ from taillens.report import phrases
 from taillens.text import for_markdown
 from taillens_diagnosis.slo import Slo
 from taillens_diagnosis.whatif.bench import Bench
-from taillens_diagnosis.whatif.capacity import Judge
+from taillens_diagnosis.whatif.capacity import Judge, far_capacity
 from taillens_diagnosis.whatif.changes import Changes, parse_changes
 from taillens_diagnosis.whatif.engines import settings_of
 from taillens_diagnosis.whatif.predict import predict
@@ -105,6 +105,8 @@ def _tuning(answer: Answer, bench: Bench, stated: Mapping[str, str]) -> None:
         st.markdown(f"**{for_markdown(found.text)}**")
         if found.flags:
             st.code(" ".join(found.flags), None, wrap_lines=True)
+        for doubt in far_capacity(bench, found.best):
+            widgets.caption(doubt)
         if found.best.changes:
             st.button("Try these settings", on_click=url.update, args=(knobs.only(found.best.changes),))
         with st.expander(f"All {count(len(found.trials), 'setting')} tried", type="compact"):
@@ -136,7 +138,10 @@ def _curves(answer: Answer, bench: Bench, stated: Mapping[str, str], changes: Ch
         capacities = ", ".join(
             f"{phrases.rate(trial.capacity_per_s)} requests/s {name}" for name, trial in trials.items()
         )
-        widgets.caption(f"Capacity, with {phrases.share(slo.target)} in the SLO: {capacities}.")
+        doubts = far_capacity(bench, max(trials.values(), key=lambda trial: trial.capacity_per_s))
+        widgets.caption(
+            " ".join([f"Capacity, with {phrases.share(slo.target)} in the SLO: {capacities}.", *doubts])
+        )
     with st.expander("The curves as a table", type="compact"):
         widgets.table(predictions.curves_table(curves), "curves")
 
