@@ -192,6 +192,19 @@ def test_the_backlog_of_slow_steps_that_overload_the_engine_is_theirs():
     assert result.replicas[0].stalls == ()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_long_silences_of_very_slow_steps_are_no_stalls(seed):
+    result = diagnose(served(chats(seed, seconds=90), pace=paced((30, 40, 6)), seed=seed), Question())
+    assert result.replicas[0].stalls == ()
+    assert result.tail.causes_ms["slow_steps"] > 0.8 * result.tail.mean_ms
+
+
+def test_a_stall_among_slow_steps_is_found():
+    pace = paced((10, 20, 2), (20.001, 22, np.inf), (22.001, 35, 2))
+    [stall] = diagnose(served(chats(seconds=60), pace=pace), Question()).replicas[0].stalls
+    assert (stall.end_ns - stall.start_ns) / 1e9 == pytest.approx(2, rel=0.1)
+
+
 def test_catching_up_after_a_stall_is_no_further_stall():
     [stall] = diagnose(served(chats(seconds=60), pace=paced((20, 30, np.inf))), Question()).replicas[0].stalls
     assert (stall.end_ns - stall.start_ns) / 1e9 == pytest.approx(10, rel=0.03)

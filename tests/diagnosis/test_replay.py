@@ -34,7 +34,10 @@ def test_it_agrees_with_an_engine_that_takes_every_step(seed, settings, engine):
 
 def test_a_budget_trades_the_long_prompts_first_token_for_a_shorter_gap():
     traffic = load([0, 25], [100, 1000], [30, 2])
-    whole, chunked = (replay(traffic, PAPER, Settings(max_num_batched_tokens=each)) for each in (np.inf, 251))
+    whole, chunked = (
+        replay(traffic, PAPER, Settings(max_num_batched_tokens=each), blocks=np.array([False]))
+        for each in (np.inf, 251)
+    )
     assert (whole.first[1], whole.worst_gap[0]) == pytest.approx((30 + 110, 110))
     assert (chunked.first[1], chunked.worst_gap[0]) == pytest.approx((30 + 4 * 35, 35))
 

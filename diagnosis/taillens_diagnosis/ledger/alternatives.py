@@ -43,7 +43,7 @@ def alternatives(model: Model, long: Mask, usually_cached: Floats) -> Alternativ
     scene = model.scene
     usual_load = scene.load()._replace(cached=np.maximum(scene.load().cached, usually_cached))
     prefill, decode = alone(usual_load, scene.costs, scene.settings)
-    modelled = _spent(model.times, usual_load)
+    modelled = _spent(scene.times, usual_load)
 
     def free(load: Load, settings: Settings, pace: Pace = USUAL_PACE, who: Mask | None = None) -> Spent:
         """With admission left to the scheduler. Those outside `who` are absent, and get NaN."""

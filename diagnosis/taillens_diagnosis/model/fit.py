@@ -18,6 +18,7 @@ from taillens_diagnosis.model.trace import Trace
 from taillens_diagnosis.replay.engine import Times
 
 _CLEARLY = 0.98  # a more elaborate engine must cut the loss to this share
+_CLEARLY_CAPPED = 0.92  # a cap changes the budget too, and a longer search alone can gain 4%
 
 
 def fit(scene: Scene, given: Collection[str]) -> Scene:
@@ -67,7 +68,8 @@ def _search(problem: Problem, best: Trial, names: list[str], given: Collection[s
             and not np.array_equal(rival.residuals, best.residuals)
         ):
             rival, best = descend(problem, rival, 2), descend(problem, best, 1)
-            best = rival if rival.loss < _CLEARLY * best.loss else best
+            clearly = _CLEARLY_CAPPED if name == "long_prefill_token_threshold" else _CLEARLY
+            best = rival if rival.loss < clearly * best.loss else best
     return best
 
 
@@ -76,7 +78,7 @@ def _without_budget(problem: Problem, best: Trial) -> Trial:
     budget = best.settings.max_num_batched_tokens
     if (
         np.isinf(budget)
-        or np.isfinite(best.settings.graph_tokens)
+        or np.isfinite(min(best.settings.graph_tokens, best.settings.long_prefill_token_threshold))
         or budget >= problem.scene.trace.prompt.max()
     ):
         return best

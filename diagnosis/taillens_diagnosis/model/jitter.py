@@ -62,9 +62,9 @@ def fit_jitter(whole: Scene) -> tuple[Costs, float]:
     return scene.costs, spread
 
 
-def drift(scene: Scene, times: Times) -> float:
+def drift(scene: Scene) -> float:
     """The spread of the engine's speed from one part of the run to the next."""
-    trace = scene.trace
+    trace, times = scene.trace, scene.times
     finish = trace.end if scene.settings.held else trace.finish
     real, modelled = (
         np.maximum(each, trace.step) for each in (finish - trace.admitted, times.finish - times.admitted)
@@ -76,11 +76,10 @@ def drift(scene: Scene, times: Times) -> float:
 def _spread(scene: Scene, observed: Times, scored: Mask) -> float:
     """Judged on the requests that met no long prompt or limit, whose tail is the noise alone."""
     trace = scene.trace
-    start = np.where(scene.pinned, trace.admitted, trace.arrival + scene.lag)
     tokens, smooth = trace.prompt - trace.cached, scene.retrace()
 
     def lengths(times: Times) -> tuple[Floats, Floats]:
-        return times.first - start, (times.finish - times.first) / np.maximum(trace.output - 1, 1)
+        return times.first - scene.start, (times.finish - times.first) / np.maximum(trace.output - 1, 1)
 
     calm = scored & (tokens <= np.quantile(tokens, 0.95))
     long = tokens > _LONG * np.quantile(tokens, 0.9)

@@ -11,11 +11,10 @@ from taillens_diagnosis.arrays import Floats, Mask, floats
 from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model import checks, frontend, prefix_cache
 from taillens_diagnosis.model.fit import fit, fit_error, refit
+from taillens_diagnosis.model.incidents import Witnesses, find_incidents
 from taillens_diagnosis.model.limits import Admissions
-from taillens_diagnosis.model.pace import find_slow, pace_of
 from taillens_diagnosis.model.record import Record, record_of
 from taillens_diagnosis.model.scene import Scene
-from taillens_diagnosis.model.stalls import find_stalls
 from taillens_diagnosis.model.stated import stated_queues, stated_settings
 from taillens_diagnosis.model.static_batches import Batches
 from taillens_diagnosis.model.trace import Trace, place
@@ -37,7 +36,6 @@ class UnmodelledError(Exception):
 @dataclass(frozen=True)
 class Model:
     scene: Scene
-    times: Times  # of the replay that stays closest to the trace
     error: float
     stated: frozenset[str]  # the settings that were not inferred
     queues: Queues
@@ -82,21 +80,17 @@ def learn(rows: Rows, traffic: Traffic, now_ns: int | None = None) -> Model:
     counted = record is not None or traffic.table["preemptions"].null_count == 0
     preemptible = preempted | (not counted and evictions.covered(trace.admitted, trace.finish) > 0)
 
-    times = scene.retrace()
-    horizon = np.inf if record else _horizon(trace, times, now_ns)
-    stalls = find_stalls(scene, times, events, fit_error(trace, times), trace.timed & ~preemptible, horizon)
-    scene = replace(scene, lag=frontend.lag(trace, scene.costs.door, events, stalls), pace=pace_of(stalls))
-    scene = refit(scene) if len(stalls.start) else scene
-    scene, slow = find_slow(scene, stalls, trace.timed & ~preempted, horizon)
-    times = scene.retrace()
-    error = fit_error(trace, times)
+    horizon = np.inf if record else _horizon(trace, scene.times, now_ns)
+    scene, stalls, slow = find_incidents(
+        scene, Witnesses(events, trace.timed & ~preemptible, trace.timed & ~preempted, horizon)
+    )
+    error = fit_error(trace, scene.times)
     # Only a probe inside one engine counts each request's preemptions.
     if reason := checks.inconsistent(trace, error, bool(preemptible.any() or batches), one_engine=counted):
         raise UnmodelledError(reason)
     behind_cap = admissions.behind_cap(scene.settings)
     return Model(
         scene,
-        times,
         error,
         frozenset(stated),
         queues,

@@ -1,6 +1,7 @@
 """Finds slow steps: stretches in which the same work takes lastingly longer than usual."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,14 @@ from taillens_diagnosis.arrays import Floats, Ints, Mask, lower_quantile, ranges
 from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model.fit import refit
 from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.model.trace import Trace
 from taillens_diagnosis.replay.engine import Pace, Times
 
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
 _LASTING = 3  # bins
 _WITNESSES = 4
 _STEEPEST = 2.0
+_NEIGHBOURS = 4
 
 
 def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | None = None) -> Pace:
@@ -32,7 +35,7 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -
     """The scene with the slowness built in and its costs refitted to the rest, and the slow bins."""
     trace = scene.trace
     width = max(lower_quantile(trace.finish - trace.first, 0.25), 20 * trace.step)
-    bins, ratios = _ratios(scene, scene.retrace(), reliable, width)
+    bins, ratios = _ratios(scene, scene.times, reliable, width)
     if len(bins) < 2 * _LASTING:
         return scene, Intervals()
     smooth = pd.Series(ratios).rolling(_LASTING, center=True, min_periods=2).median().to_numpy()
@@ -57,18 +60,31 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -
     busy = union(trace.admitted, trace.finish).covered(starts * width, following * width) / width
     bridged = np.r_[slow[1:], False] & (following - starts - busy <= _LASTING)
     stretches = Intervals(starts[slow] * width, np.where(bridged, following, starts + 1)[slow] * width)
-    search = _Search(stalls, stretches, slow, np.maximum(smooth[slow] / usual, 1.0), reliable, width)
+    near = _near(trace, union(*stretches))
+    search = _Search(
+        stalls, stretches, bins[slow], np.maximum(smooth[slow] / usual, 1.0), reliable[near], width
+    )
 
     scene = replace(scene, costs=scene.costs.scaled(usual))
-    factors = search.factors(scene)
+    factors = search.factors(scene.take(near))
     calm = replace(trace, timed=reliable & (stretches.covered(trace.arrival, trace.finish) == 0))
     if calm.timed.sum() >= _WITNESSES:
         slowed = replace(scene, trace=calm, pace=pace_of(stalls, stretches, factors))
         scene = replace(scene, costs=refit(refit(slowed)).costs)
-        factors = search.factors(scene)
+        factors = search.factors(scene.take(near))
     kept = (search.mean_by_run(factors) > (1 + _SLOW) / 2)[search.run]
     stretches = Intervals(stretches.start[kept], stretches.end[kept])
     return replace(scene, pace=pace_of(stalls, stretches, factors[kept])), stretches
+
+
+def _near(trace: Trace, stretches: Intervals) -> Ints:
+    """The requests in flight in these stretches, those beside them, and so on: enough to replay the first."""
+    for _ in range(_NEIGHBOURS):
+        rows = np.flatnonzero(stretches.covered(trace.arrival, trace.finish) > 0)
+        stretches = union(
+            np.r_[trace.arrival[rows], stretches.start], np.r_[trace.finish[rows], stretches.end]
+        )
+    return rows
 
 
 @dataclass(frozen=True)
@@ -81,12 +97,12 @@ class _Search:
 
     stalls: Intervals
     stretches: Intervals
-    slow: Mask  # of all bins
+    bins: Ints  # of the stretches
     shape: Floats
     reliable: Mask
     width: float
 
-    @property
+    @cached_property
     def run(self) -> Ints:
         return union(*self.stretches).holding(self.stretches.start)
 
@@ -101,7 +117,7 @@ class _Search:
         (factors, power), error = found[int(np.argmin(errors))], min(errors)
         for _ in range(3):
             times = replace(scene, pace=pace_of(self.stalls, self.stretches, factors)).retrace()
-            late = _ratios(scene, times, self.reliable, self.width)[1][self.slow]
+            late = np.interp(self.bins, *_ratios(scene, times, self.reliable, self.width))
             adjusted = np.maximum(factors * late ** (0.7 * np.minimum(power, 1)), 1.0)
             if (smaller := np.abs(self._misses(scene, adjusted)[1]).sum()) >= error:
                 break

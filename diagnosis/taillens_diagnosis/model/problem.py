@@ -1,10 +1,11 @@
 """What a fit minimises, and where it starts."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from taillens_diagnosis.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.arrays import Floats, Ints, lower_quantile
 from taillens_diagnosis.intervals import level
 from taillens_diagnosis.model.sampling import sample
 from taillens_diagnosis.model.scene import Scene
@@ -12,6 +13,8 @@ from taillens_diagnosis.model.trace import Trace
 from taillens_diagnosis.replay.engine import Costs, Settings, Times
 
 _DECODE_WEIGHT = 4.0  # a decode averages many steps, so it is the steadiest witness
+_GRID = 2**13
+_EXACT = 5e-4  # a smaller loss is rounding, which must not choose among equal models
 _NARROWEST = 500  # tokens: in no transformer does attention cost as much as the rest at a shorter context
 
 
@@ -26,14 +29,14 @@ class Trial:
 @dataclass(frozen=True)
 class Problem:
     scene: Scene
-    scored: Mask
+    scored: Ints
     observed: Floats
     scale: Floats  # for each cost, a value that would just matter in this trace
 
     @classmethod
     def of(cls, whole: Scene) -> "Problem":
-        rows, scored = sample(whole.trace)
-        scene = whole.take(rows)
+        rows, flags = sample(whole.trace)
+        scene, scored = whole.take(rows), np.flatnonzero(flags)
         trace = scene.trace
         finish = trace.end if scene.settings.held else trace.finish
         observed = _log_times(scene, Times(trace.queued, trace.admitted, trace.first, finish, finish), scored)
@@ -54,32 +57,32 @@ class Problem:
         return cls(scene, scored, observed, np.array(scale))
 
     def trial(self, costs: Costs, settings: Settings) -> Trial:
+        costs = Costs(*map(_rounded, costs))._replace(door=costs.door)
         # Small prefills wait for their launch, so a trace cannot show what they hide. Half is assumed.
         hidden = costs.step / 2 * settings.overlapped
         attention = min(costs.attention, costs.prefill_token / _NARROWEST)
         costs = costs._replace(
             decode_launch=min(costs.decode_launch, costs.step), hidden=hidden, attention=attention
         )
-        times = replace(self.scene, costs=costs, settings=settings).retrace()
-        residuals = _log_times(self.scene, times, self.scored) - self.observed
-        return Trial(costs, settings, residuals, float(np.abs(residuals).mean()))
+        times = self.scene.retrace_with(costs, settings)
+        residuals = _log_times(self.scene, times, self.scored)
+        residuals -= self.observed
+        return Trial(costs, settings, residuals, max(float(np.abs(residuals).sum()) / len(residuals), _EXACT))
 
 
-def _log_times(scene: Scene, times: Times, scored: Mask) -> Floats:
+def _rounded(cost: float) -> float:
+    """Processors differ in the last bit of a sum, and a search would grow that into another model."""
+    fraction, exponent = math.frexp(cost)
+    return math.ldexp(round(fraction * _GRID) / _GRID, exponent)
+
+
+def _log_times(scene: Scene, times: Times, scored: Ints) -> Floats:
     """Each request's TTFT, queue, prefill and decode. Logs make errors relative."""
-    trace = scene.trace
-    start = np.where(scene.pinned, trace.admitted, trace.arrival + scene.lag)
-    lengths = np.stack(
-        [
-            times.first - start,
-            times.admitted - times.queued,
-            times.first - times.admitted,
-            times.finish - times.first,
-        ]
-    )
-    logs = np.log(np.maximum(lengths[:, scored], 0) + trace.step)
-    logs[-1] *= _DECODE_WEIGHT
-    return logs.ravel()
+    queued, admitted, first, finish = (each[scored] for each in times[:4])
+    logs = np.concatenate([first - scene.start[scored], admitted - queued, first - admitted, finish - first])
+    np.log(np.maximum(logs, 0) + scene.trace.step, out=logs)
+    logs[3 * len(scored) :] *= _DECODE_WEIGHT
+    return logs
 
 
 def first_guess(trace: Trace, overlapped: bool = False) -> Costs:

@@ -1,6 +1,7 @@
 """A trace together with all that is known of the engine behind it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -29,11 +30,17 @@ class Scene:
             batch=self.batch[rows],
         )
 
+    @cached_property
+    def start(self) -> Floats:
+        """From when each request's time is modelled."""
+        return np.where(self.pinned, self.trace.admitted, self.trace.arrival + self.lag)
+
+    @cached_property
+    def times(self) -> Times:
+        return self.retrace()
+
     def load(self) -> Load:
-        trace = self.trace
-        entry = trace.arrival + self.lag + self.costs.door
-        cached = np.clip(self.settings.shared_prefix_tokens, trace.cached, trace.prompt - 1)
-        return Load(entry, trace.prompt, cached, trace.output, trace.bucket)
+        return self._load(self.costs, self.settings)
 
     def retrace(self, noise: Floats = NO_NOISE) -> Times:
         """The replay that stays closest to what happened.
@@ -41,20 +48,29 @@ class Scene:
         Near saturation a 1% error in step time moves a wait by a quarter. So pinned requests are
         admitted when they really were, and only their time in the engine is modelled.
         """
-        trace, load = self.trace, self.load()
+        return self.retrace_with(self.costs, self.settings, noise)
+
+    def retrace_with(self, costs: Costs, settings: Settings, noise: Floats = NO_NOISE) -> Times:
+        trace, load = self.trace, self._load(costs, settings)
         if not self.pinned.any():
-            return replay(load, self.costs, self.settings, self.pace, noise)
+            return replay(load, costs, settings, self.pace, noise)
         entry = trace.admitted - trace.step / 2
-        if self.settings.static:
+        if settings.static:
             starts = np.full(self.batch.max() + 1, np.inf)
             np.minimum.at(starts, self.batch, trace.admitted)
             entry, load = starts[self.batch], load._replace(bucket=self.batch)
-        settings = self.settings._replace(max_num_seqs=np.inf, kv_cache_tokens=np.inf, max_wait=0.0)
+        settings = settings._replace(max_num_seqs=np.inf, kv_cache_tokens=np.inf, max_wait=0.0)
         settings = settings._replace(offline_from=np.inf) if settings.static else settings
         load = load._replace(entry=np.where(self.pinned, entry, load.entry))
-        times = replay(load, self.costs, settings, self.pace, noise)
+        times = replay(load, costs, settings, self.pace, noise)
         shift = np.where(self.pinned, trace.admitted - times.admitted, 0)
         queued = np.where(self.pinned, trace.queued, times.queued)
         return Times(
             queued, times.admitted + shift, times.first + shift, times.finish + shift, times.worst_gap
         )
+
+    def _load(self, costs: Costs, settings: Settings) -> Load:
+        trace, cached = self.trace, self.trace.cached
+        if settings.shared_prefix_tokens:
+            cached = np.clip(settings.shared_prefix_tokens, cached, trace.prompt - 1)
+        return Load(trace.arrival + self.lag + costs.door, trace.prompt, cached, trace.output, trace.bucket)

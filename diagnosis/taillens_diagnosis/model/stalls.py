@@ -4,16 +4,14 @@ import numpy as np
 
 from taillens_diagnosis.arrays import Floats, Mask, lower_quantile
 from taillens_diagnosis.intervals import Intervals, level, union
+from taillens_diagnosis.model.fit import fit_error
 from taillens_diagnosis.model.scene import Scene
-from taillens_diagnosis.replay.engine import Times
 
 _SHORTEST = 15  # steps: anything briefer is lost among prefills and jitter
 _NEIGHBOURS, _CONTROLS = 10, 5
 
 
-def find_stalls(
-    scene: Scene, times: Times, events: Floats, error: float, reliable: Mask, horizon: float
-) -> Intervals:
+def find_stalls(scene: Scene, events: Floats, reliable: Mask, horizon: float) -> Intervals:
     """`events` are the moments at which the engine was seen to make progress.
     Only `reliable` requests are witnesses: a preempted one stands still while the engine does not.
     None is sought after the `horizon`.
@@ -21,7 +19,8 @@ def find_stalls(
     Silence alone proves nothing, since spans say nothing between a first and a last token. In a
     stall every request in flight also comes out later than modelled, by the same amount.
     """
-    trace = scene.trace
+    trace, times = scene.trace, scene.times
+    error = fit_error(trace, times)
     least = _SHORTEST * trace.step
     since = np.where(scene.pinned, trace.admitted, trace.arrival)
     observed, modelled = trace.finish - since, times.finish - since

@@ -8,7 +8,7 @@ from taillens_diagnosis.replay.engine import Costs, Load, Pace, Settings, Times
 
 USUAL_PACE = Pace()
 NO_NOISE = np.ones(1)
-_NEVER = np.zeros(1, dtype=np.bool_)
+_NO_GAPS = np.zeros(0, dtype=np.bool_)
 _KINDS = tuple(map(type, Settings()))
 
 
@@ -30,7 +30,7 @@ def replay(
     settings: Settings,
     pace: Pace = USUAL_PACE,
     noise: Floats = NO_NOISE,
-    blocks: Mask = _NEVER,
+    blocks: Mask = _NO_GAPS,
 ) -> Times:
     if not len(load.entry):
         return Times(*[load.entry] * len(Times._fields))
@@ -40,7 +40,7 @@ def replay(
         back[order] = np.arange(len(order))
         return Times(*(each[back] for each in replay(load.take(order), costs, settings, pace, noise, blocks)))
     # One type for each field, or numba would compile the loop again for a whole number or a view.
-    load = Load._make(np.require(each, requirements=("C", "W")) for each in load)
+    load = Load._make(each if each.flags.carray else each.copy() for each in load)
     costs = Costs(*map(float, costs))
     settings = Settings(*(kind(value) for kind, value in zip(_KINDS, settings, strict=True)))
     if settings.static:

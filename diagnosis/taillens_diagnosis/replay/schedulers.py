@@ -78,6 +78,7 @@ def continuous(
     `noise` multiplies successive launch times, which without overlap are part of the step's fixed cost.
     A launch that `blocks` returns only when its own step is done.
     That holds back the result before it, which lengthens a gap but no request.
+    Worst gaps are a third of the work, and are left unknown if `blocks` is empty.
     """
     entry, prompt, cached, output, bucket = load
     n = len(entry)
@@ -95,6 +96,7 @@ def continuous(
     n_running = n_prefilling = n_preempted = n_leaving = tail = stretch = 0
     realtime_head = offline_head = 0
     seen, gaps = [0.0], [0.0]  # for each turn of the loop: when it saw a result, and how long after the last
+    shaken = 0
     now = gpu_free = until = -np.inf
     next_finish = np.inf
     step = kv = context = factor = 0.0
@@ -180,7 +182,8 @@ def continuous(
 
         gpu -= min(costs.hidden, prefilled * costs.prefill_token)
         working = members + prefilled > 0
-        shake = noise[len(seen) % len(noise)]
+        shaken = shaken + 1 if shaken + 1 < len(noise) else 0
+        shake = noise[shaken]
         launch = _launch_time(costs, settings, prefilled, prefilled + members) * shake
         launch, gpu = launch * working, gpu * factor * working
         if settings.overlapped:
@@ -189,8 +192,9 @@ def continuous(
         else:
             now += launch + gpu + (shake - 1) * costs.step * working
         seen.append(now)
-        blocked = settings.overlapped and blocks[len(seen) % len(blocks)]
-        gaps.append((gpu_free if blocked else now) - previous)
+        if len(blocks):
+            blocked = settings.overlapped and blocks[len(seen) % len(blocks)]
+            gaps.append((gpu_free if blocked else now) - previous)
 
         # Until someone arrives or finishes, every step is the same: take them at once.
         if steady and working and not (prefilled or n_leaving or crowded):
@@ -221,7 +225,9 @@ def continuous(
 
     first_turn, last_turn = first_turn + settings.overlapped, last_turn + settings.overlapped
     moments = np.array(seen)
-    worst_gap = np.maximum(evicted_for, _largest(np.array(gaps), first_turn + 1, last_turn + 1))
+    worst_gap = np.full(n, np.nan)
+    if len(blocks):
+        worst_gap = np.maximum(evicted_for, _largest(np.array(gaps), first_turn + 1, last_turn + 1))
     return Times(queued, admitted, moments[first_turn], moments[last_turn], worst_gap)
 
 

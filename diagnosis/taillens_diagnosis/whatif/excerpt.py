@@ -103,7 +103,7 @@ def excerpt_of(
         usual_chunk=chunk,
         stated=model.stated,
         fit_error=model.error,
-        drift=drift(scene, model.times),
+        drift=drift(scene),
     )
     return Excerpt(
         traffic.table["replica"][0].as_py(),

@@ -1,0 +1,54 @@
+"""Builds a trace's stalls and slow steps into its model, and tells one from the other."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from taillens_diagnosis.arrays import Floats, Mask
+from taillens_diagnosis.intervals import Intervals, union
+from taillens_diagnosis.model import frontend
+from taillens_diagnosis.model.fit import refit
+from taillens_diagnosis.model.pace import find_slow, pace_of
+from taillens_diagnosis.model.scene import Scene
+from taillens_diagnosis.model.stalls import find_stalls
+
+_BEFORE, _DWARFS = 5, 4
+
+
+class Witnesses(NamedTuple):
+    events: Floats  # the moments at which the engine was seen to make progress
+    of_stalls: Mask
+    of_slowness: Mask
+    horizon: float  # until when the trace holds all the engine's work
+
+
+def find_incidents(fitted: Scene, witnesses: Witnesses) -> tuple[Scene, Intervals, Intervals]:
+    """The scene with them built in, its stalls, and its slow bins."""
+    stalls = find_stalls(fitted, witnesses.events, witnesses.of_stalls, witnesses.horizon)
+    scene, slow = _with_stalls(fitted, stalls, witnesses)
+    false = (union(*slow).covered(*stalls) > 0) & ~_sudden(stalls, witnesses.events, fitted.trace.step)
+    if false.any():
+        stalls = Intervals(stalls.start[~false], stalls.end[~false])
+        scene, slow = _with_stalls(fitted, stalls, witnesses)
+    return scene, stalls, slow
+
+
+def _sudden(stalls: Intervals, events: Floats, step: float) -> Mask:
+    """Under a backlog of slow steps the silences grow one by one. A stall dwarfs those before it."""
+    if not len(stalls.start):
+        return np.zeros(0, dtype=np.bool_)
+    lengths = np.diff(events)
+    ends, lengths = events[1:][lengths > step / 2], lengths[lengths > step / 2]
+    before = (lengths[:count][-_BEFORE:] for count in np.searchsorted(ends, stalls.end))
+    usual = np.array([np.median(each) if len(each) else 0.0 for each in before])
+    return stalls.end - stalls.start > _DWARFS * usual
+
+
+def _with_stalls(scene: Scene, stalls: Intervals, witnesses: Witnesses) -> tuple[Scene, Intervals]:
+    lag = frontend.lag(scene.trace, scene.costs.door, witnesses.events, stalls)
+    if len(stalls.start):
+        scene = refit(replace(scene, lag=lag, pace=pace_of(stalls)))
+    elif not np.array_equal(lag, scene.lag):
+        scene = replace(scene, lag=lag)
+    return find_slow(scene, stalls, witnesses.of_slowness, witnesses.horizon)
