@@ -6,13 +6,15 @@ import pytest
 from taillens_data.errors import InputError, NoDataError
 from taillens_data.tables import Rows
 from taillens_diagnosis.diagnose import diagnose, study
+from taillens_diagnosis.model.jitter import blocks
 from taillens_diagnosis.question import Question
+from taillens_diagnosis.replay.run import replay
 from taillens_diagnosis.slo import Metric, parse_slo
 from taillens_diagnosis.whatif.bench import Bench
 from taillens_diagnosis.whatif.changes import KEYS, parse_changes
 from taillens_diagnosis.whatif.predict import predict
 from taillens_diagnosis.whatif.tune import tune
-from tests.diagnosis.simulated import SETTINGS, chats, documents, paced, served, together
+from tests.diagnosis.simulated import COSTS, SETTINGS, chats, documents, paced, served, together
 
 CHATS = chats(seconds=25)
 TRAFFIC = together(CHATS, documents([3, 8, 13, 17, 21], prompt=[9000, 16_000, 12_000, 19_000, 14_000]))
@@ -97,11 +99,13 @@ def test_it_says_where_each_setting_came_from():
     assert sources["kv_cache_tokens"] == ("0", "assumed")
 
 
-def test_a_smaller_budget_shortens_the_worst_gap(bench):
-    gaps = [
-        what_if(bench, max_num_batched_tokens=each).predicted.worst_gap_ms.p99 for each in (8192, 2048, 512)
-    ]
-    assert gaps[0] > 2 * gaps[1] > 4 * gaps[2]
+@pytest.mark.parametrize("budget", [8192, 2048, 512])
+def test_the_worst_gap_follows_the_budget_as_in_a_rerun(bench, budget):
+    settings = SETTINGS._replace(max_num_batched_tokens=budget)
+    reruns = [replay(TRAFFIC, COSTS, settings, blocks=blocks(seed)).worst_gap for seed in range(24)]
+    real = np.quantile([np.percentile(gaps, 99) for gaps in reruns], [0.25, 0.75])
+    said = what_if(bench, max_num_batched_tokens=budget).predicted.worst_gap_ms.p99
+    assert 0.85 * real[0] < said < 1.15 * real[1]
 
 
 def test_a_stall_stays_unless_it_is_taken_away():

@@ -1,29 +1,24 @@
-"""Moves the costs towards the least loss."""
+"""Moves the costs towards the least loss: quickly by slopes, and then steadily by clouds of replays."""
 
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 from scipy.optimize import nnls
 
 from taillens_diagnosis.arrays import Floats
-from taillens_diagnosis.model.problem import Problem, Trial, together
-from taillens_diagnosis.model.trace import Trace
-from taillens_diagnosis.replay.engine import Costs
+from taillens_diagnosis.model.problem import Problem, Trial
+from taillens_diagnosis.replay.engine import Costs, Settings
 
 _PROBE = 0.2  # of a cost, for slopes: a replay is rough at finer scales
-_SCAN, _SURELY = 9, 0.995
+_CLOUD = 24  # replays
+_BLURS = (0.05, 0.05, 0.04, 0.03)  # how far each cloud moves a request's times, as a share
+_WIDEST, _FURTHEST = 2.0, 3.0  # a cloud, in probes; a move, in the cloud's standard deviations
+_LUCK = 1.15  # how far above a lucky dip the loss around it may lie
 
 
 def descend(problem: Problem, best: Trial, rounds: int) -> Trial:
     """Gauss-Newton steps on the absolute loss, with no cost below zero."""
-    settings = best.settings
-    idle = {
-        "decode_launch": not settings.overlapped,
-        "eager_launch": np.isinf(settings.graph_tokens),
-        "door": True,
-        "hidden": True,
-    }
-    free = [k for k, name in enumerate(Costs._fields) if not idle.get(name)]
+    settings, free = best.settings, _free(best.settings)
     for _ in range(rounds):
         costs = np.array(best.costs)
         probes = _PROBE * (costs + problem.scale)
@@ -32,13 +27,8 @@ def descend(problem: Problem, best: Trial, rounds: int) -> Trial:
             low, high = costs.copy(), costs.copy()
             low[k] = max(costs[k] - probes[k], 0)
             high[k] = low[k] + 2 * probes[k]
-            slopes.append(
-                (
-                    problem.trial(Costs(*high), settings).residuals
-                    - problem.trial(Costs(*low), settings).residuals
-                )
-                / 2
-            )
+            above, below = (problem.trial(Costs(*each), settings).residuals for each in (high, low))
+            slopes.append((above - below) / 2)
         move = np.zeros(len(costs))
         move[free] = probes[free] * _least_absolute(
             np.array(slopes), best.residuals, costs[free] / probes[free]
@@ -53,6 +43,60 @@ def descend(problem: Problem, best: Trial, rounds: int) -> Trial:
     return best
 
 
+def settle(problem: Problem, start: Trial) -> Trial:
+    """From a lucky dip of the loss to the floor of its valley.
+
+    A replay is rough, since any change moves arrivals into other steps, and some costs can nearly stand
+    in for each other. A plane through a cloud of replays averages the roughness out. Each cloud is
+    stretched along the directions in which the one before saw least.
+    """
+    free, centre = _free(start.settings), start
+    probes = _PROBE * (np.array(start.costs) + problem.scale)[free]
+    _, slopes = _plane(problem, centre, probes, _cloud(len(free), 0) / 4)
+    for number, blur in enumerate(_BLURS, 1):
+        sizes, axes = np.linalg.eigh(slopes @ slopes.T / slopes.shape[1])
+        # Symmetric, because the signs of the axes differ from one processor to the next.
+        shape = axes * np.minimum(blur / np.sqrt(np.maximum(sizes, 1e-12)), _WIDEST) @ axes.T
+        residuals, slopes = _plane(problem, centre, probes, _cloud(len(free), number) @ shape)
+        costs = np.array(centre.costs)
+        move = _least_absolute(slopes, residuals, costs[free] / probes)
+        costs[free] += probes * move / max(float(np.linalg.norm(np.linalg.solve(shape, move))) / _FURTHEST, 1)
+        centre = problem.trial(Costs(*np.maximum(costs, 0)), start.settings)
+    return centre if centre.loss < _LUCK * start.loss else descend(problem, start, 3)
+
+
+def _free(settings: Settings) -> list[int]:
+    """The places of the costs that a fit may move."""
+    idle = {
+        "decode_launch": not settings.overlapped,
+        "eager_launch": np.isinf(settings.graph_tokens),
+        "door": True,
+        "hidden": True,
+    }
+    return [k for k, name in enumerate(Costs._fields) if not idle.get(name)]
+
+
+@lru_cache
+def _cloud(dimensions: int, seed: int) -> Floats:
+    """Points in opposite pairs, with a variance of 1 in every direction."""
+    half = np.linalg.qr(np.random.default_rng(seed).normal(size=(_CLOUD // 2, dimensions)))[0]
+    return np.asarray(np.r_[half, -half] * np.sqrt(_CLOUD // 2))
+
+
+def _plane(problem: Problem, centre: Trial, probes: Floats, points: Floats) -> tuple[Floats, Floats]:
+    """The residuals at the centre, and their slopes for each probe, by least squares."""
+    free, costs = _free(centre.settings), np.array(centre.costs)
+    tried = np.tile(costs, (len(points), 1))
+    tried[:, free] = np.maximum(costs[free] + points * probes, 0)
+    trials = [problem.trial(Costs(*each), centre.settings) for each in tried]
+    design = np.c_[
+        np.ones(len(trials)), (np.array([each.costs for each in trials]) - costs)[:, free] / probes
+    ]
+    normal = design.T @ design + 1e-6 * np.eye(len(free) + 1)
+    plane = np.linalg.solve(normal, design.T) @ np.array([each.residuals for each in trials])
+    return plane[0], plane[1:]
+
+
 def _least_absolute(slopes: Floats, residuals: Floats, room: Floats) -> Floats:
     """The move, no lower than `-room`, that minimises `|residuals + move @ slopes|`, by reweighting."""
     move = np.zeros(len(room))
@@ -62,55 +106,3 @@ def _least_absolute(slopes: Floats, residuals: Floats, room: Floats) -> Floats:
         root = np.linalg.cholesky(normal)
         move = nnls(root.T, np.linalg.solve(root, normal @ room - weighted @ residuals))[0] - room
     return move
-
-
-class _Valley(NamedTuple):
-    more: str
-    less: str
-    worth: float  # how much of `less` stands in for one of `more`
-    share: float  # of `less`, that may go
-
-    def along(self, costs: Costs, by: float) -> Costs:
-        values = {
-            self.more: getattr(costs, self.more) + by,
-            self.less: getattr(costs, self.less) - by * self.worth,
-        }
-        return costs._replace(**{name: max(value, 0.0) for name, value in values.items()})
-
-
-def follow_valleys(problem: Problem, best: Trial) -> Trial:
-    """Some costs can nearly stand in for each other.
-
-    Along those valleys the slope is lost in the roughness of a replay, so each is scanned from end to end.
-    """
-    for valley in _valleys(problem.scene.trace, best.settings.overlapped):
-        costs = best.costs
-        lowest, highest = (
-            -getattr(costs, valley.more),
-            getattr(costs, valley.less) * valley.share / valley.worth,
-        )
-        if valley.more == "decode_launch":
-            highest = min(highest, costs.step + lowest)
-        if highest <= lowest:
-            continue
-        moves = np.linspace(lowest, highest, _SCAN)
-        trials = [problem.trial(valley.along(costs, by), best.settings) for by in moves]
-        losses = np.pad([trial.loss for trial in trials], 1, mode="edge")
-        smooth = np.convolve(losses, [0.25, 0.5, 0.25], mode="valid")
-        if smooth.min() < _SURELY * np.interp(0, moves, smooth):
-            best = trials[int(smooth.argmin())]
-    return best
-
-
-def _valleys(trace: Trace, overlapped: bool) -> list[_Valley]:
-    tokens, batch = trace.prompt - trace.cached, max(float(np.median(together(trace))), 1)
-    before = float(np.average(trace.cached + tokens / 2, weights=tokens**2))
-    return [
-        _Valley("attention", "prefill_token", before, 0.5),
-        _Valley("sequence", "step", batch, 0.85),
-        _Valley("context_token", "sequence", float((trace.prompt + trace.output / 2).mean()), 1.0),
-        _Valley("sequence", "step", batch, 0.12),
-        _Valley("decode_launch", "prefill_launch", 1.0, 0.4)
-        if overlapped
-        else _Valley("prefill_token", "prefill_launch", float(np.median(tokens)), 1.0),
-    ]

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from taillens_diagnosis.model.descent import descend, follow_valleys
+from taillens_diagnosis.model.descent import descend, settle
 from taillens_diagnosis.model.problem import Problem, Trial, first_guess
 from taillens_diagnosis.model.rivals import RIVALS
 from taillens_diagnosis.model.scene import Scene
@@ -33,18 +33,17 @@ def fit(scene: Scene, given: Collection[str]) -> Scene:
         )
         starts.append(_search(problem, descend(problem, trial, 3), unknown[:1], given))
     best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]
-    best = _search(problem, follow_valleys(problem, best), [*unknown[1:], *unknown[:1]], given)
-    for _ in range(2):
-        best = descend(problem, follow_valleys(problem, best), 3)
+    best = _search(problem, best, [*unknown[1:], *unknown[:1]], given)
     if "max_num_batched_tokens" in unknown and "graph_tokens" in unknown:
         best = _without_budget(problem, best)
+    best = settle(problem, best)
     return replace(scene, costs=best.costs, settings=best.settings)
 
 
 def refit(scene: Scene) -> Scene:
     problem = Problem.of(scene)
-    best = descend(problem, problem.trial(scene.costs, scene.settings), 3)
-    return replace(scene, costs=descend(problem, follow_valleys(problem, best), 2).costs)
+    best = descend(problem, problem.trial(scene.costs, scene.settings), 2)
+    return replace(scene, costs=settle(problem, best).costs)
 
 
 def fit_error(trace: Trace, times: Times) -> float:

@@ -11,13 +11,14 @@ from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model.fit import refit
 from taillens_diagnosis.model.scene import Scene
 from taillens_diagnosis.model.trace import Trace
-from taillens_diagnosis.replay.engine import Pace, Times
+from taillens_diagnosis.replay.engine import Costs, Pace, Times
 
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
 _LASTING = 3  # bins
 _WITNESSES = 4
 _STEEPEST = 2.0
 _NEIGHBOURS = 4
+_MOSTLY = 0.7
 
 
 def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | None = None) -> Pace:
@@ -33,11 +34,29 @@ def pace_of(stalls: Intervals, slow: Intervals | None = None, factors: Floats | 
 
 def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -> tuple[Scene, Intervals]:
     """The scene with the slowness built in and its costs refitted to the rest, and the slow bins."""
+    slowed, stretches, confirmed = _look(scene, stalls, reliable, horizon)
+    if confirmed < _MOSTLY and len(stretches.start):
+        # The incident had bent the first fit, so that ordinary stretches looked slow too.
+        costs = _costs_outside(replace(scene, costs=slowed.costs), stretches, reliable)
+        slowed, stretches, _ = _look(replace(scene, costs=costs), stalls, reliable, horizon)
+    return slowed, stretches
+
+
+def _costs_outside(scene: Scene, stretches: Intervals, reliable: Mask) -> Costs:
+    trace = scene.trace
+    calm = reliable & (stretches.covered(trace.arrival, trace.finish) == 0)
+    if calm.sum() < _WITNESSES:
+        return scene.costs
+    return refit(refit(replace(scene, trace=replace(trace, timed=calm)))).costs
+
+
+def _look(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -> tuple[Scene, Intervals, float]:
+    """As `find_slow`, with the share of the suspected bins that proved slow."""
     trace = scene.trace
     width = max(lower_quantile(trace.finish - trace.first, 0.25), 20 * trace.step)
     bins, ratios = _ratios(scene, scene.times, reliable, width)
     if len(bins) < 2 * _LASTING:
-        return scene, Intervals()
+        return scene, Intervals(), 1.0
     smooth = pd.Series(ratios).rolling(_LASTING, center=True, min_periods=2).median().to_numpy()
     # If the slow part was most of the trace, the fit took it for the usual.
     quick = lower_quantile(smooth, 0.15)
@@ -53,7 +72,7 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -
             inside = (trace.first < (bins[stop - 1] + 1) * width) & (trace.finish > bins[first] * width)
             slow[first:stop] = inside.sum() >= _WITNESSES
     if not slow.any() or slow.all():
-        return scene, Intervals()
+        return scene, Intervals(), 1.0
 
     # Bins without a witness are as slow as those on both sides, if they are few or the engine was busy.
     starts, following = bins.astype(np.float64), np.roll(bins, -1).astype(np.float64)
@@ -67,14 +86,12 @@ def find_slow(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -
 
     scene = replace(scene, costs=scene.costs.scaled(usual))
     factors = search.factors(scene.take(near))
-    calm = replace(trace, timed=reliable & (stretches.covered(trace.arrival, trace.finish) == 0))
-    if calm.timed.sum() >= _WITNESSES:
-        slowed = replace(scene, trace=calm, pace=pace_of(stalls, stretches, factors))
-        scene = replace(scene, costs=refit(refit(slowed)).costs)
-        factors = search.factors(scene.take(near))
+    slowed = replace(scene, pace=pace_of(stalls, stretches, factors))
+    scene = replace(scene, costs=_costs_outside(slowed, stretches, reliable))
+    factors = search.factors(scene.take(near))
     kept = (search.mean_by_run(factors) > (1 + _SLOW) / 2)[search.run]
     stretches = Intervals(stretches.start[kept], stretches.end[kept])
-    return replace(scene, pace=pace_of(stalls, stretches, factors[kept])), stretches
+    return replace(scene, pace=pace_of(stalls, stretches, factors[kept])), stretches, float(kept.mean())
 
 
 def _near(trace: Trace, stretches: Intervals) -> Ints:
