@@ -2,24 +2,27 @@
 
     python -m benchmarks.fleet [--sizes 100000 1000000 10000000] [--replicas 8]
 
-The stores are simulated (benchmarks/fleet_store.py); 10 million requests take 1.3 GB of the temporary
+The stores are simulated (benchmarks/fleet_store.py); 10 million requests take 3 GB of the temporary
 folder. Times run from opening the store to the answer, with Python and the libraries already loaded.
 Exits 1 if a target is missed.
 """
 
 import argparse
 import multiprocessing
+import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from math import isclose
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchmarks.fleet_store import Fleet
-from benchmarks.fleet_tasks import ARCHIVE_TASKS, TASKS, Cost, measure
+from benchmarks.fleet_tasks import ARCHIVE_TASKS, TASKS, Cost, measure, simulate
+from taillens.cli import ONE_BLAS_THREAD
 
 TIMES_BARE = {"summary": 2, "first diagnosis": 15, "repeated diagnosis": 2}
 GROWTH = 12  # for ten times the data
@@ -32,12 +35,13 @@ Costs = dict[str, Cost]
 Check = tuple[str, bool]
 
 
+def apart(work: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
 def measure_size(folder: Path, fleet: Fleet, tasks: Iterable[str]) -> Costs:
-    costs = {}
-    for task in tasks:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            costs[task] = process.submit(measure, task, folder, fleet).result()
-    return costs
+    return {task: apart(measure, task, folder, fleet) for task in tasks}
 
 
 def show(size: int, costs: Costs) -> None:
@@ -97,16 +101,19 @@ def main() -> int:
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000, 10_000_000])
     parser.add_argument("--replicas", type=int, default=8)
     asked = parser.parse_args()
+    os.environ.setdefault(*ONE_BLAS_THREAD)  # as the command does
     measured, checks = {}, [help_check()]
     for size in asked.sizes:
         with TemporaryDirectory() as scratch:
             folder, fleet = Path(scratch) / "store", Fleet(size, asked.replicas)
+            apart(simulate, folder, fleet)
             measured[size] = measure_size(folder, fleet, TASKS)
             checks += size_checks(size, measured[size])
             if size == IN_DEPTH:
                 checks.append(page_check(folder))
+                stored = apart(measure, "summary", folder, fleet).found  # the alert pass has added rows
                 measured[size] |= measure_size(folder, fleet, ARCHIVE_TASKS)
-                same = measured[size]["summary, archived"].found == measured[size]["summary"].found
+                same = measured[size]["summary, archived"].found == stored
                 checks.append((f"{size:,}: the archive gives the same percentiles", same))
             show(size, measured[size])
     checks += growth_checks(measured)

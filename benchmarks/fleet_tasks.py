@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import duckdb
+from pyarrow import feather
 
 from benchmarks.fleet_store import RATE, RUN, SLOWER, Fleet
 from taillens import api, comparing, studies
@@ -21,6 +22,7 @@ from taillens_data.database import FILE_NAME
 from taillens_data.query import LATEST, Table
 from taillens_data.runs import run_named
 from taillens_data.store import Store
+from taillens_data.tables import Rows
 from taillens_diagnosis.replay.run import warm_up
 from taillens_diagnosis.results import Diagnosis
 
@@ -45,6 +47,13 @@ def measure(task: str, folder: Path, fleet: Fleet) -> Cost:
     return replace(cost, peak_mb=peak / 1e6)
 
 
+def simulate(folder: Path, fleet: Fleet) -> None:
+    """Leaves the rows beside the store, so that the simulator's memory does not count as the import's."""
+    for number, rows in enumerate(fleet.batches()):
+        for name, table in (("requests", rows.requests), ("samples", rows.samples)):
+            feather.write_feather(table, folder.parent / f"{number:05}.{name}")
+
+
 def _timed(work: Callable[[], object]) -> Cost:
     wall, cpu = time.perf_counter(), time.process_time()
     found = work()
@@ -56,10 +65,14 @@ def _median(costs: list[Cost]) -> Cost:
     return Cost(wall, cpu, found=costs[-1].found)
 
 
-def _import(folder: Path, fleet: Fleet) -> Cost:
-    """Rows into the store. Making them is left out of the time, but not out of the memory."""
+def _import(folder: Path, _: Fleet) -> Cost:
+    """The simulated rows into the store."""
+    batches = (
+        Rows(feather.read_table(path), samples=feather.read_table(path.with_suffix(".samples")))
+        for path in sorted(folder.parent.glob("*.requests"))
+    )
     with Store(folder) as store:
-        costs = [_timed(lambda rows=rows: store.import_rows(rows, RUN)) for rows in fleet.batches()]
+        costs = [_timed(lambda rows=rows: store.import_rows(rows, RUN)) for rows in batches]
         costs.append(_timed(store.database.checkpoint))
     return Cost(
         sum(cost.wall_s for cost in costs), sum(cost.cpu_s for cost in costs), found=store.path.stat().st_size

@@ -1,5 +1,6 @@
 """The command line: one module per group of commands. Each imports its heavy work only when it runs."""
 
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -12,6 +13,7 @@ from taillens.text import for_terminal
 from taillens_data.errors import NoDataError, TaillensError
 
 BAD_INPUT, NO_FIGURE = 2, 3
+ONE_BLAS_THREAD = "OPENBLAS_NUM_THREADS", "1"  # the matrices are tiny, and more threads only spin
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -50,6 +52,7 @@ def _taillens(
 
 
 def main() -> None:
+    os.environ.setdefault(*ONE_BLAS_THREAD)
     try:
         app(prog_name="taillens")
     except TaillensError as error:

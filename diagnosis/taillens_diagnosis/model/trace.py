@@ -87,6 +87,15 @@ class Trace:
         return min(lower_quantile(per_token, 0.25), 2 * quickest)
 
 
+def _in_order(traffic: Traffic) -> Ints:
+    """By arrival. Ids settle ties, so that the order of the records does not matter."""
+    row = np.argsort(traffic.arrival, kind="stable")
+    if (np.diff(traffic.arrival[row]) > 0).all():
+        return row
+    keys = traffic.table.select([name for name, _ in _ORDER])
+    return np.asarray(pc.sort_indices(keys, _ORDER), dtype=np.int64)
+
+
 def place(traffic: Traffic, queues: Queues) -> Trace | None:
     """The requests that reached the engine and say when and how long they were; None if none do."""
     reached = ~np.isnan(traffic.arrival + traffic.e2e + traffic.prompt_tokens)
@@ -94,11 +103,7 @@ def place(traffic: Traffic, queues: Queues) -> Trace | None:
     usable = reached & (answered | ~np.isnan(traffic.queue + traffic.output_tokens)) & (traffic.e2e > 0)
     if not (usable & answered & traffic.completed).any():
         return None
-    row = (
-        pc.sort_indices(traffic.table.select([name for name, _ in _ORDER]), _ORDER)
-        .to_numpy()
-        .astype(np.int64)
-    )
+    row = _in_order(traffic)
     row = row[usable[row]]
     e2e = traffic.e2e[row]
     ttft = np.fmin(traffic.ttft[row], e2e)
