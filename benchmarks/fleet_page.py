@@ -18,7 +18,7 @@ from tests.app.spans import SPACING_NS, export
 SPANS_PER_S = 5000
 
 _SPANS, _SENDERS = 512, 8
-_TURNS, _TURN_S = 3, 6.0
+_TURNS, _TURN_S = 6, 6.0
 
 
 def page_times(folder: Path) -> tuple[float, float, float]:

@@ -13,7 +13,7 @@ from taillens.scale.sources import InMemory, Piece, Source, StoredWindow
 from taillens_data.errors import NoDataError, TaillensError
 from taillens_data.window import Window
 from taillens_diagnosis.ledger.ledger import Ledger, build_ledger
-from taillens_diagnosis.ledger.share import Cuts, Share, share_of
+from taillens_diagnosis.ledger.share import Cuts, Share, lightened, share_of
 from taillens_diagnosis.metrics import Gaps
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.results import Diagnosis, Summary
@@ -119,7 +119,7 @@ def _study(trace: Trace, question: Question) -> Study:
     with _reading(trace) as (source, crew):
         rows = source.outline()
         selected = select(rows, question)
-        cuts, gaps, shares = Cuts.of(selected, question.percentile), Gaps(), []
+        cuts, gaps, shares = Cuts.of(selected, question.percentile), Gaps(), list[Share]()
 
         def work(shard: Shard) -> tuple[Share | None, Gaps]:
             return crew.run(_share, source.piece(shard), question, cuts, shard.stretch)
@@ -127,7 +127,7 @@ def _study(trace: Trace, question: Question) -> Study:
         # Without the metric there is no tail, and the summary says why.
         shards = shards_of(selected, source.has_gaps) if question.metric in cuts.tail_ms else []
         for share, more in crew.map(work, shards):
-            shares += [share] if share else []
+            shares = lightened([*shares, share]) if share else shares
             gaps += more
     summed = summarize(rows, selected, question, gaps)
     counted = sum(share.total.count for share in shares)

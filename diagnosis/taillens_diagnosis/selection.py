@@ -170,6 +170,8 @@ def _period(everything: Traffic, traffic: Traffic, since: float, until: float, r
         stated = rows.conditions.get("duration_s")
         return Period(None, None, float(stated) if stated and len(traffic) == len(everything) else None)
     start = since if (everything.arrival < since).any() else first
-    last_finish = np.fmax(*map(np.fmax.reduce, (traffic.arrival, traffic.arrival + traffic.e2e)))
+    last = np.fmax.reduce(traffic.arrival)
+    late = np.flatnonzero(traffic.arrival >= last - np.fmax.reduce(traffic.e2e))
+    last_finish = np.fmax.reduce(traffic.arrival[late] + traffic.e2e[late], initial=last)
     end = until if (everything.arrival >= until).any() else last_finish
     return Period(traffic.epoch_ns(start), traffic.epoch_ns(end), float(end - start) / SECOND or None)

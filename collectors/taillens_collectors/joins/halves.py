@@ -23,6 +23,7 @@ from taillens_data.tables import Outcome, Part
 from taillens_data.window import Window
 
 _LONGEST_HANDOVER_NS = 600 * 10**9
+_AT_ONCE = 100_000  # marks, which stay in the CPU's cache
 _SIEVE_BITS = 22
 _UNLABELLED_ENGINES = pa.array(["vllm", "trtllm"])
 
@@ -58,7 +59,8 @@ def may_hold_halves(slim: pa.Table) -> bool:
         marks = slim[name].fill_null(0).to_numpy()
         seen = np.zeros(2**_SIEVE_BITS, np.bool_)
         seen[marks[single] >> 32 - _SIEVE_BITS] = True
-        rows = np.flatnonzero(seen.take(marks >> 32 - _SIEVE_BITS))
+        parts = np.array_split(marks, len(marks) // _AT_ONCE + 1)
+        rows = np.flatnonzero(np.concatenate([seen.take(part >> 32 - _SIEVE_BITS) for part in parts]))
         prompt, arrival = (
             slim[each].take(rows).fill_null(0).to_numpy() for each in ("prompt_tokens", "arrival_ns")
         )

@@ -8,10 +8,9 @@ import numpy as np
 from taillens_diagnosis.arrays import Floats, known
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.study import Study
-from taillens_diagnosis.whatif.excerpt import Engine, Excerpt, Workload
+from taillens_diagnosis.whatif.excerpt import MOST_REPLAYED, Engine, Excerpt, Workload
 from taillens_diagnosis.whatif.rerun import rerun
 
-_MOST_REQUESTS = 200_000  # replayed on each side
 _DRIFT = 1.1  # identical runs differ in speed by up to about 5%
 _WITNESSES = 5
 _BANDS = {50: (40, 60), 95: (92, 98), 99: (99, 100)}
@@ -97,7 +96,7 @@ def _excerpts(study: Study) -> list[tuple[str, Excerpt]]:
     named = sorted(
         (each for each in named if each[1].workload.scored.any()), key=lambda each: -each[1].in_tail
     )
-    return named[: int(np.searchsorted(np.cumsum([len(e.workload) for _, e in named]), _MOST_REQUESTS)) + 1]
+    return named[: int(np.searchsorted(np.cumsum([len(e.workload) for _, e in named]), MOST_REPLAYED)) + 1]
 
 
 def _base_engine(old: Excerpt, new: Excerpt) -> Engine:

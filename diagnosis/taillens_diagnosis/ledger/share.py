@@ -1,7 +1,7 @@
 """What one replica adds to a diagnosis. It is small, so a run of any size can be done piece by piece."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -21,7 +21,7 @@ from taillens_diagnosis.results import MixedBatch, ReplicaModel
 from taillens_diagnosis.selection import Scope, Selection, arriving
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.traffic import Traffic
-from taillens_diagnosis.whatif.excerpt import Excerpt, excerpt_of
+from taillens_diagnosis.whatif.excerpt import MOST_REPLAYED, Excerpt, excerpt_of
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,18 @@ def share_of(rows: Rows, question: Question, cuts: Cuts, stretch: Window | None 
         slowdowns=slowdowns(ledger, chosen, cuts.scope),
         excerpt=excerpt_of(model, traffic, rows.steps, chosen, tail, long) if model else None,
     )
+
+
+def lightened(shares: Sequence[Share]) -> list[Share]:
+    """Only the excerpts that hold most of the tail are ever replayed. The others keep just their engine."""
+    light, room = list(shares), MOST_REPLAYED
+    excerpts = [(place, share.excerpt) for place, share in enumerate(shares) if share.excerpt]
+    for place, excerpt in sorted(excerpts, key=lambda each: -each[1].in_tail):
+        if room < 0 and len(excerpt.workload):
+            nobody = excerpt.workload.take(np.zeros(len(excerpt.workload), dtype=np.bool_))
+            light[place] = replace(shares[place], excerpt=replace(excerpt, workload=nobody))
+        room -= len(excerpt.workload)
+    return light
 
 
 def _group(ledger: ReplicaLedger, metric: Metric, who: Mask) -> Group:

@@ -15,6 +15,7 @@ from taillens_diagnosis.replay.engine import Costs, Pace, Queues, Settings
 from taillens_diagnosis.traffic import Traffic
 
 MOST_REQUESTS = 30_000
+MOST_REPLAYED = 200_000  # in all the excerpts of a run
 
 
 @dataclass(frozen=True)

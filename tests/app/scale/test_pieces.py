@@ -16,6 +16,7 @@ from taillens_data.store import Store
 from taillens_data.tables import Rows, Signal
 from taillens_data.window import Window
 from taillens_diagnosis import diagnose, shards
+from taillens_diagnosis.ledger import share
 from taillens_diagnosis.question import Question
 from taillens_diagnosis.selection import select
 from taillens_diagnosis.summary import summarize
@@ -154,3 +155,15 @@ def test_a_window_in_a_gap_of_an_archived_file_is_empty(store):
     assert trace.source.large
     with pytest.raises(NoDataError, match="no requests to diagnose"):
         studies.diagnosis(trace, api.question_for(trace))
+
+
+def test_a_large_study_keeps_the_traffic_of_only_the_pieces_with_most_of_the_tail(monkeypatch):
+    monkeypatch.setattr(shards, "MOST_REQUESTS", 100)
+    trace = in_memory(runs.stock())
+    whole = studies.study(trace, Question(percentile=90))
+    monkeypatch.setattr(share, "MOST_REPLAYED", 1)
+    light = studies.study(trace, Question(percentile=90))
+    [kept] = [each.excerpt for each in light.shares if len(each.excerpt.workload)]
+    assert len(light.shares) > 2
+    assert kept.in_tail == max(each.excerpt.in_tail for each in whole.shares)
+    assert light.diagnosis.tail == whole.diagnosis.tail
