@@ -40,9 +40,17 @@ LAB_WAIT = {"max_wait_ms": 20}  # the engine's default, which a run under anothe
 LAB_SLO = "ttft=100ms,tpot=20ms"
 
 
-def table(cases):
+def lone_step_ns(run):
+    """The mean time of the same small piece of work, which shows how fast the machine was."""
+    steps = taillens.load(run).steps
+    lone = steps[steps.prefill_tokens.map(lambda tokens: list(tokens) == [0])]
+    return (lone.end_ns - lone.start_ns).mean()
+
+
+def table(cases, drift=False):
     """A case with several sources shows each one's error."""
-    print("| From | Change | P99 TTFT | P99 TPOT | P99 E2E |\n|---|---|---|---|---|")
+    header = ["From", "Change", "P99 TTFT", "P99 TPOT", "P99 E2E", *["The machine's drift"] * drift]
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     errors, held = [], []
 
     def cell(said, p99):
@@ -57,6 +65,10 @@ def table(cases):
             ", ".join(cell(getattr(each, key), getattr(real, key).p99) for each in predicted)
             for key in METRICS
         ]
+        if drift:
+            cells.append(
+                ", ".join(f"{lone_step_ns(each) / lone_step_ns(rerun) - 1:+.0%}" for each in sources)
+            )
         change = ", ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
         print(f"| {name} | `{change}` | {' | '.join(cells)} |", flush=True)
     median = statistics.median(map(abs, errors))
@@ -83,7 +95,7 @@ def own_engine(folder):
     for changes in LAB:
         static = changes.get("policy") in ("static", "bucketed")
         cases.append(("chunked", bases, run(changes), LAB_WAIT | changes if static else changes))
-    table(cases)
+    table(cases, drift=True)
 
     static = cases[1][2]
     tuned = taillens.tune(static, slo=LAB_SLO)
@@ -91,7 +103,7 @@ def own_engine(folder):
     reruns = [run(settings, speed / tuned.offered_per_s) for speed in (tuned.offered_per_s, capacity)]
     usual, fastest = (taillens.diagnose(each, slo=LAB_SLO).goodput.attainment for each in reruns)
     print(f"{tuned.text}\nIn a rerun, {usual:.0%} met it; in one at that capacity, {fastest:.0%}.\n")
-    table([("static", [static], reruns[0], tuned.best.changes)])
+    table([("static", [static], reruns[0], tuned.best.changes)], drift=True)
 
 
 def main(lab: bool = False):

@@ -42,7 +42,7 @@ def _sudden(stalls: Intervals, events: Floats, step: float) -> Mask:
     ends, lengths = events[1:][lengths > step / 2], lengths[lengths > step / 2]
     before = (lengths[:count][-_BEFORE:] for count in np.searchsorted(ends, stalls.end))
     usual = np.array([np.quantile(each, 0.75) if len(each) else 0.0 for each in before])
-    return stalls.end - stalls.start > _DWARFS * usual
+    return np.asarray(stalls.end - stalls.start > _DWARFS * usual)
 
 
 def _with_stalls(scene: Scene, stalls: Intervals, witnesses: Witnesses) -> tuple[Scene, Intervals]:
