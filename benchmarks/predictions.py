@@ -1,7 +1,7 @@
 """Predictions against real reruns: python -m benchmarks.predictions [--lab]
 
 By default, those of vLLM on an H200. With --lab, our own engine is run now under each policy, which takes
-about seven minutes and needs a quiet core.
+about twenty minutes and needs a quiet core.
 """
 
 import statistics
@@ -37,38 +37,30 @@ LAB = [
     {"separate_queues": True},
 ]
 LAB_WAIT = {"max_wait_ms": 20}  # the engine's default, which a run under another policy does not record
+ROUNDS = 3
 LAB_SLO = "ttft=100ms,tpot=20ms"
 
 
-def lone_step_ns(run):
-    """The mean time of the same small piece of work, which shows how fast the machine was."""
-    steps = taillens.load(run).steps
-    lone = steps[steps.prefill_tokens.map(lambda tokens: list(tokens) == [0])]
-    return (lone.end_ns - lone.start_ns).mean()
-
-
-def table(cases, drift=False):
-    """A case with several sources shows each one's error."""
-    header = ["From", "Change", "P99 TTFT", "P99 TPOT", "P99 E2E", *["The machine's drift"] * drift]
-    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
+def table(cases):
+    """Of several sources and reruns, the error is between their medians, and ± is half the reruns' range."""
+    print("| From | Change | P99 TTFT | P99 TPOT | P99 E2E |\n|---|---|---|---|---|")
     errors, held = [], []
 
-    def cell(said, p99):
-        errors.append(said.p99 / p99 - 1)
-        held.append(said.p99_low <= p99 <= said.p99_high)
+    def cell(estimates, real):
+        middle = statistics.median(real)
+        errors.append(statistics.median(each.p99 for each in estimates) / middle - 1)
+        held.extend(each.p99_low <= p99 <= each.p99_high for each in estimates for p99 in real)
+        if len(real) > 1:
+            return f"{errors[-1]:+.0%} (±{(max(real) - min(real)) / 2 / middle:.0%})"
         return f"{errors[-1]:+.0%}{'' if held[-1] else ' (outside)'}"
 
-    for name, sources, rerun, changes in cases:
+    for name, sources, reruns, changes in cases:
         predicted = [taillens.whatif(source, changes).predicted for source in sources]
-        real = taillens.diagnose(rerun).metrics
+        real = [taillens.diagnose(rerun).metrics for rerun in reruns]
         cells = [
-            ", ".join(cell(getattr(each, key), getattr(real, key).p99) for each in predicted)
+            cell([getattr(each, key) for each in predicted], [getattr(each, key).p99 for each in real])
             for key in METRICS
         ]
-        if drift:
-            cells.append(
-                ", ".join(f"{lone_step_ns(each) / lone_step_ns(rerun) - 1:+.0%}" for each in sources)
-            )
         change = ", ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
         print(f"| {name} | `{change}` | {' | '.join(cells)} |", flush=True)
     median = statistics.median(map(abs, errors))
@@ -76,7 +68,7 @@ def table(cases, drift=False):
 
 
 def h200():
-    table((source, [RECORDINGS[source]], RECORDINGS[rerun], changes) for source, rerun, changes in H200)
+    table((source, [RECORDINGS[source]], [RECORDINGS[rerun]], changes) for source, rerun, changes in H200)
     for budget in (8192, 2048, 512):
         gap = taillens.whatif(RECORDINGS["mixed-8192"], {BUDGET: budget}).predicted.worst_gap_ms
         print(f"Longest gap with a budget of {budget}: {gap.max:.0f} ms")
@@ -90,20 +82,21 @@ def own_engine(folder):
         subprocess.run([*command, f"--speed={speed}"], check=True, capture_output=True)
         return out
 
-    bases = [run({}), run({})]
-    cases = [("chunked", bases[:1], bases[1], {})]
-    for changes in LAB:
-        static = changes.get("policy") in ("static", "bucketed")
-        cases.append(("chunked", bases, run(changes), LAB_WAIT | changes if static else changes))
-    table(cases, drift=True)
+    # In rounds, so that a slow spell of the machine does not fall on one policy alone.
+    bases, *reruns = zip(*([run(changes) for changes in [{}, *LAB]] for _ in range(ROUNDS)), strict=True)
+    asked = [LAB_WAIT | each if each.get("policy") in ("static", "bucketed") else each for each in LAB]
+    cases = [("chunked", bases, runs, changes) for runs, changes in zip(reruns, asked, strict=True)]
 
-    static = cases[1][2]
-    tuned = taillens.tune(static, slo=LAB_SLO)
-    settings, capacity = {"policy": "static", **tuned.best.changes}, tuned.best.capacity_per_s
-    reruns = [run(settings, speed / tuned.offered_per_s) for speed in (tuned.offered_per_s, capacity)]
-    usual, fastest = (taillens.diagnose(each, slo=LAB_SLO).goodput.attainment for each in reruns)
-    print(f"{tuned.text}\nIn a rerun, {usual:.0%} met it; in one at that capacity, {fastest:.0%}.\n")
-    table([("static", [static], reruns[0], tuned.best.changes)], drift=True)
+    static = reruns[0]
+    tuned = taillens.tune(static[0], slo=LAB_SLO)
+    settings = {"policy": "static", **tuned.best.changes}
+    usual = [run(settings) for _ in range(ROUNDS)]
+    fastest = [run(settings, tuned.best.capacity_per_s / tuned.offered_per_s) for _ in range(ROUNDS)]
+    table([*cases, ("static", static, usual, tuned.best.changes)])
+    print(tuned.text)
+    for rate, runs in (("the same rate", usual), ("that capacity", fastest)):
+        met = (taillens.diagnose(each, slo=LAB_SLO).goodput.attainment for each in runs)
+        print(f"In reruns at {rate}, {', '.join(f'{share:.0%}' for share in met)} met it.")
 
 
 def main(lab: bool = False):
