@@ -81,7 +81,7 @@ def _cells(figure: Percentile) -> list[str]:
         interval = "unbounded"
     outcome = _OUTCOMES.get(figure.outcome, "")
     if figure.fault:
-        outcome += f": {'new' if figure.outcome is Outcome.WORSE else 'no'} {figure.fault}"
+        outcome += f": {NAMES[figure.fault]} ({'new' if figure.outcome is Outcome.WORSE else 'gone'})"
     return [
         milliseconds(figure.base_ms),
         milliseconds(figure.candidate_ms),
