@@ -6,7 +6,6 @@ import numpy as np
 
 from taillens_data.tables import Boundary
 from taillens_diagnosis.arrays import MS, Floats, Mask, floats
-from taillens_diagnosis.ranks import Ranked
 from taillens_diagnosis.results import Split
 from taillens_diagnosis.slo import Metric
 from taillens_diagnosis.traffic import Traffic
@@ -21,11 +20,6 @@ _TIMING = {
     "output_tokens",
     "outcome",
 }
-
-
-def typical_range(values: Floats) -> tuple[float, float]:
-    """The middle tenth, so that no one request's quirks stand for all."""
-    return Ranked.of(values).middle_tenth()
 
 
 def split(

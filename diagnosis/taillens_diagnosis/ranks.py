@@ -45,6 +45,7 @@ class Ranked:
         return high - (high - low) * (1 - beyond) if beyond >= 0.5 else low + (high - low) * beyond
 
     def middle_tenth(self) -> tuple[float, float]:
+        """The typical requests, so that no one request's quirks stand for all."""
         last = len(self) - 1
         return self.at(int(np.floor(0.45 * last))), self.at(int(np.ceil(0.55 * last)))
 

@@ -82,4 +82,4 @@ class Times(NamedTuple):
     admitted: Floats
     first: Floats
     finish: Floats
-    worst_gap: Floats
+    worst_gap: Floats  # under continuous batching, NaN unless the replay was told which launches block
