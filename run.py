@@ -47,6 +47,7 @@ def main(arguments: "list[str]") -> None:
     if arguments[0] == "test":
         install("[test,cluster]")
         os.chdir(ROOT)
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
         # File by file and in order, so that a server is started once and the slow browser tests come first.
         parallel = ("-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", "--no-loadscope-reorder")
         become("-m", "pytest", *parallel, *arguments[1:])
