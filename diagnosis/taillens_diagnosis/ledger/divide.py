@@ -42,7 +42,7 @@ class Division:
             first, last = spent.first[rows], spent.last[rows]
             return {Metric.E2E: last, Metric.TTFT: first, Metric.TPOT: last - first}[metric]
 
-        finish = trace.end if scene.settings.held else trace.finish
+        finish = scene.finish[rows]
         entry = trace.arrival + np.minimum(scene.costs.door + scene.lag[rows], trace.queued - trace.arrival)
         since, until = (
             trace.first if metric is Metric.TPOT else entry,

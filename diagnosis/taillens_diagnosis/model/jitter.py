@@ -44,11 +44,9 @@ def fit_jitter(whole: Scene) -> tuple[Costs, float]:
     trace = scene.trace
     if not scored.any():
         return scene.costs, 0.0
-    finish = trace.end if scene.settings.held else trace.finish
-    observed = Times(trace.queued, trace.admitted, trace.first, finish, finish)
-    spread = _spread(scene, observed, scored)
+    spread = _spread(scene, scored)
 
-    real = (finish - trace.admitted)[scored]
+    real = (scene.finish - trace.admitted)[scored]
     for seed in (2, 3):
         times = scene.retrace(noise(spread, seed))
         modelled = (times.finish - times.admitted)[scored]
@@ -58,25 +56,25 @@ def fit_jitter(whole: Scene) -> tuple[Costs, float]:
             speed = float(real[usual].sum() / modelled[usual].sum()) ** 0.7  # slower steps also queue
             scene = replace(scene, costs=scene.costs.scaled(speed))
     if scene.pinned.any():
-        scene = replace(scene, costs=scene.costs.scaled(_speed_of_queue(scene, finish, scored, spread)))
+        scene = replace(scene, costs=scene.costs.scaled(_speed_of_queue(scene, scored, spread)))
     return scene.costs, spread
 
 
 def drift(scene: Scene) -> float:
     """The spread of the engine's speed from one part of the run to the next."""
     trace, times = scene.trace, scene.times
-    finish = trace.end if scene.settings.held else trace.finish
     real, modelled = (
-        np.maximum(each, trace.step) for each in (finish - trace.admitted, times.finish - times.admitted)
+        np.maximum(each, trace.step)
+        for each in (scene.finish - trace.admitted, times.finish - times.admitted)
     )
     parts = np.array_split(np.log(real / modelled)[trace.timed], min(_PARTS, int(trace.timed.sum())))
     return float(np.std([np.median(part) for part in parts]))
 
 
-def _spread(scene: Scene, observed: Times, scored: Mask) -> float:
+def _spread(scene: Scene, scored: Mask) -> float:
     """Judged on the requests that met no long prompt or limit, whose tail is the noise alone."""
     trace = scene.trace
-    tokens, smooth = trace.prompt - trace.cached, scene.retrace()
+    tokens, smooth = trace.prompt - trace.cached, scene.times
 
     def lengths(times: Times) -> tuple[Floats, Floats]:
         return times.first - scene.start, (times.finish - times.first) / np.maximum(trace.output - 1, 1)
@@ -93,21 +91,23 @@ def _spread(scene: Scene, observed: Times, scored: Mask) -> float:
         logs = np.log(np.quantile(np.maximum(lengths(times), trace.step / 2)[:, calm], _LEVELS, axis=1))
         return np.asarray(logs[1:] - logs[0])
 
-    real = shape(observed)
+    real = shape(scene.observed)
     wider = [
         np.mean([shape(scene.retrace(noise(each, seed))) - real for seed in (0, 1)]) for each in _SPREADS
     ]
     return float(np.interp(0, np.maximum.accumulate(wider), _SPREADS))
 
 
-def _speed_of_queue(scene: Scene, finish: Floats, scored: Mask, spread: float) -> float:
+def _speed_of_queue(scene: Scene, scored: Mask, spread: float) -> float:
     """Behind a limit, the length of the queue measures the engine's speed more finely than any step."""
     free = replace(scene, pinned=np.zeros_like(scene.pinned))
 
     def later(speed: float) -> float:
         slowed = replace(free, costs=scene.costs.scaled(speed))
         return float(
-            np.mean([(slowed.retrace(noise(spread, seed)).finish - finish)[scored] for seed in (4, 5, 6)])
+            np.mean(
+                [(slowed.retrace(noise(spread, seed)).finish - scene.finish)[scored] for seed in (4, 5, 6)]
+            )
         )
 
     return float(np.interp(0, np.maximum.accumulate([later(speed) for speed in _SPEEDS]), _SPEEDS))

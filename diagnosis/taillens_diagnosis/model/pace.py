@@ -11,7 +11,7 @@ from taillens_diagnosis.intervals import Intervals, union
 from taillens_diagnosis.model.fit import refit
 from taillens_diagnosis.model.scene import Scene
 from taillens_diagnosis.model.trace import Trace
-from taillens_diagnosis.replay.engine import Costs, Pace, Times
+from taillens_diagnosis.replay.engine import Costs, Pace
 
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
 _LASTING = 3  # bins
@@ -54,7 +54,7 @@ def _look(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -> tu
     """As `find_slow`, with the share of the suspected bins that proved slow."""
     trace = scene.trace
     width = max(lower_quantile(trace.finish - trace.first, 0.25), 20 * trace.step)
-    bins, ratios = _ratios(scene, scene.times, reliable, width)
+    bins, ratios = _ratios(scene, reliable, width)
     if len(bins) < 2 * _LASTING:
         return scene, Intervals(), 1.0
     smooth = pd.Series(ratios).rolling(_LASTING, center=True, min_periods=2).median().to_numpy()
@@ -86,8 +86,7 @@ def _look(scene: Scene, stalls: Intervals, reliable: Mask, horizon: float) -> tu
 
     scene = replace(scene, costs=scene.costs.scaled(usual))
     factors = search.factors(scene.take(near))
-    slowed = replace(scene, pace=pace_of(stalls, stretches, factors))
-    scene = replace(scene, costs=_costs_outside(slowed, stretches, reliable))
+    scene = replace(scene, costs=_costs_outside(search.paced(scene, factors), stretches, reliable))
     factors = search.factors(scene.take(near))
     kept = (search.mean_by_run(factors) > (1 + _SLOW) / 2)[search.run]
     stretches = Intervals(stretches.start[kept], stretches.end[kept])
@@ -130,41 +129,46 @@ class _Search:
         # Under a growing backlog, the shape is that of the backlog, and the steps' slowness may be even.
         even = np.exp(self.mean_by_run(np.log(self.shape)))[self.run]
         found = [(base**power, power) for base in (even, self.shape) for power in [self._power(scene, base)]]
-        errors = [np.abs(self._misses(scene, factors)[1]).sum() for factors, _ in found]
-        (factors, power), error = found[int(np.argmin(errors))], min(errors)
+        tried = [self.paced(scene, factors) for factors, _ in found]
+        errors = [self._error(each) for each in tried]
+        best = int(np.argmin(errors))
+        (factors, power), paced, error = found[best], tried[best], errors[best]
         for _ in range(3):
-            times = replace(scene, pace=pace_of(self.stalls, self.stretches, factors)).retrace()
-            late = np.interp(self.bins, *_ratios(scene, times, self.reliable, self.width))
+            late = np.interp(self.bins, *_ratios(paced, self.reliable, self.width))
             adjusted = np.maximum(factors * late ** (0.7 * np.minimum(power, 1)), 1.0)
-            if (smaller := np.abs(self._misses(scene, adjusted)[1]).sum()) >= error:
+            paced = self.paced(scene, adjusted)
+            if (smaller := self._error(paced)) >= error:
                 break
             factors, error = adjusted, smaller
         return factors
+
+    def paced(self, scene: Scene, factors: Floats) -> Scene:
+        return replace(scene, pace=pace_of(self.stalls, self.stretches, factors))
+
+    def _error(self, paced: Scene) -> float:
+        return float(np.abs(self._misses(paced)[1]).sum())
 
     def _power(self, scene: Scene, base: Floats) -> Floats:
         run = self.run
         low, high = np.zeros(run[-1] + 1), np.full(run[-1] + 1, _STEEPEST)
         for _ in range(7):
             power = (low + high) / 2
-            met, misses = self._misses(scene, base ** power[run])
+            met, misses = self._misses(self.paced(scene, base ** power[run]))
             too_quick = np.bincount(met, misses, len(power)) > 0
             low, high = np.where(too_quick, power, low), np.where(too_quick, high, power)
         return np.asarray(((low + high) / 2)[run])
 
-    def _misses(self, scene: Scene, factors: Floats) -> tuple[Ints, Floats]:
+    def _misses(self, paced: Scene) -> tuple[Ints, Floats]:
         """For each request in each run of bins: that run, and how much longer it took than modelled."""
-        trace = scene.trace
-        times = replace(scene, pace=pace_of(self.stalls, self.stretches, factors)).retrace()
+        trace, times = paced.trace, paced.times
         request, run, _ = union(*self.stretches).overlaps(trace.admitted, trace.finish)
-        finish = trace.end if scene.settings.held else trace.finish
-        misses = (finish - trace.admitted - times.finish + times.admitted)[request]
+        misses = (paced.finish - trace.admitted - times.finish + times.admitted)[request]
         return run, np.where(self.reliable[request], misses, 0)
 
 
-def _ratios(scene: Scene, times: Times, reliable: Mask, width: float) -> tuple[Ints, Floats]:
+def _ratios(scene: Scene, reliable: Mask, width: float) -> tuple[Ints, Floats]:
     """The bins of time in which someone decoded, and their median of observed over modelled decode time."""
-    trace = scene.trace
-    finish = trace.end if scene.settings.held else trace.finish
+    trace, times, finish = scene.trace, scene.times, scene.finish
     length = finish - trace.first
     usable = np.flatnonzero(reliable & (length > 4 * trace.step) & (length < 40 * width))
     ratio = length[usable] / np.maximum((times.finish - times.first)[usable], trace.step)

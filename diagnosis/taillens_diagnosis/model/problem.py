@@ -38,11 +38,10 @@ class Problem:
         rows, flags = sample(whole.trace)
         scene, scored = whole.take(rows), np.flatnonzero(flags)
         trace = scene.trace
-        finish = trace.end if scene.settings.held else trace.finish
-        observed = _log_times(scene, Times(trace.queued, trace.admitted, trace.first, finish, finish), scored)
+        observed = _log_times(scene, scene.observed, scored)
         step, tokens = trace.step, trace.prompt - trace.cached
         per_token = max(first_guess(trace).prefill_token, step / tokens.max() / 10)
-        per_sequence = step / max(lower_quantile(together(trace), 0.9), 1) / 2
+        per_sequence = step / max(lower_quantile(_together(trace), 0.9), 1) / 2
         scale = Costs(
             step=step / 10,
             sequence=per_sequence,
@@ -98,11 +97,11 @@ def first_guess(trace: Trace, overlapped: bool = False) -> Costs:
     lasting = trace.timed & (trace.output > 4)
     bare = np.sort(((trace.finish - trace.first) / np.maximum(trace.output - 1, 1))[lasting])[:3]
     alone = float(np.clip(0.8 * bare[-1], 0.2 * step, 0.8 * step)) if len(bare) else 0.8 * step
-    sequence = (0.8 * step - alone) / max(float(np.median(together(trace))), 1)
+    sequence = (0.8 * step - alone) / max(float(np.median(_together(trace))), 1)
     launch = min(launch, 4 * alone)
     return Costs(alone, sequence, 0.0, per_token, 0.0, alone * 0.6 * overlapped, launch, 0.0, trace.door)
 
 
-def together(trace: Trace) -> Floats:
+def _together(trace: Trace) -> Floats:
     """How many requests decoded beside each, half-way through its answer."""
     return level(trace.first, trace.finish, (trace.first + trace.finish) / 2)

@@ -35,6 +35,16 @@ class Scene:
         """From when each request's time is modelled."""
         return np.where(self.pinned, self.trace.admitted, self.trace.arrival + self.lag)
 
+    @property
+    def finish(self) -> Floats:
+        """When the engine let each request go. A static batch may hold it past its last token."""
+        return self.trace.end if self.settings.held else self.trace.finish
+
+    @property
+    def observed(self) -> Times:
+        trace = self.trace
+        return Times(trace.queued, trace.admitted, trace.first, self.finish, self.finish)
+
     @cached_property
     def times(self) -> Times:
         return self.retrace()
