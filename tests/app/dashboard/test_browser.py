@@ -225,6 +225,21 @@ def test_a_run_is_renamed_pinned_and_deleted_only_when_confirmed(page, server, t
     assert not stored().keys() & {"client", "kept"}
 
 
+def test_one_request_gives_its_figures_and_says_how_little_they_rest_on(page):
+    upload(page, [{"name": "one.pb", "mimeType": "application/octet-stream", "buffer": export([0])}])
+    drawn(page, "The P99 rests on 1 request")
+    expect(figure(page, "P99 E2E")).to_have_text("1,000 ms")
+    expect(figure(page, "P99 TTFT")).to_have_text("100 ms")
+
+
+def test_a_client_s_file_gives_its_figures_and_no_prediction(page):
+    table = "e2e_ms,ttft_ms,prompt_tokens,output_tokens\n" + "750,50,200,36\n" * 30
+    upload(page, [{"name": "client.csv", "mimeType": "text/csv", "buffer": table.encode()}])
+    drawn(page, "n = 30 at the client")
+    expect(figure(page, "P99 TPOT")).to_have_text("20.0 ms")
+    go_to(page, "What if", "cannot see inside the engine")
+
+
 def test_names_full_of_markup_stay_text_and_a_live_view_keeps_its_selection(page, server):
     def stays_text():
         assert (
