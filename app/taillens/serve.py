@@ -20,12 +20,11 @@ from taillens.server import listeners
 from taillens.server.alerting import check_alerts, start_alerts
 from taillens.server.auth import AccessPolicy, AuthMiddleware
 from taillens.server.ingest import Ingest
-from taillens.server.maintenance import maintenance_tasks
 from taillens.server.monitoring import Monitor
 from taillens.server.routes import command_routes
+from taillens.server.schedule import background_tasks
 from taillens.server.services import Services, Urls
-from taillens.server.sources import source_tasks
-from taillens.server.tasks import Task, repeating
+from taillens.server.tasks import repeating
 from taillens_collectors.receivers.exports import MIB, Intake
 from taillens_collectors.receivers.otlp_grpc import grpc_server
 from taillens_collectors.receivers.otlp_http import otlp_routes
@@ -65,12 +64,7 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         urls = Urls(*(listeners.local_url(settings, port) for port in ports))
         alerts, alert_tasks = start_alerts(store, config, urls.dashboard, monitor.registry)
         services = Services(config, store, monitor, urls, token is not None, alerts)
-        tasks = [
-            Task("Expiring pending spans", 30, ingest.expire_pending),
-            Task("Checking the store", 5, ingest.check_store),
-            *source_tasks(services, ingest, stack),
-        ]
-        tasks += [*maintenance_tasks(services, stack), *alert_tasks]
+        tasks = [*background_tasks(services, ingest, stack), *alert_tasks]
         app = AuthMiddleware(_by_port(services, intake, _port(otlp)), policy, monitor.refused)
 
         stack.enter_context(ingest.running())

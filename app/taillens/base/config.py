@@ -12,6 +12,7 @@ from platformdirs import user_data_path
 
 from taillens.base.alert_settings import Alerts
 from taillens.base.sections import Days, Gibibytes, Port, Positive, Seconds, Section
+from taillens.base.source_settings import Sources
 from taillens_collectors.core.encodings import detect_encoding, is_guess
 from taillens_data.errors import InputError
 
@@ -31,15 +32,6 @@ class Server(Section, frozen=True):
     allowed_hosts: tuple[str, ...] = ()
     tls_cert: str | None = None
     tls_key: str | None = None
-
-
-class Sources(Section, frozen=True):
-    run: str = "live"
-    replica_from: str | None = None
-    scrape: tuple[str, ...] = ()
-    scrape_interval_s: Seconds = 1.0
-    gpu: bool = False
-    gpu_interval_s: Seconds = 0.5
 
 
 class Limits(Section, frozen=True):

@@ -1,0 +1,18 @@
+"""Everything that a server does in the background, apart from its alerts."""
+
+from contextlib import ExitStack
+
+from taillens.server.ingest import Ingest
+from taillens.server.maintenance import maintenance_tasks
+from taillens.server.services import Services
+from taillens.server.sources import source_tasks
+from taillens.server.tasks import Task
+
+
+def background_tasks(services: Services, ingest: Ingest, stack: ExitStack) -> list[Task]:
+    return [
+        Task("Expiring pending spans", 30, ingest.expire_pending),
+        Task("Checking the store", 5, ingest.check_store),
+        *source_tasks(services, ingest, stack),
+        *maintenance_tasks(services, stack),
+    ]
