@@ -12,8 +12,9 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from taillens.base.config import Config, data_folder, read_token
-from taillens.dashboard.app import dashboard_app
+from taillens.base.config import Config, data_folder, read_tokens
+from taillens.base.roles import Role
+from taillens.dashboard.app import PAGES, dashboard_app
 from taillens.query.access import while_busy
 from taillens.query.rpc import Address
 from taillens.server import listeners
@@ -21,7 +22,8 @@ from taillens.server.alerting import check_alerts, start_alerts
 from taillens.server.auth import AccessPolicy, AuthMiddleware
 from taillens.server.ingest import Ingest
 from taillens.server.monitoring import Monitor
-from taillens.server.routes import command_routes
+from taillens.server.permissions import Permissions
+from taillens.server.routes import command_routes, probe_route
 from taillens.server.schedule import background_tasks
 from taillens.server.services import Services, Urls
 from taillens.server.tasks import repeating
@@ -37,8 +39,8 @@ _GRACE_S = 5
 def run_server(config: Config, on_ready: Callable[[Services], None] | None = None) -> None:
     """Blocks until SIGINT or SIGTERM. Every setting is checked before anything is served."""
     settings, limits, folder = config.server, config.limits, data_folder(config.data_dir)
-    token = read_token(settings)
-    _check(config, token)
+    tokens = read_tokens(settings)
+    _check(config, tokens.get(Role.FULL))
     _configure_logging()
     os.umask(0o077)  # for the files that DuckDB makes by itself, such as those it spills to
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -51,7 +53,7 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         for run in store.runs():
             if run.name == config.sources.run:
                 require_unpinned(run, "take live spans")
-        monitor, policy = Monitor(), AccessPolicy(settings, token)
+        monitor, policy = Monitor(), AccessPolicy(settings, tokens)
         ingest = Ingest(store, config, monitor)
         intake = Intake(
             ingest.receive,
@@ -59,13 +61,14 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
             max_export_bytes=limits.max_export_mib * MIB,
             max_buffered_bytes=limits.max_buffered_mib * MIB,
         )
-        grpc = grpc_server(intake, policy.authorize)
+        grpc = grpc_server(intake, policy.authorize_export)
         ports = (_port(page), _port(otlp), listeners.listen_grpc(grpc, settings))
         urls = Urls(*(listeners.local_url(settings, port) for port in ports))
         alerts, alert_tasks = start_alerts(store, config, urls.dashboard, monitor.registry)
-        services = Services(config, store, monitor, urls, token is not None, alerts)
+        services = Services(config, store, monitor, urls, bool(tokens), alerts)
         tasks = [*background_tasks(services, ingest, stack), *alert_tasks]
-        app = AuthMiddleware(_by_port(services, intake, _port(otlp)), policy, monitor.refused)
+        permissions = Permissions(path for path, *_ in PAGES)
+        app = AuthMiddleware(_by_port(services, intake, _port(otlp)), policy, permissions, monitor.refused)
 
         stack.enter_context(ingest.running())
         stack.enter_context(repeating(tasks))
@@ -90,7 +93,7 @@ def _check(config: Config, token: str | None) -> None:
 
 def _by_port(services: Services, intake: Intake, otlp_port: int) -> ASGIApp:
     """The OTLP port can be opened to engines without opening the dashboard or the store to them."""
-    shared = [*otlp_routes(intake), *services.monitor.routes()]
+    shared = [*otlp_routes(intake), *services.monitor.routes(), probe_route()]
     receiver = Starlette(routes=shared)
     dashboard = dashboard_app(services, [*shared, *command_routes(services)])
 

@@ -11,6 +11,7 @@ from msgspec import Meta, field
 from platformdirs import user_data_path
 
 from taillens.base.alert_settings import Alerts
+from taillens.base.roles import Role
 from taillens.base.sections import Days, Gibibytes, Port, Positive, Seconds, Section
 from taillens.base.source_settings import Sources
 from taillens_collectors.core.encodings import detect_encoding, is_guess
@@ -27,6 +28,8 @@ class Server(Section, frozen=True):
     otlp_http_port: Port = 4318
     otlp_grpc_port: Port = 4317
     token_file: str | None = None
+    read_token_file: str | None = None
+    send_token_file: str | None = None
     allow_unauthenticated: bool = False
     public_url: Annotated[str, Meta(pattern=r"^https?://[^/\s]+/?$")] | None = None
     allowed_hosts: tuple[str, ...] = ()
@@ -95,7 +98,15 @@ class Config(Section, frozen=True):
             raise ValueError("fleet.flush_s needs archive.folder, the folder that the collectors share")
 
 
-_PATH_KEYS = ("data_dir", "server.token_file", "server.tls_cert", "server.tls_key", "archive.folder")
+_PATH_KEYS = (
+    "data_dir",
+    "server.token_file",
+    "server.read_token_file",
+    "server.send_token_file",
+    "server.tls_cert",
+    "server.tls_key",
+    "archive.folder",
+)
 
 
 def load_config(path: Path | None, flags: dict[str, Any] | None = None) -> Config:
@@ -113,13 +124,31 @@ def data_folder(given: str | os.PathLike[str] | None = None) -> Path:
     return Path(chosen).expanduser() if chosen else user_data_path("taillens", appauthor=False)
 
 
-def read_token(server: Server) -> str | None:
-    """From the token file, else from TAILLENS_TOKEN. Never a flag, which `ps` would show."""
-    token, origin = os.environ.get("TAILLENS_TOKEN"), "TAILLENS_TOKEN"
-    if server.token_file is not None:
-        token, origin = _read_text(Path(server.token_file)), server.token_file
-    if token is None:
-        return None
+def read_tokens(server: Server) -> dict[Role, str]:
+    """Each from its file, else from its variable. Never a flag, which `ps` would show."""
+    tokens: dict[Role, str] = {}
+    origins: dict[str, str] = {}
+    for role, file, variable in (
+        (Role.FULL, server.token_file, "TAILLENS_TOKEN"),
+        (Role.READ, server.read_token_file, "TAILLENS_READ_TOKEN"),
+        (Role.SEND, server.send_token_file, "TAILLENS_SEND_TOKEN"),
+    ):
+        text, origin = os.environ.get(variable) if file is None else _read_text(Path(file)), file or variable
+        if text is None:
+            continue
+        token = _checked_token(text, origin)
+        if role is not Role.FULL and not tokens:
+            raise InputError(
+                f"The token in {origin} limits nothing while full access needs no token; "
+                "set TAILLENS_TOKEN or --token-file too."
+            )
+        if token in origins:
+            raise InputError(f"{origins[token]} and {origin} hold the same token; give each role its own.")
+        tokens[role], origins[token] = token, origin
+    return tokens
+
+
+def _checked_token(token: str, origin: str) -> str:
     token = token.strip()
     if len(token) < MIN_TOKEN_LENGTH or not all("!" <= character <= "~" for character in token):
         raise InputError(

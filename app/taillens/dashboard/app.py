@@ -15,6 +15,7 @@ from taillens.dashboard.context import Context
 from taillens.dashboard.frame import with_diagnosis
 from taillens.dashboard.views import alerts, batches, compare, data, fleet, gpu, overview, request, whatif
 from taillens.query.loading import default_run
+from taillens.server.auth import LOGIN_PATH
 from taillens.server.services import Services
 from taillens_data.errors import TaillensError
 
@@ -77,6 +78,8 @@ def show(services: Services, cache: Cache) -> None:
                 context.link(path, title + badge, icon=f":material/{icon}:")
         st.space("xsmall")
         controls.settings(context)
+        if context.read_only:
+            st.caption(f"Read only. [Sign in]({LOGIN_PATH}) to make changes.")
     with suppress(TaillensError):  # a wrong zone, which the page will name
         widgets.reword_for(context.zone, services.store.folder)
     try:

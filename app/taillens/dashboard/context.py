@@ -12,6 +12,7 @@ from streamlit.navigation.page import StreamlitPage
 
 from taillens.api import diagnosing
 from taillens.api.view import DiagnosisView
+from taillens.base.roles import ROLE_HEADER, Role
 from taillens.base.zones import Zone
 from taillens.dashboard import browser, url
 from taillens.dashboard.cache import PAGE_COOLDOWN, REFRESH_COOLDOWN, REFRESH_S, Cache
@@ -19,13 +20,14 @@ from taillens.dashboard.url import Changes, View
 from taillens.query.loading import Trace, load_stored, make_window
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.server.services import Services
-from taillens_data.errors import TaillensError
+from taillens_data.errors import InputError, TaillensError
 from taillens_data.runs import Run, RunKind, Traffic, run_named
 from taillens_data.window import Window
 
 T = TypeVar("T")
 
 PAUSE_NOW = "1"  # as the value of `paused`
+READ_ONLY = "You are signed in to read only; this needs the token with full access."
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Context:
     runs: list[Run]
     cooldown: float = PAGE_COOLDOWN
     pages: dict[str, StreamlitPage] = field(default_factory=dict)  # by their path in the URL
+
+    @property
+    def read_only(self) -> bool:
+        """For disabling controls. Asked of the connection each time, since a session can outlive it."""
+        return self.services.needs_token and st.context.headers.get(ROLE_HEADER) != Role.FULL
+
+    def require_full_access(self) -> None:
+        """Call it just before a page changes or sends anything. A disabled button is no protection."""
+        if self.read_only:
+            raise InputError(READ_ONLY)
 
     @property
     def run(self) -> Run:

@@ -36,7 +36,7 @@ def show(context: Context) -> None:
             **url.bound("run", run and run.name, url.to_run),
         )
         for label, (icon, ask) in actions.items():
-            if st.button(label, icon=f":material/{icon}:", disabled=run is None) and run:
+            if st.button(label, icon=f":material/{icon}:", disabled=run is None or context.read_only) and run:
                 st.dialog(for_markdown(f"{label}: {run.name}"))(ask)(context, run)
     if done := st.session_state.pop(_DONE, None):
         st.success(for_markdown(done), icon=":material/check_circle:")
@@ -53,6 +53,7 @@ def _markers(context: Context, run: Run) -> None:
             Table("Deploy markers", ["Label", f"Time ({zone.label})"], rows),
             "markers",
             on_open=lambda row: st.dialog("Remove a marker")(_unmark)(context, run, markers[row].label),
+            openable=[not context.read_only] * len(rows),
             action="Remove",
             rows=5,
         )
@@ -145,6 +146,7 @@ def _confirm(context: Context, run: Run, label: str, act: Callable[[], str]) -> 
         cancelled, confirmed = st.button("Cancel"), st.button(label, type="primary")
     try:
         if confirmed:
+            context.require_full_access()
             # A dialog can stay open for long, and meanwhile its name may pass to another run.
             if (run.run_id, run.name) not in {
                 (now.run_id, now.name) for now in context.services.store.runs()

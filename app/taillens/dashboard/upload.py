@@ -10,7 +10,7 @@ from taillens.api.diagnosing import suggest_name
 from taillens.base.escaping import for_markdown
 from taillens.base.zones import Zone
 from taillens.dashboard import read_options, widgets
-from taillens.dashboard.context import Context
+from taillens.dashboard.context import READ_ONLY, Context
 from taillens.render import phrases
 from taillens.render.table import Table
 from taillens_collectors.core.options import AmbiguityError, ReadOptions
@@ -23,6 +23,9 @@ _STOCK_NAMES = {"spans", "traces", "trace", "otlp", "probe", "client", "requests
 
 
 def show_form(context: Context) -> None:
+    if context.read_only:
+        st.caption(READ_ONLY)
+        return
     uploads = st.file_uploader(
         "Traces, benchmark results, request tables (xlsx too), saved scrapes, nvidia-smi logs, "
         "or a zip or tar.gz of them. They are read as one run.",
@@ -73,6 +76,7 @@ def show_outcome(run: str | None = None) -> None:
 
 
 def _import(context: Context, form: read_options.Form, name: str | None, options: ReadOptions) -> None:
+    context.require_full_access()
     bar = st.empty()
 
     def advance(file: str, done: int, total: int) -> None:

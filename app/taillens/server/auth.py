@@ -1,19 +1,22 @@
-"""Access control: the token, and the hosts and origins that a browser may use."""
+"""Access control: the tokens, and the hosts and origins that a browser may use."""
 
 import hmac
 import html
 import ipaddress
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from urllib.parse import parse_qs, urlsplit
 
+from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from taillens.base.config import Server
+from taillens.base.roles import ROLE_HEADER, Role
+from taillens.server.permissions import Permissions
 from taillens_collectors.receivers.exports import Reason, RefusedError
 from taillens_collectors.receivers.otlp_http import refusal_response
 
@@ -23,6 +26,12 @@ LOGIN_PATH = "/login"
 _COOKIE_AGE_S = 30 * 86400
 _MAX_FORM_BYTES = 16_384
 _NO_TOKEN = "This server needs its token: send the header 'Authorization: Bearer TOKEN'."
+_WHY_REFUSED = {
+    None: _NO_TOKEN,
+    Role.READ: "This token can only read, through the pages, /api/v1/ and /metrics; use another.",
+    Role.SEND: "This token can only send telemetry and deploy markers; use another.",
+}
+_ENTER_TOKEN = "Enter this server's token."
 _LOGIN_PAGE = """<!doctype html><meta charset="utf-8"><title>taillens</title>
 <meta name="color-scheme" content="light dark"><meta name="viewport" content="width=device-width">
 <form method="post" action="{action}" style="font: 16px system-ui; max-width: 22em; margin: 20vh auto">
@@ -35,9 +44,10 @@ _LOGIN_PAGE = """<!doctype html><meta charset="utf-8"><title>taillens</title>
 class AccessPolicy:
     """The rules that every transport applies."""
 
-    def __init__(self, settings: Server, token: str | None) -> None:
+    def __init__(self, settings: Server, tokens: Mapping[Role, str]) -> None:
         self.local_key = secrets.token_urlsafe(32)
-        self._token = token
+        self.is_open = not tokens
+        self._tokens = tokens
         self._public = urlsplit((settings.public_url or "").lower())
         names = (
             "localhost",
@@ -48,20 +58,26 @@ class AccessPolicy:
         )
         self._hosts = {name.lower().rstrip(".") for name in names if name}
 
-    def authorize(self, header: str) -> None:
-        if not self.accepts_header(header):
-            raise RefusedError(Reason.UNAUTHORIZED, _NO_TOKEN)
+    def authorize_export(self, header: str) -> None:
+        if (role := self.role_of(header)) not in (Role.FULL, Role.SEND):
+            raise RefusedError(Reason.UNAUTHORIZED, _WHY_REFUSED[role])
 
-    def accepts_header(self, header: str) -> bool:
+    def role_of(self, header: str, cookie: str = "") -> Role | None:
+        """By a valid `Authorization` header, else by the cookie."""
+        if self.is_open:
+            return Role.FULL
         scheme, _, offered = header.partition(" ")
-        return self._token is None or (scheme.lower() == "bearer" and self.accepts(offered))
+        if scheme.lower() == "bearer" and (role := self.role_of_token(offered)):
+            return role
+        return next((role for role in self._tokens if _same(cookie, self.session(role))), None)
 
-    def accepts(self, offered: str) -> bool:
-        return any(_same(offered.strip(), secret) for secret in (self._token, self.local_key) if secret)
+    def role_of_token(self, offered: str) -> Role | None:
+        known = [*self._tokens.items(), (Role.FULL, self.local_key)]
+        return next((role for role, secret in known if _same(offered.strip(), secret)), None)
 
-    def session(self) -> str:
+    def session(self, role: Role) -> str:
         """The cookie's value: good across restarts until the token changes, and not the token itself."""
-        return hmac.new((self._token or "").encode(), b"dashboard session", "sha256").hexdigest()
+        return hmac.new(self._tokens[role].encode(), b"dashboard session", "sha256").hexdigest()
 
     def knows_host(self, header: str) -> bool:
         """An address is always fine: only a name can be rebound to this server by a foreign page."""
@@ -84,9 +100,16 @@ class AccessPolicy:
 class AuthMiddleware:
     """ASGI middleware in front of everything: pages, websocket, health, metrics and OTLP."""
 
-    def __init__(self, app: ASGIApp, policy: AccessPolicy, on_refused: Callable[[Reason], None]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        policy: AccessPolicy,
+        permissions: Permissions,
+        on_refused: Callable[[Reason], None],
+    ) -> None:
         self._app = app
         self._policy = policy
+        self._permissions = permissions
         self._on_refused = on_refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,11 +117,16 @@ class AuthMiddleware:
             return await self._app(scope, receive, send)
         connection = HTTPConnection(scope)
         foreign = self._why_foreign(connection)
-        if foreign is None and scope["path"] != LOGIN_PATH and self._signed_in(connection):
+        role = self._policy.role_of(
+            connection.headers.get("authorization", ""), connection.cookies.get(COOKIE, "")
+        )
+        method, path = scope.get("method", "WEBSOCKET"), scope["path"]
+        if foreign is None and path != LOGIN_PATH and self._permissions.allows(role, method, path):
+            MutableHeaders(scope=scope)[ROLE_HEADER] = role or ""
             return await self._app(scope, receive, send)
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close", "code": 1008})
-        response = await self._refuse(Request(scope, receive), foreign)
+        response = await self._refuse(Request(scope, receive), foreign, role)
         return await response(scope, receive, send)
 
     def _why_foreign(self, connection: HTTPConnection) -> str | None:
@@ -109,12 +137,7 @@ class AuthMiddleware:
             return "This server takes no requests from other sites; behind a proxy, set server.public_url."
         return None
 
-    def _signed_in(self, connection: HTTPConnection) -> bool:
-        return self._policy.accepts_header(connection.headers.get("authorization", "")) or _same(
-            connection.cookies.get(COOKIE, ""), self._policy.session()
-        )
-
-    async def _refuse(self, request: Request, foreign: str | None) -> Response:
+    async def _refuse(self, request: Request, foreign: str | None, role: Role | None) -> Response:
         path = request.scope["path"]
         is_export = path.startswith("/v1/")
         if is_export:
@@ -124,17 +147,21 @@ class AuthMiddleware:
         if path == LOGIN_PATH:
             return await self._log_in(request)
         if is_export:
-            response = refusal_response(request, RefusedError(Reason.UNAUTHORIZED, _NO_TOKEN))
+            response = refusal_response(request, RefusedError(Reason.UNAUTHORIZED, _WHY_REFUSED[role]))
+        elif role is not None:
+            return PlainTextResponse(_WHY_REFUSED[role], 403)
         elif "text/html" in request.headers.get("accept", ""):
-            response = _login_page("Enter this server's token.", f"{path}?{request.url.query}".rstrip("?"))
+            response = _login_page(_ENTER_TOKEN, f"{path}?{request.url.query}".rstrip("?"))
         else:
             response = PlainTextResponse(_NO_TOKEN, 401)
         response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
     async def _log_in(self, request: Request) -> Response:
-        if request.method != "POST":
+        if self._policy.is_open:
             return RedirectResponse("/", 303)
+        if request.method != "POST":  # also for a reader who wants full access
+            return _login_page(_ENTER_TOKEN, "/", 200)
         body = b""
         async for chunk in request.stream():
             body += chunk
@@ -142,17 +169,22 @@ class AuthMiddleware:
                 return PlainTextResponse("That is too long for a token.", 413)
         form = {name: values[0] for name, values in parse_qs(body.decode(errors="replace")).items()}
         target = "/" + form.get("next", "").lstrip("/\\")  # a path on this server, whatever was sent
-        if not self._policy.accepts(form.get("token", "")):
+        role = self._policy.role_of_token(form.get("token", ""))
+        if role is None:
             return _login_page("That is not this server's token. Try again.", target)
+        if role is Role.SEND:
+            return _login_page(_WHY_REFUSED[role], target, 403)
         response = RedirectResponse(target, 303)
         secure = self._policy.is_https(request.scope["scheme"])
         # Lax, so that a link in an alert opens the page; the origin check covers the rest.
-        response.set_cookie(COOKIE, self._policy.session(), _COOKIE_AGE_S, httponly=True, secure=secure)
+        response.set_cookie(COOKIE, self._policy.session(role), _COOKIE_AGE_S, httponly=True, secure=secure)
         return response
 
 
-def _login_page(prompt: str, target: str) -> Response:
-    return HTMLResponse(_LOGIN_PAGE.format(action=LOGIN_PATH, prompt=prompt, target=html.escape(target)), 401)
+def _login_page(prompt: str, target: str, status: int = 401) -> Response:
+    return HTMLResponse(
+        _LOGIN_PAGE.format(action=LOGIN_PATH, prompt=prompt, target=html.escape(target)), status
+    )
 
 
 def _same(offered: str, secret: str) -> bool:

@@ -1,25 +1,37 @@
 """The routes through which commands and scripts reach the store and the alerts while the server runs."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from taillens.alerts.service import AlertService
+from taillens.base.roles import ROLE_HEADER, Role
 from taillens.base.times import parse_time_ns
 from taillens.query import rpc
+from taillens.server.permissions import PROBE_PATH
 from taillens.server.services import Services
 from taillens_collectors.receivers.exports import MIB
 from taillens_data.errors import ArchiveError, InputError, StoreWriteError
 from taillens_data.markers import Marker
 from taillens_data.store import StoreAccess
 
-_Action = Callable[[Mapping[str, str], bytes], bytes]  # of the query parameters and the body
+_Action = Callable[[Request, bytes], bytes]  # of the request and its body
+
+
+def probe_route() -> Route:
+    """Needs no token, so it says nothing. A full disk does not fail it, since a restart would not help."""
+
+    async def alive(_: Request) -> Response:  # on the event loop, so that it waits for no thread
+        return PlainTextResponse("ok\n")
+
+    return Route(PROBE_PATH, alive)
 
 
 def command_routes(services: Services) -> list[Route]:
@@ -31,7 +43,11 @@ def command_routes(services: Services) -> list[Route]:
                 pass
         return store.mark(run, label, time_ns)
 
-    def mark_from_script(given: Mapping[str, str], body: bytes) -> bytes:
+    def mark_from_script(request: Request, body: bytes) -> bytes:
+        given = request.query_params
+        # Or a sender could change a baseline, and learn the runs' names from the error.
+        if request.headers[ROLE_HEADER] != Role.FULL and given.get("run", live_run) != live_run:
+            raise HTTPException(403, "This token can mark only the live run; leave `run` out.")
         label = given.get("label") or body.decode(errors="replace").strip()
         return rpc.encode(mark(given.get("run"), label, parse_time_ns(given.get("at")))) + b"\n"
 
@@ -51,7 +67,7 @@ def _route(path: str, action: _Action, limit_mib: int) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
             body = await _read_body(request, limit_mib)
-            return Response(await run_in_threadpool(action, request.query_params, body))
+            return Response(await run_in_threadpool(action, request, body))
         except (InputError, ArchiveError) as error:
             return PlainTextResponse(str(error), 400)
         except (KeyError, msgspec.DecodeError) as error:

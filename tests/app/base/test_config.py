@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from taillens.base.config import load_config, read_token
+from taillens.base.config import load_config, read_tokens
 from taillens.server.sources import split_target
 from taillens_data.errors import InputError
 
@@ -16,7 +16,10 @@ def test_a_flag_wins_and_paths_follow_the_file(tmp_path, encoding):
     (tmp_path / "t").write_text("0123456789abcdef\r\n", encoding)
     config = load_config(path, {"server.port": 0, "server.host": None, "sources.gpu": True})
     assert (config.server.port, config.server.host, config.sources.gpu) == (0, "::1", True)
-    assert (config.data_dir, read_token(config.server)) == (str(tmp_path / "d"), "0123456789abcdef")
+    assert (config.data_dir, read_tokens(config.server)) == (
+        str(tmp_path / "d"),
+        {"full": "0123456789abcdef"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,7 +42,22 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, text, message):
 def test_a_weak_or_empty_token_is_refused_rather_than_ignored(monkeypatch, token):
     monkeypatch.setenv("TAILLENS_TOKEN", token)
     with pytest.raises(InputError, match="16 or more"):
-        read_token(load_config(None).server)
+        read_tokens(load_config(None).server)
+
+
+def test_each_role_has_its_own_token_from_a_file_or_the_environment(tmp_path, monkeypatch):
+    (path := tmp_path / "taillens.toml").write_text('[server]\nread_token_file = "r"')
+    (tmp_path / "r").write_text("r" * 16 + "\n")
+    settings = load_config(path).server
+    with pytest.raises(InputError, match="limits nothing while full access needs no token"):
+        read_tokens(settings)
+    for variable, letter in (("TOKEN", "f"), ("READ_TOKEN", "x"), ("SEND_TOKEN", "s")):
+        monkeypatch.setenv(f"TAILLENS_{variable}", letter * 16)
+    assert read_tokens(settings) == {"full": "f" * 16, "read": "r" * 16, "send": "s" * 16}
+    for letter in "fr":
+        monkeypatch.setenv("TAILLENS_SEND_TOKEN", letter * 16)
+        with pytest.raises(InputError, match="and TAILLENS_SEND_TOKEN hold the same token"):
+            read_tokens(settings)
 
 
 def test_a_scrape_target_may_name_its_replica():

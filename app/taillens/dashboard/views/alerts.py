@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import streamlit as st
 
@@ -88,6 +89,7 @@ def _sentence(status: Status, firing: int, pending: int) -> str:
 
 def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool) -> None:
     color = "red" if notice.severity is Severity.CRITICAL else "orange"
+    button = partial(st.button, size="small", disabled=context.read_only)
     service = context.services.alerts
     with st.container(border=True, gap="xsmall"):
         since = f"since {zone.exact(notice.started_ns)[:19]} {zone.label}{', silenced' * silenced}"
@@ -97,15 +99,17 @@ def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool) -> N
         with st.container(horizontal=True, vertical_alignment="center"):
             context.link("overview", "Diagnose this window", _window(notice), ":material/troubleshoot:")
             try:
-                if not silenced and st.button("Silence for 1 h", f"silence-{notice.incident}", size="small"):
+                if not silenced and button("Silence for 1 h", f"silence-{notice.incident}"):
+                    context.require_full_access()
                     service.silence(
                         {"rule": notice.rule, **notice.labels}, 3600, f"incident {notice.incident}"
                     )
                     st.rerun()
                 meaning = "Ends the incident, and lets the rolling baseline learn today's latencies."
-                if notice.kind in LEARNING and st.button(
-                    "Accept as normal", f"accept-{notice.incident}", meaning, size="small"
+                if notice.kind in LEARNING and button(
+                    "Accept as normal", f"accept-{notice.incident}", meaning
                 ):
+                    context.require_full_access()
                     service.accept(notice.incident)
                     st.toast("It will resolve at the next evaluation.")
             except TaillensError as error:
@@ -133,7 +137,14 @@ def _silences(context: Context, status: Status) -> None:
         listed = st.container(gap="xsmall")
         for silence in status.silences[: widgets.MOST_ROWS]:
             with listed.container(horizontal=True, vertical_alignment="center"):
-                st.button("End", f"end-{silence.id}", on_click=_end, args=(context, silence.id), size="small")
+                st.button(
+                    "End",
+                    f"end-{silence.id}",
+                    on_click=_end,
+                    args=(context, silence.id),
+                    size="small",
+                    disabled=context.read_only,
+                )
                 covered = for_markdown(assignments(silence.matchers) or "Everything")
                 until = f"until {context.zone.exact(silence.until_ns)[:16]} {context.zone.label}"
                 st.markdown(f"**{covered}** {for_markdown(f'{until}. {silence.comment}')}")
@@ -147,10 +158,11 @@ def _silences(context: Context, status: Status) -> None:
             value = st.text_input("is", placeholder="anything", width=180).strip()
             length = st.selectbox("For", _LENGTHS, accept_new_options=True, width=100)
             comment = st.text_input("Comment")
-            added = st.form_submit_button("Add silence")
+            added = st.form_submit_button("Add silence", disabled=context.read_only)
         if added:
             matchers = {name: text for name, text in (("rule", rule), (label, value)) if text}
             try:
+                context.require_full_access()
                 service.silence(matchers, parse_duration_s(length or ""), comment.strip())
             except TaillensError as error:
                 widgets.error(error)
@@ -159,7 +171,8 @@ def _silences(context: Context, status: Status) -> None:
 
 
 def _end(context: Context, silence_id: str) -> None:
-    with suppress(InputError):  # someone else has ended it
+    with suppress(InputError):  # someone else has ended it, or a reader got past the disabled button
+        context.require_full_access()
         context.services.alerts.end_silence(silence_id)
 
 
@@ -173,7 +186,8 @@ def _receivers(context: Context, status: Status) -> None:
             widgets.code('[[alerts.receivers]]\nkind = "slack"\nurl_env = "SLACK_WEBHOOK_URL"', "toml")
             return
         table = st.container()
-        if st.button("Send a trial notification", icon=":material/send:"):
+        if st.button("Send a trial notification", icon=":material/send:", disabled=context.read_only):
+            context.require_full_access()
             with st.spinner("Sending…"):
                 st.session_state[_TRIAL] = context.services.alerts.send_test(), time.monotonic()
             status = context.services.alerts.status()
