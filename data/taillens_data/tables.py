@@ -68,6 +68,8 @@ class Signal(StrEnum):
     STEPS = "steps_total"
     PREEMPTIONS = "preemptions_total"
     PROMPT_TOKENS = "prompt_tokens_total"
+    CACHED_TOKENS = "cached_tokens_total"  # of the prompt tokens, and counted when they are
+    COMPUTED_TOKENS = "computed_tokens_total"  # prompt tokens, counted as they are computed
     OUTPUT_TOKENS = "output_tokens_total"
     COMPLETED = "completed_total"
     FAILED = "failed_total"  # errors, aborts and refusals
@@ -79,6 +81,24 @@ class Signal(StrEnum):
     QUEUE_BUCKET = "queue_bucket"
     PREFILL_BUCKET = "prefill_bucket"
     DECODE_BUCKET = "decode_bucket"
+    TPOT_BUCKET = "tpot_bucket"
+    PROMPT_BUCKET = "prompt_bucket"  # this and the next have their edges in tokens
+    COMPUTED_BUCKET = "computed_bucket"
+    # Each latency histogram's cumulative seconds and observations, which give an exact mean.
+    E2E_SUM = "e2e_sum"
+    E2E_COUNT = "e2e_count"
+    TTFT_SUM = "ttft_sum"
+    TTFT_COUNT = "ttft_count"
+    ITL_SUM = "itl_sum"
+    ITL_COUNT = "itl_count"
+    QUEUE_SUM = "queue_sum"
+    QUEUE_COUNT = "queue_count"
+    PREFILL_SUM = "prefill_sum"
+    PREFILL_COUNT = "prefill_count"
+    DECODE_SUM = "decode_sum"
+    DECODE_COUNT = "decode_count"
+    TPOT_SUM = "tpot_sum"
+    TPOT_COUNT = "tpot_count"
 
 
 REQUESTS = pa.schema(

@@ -29,6 +29,8 @@ _NAMES = {
     Signal.STEPS: "vllm:iteration_tokens_total_count",
     Signal.PREEMPTIONS: "vllm:num_preemptions_total sglang:num_retracted_requests_total",
     Signal.PROMPT_TOKENS: "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total",
+    Signal.CACHED_TOKENS: "vllm:prompt_tokens_cached_total sglang:cached_tokens_total",
+    Signal.COMPUTED_TOKENS: "sglang:realtime_tokens_total",
     Signal.OUTPUT_TOKENS: "vllm:generation_tokens_total sglang:generation_tokens_total "
     "llamacpp:tokens_predicted_total",
     Signal.COMPLETED: "vllm:request_success_total sglang:num_requests_total trtllm_request_success_total",
@@ -46,7 +48,11 @@ _NAMES = {
     "trtllm_request_queue_time_seconds tgi_request_queue_duration",
     Signal.PREFILL_BUCKET: "vllm:request_prefill_time_seconds",
     Signal.DECODE_BUCKET: "vllm:request_decode_time_seconds",
+    Signal.TPOT_BUCKET: "vllm:request_time_per_output_token_seconds",
+    Signal.PROMPT_BUCKET: "vllm:request_prompt_tokens sglang:prompt_tokens_histogram",
+    Signal.COMPUTED_BUCKET: "vllm:request_prefill_kv_computed_tokens sglang:uncached_prompt_tokens_histogram",
 }
+_ENGINES = ("vllm", "sglang", "trtllm", "tgi", "llamacpp")  # as their metrics' names begin
 
 
 def _normalised(name: str) -> str:
@@ -54,12 +60,23 @@ def _normalised(name: str) -> str:
     return name.replace(":", "_").replace(".", "_")
 
 
+def _parts(signal: Signal) -> dict[str, Signal]:
+    """By the suffix of the metric's name: a histogram has up to three."""
+    kind, _, last = signal.rpartition("_")
+    if last != "bucket":
+        return {"": signal}
+    return {
+        part: Signal(kind + part) for part in ("_bucket", "_sum", "_count") if kind + part in list(Signal)
+    }
+
+
 # Each name's signals, with the factor to the signal's unit.
 _SIGNALS: dict[str, tuple[tuple[Signal, float], ...]] = {
     **{
-        _normalised(name) + ("_bucket" if signal.endswith("_bucket") else ""): ((signal, 1),)
+        _normalised(name) + suffix: ((part, 1),)
         for signal, names in _NAMES.items()
         for name in names.split()
+        for suffix, part in _parts(signal).items()
     },
     **{f"taillens_{signal}": ((signal, 1),) for signal in Signal},
     "DCGM_FI_DEV_FB_USED": ((Signal.GPU_MEMORY_USED, MIB), (Signal.GPU_MEMORY_CAPACITY, MIB)),
@@ -109,6 +126,10 @@ class Readings:
             return []
         if labels.get("priority") and metric in _BY_PRIORITY:
             return []
+        if metric == "sglang_realtime_tokens_total" and labels.get("mode") != "prefill_compute":
+            return []
+        if (engine := metric.partition("_")[0]) in _ENGINES:
+            self._sink.conditions["engine"] = engine
         if hardware := labels.get("modelName") or labels.get("hw.model") or labels.get("hw_model"):
             self._sink.conditions["hardware"] = hardware[:MAX_TEXT]
         name = ",".join(f"{key}={labels[key]}" for key in _SERIES_LABELS if key in labels)[:MAX_TEXT]

@@ -78,3 +78,6 @@ def _read_histogram(metric: Metric, readings: Readings, sink: Sink) -> None:
             bounds = (*point.explicit_bounds, math.inf)
             for bound, below in zip(bounds, accumulate(point.bucket_counts), strict=True):
                 readings.add(readings.series(name, {**labels, "le": str(bound)}), time_ns, below)
+            if is_known(f"{metric.name}_sum") and point.HasField("sum"):
+                for part, value in (("sum", point.sum), ("count", point.count)):
+                    readings.add(readings.series(f"{metric.name}_{part}", labels), time_ns, value)
