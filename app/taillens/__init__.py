@@ -14,8 +14,9 @@ from taillens_data.errors import InputError, NoDataError, TaillensError
 
 if TYPE_CHECKING:
     from taillens.api.comparing import compare
-    from taillens.api.diagnosing import diagnose, import_files, requests, runs, timeline
+    from taillens.api.diagnosing import diagnose, requests, runs, timeline
     from taillens.api.predicting import tune, whatif
+    from taillens.query.importing import import_files
     from taillens.query.loading import ReadOptions, Trace, load
     from taillens.render.frames import tables
 
@@ -40,6 +41,7 @@ __all__ = [
 # Imported on first use, so that `taillens --help` starts without pandas or DuckDB.
 _MODULES = dict.fromkeys(["ReadOptions", "Trace", "load"], "query.loading") | {"tables": "render.frames"}
 _MODULES |= {"compare": "api.comparing", "tune": "api.predicting", "whatif": "api.predicting"}
+_MODULES |= {"import_files": "query.importing"}
 
 
 def __getattr__(name: str) -> Any:

@@ -27,11 +27,6 @@ class TargetDownError(TaillensError):
     """This poll failed. The next may not."""
 
 
-def _is_local(host: str) -> bool:
-    """A proxy named in the environment cannot reach this machine's loopback."""
-    return host in ("localhost", "::1") or host.startswith("127.")
-
-
 class Scraper:
     def __init__(self, url: str, replica: str | None = None, options: ReadOptions = DEFAULTS) -> None:
         try:
@@ -45,7 +40,8 @@ class Scraper:
         self._url = address.copy_with(path="/metrics") if address.path == "/" else address
         self.name = str(self._url.copy_with(userinfo=b"", query=None))  # free of passwords, for messages
         self._replica, self._options = replica, options
-        self._client = httpx.Client(timeout=_TIMEOUT_S, trust_env=not _is_local(address.host))
+        # A proxy named in the environment cannot reach this machine's loopback.
+        self._client = httpx.Client(timeout=_TIMEOUT_S, trust_env=not prometheus.is_loopback(address.host))
         self._is_probe = False
         self._histograms_due_ns = 0
         self._acknowledged: dict[str, str] = {}  # a probe's cursors, as of the last poll that was stored

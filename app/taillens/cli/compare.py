@@ -1,7 +1,7 @@
 """`taillens compare`."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,6 +52,8 @@ class Sides:
     replica: options.Replica = None
     where: options.Where = None
     cluster: options.Cluster = None
+    prometheus: options.Prometheus = None
+    selector: options.Selector = None
 
     def load(self, base: str | None, candidate: str | None, files: FileOptions) -> tuple["Trace", "Trace"]:
         windows = ((self.base_since, self.base_until), (self.candidate_since, self.candidate_until))
@@ -68,10 +70,11 @@ class Sides:
                 "Name both sides: BASE and CANDIDATE (each a PATH or run:NAME), --marker LABEL, "
                 "or windows such as --base-since 2h --base-until 1h --candidate-since 1h."
             )
+        shared = {each.name: getattr(self, each.name, None) for each in fields(SourceOptions)}
         before, after = (
-            SourceOptions(
-                self.data_dir, self.run, since, until, self.model, self.replica, self.where, self.cluster
-            ).load(None if path is None else [path], FileOptions() if _stored(path) else files)
+            replace(SourceOptions(**shared), since=since, until=until).load(
+                None if path is None else [path], FileOptions() if _stored(path) else files
+            )
             for path, (since, until) in zip((base, candidate), windows, strict=True)
         )
         return before, after
@@ -79,14 +82,17 @@ class Sides:
     def _around(self, marker: str) -> tuple["Trace", "Trace"]:
         from taillens.api import comparing
         from taillens.query.access import open_store
-        from taillens.query.loading import default_run
+        from taillens.query.loading import default_run, with_scrapes
+        from taillens.query.prometheus import prometheus_source
 
         span_s = comparing.SPAN_S if self.span is None else parse_duration_s(self.span)
+        source = prometheus_source(self.prometheus, self.selector)
         with open_store(data_folder(self.data_dir)) as store:
             run = self.run or default_run(store.runs()).name
-            return comparing.around_marker(
+            before, after = comparing.around_marker(
                 store, run, marker, span_s, self.model, self.replica, self.cluster, self.where
             )
+        return with_scrapes(before, source), with_scrapes(after, source)
 
 
 @dataclass(frozen=True)

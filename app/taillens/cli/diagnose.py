@@ -23,6 +23,8 @@ def diagnose(
     """Say where the tail's time went, and why.
 
     Example: taillens diagnose spans.jsonl.gz --slo ttft=200ms,tpot=50ms
+
+    Or from metrics alone: taillens diagnose --prometheus http://localhost:9090 --since 2h
     """
     from taillens.api import diagnosing
     from taillens.render.terminal.diagnosis import diagnosis_report

@@ -39,6 +39,12 @@ Replica = Annotated[str | None, source_flag(metavar="NAME", help="Only this repl
 Where = Annotated[
     list[str] | None, source_flag(metavar="KEY=VALUE", help="Only requests with this attribute. Repeats.")
 ]
+SELECTOR_HELP = "Only Prometheus's series with these labels: namespace=prod,pod=~vllm.*"
+Prometheus = Annotated[
+    str | None,
+    source_flag(metavar="URL", help="Read the engines' metrics in the window from this Prometheus."),
+]
+Selector = Annotated[str | None, source_flag(metavar="LABELS", help=SELECTOR_HELP)]
 Slo = Annotated[str | None, analysis_flag(metavar="BOUNDS", help="For goodput: ttft=200ms,tpot=50ms.")]
 Warmup = Annotated[str | None, analysis_flag(metavar="DURATION", help="Leave out the start, such as 30s.")]
 LongPrompt = Annotated[
@@ -107,6 +113,8 @@ class SourceOptions:
     replica: Replica = None
     where: Where = None
     cluster: Cluster = None
+    prometheus: Prometheus = None
+    selector: Selector = None
 
     def load(self, paths: list[str] | None, files: FileOptions) -> "Trace":
         from taillens.query.loading import load

@@ -9,7 +9,7 @@ import typer
 from taillens.base.config import data_folder
 from taillens.base.escaping import for_terminal
 from taillens.base.times import format_time, parse_time_ns
-from taillens.cli.options import DataDir, FileOptions, Json
+from taillens.cli.options import DataDir, FileOptions, Json, Prometheus, Selector, source_flag
 from taillens.cli.output import print_json, print_warnings, reading_progress
 from taillens_data.errors import InputError
 
@@ -25,27 +25,39 @@ RunName = Annotated[str, typer.Argument(metavar="RUN", help="A stored run's name
 
 def import_files(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Files or folders, stored as one run.")
-    ],
+        list[str] | None, typer.Argument(metavar="PATH...", help="Files or folders, stored as one run.")
+    ] = None,
     *,
     run: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The run to add to. Default: a new one, named after PATH."),
     ] = None,
     data_dir: DataDir = None,
+    prometheus: Prometheus = None,
+    selector: Selector = None,
+    since: Annotated[str | None, source_flag(metavar="TIME", help="Prometheus's scrapes from then.")] = None,
+    until: Annotated[str | None, source_flag(metavar="TIME", help="And before then.")] = None,
     files: FileOptions,
     as_json: Json = False,
 ) -> None:
-    """Put files in the store. Importing them again changes nothing.
+    """Put files, or Prometheus's scrapes, in the store. Importing them again changes nothing.
 
     Example: taillens import spans.jsonl.gz metrics.prom gpu.csv --run before-upgrade
     """
-    from taillens.api import diagnosing
+    from taillens.query import importing
     from taillens.render import phrases
 
     with reading_progress() as progress:
-        outcome = diagnosing.import_files(
-            *paths, run=run, data_dir=data_dir, options=files.parsed(), progress=progress
+        outcome = importing.import_files(
+            *paths or (),
+            run=run,
+            data_dir=data_dir,
+            prometheus=prometheus,
+            selector=selector,
+            since=since,
+            until=until,
+            options=files.parsed(),
+            progress=progress,
         )
     if as_json:
         print_json(outcome)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from taillens.base.config import load_config
-from taillens.cli.options import Cluster, DataDir
+from taillens.cli.options import SELECTOR_HELP, Cluster, DataDir
 from taillens.server.compiling import compiling_replay
 
 
@@ -38,6 +38,10 @@ class LiveOptions:
         list[str] | None,
         typer.Option(metavar="[REPLICA=]URL", help="Poll an engine's /metrics, DCGM or a probe. Repeats."),
     ] = None
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="URL", help="Follow the engines' metrics in this Prometheus.")
+    ] = None
+    selector: Annotated[str | None, typer.Option(metavar="LABELS", help=SELECTOR_HELP)] = None
     gpu: Annotated[bool | None, typer.Option("--gpu", help="Sample this machine's GPUs through NVML.")] = None
     replica_from: Annotated[
         str | None, typer.Option(metavar="ATTRIBUTE", help="The attribute that tells replicas apart.")

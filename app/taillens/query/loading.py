@@ -1,4 +1,4 @@
-"""Files or a stored run, loaded as a `Trace`."""
+"""Files, a stored run or Prometheus's scrapes, loaded as a `Trace`."""
 
 import os
 import time
@@ -16,6 +16,7 @@ from taillens.base.frames import to_frame
 from taillens.base.times import SECOND, format_range, format_time, parse_time_ns
 from taillens.query.access import open_store
 from taillens.query.dataset import Dataset
+from taillens.query.prometheus import Prometheus, merged, prometheus_source
 from taillens.query.stored import StoredWindow
 from taillens.query.streamed import dataset_of
 from taillens_collectors.core.options import DEFAULTS
@@ -23,6 +24,7 @@ from taillens_collectors.core.options import ReadOptions as ReadOptions
 from taillens_collectors.files import Progress, read_paths
 from taillens_data.errors import InputError, NoDataError
 from taillens_data.joins import assemble
+from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.markers import Marker
 from taillens_data.runs import Run, RunKind, run_named
 from taillens_data.store import StoreAccess
@@ -96,11 +98,16 @@ def load(
     replica: str | None = None,
     where: Where = None,
     cluster: str | None = None,
+    prometheus: str | None = None,
+    selector: str | None = None,
     options: ReadOptions = DEFAULTS,
     progress: Progress | None = None,
 ) -> Trace:
-    """Reads files and folders as one run. With no path, reads `run`, or else the run written last."""
-    window = make_window(since, until, model, replica, where)
+    """Reads files and folders as one run. With no path, reads `run`, or else the run written last.
+
+    The scrapes of `prometheus`, a URL, are added to those. With no path and no `run`, they are read alone.
+    """
+    window, source = make_window(since, until, model, replica, where), prometheus_source(prometheus, selector)
     names = [os.fspath(path) for path in paths]
     if len(names) == 1 and run is None and names[0].startswith(RUN_PREFIX) and not Path(names[0]).exists():
         names, run = [], names[0].removeprefix(RUN_PREFIX)
@@ -109,11 +116,34 @@ def load(
     if names:
         label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         dataset = Dataset(assemble(read_paths(names, options, progress).rows, window.replica), cluster)
-        return Trace(dataset, Origin(label + _filters(window), tuple(names), None, window))
-    if options != DEFAULTS:
+        trace = Trace(dataset, Origin(label + _filters(window), tuple(names), None, window))
+    elif run is None and source is not None:
+        if options != DEFAULTS:
+            raise InputError("Options for reading files do not apply to Prometheus; leave them out.")
+        rows = assemble(source.read(window, Rows(), progress), window.replica)
+        return Trace(Dataset(rows, cluster), Origin(source.label + _filters(window), (), None, window))
+    elif options != DEFAULTS:
         raise InputError("Options for reading files do not apply to a stored run; give them when importing.")
-    with open_store(data_folder(data_dir)) as store:
-        return load_stored(store, run, window, cluster)
+    else:
+        with open_store(data_folder(data_dir)) as store:
+            trace = load_stored(store, run, window, cluster)
+    return with_scrapes(trace, source, progress)
+
+
+def with_scrapes(trace: Trace, source: Prometheus | None, progress: Progress | None = None) -> Trace:
+    """The trace's rows are then held in memory."""
+    if source is None:
+        return trace
+    rows, origin = trace.rows, trace.origin
+    scrapes = source.read(origin.window, rows, progress)
+    if replicas := replicas_of(rows.requests):
+        scrapes = replace(scrapes, samples=with_owner(scrapes.samples, replicas))
+    else:
+        scrapes = assemble(scrapes)
+    dataset = Dataset(merged(rows, scrapes), trace.dataset.cluster)
+    return replace(
+        trace, dataset=dataset, origin=replace(origin, label=f"{origin.label}, with {source.label}")
+    )
 
 
 def load_stored(

@@ -1,4 +1,4 @@
-"""The sources that the server polls: scrape targets, and this machine's GPUs."""
+"""The sources that the server polls: scrape targets, Prometheus, and this machine's GPUs."""
 
 import time
 from contextlib import ExitStack
@@ -6,6 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from taillens.server.following import SOURCE_NAME, Following
 from taillens.server.ingest import Ingest
 from taillens.server.monitoring import Monitor
 from taillens.server.services import Services
@@ -22,7 +23,9 @@ GPU_SOURCE = "NVML"
 def source_tasks(services: Services, ingest: Ingest, stack: ExitStack) -> list[Task]:
     """`stack` closes what they open."""
     sources, monitor = services.config.sources, services.monitor
-    tasks = []
+    following = Following(services, ingest)  # even with none in the settings: the Data page can connect one
+    stack.callback(following.close)
+    tasks = [Task(SOURCE_NAME, min(sources.prometheus_interval_s, 1), following.tick)]
     for replica, url in map(split_target, dict.fromkeys(sources.scrape)):
         scraper = Scraper(url, replica, ingest.options)
         stack.callback(scraper.close)

@@ -1,7 +1,7 @@
 """Prometheus text: one scrape, or many with a time on each line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +17,33 @@ _LINE = re.compile(
     re.IGNORECASE,
 )
 _COMMENT = re.compile(r"^\s*# (?:HELP|TYPE) [A-Za-z_:]", re.MULTILINE)
+_EXPORTED = re.compile(r"^(?:exported_)+")
+# What the usual scrape configurations call a pod.
+_POD_LABELS = ("pod", "kubernetes_pod_name", "k8s_pod_name", "pod_name")
+_LOOPBACK = re.compile(r"(?:localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1\]?)(?::\d+)?")
+
+
+def is_loopback(address: str) -> bool:
+    return bool(_LOOPBACK.fullmatch(address))
+
+
+def unexported(label: str) -> str:
+    return _EXPORTED.sub("", label)
+
+
+def own_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """Where a target's label has the name of a series' own, Prometheus renames the series' to `exported_*`.
+
+    That one says whose the series is: the pod that uses a GPU, or the engine behind a Collector.
+    """
+    own = {}
+    for label in sorted(labels, key=len):
+        key, value = unexported(label), labels[label]
+        if key not in own or (value and not is_loopback(value)):  # a sidecar's engine is always localhost
+            own[key] = value
+    if pod := next(filter(None, map(own.get, _POD_LABELS)), None):
+        own["pod"] = pod
+    return own
 
 
 def matches(source: Source) -> bool:
@@ -71,7 +98,7 @@ def _labels(head: str) -> dict[str, str] | None:
         return {}
     try:
         (family,) = text_string_to_metric_families(f"m{head[head.index('{') :]} 0\n")
-        return family.samples[0].labels
+        return own_labels(family.samples[0].labels)
     except (ValueError, IndexError):
         return None
 

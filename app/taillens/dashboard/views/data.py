@@ -5,11 +5,12 @@ from functools import partial
 
 import streamlit as st
 
-from taillens.dashboard import browser, run_actions, upload, url, widgets
+from taillens.dashboard import browser, prometheus, run_actions, upload, url, widgets
 from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
 from taillens.render.table import Table
 from taillens.render.tables.runs import runs_table
+from taillens.server import following
 from taillens.server.services import Services
 from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
@@ -41,7 +42,7 @@ _NOTES = {
 
 def show(context: Context) -> None:
     if not any(map(_has_data, context.runs)):
-        widgets.sentence("The store is empty. Import a file, or connect an engine.")
+        widgets.sentence("The store is empty. Import a file, or connect an engine or Prometheus.")
         st.caption("To look around first, `taillens demo` opens real recordings.")
         browser.every(2, "first-data", partial(_wait_for_data, context))
     upload.show_outcome()
@@ -51,6 +52,7 @@ def show(context: Context) -> None:
     if context.runs:
         _runs(context)
     browser.every(REFRESH_S, "sources", lambda _: _sources(context))
+    prometheus.show_form(context)
     _connect(context.services)
 
 
@@ -81,9 +83,15 @@ def _sources(context: Context) -> None:
             return "never"
         return f"{words.duration(abs(now_ns - last_ns) / 1e6)} {'ago' if last_ns <= now_ns else 'ahead'}"
 
-    rows = [
-        (state.name, "polled", lag(state.last_ns), state.problem or "working") for state in monitor.sources()
-    ]
+    states = {state.name: state for state in monitor.sources()}
+    polled = states.pop(following.SOURCE_NAME, None)
+    rows = [(each.name, "polled", lag(each.last_ns), each.problem or "working") for each in states.values()]
+    if source := following.followed(context.services):
+        saved = following.progress_of(context.services, source)
+        newest_ns = saved.position.newest_ms * 10**6 if saved and saved.position.newest_ms else None
+        working = (" ".join(saved.warnings) or "working") if polled and saved else "starting"
+        state = (polled and polled.problem) or working
+        rows.insert(0, (source.label, "metrics", lag(newest_ns), state))
     for run in store.runs():
         if run.kind is RunKind.LIVE:
             rows += [

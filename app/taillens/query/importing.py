@@ -1,0 +1,52 @@
+"""Puts files, and a window of Prometheus's scrapes, in the store."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from taillens.base.config import data_folder
+from taillens.query.access import open_store
+from taillens.query.loading import PathLike, make_window
+from taillens.query.prometheus import merged, prometheus_source
+from taillens_collectors.core.options import DEFAULTS, ReadOptions
+from taillens_collectors.files import Progress, read_paths
+from taillens_data.errors import InputError
+from taillens_data.joins import assemble
+from taillens_data.runs import check_name
+from taillens_data.store.imports import Imported
+from taillens_data.tables import Rows
+
+
+def import_files(
+    *paths: PathLike,
+    run: str | None = None,
+    data_dir: PathLike | None = None,
+    prometheus: str | None = None,
+    selector: str | None = None,
+    since: str | datetime | None = None,
+    until: str | datetime | None = None,
+    options: ReadOptions = DEFAULTS,
+    progress: Progress | None = None,
+) -> Imported:
+    """Stores files, folders and Prometheus's scrapes as one run. Importing them again changes nothing."""
+    if run is not None:
+        check_name(run)
+    source, window = prometheus_source(prometheus, selector), make_window(since, until, None, None)
+    if source is None and (since or until):
+        raise InputError("Files are imported whole; --since and --until are for --prometheus.")
+    rows = read_paths(paths, options, progress).rows if paths or source is None else Rows()
+    if source is not None:
+        rows = merged(rows, source.read(window, assemble(rows), progress))
+    suggestion = suggest_name([Path(path).resolve() for path in paths]) if paths else "prometheus"
+    with open_store(data_folder(data_dir), write=True) as store:
+        return store.import_rows(rows, run, suggestion)
+
+
+def suggest_name(paths: Sequence[Path]) -> str:
+    """A name for the run: the folder that several files share, else the first path's own."""
+    first = paths[0]
+    if len(paths) > 1 and first.parent.name and all(path.parent == first.parent for path in paths):
+        return first.parent.name
+    if first.is_absolute() and first.is_dir():
+        return first.name
+    return Path(first.stem).stem if first.suffix in (".gz", ".zst") else first.stem

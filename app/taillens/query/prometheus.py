@@ -1,0 +1,104 @@
+"""A window of a Prometheus server's scrapes, alone or beside what was read from files or the store."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens.base.times import format_range
+from taillens_collectors.prometheus.client import Client, base_url
+from taillens_collectors.prometheus.history import read_history, why_empty
+from taillens_collectors.prometheus.selectors import parse_selector, selector_of
+from taillens_data.errors import InputError, NoDataError
+from taillens_data.joins.owners import with_owner
+from taillens_data.tables import Boundary, Rows, Signal
+from taillens_data.window import MARGIN_NS, Window
+
+_MS = 10**6
+_OF_EVERY_ENGINE = pc.field("name").isin([Signal.RUNNING.value, Signal.WAITING.value])
+
+
+@dataclass(frozen=True)
+class Prometheus:
+    url: str
+    matchers: tuple[str, ...]
+
+    @classmethod
+    def of(cls, url: str, selector: str | None) -> "Prometheus":
+        return cls(str(base_url(url)), parse_selector(selector))
+
+    @property
+    def label(self) -> str:
+        return f"Prometheus at {self.url}" + (f" {selector_of(*self.matchers)}" if self.matchers else "")
+
+    def read(
+        self, window: Window, beside: Rows, progress: Callable[[str, int, int], None] | None = None
+    ) -> Rows:
+        """The scrapes of the window, or of the part of it that `beside`, which is assembled, covers."""
+        since_ns, until_ns = _stretch(window, beside)
+        # The margin gives each counter a scrape on both sides of the window.
+        start_ms, end_ms = max(since_ns - MARGIN_NS, 0) // _MS, (until_ns + MARGIN_NS) // _MS
+        with Client(self.url) as client:
+            rows = read_history(client, self.matchers, start_ms, end_ms, progress).rows
+            if rows.samples.num_rows:
+                return _of_the_same_engine(rows, beside.requests)
+            why = why_empty(client, self.matchers, start_ms, end_ms)
+        empty = f"Prometheus at {self.url} gave no scrapes from {format_range(since_ns, until_ns)}. {why}"
+        if not beside.requests.num_rows and not beside.samples.num_rows:
+            raise NoDataError(" ".join([empty, *rows.warnings]))
+        return Rows(warnings=(empty, *rows.warnings))
+
+
+def prometheus_source(url: str | None, selector: str | None) -> Prometheus | None:
+    if url is None and selector is not None:
+        raise InputError("A selector chooses series of a Prometheus; give --prometheus URL too.")
+    return None if url is None else Prometheus.of(url, selector)
+
+
+def merged(rows: Rows, scrapes: Rows) -> Rows:
+    """A signal comes from one source only: two copies of a counter would be summed."""
+    repeated = pc.field("name").isin(pc.unique(scrapes.samples["name"]))
+    kept = replace(rows, samples=rows.samples.filter(~repeated))
+    warning = "Prometheus has metrics that the files or the run have too, and only Prometheus's were used."
+    noted = Rows(warnings=(warning,) * (kept.samples.num_rows < rows.samples.num_rows))
+    return Rows.concat([scrapes, kept, noted])
+
+
+def _stretch(window: Window, beside: Rows) -> tuple[int, int]:
+    since_ns, until_ns = window.since_ns, min(window.until_ns or time.time_ns(), time.time_ns())
+    arrivals = beside.requests["arrival_ns"]
+    if (first_ns := pc.min(arrivals).as_py()) is not None:
+        last_ns = pc.max(pc.add(arrivals, beside.requests["e2e_ns"].fill_null(0))).as_py()
+        first_ns, last_ns = max(first_ns, since_ns or 0), min(last_ns, window.until_ns or last_ns)
+        if first_ns <= last_ns or since_ns is None:
+            return min(first_ns, last_ns), last_ns
+    if since_ns is None:
+        raise InputError("Say how much to read from Prometheus, such as --since 2h.")
+    if since_ns > until_ns:
+        raise InputError("The window starts in the future; times are in UTC unless they have an offset.")
+    return since_ns, until_ns
+
+
+def _of_the_same_engine(scrapes: Rows, requests: pa.Table) -> Rows:
+    """A run's only replica owns every sample, but Prometheus may have the whole fleet's."""
+    replicas = pc.unique(requests.filter(pc.field("boundary") == Boundary.SERVER.value)["replica"])
+    series = pc.unique(scrapes.samples.filter(_OF_EVERY_ENGINE)["series"]).to_pylist()
+    targets = {_target_of(each) for each in series}
+    if len(replicas) != 1 or len(targets) < 2:
+        return scrapes
+    replica = replicas[0].as_py()
+    owners = with_owner(scrapes.samples, [replica, ""])["replica"]  # as in a fleet: only by their labels
+    if (own := scrapes.samples.filter(owners.is_valid())).num_rows:
+        return replace(scrapes, samples=own)
+    warning = (
+        f"The requests are of one replica, {replica!r}, and Prometheus has {len(targets):,} engines, none of "
+        f"that name, so its metrics were left out; choose one, such as with --selector '{min(targets)}'."
+    )
+    return Rows(warnings=(warning, *scrapes.warnings))
+
+
+def _target_of(series: str) -> str:
+    labels = {label.partition("=")[0]: label for label in series.split(",")}
+    return labels.get("pod") or labels.get("instance", "")

@@ -1,0 +1,1 @@
+"""Reads the scrapes that a Prometheus server has stored, through its HTTP API."""

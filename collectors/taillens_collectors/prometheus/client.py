@@ -1,0 +1,242 @@
+"""Prometheus's HTTP API: one request at a time, with every failure as a sentence."""
+
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Self, TypeVar
+
+import httpx
+import msgspec
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from taillens_collectors.core.values import MAX_TEXT
+from taillens_collectors.formats.prometheus import is_loopback
+from taillens_collectors.prometheus import credentials
+from taillens_data.errors import InputError
+
+T = TypeVar("T")
+Labels = dict[str, str]
+
+QUERY_TIMEOUT_S = 30  # below the minute after which most proxies give up
+MAX_REPLY_BYTES = 64 * 2**20
+RETRY_WAIT_S = 0.5
+_TRIES, _CONNECT_S = 3, 5
+# What people copy from a browser or from a curl command.
+_PAGE = re.compile(r"/(?:graph|query|targets|api/v1(?:/.*)?)/?$")
+# How Prometheus, Thanos, Mimir and VictoriaMetrics word a query that is over one of their limits.
+_OVER_LIMIT = re.compile(r"too many|exceed|more than|limit", re.IGNORECASE)
+
+
+class PrometheusError(InputError):
+    pass
+
+
+class TooLargeError(PrometheusError):
+    """A query over a shorter time may work."""
+
+
+class TimedOutError(TooLargeError):
+    pass
+
+
+class _BusyError(PrometheusError):
+    """The same query may work in a moment."""
+
+
+class Series(msgspec.Struct, gc=False):
+    metric: Labels
+    values: list[tuple[float, str]] = []  # seconds and value, oldest first
+
+
+class _Matrix(msgspec.Struct):
+    result: list[Series]
+
+
+class _Scalar(msgspec.Struct):
+    result: tuple[float, str]
+
+
+class _Reply(msgspec.Struct):
+    status: str
+    data: msgspec.Raw = msgspec.Raw(b"null")
+    errorType: str = ""
+    error: str = ""
+    warnings: list[str] | None = None
+    isPartial: bool = False  # VictoriaMetrics's warning
+
+
+def base_url(text: str) -> httpx.URL:
+    """No message repeats `text`, which may hold a password."""
+    text = text.strip()
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except (httpx.InvalidURL, UnicodeError):
+        url = httpx.URL()
+    if "@" in text.partition("?")[0]:
+        raise InputError(
+            f"The Prometheus URL holds a user or a password; put them in {credentials.BASIC_AUTH} instead."
+        )
+    path = url.raw_path.decode().partition("?")[0]
+    valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) <= 65535
+    if not valid or (url.query and not _PAGE.search(path)):
+        raise InputError("That is not the URL of a Prometheus; give one like http://localhost:9090.")
+    return url.copy_with(path=_PAGE.sub("", path).rstrip("/"), query=None, fragment=None)
+
+
+class Client:
+    """It follows no redirect, so the credentials go to this URL alone."""
+
+    def __init__(self, url: str, *, use_credentials: bool = True) -> None:
+        address = base_url(url)
+        self.url = str(address)
+        self.bytes_read = 0
+        self.warnings: dict[str, None] = {}  # of all replies, until the caller clears them
+        self._use_credentials = use_credentials
+        self._authorization()  # so that a wrong one stops a server from starting
+        self._http = httpx.Client(
+            timeout=httpx.Timeout(QUERY_TIMEOUT_S + _CONNECT_S, connect=_CONNECT_S),
+            verify=httpx.create_ssl_context(),  # which reads SSL_CERT_FILE, whatever `trust_env` is
+            trust_env=not is_loopback(address.host),  # a proxy cannot reach this machine's loopback
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def now_ms(self) -> int:
+        """On Prometheus's clock, which stamps the scrapes."""
+        return round(self._call("POST", "query", {"query": "time()"}, _Scalar).result[0] * 1000)
+
+    def metric_names(self, start_ms: int, end_ms: int) -> list[str]:
+        return self._call("GET", "label/__name__/values", _between(start_ms, end_ms), list[str])
+
+    def label_names(self, selector: str, start_ms: int, end_ms: int) -> list[str]:
+        return self._call("GET", "labels", {"match[]": selector} | _between(start_ms, end_ms), list[str])
+
+    def series(self, selector: str, start_ms: int, end_ms: int) -> list[Labels]:
+        return self._call("POST", "series", {"match[]": selector} | _between(start_ms, end_ms), list[Labels])
+
+    def scrapes(self, selector: str, start_ms: int, end_ms: int) -> list[Series]:
+        """The values as they were scraped, after `start_ms` and up to `end_ms`, without stale markers.
+
+        A range query would repeat each scrape on its grid, and has a limit on points. This is an instant one.
+        """
+        query = {"query": f"{selector}[{end_ms - start_ms}ms]", "time": _seconds(end_ms)}
+        found = self._call("POST", "query", query | {"timeout": f"{QUERY_TIMEOUT_S}s"}, _Matrix).result
+        for each in found:  # before version 3, a range includes its start
+            if each.values and round(each.values[0][0] * 1000) <= start_ms:
+                del each.values[0]
+        return [each for each in found if each.values]
+
+    def _authorization(self) -> str | None:
+        return credentials.authorization() if self._use_credentials else None
+
+    def _call(self, method: str, route: str, fields: Mapping[str, str], kind: type[T]) -> T:
+        retrying = Retrying(
+            retry=retry_if_exception_type(_BusyError),
+            stop=stop_after_attempt(_TRIES),
+            wait=wait_exponential(RETRY_WAIT_S),
+            reraise=True,
+        )
+        reply = retrying(self._request, method, route, fields)
+        if reply.data == msgspec.Raw(b"null") and kind not in (_Matrix, _Scalar):
+            reply.data = msgspec.Raw(b"[]")  # how Go writes an empty list
+        try:
+            return msgspec.json.decode(reply.data, type=kind)
+        except (msgspec.DecodeError, UnicodeError):
+            raise self.not_prometheus() from None
+
+    def _request(self, method: str, route: str, fields: Mapping[str, str]) -> _Reply:
+        authorization = self._authorization()
+        response, body = self._send(method, route, fields, authorization)
+        reply = None
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            reply = msgspec.json.decode(body, type=_Reply)
+        if response.status_code != 200 or reply is None or reply.status != "success":
+            raise self._failure(response, reply, authorization)
+        self.bytes_read += len(body)
+        warnings = [*(reply.warnings or ()), *["the reply is partial"] * reply.isPartial]
+        self.warnings |= dict.fromkeys(_quotable(text, authorization) for text in warnings)
+        return reply
+
+    def _send(
+        self, method: str, route: str, fields: Mapping[str, str], authorization: str | None
+    ) -> tuple[httpx.Response, bytearray]:
+        deadline, body = time.monotonic() + 2 * QUERY_TIMEOUT_S, bytearray()
+        headers = {"authorization": authorization} if authorization else {}
+        params, data = (fields, None) if method == "GET" else (None, fields)
+        try:
+            with self._http.stream(
+                method, f"{self.url}/api/v1/{route}", params=params, data=data, headers=headers
+            ) as response:
+                for chunk in response.iter_bytes():
+                    body += chunk
+                    if len(body) > MAX_REPLY_BYTES:
+                        raise TooLargeError(f"{self.url} gave a reply of over {MAX_REPLY_BYTES >> 20} MiB.")
+                    if time.monotonic() > deadline:
+                        raise self._timed_out()
+        except httpx.ReadTimeout:
+            raise self._timed_out() from None
+        except httpx.HTTPError as error:
+            reason = _quotable(str(error) or type(error).__name__, authorization)
+            advice = "name its CA in SSL_CERT_FILE" if "CERTIFICATE" in reason else "check that it is up"
+            unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            kind = PrometheusError if unreachable else _BusyError
+            raise kind(f"{self.url} cannot be reached ({reason}); {advice}.") from None
+        return response, body
+
+    def _failure(
+        self, response: httpx.Response, reply: _Reply | None, authorization: str | None
+    ) -> PrometheusError:
+        status = response.status_code
+        if status in (401, 403):
+            advice = f"set {credentials.TOKEN} or {credentials.BASIC_AUTH}"
+            if not self._use_credentials:
+                advice += ", and give the URL to `taillens serve --prometheus`"
+            problem = "refused the credentials" if authorization else f"needs credentials; {advice}"
+            return PrometheusError(f"{self.url} answered {status}: it {problem}.")
+        if response.next_request is not None:
+            place = _quotable(
+                str(response.next_request.url.copy_with(userinfo=b"", query=None)), authorization
+            )
+            return PrometheusError(
+                f"{self.url} redirects to {place}, which is not followed; give Prometheus's own URL."
+            )
+        if status == 504 or (reply and reply.errorType in ("timeout", "canceled")):
+            return self._timed_out()
+        said = f" ({_quotable(reply.error, authorization)})" if reply and reply.error else ""
+        if status == 413 or (status in (400, 422) and _OVER_LIMIT.search(said)):
+            return TooLargeError(f"{self.url} refused a query as too large{said}.")
+        if status == 429 or status >= 500:
+            return _BusyError(f"{self.url} answered {status}{said}; try again when it is ready.")
+        return PrometheusError(f"{self.url} refused a query{said}.") if said else self.not_prometheus(status)
+
+    def _timed_out(self) -> TimedOutError:
+        return TimedOutError(f"{self.url} timed out on a query.")
+
+    def not_prometheus(self, status: int = 200) -> PrometheusError:
+        return PrometheusError(
+            f"{self.url} answered {status}, but not as Prometheus's API does; give the URL that "
+            "/api/v1/query follows, with any path prefix. An engine's own /metrics is for `serve --scrape`."
+        )
+
+
+def _quotable(text: str, authorization: str | None) -> str:
+    """A proxy may repeat the request's headers in its error."""
+    if authorization:
+        text = text.replace(authorization.partition(" ")[2], "…")
+    return text[:MAX_TEXT].rstrip(". \n")
+
+
+def _seconds(time_ms: int) -> str:
+    return f"{time_ms / 1000:.3f}"
+
+
+def _between(start_ms: int, end_ms: int) -> dict[str, str]:
+    return {"start": _seconds(start_ms), "end": _seconds(end_ms)}

@@ -1,0 +1,150 @@
+"""Reads a stretch of Prometheus's history, in queries of a size that it can answer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+
+from taillens_collectors.core.signals import is_known
+from taillens_collectors.prometheus.client import (
+    Client,
+    PrometheusError,
+    Series,
+    TimedOutError,
+    TooLargeError,
+)
+from taillens_collectors.prometheus.selectors import one_of, selector_of
+from taillens_collectors.prometheus.targets import TARGET_LABELS, Marks, Targets
+from taillens_data.tables import Rows
+
+MAX_DAYS = 31
+MAX_VALUES = 20_000_000  # which take about 2 GB as rows
+_VALUES_A_QUERY = 250_000  # a reply of about 6 MB, and far below Prometheus's default limit of 50 million
+_FIRST_MS, _SHORTEST_MS, _LONGEST_MS = 300_000, 1000, 6 * 3_600_000  # of one query
+_RESIZE = 4
+_MOST_TIMEOUTS = 4  # in a row
+_MOST_LISTED = 6
+_NARROW = "choose fewer engines with --selector"
+
+
+@dataclass(frozen=True)
+class History:
+    rows: Rows
+    marks: Marks  # empty if Prometheus has no scrape in the stretch
+
+
+def read_history(
+    client: Client,
+    matchers: Sequence[str],
+    start_ms: int,
+    end_ms: int,
+    progress: Callable[[str, int, int], None] | None = None,
+    read_before: Marks | None = None,
+) -> History:
+    """The scrapes after `start_ms` and up to `end_ms`, of every metric that maps to a signal."""
+    if end_ms - start_ms > (MAX_DAYS * 24 + 1) * 3_600_000:  # the hour is for a window's margins
+        raise PrometheusError(f"At most {MAX_DAYS} days are read from Prometheus; give a shorter window.")
+    client.warnings.clear()
+    stored = client.metric_names(start_ms, end_ms)
+    targets, jobs, target_labels = Targets(read_before or {}), set[str](), set(TARGET_LABELS)
+    names, values, bytes_before = list(filter(is_known, stored)), 0, client.bytes_read
+    selector = selector_of(one_of("__name__", names), *matchers)
+    for found, since_ms, until_ms in _queries(client, selector, start_ms, end_ms) if names else ():
+        values += (count := _count(found))
+        if (expected := values + count * (end_ms - until_ms) // (until_ms - since_ms)) > MAX_VALUES:
+            raise PrometheusError(
+                f"The window holds about {expected / 1e6:,.0f} million values, and at most "
+                f"{MAX_VALUES / 1e6:,.0f} million are read at once; give a shorter window, or {_NARROW}."
+            )
+        if new_jobs := {each.metric["job"] for each in found if "job" in each.metric} - jobs:
+            # `up` has a target's labels, and none of the engine's own.
+            up = selector_of('__name__="up"', one_of("job", new_jobs))
+            target_labels.update(client.label_names(up, start_ms, end_ms))
+            jobs |= new_jobs
+        try:
+            targets.add(found, target_labels)
+        except ValueError:
+            raise client.not_prometheus() from None
+        if progress:
+            done = client.bytes_read - bytes_before
+            progress("Prometheus", done, done * (end_ms - start_ms) // (until_ms - start_ms))
+    rows = targets.rows()
+    warnings = [f"Prometheus warned, so scrapes may be missing: {text}." for text in client.warnings]
+    warnings = [*warnings[:_MOST_LISTED], *_native_histograms(stored), *rows.warnings]
+    return History(replace(rows, warnings=tuple(warnings)), targets.marks)
+
+
+def _queries(
+    client: Client, selector: str, start_ms: int, end_ms: int
+) -> Iterator[tuple[list[Series], int, int]]:
+    """Each reply, with the times that it covers. The queries grow while their replies are small."""
+    length_ms, longest_ms, timeouts = _FIRST_MS, _LONGEST_MS, 0
+    while start_ms < end_ms:
+        length_ms = min(length_ms, end_ms - start_ms)
+        try:
+            found = client.scrapes(selector, start_ms, start_ms + length_ms)
+        except TooLargeError as error:
+            timeouts += isinstance(error, TimedOutError)
+            if length_ms <= _SHORTEST_MS or timeouts >= _MOST_TIMEOUTS:
+                raise PrometheusError(
+                    f"{error} It asked for only {length_ms / 1000:.0f} s of scrapes; {_NARROW}."
+                ) from None
+            length_ms = longest_ms = max(length_ms // _RESIZE, _SHORTEST_MS)
+            continue
+        growth = min(_VALUES_A_QUERY / max(_count(found), 1), _RESIZE)
+        yield found, start_ms, start_ms + length_ms
+        start_ms, timeouts = start_ms + length_ms, 0
+        length_ms = max(min(round(length_ms * growth), longest_ms), _SHORTEST_MS)
+
+
+def _count(found: Sequence[Series]) -> int:
+    return sum(len(each.values) for each in found)
+
+
+def _native_histograms(names: Sequence[str]) -> list[str]:
+    """Those have no series of buckets, only one under the histogram's own name."""
+    native = [name for name in names if is_known(f"{name}_bucket") and f"{name}_bucket" not in names]
+    advice = "which are not read; set always_scrape_classic_histograms for its job"
+    return [f"Prometheus keeps {_listed(native)} as native histograms, {advice}."] if native else []
+
+
+def why_empty(client: Client, matchers: Sequence[str], start_ms: int, end_ms: int) -> str:
+    """For a stretch that gave no scrapes: what was looked for, and what is there."""
+    names = client.metric_names(start_ms, end_ms)
+    if known := list(filter(is_known, names)):
+        engines = one_of("__name__", known)
+        if matchers and not client.series(selector_of(engines, *matchers), start_ms, end_ms):
+            labels = _labels_of(client.series(selector_of(engines), start_ms, end_ms), matchers)
+            return f"No engine's series matches {selector_of(*matchers)}. They have {labels}."
+    else:
+        names = client.metric_names(0, max(client.now_ms(), end_ms))
+        known = list(filter(is_known, names))
+    if known:
+        return f"It has {_listed(known)}, but at other times; check the window, which is in UTC."
+    wanted = "It has no metric of vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or DCGM"
+    families = defaultdict[str, list[str]](list)
+    for name in names:
+        families[name.replace(":", "_").partition("_")[0]].append(name)
+    largest = sorted(families.values(), key=len, reverse=True)
+    held = _listed([commonprefix(family) + "*" * (len(family) > 1) for family in largest])  # noqa: RUF071
+    there = f"only {held}" if names else "nor any other"
+    return f"{wanted}, such as vllm:num_requests_running, {there}; have it scrape the engines' /metrics."
+
+
+def _labels_of(series: Sequence[dict[str, str]], matchers: Sequence[str]) -> str:
+    """The values of the labels that the user asked about, and of those that usually choose engines."""
+    values = defaultdict[str, set[str]](set)
+    for labels in series:
+        for key, value in labels.items():
+            values[key].add(value)
+    asked = [matcher.partition("=")[0].partition("!")[0].strip('"') for matcher in matchers]
+    usual = [key for key in ("job", "namespace", "model_name", "pod", "instance") if key in values]
+    return "; ".join(
+        f"{key} = {_listed(sorted(values[key]))}" if values[key] else f"no label {key}"
+        for key in dict.fromkeys([*asked, *usual])
+    )
+
+
+def _listed(texts: Sequence[str]) -> str:
+    more = f" and {len(texts) - _MOST_LISTED:,} more" if len(texts) > _MOST_LISTED else ""
+    return ", ".join(text[:80] for text in texts[:_MOST_LISTED]) + more
