@@ -182,7 +182,30 @@ def guidellm(*stages, **benchmark):
     return {"benchmarks": [{"config": strategy, "requests": stage, **benchmark} for stage in stages]}
 
 
+TAILLENS_BENCH = (
+    {"taillens_bench": 1, "server": "host:8000", "conditions": {"scenario": "mixed"}},
+    {
+        "id": "cmpl-r",
+        "outcome": "completed",
+        "sent_ns": T0,
+        "late_ms": 0.5,
+        "e2e_ms": 500,
+        "ttft_ms": 50,
+        "gaps_ms": [100, 150, 200],
+        "planned_prompt_tokens": 100,
+        "planned_output_tokens": 4,
+    },
+    {"doubts": []},
+)
+LLAMACPP_REPLY = {
+    "id": "chatcmpl-r",
+    "choices": [{"text": "an answer", "finish_reason": "length"}],
+    "timings": {"cache_n": 60, "prompt_n": 40, "prompt_ms": 50.0, "predicted_n": 4, "predicted_ms": 450.0},
+}
 BENCHMARKS = {
+    "taillens bench": lines(*TAILLENS_BENCH),
+    "llama.cpp reply": lines(LLAMACPP_REPLY),
+    "llama.cpp stream": b"data: " + lines(LLAMACPP_REPLY),
     "vllm bench": lines(BENCH),
     "aiperf": lines(AIPERF),
     "guidellm": json.dumps(guidellm({"successful": [GUIDELLM_REQUEST]}), indent=1).encode(),

@@ -19,6 +19,8 @@ BUDGET, CAP = "max_num_batched_tokens", "max_num_seqs"
         ("vllm", {}, {"kv_cache_tokens": 9000}, ""),
         ("sglang", {}, {BUDGET: 512}, "--chunked-prefill-size 512 --enable-mixed-chunk"),
         ("trtllm", {}, {BUDGET: 16}, "--max_num_tokens 128 --enable_chunked_prefill"),
+        ("llamacpp", {CAP: 1}, {CAP: 4}, "--parallel 4 --kv-unified"),
+        ("llamacpp", {}, {BUDGET: 16}, "--batch-size 32"),
         ("tgi", {}, {CAP: 8}, ""),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from taillens.base.escaping import for_terminal
-from taillens.cli import alerts, backup, compare, diagnose, lab, requests, runs, serve, whatif
+from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, serve, whatif
 from taillens.cli.options import with_groups
 from taillens_data.errors import NoDataError, TaillensError
 
@@ -33,6 +33,7 @@ app.command("import")(with_groups(runs.import_files))
 app.command("export")(backup.export)
 app.command("restore")(backup.restore)
 app.command("lab")(lab.lab)
+app.command("bench")(with_groups(bench.bench))
 app.add_typer(alerts.app, name="alerts")
 app.add_typer(runs.app, name="runs")
 

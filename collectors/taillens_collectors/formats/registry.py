@@ -9,6 +9,7 @@ from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source, UnusableError
 from taillens_collectors.formats import (
     aiperf,
+    bench,
     bench_serve,
     delimited,
     dynamo,
@@ -16,6 +17,7 @@ from taillens_collectors.formats import (
     jaeger,
     json_stream,
     llamacpp_log,
+    llamacpp_replies,
     llmperf,
     nvidia_smi,
     otlp_json,
@@ -52,6 +54,7 @@ JSON = (
     jaeger.FORMAT,
     zipkin.FORMAT,
     sdk_console.FORMAT,
+    bench.FORMAT,
     bench_serve.FORMAT,
     aiperf.REQUESTS,
     aiperf.TELEMETRY,
@@ -59,9 +62,12 @@ JSON = (
     llmperf.FORMAT,
     dynamo.FORMAT,
     sglang_log.FORMAT,
+    llamacpp_replies.FORMAT,
     trtllm_stats.ITERATIONS,
     trtllm_stats.REQUESTS,
 )
+# Tried before JSON, since a stream that failed at once is a line of plain JSON among the others.
+STREAMED_REPLIES = Format("llama.cpp replies", llamacpp_replies.is_stream, llamacpp_replies.read_stream)
 TEXT = (
     Format("Prometheus text", prometheus.matches, prometheus.read),
     Format("nvidia-smi log", nvidia_smi.matches, nvidia_smi.read),
@@ -92,6 +98,8 @@ def read(source: Source, sink: Sink) -> str:
     found = next((format_ for format_ in BINARY if format_.matches(source)), None)
     if found is None and not source.text_head.strip():
         raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
+    if found is None and STREAMED_REPLIES.matches(source):
+        found = STREAMED_REPLIES
     if found is None and json_stream.looks_like_json(source.text_head):
         return _read_json(source, sink)
     if found is None and (reason := summaries.why_not_text(source.text_head)):

@@ -1,5 +1,6 @@
 """What is particular to each engine: its scheduler, its flags and their constraints."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,6 +93,18 @@ PROFILES = {
             "kv_cache_8_bits": "--kv-cache-dtype fp8_e5m2",
             "max_in_flight": "--max-concurrent-requests {}",
         },
+    ),
+    "llamacpp": Profile(
+        flags={
+            "max_num_batched_tokens": "--batch-size {}",
+            # Without one shared KV cache, more slots would each get less of --ctx-size.
+            "max_num_seqs": "--parallel {} --kv-unified",
+            "kv_cache_8_bits": "--cache-type-k q8_0 --cache-type-v q8_0",
+        },
+        # With one slot, its timing alone would also fit static batches of one request.
+        fixed={"static": False, "long_prefill_token_threshold": math.inf},
+        smallest_budget=32,
+        largest_usual_cap=4,
     ),
     "taillens": Profile(
         flags={

@@ -19,6 +19,7 @@ class Answer:
     token_ns: list[int] = field(default_factory=list)
     end_ns: int | None = None
     refusal: str | None = None
+    output_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def drive(
             for event in events:
                 if isinstance(event, Token):
                     answers[event.request_id].token_ns.append(now_ns)
+                    answers[event.request_id].output_tokens += 1
                 else:
                     answers[event.request_id].end_ns = now_ns
                     on_done()

@@ -2,7 +2,8 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,20 @@ class Planned:
     offline: bool = False
     # The prompt begins with these (name, length) pieces; one name is always the same tokens.
     shared: tuple[tuple[str, int], ...] = ()
+    attributes: tuple[tuple[str, str], ...] = ()  # such as its tenant and session
+
+    def scaled(self, factor: float) -> Self:
+        """With every length multiplied. None that was there shrinks to nothing."""
+
+        def scale(length: int) -> int:
+            return max(1, round(length * factor))
+
+        return replace(
+            self,
+            prompt_tokens=scale(self.prompt_tokens),
+            output_tokens=scale(self.output_tokens),
+            shared=tuple((name, scale(length)) for name, length in self.shared if length),
+        )
 
     def prompt(self, seed: int, vocab_size: int) -> list[int]:
         pieces = [*self.shared, (self.id, self.prompt_tokens - sum(length for _, length in self.shared))]

@@ -33,12 +33,12 @@ FORMATS = (
 Row: TypeAlias = tuple[float, int, int, list[int]]
 
 
-def read_workload(path: Path, duration_s: float, length_scale: float = 1.0) -> list[Planned]:
-    """The first `duration_s` seconds of the file, with each length multiplied by `length_scale`."""
+def read_workload(path: Path, duration_s: float) -> list[Planned]:
+    """The first `duration_s` seconds of the file."""
     planned: list[Planned] = []
     in_order = True
     try:
-        for request in _requests(path, length_scale):
+        for request in _requests(path):
             in_order = in_order and (not planned or request.at_s >= planned[-1].at_s)
             if in_order and planned and request.at_s - planned[0].at_s >= duration_s:
                 break  # a week's trace is a gigabyte
@@ -52,10 +52,7 @@ def read_workload(path: Path, duration_s: float, length_scale: float = 1.0) -> l
     return [request for request in shifted if request.at_s < duration_s]
 
 
-def _requests(path: Path, scale: float) -> Iterator[Planned]:
-    def scaled(length: int) -> int:
-        return max(1, round(length * scale))
-
+def _requests(path: Path) -> Iterator[Planned]:
     lines = _lines(path)
     for number, line in islice(lines, MAX_TITLE_LINES):
         if line.startswith("{"):
@@ -72,8 +69,8 @@ def _requests(path: Path, scale: float) -> Iterator[Planned]:
             at_s, prompt, output, blocks = parse(line)
         except ValueError as error:
             raise SetupError(f"{path}, line {number}: {error}; mend or delete that line.") from None
-        shared = tuple((f"block-{block}", scaled(MOONCAKE_BLOCK)) for block in blocks)
-        yield Planned(f"request-{index}", at_s, scaled(prompt), scaled(output), "workload", shared=shared)
+        shared = tuple((f"block-{block}", MOONCAKE_BLOCK) for block in blocks)
+        yield Planned(f"request-{index}", at_s, prompt, output, "workload", shared=shared)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

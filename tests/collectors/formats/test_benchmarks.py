@@ -19,8 +19,9 @@ from tests.collectors.examples import (
 def test_every_format_gives_the_same_figures(name):
     request = only(read(BENCHMARKS[name]))
     assert (timings(request)[:2], request["prompt_tokens"], request["output_tokens"]) == ((500, 50), 100, 4)
-    assert request["boundary"] == ("server" if name in ("dynamo", "sglang log") else "client")
-    assert request["arrival_ns"] == (None if name in ("llmperf", "json table", "parquet") else T0)
+    replies = ("llama.cpp reply", "llama.cpp stream")
+    assert request["boundary"] == ("server" if name in ("dynamo", "sglang log", *replies) else "client")
+    assert request["arrival_ns"] == (None if name in ("llmperf", "json table", "parquet", *replies) else T0)
 
 
 @pytest.mark.parametrize("content", [BENCH, AIPERF])

@@ -1,0 +1,1 @@
+"""`taillens bench`: open-loop load for any OpenAI-style server."""

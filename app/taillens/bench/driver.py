@@ -1,0 +1,167 @@
+"""Sends planned requests to a server, open loop, and scrapes it meanwhile."""
+
+import asyncio
+import gc
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from taillens.bench.discovery import Server, get
+from taillens.bench.exchange import Exchange, now_ns
+from taillens.bench.folder import Folder
+from taillens_collectors.formats.bench import Line
+from taillens_data.errors import TaillensError
+from taillens_data.tables import Outcome
+from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE
+from taillens_probe.lab.driver import Answer
+from taillens_probe.lab.load import Planned
+
+_SCRAPE_EVERY_S = 1
+_PREPARE_NS = 10**9  # a prompt is written this long before it is due, so that a burst leaves together
+_OPEN_FILES = 65_536  # each request in flight has a socket, and the usual soft limit is 1,024
+
+
+@dataclass
+class Run:
+    planned: list[Planned]
+    lines: list[Line] = field(default_factory=list)  # as saved, less their gaps
+    answers: list[Answer] = field(default_factory=list)
+    messages: dict[str | None, str] = field(default_factory=dict)  # the first of each reason for failing
+    scrapes: int = 0
+    missed_scrapes: int = 0
+    interrupted: bool = False
+
+
+class Driver:
+    """A request leaves at its planned time however many are unanswered, so a backlog counts against it."""
+
+    def __init__(
+        self, server: Server, folder: Folder, timeout_s: float, on_done: Callable[[], object]
+    ) -> None:
+        self._server, self._folder, self._timeout_s, self._on_done = server, folder, timeout_s, on_done
+        self._run = Run([])
+
+    def drive(self, planned: list[Planned], warm_up: Planned | None) -> Run:
+        """After Ctrl+C or SIGTERM it returns what it has."""
+        self._run = Run(planned)
+        try:
+            with _prepared_process():
+                asyncio.run(self._drive(warm_up))
+        except* KeyboardInterrupt:
+            self._run.interrupted = True
+        except* TaillensError as errors:
+            raise errors.exceptions[0] from None
+        self._run.answers.sort(key=lambda answer: answer.arrival_ns)
+        return self._run
+
+    async def _drive(self, warm_up: Planned | None) -> None:
+        if warm_up:
+            await self._exchange(Exchange(), self._body(warm_up))
+        metrics = await self._find_metrics()
+        async with asyncio.TaskGroup() as background:
+            scraping = background.create_task(self._keep_scraping(metrics)) if metrics else None
+            start_ns = now_ns() + _PREPARE_NS // 10
+            async with asyncio.TaskGroup() as requests:
+                for request in self._run.planned:
+                    due_ns = start_ns + round(request.at_s * 1e9)
+                    await _sleep_until(due_ns - _PREPARE_NS)
+                    requests.create_task(self._send(request, due_ns))
+            if scraping:
+                scraping.cancel()
+        if metrics:
+            await self._scrape(metrics)
+
+    def _body(self, request: Planned) -> bytes:
+        return self._server.api.body(self._server.filler.text(request), request.output_tokens)
+
+    async def _exchange(self, exchange: Exchange, body: bytes) -> None:
+        await exchange.run(self._server.endpoint, self._server.api.path, body, self._timeout_s)
+
+    async def _send(self, request: Planned, due_ns: int) -> None:
+        body = self._body(request)
+        await _sleep_until(due_ns)
+        exchange = Exchange()
+        try:
+            await self._exchange(exchange, body)
+        finally:
+            self._keep(request, due_ns, exchange)
+
+    def _keep(self, request: Planned, due_ns: int, exchange: Exchange) -> None:
+        line = _line(request, due_ns, exchange)
+        self._folder.add(line)
+        line.gaps_ms = []
+        self._run.lines.append(line)
+        answer = Answer(request, exchange.sent_ns, exchange.chunk_ns[:1])
+        if exchange.outcome is Outcome.COMPLETED:
+            answer.end_ns = exchange.end_ns
+            answer.output_tokens = exchange.reported.output_tokens or len(exchange.chunk_ns)
+        else:
+            self._run.messages.setdefault(exchange.reason, exchange.message)
+        self._run.answers.append(answer)
+        self._on_done()
+
+    async def _find_metrics(self) -> str | None:
+        """Some versions of vLLM redirect the first of these to the second."""
+        for path in ("/metrics", "/metrics/"):
+            if await self._scrape(whole_path := self._server.endpoint.root_path + path):
+                return whole_path
+        return None
+
+    async def _keep_scraping(self, path: str) -> None:
+        while True:
+            await asyncio.sleep(_SCRAPE_EVERY_S)
+            self._run.missed_scrapes += not await self._scrape(path)
+
+    async def _scrape(self, path: str) -> bool:
+        page = await get(self._server.endpoint, path)
+        kept = page is not None and self._folder.add_scrape(page, now_ns())
+        self._run.scrapes += kept
+        return kept
+
+
+def _line(request: Planned, due_ns: int, exchange: Exchange) -> Line:
+    def ms(ns: int) -> float:
+        return round(ns / 1e6, 3)
+
+    attributes = {"route": request.route, **dict(request.attributes)}
+    if request.offline:
+        attributes[CLASS_ATTRIBUTE] = "offline"
+    return Line(
+        id=exchange.id or request.id,
+        outcome=exchange.outcome,
+        reason=exchange.reason,
+        sent_ns=exchange.sent_ns,
+        late_ms=ms(max(exchange.sent_ns - due_ns, 0)),
+        e2e_ms=ms(exchange.end_ns - exchange.sent_ns),
+        ttft_ms=ms(exchange.chunk_ns[0] - exchange.sent_ns) if exchange.chunk_ns else None,
+        gaps_ms=[ms(later - earlier) for earlier, later in pairwise(exchange.chunk_ns)],
+        planned_prompt_tokens=request.prompt_tokens,
+        planned_output_tokens=request.output_tokens,
+        reported=exchange.reported,
+        attributes=attributes,
+    )
+
+
+async def _sleep_until(moment_ns: int) -> None:
+    await asyncio.sleep(max(moment_ns - now_ns(), 0) / 1e9)
+
+
+@contextmanager
+def _prepared_process() -> Iterator[None]:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    gc.freeze()  # a collection that walks the plan and every module would read as a stall of the server
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        signal.signal(signal.SIGTERM, before)

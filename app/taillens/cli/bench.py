@@ -1,0 +1,174 @@
+"""`taillens bench`: any OpenAI-style server under the lab's loads, or under a recorded window."""
+
+import math
+import shlex
+from collections import Counter
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from taillens.base.escaping import for_terminal
+from taillens.cli import loads
+from taillens.cli.loads import option
+from taillens.cli.options import FileOptions
+from taillens.cli.output import print_warnings, reading_progress
+from taillens_data.errors import InputError, NoDataError
+
+if TYPE_CHECKING:
+    from taillens.bench.discovery import Server
+    from taillens.bench.driver import Run
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+INTERRUPTED = 130  # as a shell reports Ctrl+C
+_LONGEST_REPLAY_S = 3600  # unless --duration asks for more
+_REPLAY = "What to replay"
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    since: Annotated[str | None, option(_REPLAY, "Arrivals from then (UTC), or 15m.", metavar="TIME")] = None
+    until: Annotated[str | None, option(_REPLAY, "Arrivals before then.", metavar="TIME")] = None
+    replica: Annotated[str | None, option(_REPLAY, "Only this replica's requests.", metavar="NAME")] = None
+    where: Annotated[
+        list[str] | None, option(_REPLAY, "Only requests with this attribute. Repeats.", metavar="KEY=VALUE")
+    ] = None
+    data_dir: Annotated[Path | None, option(_REPLAY, "The store that has run:NAME.", metavar="FOLDER")] = None
+
+
+def bench(
+    url: Annotated[
+        str, typer.Argument(metavar="URL", help="Such as http://localhost:8000, or …/v1/chat/completions.")
+    ],
+    *,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for `taillens diagnose`.")],
+    scenario: loads.Scenario = None,
+    workload: loads.Workload = None,
+    replay: Annotated[
+        list[str] | None,
+        option("Load", "A recording to replay instead. Repeats.", metavar="PATH|run:NAME"),
+    ] = None,
+    duration: Annotated[
+        float | None,
+        option("Load", f"Seconds of arrivals. Default: {loads.DURATION_S:g}, or a whole replay."),
+    ] = None,
+    speed: loads.Speed = 1.0,
+    length_scale: Annotated[float, option("Load", "Multiplies every length.")] = 1.0,
+    seed: loads.Seed = 0,
+    model: Annotated[str | None, option("Server", "Default: the one that it lists.", metavar="NAME")] = None,
+    api_key_env: Annotated[
+        str, option("Server", "The variable that holds the API key.", metavar="VARIABLE")
+    ] = KEY_VARIABLE,
+    timeout: Annotated[float, option("Server", "Seconds after which a request counts as failed.")] = 120.0,
+    window: ReplayOptions,
+    files: FileOptions,
+) -> None:
+    """Send an open-loop load to an OpenAI-style server, and record it for diagnose and compare.
+
+    Example: taillens bench http://staging:8000 --replay run:prod --since 30m --until 20m --out runs/staging
+    """
+    import asyncio
+    import os
+
+    from taillens.bench.discovery import discover
+    from taillens.bench.endpoint import Endpoint
+    from taillens.bench.folder import check_unused
+
+    if sum(choice is not None for choice in (scenario, workload, replay)) > 1:
+        raise InputError("Give only one of --scenario, --workload and --replay.")
+    given = [each.name for group in (window, files) for each in fields(group) if getattr(group, each.name)]
+    if given and not replay:
+        raise InputError(f"--{given[0].replace('_', '-')} applies only to --replay: leave it out.")
+    loads.check_positive(duration=duration, speed=speed, length_scale=length_scale, timeout=timeout)
+    if api_key_env != KEY_VARIABLE and not os.environ.get(api_key_env):
+        # Not repeated, since it may be the key itself.
+        raise InputError("The variable that --api-key-env names is not set: give its name, not the key.")
+    endpoint = Endpoint(url, api_key_env)
+    check_unused(out)
+
+    if replay:
+        load, doubts = _replay(replay, window, files, duration, speed, length_scale)
+    else:
+        load = loads.plan(scenario, workload, duration or loads.DURATION_S, speed, length_scale, seed)
+        doubts = _unapplied(load)
+    print_warnings(doubts)
+    server = asyncio.run(discover(endpoint, model, timeout))
+    run = _record(server, load, doubts, out, timeout)
+    _report(run, out)
+
+
+def _replay(
+    paths: list[str],
+    window: ReplayOptions,
+    files: FileOptions,
+    duration: float | None,
+    speed: float,
+    length_scale: float,
+) -> tuple[loads.Load, list[str]]:
+    from taillens.bench.replay import plan_replay
+    from taillens.query.loading import load
+
+    with reading_progress() as progress:
+        trace = load(*paths, **vars(window), options=files.parsed(), progress=progress)
+    found = plan_replay(trace)
+    if duration is None and (seconds := found.planned[-1].at_s / speed) > _LONGEST_REPLAY_S:
+        raise InputError(
+            f"That replay would take {seconds / 3600:,.1f} h: choose a window with --since and --until, "
+            "or give --duration."
+        )
+    whole = loads.Load(found.planned, {"replay": trace.origin.label})
+    return loads.paced(whole, duration or math.inf, speed, length_scale), found.doubts
+
+
+def _unapplied(load: loads.Load) -> list[str]:
+    from taillens_probe.engine.settings import Settings
+
+    if load.settings in (None, Settings()):
+        return []
+    return ["Only this scenario's load is sent: its fault is a setting of the lab's engine."]
+
+
+def _record(server: "Server", load: loads.Load, earlier: list[str], out: Path, timeout_s: float) -> "Run":
+    from contextlib import closing
+
+    from taillens.bench.doubts import doubts
+    from taillens.bench.driver import Driver
+    from taillens.bench.folder import Folder
+    from taillens.bench.replay import warm_up
+    from taillens_collectors.formats.bench import VERSION, Footer, Header
+
+    endpoint, api = server.endpoint, server.api
+    key = f", with the key in {endpoint.key_variable}" * endpoint.has_key
+    typer.echo(for_terminal(f"Using {api.model or 'the model'} at {endpoint.name}{api.path}{key}."), err=True)
+    bound = f" Each has {timeout_s:g} s to finish. Ctrl+C stops, and keeps what there is."
+    with closing(Folder(out)) as folder:
+        folder.add(
+            Header(VERSION, endpoint.name, api.model, server.engine, load.conditions | server.conditions)
+        )
+        with loads.progress(load.planned, bound) as advance:
+            run = Driver(server, folder, timeout_s, advance).drive(load.planned, warm_up(load.planned))
+        found = list(doubts(run, server))
+        folder.add(Footer([*earlier, *found]))
+    print_warnings(found)
+    return run
+
+
+def _report(run: "Run", out: Path) -> None:
+    from taillens_data.tables import Outcome
+
+    failures = Counter(line.reason for line in run.lines if line.outcome is not Outcome.COMPLETED)
+    if completed := len(run.lines) - failures.total():
+        loads.print_latencies(run.answers)
+    for reason, times in failures.most_common():
+        message = run.messages[reason]
+        typer.echo(
+            for_terminal(f"Not completed: {times:,} × {reason}" + f" ({message})" * bool(message) + ".")
+        )
+    typer.echo(f"Scraped /metrics {run.scrapes:,} times." if run.scrapes else "Found no engine's /metrics.")
+    if completed:
+        typer.echo(f"Next: taillens diagnose {shlex.quote(str(out))}")
+    if run.interrupted:
+        raise typer.Exit(INTERRUPTED)
+    if not completed:
+        raise NoDataError(f"No request completed. The failures are in {out}.")
