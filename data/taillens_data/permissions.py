@@ -29,6 +29,20 @@ def create_file(path: Path, *, group: bool = False) -> BinaryIO:
     return file
 
 
+def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """A reader sees the old file or the new one, whole. With `durable`, also after a power loss."""
+    draft = path.with_name(f"{os.urandom(8).hex()}.draft")
+    try:
+        with create_file(draft) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def share_with_group(path: Path) -> None:
     """Gives the group the owner's rights, unless someone has already chosen rights for it."""
     with suppress(OSError):  # another user's, or a filesystem without modes

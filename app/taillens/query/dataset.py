@@ -33,6 +33,7 @@ class Dataset:
     def __init__(self, source: Rows | StoredWindow, cluster: str | None = None) -> None:
         self._source = source
         self.cluster = cluster  # the address of a Dask scheduler
+        self.most_threads: int | None = None
 
     @cached_property
     def rows(self) -> Rows:
@@ -45,7 +46,7 @@ class Dataset:
     @contextmanager
     def scan(self, attributes: Sequence[str] = ()) -> Iterator[Scan]:
         """The first pass has at least these attributes of every request."""
-        with executor_for(self.cluster) as executor:
+        with executor_for(self.cluster, self.most_threads) as executor:
             rows = self.rows
             yield Scan(rows, lambda shard: partial(replace, shard.own(rows)), has_gaps(rows), executor)
 

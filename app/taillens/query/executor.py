@@ -77,10 +77,10 @@ class Executor:
 
 
 @contextmanager
-def executor_for(cluster: str | None) -> Iterator[Executor]:
+def executor_for(cluster: str | None, most_threads: int | None = None) -> Iterator[Executor]:
     if cluster is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        yield Executor(min(cores or 1, _MOST_THREADS))
+        yield Executor(min(cores or 1, most_threads or _MOST_THREADS))
         return
     with _connect(cluster) as client:
         threads = _count_threads(client)

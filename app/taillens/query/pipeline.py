@@ -4,7 +4,8 @@ Between them, a survey of a fleet tells each shard what its peers did.
 Files, small windows and large ones are cut into the same shards, so they give the same answer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from taillens.query.dataset import Dataset, Scan, ShardRows, has_gaps
 from taillens.query.result_cache import ResultCache
@@ -15,11 +16,14 @@ from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, Summary
 from taillens_diagnosis.findings.merge import Analysis, merge_shards
+from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.findings.shard import (
     ShardResult,
     TailThresholds,
-    diagnose_shard,
+    case_of,
     drop_unused_workloads,
+    record_shard,
+    shard_result,
 )
 from taillens_diagnosis.findings.survey import Survey
 from taillens_diagnosis.ledger.ledger import Ledger, build_ledger
@@ -28,6 +32,8 @@ from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, Selection, select, select_piece
 from taillens_diagnosis.measure.shards import Shard, shards_of
 from taillens_diagnosis.measure.summary import summarize
+
+Watch = Callable[[LedgerRecord], None]
 
 _MOST_SHARDS_CACHED = 16  # of up to 4 MB each, and DuckDB takes six times that to store them
 
@@ -59,17 +65,18 @@ def diagnosis(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
     return (cache and cache.get("diagnosis", Diagnosis)) or analyze(dataset, options).diagnosis
 
 
-def analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
-    cache = ResultCache.of(dataset, options)
+def analyze(dataset: Dataset, options: AnalysisOptions, *, watch: Watch | None = None) -> Analysis:
+    """`watch` is shown each record, on a worker's thread. The remedies then come without predictions."""
+    cache = None if watch else ResultCache.of(dataset, options)
     found = cache.get("diagnosis", Diagnosis) if cache else None
     if cache and found and (shards := cache.get("shards", tuple[ShardResult, ...])):
         return Analysis(options, found, selection(dataset, options), shards)
     try:
-        done = _analyze(dataset, options)
+        done = _analyze(dataset, options, watch)
     except _RowsExpiredError:
         assert isinstance(dataset, StreamedDataset)
         dataset.first_pass = None
-        return _analyze(dataset, options)
+        return _analyze(dataset, options, watch)
     if cache:
         shards_too = {"shards": done.shards} if len(done.shards) <= _MOST_SHARDS_CACHED else {}
         cache.put(**shards_too, diagnosis=done.diagnosis)
@@ -100,7 +107,7 @@ def ledgers(dataset: Dataset, options: AnalysisOptions) -> Iterator[Ledger]:
             yield build_ledger(scan.rows, selected, options, peers=peers)
 
 
-def _analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
+def _analyze(dataset: Dataset, options: AnalysisOptions, watch: Watch | None) -> Analysis:
     with dataset.scan(options.attributes) as scan:
         selected = select(scan.rows, options)
         thresholds = TailThresholds.of(selected, options.percentile)
@@ -108,7 +115,7 @@ def _analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
 
         def work(shard: Shard) -> tuple[list[ShardResult], Gaps]:
             read, peers = scan.shard(shard), fleet.peers(shard)
-            return scan.executor.run(_diagnose_shard, read, options, thresholds, shard.stretch, peers)
+            return scan.executor.run(_diagnose_shard, read, options, thresholds, shard.stretch, peers, watch)
 
         # Without the metric there is no tail, and the summary says why.
         shards = shards_of(selected, scan.has_gaps) if options.metric in thresholds.tail_ms else []
@@ -125,10 +132,20 @@ def _analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
 
 
 def _diagnose_shard(
-    read: ShardRows, options: AnalysisOptions, thresholds: TailThresholds, stretch: Window, peers: Peers
+    read: ShardRows,
+    options: AnalysisOptions,
+    thresholds: TailThresholds,
+    stretch: Window,
+    peers: Peers,
+    watch: Watch | None,
 ) -> tuple[list[ShardResult], Gaps]:
     rows = read()
-    results = diagnose_shard(rows, options, thresholds, stretch, peers)
+    results = []
+    for each in record_shard(rows, options, thresholds.scope, stretch, peers):
+        case = None if watch else case_of(each, options, thresholds)
+        results.append(replace(shard_result(each.record, options, thresholds), case=case))
+        if watch:
+            watch(each.record)
     return results, _gaps(lambda: rows, thresholds.scope, stretch) if has_gaps(rows) else Gaps()
 
 

@@ -6,15 +6,12 @@ They are typed MessagePack, so a store from elsewhere can make nothing run.
 import hashlib
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
-
-import msgspec
-import numpy as np
-import pyarrow as pa
+from typing import TypeVar
 
 from taillens.query.access import open_now
 from taillens.query.code_hash import code_hash
 from taillens.query.dataset import Dataset
+from taillens.query.packing import DamagedError, decode, encode
 from taillens.query.stored import StoredWindow
 from taillens.query.streamed import StreamedDataset
 from taillens_data.errors import TaillensError
@@ -51,7 +48,7 @@ class ResultCache:
             data = store.cache_get(f"{name} {self.key}")
         try:
             return None if data is None else decode(data, kind)
-        except (msgspec.DecodeError, ValueError, TypeError, pa.ArrowException):
+        except DamagedError:
             return None
 
     def put(self, **results: object) -> None:
@@ -67,27 +64,3 @@ class ResultCache:
     def _put(self, store: StoreAccess, results: dict[str, object]) -> None:
         for name, result in results.items():
             store.cache_put(self.window.stats.scan_range.run.run_id, f"{name} {self.key}", encode(result))
-
-
-def encode(result: object) -> bytes:
-    return msgspec.msgpack.encode(result, enc_hook=_plain)
-
-
-def decode(data: bytes, kind: type[_Result]) -> _Result:
-    return msgspec.msgpack.decode(data, type=kind, dec_hook=_array)
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, np.generic):
-        return value.item()
-    if not isinstance(value, np.ndarray):
-        raise NotImplementedError(f"{type(value)} cannot be kept")
-    if value.dtype == object:
-        return "text", value.shape, value.ravel().tolist()
-    return value.dtype.str, value.shape, np.ascontiguousarray(value).data
-
-
-def _array(_: type, value: Any) -> np.ndarray:
-    kind, shape, items = value
-    flat = np.array(items, dtype=object) if kind == "text" else np.frombuffer(bytearray(items), dtype=kind)
-    return flat.reshape(shape)

@@ -36,6 +36,13 @@ def dataset_of(stored: StoredWindow, cluster: str | None) -> Dataset:
     return StreamedDataset(stored, cluster) if large else Dataset(stored, cluster)
 
 
+def background_dataset(stored: StoredWindow) -> Dataset:
+    """It takes one thread. Even a small one is streamed, so that its stretches are kept."""
+    dataset = StreamedDataset(stored, None) if stored.stats.requests else Dataset(stored)
+    dataset.most_threads = 1
+    return dataset
+
+
 class StreamedDataset(Dataset):
     def __init__(self, stored: StoredWindow, cluster: str | None) -> None:
         super().__init__(stored, cluster)
@@ -49,7 +56,7 @@ class StreamedDataset(Dataset):
 
     @contextmanager
     def scan(self, attributes: Sequence[str] = ()) -> Iterator[Scan]:
-        with executor_for(self.cluster) as executor, self.stored.opened() as store:
+        with executor_for(self.cluster, self.most_threads) as executor, self.stored.opened() as store:
             with self._lock:
                 first, wanted = self.first_pass, frozenset(attributes) - set(projection.ATTRIBUTES)
                 if first is None or not wanted <= first.attributes:

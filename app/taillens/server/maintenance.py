@@ -7,11 +7,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from taillens.base.config import Config
-from taillens.server.monitoring import Monitor
 from taillens.server.services import Services
 from taillens.server.tasks import Task
 from taillens_data.archive import manifests, moves
-from taillens_data.errors import TaillensError
 from taillens_data.query import LATEST, Table
 from taillens_data.runs import RunKind
 from taillens_data.store import Store, backup
@@ -39,8 +37,8 @@ def maintenance_tasks(services: Services, stopping: ExitStack) -> list[Task]:
             ("Flushing", fleet.flush_s, maintenance.flush),
             ("The fleet", fleet.sync_s, maintenance.sync),
         ]
-        stopping.callback(_reported("Flushing", maintenance.flush, services.monitor))
-    return [Task(name, every_s, _reported(name, run, services.monitor)) for name, every_s, run in work]
+        stopping.callback(services.monitor.reporting("Flushing", maintenance.flush))
+    return [Task(name, every_s, services.monitor.reporting(name, run)) for name, every_s, run in work]
 
 
 class Maintenance:
@@ -113,15 +111,3 @@ def policy_of(config: Config) -> Policy:
         else ArchivePolicy(archive.folder, round(archive.days * _DAY_NS), round(archive.max_gib * _GIB)),
         config.limits.min_free_disk_mib * _MIB,
     )
-
-
-def _reported(name: str, work: Callable[[], str | None], monitor: Monitor) -> Callable[[], None]:
-    def run() -> None:
-        try:
-            problem = work()
-        except TaillensError as error:
-            problem = str(error)
-        if problem or any(state.name == name for state in monitor.sources()):
-            monitor.report_source(name, problem)
-
-    return run

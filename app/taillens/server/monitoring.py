@@ -15,6 +15,7 @@ from starlette.routing import Route
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
 from taillens_collectors.receivers.exports import Reason
+from taillens_data.errors import TaillensError
 from taillens_data.store.writes import Counts
 from taillens_data.tables import Rows, count_requests
 
@@ -42,12 +43,18 @@ class Monitor:
         self.queued = self._gauge("queued_exports", "Exports waiting for the store.")
         self.pending = self._gauge("pending_spans", "Spans waiting for their root.")
         self._up = self._gauge("source_up", "Whether the last try of a source worked.", "source")
+        self.backlog_s: Callable[[], float] = lambda: 0.0  # of the background diagnosis
+        backlog = self._gauge("diagnosis_backlog_seconds", "How far the background diagnosis is behind.")
+        backlog.set_function(lambda: self.backlog_s())
         for reason in Reason:
             self._refused.labels(reason)
         self._lag.set(float("nan"))
         self.store_problem: str | None = None
         self.check_store: Callable[[], None] = lambda: None  # brings `store_problem` up to date
         self._sources: dict[str, SourceState] = {}
+
+    def exports_waiting(self) -> bool:
+        return any(sample.value for family in self.queued.collect() for sample in family.samples)
 
     def refused(self, reason: Reason) -> None:
         self._refused.labels(reason).inc()
@@ -67,6 +74,19 @@ class Monitor:
             _log.warning("%s", for_terminal(problem or f"{name} works again."))
         self._sources[name] = SourceState(name, problem, before.last_ns if problem else time.time_ns())
         self._up.labels(name).set(problem is None)
+
+    def reporting(self, name: str, work: Callable[[], str | None]) -> Callable[[], None]:
+        """Has `work` show among the sources once it returns a problem, or fails with one."""
+
+        def run() -> None:
+            try:
+                problem = work()
+            except TaillensError as error:
+                problem = str(error)
+            if problem or name in self._sources:
+                self.report_source(name, problem)
+
+        return run
 
     def report_store(self, problem: str | None) -> None:
         if bool(problem) != bool(self.store_problem):

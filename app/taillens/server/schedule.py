@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+from taillens.server.diagnosing import BackgroundDiagnosis
 from taillens.server.ingest import Ingest
 from taillens.server.maintenance import maintenance_tasks
 from taillens.server.services import Services
@@ -15,4 +16,13 @@ def background_tasks(services: Services, ingest: Ingest, stack: ExitStack) -> li
         Task("Checking the store", 5, ingest.check_store),
         *source_tasks(services, ingest, stack),
         *maintenance_tasks(services, stack),
+        *_diagnosis_tasks(services),
     ]
+
+
+def _diagnosis_tasks(services: Services) -> list[Task]:
+    """Every collector of a fleet sees all of it, so only one may count its requests."""
+    if not services.config.fleet.evaluates_alerts:
+        return []
+    diagnosis, name = BackgroundDiagnosis(services.store, services.config, services.monitor), "Diagnosing"
+    return [Task(name, 2, services.monitor.reporting(name, diagnosis.run_if_due), diagnosis.stop)]

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,10 +16,11 @@ class Task:
     name: str
     interval_s: float
     run: Callable[[], None]
+    interrupt: Callable[[], None] = lambda: None  # asks a long `run` to end early
 
 
 @contextmanager
-def repeating(tasks: Iterable[Task]) -> Iterator[None]:
+def repeating(tasks: Sequence[Task]) -> Iterator[None]:
     """Each task has a thread, so that a slow or failing one holds up no other."""
     stop = threading.Event()
     threads = [
@@ -31,6 +32,8 @@ def repeating(tasks: Iterable[Task]) -> Iterator[None]:
         yield
     finally:
         stop.set()
+        for task in tasks:
+            task.interrupt()
         deadline = time.monotonic() + _STOP_WAIT_S
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))

@@ -35,6 +35,14 @@ class WindowStats:
         scan_range = replace(self.scan_range, run=run)
         return replace(self, scan_range=scan_range, fingerprint=f"{self.fingerprint} {run.updated_ns}")
 
+    def start_of_last(self, requests: int) -> int:
+        """From when on about so many arrived; 0 if there are fewer."""
+        later = 0.0
+        for time_ns, count in reversed(self.arrivals):
+            if (later := later + count) > requests:
+                return time_ns
+        return 0
+
     def slices(self, window: Window, rows: int) -> list[Window]:
         """Cuts all of time into slices of about `rows` arrivals, and also at the window's edges."""
         cuts, since_cut = {window.since_ns, window.until_ns}, 0.0

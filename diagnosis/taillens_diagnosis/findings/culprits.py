@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.results import CulpritGroup
+from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.ledger.blame import Culprits
-from taillens_diagnosis.ledger.replica import ReplicaLedger
 
 _GROUPS = 3  # for each attribute
 _DOMINANT = 0.6  # of the delay, for one value to count even if few culprits have it
@@ -26,35 +24,29 @@ class Tally:
     by_value: dict[tuple[str, str], tuple[int, int, float]]  # requests, culprits and their delay
 
 
-def culprits_of(ledger: ReplicaLedger, victims: Mask) -> Culprits:
-    delay = _caused_ms(ledger, victims)
-    is_culprit, traffic = delay > 0, ledger.traffic
-    tokens = np.where(
-        ledger.long_prompt, np.fmin(ledger.computed_tokens, traffic.prompt_tokens), traffic.output_tokens
-    )
-    return Culprits(ledger.long_prompt[is_culprit], tokens[is_culprit], delay[is_culprit])
+def culprits_of(record: LedgerRecord, victims: Mask) -> Culprits:
+    delay, columns = record.caused_ms(victims), record.columns
+    rows = np.flatnonzero(delay > 0)
+    return Culprits(columns.long_prompt[rows], columns.long_tokens[rows].astype(np.float64), delay[rows])
 
 
-def tally(ledger: ReplicaLedger, chosen: Mask) -> Tally:
+def tally(record: LedgerRecord, chosen: Mask) -> Tally:
     """Of the selected requests, and of any others that delayed them."""
-    delay = _caused_ms(ledger, chosen)
-    counted = chosen | (delay > 0)
-    entries = pa.list_(pa.struct([("key", pa.string()), ("value", pa.string())]))
-    attributes = ledger.traffic.table["attributes"].filter(counted).cast(entries)
-    caused = delay[counted][pc.list_parent_indices(attributes).to_numpy()]
-    key, value = pc.list_flatten(attributes).flatten()
-    sums = (
-        pa.table({"key": key, "value": value, "culprits": caused > 0, "delay": caused})
-        .drop_null()
-        .group_by(["key", "value"], use_threads=False)
-        .aggregate([([], "count_all"), ("culprits", "sum"), ("delay", "sum")])
-    )
-    order = [("count_all", "descending"), ("delay_sum", "descending"), ("value", "ascending")]
-    by_value = {
-        (row["key"], row["value"]): (row["count_all"], row["culprits_sum"], row["delay_sum"])
-        for row in sums.take(pc.select_k_unstable(sums, _MOST_VALUES, order)).to_pylist()
-    }
-    return Tally(int(counted.sum()), float(delay.sum()), by_value)
+    delay = record.caused_ms(chosen)
+    counted, culprits = chosen | (delay > 0), np.flatnonzero(delay > 0)
+    found: list[tuple[tuple[str, str], tuple[int, int, float]]] = []
+    for key in record.traffic.attribute_keys:
+        codes, values = record.traffic.attribute_codes(key)
+        requests, delayers, caused = (
+            np.bincount(codes[who] + 1, weights, len(values) + 1)[1:]
+            for who, weights in ((counted, None), (culprits, None), (culprits, delay[culprits]))
+        )
+        commonest = np.lexsort((-caused, -requests))[: min(np.count_nonzero(requests), _MOST_VALUES)]
+        sums = zip(*(each[commonest].tolist() for each in (requests, delayers, caused)), strict=True)
+        found += zip(((key, values[code]) for code in commonest.tolist()), sums, strict=True)
+    if len(found) > _MOST_VALUES:
+        found.sort(key=lambda each: (-each[1][0], -each[1][2], each[0][1]))
+    return Tally(int(counted.sum()), float(delay.sum()), dict(found[:_MOST_VALUES]))
 
 
 def culprit_groups(tallies: Sequence[Tally]) -> tuple[CulpritGroup, ...]:
@@ -76,8 +68,3 @@ def culprit_groups(tallies: Sequence[Tally]) -> tuple[CulpritGroup, ...]:
         if own[0].share_of_delay >= _DOMINANT or sum(group.culprits for group in own) >= 2 * len(own):
             worst += own[:_GROUPS]
     return tuple(sorted(worst, key=lambda group: group.share_of_requests - group.share_of_delay))
-
-
-def _caused_ms(ledger: ReplicaLedger, victims: Mask) -> Floats:
-    blame = ledger.blame(victims)
-    return np.bincount(blame.culprit, blame.delay, len(victims)).astype(np.float64)

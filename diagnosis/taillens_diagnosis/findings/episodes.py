@@ -12,8 +12,8 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.culprits import Tally, tally
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Latencies, noticed
+from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.ledger.replica import ReplicaLedger
 
 # Ordinary traffic always loses a little to the other causes. These are found only where they were seen.
 _NEVER_ORDINARY = (Cause.STALL, Cause.SLOW_STEPS)
@@ -40,19 +40,19 @@ class Episode:
     tally: Tally | None = None
 
 
-def episodes(ledger: ReplicaLedger, latencies: Mapping[Metric, Latencies]) -> tuple[Episode, ...]:
+def episodes(record: LedgerRecord, latencies: Mapping[Metric, Latencies]) -> tuple[Episode, ...]:
     """Worst first."""
     e2e = latencies.get(Metric.E2E)
-    if not ledger.attribution or e2e is None or not len(e2e.rows):
+    if record.unmodelled or e2e is None or not len(e2e.rows):
         return ()
     ordinary = {metric: _ordinary_ms(each) for metric, each in latencies.items() if len(each.rows)}
     usual_ms = float(np.median(e2e.without_faults))
     found = [
-        each for cause in FAULTS for each in _of_cause(ledger.traffic, latencies, ordinary, usual_ms, cause)
+        each for cause in FAULTS for each in _of_cause(record.traffic, latencies, ordinary, usual_ms, cause)
     ]
     found.sort(key=lambda each: (not each[0].stands_alone, -each[0].lost_ms))
     return tuple(
-        replace(episode, tally=_tally(ledger, rows))
+        replace(episode, tally=_tally(record, rows))
         if place < _MOST_TALLIED and episode.cause is Cause.MIXED_BATCH
         else episode
         for place, (episode, rows) in enumerate(found[:_MOST_EPISODES])
@@ -76,16 +76,17 @@ def _of_cause(
 ) -> Iterator[tuple[Episode, Ints]]:
     """Each with the requests that arrived in it."""
     delayed, hurt = np.zeros((2, len(traffic)), dtype=np.bool_)
-    lost_ms = np.zeros(len(traffic))
     for metric, tail_ms in ordinary.items():
         each = latencies[metric]
-        beyond = each.values > max(MIN_EFFECT * tail_ms, tail_ms + each.noise_ms)
-        delayed[each.rows] |= (felt := noticed(each, cause))
-        hurt[each.rows] |= felt & (beyond | (cause in _NEVER_ORDINARY))
-        if metric is not Metric.TPOT:
-            lost_ms[each.rows] = np.maximum(lost_ms[each.rows], each.causes_ms[cause])
+        felt = noticed(each, cause)
+        beyond = each.values[felt] > max(MIN_EFFECT * tail_ms, tail_ms + each.noise_ms)
+        delayed[each.rows[felt]] = True
+        hurt[each.rows[felt[beyond | (cause in _NEVER_ORDINARY)]]] = True
     if not hurt.any():
         return
+    lost_ms = np.zeros(len(traffic))
+    for each in (latencies[metric] for metric in ordinary if metric is not Metric.TPOT):
+        lost_ms[each.rows] = np.maximum(lost_ms[each.rows], each.sum_of(cause))
     rows = latencies[Metric.E2E].rows
     rows = rows[~np.isnan(traffic.arrival[rows])]
     rows = rows[np.argsort(traffic.arrival[rows], kind="stable")]
@@ -111,16 +112,17 @@ def _of_cause(
 
 def _dense(arrival: Floats, hurt: Mask, width: float) -> Iterator[tuple[int, int]]:
     """The ranges of requests, in order of arrival, of each run of bins in which enough were hurt."""
-    bins, first, place = np.unique(arrival // width, return_index=True, return_inverse=True)
-    stop = np.r_[first[1:], len(arrival)]
-    dense = np.flatnonzero(np.bincount(place, hurt) >= _MIN_HURT_SHARE * (stop - first))
+    in_bin = np.floor(arrival / width)
+    first = np.flatnonzero(np.diff(in_bin, prepend=-np.inf))
+    bins, stop = in_bin[first], np.r_[first[1:], len(arrival)]
+    dense = np.flatnonzero(np.add.reduceat(hurt, first, dtype=np.int64) >= _MIN_HURT_SHARE * (stop - first))
     opens = np.flatnonzero(np.diff(bins[dense], prepend=-np.inf) > _QUIET_BINS + 1)
     for low, high in pairwise([*opens, len(dense)]):
         yield int(first[dense[low]]), int(stop[dense[high - 1]])
 
 
-def _tally(ledger: ReplicaLedger, rows: Ints) -> Tally:
-    inside = np.zeros(len(ledger.traffic), dtype=np.bool_)
+def _tally(record: LedgerRecord, rows: Ints) -> Tally:
+    inside = np.zeros(len(record.traffic), dtype=np.bool_)
     inside[rows] = True
-    whole = tally(ledger, inside)
+    whole = tally(record, inside)
     return replace(whole, by_value={name: sums for name, sums in whole.by_value.items() if sums[1]})

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.culprits import culprits_of
+from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.remainder import NOISE_STEPS
-from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure.metrics import limits_ms
 
 MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%
@@ -83,35 +83,41 @@ class Latencies:
     """One metric of a shard's selected requests, divided among the causes. It does not leave the shard."""
 
     metric: Metric
-    rows: Ints  # in the ledger's traffic
+    rows: Ints  # in the record
     values: Floats
-    causes_ms: Mapping[Cause, Floats]
+    causes_ms: Mapping[Cause, Floats]  # without those that took no time
     noise_ms: float  # a smaller difference says nothing
 
     @classmethod
-    def of(cls, ledger: ReplicaLedger, metric: Metric, chosen: Mask) -> "Latencies":
-        values = ledger.traffic.metric_ms(metric)
-        rows = np.flatnonzero(chosen & ~np.isnan(values))
-        steps = known(ledger.traffic.metric_ms(Metric.TPOT))
-        noise = max(_NOTICED_MS, NOISE_STEPS * float(np.quantile(steps, 0.25)) if len(steps) else 0.0)
-        return cls(
-            metric, rows, values[rows], ledger.causes_ms(metric, rows), noise * (metric is not Metric.TPOT)
-        )
+    def of(cls, record: LedgerRecord, metric: Metric) -> "Latencies":
+        noise = max(_NOTICED_MS, NOISE_STEPS * record.step_ms) * (metric is not Metric.TPOT)
+        return cls(metric, *record.measured(metric), record.causes_ms[metric], noise)
+
+    @cached_property
+    def felt_above(self) -> Floats:
+        """For each request, the delay that it would notice."""
+        return np.maximum(FAULT_SHARE * self.values, self.noise_ms)
 
     @cached_property
     def without_faults(self) -> Floats:
         return self.values - self.sum_of(*FAULTS)
 
     def sum_of(self, *causes: Cause) -> Floats:
-        return np.asarray(sum(self.causes_ms[cause] for cause in causes))
+        total = np.zeros(len(self.rows))
+        for cause in causes:
+            if cause in self.causes_ms:
+                total += self.causes_ms[cause]
+        return total
 
     def group(self, who: Mask) -> Group:
-        rows = np.flatnonzero(who)
-        slowest = rows[self.values[rows].argmax()] if len(rows) else rows
+        rows = slice(None) if who.all() else np.flatnonzero(who)
+        slowest = np.flatnonzero(who)[[self.values[rows].argmax()]] if who.any() else rows
         sums = (
-            {cause: float(ms[each].sum()) for cause, ms in self.causes_ms.items()} for each in (rows, slowest)
+            dict.fromkeys(Cause, 0.0)
+            | {cause: float(ms[each].sum(dtype=np.float64)) for cause, ms in self.causes_ms.items()}
+            for each in (rows, slowest)
         )
-        return Group(len(rows), *sums)
+        return Group(int(np.count_nonzero(who)), *sums)
 
 
 @dataclass(frozen=True)
@@ -133,29 +139,36 @@ def own_percentile(percentile: float, requests: int) -> float:
     return max(min(percentile, 100 * (1 - _OWN_TAIL / max(requests, 1))), 0)
 
 
-def noticed(latencies: Latencies, cause: Cause) -> Mask:
-    return latencies.causes_ms[cause] > np.maximum(FAULT_SHARE * latencies.values, latencies.noise_ms)
+def noticed(latencies: Latencies, cause: Cause) -> Ints:
+    """The places of the requests that a cause delayed noticeably."""
+    if cause not in latencies.causes_ms:
+        return np.empty(0, dtype=np.int64)
+    return np.flatnonzero(latencies.causes_ms[cause] > latencies.felt_above)
 
 
-def impact(ledger: ReplicaLedger, latencies: Latencies, tail_ms: float, options: AnalysisOptions) -> Impact:
-    values, without_faults, traffic = latencies.values, latencies.without_faults, ledger.traffic
+def impact(record: LedgerRecord, latencies: Latencies, tail_ms: float, options: AnalysisOptions) -> Impact:
+    values, without_faults, traffic = latencies.values, latencies.without_faults, record.traffic
     cut = np.percentile(values, own_percentile(options.percentile, len(values))) if len(values) else np.inf
     limits = limits_ms(traffic, options.slo, latencies.metric) if options.slo else np.array(np.inf)
-    limits = np.broadcast_to(limits, len(traffic))[latencies.rows]
+    limits = limits[latencies.rows] if limits.ndim else limits
     victims = np.zeros(len(traffic), dtype=np.bool_)
-    victims[latencies.rows] = values >= np.minimum(min(cut, tail_ms), limits)
+    victims[latencies.rows[values >= np.minimum(min(cut, tail_ms), limits)]] = True
+    unexplained = latencies.causes_ms.get(Cause.UNEXPLAINED, 0.0)
     return Impact(
         observed=Sketch.of(values),
         without_faults=Sketch.of(without_faults),
-        explained=Sketch.of(values - latencies.causes_ms[Cause.UNEXPLAINED]),
-        ordinary=Sketch.of(without_faults - latencies.causes_ms[Cause.UNEXPLAINED]),
+        explained=Sketch.of(values - unexplained),
+        ordinary=Sketch.of(without_faults - unexplained),
         noise_ms=latencies.noise_ms,
-        noticed_ms={
-            cause: float(latencies.causes_ms[cause][noticed(latencies, cause)].sum()) for cause in FAULTS
+        noticed_ms=dict.fromkeys(FAULTS, 0.0)
+        | {
+            cause: float(ms[noticed(latencies, cause)].sum())
+            for cause, ms in latencies.causes_ms.items()
+            if cause in FAULTS
         },
         own_tail=latencies.group(values >= cut),
-        culprits=culprits_of(ledger, victims),
+        culprits=culprits_of(record, victims),
         missed=latencies.group(values > limits),
-        missed_without_faults=int((without_faults > limits).sum()),
-        missed_alone=int((latencies.sum_of(*OWN_WORK) > limits).sum()),
+        missed_without_faults=int(np.count_nonzero(without_faults > limits)),
+        missed_alone=int(np.count_nonzero(latencies.sum_of(*OWN_WORK) > limits)),
     )

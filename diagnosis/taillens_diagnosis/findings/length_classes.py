@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.results import LengthClass
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.measure.metrics import distribution
 from taillens_diagnosis.measure.selection import Scope, Selection
 
@@ -23,16 +23,11 @@ def class_members(counted: Mask, long_prompt: Mask, long_output: Mask) -> Iterat
                 yield prompt, output, members
 
 
-def slowdowns(ledger: ReplicaLedger, chosen: Mask, scope: Scope) -> Slowdowns:
+def slowdowns(record: LedgerRecord, scope: Scope) -> Slowdowns:
     """Each request's E2E over what it would take alone."""
-    if not ledger.attribution:
-        return {}
-    traffic, fitted = ledger.traffic, ledger.attribution.model.fitted
-    alone = np.full(len(traffic), np.nan)
-    own = ledger.attribution.replays.own
-    alone[fitted.timeline.row] = own.prefill + own.decode + fitted.costs.frontend_overhead
-    slowdown = np.maximum(traffic.metric_ms(Metric.E2E) / (alone * fitted.timeline.clock.unit_ms), 1)
-    classes = class_members(chosen & ~np.isnan(slowdown), *scope.long(traffic))
+    traffic, columns = record.traffic, record.columns
+    slowdown = np.maximum(traffic.metric_ms(Metric.E2E) / columns.alone_ms, 1)
+    classes = class_members(columns.chosen & ~np.isnan(slowdown), *scope.long(traffic))
     return {(prompt, output): slowdown[who].astype(np.float32) for prompt, output, who in classes}
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Rows
@@ -16,20 +16,25 @@ from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.culprits import Tally, tally
-from taillens_diagnosis.findings.describe import describe
 from taillens_diagnosis.findings.episodes import Episode, episodes
 from taillens_diagnosis.findings.impact import Group, Impact, Latencies, impact
 from taillens_diagnosis.findings.length_classes import Slowdowns, slowdowns
-from taillens_diagnosis.findings.mixed_batches import mixed_batches
+from taillens_diagnosis.findings.record import LedgerRecord, record_of
 from taillens_diagnosis.findings.tenants import TenantTally, tenant_tally
 from taillens_diagnosis.fit.speed import Speed
 from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
-from taillens_diagnosis.ledger.replica import ReplicaLedger, replica_ledgers
+from taillens_diagnosis.ledger.peers import Peers
+from taillens_diagnosis.ledger.replica import replica_ledgers
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.measure.selection import Scope, Selection, arriving
 from taillens_diagnosis.whatif.baseline import Baseline
-from taillens_diagnosis.whatif.replay_case import MOST_REPLAYED, ReplayCase, replay_case, within_limit
+from taillens_diagnosis.whatif.replay_case import (
+    MOST_REPLAYED,
+    ReplayCase,
+    for_tail,
+    replay_case,
+    within_limit,
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,11 @@ class TailThresholds:
             if len(ranked := Ranked.of(selection.traffic.metric_ms(metric))):
                 tail[metric], typical[metric] = ranked.percentile(percentile), ranked.middle_tenth()
         return cls(selection.scope, tail, typical, Buckets.of(selection.period))
+
+    def in_tail(self, traffic: Traffic, options: AnalysisOptions) -> Mask:
+        """Of any metric that the finding weighs."""
+        metrics = self.tail_ms if options.any_metric else (options.metric,)
+        return np.asarray(np.any([traffic.metric_ms(each) >= self.tail_ms[each] for each in metrics], axis=0))
 
 
 @dataclass(frozen=True)
@@ -71,46 +81,47 @@ class ShardResult:
     case: ReplayCase | None
 
 
-def diagnose_shard(
-    rows: Rows,
-    options: AnalysisOptions,
-    thresholds: TailThresholds,
-    stretch: Window | None = None,
-    peers: Peers = NO_PEERS,
-) -> list[ShardResult]:
+class Recorded(NamedTuple):
+    record: LedgerRecord
+    case: ReplayCase | None  # of the whole ledger
+
+
+def record_shard(
+    rows: Rows, options: AnalysisOptions, scope: Scope, stretch: Window, peers: Peers
+) -> list[Recorded]:
     """`rows` are one replica's, with a margin around the `stretch` of arrivals that this shard covers.
 
-    There is a result for each side of a change in its settings that has a selected request.
+    There is a record for each side of a change in its settings that has a selected request.
     """
     traffic = Traffic.of(rows.requests)
-    traffic = traffic.take(traffic.where("boundary", thresholds.scope.boundary))
-    chosen = thresholds.scope.selects(traffic)
-    if stretch is not None:
-        chosen &= arriving(traffic, stretch.since_ns, stretch.until_ns)
+    traffic = traffic.take(traffic.where("boundary", scope.boundary))
+    chosen = scope.selects(traffic) & arriving(traffic, stretch.since_ns, stretch.until_ns)
     if not chosen.any():
         return []
-    ledgers = replica_ledgers(rows, traffic, options, chosen, peers)
-    return [_result(ledger, chosen & ledger.own, options, thresholds) for ledger in ledgers]
+    attributes = (*options.attributes, *filter(None, [options.group_by]))
+    return [
+        Recorded(
+            record_of(ledger, chosen & ledger.own, attributes),
+            replay_case(ledger.attribution.replays, traffic, rows.steps) if ledger.attribution else None,
+        )
+        for ledger in replica_ledgers(rows, traffic, options, chosen, peers)
+    ]
 
 
-def _result(
-    ledger: ReplicaLedger, chosen: Mask, options: AnalysisOptions, thresholds: TailThresholds
-) -> ShardResult:
-    rows, traffic = ledger.rows, ledger.traffic
-    slo_by = options.slo.by if options.slo else CLASS_ATTRIBUTE
-    latencies = {metric: Latencies.of(ledger, metric, chosen) for metric in thresholds.tail_ms}
-    tails = {metric: each.values >= thresholds.tail_ms[metric] for metric, each in latencies.items()}
-    tail, long = np.zeros_like(chosen), np.logical_or(*thresholds.scope.long(traffic))
-    for metric in tails if options.any_metric else (options.metric,):
-        tail[latencies[metric].rows] |= tails[metric]
-    e2e = latencies.get(Metric.E2E) or Latencies.of(ledger, Metric.E2E, chosen)
+def shard_result(record: LedgerRecord, options: AnalysisOptions, thresholds: TailThresholds) -> ShardResult:
+    """Without its `case`."""
+    latencies = {metric: Latencies.of(record, metric) for metric in thresholds.tail_ms}
+    e2e = latencies.get(Metric.E2E) or Latencies.of(record, Metric.E2E)
     return ShardResult(
-        model=describe(ledger, chosen),
-        engine=next(iter(pc.unique(traffic.table["engine"]).drop_null().to_pylist()), None),
-        engine_version=rows.conditions.get("engine_version"),
-        unmodelled=ledger.unmodelled,
-        undecided=ledger.attribution.undecided if ledger.attribution else None,
-        tail={metric: each.group(tails[metric]) for metric, each in latencies.items()},
+        model=record.model,
+        engine=record.engine,
+        engine_version=record.engine_version,
+        unmodelled=record.unmodelled,
+        undecided=record.undecided,
+        tail={
+            metric: each.group(each.values >= thresholds.tail_ms[metric])
+            for metric, each in latencies.items()
+        },
         typical={
             metric: latencies[metric].group(
                 (latencies[metric].values >= low) & (latencies[metric].values <= high)
@@ -119,19 +130,35 @@ def _result(
         },
         total=e2e.group(e2e.rows >= 0),
         impacts={
-            metric: impact(ledger, each, thresholds.tail_ms[metric], options)
+            metric: impact(record, each, thresholds.tail_ms[metric], options)
             for metric, each in latencies.items()
         },
-        episodes=episodes(ledger, latencies),
-        by_bucket_ms=_by_bucket(traffic, e2e, thresholds.buckets),
-        speed=ledger.attribution.replays.peers.speed if ledger.attribution else None,
-        batches=mixed_batches(ledger, chosen),
-        tally=tally(ledger, chosen),
-        tenants=tenant_tally(ledger, chosen, options),
-        slowdowns=slowdowns(ledger, chosen, thresholds.scope),
-        case=replay_case(ledger.attribution.replays, traffic, rows.steps, chosen, tail, long, slo_by)
-        if ledger.attribution
-        else None,
+        episodes=episodes(record, latencies),
+        by_bucket_ms=_by_bucket(record.traffic, e2e, thresholds.buckets),
+        speed=record.speed,
+        batches=record.batches,
+        tally=tally(record, record.columns.chosen),
+        tenants=tenant_tally(record, options),
+        slowdowns=slowdowns(record, thresholds.scope),
+        case=None,
+    )
+
+
+def case_of(recorded: Recorded, options: AnalysisOptions, thresholds: TailThresholds) -> ReplayCase | None:
+    record, case = recorded
+    if case is None:
+        return None
+    columns, scope, requests = record.columns, thresholds.scope, case.requests
+    place = np.full(max(requests.row.max(), columns.row.max()) + 1, -1)
+    place[columns.row[columns.chosen]] = np.flatnonzero(columns.chosen)
+    long = requests.prompt > (scope.long_prompt_tokens or np.inf)
+    long |= requests.output > (scope.long_output_tokens or np.inf)
+    return for_tail(
+        replace(case, requests=replace(requests, long=long)),
+        record.traffic,
+        place[requests.row],
+        thresholds.in_tail(record.traffic, options),
+        options.slo.by if options.slo else CLASS_ATTRIBUTE,
     )
 
 

@@ -9,21 +9,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from taillens_data.tables import TENANT_KEYS
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask
-from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.arrays import Floats, Ints
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Tenant
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count
-from taillens_diagnosis.findings.engine_use import EngineUse
-from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.findings.record import CROWDING, LedgerRecord, RecordedTraffic
 from taillens_diagnosis.measure.metrics import distribution, meets
 from taillens_diagnosis.measure.selection import no_such_attribute
 
 MOST_TENANTS = 50
-# Time that a request lost because the engine was full of others. `mixed_batch` names its own culprits.
-_CROWDING = (Cause.OVERLOAD, Cause.IMBALANCE, Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.PASSED_OVER)
 _LATENCIES = (Metric.E2E, Metric.TTFT, Metric.TPOT)
 _SUMS = _REQUESTS, _FAILED, _MET, _JUDGED, _ENGINE, _CAUSED, _SUFFERED = range(7)
 
@@ -39,15 +35,15 @@ class TenantTally:
     latencies_ms: NDArray[np.float32]  # a row for each selected request; half the size, for there are many
 
 
-def tenant_tally(ledger: ReplicaLedger, chosen: Mask, options: AnalysisOptions) -> TenantTally | None:
+def tenant_tally(record: LedgerRecord, options: AnalysisOptions) -> TenantTally | None:
     """None if no request has the attribute."""
-    traffic = ledger.traffic
+    traffic, chosen = record.traffic, record.columns.chosen
     if not (found := _values(traffic, options)):
         return None
     attribute, values, place = found
     met, judged = meets(traffic, options.slo) if options.slo else (~chosen, ~chosen)
     counts = (chosen & flags for flags in (chosen, ~traffic.completed, met, judged))
-    sums = [np.bincount(place, each, len(values)) for each in (*counts, *_engine_times(ledger, chosen))]
+    sums = [np.bincount(place, each, len(values)) for each in (*counts, *_engine_times(record))]
     latencies = np.column_stack([traffic.metric_ms(metric)[chosen] for metric in _LATENCIES])
     return TenantTally(attribute, values, np.column_stack(sums), place[chosen], latencies.astype(np.float32))
 
@@ -78,18 +74,24 @@ def tenants(tallies: Sequence[TenantTally | None]) -> tuple[str | None, tuple[Te
     latencies = np.concatenate([each.latencies_ms for each in found])
     totals = sums.sum(axis=0)
 
-    def row(members: Ints) -> Tenant:
-        value = values[members[0]] if len(members) == 1 else None
-        own = latencies[np.isin(place, members)].astype(np.float64)
-        return _tenant(value, len(members), sums[members].sum(axis=0), totals, own)
-
     order = np.lexsort((-sums[:, _REQUESTS], -sums[:, _ENGINE]))
     order = order[(sums[order, _REQUESTS] > 0) | (sums[order, _CAUSED] > 0)]
     # A small tenant keeps its own row if it caused or suffered much of the delay.
     weight = (sums / np.maximum(totals, 1e-9))[order][:, [_REQUESTS, _ENGINE, _CAUSED, _SUFFERED]].max(axis=1)
     named = np.argsort(np.argsort(-weight, kind="stable")) < MOST_TENANTS
     groups = [*order[named, None], *[order[~named]] * (not named.all())]
-    return min(each.attribute for each in found), tuple(map(row, groups))
+    group_of = np.full(len(values), len(groups), np.uint8)  # so narrow a key is sorted by counting
+    for group, members in enumerate(groups):
+        group_of[members] = group
+    place = group_of[place]
+    by_group = np.split(np.argsort(place, kind="stable"), np.cumsum(np.bincount(place, None, len(groups))))
+
+    def row(members: Ints, requests: Ints) -> Tenant:
+        value = values[members[0]] if len(members) == 1 else None
+        own = latencies.take(requests, axis=0).T.astype(np.float64, order="C")
+        return _tenant(value, len(members), sums[members].sum(axis=0), totals, own)
+
+    return min(each.attribute for each in found), tuple(map(row, groups, by_group))
 
 
 def tenant_warnings(tallies: Sequence[TenantTally | None], traffic: Traffic, asked: str | None) -> list[str]:
@@ -110,31 +112,21 @@ def _values(
     present = [key for key in keys if traffic.attribute(key).null_count < len(traffic)]
     if not present:
         return None
-    column: pa.Array = traffic.first_attribute(present).combine_chunks()
+    if len(present) == 1 and isinstance(traffic, RecordedTraffic):
+        codes, values = traffic.attribute_codes(present[0])
+        return present[0], (None, *values), codes.astype(np.int32) + 1
+    column = pc.coalesce(*(traffic.attribute(key).cast(pa.string()) for key in present)).combine_chunks()
     encoded = pc.dictionary_encode(column, null_encoding="encode")
     return present[0], tuple(encoded.dictionary.to_pylist()), encoded.indices.to_numpy()
 
 
-def _engine_times(ledger: ReplicaLedger, chosen: Mask) -> Floats:
-    """Three rows, in ms: each request's engine time, the delay that it caused, and that which it suffered."""
-    times = used, caused, suffered = np.zeros((3, len(chosen)))
-    if not ledger.attribution:
-        return times
-    traffic, replays = ledger.traffic, ledger.attribution.replays
-    timeline = ledger.attribution.model.fitted.timeline
-    measured = np.flatnonzero(chosen & ~np.isnan(traffic.metric_ms(Metric.E2E)))
-    causes = ledger.causes_ms(Metric.E2E, measured)
-    suffered[measured] = np.sum([causes[cause] for cause in _CROWDING], axis=0)
-    use = EngineUse(timeline, replays.own.prefill + replays.recomputing)
-    caused[timeline.row] = use.shared_out(suffered[timeline.row])
-    blame = ledger.blame(chosen)
-    caused += np.bincount(blame.culprit, blame.delay, len(chosen))
-    suffered += np.bincount(blame.victim, blame.delay, len(chosen))
-    # Requests that a filter left out used the engine too, so they count towards the whole.
-    arrivals = traffic.arrival[chosen]
-    meanwhile = (traffic.arrival >= np.fmin.reduce(arrivals)) & (traffic.arrival <= np.fmax.reduce(arrivals))
-    used[timeline.row] = use.times() * timeline.clock.unit_ms * meanwhile[timeline.row]
-    return times
+def _engine_times(record: LedgerRecord) -> tuple[Floats, Floats, Floats]:
+    """In ms: each request's engine time, the delay that it caused, and that which it suffered."""
+    columns, blame, causes = record.columns, record.blame, record.causes_ms[Metric.E2E]
+    suffered = np.bincount(blame.victim, blame.delay, len(columns.chosen)).astype(np.float64)
+    if not record.unmodelled:
+        suffered[record.measured(Metric.E2E)[0]] += sum(causes.get(cause, 0.0) for cause in CROWDING)
+    return columns.engine_ms, columns.crowding_ms + record.caused_ms(columns.chosen), suffered
 
 
 def _tenant(value: str | None, values: int, sums: Floats, totals: Floats, latencies: Floats) -> Tenant:
@@ -143,7 +135,7 @@ def _tenant(value: str | None, values: int, sums: Floats, totals: Floats, latenc
             return None, None
         return float(sums[column]), float(sums[column] / (totals[column] or 1))
 
-    e2e, ttft, tpot = map(distribution, latencies.T)
+    e2e, ttft, tpot = map(distribution, latencies)
     return Tenant(
         value,
         values,

@@ -55,36 +55,42 @@ class ReplayCase:
         return self.requests.clock.origin_ns + (self.requests.arrival * MS).astype(np.int64)
 
 
-def replay_case(
-    replays: Counterfactuals,
-    traffic: Traffic,
-    steps: pa.Table,
-    chosen: Mask,
-    tail: Mask,
-    long: Mask,
-    slo_by: str,
-) -> ReplayCase:
-    """Of a long trace, the stretch that holds most of the tail."""
+def replay_case(replays: Counterfactuals, traffic: Traffic, steps: pa.Table) -> ReplayCase:
+    """Of all its requests, whichever are selected and slow. `for_tail` narrows it."""
     fitted, timeline, misses = replays.model.fitted, replays.model.fitted.workload, replays.misses
-    rows = _densest(tail[timeline.row], chosen[timeline.row])
     requests = replace(
         timeline,
         finish=fitted.finish,
         reusable=np.where(misses.evicted, misses.usually_cached, timeline.cached),
         worst_gap=worst_gaps(traffic, steps)[timeline.row] / timeline.clock.unit_ms,
-        timed=timeline.timed & chosen[timeline.row],
-        long=long[timeline.row],
-        slo_class=traffic.attribute(slo_by).take(timeline.row).to_numpy(zero_copy_only=False),
     )
     return ReplayCase(
         traffic.table["replica"][0].as_py(),
-        requests.take(rows).in_ms(),
-        fitted.pinned[rows],
+        requests.in_ms(),
+        fitted.pinned,
         with_jitter(fitted).in_units_of(timeline.clock.unit_ms),
         _usual(fitted),
-        traffic.table["arrival_ns"].take(timeline.row[rows][tail[timeline.row[rows]]]).to_numpy(),
+        np.empty(0, dtype=np.int64),
         traffic.table["model"][0].as_py(),
         _session_keys(traffic, timeline),
+    )
+
+
+def for_tail(case: ReplayCase, traffic: Traffic, place: Ints, tail: Mask, slo_by: str) -> ReplayCase:
+    """Of a long trace, the stretch that holds most of the tail.
+
+    `place` is each request's row in `traffic` and `tail`, or -1 if it is not selected.
+    """
+    chosen = place >= 0
+    tail = tail[place] & chosen
+    rows = _densest(tail, chosen)
+    requests, selected = case.requests.take(rows), pa.array(place[rows], mask=~chosen[rows])
+    slo_class = traffic.attribute(slo_by).take(selected).cast(pa.string()).to_numpy(zero_copy_only=False)
+    return replace(
+        case,
+        requests=replace(requests, timed=requests.timed & chosen[rows], slo_class=slo_class),
+        pinned=case.pinned[rows],
+        tail_ns=traffic.table["arrival_ns"].take(place[rows][tail[rows]]).to_numpy(),
     )
 
 

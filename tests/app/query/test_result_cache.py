@@ -24,7 +24,9 @@ def worked(monkeypatch):
     """The options of each analysis that was computed."""
     asked, analysis = [], pipeline._analyze
     monkeypatch.setattr(
-        pipeline, "_analyze", lambda trace, options: asked.append(options) or analysis(trace, options)
+        pipeline,
+        "_analyze",
+        lambda trace, options, *more: asked.append(options) or analysis(trace, options, *more),
     )
     return asked
 
