@@ -14,11 +14,11 @@ import pytest
 from tests.app.servers import wait_for
 
 
-def _program(name):
-    if (program := shutil.which(name)) is None:
+def program(name):
+    if (found := shutil.which(name)) is None:
         missing = f"{name} is not installed; on Debian: apt-get install prometheus"
         (pytest.fail if os.environ.get("TAILLENS_REQUIRE_PROMETHEUS") else pytest.skip)(missing)
-    return program
+    return found
 
 
 def backfill(folder, *scrape_files):
@@ -31,7 +31,7 @@ def backfill(folder, *scrape_files):
     text = "".join(f"{sample} {ms[:-3]}.{ms[-3:]}5\n" for sample, ms in pairs)
     (folder / "scrapes.txt").write_text(f"{text}# EOF\n")
     command = ["tsdb", "create-blocks-from", "openmetrics", folder / "scrapes.txt", folder / "tsdb"]
-    subprocess.run([_program("promtool"), *command], check=True, capture_output=True)
+    subprocess.run([program("promtool"), *command], check=True, capture_output=True)
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def prometheus(folder, *flags, config=None, prefix=""):
     """Gives its URL. `config` is what prometheus.yml would hold."""
     (folder / "prometheus.yml").write_text(json.dumps(config or {}))
     log = folder / "prometheus.log"
-    command = [_program("prometheus"), f"--config.file={folder / 'prometheus.yml'}", *flags]
+    command = [program("prometheus"), f"--config.file={folder / 'prometheus.yml'}", *flags]
     command += [f"--storage.tsdb.path={folder / 'tsdb'}", "--storage.tsdb.retention.time=100y"]
     command += ["--web.listen-address=127.0.0.1:0", f"--web.route-prefix={prefix or '/'}"]
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:

@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import re
-import shutil
 import subprocess
 import time
 from contextlib import contextmanager
@@ -18,6 +16,7 @@ import pytest
 
 from taillens.dashboard.url import View
 from taillens.query.loading import make_window
+from tests.app.prometheus import program, prometheus
 from tests.app.servers import Server, wait_for
 from tests.app.spans import add_span, empty_export
 from tests.diagnosis.simulated import START_NS, chats, served, slowdown_of
@@ -62,29 +61,14 @@ def test_every_link_opens_the_same_window_in_taillens():
     assert {panel["datasource"]["uid"] for panel in DASHBOARD["panels"]} == {"${datasource}"}
 
 
-def program(name):
-    if (found := shutil.which(name)) is None:
-        missing = f"{name} is not installed; on Debian: apt-get install prometheus"
-        (pytest.fail if os.environ.get("TAILLENS_REQUIRE_PROMETHEUS") else pytest.skip)(missing)
-    return found
-
-
 @contextmanager
-def scraping(prometheus, folder, target):
-    config, log = folder / "prometheus.yml", folder / "prometheus.log"
+def scraping(folder, target):
     job = {"job_name": "taillens", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
-    config.write_text(json.dumps({"scrape_configs": [job]}))
-    flags = [f"--config.file={config}", f"--storage.tsdb.path={folder / 'tsdb'}"]
-    command = [prometheus, *flags, "--web.listen-address=127.0.0.1:0"]
-    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
-        try:
-            wait_for(lambda: "ready to receive" in log.read_text() or process.poll() is not None)
-            assert process.poll() is None, log.read_text()
-            address = re.search(r"127\.0\.0\.1:[1-9]\d*", log.read_text())[0]
-            with httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False) as client:
-                yield client
-        finally:
-            process.kill()
+    with (
+        prometheus(folder, config={"scrape_configs": [job]}) as url,
+        httpx.Client(base_url=f"{url}/api/v1", trust_env=False) as client,
+    ):
+        yield client
 
 
 def export(requests, start_ns):
@@ -105,12 +89,12 @@ def export(requests, start_ns):
 
 @pytest.mark.slow
 def test_every_query_returns_data_from_a_prometheus_that_scrapes_the_server(tmp_path):
-    prometheus, promtool = program("prometheus"), program("promtool")
+    promtool = program("promtool")
     requests = served(chats(1, 60, rate=10), slowdown=slowdown_of((55, 58, np.inf))).requests.to_pylist()
     (config := tmp_path / "taillens.toml").write_text('slo = "e2e=1s"')
     with (
         Server(tmp_path / "store", "--config", config) as server,
-        scraping(prometheus, tmp_path, urlsplit(server.url).netloc) as api,
+        scraping(tmp_path, urlsplit(server.url).netloc) as api,
     ):
 
         def values(query):

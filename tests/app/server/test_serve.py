@@ -40,7 +40,7 @@ def server(tmp_path_factory):
         yield running
         assert running.stop() == 0
     assert "Traceback" not in running.log()
-    assert sorted(path.name for path in running.data_dir.iterdir()) == ["taillens.duckdb"]
+    assert sorted(path.name for path in running.data_dir.iterdir()) == ["counters.msgpack", "taillens.duckdb"]
 
 
 @pytest.fixture
