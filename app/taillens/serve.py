@@ -10,6 +10,7 @@ from pathlib import Path
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from taillens.base.config import Config, data_folder, read_tokens
@@ -19,6 +20,7 @@ from taillens.query.access import while_busy
 from taillens.query.rpc import Address
 from taillens.server import listeners
 from taillens.server.alerting import check_alerts, start_alerts
+from taillens.server.api_routes import api_routes
 from taillens.server.auth import AccessPolicy, AuthMiddleware
 from taillens.server.ingest import Ingest
 from taillens.server.monitoring import Monitor
@@ -91,11 +93,16 @@ def _check(config: Config, token: str | None) -> None:
     check_alerts(config)
 
 
+def http_routes(services: Services, intake: Intake) -> tuple[list[Route], list[Route]]:
+    """Those of both ports, and the dashboard's own. `server/permissions.py` says who may use them."""
+    shared = [*otlp_routes(intake), *services.monitor.routes(), probe_route()]
+    return shared, [*command_routes(services), *api_routes(services)]
+
+
 def _by_port(services: Services, intake: Intake, otlp_port: int) -> ASGIApp:
     """The OTLP port can be opened to engines without opening the dashboard or the store to them."""
-    shared = [*otlp_routes(intake), *services.monitor.routes(), probe_route()]
-    receiver = Starlette(routes=shared)
-    dashboard = dashboard_app(services, [*shared, *command_routes(services)])
+    shared, own = http_routes(services, intake)
+    receiver, dashboard = Starlette(routes=shared), dashboard_app(services, [*shared, *own])
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         is_otlp = scope["type"] != "lifespan" and scope["server"][1] == otlp_port

@@ -41,6 +41,7 @@ class Limits(Section, frozen=True):
     max_export_mib: Annotated[int, Meta(gt=0, le=1024)] = 64
     max_buffered_mib: Positive = 256
     max_upload_mib: Positive = 1024
+    max_api_requests: Positive = 2  # each can hold a large window and use every core
     max_replicas: Positive = 2000
     max_pending_spans: Positive = 2_000_000
     min_free_disk_mib: Annotated[int, Meta(ge=0)] = 128

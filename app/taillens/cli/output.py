@@ -1,16 +1,13 @@
 """What commands print beside their reports: JSON, warnings and progress."""
 
-import json
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
-import msgspec
-
 from taillens.base.escaping import for_terminal
+from taillens.base.json_text import json_text
 from taillens_data.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,9 +18,7 @@ T = TypeVar("T")
 
 
 def print_json(result: object, **more: object) -> None:
-    """In ASCII, so that no name can control the terminal and no locale can garble it."""
-    value = msgspec.to_builtins(result)
-    print(json.dumps(_finite(value | msgspec.to_builtins(more) if more else value), indent=2))
+    print(json_text(result, **more))
 
 
 def print_result(result: T, report: "Callable[[T, str], Report]", origin: "Origin", as_json: bool) -> None:
@@ -33,14 +28,6 @@ def print_result(result: T, report: "Callable[[T, str], Report]", origin: "Origi
         print_json(result, source=origin)
     else:
         show(report(result, origin.label))
-
-
-def _finite(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

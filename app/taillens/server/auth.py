@@ -149,7 +149,9 @@ class AuthMiddleware:
         if is_export:
             response = refusal_response(request, RefusedError(Reason.UNAUTHORIZED, _WHY_REFUSED[role]))
         elif role is not None:
-            return PlainTextResponse(_WHY_REFUSED[role], 403)
+            return PlainTextResponse(
+                _WHY_REFUSED[role], 403, {"WWW-Authenticate": 'Bearer error="insufficient_scope"'}
+            )
         elif "text/html" in request.headers.get("accept", ""):
             response = _login_page(_ENTER_TOKEN, f"{path}?{request.url.query}".rstrip("?"))
         else:

@@ -27,11 +27,12 @@ _READ = (
     "GET /_stcore/host-config",
     "WEBSOCKET /_stcore/stream",
 )
+_BELOW_A_PAGE = ("", "/", "/_stcore/health", "/_stcore/host-config")  # the browser looks for those there too
 
 
 class Permissions:
     def __init__(self, pages: Iterable[str]) -> None:
-        read = (*_READ, *(f"GET /{page}{end}" for page in pages for end in ("", "/")))
+        read = (*_READ, *(f"GET /{page}{end}" for page in pages for end in _BELOW_A_PAGE))
         self._routes: dict[Role | None, tuple[str, ...]] = {None: (), Role.SEND: _SEND, Role.READ: read}
 
     def allows(self, role: Role | None, method: str, path: str) -> bool:
