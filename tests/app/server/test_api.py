@@ -25,7 +25,7 @@ from tests.app.servers import PROTOBUF
 from tests.data.rows import request, rows
 
 # Options that name a file, a folder or a host, or that choose the form of the output.
-NOT_IN_THE_API = {"paths", "data_dir", "cluster", "html", "json", "format"}
+NOT_IN_THE_API = {"paths", "data_dir", "cluster", "prometheus", "selector", "html", "json", "format"}
 NOT_IN_THE_API |= {each.name for each in fields(FileOptions)}
 
 
@@ -118,7 +118,7 @@ def test_bad_input_gets_the_command_s_sentence(both, question, status):
 @pytest.mark.parametrize(
     ("url", "sentence"),
     [
-        *((f"diagnose?{name}=x", "No such option") for name in (*sorted(NOT_IN_THE_API), "prometheus")),
+        *((f"diagnose?{name}=x", "No such option") for name in sorted(NOT_IN_THE_API)),
         ("runs?run=a", "takes no parameters"),
         ("diagnose?run=a&run=b", "--run is given more than once"),
         ("diagnose?long_prompt=1.5", "Invalid value for '--long-prompt'"),
@@ -137,8 +137,7 @@ def test_a_path_or_an_unknown_parameter_is_refused(client, url, sentence):
 def test_each_option_of_the_command_is_a_parameter_or_left_out_on_purpose(name):
     options = typer.main.get_command(commands).commands[name].params
     flags = {each.opts[0].lstrip("-").replace("-", "_") for each in options}
-    asks_a_server = {flag for flag in flags if "prometheus" in flag}
-    assert flags - NOT_IN_THE_API - asks_a_server == {each.name for each in fields(QUERIES[name])}
+    assert flags - NOT_IN_THE_API == {each.name for each in fields(QUERIES[name])}
 
 
 def test_work_beyond_the_limit_is_refused_and_holds_up_nothing_else(client, monkeypatch):

@@ -3,11 +3,14 @@
 import functools
 import hmac
 import re
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
 
 import grpc
 import httpx
+import msgspec
 import pytest
 from starlette.routing import Mount, WebSocketRoute
 from streamlit.web.server.starlette.starlette_app import create_streamlit_routes
@@ -17,7 +20,9 @@ from taillens.base.roles import ROLE_HEADER
 from taillens.dashboard.app import UNEXPECTED
 from taillens.dashboard.context import READ_ONLY
 from taillens.query.access import open_store
+from taillens.query.prometheus import Prometheus
 from taillens.serve import http_routes
+from taillens.server.following import CONNECTION_FILE
 from taillens_collectors.receivers.exports import Telemetry
 from tests.app.alerts.receivers import listening
 from tests.app.alerts.test_alertmanager import spans
@@ -273,3 +278,28 @@ def test_an_action_needs_full_access_even_if_it_was_begun_with_it(server, inbox,
     with Page(server, cookie(server, "full"), name, f"run={run}") as page:
         follow(page, [*first, last])
     assert state(server, inbox) != before
+
+
+def test_only_full_access_makes_the_server_ask_a_prometheus_or_leave_one(server):
+    asked, connection = [], server.data_dir / CONNECTION_FILE
+
+    class NotPrometheus(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+        do_GET = do_POST
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), NotPrometheus) as target:
+        threading.Thread(target=target.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{target.server_port}"
+        for role in ("read", "full"):
+            with Page(server, cookie(server, role), "data") as page:
+                follow(page, [("type", "Prometheus URL", url), "Connect"])
+            assert bool(asked) == (role == "full")
+        connection.write_bytes(msgspec.json.encode(Prometheus.of(url, "")))
+        for role in ("read", "full"):
+            with Page(server, cookie(server, role), "data") as page:
+                page.click("Disconnect")
+            assert connection.exists() == (role == "read")
+        target.shutdown()
