@@ -1,10 +1,11 @@
 """One request, step or sample as a reader sees it, and the tables that they become."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from taillens_data.tables import REQUESTS, Boundary, Outcome, Part, Signal
 
@@ -91,23 +92,44 @@ def plain_table(records: list[Step] | list[Sample], schema: pa.Schema) -> pa.Tab
 
 
 def requests_table(requests: list[Request]) -> pa.Table:
-    """Impossible durations become null, and are named in `discarded`."""
     if not requests:
         return REQUESTS.empty_table()
+    kinds = {each.name: pa.float64() if each.name in DURATIONS else each.type for each in REQUESTS}
     columns = _columns(requests)
-    discarded = [request.discarded for request in requests]
-    ceiling = np.full(len(requests), LONGEST_NS)
+    return table_from_columns({name: pa.array(columns[name], kinds[name]) for name in columns})
+
+
+def table_from_columns(given: Mapping[str, pa.Array]) -> pa.Table:
+    """Durations come as floats. Impossible ones become null, and are named in `discarded`."""
+    rows = len(given["span_id"])
+    columns = {each.name: given.get(each.name) or pa.nulls(rows, each.type) for each in REQUESTS}
+    ceiling, impossible = np.full(rows, LONGEST_NS), {}
     for name in DURATIONS:
-        given = pa.array(columns[name], pa.float64())
-        values = given.to_numpy(zero_copy_only=False)
+        if columns[name].null_count == rows:
+            columns[name] = pa.nulls(rows, pa.int64())
+            continue
+        values = columns[name].to_numpy(zero_copy_only=False)
         possible = (values >= 0) & (values <= ceiling)
         if name in ("e2e_ns", "ttft_ns"):
             possible &= values > 0  # tools write 0 for "never measured"
-        for row in np.flatnonzero(~possible & given.is_valid().to_numpy(zero_copy_only=False)):
-            discarded[row] += (name,)
+        if possible.sum() + columns[name].null_count < rows:
+            impossible[name] = ~possible & columns[name].is_valid().to_numpy(zero_copy_only=False)
         values = np.where(possible, values, 0)
         columns[name] = pa.array(np.rint(values).astype(np.int64), mask=~possible)
         if name == "e2e_ns":
             # No phase is longer than E2E, allowing 0.1% for clock drift and 0.1 ms for rounding.
             ceiling = np.where(possible, values * 1.001 + 1e5, ceiling)
-    return pa.table({**columns, "discarded": discarded}, schema=REQUESTS)
+    none = pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), pa.array([], pa.string()))
+    columns["discarded"] = _with_names(given.get("discarded", none), impossible)
+    return pa.table(columns, schema=REQUESTS)
+
+
+def _with_names(lists: pa.Array, flags: Mapping[str, NDArray[np.bool_]]) -> pa.Array:
+    """Each row's list, and after it the names whose flag is set in that row."""
+    if not flags:
+        return lists
+    row, which = np.nonzero(np.array(list(flags.values())).T)
+    owners = np.concatenate([lists.value_parent_indices().to_numpy(), row])
+    names = pa.concat_arrays([lists.flatten(), pa.array(list(flags)).take(which)])
+    offsets = np.concatenate([[0], np.bincount(owners, minlength=len(lists)).cumsum()]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, names.take(np.argsort(owners, kind="stable")))

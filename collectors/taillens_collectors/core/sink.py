@@ -1,6 +1,7 @@
 """Where a reader puts what it finds in one file or one export."""
 
 from collections import Counter
+from collections.abc import Iterable
 from hashlib import blake2b
 
 import msgspec
@@ -11,6 +12,7 @@ from taillens_collectors.core.records import Request, Sample, Step, plain_table,
 from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, placeholder
 from taillens_data.tables import SAMPLES, STEPS, Rows
 
+TRACE_ID_BYTES = 16
 _BATCH = 4096  # few enough to be turned into columns while still in the CPU's cache
 
 
@@ -66,14 +68,18 @@ class Sink:
         if len(self._samples) >= _BATCH:
             self._flush()
 
+    def add_rows(self, rows: Rows) -> None:
+        """For a reader that makes whole columns."""
+        self._tables.append(rows)
+
     def skip(self, what: str, place: str = "", count: int = 1) -> None:
         """Leave records out. `what` completes "Skipped 3 × ..."."""
         self._skipped[what] += count
         self._first_skipped.setdefault(what, place)
 
-    def reject(self, what: str, place: str = "") -> None:
-        self.rejected += 1
-        self.skip(what, place)
+    def reject(self, what: str, place: str = "", count: int = 1) -> None:
+        self.rejected += count
+        self.skip(what, place, count)
 
     def note(self, sentence: str) -> None:
         if sentence not in self._notes:
@@ -103,13 +109,21 @@ class Sink:
         self._tables.append(Rows(requests_table(self._requests), steps, samples))
         self._requests, self._steps, self._samples = [], [], []
 
-    def _derive_key(self, request: Request) -> None:
-        """Hashes the content, so that importing a file again, or after it grew, adds no duplicates.
+    def digests(self, contents: Iterable[bytes], unique: Iterable[bool]) -> list[bytes]:
+        """Hashes of the content, so that importing a file again, or after it grew, adds nothing.
 
         Rows without an id and a time can be equal, so their hash is chained to the previous row's.
         """
-        unique = request.request_id and request.arrival_ns is not None
-        content = (b"" if unique else self._digest) + msgspec.msgpack.encode(request)
-        self._digest = blake2b(content, digest_size=24).digest()
-        request.trace_id, request.span_id = self._digest[:16].hex(), self._digest[16:].hex()
+        digests, digest, new = [], self._digest, blake2b(digest_size=24).copy
+        for content, alone in zip(contents, unique, strict=True):
+            state = new()
+            state.update(content if alone else digest + content)
+            digests.append(digest := state.digest())
+        self._digest = digest
+        return digests
+
+    def _derive_key(self, request: Request) -> None:
+        unique = bool(request.request_id) and request.arrival_ns is not None
+        [digest] = self.digests([msgspec.msgpack.encode(request)], [unique])
+        request.trace_id, request.span_id = digest[:TRACE_ID_BYTES].hex(), digest[TRACE_ID_BYTES:].hex()
         request.request_id = request.request_id or request.span_id

@@ -75,16 +75,24 @@ class Source:
 
     def lines(self) -> Iterator[str]:
         """Each ends in a newline, but for a last line that has none."""
+        for block in self.blocks():
+            *ended, last = block.split("\n")
+            yield from (line + "\n" for line in ended)
+            if last:
+                yield last
+
+    def blocks(self) -> Iterator[str]:
+        """The same text as `lines` gives, many whole lines at a time."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         pieces: list[str] = []
         size = 0
         for text in chain(filter(None, self._decoded()), [""]):
-            *ended, rest = newlines.decode(text, final=not text).split("\n")
-            if ended:
-                ended[0] = "".join([*pieces, ended[0]])
+            ended, newline, rest = newlines.decode(text, final=not text).rpartition("\n")
+            if newline:
+                block = "".join([*pieces, ended, newline])
                 pieces, size = [], 0
                 # Files joined with `cat` keep each one's byte order mark.
-                yield from (line.removeprefix("\ufeff") + "\n" for line in ended)
+                yield block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
             pieces.append(rest)
             size += len(rest)
             self.check_size(size)

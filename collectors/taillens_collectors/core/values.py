@@ -8,7 +8,7 @@ from functools import lru_cache
 from taillens_data.tables import Outcome
 
 MAX_TEXT = 256
-_MAX_COUNT = 10**9
+MAX_COUNT = 10**9
 LAST_NS = 2**62  # the year 2116, which leaves room to add a duration
 
 _CONTENT_WORDS = frozenset(
@@ -97,9 +97,9 @@ def between(start: float | None, end: float | None, unit_ns: float = 1) -> float
 def count(value: object) -> int | None:
     """A huge one is cut to fit its column. It is still impossible, and is reported when it is read."""
     if type(value) is int:
-        return min(value, _MAX_COUNT) if value >= 0 else None
+        return min(value, MAX_COUNT) if value >= 0 else None
     amount = number(value)
-    return round(min(amount, _MAX_COUNT)) if amount is not None and 0 <= amount < math.inf else None
+    return round(min(amount, MAX_COUNT)) if amount is not None and 0 <= amount < math.inf else None
 
 
 def text(value: object) -> str | None:

@@ -2,22 +2,29 @@
 
 import io
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source
 from taillens_collectors.formats.json_stream import Json, Record
-from taillens_collectors.tabular.cells import Table, in_chunks
 from taillens_collectors.tabular.requests import add_requests
+from taillens_collectors.tabular.table import Table, matching
 from taillens_data.errors import InputError
+
+_MAX_COLUMNS = 1000
+_MAX_DEPTH = 2
+_BATCH_ROWS = 8192
 
 
 def _flat(record: Json, prefix: str = "") -> Json:
     flat = {}
     for key, value in record.items():
-        if isinstance(value, dict) and prefix.count(".") < 2 and "error" not in key:
+        if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH and "error" not in key:
             flat.update(_flat(value, f"{prefix}{key}."))
         elif isinstance(value, dict | list):
             flat[prefix + key] = (bool(value) or None) if "error" in key else None
@@ -40,13 +47,24 @@ def _unwrapped(records: Iterable[Record]) -> Iterator[Record]:
 
 def _from_records(records: Iterator[Record]) -> Iterator[Table]:
     names: dict[str, None] = {}
-    for chunk in in_chunks((place, _flat(record)) for place, record in records):
-        for _, record in chunk:
-            if len(names) < 1000:
+    while batch := [(place, _flat(record)) for place, record in islice(records, _BATCH_ROWS)]:
+        for _, record in batch:
+            if len(names) < _MAX_COLUMNS:
                 names.update(dict.fromkeys(record))
-        yield Table(
-            {name: [row.get(name) for _, row in chunk] for name in names}, [place for place, _ in chunk]
-        )
+        cells = {name: [row.get(name) for _, row in batch] for name in names}
+        numbers = {
+            name: np.array([type(cell) in (int, float) for cell in each]) for name, each in cells.items()
+        }
+        texts = {
+            name: _texts([None if cell is None else str(cell) for cell in each])
+            for name, each in cells.items()
+        }
+        yield Table(texts, _texts([place for place, _ in batch]), numbers=numbers)
+
+
+def _texts(cells: list[str | None]) -> pa.Array:
+    """JSON can hold half of a surrogate pair, which is not text."""
+    return pa.array([cell and cell.encode(errors="replace") for cell in cells], pa.string())
 
 
 def read_records(records: Iterable[Record], sink: Sink) -> None:
@@ -64,24 +82,49 @@ def parquet_columns(data: bytes) -> list[str]:
         return []
 
 
-def _typed(column: pa.Array) -> list[object]:
-    """Times and durations as text with their unit, which keeps their nanoseconds."""
-    if pa.types.is_timestamp(column.type):
-        column = column.cast(pa.string())
-    elif pa.types.is_duration(column.type):
-        return [None if n is None else f"{n} {column.type.unit}" for n in column.cast(pa.int64()).to_pylist()]
-    elif pa.types.is_decimal(column.type):
-        column = column.cast(pa.float64())
-    return list(column.to_pylist())
+def _flat_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """What `_flat` does to a record."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        yield from _flat_columns(name, column.dictionary_decode())
+    elif pa.types.is_struct(kind) and name.count(".") < _MAX_DEPTH and "error" not in name:
+        for field, inner in zip(kind, column.flatten(), strict=True):
+            yield from _flat_columns(f"{name}.{field.name}", inner)
+    elif pa.types.is_nested(kind):
+        cells = column.to_pylist() if "error" in name else [None] * len(column)
+        yield name, pa.array([bool(cell) or None for cell in cells], pa.bool_())
+    elif "binary" not in str(kind) and not isinstance(kind, pa.BaseExtensionType):
+        yield name, column.cast(pa.float64()) if pa.types.is_decimal(kind) else column
 
 
-def _parquet_records(data: bytes, sink: Sink) -> Iterator[Record]:
-    row = 0
+def _as_text(column: pa.Array) -> pa.Array:
+    """As Python writes each value. Times and durations keep their unit, and so their nanoseconds."""
+    if pa.types.is_duration(column.type):
+        return pc.binary_join_element_wise(column.cast(pa.int64()).cast(pa.string()), column.type.unit, " ")
+    if pa.types.is_boolean(column.type):
+        return pc.if_else(column, "True", "False")
+    if pa.types.is_floating(column.type):
+        text = column.cast(pa.float64()).cast(pa.string())
+        return pc.if_else(matching(text, r"^-?\d+$"), pc.binary_join_element_wise(text, "0", "."), text)
+    text = column.cast(pa.string())
+    text.validate(full=True)  # a damaged file's may not be UTF-8
+    return pc.utf8_trim_whitespace(text)
+
+
+def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:
+    rows = 0
     try:
-        for batch in pq.ParquetFile(io.BytesIO(data)).iter_batches():
-            for cells in zip(*map(_typed, batch.columns), strict=True):
-                row += 1
-                yield f"row {row}", dict(zip(batch.schema.names, cells, strict=True))
+        for batch in pq.ParquetFile(pa.BufferReader(data)).iter_batches(_BATCH_ROWS):
+            named = zip(batch.schema.names, batch.columns, strict=True)
+            columns = dict(flat for name, column in named for flat in _flat_columns(name, column))
+            numbers = {
+                name: np.ones(len(batch), np.bool_)
+                for name, column in columns.items()
+                if pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+            }
+            texts = {name: _as_text(column) for name, column in columns.items()}
+            yield Table(texts, pa.array(np.arange(len(batch)) + rows + 1), "row ", numbers)
+            rows += len(batch)
     except (pa.ArrowException, OSError, ValueError, OverflowError):
         raise InputError(
             f"{sink.name}: this Parquet file is cut off or damaged; write or copy it again."
@@ -89,4 +132,4 @@ def _parquet_records(data: bytes, sink: Sink) -> Iterator[Record]:
 
 
 def read_parquet(source: Source, sink: Sink) -> None:
-    add_requests(_from_records(_parquet_records(source.content, sink)), ".", sink)
+    add_requests(_parquet_tables(source.content, sink), ".", sink)

@@ -1,66 +1,36 @@
-"""A table's cells as durations, times and counts. An ambiguous cell raises `AmbiguityError`."""
+"""A table's cells as durations, times and counts. An ambiguous cell raises `AmbiguityError`.
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from itertools import islice, pairwise
-from statistics import median
-from typing import TypeVar
+Arrow reads plain digits. Any other spelling is first rewritten as those, once for each distinct text.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from taillens_collectors.core.options import NS_PER_UNIT
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.values import count, instant, number
+from taillens_collectors.core.values import LAST_NS, MAX_COUNT, count, number
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column, ask_unit
 from taillens_collectors.tabular.dates import TIME_ALONE, DateReader
+from taillens_collectors.tabular.table import Mask, Table, by_spelling, known, mask, matching, only
 from taillens_data.clocks import DAY_NS
 
-T = TypeVar("T")
-
-_CHUNK_ROWS = 100_000
-_MIN_LAST_CHUNK = 1000
-_MISSING = frozenset(
-    ["", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "nil", "\\n"]
-)
 _EPOCH_SECONDS = (1e9, 4e9)  # 2001 to 2096: no two units overlap
-_SPREADSHEET_EPOCH = datetime(1899, 12, 30)  # noqa: DTZ001 (its dates have no zone)
+_SPREADSHEET_EPOCH_MS = -25_569 * 86_400_000  # 1899-12-30
 _SPREADSHEET_DAYS = (42_005, 51_136)  # 2015 to 2040
 _MAX_DAYS_APART = 0.01  # a quarter of an hour between requests; as seconds, over 100 requests a second
+_SPELLED = pa.struct([("digits", pa.string()), ("unit_ns", pa.int64())])
 
 
-@dataclass(frozen=True)
-class Table:
-    """A chunk of rows. Cells are text, or numbers where the file has types."""
-
-    columns: dict[str, Sequence[object]]
-    places: Sequence[str]
-
-    def without(self, rows: Collection[int]) -> "Table":
-        return Table(
-            {name: without(cells, rows) for name, cells in self.columns.items()}, without(self.places, rows)
-        )
-
-
-def without(cells: Sequence[T], rows: Collection[int]) -> Sequence[T]:
-    return [cell for row, cell in enumerate(cells) if row not in rows] if rows else cells
-
-
-def in_chunks(rows: Iterable[T]) -> Iterator[list[T]]:
-    """The last chunk is never tiny, so that a footer can be compared with the rows above it."""
-    rows = iter(rows)
-    chunk = list(islice(rows, _CHUNK_ROWS))
-    while len(following := list(islice(rows, _MIN_LAST_CHUNK))) == _MIN_LAST_CHUNK:
-        yield chunk
-        chunk = [*following, *islice(rows, _CHUNK_ROWS - _MIN_LAST_CHUNK)]
-    if chunk:
-        yield chunk + following
-
-
-def is_missing(cell: object) -> bool:
-    if isinstance(cell, str):
-        return len(cell) < 5 and cell.lower() in _MISSING
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+class _Numbers(NamedTuple):
+    digits: pa.Array  # as Python writes a number; null for a cell that is none
+    amounts: NDArray[np.float64]  # NaN for those
+    unit_ns: NDArray[np.int64]  # the cell's own, or 0
 
 
 class Cells:
@@ -73,119 +43,154 @@ class Cells:
         self._dates: dict[str, DateReader] = {}
         self._last_time: dict[str, int] = {}
 
-    def _texts(self, table: Table, name: str) -> Iterator[tuple[str, str]]:
-        pairs = zip(table.places, table.columns[name], strict=True)
-        return ((place, cell) for place, cell in pairs if isinstance(cell, str))
-
     def learn_marks(self, table: Table, names: Sequence[str]) -> None:
         """Finds each column's decimal mark. An ambiguous column takes the one that the others agree on."""
+        if self._sink.options.decimal:
+            self._marks |= dict.fromkeys(names, self._sink.options.decimal)
+        new = [name for name in names if name not in self._marks and _with(table, name, "[.,]").any()]
+        if not new:
+            return
         shown = {
-            next(filter(None, (numbers.shown_mark(c) for _, c in self._texts(table, n))), None) for n in names
+            next(filter(None, (numbers.shown_mark(cell) for _, cell in _with_marks(table, name))), None)
+            for name in names
         }
         marks = shown - {None}
         default = marks.pop() if len(marks) == 1 else self._usual_mark
-        for name in names:
-            if self._sink.options.decimal:
-                self._marks[name] = self._sink.options.decimal
-            elif name not in self._marks and any("." in c or "," in c for _, c in self._texts(table, name)):
-                # With no other evidence, "1.234" is a decimal if the point is usual; "1,234" is asked about.
-                trusted = (
-                    default
-                    if shown != {None} or not any("," in c for _, c in self._texts(table, name))
-                    else None
-                )
-                self._marks[name] = numbers.decimal_mark(self._texts(table, name), name, trusted, self._sink)
+        for name in new:
+            # With no other evidence, "1.234" is a decimal if the point is usual; "1,234" is asked about.
+            trusted = default if shown != {None} or not _with(table, name, ",").any() else None
+            self._marks[name] = numbers.decimal_mark(_with_marks(table, name), name, trusted, self._sink)
 
-    def _number(self, cell: object, name: str) -> tuple[object, str | None]:
-        mark = self._marks.get(name, ".")
-        if not isinstance(cell, str) or (cell.replace(".", "", mark == ".").isdigit() and cell.isascii()):
-            return cell, None
-        parts = numbers.split(cell)
-        return (numbers.plain(parts[0], mark), parts[1]) if parts else (None, None)
-
-    def warn_of_unread(self, table: Table, column: Column, values: Sequence[object], what: str) -> None:
-        cells = table.columns[column.name]
-        rows = [row for row, value in enumerate(values) if value is None and not is_missing(cells[row])]
-        if rows:
+    def warn_of_unread(self, table: Table, column: Column, values: pa.Array, what: str) -> None:
+        if values.null_count and (unread := ~known(values) & known(table.given(column.name))).any():
             self._sink.note(
-                f"{len(rows):,} of the cells in column {column.name!r} could not be read as {what} "
-                f"(first at {table.places[rows[0]]}), and count as unknown."
+                f"{unread.sum():,} of the cells in column {column.name!r} could not be read as {what} "
+                f"(first at {table.place(unread.argmax())}), and count as unknown."
             )
 
-    def durations(self, table: Table, column: Column) -> list[float | None]:
-        values: list[float | None] = []
-        for cell in table.columns[column.name]:
-            digits, unit = (None, None) if is_missing(cell) else self._number(cell, column.name)
-            amount = number(digits)
-            unit = unit or column.unit or self._sink.options.units.get("*")
-            if amount and unit is None:
-                raise ask_unit(column, str(cell), self._sink.name)
-            values.append(None if amount is None else amount * NS_PER_UNIT[unit or "s"])
-        return values
+    def durations(self, table: Table, column: Column) -> pa.Array:
+        """In nanoseconds, as floats."""
+        found = self._numbers(table, column.name)
+        with np.errstate(over="ignore"):
+            return pa.array(found.amounts * self._units(table, column, found), from_pandas=True)
 
-    def counts(self, table: Table, column: Column) -> list[int | None]:
-        return [_whole(cell) for cell in table.columns[column.name]]
+    def counts(self, table: Table, column: Column) -> pa.Array:
+        cells = table.given(column.name)
+        plain = mask(pc.ascii_is_decimal(cells)) | table.is_number(column.name)
+        amounts = _floats(only(cells, plain))
+        valid = (amounts >= 0) & (amounts < np.inf)
+        counts = pa.array(
+            np.rint(np.where(valid, amounts, 0).clip(max=MAX_COUNT)).astype(np.int32), mask=~valid
+        )
+        return pc.coalesce(counts, by_spelling(only(cells, ~plain), _whole, pa.int32()))
 
-    def times(self, table: Table, column: Column) -> list[int | None]:
-        cells = table.columns[column.name]
+    def times(self, table: Table, column: Column) -> pa.Array:
+        cells = table.given(column.name)
         if column.name not in self._dates or not self._dates[column.name].knows_order:
-            spelled = (cell for _, cell in self._texts(table, column.name))
-            self._dates[column.name] = DateReader(spelled, column.name, self._sink)
-        if column.unit is None and (days := self._spreadsheet_days(table, column)):
-            moments = (day and _SPREADSHEET_EPOCH + timedelta(seconds=round(day * 86_400, 3)) for day in days)
-            return [self._dates[column.name].read(str(moment)) if moment else None for moment in moments]
-        values = [None if is_missing(cell) else self._time(cell, column) for cell in cells]
-        if TIME_ALONE.fullmatch(str(cells[len(cells) // 2])):
-            return self._across_midnight(values, column.name)
-        return values
+            self._dates[column.name] = DateReader.of_column(cells, column.name, self._sink)
+        dates, found = self._dates[column.name], self._numbers(table, column.name)
+        if column.unit is None and (moments := self._spreadsheet_dates(found, column)):
+            return dates.read_column(moments)
+        times = dates.read_column(only(cells, np.isnan(found.amounts)))
+        if found.digits.null_count < len(cells):
+            times = pc.coalesce(self._instants(table, column, found), times)
+        if TIME_ALONE.fullmatch(cells[len(cells) // 2].as_py() or ""):
+            return self._across_midnight(times, column.name)
+        return times
 
-    def _spreadsheet_days(self, table: Table, column: Column) -> list[float | None]:
+    def _numbers(self, table: Table, name: str) -> _Numbers:
+        cells, mark = table.given(name), self._marks.get(name, ".")
+        plain = matching(cells, rf"^\d+(?:[{mark}]\d+)?$") | table.is_number(name)
+        digits = only(cells, plain)
+        if mark == ",":
+            digits = pc.replace_substring(digits, ",", ".")
+        unit_ns = np.zeros(len(cells), np.int64)
+        if (others := ~plain & known(cells)).any():
+            others &= ~mask(pc.match_substring(cells, ":"))  # a time of day
+            spelled = by_spelling(only(cells, others), lambda cell: _rewritten(cell, mark), _SPELLED)
+            rewritten, units = spelled.flatten()
+            digits, unit_ns = pc.coalesce(digits, rewritten), units.fill_null(0).to_numpy()
+        return _Numbers(digits, _floats(digits), unit_ns)
+
+    def _units(self, table: Table, column: Column, found: _Numbers) -> NDArray[np.int64]:
+        """Each cell's own unit, else its column's. Only 0 needs none."""
+        unit = column.unit or self._sink.options.units.get("*")
+        if unit is None and (lacking := (np.abs(found.amounts) > 0) & (found.unit_ns == 0)).any():
+            raise ask_unit(column, table.columns[column.name][lacking.argmax()].as_py(), self._sink.name)
+        return np.where(found.unit_ns > 0, found.unit_ns, NS_PER_UNIT[unit or "s"])
+
+    def _instants(self, table: Table, column: Column, found: _Numbers) -> pa.Array:
+        """Whole numbers keep every digit."""
+        amounts, unit_ns = found.amounts, found.unit_ns
+        with np.errstate(over="ignore"):
+            for factor in NS_PER_UNIT.values() if column.unit is None else ():
+                seconds = amounts * factor / 1e9
+                unit_ns = np.where(
+                    (seconds >= _EPOCH_SECONDS[0]) & (seconds < _EPOCH_SECONDS[1]), factor, unit_ns
+                )
+            unit_ns = self._units(table, column, found._replace(unit_ns=unit_ns))
+            valid = (amounts >= 0) & (amounts * unit_ns < LAST_NS)
+        whole, fraction = np.divmod(np.where(valid, amounts, 0), 1)
+        exact = only(found.digits, valid & mask(pc.ascii_is_decimal(found.digits))).cast(pa.int64())
+        counted = pc.coalesce(exact, pa.array(whole.astype(np.int64))).to_numpy()
+        return pa.array(counted * unit_ns + np.rint(fraction * unit_ns).astype(np.int64), mask=~valid)
+
+    def _spreadsheet_dates(self, found: _Numbers, column: Column) -> pa.Array | None:
         """A spreadsheet counts days. Such numbers are told from seconds by how close together they lie."""
-
-        def day_of(cell: object) -> float | None:
-            digits, unit = (None, None) if is_missing(cell) else self._number(cell, column.name)
-            day = None if unit else number(digits)
-            return day if day and _SPREADSHEET_DAYS[0] <= day < _SPREADSHEET_DAYS[1] else None
-
-        cells = table.columns[column.name]
-        if day_of(cells[len(cells) // 2]) is None:
-            return []
-        days = [day_of(cell) for cell in cells]
-        gaps = [later - day for day, later in pairwise(sorted(set(filter(None, days))))]
-        if not gaps or median(gaps) > _MAX_DAYS_APART or 2 * days.count(None) > len(days):
-            return []
+        days = found.amounts
+        is_day = (days >= _SPREADSHEET_DAYS[0]) & (days < _SPREADSHEET_DAYS[1]) & (found.unit_ns == 0)
+        if not is_day[len(days) // 2] or 2 * is_day.sum() < len(days):
+            return None
+        gaps = np.diff(np.unique(days[is_day]))
+        if not gaps.size or np.median(gaps) > _MAX_DAYS_APART:
+            return None
         self._sink.note(
             f"column {column.name!r} was read as a spreadsheet's dates; "
             f"if it counts seconds, give --unit '{column.name}=s'."
         )
-        return days
+        times_ms = np.rint(np.where(is_day, days, 0) * 86_400_000).astype(np.int64) + _SPREADSHEET_EPOCH_MS
+        return pa.array(times_ms, pa.timestamp("ms"), mask=~is_day).cast(pa.string())  # they have no zone
 
-    def _across_midnight(self, times: list[int | None], name: str) -> list[int | None]:
+    def _across_midnight(self, times: pa.Array, name: str) -> pa.Array:
         """Puts each time of day on the day that brings it nearest to the one before."""
         self._sink.note(f"column {name!r} has no dates, so its times cannot be matched with other files'.")
-        for row, time in enumerate(times):
-            if time is not None:
-                days = round((self._last_time.get(name, time) - time) / DAY_NS)
-                times[row] = self._last_time[name] = time + days * DAY_NS
-        return times
-
-    def _time(self, cell: object, column: Column) -> int | None:
-        digits, unit = self._number(cell, column.name)
-        amount = number(digits)
-        if amount is None:
-            return self._dates[column.name].read(str(cell)) if isinstance(cell, str | datetime) else None
-        for factor in NS_PER_UNIT.values():
-            if _EPOCH_SECONDS[0] <= amount * factor / 1e9 < _EPOCH_SECONDS[1] and column.unit is None:
-                return instant(digits, factor)
-        unit = unit or column.unit or self._sink.options.units.get("*")
-        if unit is None and amount:
-            raise ask_unit(column, str(cell), self._sink.name)
-        return instant(digits, NS_PER_UNIT[unit or "s"])
+        if not (given := times.drop_null().to_numpy()).size:
+            return times
+        steps = np.diff(given, prepend=self._last_time.get(name, given[0]))
+        moved = given + np.cumsum(np.rint(-steps / DAY_NS).astype(np.int64)) * DAY_NS
+        self._last_time[name] = int(moved[-1])
+        return pc.replace_with_mask(times, times.is_valid(), pa.array(moved))
 
 
-def _whole(cell: object) -> int | None:
+def _floats(digits: pa.Array) -> NDArray[np.float64]:
+    return np.asarray(digits.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def _with(table: Table, name: str, pattern: str) -> Mask:
+    """The cells of text that have it."""
+    return matching(table.columns[name], pattern) & ~table.is_number(name)
+
+
+def _with_marks(table: Table, name: str) -> Iterator[tuple[str, str]]:
+    """The place and text of each cell that may show its decimal mark, and of the first that cannot."""
+    marked = _with(table, name, "^[^:]*[.,][^:]*$")
+    ambiguous = np.flatnonzero(marked & _with(table, name, f"^{numbers.EITHER_WAY.pattern}$"))
+    marked[ambiguous[1:]] = False
+    return ((table.place(row), table.columns[name][row].as_py()) for row in np.flatnonzero(marked))
+
+
+def _rewritten(cell: str, mark: str) -> tuple[str, int] | None:
+    """The plain digits, and the unit in nanoseconds or 0."""
+    parts = numbers.split(cell)
+    digits = parts and numbers.plain(parts[0], mark)
+    if not parts or not digits or (amount := number(digits)) is None:
+        return None
+    return digits if digits.isdigit() else repr(amount), NS_PER_UNIT.get(parts[1] or "", 0)
+
+
+def _whole(cell: str) -> int | None:
     """In a count, a mark before three digits can only group thousands."""
-    if not isinstance(cell, str) or cell.isdigit():
+    if cell.isdigit():
         return count(cell)
     parts = numbers.split(cell)
     if parts is None or parts[1]:

@@ -1,13 +1,16 @@
 """Columns of dates and of times of day, found by their cells, whatever they are called."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
+
+import pyarrow.compute as pc
 
 from taillens_collectors.core.options import DURATION_FIELDS, TIME_FIELDS, AmbiguityError
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.tabular.cells import Table, is_missing
 from taillens_collectors.tabular.columns import Column, field_of
 from taillens_collectors.tabular.dates import TIME_ALONE, DateReader
+from taillens_collectors.tabular.table import Table
 
 _DAY = r"(?:\d{1,4}([-/.])\d\d?\1\d{1,4}\.?|\d\d?[-. ]+[^\W\d]{3,9}[-. ]+\d{2,4}|[^\W\d]{3,9} \d\d?,? \d{4})"
 _DATE = re.compile(_DAY)
@@ -15,28 +18,27 @@ _DATE_AND_TIME = re.compile(rf"{_DAY},?[ T]+\d\d?:\d\d:\d\d.*")
 _EXAMPLES = 50
 
 
-def _holds(cells: Sequence[object], pattern: re.Pattern[str]) -> bool:
-    given = [str(cell) for cell in cells[:_EXAMPLES] if not is_missing(cell)]
+def _holds(table: Table, name: str, pattern: re.Pattern[str]) -> bool:
+    given = table.given(name)[:_EXAMPLES].drop_null().to_pylist()
     return 2 * sum(bool(pattern.fullmatch(cell)) for cell in given) > len(given)
 
 
 def with_dates_joined(table: Table, sink: Sink) -> Table:
     """Gives each column of times of day the date from the nearest column of dates, which then goes."""
     names = list(table.columns)
-    dates = [name for name in names if _holds(table.columns[name], _DATE)]
+    dates = [name for name in names if _holds(table, name, _DATE)]
     if not dates:
         return table
     columns, mapped = dict(table.columns), {name.casefold() for name in sink.options.columns.values()}
     for place, name in enumerate(names):
-        if _holds(table.columns[name], TIME_ALONE) and field_of(name, sink.options) not in DURATION_FIELDS:
+        if _holds(table, name, TIME_ALONE) and field_of(name, sink.options) not in DURATION_FIELDS:
             date = min(dates, key=lambda date: (abs(names.index(date) - place), names.index(date)))
-            pairs = zip(table.columns[date], table.columns[name], strict=True)
-            columns[name] = [None if any(map(is_missing, pair)) else "{} {}".format(*pair) for pair in pairs]
+            columns[name] = pc.binary_join_element_wise(table.given(date), table.given(name), " ")
             if date.casefold() in mapped:
                 columns[date] = columns[name]
             else:
                 columns.pop(date, None)
-    return Table(columns, table.places)
+    return replace(table, columns=columns)
 
 
 def unnamed_arrival(table: Table, columns: Mapping[str, Column], sink: Sink) -> dict[str, Column]:
@@ -44,7 +46,7 @@ def unnamed_arrival(table: Table, columns: Mapping[str, Column], sink: Sink) -> 
     if not columns.keys().isdisjoint(TIME_FIELDS):
         return {}
     taken = {column.name for column in columns.values()}
-    found = [name for name, cells in table.columns.items() if _holds(cells, _DATE_AND_TIME)]
+    found = [name for name in table.columns if _holds(table, name, _DATE_AND_TIME)]
     found = [name for name in found if name not in taken]
     if len(found) != 1:
         if found:
@@ -53,7 +55,7 @@ def unnamed_arrival(table: Table, columns: Mapping[str, Column], sink: Sink) -> 
         return {}
     (name,) = found
     try:
-        DateReader(map(str, table.columns[name]), name, sink)
+        DateReader.of_column(table.columns[name], name, sink)
     except AmbiguityError:
         sink.note(
             f"the times in {name!r} were not read, since day or month may come first; give --date-order."

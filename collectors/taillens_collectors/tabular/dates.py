@@ -3,13 +3,18 @@
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from dateutil import parser
 
 from taillens_collectors.core.options import AmbiguityError
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import LAST_NS
+from taillens_collectors.tabular.table import by_spelling, known, mask, matching, only
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
@@ -21,6 +26,7 @@ TIME_ALONE = re.compile(
     r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AP]M)? ?(?:Z|UTC|[+-]\d\d:?\d\d)?", re.IGNORECASE
 )
 _NAMED_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)")  # which dateutil would read with POSIX's reversed sign
+_ISO = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _ZONE_HOURS = {"CET": 1, "CEST": 2, "EST": -5, "EDT": -4, "PST": -8, "PDT": -7, "JST": 9}
 
 
@@ -65,6 +71,35 @@ class DateReader:
         self._zone = sink.options.zone()
         self._order = order or sink.options.date_order or _order_of(cells, column, sink)
         self.knows_order = self._order is not None
+
+    @classmethod
+    def of_column(cls, cells: pa.Array, column: str, sink: Sink) -> "DateReader":
+        year_last = cells.filter(matching(cells, r"^\d\d?[/.-]\d\d?[/.-]"))
+        return cls((cell.as_py() for cell in year_last), column, sink)
+
+    def read_column(self, cells: pa.Array) -> pa.Array:
+        """Arrow reads ISO 8601, unless one of those dates does not exist. `read` is given the rest."""
+        times = pa.nulls(len(cells), pa.int64())
+        for ending, zone in ((r"(?:Z|[+-]\d\d:?\d\d)$", "UTC"), ("$", None)):
+            if cells.null_count < len(cells) and (iso := matching(cells, _ISO + ending)).any():
+                with suppress(pa.ArrowInvalid):
+                    read = only(cells, iso).cast(pa.timestamp("ns", zone)).cast(pa.int64())
+                    times, cells = (
+                        pc.coalesce(times, read if zone else self._in_zone(read)),
+                        only(cells, ~iso),
+                    )
+        times = only(times, mask(pc.and_(pc.greater_equal(times, 0), pc.less(times, LAST_NS))))
+        return pc.coalesce(times, by_spelling(cells, self.read, pa.int64()))
+
+    def _in_zone(self, wall_ns: pa.Array) -> pa.Array:
+        """Clocks are changed on a whole minute."""
+        self._sink.local_times = True
+        minutes, places = np.unique(wall_ns.fill_null(0).to_numpy() // (60 * 10**9), return_inverse=True)
+        walls = (
+            (_EPOCH + timedelta(minutes=minute)).replace(tzinfo=self._zone) for minute in minutes.tolist()
+        )
+        offsets_s = np.array([(wall.utcoffset() or timedelta()).total_seconds() for wall in walls], np.int64)
+        return pc.subtract(wall_ns, pa.array(offsets_s[places] * 10**9, mask=~known(wall_ns)))
 
     def read(self, cell: str) -> int | None:
         if match := _YEAR_LAST.match(cell):

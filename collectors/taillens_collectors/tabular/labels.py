@@ -1,26 +1,31 @@
 """The columns that hold no field: labels such as a tenant are kept, and the others are named."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.spans import MAX_ATTRIBUTES
-from taillens_collectors.core.values import names_content, number, words
+from taillens_collectors.core.values import MAX_TEXT, names_content, storable, words
 from taillens_collectors.tabular import numbers
-from taillens_collectors.tabular.cells import Table, is_missing
 from taillens_collectors.tabular.columns import field_of
-from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS
+from taillens_collectors.tabular.table import Table, known, mask, matching, only
+from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS, REQUESTS
 
 _MAX_WORDS = 4
 _MAX_LISTED = 8
 _EXAMPLES = 50
+_NUMBER = r"(?i)^[-+]?(?:(?:\d(?:_?\d)*\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity|nan)$"
 
 
-def label_columns(table: Table, taken: Collection[str], sink: Sink) -> list[str]:
+def label_columns(table: Table, taken: Collection[str], sink: Sink) -> dict[str, pa.Array]:
+    """Each label's cells, with null for those that are not kept."""
     free = [name for name in table.columns if name and name not in taken]
-    labels = [name for name in free if _holds_labels(table.columns[name])]
-    numeric = [name for name in free if _holds_numbers(table.columns[name])]
+    labels = [name for name in free if _holds_labels(table.given(name))]
+    numeric = [name for name in free if _holds_numbers(table.given(name))]
     if unread := [name for name in numeric if not _is_no_measure(name, sink.options)]:
         sink.note(
             f"the numbers in {_listed(unread)} were not read as times or token counts; "
@@ -31,26 +36,39 @@ def label_columns(table: Table, taken: Collection[str], sink: Sink) -> list[str]
         sink.note(
             f"the text in {_listed(dropped)} was not kept: only {MAX_ATTRIBUTES} columns of short labels are."
         )
-    return kept
+    return {name: _storable(name, table.given(name)) for name in kept}
 
 
-def _holds_labels(cells: Sequence[object]) -> bool:
+def attributes_of(labels: Mapping[str, pa.Array], rows: int) -> pa.Array:
+    """A map for each row."""
+    present = np.array([known(cells) for cells in labels.values()], np.bool_).reshape(len(labels), rows).T
+    row, label = np.nonzero(present)
+    offsets = np.concatenate([[0], present.sum(axis=1).cumsum()]).astype(np.int32)
+    keys = pa.array(list(labels), pa.string()).take(label)
+    items = pa.concat_arrays([*labels.values(), pa.array([], pa.string())]).take(label * rows + row)
+    return pa.MapArray.from_arrays(offsets, keys, items, REQUESTS.field("attributes").type)
+
+
+def _storable(name: str, cells: pa.Array) -> pa.Array:
+    kept = mask(pc.less_equal(pc.utf8_length(cells), MAX_TEXT))
+    if not storable(name, "text"):
+        kept = kept & mask(pc.utf8_is_digit(cells)) & storable(name, "1")
+    return pc.replace_substring(only(cells, kept), "\xa0", " ")
+
+
+def _holds_labels(cells: pa.Array) -> bool:
     """Measurements and prose say nothing about who sent a request. A few long names among short ones do."""
-    counts = Counter(str(cell) for cell in cells if not is_missing(cell))
-    short = [text for text in counts if _is_short_label(text)]
-    if len(short) == len(counts):
+    texts = pc.unique(cells).drop_null()
+    is_measure = matching(texts, _NUMBER) & ~matching(texts, r"^-?\d+$")
+    short = int((mask(pc.less(pc.count_substring(texts, " "), _MAX_WORDS)) & ~is_measure).sum())
+    if short == len(texts):
         return True
-    repeats = 2 * len(counts) <= counts.total()
-    return repeats and 2 * len(short) >= len(counts) and not _holds_numbers(cells)
+    repeats = 2 * len(texts) <= len(cells) - cells.null_count
+    return repeats and 2 * short >= len(texts) and not _holds_numbers(cells)
 
 
-def _is_short_label(text: str) -> bool:
-    return text.count(" ") < _MAX_WORDS and (number(text) is None or text.lstrip("-").isdigit())
-
-
-def _holds_numbers(cells: Sequence[object]) -> bool:
-    step = len(cells) // _EXAMPLES + 1
-    given = [str(cell) for cell in cells if not is_missing(cell)][::step]
+def _holds_numbers(cells: pa.Array) -> bool:
+    given = cells.drop_null()[:: len(cells) // _EXAMPLES + 1].to_pylist()
     return 2 * sum(numbers.split(text) is not None for text in given) > len(given)
 
 

@@ -9,7 +9,7 @@ from taillens_collectors.tabular.columns import UNITS
 
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d[.,]?(?:e[-+]?\d+)?)([a-z]*)", re.ASCII)
 _GROUPING = re.compile(r"[\s'’_]")
-_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type digits
 _SIGNS = str.maketrans({"−": "-", "–": "-", "µ": "u", "μ": "u"})
 
@@ -42,7 +42,7 @@ def decimal_mark(cells: Iterable[tuple[str, str]], column: str, default: str | N
     for place, cell in cells:
         if mark := shown_mark(cell):
             return mark
-        if ambiguous is None and (parts := split(cell)) and _EITHER_WAY.fullmatch(parts[0]):
+        if ambiguous is None and (parts := split(cell)) and EITHER_WAY.fullmatch(parts[0]):
             ambiguous = f"{cell} ({place})"
     if ambiguous and default is None:
         question = f"{sink.name}: which is the decimal mark, given {ambiguous} in column {column!r}?"
@@ -52,7 +52,7 @@ def decimal_mark(cells: Iterable[tuple[str, str]], column: str, default: str | N
 
 def shown_mark(cell: str) -> str | None:
     """The decimal mark, if this cell can be read in only one way."""
-    if ("." not in cell and "," not in cell) or not (parts := split(cell)) or _EITHER_WAY.fullmatch(parts[0]):
+    if ("." not in cell and "," not in cell) or not (parts := split(cell)) or EITHER_WAY.fullmatch(parts[0]):
         return None
     marks = re.findall("[.,]", parts[0])
     if len(marks) > 1 and len(set(marks)) == 1:

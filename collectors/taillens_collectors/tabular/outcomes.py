@@ -1,14 +1,17 @@
 """How each row of a table ended. A table may say so in several columns, and any one can tell of a failure."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from taillens_collectors.core.options import AmbiguityError
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import outcome_of, words
-from taillens_collectors.tabular.cells import Table, is_missing
 from taillens_collectors.tabular.columns import Column, recognised
+from taillens_collectors.tabular.table import Table, by_spelling, known, mask
 from taillens_data.tables import Outcome
 
 # The outcome and its reason. The reason is kept only if it is one word: an error's text may quote the prompt.
@@ -36,43 +39,47 @@ def outcome_columns(table: Table, columns: Mapping[str, Column], sink: Sink) -> 
     if sink.options.columns.keys().isdisjoint(_FIELDS):
         taken = {column.name for column in columns.values()}
         for name in table.columns:
-            if name not in taken and (known := recognised(name)) and known[0] in _FIELDS:
-                found[name] = known[0]
+            if name not in taken and (match := recognised(name)) and match[0] in _FIELDS:
+                found[name] = match[0]
     return found
 
 
-def endings(table: Table, columns: Mapping[str, str], sink: Sink) -> list[Ending]:
-    found: list[Ending] = [(Outcome.COMPLETED, None)] * len(table.places)
+def endings(table: Table, columns: Mapping[str, str], sink: Sink) -> tuple[pa.Array, pa.Array]:
+    """Each row's outcome and reason."""
+    outcomes, reasons = pa.repeat(Outcome.COMPLETED.value, len(table)), pa.nulls(len(table), pa.string())
     for name, field in columns.items():
-        cells = [None if is_missing(cell) else _word(cell) for cell in table.columns[name]]
+        cells = by_spelling(table.given(name), _word, pa.string())
         meanings = _meanings(cells, name, field, sink)
-        for row, word in enumerate(cells):
-            if word is None or found[row][0] not in (Outcome.COMPLETED, Outcome.FAILED):
-                continue
-            outcome, reason = meanings[word]
-            if outcome != Outcome.COMPLETED:
-                found[row] = (outcome, reason or found[row][1])
-            elif found[row] == (Outcome.COMPLETED, None):
-                found[row] = (outcome, reason)
-    return found
+        places = pc.index_in(cells, pa.array(list(meanings), pa.string()))
+        outcome, reason = (
+            pa.array([each[part] for each in meanings.values()], pa.string()).take(places) for part in (0, 1)
+        )
+        completed = mask(pc.equal(outcomes, Outcome.COMPLETED.value))
+        undecided = completed | mask(pc.equal(outcomes, Outcome.FAILED.value))
+        fails = undecided & mask(pc.not_equal(outcome, Outcome.COMPLETED.value))
+        outcomes = pc.if_else(fails, outcome, outcomes)
+        reasons = pc.if_else(known(reason) & (fails | (completed & ~known(reasons))), reason, reasons)
+    return outcomes, reasons
 
 
-def _word(cell: object) -> str:
-    return str(cell)[:64].lower().removesuffix(".0").rstrip(".!")
+def _word(cell: str) -> str:
+    return cell[:64].lower().removesuffix(".0").rstrip(".!")
 
 
-def _meanings(cells: Sequence[str | None], name: str, field: str, sink: Sink) -> dict[str, Ending]:
+def _meanings(cells: pa.Array, name: str, field: str, sink: Sink) -> dict[str, Ending]:
     """What each word of a column means. Asks if the unknown words outnumber those known to mean success."""
-    counts = Counter(word for word in cells if word is not None)
+    counts = Counter(
+        {each["values"]: each["counts"] for each in cells.drop_null().value_counts().to_pylist()}
+    )
     stated = set(map(_word, sink.options.success)) & counts.keys()
     is_flag = "".join(words(name)) in _FLAGS or "1" in stated
     meanings: dict[str, Ending] = dict.fromkeys(stated, (Outcome.COMPLETED, None))
     unknown, good = Counter[str](), 0
     for word in counts.keys() - stated:
-        outcome, reason, known = _error(word) if field == "error" else _status(word, is_flag)
+        outcome, reason, is_known = _error(word) if field == "error" else _status(word, is_flag)
         meanings[word] = outcome, reason
         good += counts[word] * (outcome == Outcome.COMPLETED)
-        unknown[word] = 0 if known else counts[word]
+        unknown[word] = 0 if is_known else counts[word]
     examples = [word for word in sorted(unknown, key=lambda word: (-unknown[word], word)) if unknown[word]]
     if unknown.total() > good and not sink.options.success:
         question = f"{sink.name}: which value in column {name!r} means that a request succeeded?"
@@ -104,5 +111,5 @@ def _status(word: str, is_flag: bool) -> tuple[Outcome, str | None, bool]:
         return outcome_of(code, not good), None if good else code[:32], good or len(code) == 3
     if word in _YES or word in _STOPS:
         return Outcome.COMPLETED, word if word in _STOPS else None, True
-    known = word in _NO or outcome_of(word) != Outcome.COMPLETED or "err" in word or "fail" in word
-    return outcome_of(word, error=True), word if len(word) <= 32 and " " not in word else None, known
+    is_known = word in _NO or outcome_of(word) != Outcome.COMPLETED or "err" in word or "fail" in word
+    return outcome_of(word, error=True), word if len(word) <= 32 and " " not in word else None, is_known

@@ -3,19 +3,23 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from tempfile import SpooledTemporaryFile
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from taillens_collectors.core.options import COUNT_FIELDS, DURATION_FIELDS, TIME_FIELDS
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular import numbers
-from taillens_collectors.tabular.cells import Table, is_missing
 from taillens_collectors.tabular.columns import Column
+from taillens_collectors.tabular.table import Mask, Table, known, only
 
-Values = Mapping[str, Sequence[Any]]  # the parsed cells of each field
+Values = Mapping[str, pa.Array]  # the parsed cells of each field
+Positions = NDArray[np.intp]
 
+_HELD_BYTES = 2**21
 _MAX_FOOTER_ROWS = 20
 _COMPARED_ROWS = 500  # enough to show what a column's cells usually look like
 _MIN_ROWS_PER_FORM = 3  # in a column with more forms than that, a new one means nothing
@@ -24,15 +28,31 @@ _METHODS = ("linear", "weibull", "inverted_cdf", "higher")  # a spreadsheet's tw
 _DIGITS = re.compile(r"\d+")
 
 
-def _pattern(cell: object) -> str | None:
-    return None if is_missing(cell) else _DIGITS.sub("0", str(cell))
+def _pattern(cell: str | None) -> str | None:
+    return cell and _DIGITS.sub("0", cell)
 
 
-def _length(cell: object) -> int | None:
-    return None if is_missing(cell) else len(str(cell))
+def _length(cell: str | None) -> int | None:
+    return None if cell is None else len(cell)
 
 
-_FORMS: tuple[Callable[[object], Hashable], ...] = (_pattern, _length)
+_FORMS: tuple[Callable[[str | None], Hashable], ...] = (_pattern, _length)
+
+
+class _Earlier:
+    """A field's durations in the chunks so far. They are seldom needed, so many wait on disk."""
+
+    def __init__(self) -> None:
+        self.total = 0.0
+        self.file = SpooledTemporaryFile(_HELD_BYTES)  # noqa: SIM115 (`SummaryRows` closes it)
+
+    def add(self, durations: NDArray[np.float64]) -> None:
+        self.total += float(np.nansum(durations))
+        self.file.write(durations.tobytes())
+
+    def read(self) -> NDArray[np.float64]:
+        self.file.seek(0)
+        return np.frombuffer(self.file.read())
 
 
 class SummaryRows:
@@ -40,59 +60,59 @@ class SummaryRows:
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._earlier = defaultdict[str, list[np.ndarray]](list)  # the durations of earlier chunks
+        self._earlier = defaultdict[str, _Earlier](_Earlier)
 
-    def find(self, table: Table, columns: Mapping[str, Column], values: Values) -> set[int]:
-        chunk = _Chunk(table, columns, values, self._earlier)
-        found = set(chunk.totals())
-        rows = [row for row in range(len(table.places)) if row not in found]
-        footer, doubtful = chunk.footer(rows)
-        found |= footer
-        if not self._earlier:
-            found |= chunk.header([row for row in rows if row not in footer])
-        for row in sorted(found):
-            self._sink.skip("row that summarises the others", table.places[row])
+    def close(self) -> None:
+        for each in self._earlier.values():
+            each.file.close()
+
+    def find(self, table: Table, columns: Mapping[str, Column], values: Values) -> Mask:
+        is_first, chunk = not self._earlier, _Chunk(table, columns, values, self._earlier)
+        found = np.zeros(len(table), np.bool_)
+        found[list(chunk.totals())] = True
+        footer, doubtful = chunk.footer(np.flatnonzero(~found))
+        found[list(footer)] = True
+        if is_first:
+            found[list(chunk.header(np.flatnonzero(~found)))] = True
+        if found.any():
+            self._sink.skip("row that summarises the others", table.place(found.argmax()), int(found.sum()))
         if doubtful:
             self._sink.note(
-                f"{table.places[min(doubtful)]} is unlike the rows above it, but was counted as a request; "
+                f"{table.place(min(doubtful))} is unlike the rows above it, but was counted as a request; "
                 "if it is a summary, remove it."
             )
         for field, durations in chunk.durations.items():
-            self._earlier[field].append(np.delete(durations, list(found)))
+            self._earlier[field].add(durations[~found])
         return found
 
 
 class _Chunk:
     def __init__(
-        self,
-        table: Table,
-        columns: Mapping[str, Column],
-        values: Values,
-        earlier: Mapping[str, list[np.ndarray]],
+        self, table: Table, columns: Mapping[str, Column], values: Values, earlier: Mapping[str, _Earlier]
     ) -> None:
-        self.durations = {f: np.array(values[f], np.float64) for f in DURATION_FIELDS if f in values}
-        self._table, self._columns, self._values, self._earlier = table, columns, values, earlier
-        stamps = [values[field] for field in TIME_FIELDS if field in values]
-        self._timed = [any(each is not None for each in row) for row in zip(*stamps, strict=True)]
+        self.durations = {f: values[f].to_numpy(zero_copy_only=False) for f in DURATION_FIELDS if f in values}
+        self._table, self._columns, self._earlier = table, columns, earlier
+        stamps = [known(values[field]) for field in TIME_FIELDS if field in values]
+        self._timed: Mask | None = np.logical_or.reduce(stamps) if stamps else None
         measures = (*DURATION_FIELDS, *TIME_FIELDS, *COUNT_FIELDS)
         measured = {column.name for field, column in columns.items() if field in measures}
-        self._labels = [cells for name, cells in table.columns.items() if name not in measured]
-        first_name, first_cells = next(iter(table.columns.items()))
+        self._labels = [table.given(name) for name in table.columns if name not in measured]
+        first = next(iter(table.columns))
         for field in (*DURATION_FIELDS, *COUNT_FIELDS):
-            if field in columns and columns[field].name == first_name:  # a row's title may stand there
-                pairs = zip(first_cells, values[field], strict=True)
-                self._labels.append([cell if value is None else None for cell, value in pairs])
+            if field in columns and columns[field].name == first:  # a row's title may stand there
+                self._labels.append(only(table.given(first), ~known(values[field])))
 
     def totals(self) -> Iterator[int]:
         """Rows without a time that hold the sum of all rows before them, or of those since the last sum."""
-        if not self.durations or (self._timed and all(self._timed)):
+        if not self.durations or (self._timed is not None and self._timed.all()):
             return
         field, durations = next(iter(self.durations.items()))
-        before = sum(float(np.nansum(part)) for part in self._earlier.get(field, ()))
-        group, size = 0.0, 0
+        before, group, size = self._earlier[field].total, 0.0, 0
         for row, value in enumerate(durations.tolist()):
-            sums = [group] * (size > 1) + [before + group] * (before > 0)
-            if any(abs(value - each) <= 0.01 * each and self._is_sum(field, row, each) for each in sums):
+            if value >= 0.99 * min(group, before + group) and any(  # few rows are that long
+                abs(value - each) <= 0.01 * each and self._is_sum(field, row, each)
+                for each in [group] * (size > 1) + [before + group] * (before > 0)
+            ):
                 yield row
                 before, group, size = before + group, 0.0, 0
             elif not math.isnan(value):
@@ -102,15 +122,16 @@ class _Chunk:
         durations = self.durations[field]
         if abs(durations[row] - total) > self._rounding(field, row) * math.sqrt(row):
             return False
-        if self._timed:
+        if self._timed is not None:
             return not self._timed[row]
         if self._labels:  # a sum's label is unlike the last request's in every way
-            return any(all(form(c[row]) != form(c[row - 1]) for form in _FORMS) for c in self._labels)
+            pairs = ((cells[row].as_py(), cells[row - 1].as_py()) for cells in self._labels)
+            return any(all(form(own) != form(last) for form in _FORMS) for own, last in pairs)
         return row == len(durations) - 1 and row > 2 and len(set(durations[:row])) > 1
 
-    def footer(self, rows: list[int]) -> tuple[set[int], set[int]]:
+    def footer(self, rows: Positions) -> tuple[set[int], set[int]]:
         """The last rows that are summaries, and those that only look unlike the rest."""
-        signs, no_time = self._signs(rows[-_COMPARED_ROWS:])
+        signs, no_time = self._signs(rows[-_COMPARED_ROWS:].tolist())
         if not signs:
             return set(), set()
         if self._hold_statistics(list(signs), rows[: -len(signs)]):
@@ -118,29 +139,29 @@ class _Chunk:
         found = {
             row
             for row, (unlike, alike) in signs.items()
-            if unlike > alike and (row in no_time or (unlike > 1 and not self._timed))
+            if unlike > alike and (row in no_time or (unlike > 1 and self._timed is None))
         }
         doubtful = {row for row, (_, alike) in signs.items() if row in no_time or not alike}
         return found, doubtful - found
 
-    def header(self, rows: list[int]) -> set[int]:
+    def header(self, rows: Positions) -> set[int]:
         """Summaries that stand above the requests."""
-        signs, _ = self._signs(rows[:_COMPARED_ROWS][::-1])
+        signs, _ = self._signs(rows[:_COMPARED_ROWS][::-1].tolist())
         return set(signs) if signs and self._hold_statistics(list(signs), rows[len(signs) :]) else set()
 
     def _signs(self, rows: list[int]) -> tuple[dict[int, tuple[int, int]], set[int]]:
         """For the last rows, in how many columns each is unlike and like the rest; and which lack a time."""
         starts: list[tuple[int, list[bool]]] = []  # where a column changes, and which of its cells are filled
         for cells in self._labels:
-            compared = [cells[row] for row in rows]
+            compared = cells.take(pa.array(rows, pa.int64())).to_pylist()
             changes = (_change([form(cell) for cell in compared]) for form in _FORMS)
             if (start := next((each for each in changes if each is not None), None)) is not None:
-                titles = [cell for cell in compared[start:] if not is_missing(cell)]
+                titles = [cell for cell in compared[start:] if cell is not None]
                 repeats = len(set(titles)) < len(titles)  # as another tenant's rows do
-                starts.append((len(rows) if repeats else start, [not is_missing(c) for c in compared]))
+                starts.append((len(rows) if repeats else start, [cell is not None for cell in compared]))
         no_time = set[int]()
-        if self._timed:
-            timed = [self._timed[row] for row in rows]
+        if self._timed is not None:
+            timed = self._timed[rows].tolist()
             last = max((place for place, has in enumerate(timed) if has), default=0)
             if len(rows) - last <= _MAX_FOOTER_ROWS + 1 and sum(timed) > max(1, 0.9 * last):
                 starts.append((last + 1, timed))
@@ -153,18 +174,18 @@ class _Chunk:
             for place in range(min((start for start, _ in starts), default=len(rows)), len(rows))
         }, no_time
 
-    def _hold_statistics(self, candidates: list[int], others: list[int]) -> bool:
+    def _hold_statistics(self, candidates: list[int], others: Positions) -> bool:
         """Whether, in at least half of the candidates, every duration is a statistic of the other rows."""
         matches = defaultdict[int, list[bool]](list)
         for field, durations in self.durations.items():
-            known = np.concatenate([*self._earlier.get(field, ()), durations[others]])
-            known = known[np.isfinite(known)]
-            if known.size < 2:
+            rest = np.concatenate([self._earlier[field].read(), durations[others]])
+            rest = rest[np.isfinite(rest)]
+            if rest.size < 2:
                 continue
-            statistics = np.array([known.sum(), known.mean(), known.std(), known.std(ddof=1)])
+            statistics = np.array([rest.sum(), rest.mean(), rest.std(), rest.std(ddof=1)])
             for method in _METHODS:
-                statistics = np.append(statistics, np.percentile(known, _PERCENTILES, method=method))  # type: ignore[call-overload]
-            if np.ptp(known) == 0:  # then any further request would match
+                statistics = np.append(statistics, np.percentile(rest, _PERCENTILES, method=method))  # type: ignore[call-overload]
+            if np.ptp(rest) == 0:  # then any further request would match
                 statistics = statistics[:1]
             for row in candidates:
                 if np.isfinite(durations[row]):
@@ -175,7 +196,7 @@ class _Chunk:
 
     def _rounding(self, field: str, row: int) -> float:
         """What the last digit of a cell is worth, in nanoseconds."""
-        parts = numbers.split(str(self._table.columns[self._columns[field].name][row]))
+        parts = numbers.split(self._table.columns[self._columns[field].name][row].as_py() or "")
         digits = "".join(_DIGITS.findall(parts[0].partition("e")[0])).lstrip("0")[:9] if parts else ""
         return abs(float(self.durations[field][row])) / int(digits) if digits else 0.0
 

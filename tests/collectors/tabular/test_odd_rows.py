@@ -8,7 +8,7 @@ import pytest
 
 from taillens_collectors.core.options import DEFAULTS, AmbiguityError
 from taillens_collectors.files import read_uploads
-from taillens_collectors.tabular import cells
+from taillens_collectors.tabular import table as chunks
 from taillens_data.errors import InputError
 from tests.collectors.builders import MS, SECRET, T0, lines, ns, only, read, requests, timings
 
@@ -68,8 +68,8 @@ def test_a_footer_of_several_rows_and_subtotals_are_left_out(first):
 
 
 def test_a_footer_is_compared_with_every_chunk(monkeypatch):
-    monkeypatch.setattr(cells, "_CHUNK_ROWS", 20)
-    monkeypatch.setattr(cells, "_MIN_LAST_CHUNK", 5)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 20)
+    monkeypatch.setattr(chunks, "MIN_LAST_CHUNK", 5)
     assert latencies(read("".join(table()) + f"Moyenne,{np.mean(LATENCIES):.2f}\n")) == LATENCIES
 
 
