@@ -84,6 +84,9 @@ def main():
     rows, bare, ours = arguments.rows, [], []
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # as installed: no process compiles its source
+        os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
+        imported(write_csv(scratch / "first.csv", 10), scratch / "first")
         csv = write_csv(scratch / "requests.csv", rows)
         for turn in range(arguments.rounds):  # they take turns, so that a noisy moment falls on both
             bare.append(

@@ -30,7 +30,7 @@ from tests.data.rows import EPOCH
 
 SENDERS, SPANS_PER_MESSAGE, ROWS_PER_COMMIT = 8, 512, 8192
 WARM_UP_SPANS = 16 * SPANS_PER_MESSAGE
-TARGET_SHARE = 0.1
+TARGET_SHARE = 1 / 6
 NOISE = 0.8  # a full store counts as no worse if it keeps this share of the empty one's rate
 
 

@@ -3,18 +3,16 @@
 import io
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from taillens_collectors.core import archives
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
+from taillens_collectors.core.parts import Hold, Part, Range, in_memory, joined
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source, UnusableError
 from taillens_collectors.formats import registry, tables
@@ -22,9 +20,11 @@ from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.overlaps import without_repeats
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import distinct
-from taillens_data.tables import Rows, count_requests
+from taillens_data.tables import Rows
 
 Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
+BATCH_BYTES = 24 * 2**20
+_PART_ROWS = 100_000
 _FIRST_ROWS_BYTES = 2**17
 
 
@@ -41,8 +41,47 @@ class FileAccount:
 
 @dataclass(frozen=True)
 class Reading:
-    rows: Rows
+    parts: tuple[Part, ...]
+    remarks: Rows  # the skipped records, the warnings and the conditions
     files: tuple[FileAccount, ...]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Reading":
+        """Rows that are in memory already, cut into parts."""
+        parts = (
+            Part.of(
+                Rows(**{name: getattr(rows, name)[start : start + _PART_ROWS].combine_chunks()}), in_memory
+            )
+            for name in ("requests", "steps", "samples")
+            for start in range(0, len(getattr(rows, name)), _PART_ROWS)
+        )
+        return cls(
+            tuple(parts), Rows(skipped=rows.skipped, warnings=rows.warnings, conditions=rows.conditions), ()
+        )
+
+    @cached_property
+    def rows(self) -> Rows:
+        """All of them, in memory."""
+        rows = Rows.concat([_together(self.parts), self.remarks])
+        requests, steps = (
+            distinct(rows.requests, ["trace_id", "span_id"]),
+            distinct(rows.steps, ["replica", "step_id"]),
+        )
+        return replace(rows, requests=requests, steps=steps)
+
+    def batches(self) -> Iterator[Rows]:
+        """For the store, which leaves out repeated requests and steps itself."""
+        start = size = 0
+        for stop, part in enumerate(self.parts, 1):
+            size += part.bytes
+            if size >= BATCH_BYTES or stop == len(self.parts):
+                yield _together(self.parts[start:stop])
+                start, size = stop, 0
+
+
+def _together(parts: Sequence[Part]) -> Rows:
+    rows = Rows.concat(part.read() for part in parts)
+    return replace(rows, samples=distinct(rows.samples, ["replica", "name", "series", "time_ns", "bound"]))
 
 
 @dataclass(frozen=True)
@@ -55,19 +94,22 @@ class _Input:
 
 
 def read_paths(
-    paths: Iterable[str | os.PathLike[str]], options: ReadOptions = DEFAULTS, progress: Progress | None = None
+    paths: Iterable[str | os.PathLike[str]],
+    options: ReadOptions = DEFAULTS,
+    progress: Progress | None = None,
+    hold: Hold = in_memory,
 ) -> Reading:
-    """Reads files, and the own files of folders and archives, as one run."""
+    """Reads files, and the own files of folders and archives, as one run. `hold` keeps the rows."""
     warnings: list[str] = []
     inputs = [item for path in paths for item in _inputs(_checked(os.fspath(path)), warnings)]
-    return _read(inputs, warnings, options, progress)
+    return _read(inputs, warnings, options, progress, hold)
 
 
 def read_uploads(
     uploads: Iterable[tuple[str, bytes]], options: ReadOptions = DEFAULTS, progress: Progress | None = None
 ) -> Reading:
     inputs = [_Input(name, len(data), partial(io.BytesIO, data)) for name, data in uploads]
-    return _read(inputs, [], options, progress)
+    return _read(inputs, [], options, progress, in_memory)
 
 
 def column_names(name: str, data: bytes, options: ReadOptions = DEFAULTS) -> list[str]:
@@ -149,7 +191,7 @@ def _unreadable(name: str, error: OSError) -> InputError:
 
 
 def _read(
-    inputs: Sequence[_Input], warnings: list[str], options: ReadOptions, progress: Progress | None
+    inputs: Sequence[_Input], warnings: list[str], options: ReadOptions, progress: Progress | None, hold: Hold
 ) -> Reading:
     if not inputs:
         raise InputError("No file was given; name at least one.")
@@ -168,7 +210,7 @@ def _read(
     waiting = deque(inputs)
     while waiting:
         item = waiting.popleft()
-        sink, end = Sink(item.name.encode(errors="replace").decode(), options), done + item.size
+        sink, end = Sink(item.name.encode(errors="replace").decode(), options, hold), done + item.size
         try:
             with item.open() as stream:
                 source = Source(stream, sink, partial(advance, sink), item.on_unpacked)
@@ -176,7 +218,7 @@ def _read(
                     members = _members(source, warnings)
                     waiting.extendleft(reversed(members))
                     total += sum(member.size for member in members)
-                    warnings += sink.rows().warnings
+                    warnings += sink.remarks().warnings
                     continue
                 outcomes.append(registry.read(source, sink))
         except OSError as error:
@@ -189,50 +231,56 @@ def _read(
         advance(sink, max(end - done, 0))
         traces.take(sink)
     traces.read_all()
-    return _reading(sinks, outcomes, warnings)
+    return _reading(sinks, outcomes, warnings, hold)
 
 
-def _reading(sinks: list[Sink], outcomes: list[str | UnusableError], of_folders: list[str]) -> Reading:
-    parts, accounts, problems, local = [], [], [], []
-    tables_read: list[pa.Table] = []
+def _reading(
+    sinks: list[Sink], outcomes: list[str | UnusableError], of_folders: list[str], hold: Hold
+) -> Reading:
+    every, remarks, accounts, problems, local = list[Part](), [], [], [], []
+    tables_read: list[list[Part]] = []
     for sink, outcome in zip(sinks, outcomes, strict=True):
         if isinstance(outcome, UnusableError):
             problems.append(str(outcome))
-            parts.append(Rows(warnings=(f"Left out: {outcome}",)))
+            remarks.append(Rows(warnings=(f"Left out: {outcome}",)))
             accounts.append(FileAccount(sink.name, None, notes=(str(outcome),)))
             continue
-        rows = sink.rows()
-        repeats = 0
+        parts, said = sink.parts(), sink.remarks()
         if sink.column_names:
-            rows, repeats = without_repeats(rows, tables_read, sink.name)
-            tables_read.append(rows.requests)
-        counts = (count_requests(rows.requests), rows.steps.num_rows, rows.samples.num_rows)
+            tables_read.append(parts := without_repeats(parts, tables_read, hold))
+        counts = _counts(parts)
+        if repeats := _counts(sink.parts())[0] - counts[0]:
+            warning = (
+                f"{sink.name}: {repeats:,} of its requests are in an earlier file too, and were counted once."
+            )
+            said = replace(said, warnings=(*said.warnings, warning))
         if not any(counts) and not sink.shares_traces and not repeats:
             problems.insert(0, _nothing_found(sink, outcome))
-            rows = replace(rows, warnings=(problems[0],))
-        if sink.local_times and sink.options.time_zone is None and not rows.requests.num_rows:
-            local.append((sink.name, rows.samples))
-        parts.append(rows)
-        notes = tuple(warning.removeprefix(f"{sink.name}: ") for warning in rows.warnings)
-        accounts.append(FileAccount(sink.name, outcome, *counts, rows.skipped, notes))
+            said = replace(said, warnings=(problems[0],))
+        if sink.local_times and sink.options.time_zone is None and not counts[0]:
+            local.append((sink.name, joined(part.sample_times for part in parts)))
+        every += parts
+        remarks.append(said)
+        notes = tuple(warning.removeprefix(f"{sink.name}: ") for warning in said.warnings)
+        accounts.append(FileAccount(sink.name, outcome, *counts, said.skipped, notes))
     if len(problems) == len(sinks):
         others = f" Nor was anything found in {len(problems) - 1} more." if len(problems) > 1 else ""
         raise InputError(" ".join([problems[0] + others, *of_folders]))
-    rows = Rows.concat(parts)
-    warnings = [_zone_warning(name, samples, rows.requests) for name, samples in local]
+    arrivals = joined(part.arrivals for part in every)
+    warnings = [_zone_warning(name, times, arrivals) for name, times in local]
     if (key := sinks[0].options.replica_from) and not any(sink.has_replica_key for sink in sinks):
         warnings.append(
             f"No span or column has {key!r}, so --replica-from changed nothing; check its spelling."
         )
-    rows = replace(
-        rows,
-        requests=distinct(rows.requests, ["trace_id", "span_id"]),
-        steps=distinct(rows.steps, ["replica", "step_id"]),
-        samples=distinct(rows.samples, ["replica", "name", "series", "time_ns", "bound"]),
-        warnings=(*of_folders, *rows.warnings, *filter(None, warnings)),
+    said = Rows.concat(
+        [Rows(warnings=tuple(of_folders)), *remarks, Rows(warnings=tuple(filter(None, warnings)))]
     )
     accounts += [FileAccount("Folder", None, notes=(text,)) for text in of_folders]
-    return Reading(rows, tuple(accounts))
+    return Reading(tuple(every), said, tuple(accounts))
+
+
+def _counts(parts: Sequence[Part]) -> tuple[int, int, int]:
+    return sum(p.requests for p in parts), sum(p.steps for p in parts), sum(p.samples for p in parts)
 
 
 def _nothing_found(sink: Sink, format_name: str) -> str:
@@ -246,12 +294,11 @@ def _nothing_found(sink: Sink, format_name: str) -> str:
     )
 
 
-def _zone_warning(name: str, samples: pa.Table, requests: pa.Table) -> str | None:
+def _zone_warning(name: str, log: Range, run: Range) -> str | None:
     """A log in local time that misses the requests altogether was probably written in another zone."""
-    log, run = (pc.min_max(times).as_py() for times in (samples["time_ns"], requests["arrival_ns"]))
-    if log["min"] is None or run["min"] is None or (log["min"] <= run["max"] and run["min"] <= log["max"]):
+    if log is None or run is None or (log[0] <= run[1] and run[0] <= log[1]):
         return None
-    hours = round((log["min"] + log["max"] - run["min"] - run["max"]) / 2 / 1800e9) / 2
+    hours = round((sum(log) - sum(run)) / 2 / 1800e9) / 2
     if not 0 < abs(hours) <= 14:
         return None
     offset = f"{'-' if hours < 0 else '+'}{int(abs(hours)):02d}:{int(abs(hours) % 1 * 60):02d}"

@@ -1,13 +1,15 @@
 """Requests that are in two tables, as when a log was exported twice over ranges of time that overlap."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from taillens_data.tables import Rows
+from taillens_collectors.core.parts import Hold, Part, joined
+from taillens_data.joins.arrays import codes, without
 
 # Two clients may log an equal row by chance. In a real overlap nearly every row is equal: all but those
 # that were still running at the first export.
@@ -15,46 +17,53 @@ _REPEATED_SHARE = 0.5
 _COMPARED = ["arrival_ns", "e2e_ns", "ttft_ns", "outcome", "boundary", "replica"]
 
 
-def without_repeats(rows: Rows, earlier: Sequence[pa.Table], file: str) -> tuple[Rows, int]:
-    """Leaves out the requests that an earlier table has too, and counts them."""
-    requests, dropped = rows.requests, 0
+def without_repeats(parts: list[Part], earlier: Sequence[list[Part]], hold: Hold) -> list[Part]:
+    """Leaves out the requests that an earlier table has too. Only those of the overlap are read at once."""
     for other in earlier:
-        if repeated := _repeated(requests, other):
-            requests = requests.filter([row not in repeated for row in range(requests.num_rows)])
-            dropped += len(repeated)
-    if not dropped:
-        return rows, 0
-    warning = f"{file}: {dropped:,} of its requests are in an earlier file too, and were counted once."
-    return replace(rows, requests=requests, warnings=(*rows.warnings, warning)), dropped
+        (ours, places), (theirs, _) = _during(parts, other), _during(other, parts)
+        if not ours or not theirs:
+            continue
+        repeated = _repeated(pa.concat_tables(ours), pa.concat_tables(theirs))
+        if repeated.sum() > _REPEATED_SHARE * min(len(repeated), sum(map(len, theirs))):
+            parts = list(parts)
+            cuts = np.cumsum([len(rows) for rows in places.values()])[:-1]
+            for (index, rows), dropped in zip(places.items(), np.split(repeated, cuts), strict=True):
+                whole = parts[index].read()
+                parts[index] = Part.of(replace(whole, requests=without(whole.requests, rows[dropped])), hold)
+    return parts
 
 
-def _repeated(requests: pa.Table, other: pa.Table) -> set[int]:
-    ours, theirs = _during(requests, other), _during(other, requests)
-    if not ours or not theirs:
-        return set()
-    shared = sorted(_labels(requests) & _labels(other))
-    unmatched, repeated = Counter(_contents(other.take(theirs), shared)), set()
-    for row, content in zip(ours, _contents(requests.take(ours), shared), strict=True):
-        if unmatched[content]:
-            unmatched[content] -= 1
-            repeated.add(row)
-    return repeated if len(repeated) > _REPEATED_SHARE * min(len(ours), len(theirs)) else set()
+def _during(parts: list[Part], other: list[Part]) -> tuple[list[pa.Table], dict[int, NDArray[np.int64]]]:
+    """The requests that arrived between the other table's first and last, and their rows in each part."""
+    found, places, bounds = [], {}, joined(part.arrivals for part in other)
+    for index, part in enumerate(parts):
+        if bounds and part.arrivals and part.arrivals[0] <= bounds[1] and bounds[0] <= part.arrivals[1]:
+            requests = part.read().requests.select([*_COMPARED, "request_id", "span_id", "attributes"])
+            arrivals = requests["arrival_ns"].fill_null(-1).to_numpy()
+            if (rows := np.flatnonzero((arrivals >= bounds[0]) & (arrivals <= bounds[1]))).size:
+                found.append(requests.take(rows))
+                places[index] = rows
+    return found, places
 
 
-def _during(requests: pa.Table, other: pa.Table) -> list[int]:
-    """The rows that arrived between the other table's first and last."""
-    bounds, arrivals = pc.min_max(other["arrival_ns"]), requests["arrival_ns"].combine_chunks()
-    inside = pc.and_(pc.greater_equal(arrivals, bounds["min"]), pc.less_equal(arrivals, bounds["max"]))
-    return list(pc.indices_nonzero(inside).to_pylist())
+def _repeated(ours: pa.Table, theirs: pa.Table) -> NDArray[np.bool_]:
+    """Which of ours have an equal row among theirs. Each of theirs matches one at most."""
+    both = pa.concat_tables([ours, theirs])
+    # A row without an id of its own was given its span id, which depends on its place in the file.
+    columns = [pc.if_else(pc.equal(both["request_id"], both["span_id"]), None, both["request_id"])]
+    columns += both.select(_COMPARED).columns
+    columns += [
+        pc.map_lookup(both["attributes"], label, "first") for label in _labels(ours) & _labels(theirs)
+    ]
+    kinds = np.zeros(len(both), np.int64)  # equal for equal rows
+    for column in columns:
+        kinds = codes(pa.array(kinds * (len(both) + 1) + codes(column) + 1))
+    own = kinds[: len(ours)]
+    order = np.argsort(own, kind="stable")
+    earlier_equals = np.empty(len(own), np.int64)
+    earlier_equals[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
+    return earlier_equals < np.bincount(kinds[len(ours) :], minlength=len(both))[own]
 
 
 def _labels(requests: pa.Table) -> set[str]:
     return {key for chunk in requests["attributes"].chunks for key in pc.unique(chunk.keys).to_pylist()}
-
-
-def _contents(requests: pa.Table, labels: Sequence[str]) -> list[tuple[object, ...]]:
-    # A row without an id of its own was given its span id, which depends on its place in the file.
-    own_ids = pc.if_else(pc.equal(requests["request_id"], requests["span_id"]), None, requests["request_id"])
-    columns = [own_ids, *requests.select(_COMPARED).columns]
-    columns += [pc.map_lookup(requests["attributes"], label, "first") for label in labels]
-    return list(zip(*(column.to_pylist() for column in columns), strict=True))

@@ -1,9 +1,10 @@
 """The DuckDB file: opening it, snapshots for readers, and one write transaction at a time."""
 
+import functools
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,
     "memory_limit": "512MiB",  # it would cache the file in up to 80% of the machine's memory
+    "write_buffer_row_group_count": 1,  # so that a large import goes to disk as it comes
 }
 _READER_SETTINGS = _SETTINGS | {"memory_limit": "128MiB"}
 _DISK_FAILURES = (
@@ -54,6 +56,7 @@ class Database:
         self.path = folder / FILE_NAME
         self._migrations = migrations
         self._write_lock = threading.Lock()
+        self._long_write_lock = threading.Lock()
         self._reopen_lock = threading.Lock()
         self._broken = False
         self.closed = False
@@ -114,6 +117,19 @@ class Database:
             cursor.begin()
             yield cursor
             cursor.commit()
+
+    @contextmanager
+    def long_writing(self) -> Iterator[tuple[Cursor, Callable[[], object]]]:
+        """As `writing`, but other writers go on until the function is called, which must be before the end.
+
+        Until then, add only rows that no other writer could add too.
+        """
+        with self._long_write_lock, ExitStack() as held:
+            lock_writers = functools.cache(lambda: held.enter_context(self._write_lock))
+            with self._write_errors(), self.cursor() as cursor:
+                cursor.begin()
+                yield cursor, lock_writers
+                cursor.commit()
 
     def cursor(self) -> Cursor:
         """Outside any transaction."""

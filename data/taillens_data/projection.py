@@ -33,12 +33,21 @@ _label_cache: dict[int, str] = {}
 
 def hash32(text: str) -> str:
     """SQL for a 32-bit hash of a text. MD5, because every version of DuckDB gives the same one."""
-    return f"(md5_number_lower({text}) >> 32)::UINTEGER"
+    return f"(md5_number({text}) >> 96)::UINTEGER"
 
 
 HASH_COLUMNS = (
     f"hash({_LABELS}) AS kind, {hash32('request_id')} AS id_mark, {hash32('trace_id')} AS trace_mark"
 )
+
+
+def hash_columns(requests: pa.Table) -> str:
+    """`HASH_COLUMNS` for these rows. Looking an attribute up is slow, and most batches have none of ours."""
+    columns = HASH_COLUMNS
+    keys = {key for chunk in requests["attributes"].chunks for key in chunk.keys.unique().to_pylist()}
+    for key in set(ATTRIBUTES) - keys:
+        columns = columns.replace(_TEXTS[f"attributes.{key}"], "NULL")
+    return columns
 
 
 def read_projected(cursor: Cursor, rows: str) -> pa.Table:

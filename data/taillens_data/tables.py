@@ -6,6 +6,7 @@ Times are integer nanoseconds, UTC. Unknown is null, never 0.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -197,14 +198,14 @@ def count_requests(requests: pa.Table) -> int:
 class Rows:
     """Everything read from one source: files, one export, or a window of the store."""
 
-    requests: pa.Table = field(default_factory=REQUESTS.empty_table)
-    steps: pa.Table = field(default_factory=STEPS.empty_table)
-    samples: pa.Table = field(default_factory=SAMPLES.empty_table)
+    requests: pa.Table = field(default_factory=cache(REQUESTS.empty_table))
+    steps: pa.Table = field(default_factory=cache(STEPS.empty_table))
+    samples: pa.Table = field(default_factory=cache(SAMPLES.empty_table))
     skipped: int = 0  # records that should have been requests but could not be used
     warnings: tuple[str, ...] = ()
     # What the source says of the run: hardware, engine_version, max_num_seqs, duration_s and the like.
     conditions: Mapping[str, str] = field(default_factory=dict)
-    gateway_calls: pa.Table = field(default_factory=GATEWAY_CALLS.empty_table)  # filled by the joins
+    gateway_calls: pa.Table = field(default_factory=cache(GATEWAY_CALLS.empty_table))  # filled by the joins
 
     @classmethod
     def concat(cls, parts: Iterable["Rows"]) -> "Rows":

@@ -23,13 +23,13 @@ def encode_rows(rows: Rows) -> bytes:
     return msgspec.msgpack.encode(envelope)
 
 
-def decode_rows(data: bytes) -> Rows:
+def decode_rows(data: bytes, validate: bool = True) -> Rows:
     try:
         envelope = msgspec.msgpack.decode(data, type=_Envelope)
         return Rows(
-            _decode_table(envelope.requests, REQUESTS),
-            _decode_table(envelope.steps, STEPS),
-            _decode_table(envelope.samples, SAMPLES),
+            _decode_table(envelope.requests, REQUESTS, validate),
+            _decode_table(envelope.steps, STEPS, validate),
+            _decode_table(envelope.samples, SAMPLES, validate),
             envelope.skipped,
             envelope.warnings,
             envelope.conditions,
@@ -59,8 +59,8 @@ def _encode_table(table: pa.Table) -> memoryview:
     return memoryview(sink.getvalue())
 
 
-def _decode_table(data: memoryview, schema: pa.Schema) -> pa.Table:
+def _decode_table(data: memoryview, schema: pa.Schema, validate: bool) -> pa.Table:
     # Copied, because Arrow wants its buffers aligned and a slice of the envelope is not.
     table = pa.ipc.open_stream(bytes(data)).read_all()
-    table.validate(full=True)
-    return table.cast(schema)
+    table.validate(full=validate)
+    return table if table.schema == schema else table.cast(schema)

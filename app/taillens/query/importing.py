@@ -1,7 +1,10 @@
 """Puts files, and a window of Prometheus's scrapes, in the store."""
 
+import uuid
 from collections.abc import Sequence
+from contextlib import closing
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 
 from taillens.base.config import data_folder
@@ -9,11 +12,13 @@ from taillens.query.access import open_store
 from taillens.query.loading import PathLike, make_window
 from taillens.query.prometheus import merged, prometheus_source
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
-from taillens_collectors.files import Progress, read_paths
+from taillens_collectors.files import Progress, Reading, read_paths
 from taillens_data.errors import InputError
 from taillens_data.joins import assemble
 from taillens_data.runs import check_name
+from taillens_data.store import Store, StoreAccess
 from taillens_data.store.imports import Imported
+from taillens_data.store.spool import Spool
 from taillens_data.tables import Rows
 
 
@@ -34,12 +39,25 @@ def import_files(
     source, window = prometheus_source(prometheus, selector), make_window(since, until, None, None)
     if source is None and (since or until):
         raise InputError("Files are imported whole; --since and --until are for --prometheus.")
-    rows = read_paths(paths, options, progress).rows if paths or source is None else Rows()
-    if source is not None:
-        rows = merged(rows, source.read(window, assemble(rows), progress))
     suggestion = suggest_name([Path(path).resolve() for path in paths]) if paths else "prometheus"
-    with open_store(data_folder(data_dir), write=True) as store:
-        return store.import_rows(rows, run, suggestion)
+    # The store is opened only once everything has been read, so a bad file leaves nothing in it.
+    with closing(Spool()) as spool:
+        reading = Reading((), Rows(), ())
+        if paths or source is None:
+            reading = read_paths(paths, options, progress, spool.hold)
+        if source is not None:
+            reading = Reading.of(merged(reading.rows, source.read(window, assemble(reading.rows), progress)))
+        with open_store(data_folder(data_dir), write=True) as store:
+            return _store(store, reading, run, suggestion)
+
+
+def _store(store: StoreAccess, reading: Reading, run: str | None, suggestion: str) -> Imported:
+    if isinstance(store, Store):
+        return store.import_batches(reading.batches, reading.remarks, run, suggestion)
+    upload = uuid.uuid4().hex
+    for number, rows in enumerate(chain([Rows()], reading.batches())):
+        store.upload_rows(upload, number, rows)
+    return store.import_upload(upload, reading.remarks, run, suggestion)
 
 
 def suggest_name(paths: Sequence[Path]) -> str:

@@ -12,12 +12,13 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from taillens_collectors import live
 from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.receivers.exports import Export, Reason, RefusedError, Telemetry
 from taillens_data.errors import InputError
+from taillens_data.wire import decode_rows, encode_rows
 
 _SMALL_BYTES = 64 * 1024  # about 100 spans: a quiet server starts no child at all
 _MAX_CHILDREN = 4
@@ -62,13 +63,13 @@ class _Child:
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         try:
             _send((export, options), cast(IO[bytes], self._process.stdin))
-            answer: live.Decoded | InputError = pickle.load(cast(IO[bytes], self._process.stdout))
+            answer: dict[str, Any] | InputError = pickle.load(cast(IO[bytes], self._process.stdout))
         except BaseException:
             self.stop()
             raise
         if isinstance(answer, InputError):
             raise answer
-        return answer
+        return live.Decoded(rows=decode_rows(answer.pop("rows"), validate=False), **answer)
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -94,7 +95,9 @@ def _answer_requests() -> None:
         while True:
             export, options = pickle.load(sys.stdin.buffer)
             try:
-                _send(_decode(export, options), sys.stdout.buffer)
+                batch = _decode(export, options)
+                # Arrow's own encoding is several times as fast as pickling each column.
+                _send({**vars(batch), "rows": encode_rows(batch.rows)}, sys.stdout.buffer)
             except InputError as error:
                 _send(InputError(str(error)), sys.stdout.buffer)
 

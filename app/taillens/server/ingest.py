@@ -75,7 +75,8 @@ class Ingest:
         return Receipt(rejected, message.strip())
 
     def expire_pending(self) -> None:
-        """Forgets spans whose root never came."""
+        """Forgets spans whose root never came, and imports whose command never finished."""
+        self._store.uploads.expire()
         oldest_ns = time.time_ns() - PENDING_LIFE_NS
         self._monitor.pending.set(
             self._store.expire_pending(oldest_ns, self._config.limits.max_pending_spans)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 import msgspec
-import pyarrow as pa
 
 from taillens_collectors.core.options import ReadOptions
+from taillens_collectors.core.parts import Hold, Part, in_memory
 from taillens_collectors.core.records import Request, Sample, Step, plain_table, requests_table
 from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, placeholder
 from taillens_data.tables import SAMPLES, STEPS, Rows
@@ -17,7 +17,7 @@ _BATCH = 4096  # few enough to be turned into columns while still in the CPU's c
 
 
 class Sink:
-    def __init__(self, name: str, options: ReadOptions) -> None:
+    def __init__(self, name: str, options: ReadOptions, hold: Hold = in_memory) -> None:
         self.name = name
         self.options = options
         self.conditions: dict[str, str] = {}
@@ -35,7 +35,8 @@ class Sink:
         self._requests: list[Request] = []
         self._steps: list[Step] = []
         self._samples: list[Sample] = []
-        self._tables: list[Rows] = []
+        self._hold = hold
+        self._parts: list[Part] = []
         self._digest = b""
         self._origin = ResourceInfo({}, options)
 
@@ -70,7 +71,7 @@ class Sink:
 
     def add_rows(self, rows: Rows) -> None:
         """For a reader that makes whole columns."""
-        self._tables.append(rows)
+        self._parts.append(Part.of(rows, self._hold))
 
     def skip(self, what: str, place: str = "", count: int = 1) -> None:
         """Leave records out. `what` completes "Skipped 3 × ..."."""
@@ -93,21 +94,24 @@ class Sink:
             skips.append(f"skipped {times:,} × {what}{where}.")
         return [*self._notes, *skips]
 
-    def rows(self) -> Rows:
+    def parts(self) -> list[Part]:
+        """All rows so far."""
         self._flush()
-        return Rows(
-            requests=pa.concat_tables(part.requests for part in self._tables),
-            steps=pa.concat_tables(part.steps for part in self._tables),
-            samples=pa.concat_tables(part.samples for part in self._tables),
-            skipped=self._skipped.total(),
-            warnings=tuple(f"{self.name}: {note}" for note in self.notes()),
-            conditions=self.conditions,
-        )
+        return self._parts
+
+    def remarks(self) -> Rows:
+        """What `rows` has but the tables."""
+        warnings = tuple(f"{self.name}: {note}" for note in self.notes())
+        return Rows(skipped=self._skipped.total(), warnings=warnings, conditions=self.conditions)
+
+    def rows(self) -> Rows:
+        return Rows.concat([*(part.read() for part in self.parts()), self.remarks()])
 
     def _flush(self) -> None:
-        steps, samples = plain_table(self._steps, STEPS), plain_table(self._samples, SAMPLES)
-        self._tables.append(Rows(requests_table(self._requests), steps, samples))
-        self._requests, self._steps, self._samples = [], [], []
+        if self._requests or self._steps or self._samples:
+            steps, samples = plain_table(self._steps, STEPS), plain_table(self._samples, SAMPLES)
+            self.add_rows(Rows(requests_table(self._requests), steps, samples))
+            self._requests, self._steps, self._samples = [], [], []
 
     def digests(self, contents: Iterable[bytes], unique: Iterable[bool]) -> list[bytes]:
         """Hashes of the content, so that importing a file again, or after it grew, adds nothing.

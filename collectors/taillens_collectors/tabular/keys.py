@@ -50,13 +50,12 @@ def derived_keys(
 
 def _objects(values: pa.Array, key: str | None = None) -> NDArray[np.generic]:
     """An array whose `tolist` gives the values, each after `key` if there is one, and None for null."""
-    if pa.types.is_integer(values.type):
-        numbers = values.fill_null(0).to_numpy()
-        return np.where(known(values), numbers.astype(object), None) if values.null_count else numbers  # type: ignore[call-overload]
+    if pa.types.is_integer(values.type) and not values.null_count:
+        return np.asarray(values)
     encoded = values.dictionary_encode()
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False).tolist()
     objects = np.fromiter([*(distinct if key is None else zip(repeat(key), distinct)), None], object)
-    return objects[encoded.indices.fill_null(-1).to_numpy()]
+    return np.asarray(objects[encoded.indices.fill_null(-1).to_numpy()])
 
 
 def _numbers(durations: Durations) -> NDArray[np.generic]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from tempfile import SpooledTemporaryFile
@@ -206,8 +207,9 @@ def _change(forms: list[Hashable]) -> int | None:
     first_seen: dict[Hashable, int] = {}
     for place, form in enumerate(forms):
         first_seen.setdefault(form, place)
+    firsts = list(first_seen.values())
     for start in range(max(2, len(forms) - _MAX_FOOTER_ROWS), len(forms) + 1):
-        regular = sum(place < start for place in first_seen.values()) <= max(1, start // _MIN_ROWS_PER_FORM)
+        regular = bisect_left(firsts, start) <= max(1, start // _MIN_ROWS_PER_FORM)
         if regular and all(first_seen[form] >= start for form in forms[start:]):
             return start
     return None

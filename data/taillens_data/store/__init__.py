@@ -1,7 +1,7 @@
 """The store: runs of requests, steps and samples in one DuckDB file."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -13,7 +13,8 @@ from taillens_data.markers import Marker
 from taillens_data.query import LATEST, Fetched, Query
 from taillens_data.runs import Run, Traffic
 from taillens_data.store import backup, baselines, derived, imports, live, reads
-from taillens_data.store.imports import Imported
+from taillens_data.store.imports import Batches, Imported
+from taillens_data.store.spool import Uploads
 from taillens_data.store.window_stats import WindowStats, stats_of
 from taillens_data.tables import Rows
 from taillens_data.window import Window
@@ -36,6 +37,8 @@ class StoreAccess(Protocol):
     def copy_database(self) -> str: ...
     def read(self, run: str, window: Window) -> Rows: ...
     def import_rows(self, rows: Rows, run: str | None, suggestion: str) -> Imported: ...
+    def upload_rows(self, upload: str, number: int, rows: Rows) -> None: ...
+    def import_upload(self, upload: str, notes: Rows, run: str | None, suggestion: str) -> Imported: ...
     def rename_run(self, run: str, name: str) -> None: ...
     def delete_run(self, run: str) -> None: ...
     def pin_run(self, run: str, pinned: bool) -> None: ...
@@ -63,6 +66,7 @@ class Store:
         self.database = Database(self.folder, read_only=read_only, in_memory=self._archive_alone)
         self.path = self.database.path
         self.peers = manifests.Peers(self.database)
+        self.uploads = Uploads(self.folder)
         if self._archive_alone:
             self.peers.sync(str(self.folder))
 
@@ -77,6 +81,7 @@ class Store:
         self.close()
 
     def close(self) -> None:
+        self.uploads.expire(0)
         if not self._archive_alone:  # that is in memory: it holds no lock, and could not be reopened
             self.database.close()
 
@@ -127,8 +132,20 @@ class Store:
 
     def import_rows(self, rows: Rows, run: str | None = None, suggestion: str = "import") -> Imported:
         """Adds to the named run, making it if need be. With no name, a new run takes `suggestion`."""
-        with self.database.writing() as cursor:
-            return imports.import_rows(cursor, rows, run, suggestion)
+        return self.import_batches(lambda: [rows], rows, run, suggestion)
+
+    def import_batches(self, batches: Batches, notes: Rows, run: str | None, suggestion: str) -> Imported:
+        """As `import_rows`, with one batch in memory at a time. All of them are stored, or none."""
+        return imports.import_batches(self.database, batches, notes, run, suggestion)
+
+    def upload_rows(self, upload: str, number: int, rows: Rows) -> None:
+        """Keeps a batch, numbered from 0, for `import_upload`."""
+        self.uploads.add(upload, number, rows)
+
+    def import_upload(self, upload: str, notes: Rows, run: str | None, suggestion: str) -> Imported:
+        spool, pieces = self.uploads.take(upload)
+        with closing(spool):
+            return self.import_batches(lambda: (read() for read in pieces), notes, run, suggestion)
 
     @contextmanager
     def live_commit(self, run: str) -> Iterator[live.LiveCommit]:

@@ -1,13 +1,16 @@
-"""Which run an import goes to."""
+"""An import: which run it goes to, and its batches in one transaction that does not hold up live commits."""
 
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
-from taillens_data.database import Cursor
+from taillens_data.database import Cursor, Database
 from taillens_data.errors import InputError
 from taillens_data.query import IS_REQUEST
 from taillens_data.runs import Run, RunKind, create_run, find_run, free_name, list_runs, usable_name
-from taillens_data.store.writes import Counts, add_rows, count_missing, incoming, missing_requests
+from taillens_data.store.writes import Counts, Write, count_rows, insert_rows, record_write
 from taillens_data.tables import Rows
+
+Batches = Callable[[], Iterable[Rows]]  # each call gives them all again
 
 
 @dataclass(frozen=True)
@@ -20,65 +23,87 @@ class Imported:
     warnings: tuple[str, ...]
 
 
-def import_rows(cursor: Cursor, rows: Rows, name: str | None, suggestion: str) -> Imported:
-    offered = count_missing(cursor, None, rows)
-    if not offered.total:
-        raise InputError(" ".join(["The input holds no requests, steps or samples.", *rows.warnings]))
-    if name is None:
-        name = _choose_name(cursor, rows, offered, usable_name(suggestion))
-    existing = find_run(cursor, name)
-    if existing and (repeats := _count_repeats(cursor, existing, rows)):
-        warning = (
-            f"{repeats:,} of the requests imported into run {name!r} have the times of requests that it held "
-            "already, and are probably counted twice. Import all its files together, under a new name."
-        )
-        rows = replace(rows, warnings=(*rows.warnings, warning))
-    added = add_rows(cursor, existing or create_run(cursor, name, RunKind.IMPORT), rows)
-    already = Counts(*(before - new for before, new in zip(astuple(offered), astuple(added), strict=True)))
-    return Imported(name, existing is None, added, already, rows.skipped, rows.warnings)
+def import_batches(
+    database: Database, batches: Batches, notes: Rows, name: str | None, suggestion: str
+) -> Imported:
+    """`notes` has the skipped records, the warnings and the conditions of them all."""
+    with database.long_writing() as (cursor, lock_writers):
+        if name is None:
+            name = _choose_name(cursor, batches, usable_name(suggestion))
+        existing = find_run(cursor, name)
+        if existing and existing.kind is RunKind.LIVE:  # only one writer at a time keeps its rows unique
+            lock_writers()
+            cursor.rollback()
+            cursor.begin()
+            existing = find_run(cursor, name)
+        run = existing or create_run(cursor, name, RunKind.IMPORT)
+        stamp_ns = run.next_stamp_ns
+        write = sum((insert_rows(cursor, run, rows, stamp_ns) for rows in batches()), Write())
+        if not write.offered.total:
+            raise InputError(" ".join(["The input holds no requests, steps or samples.", *notes.warnings]))
+        if existing and write.added.requests and (repeats := _count_repeats(cursor, existing, stamp_ns)):
+            warning = (
+                f"{repeats:,} of the requests imported into run {name!r} have the times of requests that it "
+                "held already, and are probably counted twice. Import all its files together, under a new "
+                "name."
+            )
+            notes = replace(notes, warnings=(*notes.warnings, warning))
+        lock_writers()
+        with database.reading() as latest:
+            if find_run(latest, name) != existing:
+                raise InputError(
+                    f"Run {name!r} changed during the import, so nothing was stored; import again."
+                )
+        record_write(cursor, run, write, notes, stamp_ns)
+    already = write.offered - write.added
+    return Imported(name, existing is None, write.added, already, notes.skipped, notes.warnings)
 
 
-def _count_repeats(cursor: Cursor, run: Run, rows: Rows) -> int:
-    """The new rows that look like stored ones: a table's keys change when it is cut or mapped another way."""
-    new = missing_requests(cursor, run, rows).select(["part", "arrival_ns", "e2e_ns", "ttft_ns"])
+def _count_repeats(cursor: Cursor, run: Run, stamp_ns: int) -> int:
+    """The new rows that look like older ones: a table's keys change when it is cut or mapped another way."""
     columns = "arrival_ns, coalesce(e2e_ns, ttft_ns) AS latency"
-    with incoming(cursor, new):
-        [(same_time, timed, same_latency, every)] = cursor.execute(
-            f"""WITH new AS (SELECT {columns} FROM incoming WHERE {IS_REQUEST}),
-                     old AS (SELECT {columns} FROM requests WHERE run_id = $run AND {IS_REQUEST})
-                SELECT (SELECT count(*) FROM new SEMI JOIN old USING (arrival_ns, latency)),
-                       (SELECT count(*) FROM new
-                        WHERE arrival_ns BETWEEN (SELECT min(arrival_ns) FROM old)
-                                             AND (SELECT max(arrival_ns) FROM old)),
-                       (SELECT count(*) FROM (FROM new SELECT latency INTERSECT ALL FROM old SELECT latency)),
-                       (SELECT count(*) FROM new)""",
-            {"run": run.run_id},
-        ).fetchall()
+    own = f"SELECT {columns} FROM requests WHERE run_id = $run AND {IS_REQUEST}"
+    [(same_time, timed, same_latency, every)] = cursor.execute(
+        f"""WITH new AS ({own} AND stored_ns = $stamp), old AS ({own} AND stored_ns < $stamp)
+            SELECT (SELECT count(*) FROM new SEMI JOIN old USING (arrival_ns, latency)),
+                   (SELECT count(*) FROM new
+                    WHERE arrival_ns BETWEEN (SELECT min(arrival_ns) FROM old)
+                                         AND (SELECT max(arrival_ns) FROM old)),
+                   (SELECT count(*) FROM (FROM new SELECT latency INTERSECT ALL FROM old SELECT latency)),
+                   (SELECT count(*) FROM new)""",
+        {"run": run.run_id, "stamp": stamp_ns},
+    ).fetchall()
     if same_time > timed / 2:  # a few can be equal by chance
         return int(same_time)
     return int(every) if same_latency == every == run.requests else 0
 
 
-def _choose_name(cursor: Cursor, rows: Rows, offered: Counts, suggestion: str) -> str:
+def _choose_name(cursor: Cursor, batches: Batches, suggestion: str) -> str:
     """The import that has all these rows; else the one from a shorter version of the file; else a new one.
 
     Unrelated files never end up together, even when they share a name.
     """
     runs = list_runs(cursor)
-    imports = [(run, count_missing(cursor, run, rows)) for run in runs if run.kind is RunKind.IMPORT]
-    for run, missing in imports:
-        if not missing.total:
-            return run.name
-    for run, missing in imports:
-        if not run.pinned and _has_grown_from(run, offered, missing) and _numbered_from(run.name, suggestion):
-            return run.name
-    return free_name(suggestion, {run.name for run in runs})
+    candidates = [(run, Write()) for run in runs if run.kind is RunKind.IMPORT]
+
+    def may_have_grown(run: Run) -> bool:
+        return not run.pinned and _numbered_from(run.name, suggestion)
+
+    for rows in batches() if candidates else ():
+        counted = ((run, write + count_rows(cursor, run, rows)) for run, write in candidates)
+        if not (
+            candidates := [
+                (run, write) for run, write in counted if not write.added.total or may_have_grown(run)
+            ]
+        ):
+            break
+    whole = (run.name for run, write in candidates if not write.added.total)
+    grown = (run.name for run, write in candidates if _is_all_of(run, write.offered - write.added))
+    return next(whole, None) or next(grown, None) or free_name(suggestion, {run.name for run in runs})
 
 
-def _has_grown_from(run: Run, offered: Counts, missing: Counts) -> bool:
-    if run.requests:
-        return offered.requests - missing.requests == run.requests
-    return offered.total - missing.total == run.steps + run.samples
+def _is_all_of(run: Run, stored: Counts) -> bool:
+    return stored.requests == run.requests if run.requests else stored.total == run.steps + run.samples
 
 
 def _numbered_from(name: str, suggestion: str) -> bool:

@@ -1,23 +1,27 @@
 """Adding rows to a run, each at most once."""
 
 import json
+import operator
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from taillens_data.archive import catalog
 from taillens_data.clocks import is_date
 from taillens_data.database import Cursor
-from taillens_data.projection import HASH_COLUMNS
+from taillens_data.projection import hash_columns
 from taillens_data.query import Query, Table, parquet
 from taillens_data.runs import Run, RunKind, require_unpinned
-from taillens_data.tables import Rows, count_requests
+from taillens_data.tables import Rows, is_gateway
+
+Positions = NDArray[np.int64]
 
 _GAP_NS = 600 * 10**9
 _MAX_RANGES = 8
@@ -34,6 +38,30 @@ class Counts:
     def total(self) -> int:
         return self.requests + self.steps + self.samples + self.gateway_rows
 
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(operator.add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Counts") -> "Counts":
+        return Counts(*map(operator.sub, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
+class Write:
+    """What the batches of one write came to."""
+
+    offered: Counts = Counts()
+    added: Counts = Counts()
+    arrivals_ns: tuple[int, ...] = ()  # among them the first and the last
+    longest_ns: int = 0
+
+    def __add__(self, other: "Write") -> "Write":
+        return Write(
+            self.offered + other.offered,
+            self.added + other.added,
+            self.arrivals_ns + other.arrivals_ns,
+            max(self.longest_ns, other.longest_ns),
+        )
+
 
 # The keys for deduplication. A resent row has the same time too, so only that time range is searched.
 _KEYS = {
@@ -46,67 +74,101 @@ _KEYS = {
 def add_rows(cursor: Cursor, run: Run, rows: Rows) -> Counts:
     """Inserts the rows that the run lacks. Rows that were all there already change nothing at all."""
     stamp_ns = run.next_stamp_ns
-    added = _counts(rows, *(_insert(cursor, run, table, rows, stamp_ns) for table in Table))
-    resent = not added.total and any(getattr(rows, table).num_rows for table in Table)
-    if not resent and (added.total or rows.skipped or rows.warnings):
+    write = insert_rows(cursor, run, rows, stamp_ns)
+    record_write(cursor, run, write, rows, stamp_ns)
+    return write.added
+
+
+def insert_rows(cursor: Cursor, run: Run, rows: Rows, stamp_ns: int) -> Write:
+    """One batch. `record_write` must follow in the same transaction."""
+    offered, added = [], []
+    for table in Table:
+        distinct, missing = _positions(cursor, run, table, rows)
+        _insert(cursor, run, table, _in_time_order(getattr(rows, table), missing, table), stamp_ns)
+        offered.append(distinct)
+        added.append(missing)
+    arrivals = tuple(
+        each for each in pc.min_max(rows.requests["arrival_ns"]).as_py().values() if each is not None
+    )
+    return Write(
+        _counts(rows, *offered), _counts(rows, *added), arrivals, pc.max(rows.requests["e2e_ns"]).as_py() or 0
+    )
+
+
+def record_write(cursor: Cursor, run: Run, write: Write, notes: Rows, stamp_ns: int) -> None:
+    """Of `notes`, only the skipped records, the warnings and the conditions are used."""
+    if write.added.total or (not write.offered.total and (notes.skipped or notes.warnings)):
         require_unpinned(run, "take more data")  # which rolls the inserts back
-        _add_notes(cursor, run, rows, added)
-        _update_run(cursor, run, rows, added, stamp_ns)
-    return added
+        _add_notes(cursor, run, notes, write)
+        _update_run(cursor, run, notes, write, stamp_ns)
 
 
-def count_missing(cursor: Cursor, run: Run | None, rows: Rows) -> Counts:
-    """How many of the rows the run lacks; with no run, how many distinct ones there are."""
-    return _counts(rows, *(_missing(cursor, run, table, rows) for table in Table))
+def count_rows(cursor: Cursor, run: Run, rows: Rows) -> Write:
+    """What `insert_rows` would be offered and would add."""
+    distinct, missing = zip(*(_positions(cursor, run, table, rows) for table in Table), strict=True)
+    return Write(_counts(rows, *distinct), _counts(rows, *missing))
 
 
-def _counts(rows: Rows, requests: pa.Array, steps: pa.Array, samples: pa.Array) -> Counts:
+def _counts(rows: Rows, requests: Positions, steps: Positions, samples: Positions) -> Counts:
     """Of the rows at these positions."""
-    counted = count_requests(rows.requests.select(["part"]).take(requests))
-    return Counts(counted, len(steps), len(samples), len(requests) - counted)
+    gateways = int(is_gateway(rows.requests).to_numpy()[requests].sum()) if len(requests) else 0
+    return Counts(len(requests) - gateways, len(steps), len(samples), gateways)
 
 
-def missing_requests(cursor: Cursor, run: Run, rows: Rows) -> pa.Table:
-    return rows.requests.take(_missing(cursor, run, Table.REQUESTS, rows))
+class _Stream:
+    """DuckDB keeps what is registered until the transaction ends. This can let go of its table before."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__(requested_schema)
 
 
 @contextmanager
 def incoming(cursor: Cursor, batch: pa.Table) -> Iterator[None]:
     """Lets SQL read `batch` under the name `incoming`."""
-    cursor.register("incoming", batch)
+    cursor.register("incoming", stream := _Stream(batch))
     yield
     cursor.unregister("incoming")  # after a failure the cursor is closed, and the name goes with it
+    del stream.table
 
 
-def _insert(cursor: Cursor, run: Run, table: Table, rows: Rows, stamp_ns: int) -> pa.Array:
-    positions = _missing(cursor, run, table, rows)
-    if len(positions):
-        with incoming(cursor, getattr(rows, table).take(positions)):
+def _insert(cursor: Cursor, run: Run, table: Table, batch: pa.Table, stamp_ns: int) -> None:
+    if batch.num_rows:
+        with incoming(cursor, batch):
             more = f"{run.run_id} AS run_id, {stamp_ns} AS stored_ns"
-            more += f", {HASH_COLUMNS}" if table is Table.REQUESTS else ""
+            more += f", {hash_columns(batch)}" if table is Table.REQUESTS else ""
             cursor.execute(f"INSERT INTO {table} BY NAME SELECT *, {more} FROM incoming").fetchall()
-    return positions
 
 
-def _missing(cursor: Cursor, run: Run | None, table: Table, rows: Rows) -> pa.Array:
-    """The positions of the distinct rows that are not stored, in time order."""
+def _in_time_order(batch: pa.Table, positions: Positions, table: Table) -> pa.Table:
+    if not len(positions):
+        return batch[:0]
+    positions = positions[pc.sort_indices(batch[table.clock].take(positions)).to_numpy()]
+    return batch if np.array_equal(positions, np.arange(len(batch))) else batch.take(positions)
+
+
+def _positions(cursor: Cursor, run: Run, table: Table, rows: Rows) -> tuple[Positions, Positions]:
+    """Of the distinct rows, and of those among them that are not stored."""
     batch = getattr(rows, table)
     if not batch.num_rows:
-        return pa.array([], pa.int64())
-    key, unstored = ", ".join(_KEYS[table]), ""
-    if run is not None:
-        stored = " UNION ALL ".join(
-            f"SELECT {key} FROM {source} {table.clock} {condition}"
-            for source in (f"{table} WHERE run_id = {run.run_id} AND", *_archived(cursor, run, table, batch))
-            for condition in _time_conditions(batch[table.clock])
-        )
-        same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in _KEYS[table])
-        unstored = f"ANTI JOIN ({stored}) stored ON {same}"
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    key = ", ".join(_KEYS[table])
+    stored = " UNION ALL ".join(
+        f"SELECT {key} FROM {source} {table.clock} {condition}"
+        for source in (f"{table} WHERE run_id = {run.run_id} AND", *_archived(cursor, run, table, batch))
+        for condition in _time_conditions(batch[table.clock])
+    )
+    same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in _KEYS[table])
     keys = batch.select(_KEYS[table]).append_column("place", pa.array(np.arange(batch.num_rows)))
+    firsts = keys.group_by(_KEYS[table], use_threads=False).aggregate([("place", "min")])["place_min"]
     with incoming(cursor, keys.combine_chunks()):
-        query = f"SELECT min(place) FROM incoming {unstored} GROUP BY {key}"
-        positions = cursor.sql(query).to_arrow_table().column(0).combine_chunks().sort()
-    return positions.take(pc.sort_indices(batch[table.clock].take(positions)))
+        found = cursor.sql(
+            f"SELECT place FROM incoming SEMI JOIN ({stored}) stored ON {same}"
+        ).to_arrow_table()
+    distinct = np.sort(firsts.to_numpy())
+    return distinct, distinct[~np.isin(distinct, found["place"].to_numpy())]
 
 
 def _archived(cursor: Cursor, run: Run, table: Table, batch: pa.Table) -> list[str]:
@@ -150,15 +212,15 @@ def _time_conditions(clock: pa.ChunkedArray) -> list[str]:
     return conditions
 
 
-def _add_notes(cursor: Cursor, run: Run, rows: Rows, added: Counts) -> None:
+def _add_notes(cursor: Cursor, run: Run, rows: Rows, write: Write) -> None:
     """An import's notes hold for the whole run; a live source's only around the time they came."""
     if not rows.skipped and not rows.warnings:
         return
     skipped, time_ns = rows.skipped, None
     if run.kind is RunKind.LIVE:
-        latest_ns = pc.max(rows.requests["arrival_ns"]).as_py() or 0
+        latest_ns = max(write.arrivals_ns, default=0)
         time_ns = latest_ns if is_date(latest_ns) else time.time_ns()
-    elif added.requests < count_missing(cursor, None, rows).requests:
+    elif write.added.requests < write.offered.requests:
         # A file that grew since its last import skips its old records again.
         [(before,)] = cursor.execute(
             "SELECT coalesce(sum(skipped), 0) FROM notes WHERE run_id = ?", [run.run_id]
@@ -171,8 +233,8 @@ def _add_notes(cursor: Cursor, run: Run, rows: Rows, added: Counts) -> None:
     ).fetchall()
 
 
-def _update_run(cursor: Cursor, run: Run, rows: Rows, added: Counts, stamp_ns: int) -> None:
-    arrivals = pc.min_max(rows.requests["arrival_ns"]).as_py()
+def _update_run(cursor: Cursor, run: Run, rows: Rows, write: Write, stamp_ns: int) -> None:
+    added = write.added
     cursor.execute(
         """UPDATE runs SET revision = revision + 1, updated_ns = greatest(updated_ns + 1, ?),
                requests = requests + ?, steps = steps + ?, samples = samples + ?,
@@ -185,10 +247,10 @@ def _update_run(cursor: Cursor, run: Run, rows: Rows, added: Counts, stamp_ns: i
             added.steps,
             added.samples,
             run.first_ns,
-            arrivals["min"],
+            min(write.arrivals_ns, default=None),
             run.last_ns,
-            arrivals["max"],
-            pc.max(rows.requests["e2e_ns"]).as_py(),
+            max(write.arrivals_ns, default=None),
+            write.longest_ns,
             json.dumps({**run.conditions, **rows.conditions}),
             run.run_id,
         ],

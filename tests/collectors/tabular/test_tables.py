@@ -6,6 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from taillens_collectors.core.options import DEFAULTS, AmbiguityError, ReadOptions
+from taillens_collectors.core.records import Request
+from taillens_collectors.core.sink import Sink
 from taillens_collectors.files import read_uploads
 from taillens_data.errors import InputError
 from tests.collectors.builders import MS, SECRET, T0, lines, ns, only, read, requests, timings
@@ -189,3 +191,35 @@ def test_parquets_own_times_and_durations_are_read():
     pq.write_table(pa.table({"start": start, "latency": [timedelta(milliseconds=500)]}), file)
     request = only(read(file.getvalue()))
     assert (request["arrival_ns"], timings(request)[0]) == (T0, 500)
+
+
+def test_a_rows_key_is_the_one_that_any_request_gets():
+    """Stored runs hold such keys, so with another one a second import would double its rows."""
+    text = "id,start,end,ttft_ms,output_tokens,tenant\n"
+    text += "a,1800000000,1800000002,50,9,x\n,1800000001,1800000002,,,\n"
+    sink, client = Sink("", DEFAULTS), {"boundary": "client", "failures_visible": False}
+    first = {"request_id": "a", "ttft_ns": 50e6, "output_tokens": 9, "attributes": [("tenant", "x")]}
+    sink.add_request(Request(arrival_ns=T0, e2e_ns=2 * 10**9, **first, **client))
+    sink.add_request(Request(arrival_ns=ns(1000), e2e_ns=10**9, **client))
+    assert read(text).requests.to_pylist() == sink.rows().requests.to_pylist()
+
+
+def test_times_of_one_row_that_lie_years_apart_give_no_latency():
+    rows = read("start,end,ttft_ms\n1800000000,1800000001,5\n1800000002,1900000000,5\n")
+    assert [row["e2e_ns"] for row in requests(rows)] == [10**9, None]
+
+
+def test_quoted_lines_may_cross_the_blocks_that_are_read(monkeypatch):
+    body = "".join(f'{n + 1},"one\ntwo, ""three""\nfour",a\n{n + 1}.5,"x",b\n' for n in range(40))
+    whole = read(text := f"latency_ms,prompt,tenant\n{body}oops,,\n")
+    monkeypatch.setattr("taillens_collectors.formats.delimited._BLOCK_CHARACTERS", 1)
+    monkeypatch.setattr("taillens_collectors.core.source._HEAD", 64)
+    monkeypatch.setattr("taillens_collectors.core.source._CHUNK", 7)
+    assert (len(whole.requests), "line 162" in whole.warnings[0]) == (80, True)
+    assert (requests(read(text)), read(text).warnings) == (requests(whole), whole.warnings)
+
+
+def test_local_times_follow_a_change_of_the_clocks():
+    rows = read("time,e2e_ms\n2027-03-28 01:59:59.5,5\n2027-03-28 03:00:00.5,5\n", time_zone="Europe/Paris")
+    first, second = rows.requests["arrival_ns"].to_pylist()
+    assert second - first == 10**9
