@@ -63,15 +63,15 @@ def plan(
     try:
         if workload is not None:
             load = Load(read_workload(workload, duration * speed), {"workload": workload.name})
+            load.conditions["length_scale"] = f"{length_scale:g}"
         else:
             chosen = find_scenario(name := scenario or "mixed")
             _check_count(sum(stream.rate for stream in chosen.streams) * duration * speed)
             load = Load(chosen.plan(seed, duration * speed), {"scenario": name}, chosen.settings)
     except SetupError as error:
         raise InputError(str(error)) from None
-    return paced(
-        replace(load, conditions=load.conditions | {"seed": str(seed)}), duration, speed, length_scale
-    )
+    load.conditions.update(seed=str(seed), speed=f"{speed:g}")
+    return paced(load, duration, speed, length_scale)
 
 
 def paced(load: Load, duration: float, speed: float, length_scale: float) -> Load:
@@ -85,9 +85,7 @@ def paced(load: Load, duration: float, speed: float, length_scale: float) -> Loa
     if max(max(each.prompt_tokens, each.output_tokens) for each in kept) * length_scale > MAX_LENGTH:
         raise InputError(f"A request would have over {MAX_LENGTH:,} tokens: lower --length-scale.")
     planned = [replace(request.scaled(length_scale), at_s=request.at_s / speed) for request in kept]
-    factors = {"speed": f"{speed:g}"}
-    if "scenario" not in load.conditions or length_scale != 1:
-        factors["length_scale"] = f"{length_scale:g}"
+    factors = {name: f"{by:g}" for name, by in (("speed", speed), ("length_scale", length_scale)) if by != 1}
     return replace(load, planned=planned, conditions=load.conditions | factors)
 
 

@@ -28,7 +28,7 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     id: str
     outcome: Outcome
     reason: str | None = None  # why it finished, or how it failed
-    sent_ns: int
+    sent_ns: int | float
     late_ms: float  # after its planned time
     e2e_ms: float
     ttft_ms: float | None = None
@@ -44,7 +44,7 @@ class Footer(msgspec.Struct):
 
 
 def _read(records: Iterable[Record], sink: Sink) -> None:
-    header, requests, whole = Header(VERSION, "bench"), list[Request](), False
+    header, requests, whole = Header(VERSION, "unknown"), list[Request](), False
     for place, record in records:
         if "taillens_bench" in record:
             _add_all(requests, header, sink)
@@ -91,7 +91,7 @@ def _add_all(requests: list[Request], header: Header, sink: Sink) -> None:
     for request in requests:
         request.engine = engine
         if phased:
-            request.boundary, request.replica = Boundary.SERVER, text(header.server) or "bench"
+            request.boundary, request.replica = Boundary.SERVER, f"bench/{text(header.server)}"
         sink.add_request(request)
 
 

@@ -68,7 +68,9 @@ FORMAT = JsonFormat("llama.cpp replies", _has_timings, _read)
 
 
 def is_stream(source: Source) -> bool:
-    return _EVENT.search(source.text_head) is not None
+    """A log or a table may quote a stream, but does not start as one."""
+    starts = source.text_head.lstrip().startswith(("data:", '{"error"', "HTTP/"))
+    return starts and _EVENT.search(source.text_head) is not None
 
 
 def read_stream(source: Source, sink: Sink) -> None:

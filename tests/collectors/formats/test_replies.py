@@ -47,7 +47,7 @@ def test_a_bench_of_llamacpp_takes_the_queue_from_the_time_before_prefill():
     failed = {key: value for key, value in LINE.items() if key != "ttft_ms"} | {"outcome": "failed"}
     found = requests(read(lines(HEADER, line(50), line(150), failed, FOOTER)))
     assert [each["queue_ns"] for each in found] == [0, 100e6, None]
-    assert {(each["boundary"], each["replica"]) for each in found} == {("server", "host:8000")}
+    assert {(each["boundary"], each["replica"]) for each in found} == {("server", "bench/host:8000")}
 
 
 def test_a_killed_bench_is_read_with_a_warning():
