@@ -25,7 +25,7 @@ def main():
         sys.exit("llama-server is not on the PATH; conda-forge has it, as llama.cpp.")
     with tempfile.TemporaryDirectory() as folder:
         before, after = Path(folder, "before"), Path(folder, "after")
-        model = write_model(Path(folder, "random.gguf"))
+        model = write_model(Path(folder, "random.gguf"), layers=2)
         bench(model, "--parallel 1", before, *LOAD)
         print(taillens.diagnose(before).finding.text)
         prediction = taillens.whatif(before, {"max_num_seqs": 4})

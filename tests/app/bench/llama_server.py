@@ -11,10 +11,10 @@ import numpy as np
 from taillens.bench.filler import WORDS
 from tests.app.servers import wait_for
 
-LAYERS, WIDTH, HEADS, HIDDEN = 4, 512, 8, 1536
+WIDTH, HEADS, HIDDEN = 512, 8, 1536
 
 
-def write_model(path):
+def write_model(path, layers=4):
     """Its vocabulary has bytes, and the pieces from which SentencePiece builds each filler word."""
     pieces = sorted({f"▁{word}"[:end] for word in WORDS for end in range(1, len(word) + 2)})
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
@@ -22,7 +22,7 @@ def write_model(path):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(4096)
     writer.add_embedding_length(WIDTH)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(layers)
     writer.add_feed_forward_length(HIDDEN)
     writer.add_head_count(HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
@@ -37,7 +37,7 @@ def write_model(path):
     block = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (WIDTH, WIDTH))
     block |= {"ffn_gate": (HIDDEN, WIDTH), "ffn_up": (HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
     block |= dict.fromkeys(["attn_norm", "ffn_norm"], (WIDTH,))
-    shapes |= {f"blk.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in block.items()}
+    shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
     for name, shape in shapes.items():
         weights = rng.normal(0, 0.02, shape).astype(np.float32) if shape[1:] else np.ones(shape, np.float32)
         if name == "output":
