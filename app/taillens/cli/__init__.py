@@ -11,10 +11,12 @@ import typer
 from taillens.base.escaping import for_terminal
 from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, serve, whatif
 from taillens.cli.options import with_groups
+from taillens.cli.startup import collect_garbage_rarely
 from taillens_data.errors import NoDataError, TaillensError
 
 BAD_INPUT, NO_FIGURE = 2, 3
 ONE_BLAS_THREAD = "OPENBLAS_NUM_THREADS", "1"  # the matrices are tiny, and more threads only spin
+ANALYSES = ("diagnose", "requests", "compare", "whatif", "tune")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,11 +48,14 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _taillens(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Tail-latency diagnosis for LLM inference: why the P99 is slow, and who delayed whom."""
+    if context.invoked_subcommand in ANALYSES:
+        collect_garbage_rarely()
 
 
 def main() -> None:

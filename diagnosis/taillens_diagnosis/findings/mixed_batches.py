@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import pandas as pd
 
 from taillens_diagnosis.core.arrays import Ints, Mask
 from taillens_diagnosis.core.intervals import union
@@ -26,33 +25,27 @@ def worst_first(batches: Iterable[MixedBatch]) -> tuple[MixedBatch, ...]:
 def _batches(replica: ReplicaLedger, attribution: Attribution, chosen: Mask) -> Iterator[MixedBatch]:
     model, holds, blame = attribution.model, attribution.exposure.holds, attribution.blame
     timeline = model.fitted.timeline
-    spans = pd.DataFrame({"start": holds.start, "end": holds.end}).groupby(holds.culprit)
-    start, end = spans["start"].min(), spans["end"].max()
+    began, ended = np.full(len(timeline), np.inf), np.full(len(timeline), -np.inf)
+    np.minimum.at(began, holds.culprit, holds.start)
+    np.maximum.at(ended, holds.culprit, holds.end)
+    holders = np.unique(holds.culprit)
+    start, end = began[holders], ended[holders]
     # Static batches follow each other without a gap, and must not merge for that.
-    stretches = union(
-        start.to_numpy(), np.maximum(end.to_numpy() - timeline.step / 2, start.to_numpy() + 1e-9)
-    )
-    began, ended = np.zeros((2, len(timeline)))
-    began[start.index], ended[end.index] = start, end
+    stretches = union(start, np.maximum(end - timeline.step / 2, start + 1e-9))
     stretch_of = np.zeros(len(timeline), dtype=np.int64)
-    stretch_of[start.index] = stretches.holding(start.to_numpy())
+    stretch_of[holders] = stretches.holding(start)
 
-    pairs = pd.DataFrame({"stretch": stretch_of[blame.culprit], **vars(blame)})[
-        chosen[timeline.row[blame.victim]]
-    ]
-    noticeable = (
-        pairs.groupby(["stretch", "victim"])["delay"].transform("sum") >= _MIN_DELAY_STEPS * timeline.step
-    )
-    pairs = pairs[noticeable]
-    worst = pairs.groupby("stretch")["delay"].sum().nlargest(MOST_BATCHES).index
-    pairs = pairs[pairs["stretch"].isin(worst)].sort_values("stretch", kind="stable")
-    stretch, victim, culprit = (
-        pairs[name].to_numpy(dtype=np.int64) for name in ("stretch", "victim", "culprit")
-    )
-    delay_ms = pairs["delay"].to_numpy() * timeline.clock.unit_ms
+    stretch, victim, culprit = stretch_of[blame.culprit], blame.victim, blame.culprit
+    _, same = np.unique(stretch * len(timeline) + victim, return_inverse=True)
+    noticeable = np.bincount(same, blame.delay)[same] >= _MIN_DELAY_STEPS * timeline.step
+    pairs = np.flatnonzero(noticeable & chosen[timeline.row[victim]])
+    worst, _ = _ranked(stretch[pairs], blame.delay[pairs])
+    pairs = pairs[np.isin(stretch[pairs], worst[:MOST_BATCHES])]
+    pairs = pairs[np.argsort(stretch[pairs], kind="stable")]
+    delay_ms = blame.delay * timeline.clock.unit_ms
     ids = replica.traffic.table["request_id"].combine_chunks()
 
-    for part in np.split(np.arange(len(pairs)), np.flatnonzero(np.diff(stretch)) + 1) if len(pairs) else ():
+    for part in np.split(pairs, np.flatnonzero(np.diff(stretch[pairs])) + 1) if len(pairs) else ():
         (short, delays), (long, _) = (_ranked(who[part], delay_ms[part]) for who in (victim, culprit))
         yield MixedBatch(
             evidence=replica.evidence,

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -36,6 +35,8 @@ def listed(steps: pa.Table, column: str, traffic: Traffic) -> tuple[Ints, Ints]:
 
     An id can repeat, so it means the latest request of that name on the step's replica.
     """
+    import pandas as pd  # slow to import, and few runs have steps
+
     ids = steps[column].combine_chunks()
     step = pc.list_parent_indices(ids).to_numpy()
     names = pc.unique(traffic.table["request_id"])

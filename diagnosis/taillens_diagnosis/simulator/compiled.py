@@ -2,10 +2,13 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -19,12 +22,20 @@ def compiled(function: _Function) -> _Function:
     return cast(_Function, numba.njit(error_model="numpy", **options)(function))
 
 
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """numba's own first imports its whole compiler, and scipy with it. Cached code needs only the runtime."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 def entry_point(function: _Function) -> _Function:
     """For a function that Python calls. Its machine code is cached on disk."""
     # numba notices a change only in the function's own file, so the cache is named after all of ours.
     function.__qualname__ += f"_{_SOURCE_HASH}"
-    try:
-        machine_code = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
-    except RuntimeError:  # nowhere to write a cache
-        machine_code = numba.njit(nogil=True, error_model="numpy")(function)
+    machine_code = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # nowhere to write a cache
+        machine_code._cache = _QuickCache(function)
     return cast(_Function, machine_code)

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from taillens_diagnosis.simulator.engine import Engine
 from taillens_diagnosis.whatif.replay_case import ReplayCase
@@ -48,7 +48,7 @@ class Perturbation:
 
 def perturbations(count: int, drift: float, prefill_spread: float = 0.0) -> list[Perturbation]:
     """A Latin hypercube, not a random sample, so that few suffice and every call gives the same answer."""
-    normal = ndtri((np.arange(count) + 0.5) / count)
+    normal = np.array([NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)])
     slope, overlap, prefill, launch = (
         normal[np.argsort(np.arange(count) * stride % 1)] * (count >= _FEWEST_FOR_COSTS)
         for stride in _STRIDES
@@ -58,7 +58,7 @@ def perturbations(count: int, drift: float, prefill_spread: float = 0.0) -> list
             seed=100 * k,
             slower=math.exp(max(_SPEED_SPREAD, drift) * normal[k]),
             batch_slope=math.exp(_SLOPE_SPREAD * slope[k]),
-            prefill_overlap=float(2 * ndtr(overlap[k])),
+            prefill_overlap=2 * NormalDist().cdf(overlap[k]),
             prefill_cost=math.exp(prefill_spread * prefill[k]),
             launch=math.exp(_LAUNCH_SPREAD * launch[k]),
         )

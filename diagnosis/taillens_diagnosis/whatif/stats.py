@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri
 
 from taillens_diagnosis.core.arrays import Floats, Mask, known
 from taillens_diagnosis.core.results import Distribution, Metrics
@@ -100,7 +100,7 @@ def estimate(
         middle[2:] = np.maximum.accumulate(middle[2:])
         error = abs(float(np.log(max(middle[P99], 1e-9) / max(raw, 1e-9))))
     logs = np.log(p99 / np.median(p99))
-    low, high = np.quantile(logs, [0.1, 0.9]) * _INTERVAL_SIGMAS / ndtri(0.9)
+    low, high = np.quantile(logs, [0.1, 0.9]) * _INTERVAL_SIGMAS / NormalDist().inv_cdf(0.9)
     low, high = (
         np.sqrt(side**2 + error**2 + spread**2 + _MIN_SPREAD**2) for side in np.hypot([low, high], unpinned)
     )
