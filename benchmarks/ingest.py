@@ -104,7 +104,7 @@ def measure(scratch, spans, stored, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--spans", type=int, default=102_400, help="sent in each turn")
-    parser.add_argument("--stored", type=int, default=10_000_000, help="requests in the full store")
+    parser.add_argument("--stored", type=int, default=2_000_000, help="requests in the full store")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:

@@ -20,6 +20,7 @@ from taillens_data.store import Store
 from taillens_data.tables import Rows
 
 COMMIT_WAIT_S = 4.0  # leaves an SDK time to retry within its 10 s deadline
+GATHER_S = 0.1  # how long a commit may wait for exports that are still being decoded
 PENDING_LIFE_NS = 3600 * SECOND
 
 _SLOW = "The store is behind; retry shortly."
@@ -39,6 +40,7 @@ class Ingest:
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
         self._stopping = False
+        self._decoding = 0
         self._decoders = Decoders(self.options)
         monitor.queued.set_function(lambda: len(self._jobs))
         monitor.check_store = self.check_store
@@ -58,7 +60,14 @@ class Ingest:
 
     def receive(self, export: Export) -> Receipt:
         """Returns once the export is committed."""
-        batch = self._decoders.decode(export)
+        with self._changed:
+            self._decoding += 1
+        try:
+            batch = self._decoders.decode(export)
+        finally:
+            with self._changed:
+                self._decoding -= 1
+                self._changed.notify()
         receipt = self.commit(batch)
         if export.telemetry is Telemetry.TRACES:
             self._monitor.accepted.inc(max(0, batch.received - receipt.rejected))
@@ -109,10 +118,14 @@ class Ingest:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._stopping)
+                # A commit costs as much as a thousand rows, whatever it holds. Half of the exports are enough:
+                # the other half keep the decoders busy meanwhile.
+                self._changed.wait_for(lambda: len(self._jobs) >= self._decoding, GATHER_S)
                 jobs, self._jobs = self._jobs, []
-            if not jobs:
+            if jobs:
+                self._write_together(jobs)
+            elif self._stopping:
                 return
-            self._write_together(jobs)
 
     def _write_together(self, jobs: Sequence[_Job]) -> None:
         try:
