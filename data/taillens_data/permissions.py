@@ -29,12 +29,12 @@ def create_file(path: Path, *, group: bool = False) -> BinaryIO:
     return file
 
 
-def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+def replace_file(path: Path, *parts: bytes, durable: bool = False) -> None:
     """A reader sees the old file or the new one, whole. With `durable`, also after a power loss."""
     draft = path.with_name(f"{os.urandom(8).hex()}.draft")
     try:
         with create_file(draft) as file:
-            file.write(data)
+            file.writelines(parts)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

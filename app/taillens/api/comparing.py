@@ -52,7 +52,7 @@ def side_of(
 ) -> Side:
     label, readings = trace.origin.label, trace.dataset.samples(SIGNALS)
     try:
-        side = Side.of(pipeline.analyze(trace.dataset, options), label, readings)
+        side = Side.of(pipeline.analyze(trace.dataset, options, afresh=True), label, readings)
     except NoDataError:
         try:
             selection = pipeline.selection(trace.dataset, options)

@@ -19,7 +19,9 @@ def encode(result: object) -> bytes:
     return msgspec.msgpack.encode(result, enc_hook=_plain)
 
 
-def decode(data: bytes | memoryview | msgspec.Raw, kind: type[_Result]) -> _Result:
+def decode(data: bytes | None, kind: type[_Result]) -> _Result:
+    if data is None:
+        raise DamagedError("it is missing")
     try:
         return msgspec.msgpack.decode(data, type=kind, dec_hook=_restored)
     except (msgspec.DecodeError, ValueError, TypeError, OSError, pa.ArrowException) as error:

@@ -11,6 +11,7 @@ from taillens_data.joins import assemble, join_requests
 from taillens_data.joins.stats import JoinStats
 from taillens_data.query import Query, Table
 from taillens_data.store import StoreAccess
+from taillens_data.store.derived import Derived
 from taillens_data.store.window_stats import WindowStats
 from taillens_data.tables import Rows
 from taillens_data.window import Window
@@ -21,6 +22,10 @@ class StoredWindow:
     store: StoreAccess  # its owner may have closed it since
     stats: WindowStats
     window: Window
+
+    @property
+    def derived(self) -> Derived:
+        return Derived(self.store.folder, self.stats.scan_range.run)
 
     def opened(self) -> AbstractContextManager[StoreAccess]:
         return reopened(self.store)

@@ -56,9 +56,10 @@ class BackgroundDiagnosis:
             return
         busy = True
         try:
-            with suppress(_StoppedError):
-                busy = self.run_once(time.time_ns())
-                self._read_s = started
+            busy = self.run_once(time.time_ns())
+            self._read_s = started
+        except (_StoppedError, pipeline.RowsChangedError):
+            busy = False  # so that it is soon tried again
         finally:
             self._due_s = started + max(ROUND_S * busy, 2 * (time.monotonic() - started))
 

@@ -15,9 +15,11 @@ from taillens_data.runs import Run, Traffic
 from taillens_data.store import backup, baselines, derived, imports, live, reads
 from taillens_data.store.imports import Batches, Imported
 from taillens_data.store.spool import Uploads
-from taillens_data.store.window_stats import WindowStats, stats_of
+from taillens_data.store.window_stats import LateWrite, WindowStats, late_writes, stats_of
 from taillens_data.tables import Rows
 from taillens_data.window import Window
+
+_TRIAL_BYTES = 2**16
 
 
 class StoreAccess(Protocol):
@@ -32,8 +34,7 @@ class StoreAccess(Protocol):
     def runs(self) -> list[Run]: ...
     def window_stats(self, run: str, window: Window) -> WindowStats: ...
     def fetch(self, query: Query) -> Fetched: ...
-    def cache_get(self, key: str) -> bytes | None: ...
-    def cache_put(self, run_id: int, key: str, value: bytes) -> None: ...
+    def late_writes(self, run_id: int, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]: ...
     def copy_database(self) -> str: ...
     def read(self, run: str, window: Window) -> Rows: ...
     def import_rows(self, rows: Rows, run: str | None, suggestion: str) -> Imported: ...
@@ -108,19 +109,18 @@ class Store:
         with self.database.reading() as cursor:
             return reads.fetch(cursor, query)
 
-    def cache_get(self, key: str) -> bytes | None:
+    def late_writes(self, run_id: int, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]:
         with self.database.reading() as cursor:
-            return derived.cache_get(cursor, key)
-
-    def cache_put(self, run_id: int, key: str, value: bytes) -> None:
-        with self.database.writing() as cursor:
-            derived.cache_put(cursor, run_id, key, value)
+            return late_writes(cursor, run_id, times, after_ns, late_ns)
 
     def try_write(self) -> None:
         """Raises StoreWriteError unless a commit of an export's size reaches the disk."""
-        for work in (derived.put_trial, derived.delete_trial):  # in one commit they would cancel out
-            with self.database.writing() as cursor:
-                work(cursor)
+        # Two commits: in one they would cancel out.
+        with self.database.writing() as cursor:
+            query = "INSERT INTO derived VALUES (0, 'trial', 0, ?, ?)"
+            cursor.execute(query, [_TRIAL_BYTES, bytes(_TRIAL_BYTES)]).fetchall()
+        with self.database.writing() as cursor:
+            cursor.execute("DELETE FROM derived").fetchall()
 
     def copy_database(self) -> str:
         """Returns the copy's folder, relative to the store's."""
@@ -191,6 +191,7 @@ class Store:
     def delete_run(self, run: str) -> None:
         with self.database.writing() as cursor:
             runs.delete_run(cursor, found := runs.require_run(cursor, run))
+        derived.Derived(self.folder, found).remove_all()
         self.peers.forget()
         if self.shared_archive() is None:  # else a peer may be reading its files, and a sweep comes later
             moves.sweep(self.database, LATEST, f"run_id = {found.run_id}")

@@ -12,9 +12,11 @@ from taillens_data.database import Database
 from taillens_data.errors import ArchiveError
 from taillens_data.query import Table
 from taillens_data.runs import Run, RunKind, delete_run, list_runs
+from taillens_data.store import derived
 
 _MAX_DISK_SHARE = 0.8  # of the files' present size plus the disk's free space, less the reserve
 _EXTRA_SHARE = 0.02  # of the rows, expired beyond what the size limit needs, to leave headroom
+_DERIVED_SHARE = 0.2  # of the size limit, which derived files may take on top of it
 _ROUNDING_NS = 1000
 _MAX_OVERDUE_NS = 3600 * 10**9
 
@@ -36,6 +38,9 @@ class Policy:
 
 def enforce(database: Database, policy: Policy, now_ns: int) -> bool:
     """One round of retention. Returns whether a size limit made rows expire early."""
+    derived.trim(
+        database.path.parent, round(_DERIVED_SHARE * policy.max_bytes)
+    )  # before any row goes for room
     try:
         _expire(database, policy, now_ns, policy.max_ages_ns, _MAX_OVERDUE_NS)
     finally:
@@ -45,6 +50,8 @@ def enforce(database: Database, policy: Policy, now_ns: int) -> bool:
         expired_early |= _expire_files(database, policy, policy.archive, now_ns)
         moves.merge(database, policy.archive.root, now_ns)
     moves.sweep(database, now_ns - moves.GRACE_NS)
+    with database.reading() as cursor:
+        derived.remove_expired(database.path.parent, list_runs(cursor))
     return expired_early
 
 
@@ -108,7 +115,7 @@ def _make_room(database: Database, policy: Policy, now_ns: int) -> bool:
     if database.used_bytes() <= min(policy.max_bytes, _MAX_DISK_SHARE * room):
         return False
     with database.writing() as cursor:
-        cursor.execute("DELETE FROM derived").fetchall()
+        cursor.execute("DELETE FROM derived").fetchall()  # what the first release cached
     database.checkpoint()
     ages, pinned = _ages(database, policy, now_ns)
     rows = sum(count for _, count in ages)

@@ -13,10 +13,22 @@ from taillens_data.archive.catalog import File
 from taillens_data.database import Cursor
 from taillens_data.query import Query, Table
 from taillens_data.runs import Run
-from taillens_data.store.reads import ScanRange, scan_range_of, stored_rows
+from taillens_data.store.reads import ScanRange, clamp, scan_range_of, stored_rows
+from taillens_data.tables import Part
 from taillens_data.window import Window
 
 _BUCKETS = 2000
+_LATE_BUCKET_NS = 60 * 10**9
+
+
+@dataclass(frozen=True)
+class LateWrite:
+    """Some rows of one replica and one minute."""
+
+    replica: str | None
+    first_ns: int
+    last_ns: int
+    stored_ns: int  # of the newest
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,23 @@ def stats_of(cursor: Cursor, run: Run, window: Window) -> WindowStats:
         tuple((first + place * width, count) for place, count in enumerate(arrivals.tolist()) if count),
         hashlib.sha256(repr(identity).encode()).hexdigest(),
     )
+
+
+def late_writes(cursor: Cursor, run_id: int, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]:
+    """Of what a first pass does not show: steps, samples, and the rows that only add to a request.
+
+    They were stored after `after_ns` and, if `late_ns` is not 0, that long after their own time.
+    """
+    parts = (
+        f"""SELECT replica, min({table.clock}), max({table.clock}), max(stored_ns) FROM {table}
+            WHERE run_id = {int(run_id)} AND stored_ns > {clamp(after_ns)}
+            AND {table.clock} >= {clamp(times.since_ns or 0)} AND {table.clock} < {clamp(times.until_ns or 0)}
+            {f"AND stored_ns - {clamp(late_ns)} > {table.clock}" * bool(late_ns)}
+            {f"AND part <> '{Part.WHOLE}'" * (table is Table.REQUESTS)}
+            GROUP BY replica, {table.clock} // {_LATE_BUCKET_NS}"""
+        for table in Table
+    )
+    return [LateWrite(*row) for row in cursor.sql(" UNION ALL ".join(parts)).fetchall()]
 
 
 def _rows_inside(file: File, query: Query) -> float:

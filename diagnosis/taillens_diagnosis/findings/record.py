@@ -6,6 +6,7 @@ It holds nothing that depends on the metric, the percentile or the SLO, so one r
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.describe import describe
 from taillens_diagnosis.findings.engine_use import EngineUse
 from taillens_diagnosis.findings.mixed_batches import mixed_batches, worst_first
+from taillens_diagnosis.findings.survey import quickest_first
 from taillens_diagnosis.fit.speed import Speed
 from taillens_diagnosis.ledger.blame import Blame
 from taillens_diagnosis.ledger.replica import ReplicaLedger
@@ -113,7 +115,7 @@ class LedgerRecord:
             causes[metric] = {cause: ms[still] for cause, ms in by_cause.items()}
         arrival = traffic.arrival[chosen]
         first, last = traffic.epoch_ns(arrival.min()), traffic.epoch_ns(arrival.max())
-        end = traffic.epoch_ns(np.fmax.reduce(arrival + traffic.e2e[chosen], initial=arrival.max()))
+        end = traffic.epoch_ns((arrival + np.nan_to_num(traffic.e2e[chosen])).max())
         model = replace(self.model, start_ns=first, end_ns=last, requests=len(arrival))
         changed = model.changed if model.changed and model.changed.time_ns >= (window.since_ns or 0) else None
         stalls, slow = (_between(each, first, end) for each in (model.stalls, model.slow_steps))
@@ -126,6 +128,26 @@ class LedgerRecord:
             blame=Blame(place[blame.victim[mine]], place[blame.culprit[mine]], blame.delay[mine]),
             batches=tuple(each for each in self.batches if first <= each.start_ns <= last),
         )
+
+    @property
+    def last_end_ns(self) -> int:
+        traffic, chosen = self.traffic, self.columns.chosen
+        return traffic.epoch_ns((traffic.arrival + np.nan_to_num(traffic.e2e))[chosen].max())
+
+    def in_single_precision(self) -> "LedgerRecord":
+        columns = {
+            name: each.astype(np.float32) if each.dtype == np.float64 else each
+            for name, each in vars(self.columns).items()
+        }
+        causes: Any = {
+            metric: {cause: ms.astype(np.float32) for cause, ms in by_cause.items()}
+            for metric, by_cause in self.causes_ms.items()
+        }
+        return replace(self, columns=RequestColumns(**columns), causes_ms=causes)
+
+    def without_peers(self) -> "LedgerRecord":
+        """For one whose speed was compared with its own past, and not with other replicas."""
+        return replace(self, model=replace(self.model, slower_than_peers=None))
 
     def continues(self, before: "LedgerRecord") -> bool:
         """Whether one model can describe both."""
@@ -172,13 +194,11 @@ def joined(records: Sequence[LedgerRecord]) -> LedgerRecord:
         (each.blame.victim + start, each.blame.culprit + start, each.blame.delay)
         for each, start in zip(records, starts, strict=True)
     ]
-    speeds = [each.speed for each in records if each.speed]
+    speeds = quickest_first([each.speed for each in records if each.speed])
     return replace(
         largest,
         model=_joined_model([each.model for each in records], largest.model),
-        speed=sorted(speeds, key=lambda each: each.mean_step_ms(speeds[0].work))[(len(speeds) - 1) // 2]
-        if speeds
-        else None,
+        speed=speeds[(len(speeds) - 1) // 2] if speeds else None,
         step_ms=float(np.median([each.step_ms for each in records])),
         requests=pa.concat_tables((each.requests for each in records), promote_options="default")
         .unify_dictionaries()

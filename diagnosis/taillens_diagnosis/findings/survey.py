@@ -5,6 +5,7 @@ Most of it needs only the columns of the first pass. Engines are fitted here onl
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.model import UnmodelledError, learn, observe
 from taillens_diagnosis.fit.speed import Speed
 from taillens_diagnosis.ledger.lockstep import LongPrefills
-from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
+from taillens_diagnosis.ledger.peers import NO_PEERS, Peers, cached_if_warm, slower_than
 from taillens_diagnosis.measure.peer_groups import PeerGroup
 from taillens_diagnosis.measure.routing import HotStretch
 from taillens_diagnosis.measure.selection import Selection, arriving
@@ -34,15 +35,52 @@ _KIND = 0.25  # of the replicas: so many of one speed are another kind of GPU, u
 _LONG_PREFILL_STEPS, _MOST_PREFILLS = 10, 20_000  # shorter ones cannot show as stalls
 
 
+class StandsOut(NamedTuple):
+    slow: bool = False
+    cold: bool = False  # its prefix cache
+
+    def covers(self, other: "StandsOut") -> bool:
+        return self.slow >= other.slow and self.cold >= other.cold
+
+
+def stands_out(speed: Speed | None, peers: Peers) -> StandsOut:
+    if speed is None:
+        return StandsOut()
+    return StandsOut(bool(slower_than(speed, peers.speeds)), cached_if_warm(speed.work, peers.usual_work) > 0)
+
+
+def quickest_first(speeds: Sequence[Speed]) -> list[Speed]:
+    return sorted(speeds, key=lambda each: each.mean_step_ms(speeds[(len(speeds) - 1) // 2].work))
+
+
+def own_usual(speeds: Sequence[Speed]) -> Speed:
+    """Of one replica's stretches: a quick one, since a fault only slows them."""
+    return quickest_first(speeds)[(len(speeds) - 1) // 4]
+
+
 @dataclass(frozen=True)
 class Survey:
     groups: Sequence[PeerGroup] = ()
     shared: Mapping[str, Peers] = field(default_factory=dict)  # by replica: what its whole group shares
     hot: Mapping[str, tuple[HotStretch, ...]] = field(default_factory=dict)
     moved: Mapping[str, MovedTurns] = field(default_factory=dict)
+    usual: Mapping[str, Speed] = field(default_factory=dict)  # of each replica, in its kept stretches
+
+    def is_held_to_its_past(self, replica: str) -> bool:
+        """A stretch is compared with its replica's others, unless those too are slower than its peers."""
+        usual = self.usual.get(replica)
+        return bool(usual) and not stands_out(usual, self.shared.get(replica, NO_PEERS)).slow
+
+    def speeds_for(self, replica: str) -> Peers:
+        shared = self.shared.get(replica, NO_PEERS)
+        if not self.is_held_to_its_past(replica):
+            return shared
+        usual = self.usual[replica]
+        warmest = max(filter(None, [shared.usual_work, usual.work]), key=lambda work: work.cached)
+        return replace(shared, speeds=(usual,), usual_work=warmest)
 
     def peers(self, shard: Shard) -> Peers:
-        shared = self.shared.get(shard.replica, NO_PEERS)
+        shared = self.speeds_for(shard.replica)
         prefills = shared.prefills
         near = (prefills.end_ns >= (shard.start_ns or -np.inf)) & (
             prefills.start_ns <= (shard.end_ns or np.inf)
@@ -102,18 +140,16 @@ def _served(rows: Rows) -> Traffic:
     return traffic.take(traffic.where("boundary", Boundary.SERVER))
 
 
-def shared_by(selection: Selection, group: PeerGroup, speeds: Sequence[Speed]) -> Peers:
-    prefills = _long_prefills(selection, group)
+def shared_by(group: PeerGroup, speeds: Sequence[Speed]) -> Peers:
     if len(speeds) < 2:
-        return Peers(prefills=prefills)
+        return NO_PEERS
     by_hits = sorted((each.work for each in speeds), key=lambda work: work.cached)
-    return Peers(_usual_speeds(speeds, group.knows_hardware), by_hits[len(by_hits) // 2], prefills=prefills)
+    return Peers(_usual_speeds(speeds, group.knows_hardware), by_hits[len(by_hits) // 2])
 
 
 def _usual_speeds(speeds: Sequence[Speed], same_hardware: bool) -> tuple[Speed, ...]:
     """One of each speed that several replicas share. Failing that, a quick one."""
-    work = speeds[(len(speeds) - 1) // 2].work
-    in_order = sorted(speeds, key=lambda each: each.mean_step_ms(work))
+    in_order = quickest_first(speeds)
     kinds: list[list[Speed]] = []
     for speed in in_order:
         if not kinds or speed.slower_than(kinds[-1][-1]) > _SAME_SPEED:
@@ -123,7 +159,7 @@ def _usual_speeds(speeds: Sequence[Speed], same_hardware: bool) -> tuple[Speed, 
     return tuple(usual[:1] if same_hardware else usual) or (in_order[(len(in_order) - 1) // 4],)
 
 
-def _long_prefills(selection: Selection, group: PeerGroup) -> LongPrefills:
+def long_prefills(selection: Selection, group: PeerGroup) -> LongPrefills:
     traffic = selection.everything
     if not selection.scope.long_prompt_tokens:
         return LongPrefills()

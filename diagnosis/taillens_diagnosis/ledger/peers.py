@@ -46,26 +46,26 @@ def against_peers(
 ) -> tuple[Model, Misses, AgainstPeers]:
     model, held, steps_with = with_lockstep(model, traffic.table["replica"][0].as_py(), peers.prefills)
     timeline, speed = model.fitted.timeline, Speed.of(model)
-    slower = _slower(speed, peers.speeds) if speed else None
+    slower = slower_than(speed, peers.speeds) if speed else None
     if speed and slower:
         throughout = union(timeline.arrival[:1], timeline.end.max(keepdims=True))
         model = replace(model, fitted=as_slowed(model.fitted, speed.work, slower), slow=throughout)
     arrival_ns, load = traffic.table["arrival_ns"].take(timeline.row).to_numpy(), np.ones(len(timeline))
     for hot in peers.hot:
         load[(arrival_ns >= hot.start_ns) & (arrival_ns < hot.end_ns)] = hot.load
-    usual = max(usual_cached_tokens, _cached_if_warm(speed.work, peers.usual_work) if speed else 0.0)
+    usual = max(usual_cached_tokens, cached_if_warm(speed.work, peers.usual_work) if speed else 0.0)
     misses = _with_moved_turns(find_misses(model.fitted, usual), model, arrival_ns, peers.moved)
     return model, misses, AgainstPeers(speed, slower, load, held, steps_with)
 
 
-def _slower(speed: Speed, usual: tuple[Speed, ...]) -> float | None:
+def slower_than(speed: Speed, usual: tuple[Speed, ...]) -> float | None:
     """Against the nearest kind of peer that is not clearly slower than itself."""
     ratios = [ratio for each in usual if (ratio := speed.slower_than(each)) > 1 / SLOWER]
     sure = all(map(speed.comparable, usual))
     return min(ratios) if sure and ratios and min(ratios) >= SLOWER else None
 
 
-def _cached_if_warm(own: Work, usual: Work | None) -> float:
+def cached_if_warm(own: Work, usual: Work | None) -> float:
     """What its peers' caches hold of each prompt, if its own holds under half as much of like prompts."""
     if usual is None or own.cached >= usual.cached / 2:
         return 0.0

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.query import EARLIEST, LATEST
 from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.core.arrays import Ints, Mask
@@ -15,6 +16,7 @@ from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection
 
 MOST_REQUESTS = 200_000
+FEWEST_FITTED = 2000
 MOST_GAPS = 2_000_000  # where steps or chunks are recorded, there is an entry for each token
 
 
@@ -46,6 +48,55 @@ class Shard:
         return table.filter(wanted)
 
 
+@dataclass(frozen=True)
+class Arrivals:
+    """One replica's requests, in order of arrival. All have a time."""
+
+    replica: str
+    rows: Ints
+    time_ns: Ints
+    e2e_ns: Ints
+
+    @classmethod
+    def of(cls, replica: str, rows: Ints, traffic: Traffic) -> "Arrivals":
+        times = traffic.table["arrival_ns"].take(rows).to_numpy()
+        order = np.argsort(times, kind="stable")
+        rows, e2e = rows[order], traffic.e2e[rows[order]]
+        return cls(replica, rows, times[order], np.where(np.isnan(e2e), 0, e2e).astype(np.int64))
+
+    def between(self, window: Window) -> slice:
+        since, until = window.since_ns, window.until_ns
+        edges = [EARLIEST if since is None else since, LATEST if until is None else until]
+        return slice(*np.searchsorted(self.time_ns, edges).tolist())
+
+    def digest(self, since_ns: int, until_ns: int) -> int:
+        """It changes when a request comes or goes, or its times change. The sum may wrap around."""
+        own = self.between(Window(since_ns, until_ns))
+        return int(self.time_ns[own].sum()) ^ int(self.e2e_ns[own].sum())
+
+    def shards(self, gap: Window, traffic: Traffic, has_gaps: bool, chosen: Mask | None) -> Iterator[Shard]:
+        """For the arrivals in `gap`: all, or those with a `chosen` request."""
+        inside = self.between(gap)
+        if not len(times := self.time_ns[inside]):
+            return
+        tokens = np.nansum(traffic.output_tokens[self.rows[inside]]) if has_gaps else 0
+        size = max(len(times) / MOST_REQUESTS, tokens / MOST_GAPS)
+        cuts = np.unique(
+            times[np.linspace(0, len(times), int(np.ceil(size)), endpoint=False).astype(int)[1:]]
+        )
+        # A few are fitted together with their neighbours in time, as far as a shard has room.
+        fewest = 0 if len(cuts) else int(min(FEWEST_FITTED, len(times) / size))
+        for stretch in map(Window, [gap.since_ns, *cuts.tolist()], [*cuts.tolist(), gap.until_ns]):
+            own = self.between(stretch)
+            if own.start == own.stop or (chosen is not None and not chosen[self.rows[own]].any()):
+                continue
+            first = max(min(own.start, own.stop - fewest), 0)
+            last = min(max(own.stop, first + fewest), len(self.rows)) - 1
+            end = max(int((self.time_ns[own] + self.e2e_ns[own]).max()) + MARGIN_NS, int(self.time_ns[last]))
+            start = stretch.since_ns and min(stretch.since_ns - MARGIN_NS, int(self.time_ns[first]))
+            yield Shard(self.replica, stretch, start, stretch.until_ns and end)
+
+
 def shards_of(selection: Selection, has_gaps: bool) -> list[Shard]:
     """Those with a selected request, the earliest first."""
     traffic = selection.everything
@@ -62,21 +113,6 @@ def stretches_of(
     name: str, rows: Ints, traffic: Traffic, has_gaps: bool, chosen: Mask | None = None
 ) -> Iterator[Shard]:
     """One replica's shards: all, or those with a `chosen` request."""
-    size = max(len(rows) / MOST_REQUESTS, has_gaps and np.nansum(traffic.output_tokens[rows]) / MOST_GAPS)
-    if size <= 1 or (times := traffic.table["arrival_ns"].take(rows)).null_count:
-        yield Shard(name, Window(), None, None)
-        return
-    arrival = times.to_numpy()
-    cuts = np.sort(arrival)[
-        np.linspace(0, len(rows), int(np.ceil(size)), endpoint=False).astype(np.int64)[1:]
-    ]
-    cuts = np.unique(cuts)
-    stretch = np.searchsorted(cuts, arrival, "right")
-    finish = np.zeros(len(cuts) + 1, dtype=np.int64)
-    np.maximum.at(finish, stretch, arrival + np.nan_to_num(traffic.e2e[rows]).astype(np.int64))
-    bounds: list[int | None] = [None, *cuts.tolist(), None]
-    for place in np.flatnonzero(np.bincount(stretch if chosen is None else stretch[chosen[rows]])):
-        since, until = bounds[place : place + 2]
-        start = None if since is None else since - MARGIN_NS
-        end = None if until is None else int(finish[place]) + MARGIN_NS
-        yield Shard(name, Window(since, until), start, end)
+    if np.isnan(traffic.arrival[rows]).any():
+        return iter([Shard(name, Window(), None, None)])
+    return Arrivals.of(name, rows, traffic).shards(Window(), traffic, has_gaps, chosen)

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from taillens.query import executor, pipeline, result_cache
+from taillens.query import executor, pipeline
 from taillens.query.loading import load
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.store import Store
+from taillens_data.store.derived import Derived
 from taillens_data.tables import Rows
 from taillens_diagnosis.core.options import AnalysisOptions
 from tests.app.dashboard import pages
@@ -36,7 +37,7 @@ class Cluster:
 
 @pytest.fixture
 def no_cache(monkeypatch):
-    monkeypatch.setattr(result_cache.ResultCache, "of", lambda *_: None)
+    monkeypatch.setattr(Derived, "write", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

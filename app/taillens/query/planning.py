@@ -1,0 +1,193 @@
+"""Plans a window's second pass: which kept stretches still hold, and which shards cover the rest."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from taillens.base.times import SECOND
+from taillens.query.dataset import Dataset, Scan
+from taillens.query.kept import Header, KeptStretches, Stretch
+from taillens.query.stored import StoredWindow
+from taillens.query.streamed import StreamedDataset
+from taillens.query.surveying import survey, survey_speeds, survey_traffic
+from taillens_data.query import LATEST
+from taillens_data.store.window_stats import LateWrite
+from taillens_data.window import Window
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.findings.shard import TailThresholds
+from taillens_diagnosis.findings.survey import Survey, own_usual, stands_out
+from taillens_diagnosis.measure import shards as sharding
+from taillens_diagnosis.measure.peer_groups import rows_by_replica
+from taillens_diagnosis.measure.selection import Selection, arriving
+from taillens_diagnosis.measure.shards import Arrivals, Shard, shards_of
+
+GRID_NS = (
+    300 * SECOND
+)  # live stretches end on these lines, so that replicas' stretches can be replayed together
+CLOSED_AFTER_NS = 60 * SECOND  # by then nearly all of a stretch's requests have reported
+MIN_KEPT = 1000  # requests; a quiet replica's stretch stays open until it has them
+
+_OWN_TROUBLE = 0.25  # of the tail in the worst stretch: a replica with less is replayed at that one's time
+
+
+class Fresh(NamedTuple):
+    """A shard to diagnose now."""
+
+    shard: Shard
+    keep: Header | None = None
+
+
+class Part(NamedTuple):
+    """As much of a kept stretch as the window needs."""
+
+    stretch: Stretch
+    arrivals: Window | None  # None for all of it
+    requests: int
+    in_tail: float  # the case that is replayed is that of the part with most
+
+
+@dataclass(frozen=True)
+class Plan:
+    fleet: Survey
+    fresh: Sequence[Fresh]
+    kept: Sequence[Sequence[Part]] = field(default_factory=list)  # each of one replica, and of a shard's size
+    stretches: KeptStretches | None = None
+
+
+def plan_afresh(dataset: Dataset, scan: Scan, selected: Selection, options: AnalysisOptions) -> Plan:
+    shards = shards_of(selected, scan.has_gaps)
+    return Plan(survey(dataset, scan, selected, options), list(map(Fresh, shards)))
+
+
+def plan(
+    dataset: Dataset, scan: Scan, selected: Selection, options: AnalysisOptions, thresholds: TailThresholds
+) -> Plan:
+    """A small window is diagnosed afresh, as is a replica of which a filter picks only some requests."""
+    if not isinstance(dataset, StreamedDataset):
+        return plan_afresh(dataset, scan, selected, options)
+    traffic, window, stored = selected.everything, selected.scope.window, dataset.stored
+    stretches = KeptStretches.of(stored, options, selected.boundary)
+    odd = (selected.chosen != arriving(traffic, window.since_ns, window.until_ns)) | np.isnan(traffic.arrival)
+    rows = {name: own for name, own in rows_by_replica(traffic).items() if selected.chosen[own].any()}
+    whole = {name: Arrivals.of(name, own, traffic) for name, own in rows.items() if not odd[own].any()}
+
+    current = _current(stored, stretches, whole, window, live=options.now_ns is not None)
+    speeds = {name: [each.speed for each in own if each.speed] for name, own in current.items()}
+    usual = {name: own_usual(own) for name, own in speeds.items() if own}
+    fleet = replace(survey_speeds(dataset, scan, selected, options, usual), usual=usual)
+    fresh = [
+        Fresh(shard)
+        for name in rows.keys() - whole.keys()
+        for shard in sharding.stretches_of(name, rows[name], traffic, scan.has_gaps, selected.chosen)
+    ]
+    tail = (
+        thresholds.in_tail(traffic, options) & selected.chosen if any(current.values()) else selected.chosen
+    )
+    kept = []
+    for name, arrivals in whole.items():
+        # A stretch that was slow throughout shows that only beside the others.
+        peers = fleet.speeds_for(name)
+        holding = [each for each in current[name] if each.stood_out.covers(stands_out(each.speed, peers))]
+        used, missing = _cover([each.stretch for each in holding], window)
+        kept.append([part for each in used if (part := _part(*each, arrivals, tail)).requests])
+        for gap in missing:
+            enclosed = gap.since_ns is not None and gap.until_ns is not None
+            for shard in arrivals.shards(gap, traffic, scan.has_gaps, selected.chosen):
+                fresh.append(
+                    Fresh(shard, _to_keep(shard, arrivals, stored, window, options.now_ns, enclosed))
+                )
+    fresh.sort(key=lambda each: (each.shard.stretch.since_ns or 0, each.shard.replica))
+    if fresh:
+        fleet = survey_traffic(fleet, scan, selected, fresh[0].shard.stretch.since_ns)
+    return Plan(fleet, fresh, [batch for own in _focused(kept) for batch in _batches(own)], stretches)
+
+
+def _current(
+    stored: StoredWindow, stretches: KeptStretches, whole: Mapping[str, Arrivals], window: Window, live: bool
+) -> dict[str, list[Header]]:
+    """The kept stretches whose rows have not changed. The others are deleted."""
+    headers = list(stretches.headers(list(whole), window))
+    current: dict[str, list[Header]] = {name: [] for name in whole}
+    if not headers:
+        return current
+    run, read = stored.stats.scan_range.run, stored.window
+    since, until = min(e.stretch.since_ns for e in headers), max(e.stretch.until_ns for e in headers)
+    after_ns = min(each.as_of_ns for each in headers)
+    with stored.opened() as store:
+        late = store.late_writes(run.run_id, Window(since, until), after_ns, CLOSED_AFTER_NS * live)
+    by_replica: dict[str | None, list[LateWrite]] = {}
+    for write in late:
+        by_replica.setdefault(write.replica if write.replica in whole else None, []).append(write)
+    for each in headers:
+        name, since_ns, until_ns = each.stretch
+        changed = any(
+            write.stored_ns > each.as_of_ns and write.first_ns < until_ns and write.last_ns >= since_ns
+            for write in (*by_replica.get(name, ()), *by_replica.get(None, ()))
+        )
+        # The first pass has only a part of a stretch at the window's edge. `_merged` counts that part.
+        was_read = since_ns >= (read.since_ns or 0) and until_ns <= (read.until_ns or LATEST)
+        if not changed and not (was_read and whole[name].digest(since_ns, until_ns) != each.digest):
+            current[name].append(each)
+        elif each.as_of_ns <= run.updated_ns:  # a paused view must not undo later work
+            stretches.remove(each.stretch)
+    return current
+
+
+def _cover(kept: Sequence[Stretch], window: Window) -> tuple[list[tuple[Stretch, Window]], list[Window]]:
+    """The arrivals to take from each kept stretch, and those that none has. Stretches may overlap."""
+    reached, end = window.since_ns or 0, window.until_ns or LATEST
+    used: list[tuple[Stretch, Window]] = []
+    missing = []
+    for each in sorted(kept, key=lambda each: (each.since_ns, -each.until_ns)):
+        if each.until_ns <= reached or reached >= end:
+            continue
+        if each.since_ns > reached:
+            missing.append(Window(reached if used else None, each.since_ns))
+        since, reached = max(each.since_ns, reached), min(each.until_ns, end)
+        used.append((each, Window(since, reached)))
+    return used, missing + [Window(reached if used else None)] * (reached < end)
+
+
+def _part(stretch: Stretch, wanted: Window, arrivals: Arrivals, tail: np.ndarray) -> Part:
+    rows = arrivals.rows[arrivals.between(wanted)]
+    return Part(stretch, None if wanted == stretch.arrivals else wanted, len(rows), float(tail[rows].sum()))
+
+
+def _focused(kept: Sequence[Sequence[Part]]) -> Iterator[Sequence[Part]]:
+    """Rerouting can be predicted only if the healthy replicas are replayed at the same time as the worst."""
+    worst = max((part for own in kept for part in own), key=lambda part: part.in_tail, default=None)
+    for own in kept if worst else ():
+        assert worst is not None
+        middle_ns = (worst.stretch.since_ns + worst.stretch.until_ns) // 2
+        yield [
+            part._replace(in_tail=max(part.in_tail, _OWN_TROUBLE * worst.in_tail))
+            if part.stretch.since_ns <= middle_ns < part.stretch.until_ns
+            else part
+            for part in own
+        ]
+
+
+def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    batch: list[Part] = []
+    for part in parts:
+        if batch and sum(each.requests for each in batch) + part.requests > sharding.MOST_REQUESTS:
+            yield batch
+            batch = []
+        batch.append(part)
+    if batch:
+        yield batch
+
+
+def _to_keep(
+    shard: Shard, arrivals: Arrivals, stored: StoredWindow, window: Window, now_ns: int | None, enclosed: bool
+) -> Header | None:
+    """The part of a shard that is closed, if it is large enough or fills a hole between two kept ones."""
+    run = stored.stats.scan_range.run
+    closed = (run.last_ns or 0) + 1 if now_ns is None else (now_ns - CLOSED_AFTER_NS) // GRID_NS * GRID_NS
+    since = max(shard.stretch.since_ns or 0, window.since_ns or 0, run.first_ns or 0)
+    until = min(shard.stretch.until_ns or LATEST, window.until_ns or LATEST, closed)
+    if len(arrivals.rows[arrivals.between(Window(since, until))]) < (1 if enclosed else MIN_KEPT):
+        return None
+    return Header(Stretch(shard.replica, since, until), arrivals.digest(since, until), run.updated_ns)
