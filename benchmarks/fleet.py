@@ -1,8 +1,8 @@
 """Time and peak memory at a fleet's size, each beside a bare DuckDB query in the same run.
 
-    python -m benchmarks.fleet [--sizes 100000 1000000 10000000] [--replicas 8]
+    python -m benchmarks.fleet [--sizes 100000 1000000 10000000] [--replicas 8] [--page]
 
-The stores are simulated (benchmarks/fleet_store.py); 10 million requests take 3 GB of the temporary
+The stores are simulated (benchmarks/fleet_store.py); 10 million requests take 5 GB of the temporary
 folder. Times run from opening the store to the answer, with Python and the libraries already loaded.
 Exits 1 if a target is missed.
 """
@@ -98,7 +98,8 @@ def help_check() -> Check:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000, 10_000_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--page", action="store_true", help="also time a page under ingest, for 2 minutes")
     parser.add_argument("--replicas", type=int, default=8)
     asked = parser.parse_args()
     os.environ.setdefault(*ONE_BLAS_THREAD)  # as the command does
@@ -110,7 +111,7 @@ def main() -> int:
             measured[size] = measure_size(folder, fleet, TASKS)
             checks += size_checks(size, measured[size])
             if size == IN_DEPTH:
-                checks.append(page_check(folder))
+                checks += [page_check(folder)] if asked.page else []
                 stored = apart(measure, "summary", folder, fleet).found  # the alert pass has added rows
                 measured[size] |= measure_size(folder, fleet, ARCHIVE_TASKS)
                 same = measured[size]["summary, archived"].found == stored

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from taillens_data.store import Store
-from taillens_data.tables import REQUESTS, SAMPLES, Rows, Signal
+from taillens_data.tables import GATEWAY_MARK, GATEWAY_SPAN_KEYS, REQUESTS, SAMPLES, Rows, Signal
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Engine, Settings, SlowdownProfile
 from taillens_diagnosis.simulator.replay import replay
@@ -48,6 +49,7 @@ class Fleet:
     start_ns: int = START_NS
     seed: int = 0
     incidents: bool = True
+    joined: str | None = None  # one of `JOINED`: each request then has a second row
 
     @property
     def seconds(self) -> float:
@@ -81,7 +83,10 @@ class Fleet:
                 )
                 for name, columns in zip(map(_name, range(self.replicas)), served, strict=True)
             ]
-            yield Rows.concat(parts)
+            rows = Rows.concat(parts)
+            yield (
+                Rows.concat([rows, Rows(JOINED[self.joined](rows.requests, random))]) if self.joined else rows
+            )
 
     def _served(self, replica: str, count: int, random: np.random.Generator) -> dict[str, np.ndarray]:
         arrival = np.sort(random.uniform(0, self.seconds * 1000, count))
@@ -124,6 +129,33 @@ def fill(store: Store, fleet: Fleet, run: str = RUN, *, live: bool = False) -> N
                 commit.add(rows)
         else:
             store.import_rows(rows, run)
+
+
+def _gateway_rows(requests: pa.Table, _: np.random.Generator) -> pa.Table:
+    """A server span around each request, with a route."""
+    count, arrival = requests.num_rows, requests["arrival_ns"]
+    edges = (pc.subtract(arrival, 10**6), pc.add(pc.add(arrival, requests["e2e_ns"]), 10**6))
+    values = [pa.repeat("/v1/chat", count), pa.repeat("gateway", count)]
+    values += [each.cast(pa.string()).combine_chunks() for each in edges]
+    order = np.arange(4 * count).reshape(4, -1).T.ravel()
+    keys = pa.array(["http.route", *GATEWAY_SPAN_KEYS]).take(order // count)
+    offsets = np.arange(count + 1, dtype=np.int32) * 4
+    columns = {name: requests[name] for name in ("trace_id", "request_id", "replica", "arrival_ns", "e2e_ns")}
+    columns["span_id"] = pc.binary_join_element_wise(requests["span_id"], "000001", GATEWAY_MARK)
+    columns["attributes"] = pa.MapArray.from_arrays(offsets, keys, pa.concat_arrays(values).take(order))
+    same = {"boundary": "client", "part": "gateway", "outcome": "completed", "failures_visible": True}
+    return _table(REQUESTS, count, columns, same)
+
+
+def _plug_in_rows(requests: pa.Table, random: np.random.Generator) -> pa.Table:
+    """The scheduler's record of each request, without steps."""
+    count = requests.num_rows
+    columns = {name: requests[name] for name in requests.column_names}
+    columns |= {"trace_id": _ids(random, count, 32), "part": pa.repeat("scheduler", count)}
+    return _table(REQUESTS, count, columns | {"preemptions": pa.array(np.zeros(count, np.int32))}, {})
+
+
+JOINED = {"gateway": _gateway_rows, "plug-in": _plug_in_rows}
 
 
 def _name(number: int) -> str:

@@ -55,13 +55,13 @@ def simulate(folder: Path, fleet: Fleet) -> None:
             feather.write_feather(table, folder.parent / f"{number:05}.{name}")
 
 
-def _timed(work: Callable[[], object]) -> Cost:
+def timed(work: Callable[[], object]) -> Cost:
     wall, cpu = time.perf_counter(), time.process_time()
     found = work()
     return Cost(time.perf_counter() - wall, time.process_time() - cpu, found=found)
 
 
-def _median(costs: list[Cost]) -> Cost:
+def median(costs: list[Cost]) -> Cost:
     wall, cpu = (statistics.median(getattr(cost, name) for cost in costs) for name in ("wall_s", "cpu_s"))
     return Cost(wall, cpu, found=costs[-1].found)
 
@@ -73,20 +73,20 @@ def _import(folder: Path, _: Fleet) -> Cost:
         for path in sorted(folder.parent.glob("*.requests"))
     )
     with Store(folder) as store:
-        costs = [_timed(lambda rows=rows: store.import_rows(rows, RUN)) for rows in batches]
-        costs.append(_timed(store.database.checkpoint))
+        costs = [timed(lambda rows=rows: store.import_rows(rows, RUN)) for rows in batches]
+        costs.append(timed(store.database.checkpoint))
     return Cost(
         sum(cost.wall_s for cost in costs), sum(cost.cpu_s for cost in costs), found=store.path.stat().st_size
     )
 
 
-def _bare(folder: Path, _: Fleet) -> Cost:
+def bare(folder: Path, _: Fleet) -> Cost:
     def query() -> list[float]:
         with duckdb.connect(folder / FILE_NAME, read_only=True) as connection:
             connection.execute("SET enable_progress_bar = false")
             return [ns / 1e6 for ns in connection.sql(_BARE).fetchall()[0][0]]
 
-    return _median([_timed(query) for _ in range(_ROUNDS)])
+    return median([timed(query) for _ in range(_ROUNDS)])
 
 
 def _summary(folder: Path, _: Fleet) -> Cost:
@@ -95,21 +95,21 @@ def _summary(folder: Path, _: Fleet) -> Cost:
         e2e = pipeline.summary(trace.dataset, diagnosing.options_for(trace))[0].metrics.e2e_ms
         return [e2e.p50, e2e.p95, e2e.p99]
 
-    return _median([_timed(summarize) for _ in range(_ROUNDS)])
+    return median([timed(summarize) for _ in range(_ROUNDS)])
 
 
 def _first(folder: Path, fleet: Fleet) -> Cost:
-    return _timed(lambda: _missed(diagnosing.diagnose(load(run=RUN, data_dir=folder)), fleet))
+    return timed(lambda: missed_incidents(diagnosing.diagnose(load(run=RUN, data_dir=folder)), fleet))
 
 
 def _repeated(folder: Path, fleet: Fleet) -> Cost:
-    return _median([_first(folder, fleet) for _ in range(_ROUNDS)])
+    return median([_first(folder, fleet) for _ in range(_ROUNDS)])
 
 
 def _compare(folder: Path, fleet: Fleet) -> Cost:
     """The run's first half against its second."""
     middle = moment_of(fleet.start_ns + round(fleet.seconds / 2 * SECOND))
-    return _timed(
+    return timed(
         lambda: (
             comparing.compare(
                 load(run=RUN, data_dir=folder, until=middle), load(run=RUN, data_dir=folder, since=middle)
@@ -128,19 +128,19 @@ def _alert_pass(folder: Path, fleet: Fleet) -> Cost:
             more = Fleet(int(_PASS_S * RATE * fleet.replicas), fleet.replicas, now_ns, seed, incidents=False)
             store.import_rows(next(more.batches()), RUN)
             now_ns += _PASS_S * SECOND
-            costs.append(_timed(lambda now_ns=now_ns: evaluator.evaluate(now_ns)))
-    return _median(costs)
+            costs.append(timed(lambda now_ns=now_ns: evaluator.evaluate(now_ns)))
+    return median(costs)
 
 
 def _flush(folder: Path, _: Fleet) -> Cost:
     """Requests and samples, as a collector of a fleet moves them."""
     with Store(folder) as store:
         run = run_named(store.runs(), RUN)
-        cost = _timed(lambda: [moves.move(store.database, "archive", run, table, LATEST) for table in Table])
+        cost = timed(lambda: [moves.move(store.database, "archive", run, table, LATEST) for table in Table])
     return replace(cost, found=sum(path.stat().st_size for path in folder.rglob("*.parquet")))
 
 
-def _missed(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:
+def missed_incidents(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:
     """The planted incidents that are not named with their replica, their time and their size."""
     missed = []
     for planted in fleet.planted():
@@ -165,7 +165,7 @@ def _missed(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:
 
 TASKS: dict[str, Callable[[Path, Fleet], Cost]] = {
     "import": _import,
-    "bare query": _bare,
+    "bare query": bare,
     "summary": _summary,
     "first diagnosis": _first,
     "repeated diagnosis": _repeated,

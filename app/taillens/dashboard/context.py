@@ -18,6 +18,7 @@ from taillens.dashboard import browser, url
 from taillens.dashboard.cache import PAGE_COOLDOWN, REFRESH_COOLDOWN, REFRESH_S, Cache
 from taillens.dashboard.url import Changes, View
 from taillens.query.loading import Trace, load_stored, make_window
+from taillens.query.streamed import StreamedDataset
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.server.services import Services
 from taillens_data.errors import InputError, TaillensError
@@ -27,6 +28,7 @@ from taillens_data.window import Window
 T = TypeVar("T")
 
 PAUSE_NOW = "1"  # as the value of `paused`
+MOST_BEHIND_S = 30  # with a longer backlog, a large live view diagnoses its newest requests itself
 READ_ONLY = "You are signed in to read only; this needs the token with full access."
 
 
@@ -88,13 +90,20 @@ class Context:
 
     def load(self, run: str, window: Window) -> Trace:
         as_of_ns = self.as_of_ns if run == self.view.run else None
-        return load_stored(self.services.store, run, window, self.services.config.fleet.cluster, as_of_ns)
+        config, monitor = self.services.config, self.services.monitor
+        trace = load_stored(self.services.store, run, window, config.fleet.cluster, as_of_ns)
+        recent = run == config.sources.run and not as_of_ns and monitor.backlog_s() < MOST_BEHIND_S
+        if recent and monitor.diagnosed_ns and isinstance(trace.dataset, StreamedDataset):
+            # The background diagnosis has kept every stretch of that snapshot, the open ones too.
+            return load_stored(self.services.store, run, window, config.fleet.cluster, monitor.diagnosed_ns)
+        return trace
 
     def cached(self, key: Hashable, runs: list[Run], make: Callable[[], T], moving: Hashable = None) -> T:
         """Until one of the runs is written to, or `moving` (a window counted from now) has moved."""
         identity = tuple((run.run_id, run.created_ns, run.name, str(run.stated)) for run in runs)
         revisions = tuple(run.revision for run in runs if not (self.as_of_ns and run.name == self.view.run))
         if any(run.kind is RunKind.LIVE for run in runs):
+            moving = moving, None if self.as_of_ns else self.services.monitor.diagnosed_ns
             return self.cache.get((key, identity, self.as_of_ns), (revisions, moving), make, self.cooldown)
         return self.cache.get((key, identity, revisions), moving, make, self.cooldown)
 

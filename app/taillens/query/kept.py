@@ -11,6 +11,7 @@ import numpy as np
 from taillens.query.code_hash import code_hash
 from taillens.query.packing import DamagedError, decode, encode
 from taillens.query.stored import StoredWindow
+from taillens_data.query import LATEST
 from taillens_data.store.derived import Derived
 from taillens_data.tables import Boundary
 from taillens_data.window import Window
@@ -31,6 +32,7 @@ class Stretch(NamedTuple):
     replica: str
     since_ns: int
     until_ns: int
+    open_at_ns: int = 0  # of one that is still open: the only snapshot of the run that it holds for
 
     @property
     def arrivals(self) -> Window:
@@ -49,7 +51,7 @@ class Header:
 
 
 class Packed(NamedTuple):
-    stretch: Stretch
+    header: Header
     sections: tuple[bytes, bytes, bytes]
 
 
@@ -63,7 +65,7 @@ def pack(header: Header, recorded: Sequence[Recorded], gaps: Gaps, peers: Peers)
     speed = max((each.record for each in cut), key=lambda each: each.model.requests).speed
     header = replace(header, speed=speed, stood_out=stands_out(speed, peers))
     records, cases = [each.record.in_single_precision() for each in cut], [_small(each.case) for each in cut]
-    return Packed(header.stretch, (encode(header), encode((records, gaps)), encode(cases)))
+    return Packed(header, (encode(header), encode((records, gaps)), encode(cases)))
 
 
 def _small(case: ReplayCase | None) -> ReplayCase | None:
@@ -89,13 +91,10 @@ class KeptStretches:
 
     def headers(self, replicas: Sequence[str], window: Window) -> Iterator[Header]:
         wanted = {f"{self.key}{_short_hash(name)}" for name in replicas}
-        for name in sorted(self.files.names()):
-            with suppress(ValueError, DamagedError):  # another kind of file, or one that will be replaced
-                since_ns, until_ns, whose = name.split("_")
-                inside = int(until_ns) > (window.since_ns or 0) and int(since_ns) < (
-                    window.until_ns or np.inf
-                )
-                if whose in wanted and inside:
+        for name, since_ns, until_ns, open_at_ns, whose in _listed(self.files):
+            inside = until_ns > (window.since_ns or 0) and since_ns < (window.until_ns or LATEST)
+            if whose in wanted and inside and open_at_ns in (0, self.files.run.updated_ns):
+                with suppress(DamagedError):  # it is then replaced
                     yield decode(self.files.read(name, _HEADER), Header)
 
     def records(self, stretch: Stretch) -> tuple[list[LedgerRecord], Gaps]:
@@ -105,13 +104,32 @@ class KeptStretches:
         return decode(self.files.read(self._name(stretch), _CASES), list[ReplayCase | None])
 
     def add(self, packed: Packed) -> None:
-        self.files.write(self._name(packed.stretch), *packed.sections)
+        """Unless a later snapshot's is there: a paused view must not undo newer work."""
+        name = self._name(packed.header.stretch)
+        with suppress(DamagedError):
+            if decode(self.files.read(name, _HEADER), Header).as_of_ns > packed.header.as_of_ns:
+                return
+        self.files.write(name, *packed.sections)
 
     def remove(self, stretch: Stretch) -> None:
         self.files.remove(self._name(stretch))
 
     def _name(self, stretch: Stretch) -> str:
-        return f"{stretch.since_ns}_{stretch.until_ns}_{self.key}{_short_hash(stretch.replica)}"
+        return "_".join(map(str, [*stretch[1:], self.key + _short_hash(stretch.replica)]))
+
+
+def remove_open(files: Derived, before_ns: int) -> None:
+    """The open stretches of earlier snapshots."""
+    for name, _, _, open_at_ns, _ in _listed(files):
+        if 0 < open_at_ns < before_ns:
+            files.remove(name)
+
+
+def _listed(files: Derived) -> Iterator[tuple[str, int, int, int, str]]:
+    for name in sorted(files.names()):
+        with suppress(ValueError):  # another kind of file
+            since_ns, until_ns, open_at_ns, whose = name.split("_")
+            yield name, int(since_ns), int(until_ns), int(open_at_ns), whose
 
 
 def _short_hash(text: str) -> str:

@@ -110,7 +110,7 @@ def _analyze(dataset: Dataset, options: AnalysisOptions, afresh: bool, watch: Wa
         elif afresh:
             planned = plan_afresh(dataset, scan, selected, options)
         else:
-            planned = plan(dataset, scan, selected, options, thresholds)
+            planned = plan(dataset, scan, selected, options, thresholds, keep_open=watch is not None)
         results, gaps = second_pass(scan, planned, Question(options, thresholds, watch))
     summed = summarize(scan.rows, selected, options, gaps)
     counted = sum(result.total.count for result in results)

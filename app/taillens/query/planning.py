@@ -13,11 +13,13 @@ from taillens.query.stored import StoredWindow
 from taillens.query.streamed import StreamedDataset
 from taillens.query.surveying import survey, survey_speeds, survey_traffic
 from taillens_data.query import LATEST
+from taillens_data.runs import Run
 from taillens_data.store.window_stats import LateWrite
 from taillens_data.window import Window
+from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.findings.shard import TailThresholds
-from taillens_diagnosis.findings.survey import Survey, own_usual, stands_out
+from taillens_diagnosis.findings.survey import Survey, own_past, stands_out
 from taillens_diagnosis.measure import shards as sharding
 from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection, arriving
@@ -36,7 +38,7 @@ class Fresh(NamedTuple):
     """A shard to diagnose now."""
 
     shard: Shard
-    keep: Header | None = None
+    keep: Sequence[Header] = ()
 
 
 class Part(NamedTuple):
@@ -45,6 +47,7 @@ class Part(NamedTuple):
     stretch: Stretch
     arrivals: Window | None  # None for all of it
     requests: int
+    middle_ns: int  # of their arrivals
     in_tail: float  # the case that is replayed is that of the part with most
 
 
@@ -62,21 +65,30 @@ def plan_afresh(dataset: Dataset, scan: Scan, selected: Selection, options: Anal
 
 
 def plan(
-    dataset: Dataset, scan: Scan, selected: Selection, options: AnalysisOptions, thresholds: TailThresholds
+    dataset: Dataset,
+    scan: Scan,
+    selected: Selection,
+    options: AnalysisOptions,
+    thresholds: TailThresholds,
+    keep_open: bool,
 ) -> Plan:
-    """A small window is diagnosed afresh, as is a replica of which a filter picks only some requests."""
+    """A small window is diagnosed afresh, as is a replica of which a filter picks only some requests.
+
+    With `keep_open`, the newest stretch is kept too, for whoever reads the same snapshot of the run.
+    """
     if not isinstance(dataset, StreamedDataset):
         return plan_afresh(dataset, scan, selected, options)
     traffic, window, stored = selected.everything, selected.scope.window, dataset.stored
-    stretches = KeptStretches.of(stored, options, selected.boundary)
+    stretches, run = KeptStretches.of(stored, options, selected.boundary), stored.stats.scan_range.run
     odd = (selected.chosen != arriving(traffic, window.since_ns, window.until_ns)) | np.isnan(traffic.arrival)
     rows = {name: own for name, own in rows_by_replica(traffic).items() if selected.chosen[own].any()}
     whole = {name: Arrivals.of(name, own, traffic) for name, own in rows.items() if not odd[own].any()}
 
     current = _current(stored, stretches, whole, window, live=options.now_ns is not None)
     speeds = {name: [each.speed for each in own if each.speed] for name, own in current.items()}
-    usual = {name: own_usual(own) for name, own in speeds.items() if own}
-    fleet = replace(survey_speeds(dataset, scan, selected, options, usual), usual=usual)
+    past = {name: own_past(own) for name, own in speeds.items() if own}
+    usual = {name: each.speeds[0] for name, each in past.items()}
+    fleet = replace(survey_speeds(dataset, scan, selected, options, usual), past=past)
     fresh = [
         Fresh(shard)
         for name in rows.keys() - whole.keys()
@@ -91,13 +103,12 @@ def plan(
         peers = fleet.speeds_for(name)
         holding = [each for each in current[name] if each.stood_out.covers(stands_out(each.speed, peers))]
         used, missing = _cover([each.stretch for each in holding], window)
-        kept.append([part for each in used if (part := _part(*each, arrivals, tail)).requests])
+        kept.append(list(_parts(used, arrivals, tail)))
         for gap in missing:
             enclosed = gap.since_ns is not None and gap.until_ns is not None
             for shard in arrivals.shards(gap, traffic, scan.has_gaps, selected.chosen):
-                fresh.append(
-                    Fresh(shard, _to_keep(shard, arrivals, stored, window, options.now_ns, enclosed))
-                )
+                keep = _to_keep(shard, arrivals, run, window, options.now_ns, enclosed, keep_open)
+                fresh.append(Fresh(shard, keep))
     fresh.sort(key=lambda each: (each.shard.stretch.since_ns or 0, each.shard.replica))
     if fresh:
         fleet = survey_traffic(fleet, scan, selected, fresh[0].shard.stretch.since_ns)
@@ -116,12 +127,12 @@ def _current(
     since, until = min(e.stretch.since_ns for e in headers), max(e.stretch.until_ns for e in headers)
     after_ns = min(each.as_of_ns for each in headers)
     with stored.opened() as store:
-        late = store.late_writes(run.run_id, Window(since, until), after_ns, CLOSED_AFTER_NS * live)
+        late = store.late_writes(run, Window(since, until), after_ns, CLOSED_AFTER_NS * live)
     by_replica: dict[str | None, list[LateWrite]] = {}
     for write in late:
         by_replica.setdefault(write.replica if write.replica in whole else None, []).append(write)
     for each in headers:
-        name, since_ns, until_ns = each.stretch
+        name, since_ns, until_ns, _ = each.stretch
         changed = any(
             write.stored_ns > each.as_of_ns and write.first_ns < until_ns and write.last_ns >= since_ns
             for write in (*by_replica.get(name, ()), *by_replica.get(None, ()))
@@ -150,17 +161,21 @@ def _cover(kept: Sequence[Stretch], window: Window) -> tuple[list[tuple[Stretch,
     return used, missing + [Window(reached if used else None)] * (reached < end)
 
 
-def _part(stretch: Stretch, wanted: Window, arrivals: Arrivals, tail: np.ndarray) -> Part:
-    rows = arrivals.rows[arrivals.between(wanted)]
-    return Part(stretch, None if wanted == stretch.arrivals else wanted, len(rows), float(tail[rows].sum()))
+def _parts(used: Sequence[tuple[Stretch, Window]], arrivals: Arrivals, tail: Mask) -> Iterator[Part]:
+    for stretch, wanted in used:
+        if len(rows := arrivals.rows[own := arrivals.between(wanted)]):
+            middle_ns = int(arrivals.time_ns[own][len(rows) // 2])
+            cut = None if wanted == stretch.arrivals else wanted
+            yield Part(stretch, cut, len(rows), middle_ns, float(tail[rows].sum()))
 
 
 def _focused(kept: Sequence[Sequence[Part]]) -> Iterator[Sequence[Part]]:
     """Rerouting can be predicted only if the healthy replicas are replayed at the same time as the worst."""
     worst = max((part for own in kept for part in own), key=lambda part: part.in_tail, default=None)
-    for own in kept if worst else ():
-        assert worst is not None
-        middle_ns = (worst.stretch.since_ns + worst.stretch.until_ns) // 2
+    if worst is None:
+        return
+    middle_ns = worst.middle_ns
+    for own in kept:
         yield [
             part._replace(in_tail=max(part.in_tail, _OWN_TROUBLE * worst.in_tail))
             if part.stretch.since_ns <= middle_ns < part.stretch.until_ns
@@ -181,13 +196,21 @@ def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
 
 
 def _to_keep(
-    shard: Shard, arrivals: Arrivals, stored: StoredWindow, window: Window, now_ns: int | None, enclosed: bool
-) -> Header | None:
-    """The part of a shard that is closed, if it is large enough or fills a hole between two kept ones."""
-    run = stored.stats.scan_range.run
+    shard: Shard,
+    arrivals: Arrivals,
+    run: Run,
+    window: Window,
+    now_ns: int | None,
+    enclosed: bool,
+    keep_open: bool,
+) -> list[Header]:
+    """The closed part of a shard, if it is large enough or fills a hole between two kept ones."""
     closed = (run.last_ns or 0) + 1 if now_ns is None else (now_ns - CLOSED_AFTER_NS) // GRID_NS * GRID_NS
     since = max(shard.stretch.since_ns or 0, window.since_ns or 0, run.first_ns or 0)
-    until = min(shard.stretch.until_ns or LATEST, window.until_ns or LATEST, closed)
-    if len(arrivals.rows[arrivals.between(Window(since, until))]) < (1 if enclosed else MIN_KEPT):
-        return None
-    return Header(Stretch(shard.replica, since, until), arrivals.digest(since, until), run.updated_ns)
+    end = min(shard.stretch.until_ns or LATEST, window.until_ns or LATEST)
+    kept = []
+    if len(arrivals.rows[arrivals.between(Window(since, min(end, closed)))]) >= (1 if enclosed else MIN_KEPT):
+        kept.append(Stretch(shard.replica, since, since := min(end, closed)))
+    if keep_open and since < end and len(arrivals.rows) >= MIN_KEPT:
+        kept.append(Stretch(shard.replica, since, end, run.updated_ns))
+    return [Header(each, arrivals.digest(each.since_ns, each.until_ns), run.updated_ns) for each in kept]

@@ -33,7 +33,7 @@ Watch = Callable[[LedgerRecord], None]
 class _Done(NamedTuple):
     results: list[ShardResult]
     gaps: Gaps
-    packed: Packed | None = None
+    packed: Sequence[Packed] = ()
 
 
 class _Loaded(NamedTuple):
@@ -68,15 +68,15 @@ def second_pass(scan: Scan, plan: Plan, question: Question) -> tuple[list[ShardR
         read = scan.shard(shard)
         return scan.executor.run(_diagnose_shard, read, question, shard.stretch, peers, own_past, keep)
 
-    results, gaps, added = list[ShardResult](), Gaps(), False
+    results, gaps = list[ShardResult](), Gaps()
     items: list[Fresh | Sequence[Part]] = [*plan.fresh, *plan.kept]
     for done in scan.executor.map(work, items):
         results = drop_unused_workloads([*results, *done.results])
         gaps += done.gaps
-        if done.packed and plan.stretches:
-            plan.stretches.add(done.packed)
-            added = True
-    if added and plan.stretches:
+        for each in done.packed:
+            assert plan.stretches is not None
+            plan.stretches.add(each)
+    if plan.stretches and any(each.keep for each in plan.fresh):
         derived.trim(plan.stretches.files.home)
     return sorted(results, key=lambda each: (each.model.replica, each.model.start_ns or 0)), gaps
 
@@ -90,17 +90,17 @@ def gaps_of(read: ShardRows, scope: Scope, stretch: Window) -> Gaps:
 
 
 def _diagnose_shard(
-    read: ShardRows, question: Question, stretch: Window, peers: Peers, own_past: bool, keep: Header | None
+    read: ShardRows, question: Question, stretch: Window, peers: Peers, own_past: bool, keep: Sequence[Header]
 ) -> _Done:
     rows, scope = read(), question.thresholds.scope
     recorded = record_shard(rows, question.options, scope, stretch, peers)
     if own_past:
         recorded = [Recorded(record.without_peers(), case) for record, case in recorded]
     results = [question.result(each.record, each) for each in recorded]
-    packed = (
-        pack(keep, recorded, gaps_of(lambda: rows, scope, keep.stretch.arrivals), peers) if keep else None
-    )
-    return _Done(results, gaps_of(lambda: rows, scope, stretch), packed)
+    packed = [
+        pack(each, recorded, gaps_of(lambda: rows, scope, each.stretch.arrivals), peers) for each in keep
+    ]
+    return _Done(results, gaps_of(lambda: rows, scope, stretch), list(filter(None, packed)))
 
 
 def _merged(scan: Scan, stretches: KeptStretches, parts: Sequence[Part], question: Question) -> _Done:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from taillens.base.config import Config
 from taillens.base.times import SECOND
-from taillens.query import pipeline
+from taillens.query import kept, pipeline
 from taillens.query.stored import StoredWindow
 from taillens.query.streamed import background_dataset
 from taillens.server.exporter import Exporter, Round
@@ -15,6 +15,7 @@ from taillens.server.monitoring import Monitor
 from taillens_data.errors import NoDataError
 from taillens_data.runs import Run
 from taillens_data.store import Store
+from taillens_data.store.derived import Derived
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
@@ -69,7 +70,11 @@ class BackgroundDiagnosis:
             found = self._diagnose(self._earlier, now_ns)
             self.exporter.publish(replace(found, ended_by_ns=now_ns), count=False)
             self._earlier = None
-        self.exporter.publish(found := self._diagnose(self._run(), now_ns))
+        self.exporter.publish(found := self._diagnose(run := self._run(), now_ns))
+        if run is not None:
+            # A page may still be reading those of the round before.
+            kept.remove_open(Derived(self._store.folder, run), self._monitor.diagnosed_ns or run.updated_ns)
+        self._monitor.diagnosed_ns = run.updated_ns if run and found.completed else None
         return found.traffic is not None
 
     def _run(self) -> Run | None:

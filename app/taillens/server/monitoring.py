@@ -44,6 +44,7 @@ class Monitor:
         self.pending = self._gauge("pending_spans", "Spans waiting for their root.")
         self._up = self._gauge("source_up", "Whether the last try of a source worked.", "source")
         self.backlog_s: Callable[[], float] = lambda: 0.0  # of the background diagnosis
+        self.diagnosed_ns: int | None = None  # the live run's last write that its latest round saw
         backlog = self._gauge("diagnosis_backlog_seconds", "How far the background diagnosis is behind.")
         backlog.set_function(lambda: self.backlog_s())
         for reason in Reason:

@@ -102,14 +102,14 @@ def stats_of(cursor: Cursor, run: Run, window: Window) -> WindowStats:
     )
 
 
-def late_writes(cursor: Cursor, run_id: int, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]:
+def late_writes(cursor: Cursor, run: Run, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]:
     """Of what a first pass does not show: steps, samples, and the rows that only add to a request.
 
     They were stored after `after_ns` and, if `late_ns` is not 0, that long after their own time.
     """
     parts = (
         f"""SELECT replica, min({table.clock}), max({table.clock}), max(stored_ns) FROM {table}
-            WHERE run_id = {int(run_id)} AND stored_ns > {clamp(after_ns)}
+            WHERE run_id = {run.run_id} AND stored_ns > {clamp(after_ns)} AND stored_ns <= {run.updated_ns}
             AND {table.clock} >= {clamp(times.since_ns or 0)} AND {table.clock} < {clamp(times.until_ns or 0)}
             {f"AND stored_ns - {clamp(late_ns)} > {table.clock}" * bool(late_ns)}
             {f"AND part <> '{Part.WHOLE}'" * (table is Table.REQUESTS)}

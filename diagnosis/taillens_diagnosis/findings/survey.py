@@ -53,9 +53,15 @@ def quickest_first(speeds: Sequence[Speed]) -> list[Speed]:
     return sorted(speeds, key=lambda each: each.mean_step_ms(speeds[(len(speeds) - 1) // 2].work))
 
 
-def own_usual(speeds: Sequence[Speed]) -> Speed:
-    """Of one replica's stretches: a quick one, since a fault only slows them."""
-    return quickest_first(speeds)[(len(speeds) - 1) // 4]
+def own_past(speeds: Sequence[Speed]) -> Peers:
+    """One replica's stretches as its peers: a quick one, since a fault only slows them, and a warm one.
+
+    A shared prefix that only the fit suggests is often chance, unless it is most of the prompt.
+    """
+    sure = [e.work for e in speeds if not e.settings.shared_prefix_tokens or e.work.cached >= e.work.computed]
+    by_hits = sorted(sure, key=lambda work: work.cached)
+    quick = quickest_first(speeds)[(len(speeds) - 1) // 4]
+    return Peers((quick,), by_hits[len(by_hits) // 2] if by_hits else None)
 
 
 @dataclass(frozen=True)
@@ -64,20 +70,22 @@ class Survey:
     shared: Mapping[str, Peers] = field(default_factory=dict)  # by replica: what its whole group shares
     hot: Mapping[str, tuple[HotStretch, ...]] = field(default_factory=dict)
     moved: Mapping[str, MovedTurns] = field(default_factory=dict)
-    usual: Mapping[str, Speed] = field(default_factory=dict)  # of each replica, in its kept stretches
+    past: Mapping[str, Peers] = field(default_factory=dict)  # of each replica, from its kept stretches
 
     def is_held_to_its_past(self, replica: str) -> bool:
         """A stretch is compared with its replica's others, unless those too are slower than its peers."""
-        usual = self.usual.get(replica)
-        return bool(usual) and not stands_out(usual, self.shared.get(replica, NO_PEERS)).slow
+        past = self.past.get(replica)
+        return past is not None and not stands_out(past.speeds[0], self.shared.get(replica, NO_PEERS)).slow
 
     def speeds_for(self, replica: str) -> Peers:
         shared = self.shared.get(replica, NO_PEERS)
         if not self.is_held_to_its_past(replica):
             return shared
-        usual = self.usual[replica]
-        warmest = max(filter(None, [shared.usual_work, usual.work]), key=lambda work: work.cached)
-        return replace(shared, speeds=(usual,), usual_work=warmest)
+        past = self.past[replica]
+        works = filter(None, [shared.usual_work, past.usual_work])
+        return replace(
+            shared, speeds=past.speeds, usual_work=max(works, key=lambda e: e.cached, default=None)
+        )
 
     def peers(self, shard: Shard) -> Peers:
         shared = self.speeds_for(shard.replica)

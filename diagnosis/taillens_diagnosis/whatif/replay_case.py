@@ -105,9 +105,16 @@ def within_limit(cases: Sequence[ReplayCase], replicas: int) -> tuple[ReplayCase
         return shared
     taken: list[ReplayCase] = []
     for case in firsts:
+        if too_many and not _overlap(case, firsts[0]):
+            continue  # it would seem idle beside the first
         if sum(len(each.requests) for each in (*taken, case)) <= MOST_REQUESTS:
             taken.append(case)
     return tuple(taken)
+
+
+def _overlap(one: ReplayCase, other: ReplayCase) -> bool:
+    own, others = (case.arrival_ns[case.requests.timed] for case in (one, other))
+    return bool(own[0] <= others[-1] and others[0] <= own[-1])
 
 
 def _same_stretch(cases: Sequence[ReplayCase]) -> tuple[ReplayCase, ...]:

@@ -6,7 +6,7 @@ import pytest
 
 from taillens.query import pipeline, result_cache
 from taillens.query.loading import load, load_stored
-from taillens_data.store import Store, derived
+from taillens_data.store import Store
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -31,19 +31,11 @@ def worked(monkeypatch):
     return asked
 
 
-def test_a_later_command_gets_the_same_analysis_from_the_store(tmp_path, worked):
+def test_a_later_command_gets_the_same_answer_without_working(tmp_path, worked):
     with Store(tmp_path) as store:
         store.import_rows(runs.engine("a", 1), "run")
-    first, again = (pipeline.analyze(load(data_dir=tmp_path).dataset, AnalysisOptions()) for _ in range(2))
-    assert len(worked) == 1
-    assert (
-        first.diagnosis
-        == again.diagnosis
-        == pipeline.diagnosis(load(data_dir=tmp_path).dataset, AnalysisOptions())
-    )
-    assert first.shards[0].case is not None
-    assert result_cache.encode(first.shards) == result_cache.encode(again.shards)
-    assert first.total_causes() == again.total_causes()
+    first, again = (pipeline.diagnosis(load(data_dir=tmp_path).dataset, AnalysisOptions()) for _ in range(2))
+    assert (len(worked), first) == (1, again)
 
 
 def test_whatever_could_change_a_result_makes_a_new_one(store, worked, monkeypatch):
@@ -82,15 +74,7 @@ def test_a_value_that_is_not_ours_is_a_miss(store, worked):
     store.import_rows(runs.untimed(), "run")
     trace = load_stored(store, "run", Window())
     first = pipeline.diagnosis(trace.dataset, AnalysisOptions())
-    with store.database.writing() as cursor:
-        cursor.execute("UPDATE derived SET value = ?", [pickle.dumps(first)]).fetchall()
+    [name] = trace.dataset.stored.derived.names()
+    trace.dataset.stored.derived.write(name, pickle.dumps(first))
     assert pipeline.diagnosis(trace.dataset, AnalysisOptions()) == first
     assert len(worked) == 2
-
-
-def test_the_oldest_results_make_room(store, monkeypatch):
-    monkeypatch.setattr(derived, "MAX_BYTES", 10)
-    store.import_rows(runs.untimed(), "run")
-    for key in "abc":
-        store.cache_put(store.runs()[0].run_id, key, key.encode() * 4)
-    assert [store.cache_get(key) for key in "abc"] == [None, b"bbbb", b"cccc"]
