@@ -7,6 +7,7 @@ background diagnosis follows it. Exits 1 if a target is missed.
 """
 
 import argparse
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +15,12 @@ from tempfile import TemporaryDirectory
 
 import pyarrow.compute as pc
 
+from benchmarks.fleet import apart
 from benchmarks.fleet_store import JOINED, Fleet
 from benchmarks.fleet_tasks import Cost, bare, median, missed_incidents, timed
 from taillens.base.config import load_config
 from taillens.base.times import SECOND
+from taillens.cli import ONE_BLAS_THREAD
 from taillens.query import pipeline
 from taillens.query.loading import load_stored
 from taillens.query.planning import GRID_NS
@@ -48,6 +51,7 @@ def store_until(store: Store, rows: Rows, since_ns: int, until_ns: int) -> None:
 
 
 def measure(folder: Path, fleet: Fleet) -> dict[str, Cost]:
+    warm_up()
     rows, end_ns = Rows.concat(fleet.batches()), fleet.start_ns + round(fleet.seconds * SECOND)
     with Store(folder) as store:
         monitor, rounds, stored_ns = Monitor(), [], 0
@@ -88,9 +92,9 @@ def main() -> int:
     parser.add_argument("--joined", choices=list(JOINED))
     asked = parser.parse_args()
     fleet = Fleet(asked.requests, joined=asked.joined)
-    warm_up()
+    os.environ.setdefault(*ONE_BLAS_THREAD)  # as the command does
     with TemporaryDirectory() as scratch:
-        costs = measure(Path(scratch) / "store", fleet)
+        costs = apart(measure, Path(scratch) / "store", fleet)
     floor = costs["bare query"]
     print(
         f"{asked.requests:,} requests. Kept stretches take {floor.found / asked.requests:.0f} bytes for each."
@@ -100,15 +104,15 @@ def main() -> int:
         wall, cpu = cost.wall_s / floor.wall_s, cost.cpu_s / floor.cpu_s
         print(f"  {task:<24}{cost.wall_s:>9.3f}{wall:>9.1f}{cost.cpu_s:>9.3f}{cpu:>9.1f}")
     merged, fresh = (costs[task].found for task in ("with the newest 15 s", "without kept stretches"))
-    apart = max(abs(ms - fresh.tail.causes_ms[cause]) for cause, ms in merged.tail.causes_ms.items())
+    differs = max(abs(ms - fresh.tail.causes_ms[cause]) for cause, ms in merged.tail.causes_ms.items())
     checks = {
         f"{task}: at most {most} times the bare query": costs[task].wall_s <= most * floor.wall_s
         for task, most in TIMES_BARE.items()
     }
     checks["the percentiles are a fresh diagnosis's"] = merged.metrics == fresh.metrics
-    apart /= fresh.tail.mean_ms
-    checks[f"a cause differs by at most {apart:.1%} of the tail (target {TOLERANCE:.0%})"] = (
-        apart <= TOLERANCE
+    differs /= fresh.tail.mean_ms
+    checks[f"a cause differs by at most {differs:.1%} of the tail (target {TOLERANCE:.0%})"] = (
+        differs <= TOLERANCE
     )
     checks["the planted incidents are found"] = not missed_incidents(merged, fleet)
     for text, met in checks.items():

@@ -47,6 +47,7 @@ class Header:
     digest: int  # of its requests' times
     as_of_ns: int  # the run's last write that it saw
     speed: Speed | None = None
+    hits_inferred: bool = False
     stood_out: StandsOut = StandsOut()  # noqa: RUF009 (a tuple)
 
 
@@ -62,8 +63,9 @@ def pack(header: Header, recorded: Sequence[Recorded], gaps: Gaps, peers: Peers)
     ]
     if not cut:
         return None
-    speed = max((each.record for each in cut), key=lambda each: each.model.requests).speed
-    header = replace(header, speed=speed, stood_out=stands_out(speed, peers))
+    largest = max((each.record for each in cut), key=lambda each: each.model.requests)
+    speed, inferred = largest.speed, largest.model.cache_hits_inferred
+    header = replace(header, speed=speed, hits_inferred=inferred, stood_out=stands_out(speed, peers))
     records, cases = [each.record.in_single_precision() for each in cut], [_small(each.case) for each in cut]
     return Packed(header, (encode(header), encode((records, gaps)), encode(cases)))
 

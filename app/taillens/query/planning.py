@@ -86,7 +86,11 @@ def plan(
 
     current = _current(stored, stretches, whole, window, live=options.now_ns is not None)
     speeds = {name: [each.speed for each in own if each.speed] for name, own in current.items()}
-    past = {name: own_past(own) for name, own in speeds.items() if own}
+    past = {
+        name: own_past(own, any(each.hits_inferred for each in current[name]))
+        for name, own in speeds.items()
+        if own
+    }
     usual = {name: each.speeds[0] for name, each in past.items()}
     fleet = replace(survey_speeds(dataset, scan, selected, options, usual), past=past)
     fresh = [

@@ -53,12 +53,12 @@ def quickest_first(speeds: Sequence[Speed]) -> list[Speed]:
     return sorted(speeds, key=lambda each: each.mean_step_ms(speeds[(len(speeds) - 1) // 2].work))
 
 
-def own_past(speeds: Sequence[Speed]) -> Peers:
+def own_past(speeds: Sequence[Speed], hits_inferred: bool) -> Peers:
     """One replica's stretches as its peers: a quick one, since a fault only slows them, and a warm one.
 
-    A shared prefix that only the fit suggests is often chance, unless it is most of the prompt.
+    Cache hits that only the timing suggests are often chance, unless they are most of the prompt.
     """
-    sure = [e.work for e in speeds if not e.settings.shared_prefix_tokens or e.work.cached >= e.work.computed]
+    sure = [each.work for each in speeds if not hits_inferred or each.work.cached >= each.work.computed]
     by_hits = sorted(sure, key=lambda work: work.cached)
     quick = quickest_first(speeds)[(len(speeds) - 1) // 4]
     return Peers((quick,), by_hits[len(by_hits) // 2] if by_hits else None)
