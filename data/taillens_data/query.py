@@ -127,7 +127,7 @@ def project(requests: pa.Table) -> pa.Table:
     with _scratch().cursor() as cursor:
         cursor.register("whole", requests)
         return projection.read_projected(
-            cursor, f"(SELECT *, {projection.HASH_COLUMNS} FROM whole) WHERE true"
+            cursor, f"(SELECT *, {projection.hash_columns(requests)} FROM whole) WHERE true"
         )
 
 

@@ -1,11 +1,13 @@
 """The first pass over a stored window: a projection of every request, read one time slice after another."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.query.executor import Executor
+from taillens.query.slices import Joined, Minutes, Slice, kept_or_joined
 from taillens.query.stored import StoredWindow
 from taillens.query.table_builder import TableBuilder
 from taillens_data import projection
@@ -24,27 +26,24 @@ from taillens_data.joins.halves import may_hold_halves
 from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.joins.processes import may_share_engines, shared_engines
 from taillens_data.joins.stats import JoinStats
-from taillens_data.query import EARLIEST, LATEST, Fetched, Query, Table, project
-from taillens_data.store import StoreAccess
-from taillens_data.store.reads import ScanRange
+from taillens_data.query import Fetched, Table, project
+from taillens_data.store import StoreAccess, derived
 from taillens_data.tables import Boundary, Part, Rows, is_gateway
-from taillens_data.window import MARGIN_NS, Window
+from taillens_data.window import Window
 
 SLICE_ROWS = 250_000
+JOINED_SLICES = 4  # in that many rows: those at a window's edges are joined anew each time
 
 _FOR_CLIENTS = ("request_id", "trace_id", "chunk_gaps_ns")
 
 
-@dataclass(frozen=True)
-class Slice:
-    arrivals: Window
-    handed_over_ns: int = EARLIEST  # when its one-token requests, perhaps prefill halves, had all ended
+class _Wanted(NamedTuple):
+    """Beyond the projection."""
 
-    def with_partners(self, scan_range: ScanRange, replicas: tuple[str, ...] | None = None) -> Query:
-        since, until = self.arrivals.since_ns, self.arrivals.until_ns
-        start = EARLIEST if since is None else since - MARGIN_NS
-        end = LATEST if until is None else max(until, self.handed_over_ns) + MARGIN_NS
-        return scan_range.query(Table.REQUESTS, start, end, untimed=since is None, replicas=replicas)
+    ids: bool
+    attributes: tuple[str, ...]
+    gateway: bool
+    joins: bool  # False if only the gateway's times are to be added
 
 
 @dataclass(frozen=True)
@@ -67,17 +66,17 @@ def read_first_pass(
     """Other `attributes` than the projection's, and a gateway's times, take a second read of whole rows."""
     scan_range, cut = stored.stats.scan_range, stored.stats.slices(stored.window, SLICE_ROWS)
 
-    def scan(arrivals: Window) -> tuple[pa.Table, bool]:
+    def scan(arrivals: Window) -> tuple[pa.Table, bool, Minutes]:
         query = scan_range.query(Table.REQUESTS, projected=True).within(arrivals)
         stored_rows = executor.run(Fetched.table, store.fetch(query))
         requests = projection.without_gateway_rows(stored_rows)
-        return requests, requests.num_rows < stored_rows.num_rows
+        return requests, requests.num_rows < stored_rows.num_rows, Minutes.of(stored_rows)
 
-    builder, slices, parts, sides = TableBuilder(stored.stats.requests), [], {Part.WHOLE}, set()
+    builder, minutes, parts, sides = TableBuilder(stored.stats.requests), Minutes(), {Part.WHOLE}, set()
     has_gateway = False
-    for arrivals, (requests, dropped) in zip(cut, executor.map(scan, cut), strict=True):
+    for requests, dropped, counted in executor.map(scan, cut):
         has_gateway |= dropped
-        slices.append(Slice(arrivals, _handed_over_ns(requests)))
+        minutes.update(counted)
         for kinds in map(projection.kinds_of, requests["labels"].chunks):
             parts.update(kinds["part"].to_pylist())
             sides.update(kinds["boundary"].filter(pc.invert(is_gateway(kinds))).to_pylist())
@@ -91,35 +90,38 @@ def read_first_pass(
             *_finished(requests, JoinStats(), stored.window), (), attributes, Rows().gateway_calls
         )
 
-    def join(each: Slice) -> tuple[pa.Table, JoinStats, pa.Table]:
-        fetched = store.fetch(each.with_partners(scan_range))
-        return executor.run(_joined, fetched, each.arrivals, both_sides, attributes, has_gateway)
+    slices = minutes.slices(SLICE_ROWS // JOINED_SLICES)
+    wanted = _Wanted(both_sides, tuple(sorted(attributes)), has_gateway, bool(attributes) or not whole)
+
+    def join(each: Slice) -> Joined:
+        def anew() -> Joined:
+            return executor.run(_joined, store.fetch(each.with_partners(scan_range)), each.arrivals, wanted)
+
+        return kept_or_joined(stored, each, minutes, wanted, anew)
 
     builder, stats, failed = TableBuilder(stored.stats.requests), JoinStats(), []
     for requests, found, calls in executor.map(join, slices):
         builder.add(requests)
         stats += found
         failed.append(calls)
+    derived.trim(stored.derived.home)
     finished = _finished(builder.table(), stats, stored.window)
     return FirstPass(*finished, () if whole else tuple(slices), attributes, pa.concat_tables(failed))
 
 
-def _handed_over_ns(requests: pa.Table) -> int:
-    single = requests.select(["arrival_ns", "e2e_ns"]).filter(pc.less_equal(requests["output_tokens"], 1))
-    last, longest = pc.max(single["arrival_ns"]).as_py(), pc.max(single["e2e_ns"]).as_py()
-    return last + int(longest) if last is not None and longest > 0 else EARLIEST
-
-
-def _joined(
-    fetched: Fetched, arrivals: Window, with_ids: bool, attributes: frozenset[str], has_gateway: bool
-) -> tuple[pa.Table, JoinStats, pa.Table]:
-    whole, found = join_requests(stored := fetched.table(), arrivals)
+def _joined(fetched: Fetched, arrivals: Window, wanted: _Wanted) -> Joined:
+    stored = fetched.table()
+    whole, found = (
+        join_requests(stored, arrivals)
+        if wanted.joins
+        else (arriving(stored.filter(pc.invert(is_gateway(stored))), arrivals), JoinStats())
+    )
     requests, calls = project(whole), gateway_calls(stored)
-    if has_gateway:
+    if wanted.gateway:
         whole = with_gateway_columns(whole, calls)
-    for name in (*_FOR_CLIENTS * with_ids, *GATEWAY_COLUMNS * has_gateway):
+    for name in (*_FOR_CLIENTS * wanted.ids, *GATEWAY_COLUMNS * wanted.gateway):
         requests = requests.append_column(name, whole[name])
-    for key in sorted(attributes):
+    for key in wanted.attributes:
         values = pc.map_lookup(whole["attributes"], pa.scalar(key), "first")
         requests = requests.append_column(f"attributes.{key}", values.dictionary_encode())
     return requests, found, arriving(unserved(calls), arrivals).select(calls.column_names)

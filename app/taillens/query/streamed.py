@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from taillens.query.dataset import Dataset, Scan, ShardRows
 from taillens.query.executor import Executor, executor_for
-from taillens.query.first_pass import FirstPass, read_first_pass
+from taillens.query.first_pass import JOINED_SLICES, FirstPass, read_first_pass
+from taillens.query.slices import Slice
 from taillens.query.stored import StoredWindow
 from taillens_data import projection
 from taillens_data.joins import join_requests
@@ -103,12 +104,15 @@ class StreamedDataset(Dataset):
         sampled = None if len(first.replicas) == 1 else names
         query = self._range.query(Table.REQUESTS, start, end, replicas=names)
         # A request's parts can lie on other replicas, so those are read too, a slice at a time.
-        joined = [REQUESTS.empty_table()]
+        joined, near = [REQUESTS.empty_table()], []
         for each in first.joined:
             since, until = each.arrivals.since_ns or EARLIEST, each.arrivals.until_ns or LATEST
             if (start, end) == (EARLIEST, LATEST) or (since <= query.until_ns and until > query.since_ns):
-                fetched = store.fetch(each.with_partners(self._range, first.stats.linked(shard.replica)))
-                joined.append(executor.run(_own_requests, fetched, each.arrivals, first.stats, shard))
+                near.append(each)
+        for place in range(0, len(near), JOINED_SLICES):
+            each = Slice.spanning(near[place : place + JOINED_SLICES])
+            fetched = store.fetch(each.with_partners(self._range, first.stats.linked(shard.replica)))
+            joined.append(executor.run(_own_requests, fetched, each.arrivals, first.stats, shard))
         tables = (
             Fetched(query, pa.concat_tables(joined)) if first.joined else store.fetch(query),
             store.fetch(self._range.query(Table.STEPS, start, end, replicas=(shard.replica,))),

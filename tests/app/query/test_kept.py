@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 
-from taillens.query import kept, pipeline, planning, second_pass
+from taillens.query import first_pass, kept, pipeline, planning, second_pass
 from taillens.query.loading import load_stored
 from taillens_data.store.derived import Derived
 from taillens_data.tables import Rows
@@ -229,6 +229,28 @@ def test_joined_runs_agree_too_and_their_gaps_stay_exact(store, run, diagnosed):
     merged = analyze(store, 33, 321)
     assert diagnosed() == []
     assert_agree(merged, analyze(store, 33, 321, afresh=True))
+
+
+def test_rows_are_joined_once_but_at_the_edges_and_where_a_late_one_came(store, monkeypatch):
+    rows, joined, join = runs.behind_gateway().requests, [], first_pass._joined
+    monkeypatch.setattr(first_pass, "_joined", lambda *given: joined.append(given[1]) or join(*given))
+    late = (
+        (pc.field("part") == "gateway")
+        & (pc.field("arrival_ns") > at(200))
+        & (pc.field("arrival_ns") < at(205))
+    )
+
+    def calls():
+        joined.clear()
+        found, _ = pipeline.summary(load_stored(store, "live", Window(0)).dataset, AnalysisOptions())
+        return found.gateway.calls, len(joined)
+
+    add_live(store, Rows(rows.filter(~late)))
+    before, slices = calls()
+    assert (slices, calls()) == (7, (before, 2))
+    add_live(store, Rows(rows))
+    # The slice of a minute that they are in, and its neighbours, whose margins hold them.
+    assert calls() == (before + len(rows.filter(late)), 2 + 3)
 
 
 def test_a_gateways_late_span_reaches_the_table_of_tenants(store):
