@@ -1,10 +1,10 @@
 """How often the finding names the fault, on engines and traffic drawn at random.
 
-    python -m benchmarks.fault_draws [--draws 200] [--first SEED] [--only KIND] [--verbose]
+    python -m benchmarks.fault_draws [--draws 200] [--first SEED] [--only KIND] [--scrapes S] [--verbose]
 
 All draws are simulated, by the plain simulator in tests/, which shares no code with the product. Each fault
 is established by a twin run without it. Draws are kept in the temporary folder until the simulator changes.
-Exits 1 if a target is missed.
+Exits 1 if a target is missed. From scrapes, only that on wrong answers applies.
 """
 
 import argparse
@@ -80,6 +80,7 @@ def main() -> int:
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--only", choices=KINDS, metavar="KIND", help=", ".join(KINDS))
+    parser.add_argument("--scrapes", type=float, metavar="S", help="use metrics alone, S seconds apart")
     parser.add_argument("--verbose", action="store_true", help="print every draw, and the finding's text")
     arguments = parser.parse_args()
     if arguments.draws < 1:
@@ -93,7 +94,7 @@ def main() -> int:
         drawn = cached_draw(seed, folder)
         drawing_s += time.perf_counter() - before
         try:
-            said = judge(drawn)
+            said = judge(drawn, arguments.scrapes)
         except Exception as error:
             error.add_note(str(drawn))
             raise
@@ -115,7 +116,7 @@ def main() -> int:
     print(f"\nTargets: at least {LEAST_NAMED:.0%} of faults named, at most {MOST_WRONG:.0%} of draws wrong.")
     print(f"{time.perf_counter() - started:.0f} s, of which {drawing_s:.0f} s to simulate or load the draws.")
     named, wrong = shares(outcomes)
-    return int(wrong > MOST_WRONG or (named is not None and named < LEAST_NAMED))
+    return int(wrong > MOST_WRONG or (not arguments.scrapes and named is not None and named < LEAST_NAMED))
 
 
 if __name__ == "__main__":

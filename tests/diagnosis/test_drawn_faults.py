@@ -15,3 +15,11 @@ def test_a_drawn_fault_is_never_named_wrongly(seed):
     result = judge(drawn)
     assert result.grade is not Grade.WRONG, f"{drawn}: {result.text}"
     assert result.right, f"{drawn}: {result.text}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_a_drawn_fault_is_never_named_wrongly_from_metrics_alone(seed):
+    drawn = draw(seed)
+    result = judge(drawn, scrapes_s=5)
+    assert result.grade is not Grade.WRONG, f"{drawn}: {result.text}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from taillens.alerts import records
-from taillens.alerts.explain import diagnose, explain
+from taillens.alerts.explain import diagnose, explain, read_scrapes
 from taillens.alerts.feed import RuleFeed, pin_baseline
 from taillens.alerts.formats import title
 from taillens.alerts.incidents import Incidents
@@ -78,6 +78,7 @@ class Evaluator:
         started = time.monotonic()
         if started >= self._rested:
             self.rule_engine.findings.refresh(self.rules, partial(diagnose, self._read))
+            self.rule_engine.scrapes.refresh(self.rules, partial(read_scrapes, self._read))
             self._rested = started + (time.monotonic() - started) / self.diagnosing_share
 
     def _evaluate(self, now_ns: int) -> None:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import product
 from statistics import median
 
-from taillens.api.comparing import side_of
-from taillens.query import pipeline
+from taillens.api.comparing import scraped_side, side_of
+from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace
 from taillens.render import phrases
 from taillens.render.tables.comparison import advice
@@ -24,14 +24,17 @@ from taillens_diagnosis.alerts.findings import Fault
 from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import DIAGNOSING, Kind, Rule
+from taillens_diagnosis.alerts.scraped import KINDS, SEEN_IN_METRICS
 from taillens_diagnosis.alerts.states import Alert
 from taillens_diagnosis.compare.compare import against, remedies_for
 from taillens_diagnosis.compare.latencies import METRICS
+from taillens_diagnosis.compare.scraped import ScrapedSide
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
 from taillens_diagnosis.core.results import Diagnosis, Remedy, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.findings.remedies import unpredicted
 
 _log = logging.getLogger(__name__)
 Reader = Callable[[Window, str | None], Trace]  # a window of the named baseline, or else of the watched run
@@ -42,10 +45,16 @@ def diagnose(read: Reader, window: Window) -> Diagnosis:
     return pipeline.diagnosis(read(window, None).dataset, AnalysisOptions(window=window, any_metric=True))
 
 
+def read_scrapes(read: Reader, window: Window) -> ScrapedSide:
+    return scraped_side(read(window, None), AnalysisOptions(window=window), "window")
+
+
 def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Explanation:
     """A failure here must not cost the notice."""
     plain = explain_rule(rule)
     try:
+        if rule.kind in KINDS and SEEN_IN_METRICS in alert.scope:
+            return _of_scrapes(plain, engine.scrapes.fault(alert))
         if rule.kind in DIAGNOSING:
             return _of_fault(plain, engine.findings.fault(alert), dict(alert.scope)["replica"])
         return plain if rule.kind in (Kind.SILENT, Kind.CLOCK_SKEW) else _explain(engine, read, rule, alert)
@@ -56,8 +65,16 @@ def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expla
         return replace(plain, why="The diagnosis failed; the server's log says why.")
 
 
-def _of_fault(plain: Explanation, fault: Fault | None, replica: str) -> Explanation:
+def _of_scrapes(plain: Explanation, fault: Fault | None) -> Explanation:
     if fault is None:
+        return replace(plain, why="The metrics show no cause; the engine's spans would.")
+    found = fault.diagnosis
+    remedy = _advice(unpredicted(fault.cause, found.conditions, bool(found.fleet)), found.finding.metric)
+    return Explanation(cause=fault.cause, why=fault.text, remedy=remedy or plain.remedy)
+
+
+def _of_fault(plain: Explanation, fault: Fault | None, replica: str) -> Explanation:
+    if fault is None or not isinstance(fault.diagnosis, Diagnosis):
         return plain
     found = fault.diagnosis
     remedies = [each for each in found.remedies if each.cause is fault.cause]
@@ -87,6 +104,9 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
     length = Lengths(labels["length"]) if "length" in labels else None
     options = AnalysisOptions(reading.metric or Metric.E2E, slo=rule.slo, window=window, length_class=length)
     trace = read(window, None)
+    if alone := rule.kind is not Kind.ERRORS and evidence.of_scrapes_alone(trace.dataset, options):
+        seen = Fault(alone.finding.cause, alone.finding.text, alone)
+        return _of_scrapes(explain_rule(rule), seen) if alone.finding.fault else explain_rule(rule)
     if rule.kind is Kind.ERRORS:
         return explain_failures(rule, pipeline.selection(trace.dataset, options))
 

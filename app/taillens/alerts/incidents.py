@@ -13,6 +13,7 @@ from taillens.base.times import SECOND, timestamp_s
 from taillens_diagnosis.alerts.baselines import Key
 from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rules import DIAGNOSING, LEARNING, SLOWING, Kind, Rule, Severity, overlap
+from taillens_diagnosis.alerts.scraped import KINDS, SEEN_IN_METRICS
 from taillens_diagnosis.alerts.states import Alert, State
 
 _TOGETHER_S = 300  # latency alerts that start so close are one incident
@@ -116,8 +117,9 @@ class Incidents:
 
     def _notice(self, rule: Rule, alert: Alert, explanation: Explanation) -> Notice:
         reading, labels = alert.reading, dict(alert.scope)
-        # A source that went silent has requests only before then.
-        since_ns = reading.since_ns - 300 * SECOND * (rule.kind is Kind.SILENT)
+        # A source that went silent has requests only before then, and scrapes need calm ones beside them.
+        earlier = rule.kind is Kind.SILENT or (rule.kind in KINDS and SEEN_IN_METRICS in alert.scope)
+        since_ns = reading.since_ns - 300 * SECOND * earlier
         query = {
             "run": self._run,
             "since": timestamp_s(since_ns),

@@ -6,16 +6,17 @@ from functools import partial
 
 import pyarrow.compute as pc
 
-from taillens.alerts.explain import diagnose, explain
+from taillens.alerts.explain import diagnose, explain, read_scrapes
 from taillens.alerts.feed import is_static, pin_baseline
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.status import Entry, Notice
 from taillens.query.dataset import Dataset
+from taillens.query.evidence import scrapes_alone
 from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.alerts.gauges import Gauges
-from taillens_diagnosis.alerts.playback import play
+from taillens_diagnosis.alerts.playback import play, play_scrapes
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import Kind, Rule
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -36,12 +37,16 @@ class Replayed:
 def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mapping[str, Trace]) -> Replayed:
     """`pinned` has the trace of each rule's baseline."""
     rows = trace.rows
-    selection = select(rows, AnalysisOptions(window=trace.origin.window))
-    requests = selection.traffic.table.filter(pc.field("arrival_ns").is_valid())
-    if selection.period.start_ns is None:
-        raise NoDataError("These requests have no start times, so no rule can be replayed on them.")
+    options = AnalysisOptions(window=trace.origin.window)
+    if alone := scrapes_alone(trace.dataset, options):
+        period, requests = alone.period, rows.requests[:0]
+    else:
+        selection = select(rows, options)
+        period, requests = selection.period, selection.traffic.table.filter(pc.field("arrival_ns").is_valid())
+    if period.start_ns is None or period.end_ns is None:
+        raise NoDataError("This run has no times, so no rule can be replayed on it.")
     rules = [rule for rule in rules if rule.kind is not Kind.CLOCK_SKEW]  # a recording has one clock
-    rule_engine = RuleEngine(rules, selection.period.start_ns)
+    rule_engine = RuleEngine(rules, period.start_ns)
     rule_engine.gauges = Gauges(rows.samples)
     rule_engine.conditions = rows.conditions
     for rule in rules:
@@ -54,15 +59,25 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     explained = partial(explain, rule_engine, read)
     incidents = Incidents(rules, trace.origin.run or trace.origin.label, None, explained)
     history, notices = list[Entry](), list[Notice]()
-    for _, changed in play(
-        rule_engine, [requests], interval_s, is_static(rows.conditions), partial(diagnose, read)
-    ):
+    scrapes = partial(read_scrapes, read)
+    if alone:
+        passes = play_scrapes(rule_engine, period.start_ns, period.end_ns, interval_s, scrapes)
+    else:
+        passes = play(
+            rule_engine, [requests], interval_s, is_static(rows.conditions), partial(diagnose, read), scrapes
+        )
+    for _, changed in passes:
         moved, told = incidents.update(rule_engine.alerts.values(), changed, (), changed[0].since_ns)
         history += [record.entry(False) for record in moved]
         notices += told
     never = {name: note for name, note in rule_engine.notes.items() if name not in rule_engine.judged}
     return Replayed(
-        selection.period, len(requests), tuple(r.name for r in rules), tuple(history), tuple(notices), never
+        period,
+        round(alone.requests) if alone else len(requests),
+        tuple(r.name for r in rules),
+        tuple(history),
+        tuple(notices),
+        never,
     )
 
 

@@ -6,17 +6,22 @@ from dataclasses import replace
 
 from taillens.api.diagnosing import Source, as_trace, options_for
 from taillens.base.times import SECOND, format_time
-from taillens.query import pipeline
+from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace, Where, load_stored, parse_where
 from taillens_data.errors import NoDataError
 from taillens_data.markers import marker_labelled
 from taillens_data.store import StoreAccess
+from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_diagnosis.compare import compare as comparison
 from taillens_diagnosis.compare.cache_baseline import options_if_base_misses
 from taillens_diagnosis.compare.results import Comparison
+from taillens_diagnosis.compare.scraped import ScrapedSide, compare_scrapes
 from taillens_diagnosis.compare.side import SIGNALS, Side
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.scrapes import history
+from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
+from taillens_diagnosis.scrapes.selection import select_scrapes
 
 SPAN_S = 600.0
 
@@ -40,6 +45,12 @@ def compare(
         return options_for(trace, slo=slo, warmup=warmup, long_prompt=long_prompt, long_output=long_output)
 
     old, new = as_trace(base), as_trace(candidate)
+    if any(evidence.scrapes_alone(each.dataset, asked(each)) for each in (old, new)):
+        return compare_scrapes(
+            scraped_side(old, asked(old), "base", base_conditions),
+            scraped_side(new, asked(new), "candidate", candidate_conditions),
+            min_effect,
+        )
     before = side_of(old, asked(old), "base", base_conditions)
     after = side_of(new, comparison.against(before, asked(new)), "candidate", candidate_conditions)
     if revised := options_if_base_misses(before, after, asked(old)):
@@ -52,7 +63,7 @@ def side_of(
 ) -> Side:
     label, readings = trace.origin.label, trace.dataset.samples(SIGNALS)
     try:
-        side = Side.of(pipeline.analyze(trace.dataset, options, afresh=True), label, readings)
+        side = Side.of(evidence.analyze(trace.dataset, options, afresh=True), label, readings)
     except NoDataError:
         try:
             selection = pipeline.selection(trace.dataset, options)
@@ -60,6 +71,23 @@ def side_of(
             raise NoDataError(f"The {role} ({label}) cannot be compared. {error}") from error
         side = Side(label, options, selection, None, trace.dataset.conditions, readings)
     return replace(side, conditions={**side.conditions, **(stated or {})})
+
+
+def scraped_side(
+    trace: Trace, options: AnalysisOptions, role: str, stated: Mapping[str, str] | None = None
+) -> ScrapedSide:
+    """Both sides must be measured alike, so any spans of this one are left aside."""
+    label = trace.origin.label
+    rows = Rows(
+        samples=trace.dataset.samples(history.SIGNALS),
+        conditions={**trace.dataset.conditions, **(stated or {})},
+    )
+    scrapes = select_scrapes(rows.samples, options)
+    if scrapes is None or scrapes.single:
+        raise NoDataError(
+            f"The {role} ({label}) cannot be compared: metrics need two scrapes or more on each side."
+        )
+    return ScrapedSide(label, scrapes, diagnose_scrapes(scrapes, rows, options))
 
 
 def around_marker(

@@ -2,25 +2,20 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 
 from taillens.base.config import data_folder
 from taillens.base.times import parse_duration_s
-from taillens.query import pipeline
+from taillens.query import evidence, pipeline
 from taillens.query.access import open_store
 from taillens.query.loading import PathLike, Trace, load
 from taillens.render import frames
 from taillens.render.request_files import flat_frame
-from taillens_collectors.core.options import DEFAULTS, ReadOptions
-from taillens_collectors.files import Progress, read_paths
 from taillens_data.errors import InputError
-from taillens_data.runs import check_name
-from taillens_data.store.imports import Imported
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
-from taillens_diagnosis.core.results import Diagnosis
+from taillens_diagnosis.core.results import AnyDiagnosis
 from taillens_diagnosis.core.slo import Metric, parse_slo
 from taillens_diagnosis.drilldown.over_time import request_bucket_ns, requests_over_time
 from taillens_diagnosis.ledger.table import request_table
@@ -40,16 +35,18 @@ def diagnose(
     long_output: int | None = None,
     length_class: str | None = None,
     group_by: str | None = None,
-) -> Diagnosis:
+    sample_rate: float | None = None,
+) -> AnyDiagnosis:
     """The result's fields are the keys of `taillens diagnose --json`.
 
     Without `metric` the finding weighs all three latencies, and `tail` is that of E2E.
+    From scrapes alone, the fields that need requests are None or empty.
     """
     trace = as_trace(source)
     analysis_options = options_for(
-        trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class, group_by
+        trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class, group_by, sample_rate
     )
-    return pipeline.diagnosis(trace.dataset, analysis_options)
+    return evidence.diagnosis(trace.dataset, analysis_options)
 
 
 def requests(
@@ -81,21 +78,6 @@ def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None 
     return requests_over_time(selection, analysis_options.slo, request_bucket_ns(selection))
 
 
-def import_files(
-    *paths: PathLike,
-    run: str | None = None,
-    data_dir: PathLike | None = None,
-    options: ReadOptions = DEFAULTS,
-    progress: Progress | None = None,
-) -> Imported:
-    """Stores files and folders as one run. Importing them again changes nothing."""
-    if run is not None:
-        check_name(run)
-    rows = read_paths(paths, options, progress).rows
-    with open_store(data_folder(data_dir), write=True) as store:
-        return store.import_rows(rows, run, suggest_name([Path(path).resolve() for path in paths]))
-
-
 def runs(data_dir: PathLike | None = None) -> pd.DataFrame:
     """The stored runs, the one written last first."""
     with open_store(data_folder(data_dir)) as store:
@@ -118,6 +100,7 @@ def options_for(
     long_output: int | None = None,
     length_class: str | None = None,
     group_by: str | None = None,
+    sample_rate: float | None = None,
 ) -> AnalysisOptions:
     if length_class not in (None, *Lengths):
         raise InputError(f"{length_class!r} is not a length class; choose from {', '.join(Lengths)}.")
@@ -134,15 +117,6 @@ def options_for(
         warmup_s=0 if warmup is None else parse_duration_s(warmup),
         long_prompt_tokens=long_prompt,
         long_output_tokens=long_output,
+        sample_rate=sample_rate,
         now_ns=trace.now_ns,
     )
-
-
-def suggest_name(paths: Sequence[Path]) -> str:
-    """A name for the run: the folder that several files share, else the first path's own."""
-    first = paths[0]
-    if len(paths) > 1 and first.parent.name and all(path.parent == first.parent for path in paths):
-        return first.parent.name
-    if first.is_absolute() and first.is_dir():
-        return first.name
-    return Path(first.stem).stem if first.suffix in (".gz", ".zst") else first.stem

@@ -11,17 +11,17 @@ import pyarrow.compute as pc
 
 from taillens.base.times import SECOND
 from taillens.base.zones import Zone
-from taillens.query import pipeline
+from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.html_report import html_report
 from taillens.render.series import TimeSeries
-from taillens.render.tiles import Tile, headline_tiles
+from taillens.render.tiles import Tile, headline_tiles, metrics_tiles
 from taillens_data.errors import NoDataError
 from taillens_data.markers import Marker
 from taillens_data.tables import REQUESTS, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, MixedBatch, Period
+from taillens_diagnosis.core.results import Diagnosis, MetricsDiagnosis, MixedBatch, Period
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.drilldown import contrast, one_request, tracks
 from taillens_diagnosis.drilldown import over_time as timeline
@@ -36,7 +36,11 @@ T = TypeVar("T")
 
 _MOST_CACHED, _MOST_LEDGERS = 100, 2
 _TREND_BUCKETS = 240
-_DRAWN = [signal for signal in Signal if not signal.endswith("_bucket")]
+_DRAWN = [signal for signal in Signal if not signal.endswith(("_bucket", "_sum", "_count"))]
+_NEEDS_SPANS = (
+    "This needs single requests, and this range has only the engine's metrics. Send its spans too "
+    "(--otlp-traces-endpoint), or import them."
+)
 
 
 class DiagnosisView:
@@ -44,8 +48,13 @@ class DiagnosisView:
         self.trace, self.options = trace, options
         self._analysis: Analysis | None = None
         self.why_no_diagnosis: str | None = None  # there may still be samples to draw
+        self.of_metrics: MetricsDiagnosis | None = None  # where there are scrapes and no requests
         try:
-            self._analysis = pipeline.analyze(trace.dataset, options)
+            self.of_metrics = evidence.of_scrapes_alone(trace.dataset, options)
+            if self.of_metrics:
+                self.why_no_diagnosis = _NEEDS_SPANS
+            else:
+                self._analysis = evidence.analyze(trace.dataset, options)
         except NoDataError as error:
             self.why_no_diagnosis = str(error)
         self._cached: dict[Hashable, object] = {}
@@ -60,6 +69,11 @@ class DiagnosisView:
     @property
     def diagnosis(self) -> Diagnosis:
         return self.analysis.diagnosis
+
+    @property
+    def result(self) -> Diagnosis | MetricsDiagnosis | None:
+        """Whichever there is."""
+        return self._analysis.diagnosis if self._analysis else self.of_metrics
 
     @property
     def size(self) -> int:
@@ -95,6 +109,8 @@ class DiagnosisView:
     @cached_property
     def tiles(self) -> list[Tile]:
         slo = self.options.slo
+        if self.of_metrics:
+            return metrics_tiles(self.of_metrics, slo)
         within_bounds = timeline.within_bounds(self.analysis.selection.traffic, slo) if slo else {}
         return headline_tiles(self.diagnosis, slo, within_bounds)
 
@@ -183,7 +199,7 @@ class DiagnosisView:
 
     def html(self, zone: Zone, markers: Sequence[Marker]) -> str:
         """A report that needs no other file."""
-        result = self.diagnosis
+        result = self.of_metrics or self.diagnosis
         return html_report(
             self.trace.origin.label,
             result,
@@ -191,7 +207,7 @@ class DiagnosisView:
             TimeAxis.of(self.period, zone, markers, result),
             zone,
             tiles=self.tiles,
-            heat_map=self.heat_map,
-            slowest=self.slowest,
+            heat_map=None if self.of_metrics else self.heat_map,
+            slowest=pd.DataFrame() if self.of_metrics else self.slowest,
             worst_batch=self.waterfall(result.mixed_batches[0]) if result.mixed_batches else None,
         )

@@ -20,10 +20,10 @@ Label = Literal["model", "replica", "class", "length"]
 Span = Annotated[float, Meta(ge=20, le=21600)]
 Hold = Annotated[float, Meta(ge=0, le=86400)]
 
-_OF_REQUESTS = set(Kind) - {*GAUGES, Kind.CLOCK_SKEW}
+_OF_REQUESTS = set(Kind) - {*GAUGES, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT}
 _ONLY_FOR = {
     "above": set(Kind) - {Kind.SILENT, Kind.STALLS, Kind.CLOCK_SKEW},
-    "by": set(Kind) - {*DIAGNOSING, Kind.CLOCK_SKEW},
+    "by": set(Kind) - {*DIAGNOSING, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT},
     "where": _OF_REQUESTS,
     "group_by": _OF_REQUESTS - set(DIAGNOSING),
     "long_window_s": {Kind.REGRESSION, Kind.SLO_BURN, Kind.STALLS},
@@ -70,7 +70,7 @@ class RuleSettings(Section, frozen=True):
             raise ValueError(f"above is a share in {self.name!r}, so write 30% slower as 0.3")
         if kind in GAUGES and {*(self.by or ()), *(self.match or ())} - {"replica"}:
             raise ValueError(f"{self.name!r} reads gauges, whose only label is replica")
-        if kind in (*DIAGNOSING, Kind.CLOCK_SKEW):
+        if kind in (*DIAGNOSING, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT):
             allowed = {"replica"} if kind is Kind.CLOCK_SKEW else {"replica", "model"}
             if wrong := sorted({*(self.match or ())} - allowed):
                 raise ValueError(f"{self.name!r}, a rule of the kind {kind}, cannot match {wrong[0]}")

@@ -146,6 +146,12 @@ class AnalysisFlags:
         str | None,
         analysis_flag(metavar="KEY", help="A row for each of its values. Default: the tenant."),
     ] = None
+    sample_rate: Annotated[
+        float | None,
+        analysis_flag(
+            metavar="SHARE", help="Of the requests that have a span, such as 0.1. Default: detected."
+        ),
+    ] = None
 
 
 def pairs(flag: str, items: Iterable[str]) -> dict[str, str]:

@@ -22,7 +22,7 @@ from taillens_data.errors import TaillensError
 # The path in the URL, the title, the icon, and the function that draws the page. The first is the default.
 PAGES = (
     ("overview", "Overview", "troubleshoot", with_diagnosis(overview.show)),
-    ("fleet", "Fleet", "dns", with_diagnosis(fleet.show, replicas=False, needs_requests=True)),
+    ("fleet", "Fleet", "dns", with_diagnosis(fleet.show, replicas=False)),
     ("batches", "Batches", "view_timeline", with_diagnosis(batches.show, needs_requests=True)),
     ("request", "Request", "manage_search", with_diagnosis(request.show, follows=False)),
     ("gpu", "GPU and memory", "memory", with_diagnosis(gpu.show)),

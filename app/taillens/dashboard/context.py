@@ -111,8 +111,7 @@ class Context:
         return self.cached("traffic", [run], partial(self.services.store.traffic, run.name))
 
     def time_axis(self, data: DiagnosisView) -> TimeAxis | None:
-        diagnosis = None if data.why_no_diagnosis else data.diagnosis
-        return TimeAxis.of(data.period, self.zone, self.services.store.markers(self.run.name), diagnosis)
+        return TimeAxis.of(data.period, self.zone, self.services.store.markers(self.run.name), data.result)
 
     def go(self, page: str, changes: Changes | None = None) -> NoReturn:
         st.switch_page(self.pages[page], query_params=self.view.link(changes))

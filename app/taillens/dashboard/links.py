@@ -14,7 +14,7 @@ from taillens.render.table import Table
 from taillens.render.tables import diagnosis as tables
 from taillens.render.tables import fleet as fleet_tables
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis, Incident, MixedBatch, Period
+from taillens_diagnosis.core.results import AnyDiagnosis, Incident, MixedBatch, Period
 from taillens_diagnosis.drilldown.waterfall import Lane
 
 
@@ -82,14 +82,14 @@ def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) 
     )
 
 
-def incident_table(context: Context, result: Diagnosis) -> None:
+def incident_table(context: Context, result: AnyDiagnosis) -> None:
     if not (incidents := result.incidents):
         return
     table = fleet_tables.incidents(incidents, context.zone)
     with st.container(gap="xxsmall"):
         widgets.heading(table.title, "An incident is a stretch of time with one cause, on some replicas.")
         widgets.table(
-            _replica_if_several(context, table),
+            table if result.fleet else _replica_if_several(context, table),
             "incidents",
             on_open=lambda row: context.go("overview", to_incident(context, incidents[row], result.period)),
             action="Diagnose",

@@ -28,7 +28,7 @@ def show(context: Context, data: DiagnosisView) -> None:
             "`taillens requests` with these options gives their rows."
         )
         widgets.code(_command(context, data, view))
-        if not data.why_no_diagnosis:
+        if data.result:
             report = partial(data.html, context.zone, context.services.store.markers(context.run.name))
             widgets.download("Report for a post-mortem (HTML)", report, "taillens-report.html", "text/html")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pyarrow.compute as pc
 import streamlit as st
 
-from taillens.api.diagnosing import suggest_name
 from taillens.base.escaping import for_markdown
 from taillens.base.zones import Zone
 from taillens.dashboard import read_options, widgets
 from taillens.dashboard.context import READ_ONLY, Context
+from taillens.query.importing import suggest_name
 from taillens.render import phrases
 from taillens.render.table import Table
 from taillens_collectors.core.options import AmbiguityError, ReadOptions

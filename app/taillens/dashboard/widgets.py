@@ -32,6 +32,12 @@ _EVIDENCE = {
         "The engine recorded its steps, so who ran with whom is exact.",
     ),
     Evidence.INFERRED: ("violet", "functions", "From request spans, with a cost model fitted to this trace."),
+    Evidence.SAMPLED: (
+        "blue",
+        "scatter_plot",
+        "Only some requests have spans, so nobody is named as a culprit.",
+    ),
+    Evidence.METRICS: ("blue", "monitoring", "From the engine's gauges, counters and histograms."),
     Evidence.CLIENT_ONLY: ("gray", "visibility_off", "A client cannot see inside the engine."),
 }
 

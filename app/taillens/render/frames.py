@@ -11,6 +11,7 @@ from taillens_data.runs import Run
 from taillens_diagnosis.core.results import (
     CulpritGroup,
     Diagnosis,
+    MetricsDiagnosis,
     MixedBatch,
     Remedy,
     Summary,
@@ -19,9 +20,9 @@ from taillens_diagnosis.core.results import (
 )
 
 
-def tables(result: Summary) -> dict[str, pd.DataFrame]:
+def tables(result: Summary | MetricsDiagnosis) -> dict[str, pd.DataFrame]:
     """A result's tables, under the names of their JSON keys, with its splits as phases and causes."""
-    splits = {"tail_ms": result.tail, "typical_ms": result.typical}
+    splits = {name: each for name, each in (("tail_ms", result.tail), ("typical_ms", result.typical)) if each}
     metrics = {key: asdict(figures) for key, figures in known_metrics(result.metrics).items()}
     found = {
         "metrics": pd.DataFrame.from_dict(metrics, orient="index").rename_axis("metric"),
@@ -31,7 +32,11 @@ def tables(result: Summary) -> dict[str, pd.DataFrame]:
             pd.Index(list(result.watermarks), name="signal")
         ),
     }
-    if isinstance(result, Diagnosis):
+    if isinstance(result, Diagnosis | MetricsDiagnosis):
+        if result.scraped:
+            histograms = result.scraped.histograms
+            frame = pd.json_normalize([asdict(each) for each in histograms.values()], sep="_")
+            found["histograms"] = frame.set_axis(pd.Index(list(histograms), name="metric"))
         found["mixed_batches"] = _records(MixedBatch, result.mixed_batches)
         found["culprits"] = _records(CulpritGroup, result.culprits)
         found["tenants"] = _records(Tenant, result.tenants)

@@ -20,9 +20,10 @@ from taillens.render.series import TimeSeries
 from taillens.render.tables import diagnosis as tables
 from taillens.render.tables import fleet as fleet_tables
 from taillens.render.tables import model as model_tables
+from taillens.render.tables import scrapes as scrape_tables
 from taillens.render.tables import tenants as tenant_tables
 from taillens.render.tiles import Tile
-from taillens_diagnosis.core.results import Diagnosis
+from taillens_diagnosis.core.results import AnyDiagnosis, MetricsDiagnosis
 from taillens_diagnosis.drilldown.over_time import HeatMap
 from taillens_diagnosis.drilldown.waterfall import Waterfall
 
@@ -31,7 +32,7 @@ _ROWS = 10
 
 def html_report(
     source: str,
-    result: Diagnosis,
+    result: AnyDiagnosis,
     series: TimeSeries,
     time: TimeAxis | None,
     zone: Zone,
@@ -41,26 +42,31 @@ def html_report(
     slowest: pd.DataFrame,
     worst_batch: Waterfall | None,
 ) -> str:
-    needless = ["Replica", "Replicas"] * (len({model.replica for model in result.replicas}) == 1)
+    needless = ["Replica", "Replicas"] * (result.fleet is None)
     listed = {
-        "latencies": tables.latencies(result),
         "batches": tables.batches(result.mixed_batches[:_ROWS], zone).without(*needless),
         "culprits": tables.culprits(result.culprits[:_ROWS]),
         "slowest": tables.requests(slowest.head(_ROWS), zone).without(*needless),
-        "classes": tables.classes(result),
         "incidents": fleet_tables.incidents(result.incidents, zone, 2 * _ROWS).without(*needless),
         "fleet": fleet_tables.replicas(result.fleet, 5 * _ROWS),
-        "tenants": tenant_tables.tenants(result),
-        "gateway": tenant_tables.gateway(result),
         "behaviour": model_tables.behaviour(result.replicas[: 5 * _ROWS], zone),
         "replicas": model_tables.fitted(result.replicas[: 5 * _ROWS], zone),
         "conditions": tables.conditions(result.conditions),
+        "histograms": scrape_tables.histograms(result.scraped),
     }
+    if isinstance(result, MetricsDiagnosis):
+        listed |= {
+            "mean": scrape_tables.phases(result.scraped),
+            "losses": scrape_tables.losses(result.scraped),
+        }
+    else:
+        listed |= {"latencies": tables.latencies(result), "classes": tables.classes(result)}
+        listed |= {"tenants": tenant_tables.tenants(result), "gateway": tenant_tables.gateway(result)}
 
     def charts(narrow: bool) -> dict[str, object]:
-        drawn = dict(
-            zip(("phases", "causes"), splits.tail_bars(result.tail, result.typical, narrow), strict=True)
-        )
+        drawn = dict[str, go.Figure | None]()
+        if result.tail and result.typical:
+            drawn["phases"], drawn["causes"] = splits.tail_bars(result.tail, result.typical, narrow)
         drawn["batch"] = worst_batch and lanes.batch_timeline(worst_batch, narrow)
         if time is not None:
             drawn["heat"] = heat_map and heat.heat_figure(heat_map, series, time, narrow)
@@ -84,7 +90,7 @@ def html_report(
         worst_batch=phrases.batch_sentence(result.mixed_batches[0]) if worst_batch else None,
         over_time=over_time.explanation(series, time) if time else "",
         tables=listed,
-        gateway_failures=tenant_tables.gateway_failures(result),
+        gateway_failures=result.gateway and tenant_tables.gateway_failures(result),
         most_replicas=fleet.MOST_ROWS,
         charts={name: (for_laptop[name], for_phone[name]) for name in for_laptop},
         plotly=Markup(get_plotlyjs()),

@@ -9,6 +9,7 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import (
+    Bounds,
     Counts,
     Distribution,
     Effect,
@@ -16,6 +17,7 @@ from taillens_diagnosis.core.results import (
     Metrics,
     MixedBatch,
     Period,
+    Scraped,
     Split,
     Throughput,
     Watermark,
@@ -111,6 +113,27 @@ def attainment(goodput: Goodput) -> str:
     bounds = goodput.slo.rpartition(",target=")[0].replace(",", ", ")
     counted = f"{share(goodput.attainment)} ({goodput.met:,} of {goodput.judged:,})"
     return f"{counted} met {bounds}; the target is {share(goodput.target)}"
+
+
+def bounds(found: Bounds | None) -> str | None:
+    """In ms."""
+    if found is None:
+        return None
+    if found.high is None:
+        return f"over {found.low:,g}"
+    return f"{found.low:,g} to {found.high:,g}" if found.low else f"up to {found.high:,g}"
+
+
+def shares(found: Bounds) -> str:
+    low, high = share(found.low), share(found.high or 0)
+    return low if low == high else f"{low} to {high}"
+
+
+def bounded_attainment(scraped: Scraped) -> str | None:
+    if not scraped.slo or not (met := scraped.attainment):
+        return None
+    limits, _, target = scraped.slo.rpartition(",target=")
+    return f"{shares(met)} met {limits.replace(',', ', ')}; the target is {target}"
 
 
 def watermark(signal: str, mark: Watermark) -> str:

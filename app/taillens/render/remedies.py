@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds
-from taillens_diagnosis.core.results import Diagnosis, Gain, Remedy
+from taillens_diagnosis.core.results import AnyDiagnosis, Gain, Remedy
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Card:
     changes: Mapping[str, str]  # that the prediction was made with
 
 
-def title(result: Diagnosis) -> str:
+def title(result: AnyDiagnosis) -> str:
     return "What to try" if result.finding.fault else "To make the slowest requests faster anyway"
 
 
-def cards(result: Diagnosis) -> list[Card]:
+def cards(result: AnyDiagnosis) -> list[Card]:
     return [_card(remedy, result) for remedy in result.remedies]
 
 
@@ -37,9 +37,9 @@ def _cuts(gain: Gain) -> str:
     return ", ".join(f"{phrases.share(share)} of {noun}" for noun, share in shares.items() if share)
 
 
-def _card(remedy: Remedy, result: Diagnosis) -> Card:
+def _card(remedy: Remedy, result: AnyDiagnosis) -> Card:
     gain, tail = remedy.gain, result.tail
-    if gain is None:
+    if gain is None or tail is None:
         return Card(remedy.action, remedy.flag, None, False, {"Cost": remedy.cost}, {})
     change = f" ({gain.after_ms / gain.before_ms - 1:+.0%})" if gain.before_ms else ""
     shift = f"{milliseconds(gain.before_ms)} → {milliseconds(gain.after_ms)} ms"

@@ -7,7 +7,7 @@ from taillens.base.zones import Zone
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds, rate
 from taillens.render.series import TRACKS, TimeSeries
-from taillens_diagnosis.core.results import Distribution, Summary
+from taillens_diagnosis.core.results import Distribution, HistogramFigures, MetricsDiagnosis, Summary
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.drilldown.tracks import Track, Trend
 
@@ -34,6 +34,38 @@ def headline_tiles(result: Summary, slo: Slo | None, within_bounds: Mapping[Metr
     metrics = (Metric.TTFT, Metric.TPOT, Metric.E2E)
     latencies = [_latency(result, metric, slo, within_bounds.get(metric)) for metric in metrics]
     return [*latencies, _throughput(result), _goodput(result), _failures(result)]
+
+
+def metrics_tiles(result: MetricsDiagnosis, slo: Slo | None) -> list[Tile]:
+    """SGLang has no histogram of TPOT, so ITL stands in."""
+    histograms, met = result.scraped.histograms, result.scraped.attainment
+    keys = ("ttft_ms", "tpot_ms" if "tpot_ms" in histograms else "itl_ms", "e2e_ms")
+    tiles = [_bounded(key, histograms[key]) for key in keys if key in histograms]
+    tiles.append(_throughput(result))
+    if slo and met:
+        good = True if met.low >= slo.target else False if (met.high or 0) < slo.target else None
+        verdict = {True: "target met", False: "target missed", None: "the buckets do not decide"}[good]
+        meaning = f"The share of the requests that met the SLO: {phrases.bounded_attainment(result.scraped)}."
+        tiles.append(
+            Tile(
+                "In SLO",
+                phrases.shares(met),
+                (f"the target is {phrases.share(slo.target)}",),
+                meaning,
+                verdict,
+                good,
+            )
+        )
+    return [*tiles, _failures(result)]
+
+
+def _bounded(key: str, figures: HistogramFigures) -> Tile:
+    name, meaning = phrases.METRICS[key]
+    value = f"{phrases.bounds(figures.p99)} ms" if figures.p99 else "unknown"
+    details = (f"mean {milliseconds(figures.mean)} ms", f"n = {figures.count:,} in the histogram")
+    return Tile(
+        f"P99 {name}", value, details, f"{meaning} A histogram only bounds a percentile; its mean is exact."
+    )
 
 
 def engine_tiles(series: TimeSeries, zone: Zone, at_other_times: Collection[Track] = ()) -> list[Tile]:
@@ -88,9 +120,11 @@ def _latency(result: Summary, metric: Metric, slo: Slo | None, within: float | N
     return Tile(label, f"{milliseconds(figures.p99)} ms", tuple(details), meaning, verdict, good)
 
 
-def _throughput(result: Summary) -> Tile:
+def _throughput(result: Summary | MetricsDiagnosis) -> Tile:
     if result.throughput is None:
-        return Tile("Throughput", "unknown", ("The source has no start times.",), _THROUGHPUT)
+        return Tile(
+            "Throughput", "unknown", ("The source lacks times, or a count of all requests.",), _THROUGHPUT
+        )
     tokens = [text.replace("prompt + output", "all") for text in phrases.rates(result.throughput)[1:]]
     value = f"{rate(result.throughput.requests_per_s)} req/s"
     meaning = f"{_THROUGHPUT} All tokens are prompt plus output."
@@ -111,7 +145,7 @@ def _goodput(result: Summary) -> Tile:
     )
 
 
-def _failures(result: Summary) -> Tile:
+def _failures(result: Summary | MetricsDiagnosis) -> Tile:
     counts = result.requests
     details = [
         f"{counts.completed:,} completed",

@@ -55,6 +55,7 @@ class Diagnose(_Analysis):
     percentile: float = 99
     length_class: str | None = None
     group_by: str | None = None
+    sample_rate: float | None = None
 
     def answer(self, services: Services) -> str:
         trace = self.load(services, self.run, self.since, self.until)
@@ -64,6 +65,7 @@ class Diagnose(_Analysis):
             percentile=self.percentile,
             length_class=self.length_class,
             group_by=self.group_by,
+            sample_rate=self.sample_rate,
             **self.shared,
         )
         return json_text(result, source=trace.origin)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.joins.arrays import joined, with_column
-from taillens_data.tables import Boundary
+from taillens_data.tables import Boundary, Signal
 
 _PORT_OR_PID = re.compile(r":\d+$")
 _LABEL = re.compile(r"([\w.]+)=([^,]*)")
@@ -25,15 +25,15 @@ def replicas_of(requests: pa.Table) -> frozenset[str]:
 
 
 def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
-    """A run's only replica owns every sample. Among several, a `pod` or `instance` label can name one."""
+    """A `pod` or `instance` label can name one. A run's only replica owns all but another engine's."""
     if not samples.num_rows or not replicas:
         return samples
-    if len(replicas) == 1:
-        return _all_under(samples, *replicas)
     by_name = defaultdict[str, set[str]](set)
     for replica in replicas:
         for name in label_values(replica):
             by_name[name].add(replica)
+    if len(replicas) == 1 and not _among_others(samples, by_name):
+        return _all_under(samples, *replicas)
     series = pc.unique(samples["series"])
     owners = pa.array([_named_by(each, by_name) for each in series.to_pylist()], pa.string())
     labelled = owners.take(pc.index_in(samples["series"], value_set=series))
@@ -44,6 +44,12 @@ def label_values(replica: str) -> tuple[str, ...]:
     """What a label may call this replica: its pod or instance, and its host without the process id."""
     instance = _RANK.sub("", replica).rpartition("/")[2]
     return tuple(dict.fromkeys([instance, _PORT_OR_PID.sub("", instance)]))
+
+
+def _among_others(samples: pa.Table, by_name: Mapping[str, set[str]]) -> bool:
+    """Whether the scrapes are a fleet's, of which the labels name this replica's."""
+    engines = pc.unique(samples["series"].filter(pc.equal(samples["name"], Signal.RUNNING.value)))
+    return len({_named_by(each, by_name) for each in engines.to_pylist()}) > 1
 
 
 def _named_by(series: str, by_name: Mapping[str, set[str]]) -> str | None:

@@ -16,7 +16,7 @@ from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, Column, Series, slo
 from taillens_diagnosis.alerts.states import CALM, NO_DATA_S, Alert, Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis, Fleet, Stretch
+from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, Fleet, Stretch
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 
@@ -38,7 +38,7 @@ class Fault:
 
     cause: Cause
     text: str
-    diagnosis: Diagnosis
+    diagnosis: AnyDiagnosis
 
 
 @dataclass(frozen=True)

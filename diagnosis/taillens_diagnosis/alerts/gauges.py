@@ -58,6 +58,14 @@ class Gauges:
         ]
         return any(len(values) for values in seen) and not any(values.any() for values in seen)
 
+    def completed(self, since_ns: int, now_ns: int) -> float | None:
+        """By the counters. None if no engine was scraped then."""
+        if not any(len(_between(each, since_ns, now_ns)) for each in self._series[Signal.RUNNING]):
+            return None
+        return float(
+            sum(increase(_between(each, since_ns, now_ns)).sum() for each in self._series[Signal.COMPLETED])
+        )
+
     def watermarks(
         self,
         rule: Rule,

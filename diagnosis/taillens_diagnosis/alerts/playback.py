@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from taillens_diagnosis.alerts.findings import Diagnose
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
+from taillens_diagnosis.alerts.scraped import ReadScrapes
 from taillens_diagnosis.alerts.slots import SLOT_NS, slots_in
 from taillens_diagnosis.alerts.states import Alert
 from taillens_diagnosis.alerts.tally import end_slots
@@ -22,6 +23,7 @@ def play(
     interval_s: float,
     static: bool = False,
     diagnose: Diagnose | None = None,
+    read_scrapes: ReadScrapes | None = None,
 ) -> Iterator[tuple[int, list[Alert]]]:
     """Each pass at which something changed, with the time at which a server would have made it.
 
@@ -35,6 +37,8 @@ def play(
         for slot in range(first + -first % step, stop, step):
             if diagnose is not None:
                 rule_engine.findings.refresh(rule_engine.rules, diagnose)
+            if read_scrapes is not None:
+                rule_engine.scrapes.refresh(rule_engine.rules, read_scrapes)
             if changed := rule_engine.evaluate((slot + 1) * SLOT_NS - 1):
                 yield (slot + 1) * SLOT_NS + EXPORT_DELAY_NS, changed
 
@@ -47,6 +51,16 @@ def play(
     if played is not None:
         longest_hold = max((rule.for_s for rule in rule_engine.rules), default=0)
         yield from passes(played, played + slots_in(min(longest_hold, 40)) + step)
+
+
+def play_scrapes(
+    rule_engine: RuleEngine, since_ns: int, until_ns: int, interval_s: float, read_scrapes: ReadScrapes
+) -> Iterator[tuple[int, list[Alert]]]:
+    """As `play`, for a recording without requests."""
+    for now_ns in range(since_ns, until_ns + 1, slots_in(interval_s) * SLOT_NS):
+        rule_engine.scrapes.refresh(rule_engine.rules, read_scrapes)
+        if changed := rule_engine.evaluate(now_ns):
+            yield now_ns, changed
 
 
 def _chunks(pieces: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, int, int]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from taillens_data.tables import SAMPLES
 from taillens_data.window import ClockOffset
-from taillens_diagnosis.alerts import checks
+from taillens_diagnosis.alerts import checks, scraped
 from taillens_diagnosis.alerts.absent import AbsenceCheck
 from taillens_diagnosis.alerts.baselines import ACCEPTED, Baselines, Key
 from taillens_diagnosis.alerts.clocks import clock_skew
@@ -21,6 +21,8 @@ from taillens_diagnosis.core.arrays import SECOND
 
 Readings = dict[Scope, Reading | None]
 
+_COUNTED_S, _TRACED = 120, 0.5  # spans for at most this share of the requests in that time are a sample
+
 
 class RuleEngine:
     """`lag_s` is how late data comes by design, as from another collector."""
@@ -30,7 +32,7 @@ class RuleEngine:
     ) -> None:
         self.rules = rules
         self.history, self.baselines, self.gauges = History(rules), Baselines(), Gauges(SAMPLES.empty_table())
-        self.findings = FindingCheck(lag_s)
+        self.findings, self.scrapes = FindingCheck(lag_s), scraped.ScrapeCheck()
         self.conditions: Mapping[str, str] = {}  # of the run
         self.clock_offsets: Sequence[ClockOffset] = ()
         self.alerts: dict[Key, Alert] = {(alert.rule, alert.scope): alert for alert in alerts}
@@ -102,6 +104,8 @@ class RuleEngine:
             return dict(self.gauges.watermarks(rule, firing, now_ns, reserves_all, self._had_room))
         if rule.kind in DIAGNOSING:
             return self.findings.read(rule, self.history.of(rule), firing, now_ns)
+        if rule.kind is Kind.SCRAPED_FAULT:
+            return self._of_scrapes(rule, firing, now_ns, False)
         if rule.kind is Kind.CLOCK_SKEW:
             return clock_skew(rule, self.clock_offsets, now_ns)
         if rule.kind is Kind.SILENT:
@@ -117,7 +121,23 @@ class RuleEngine:
         }
         if rule.kind is Kind.ERRORS:
             readings |= self.gauges.errors(rule, firing, now_ns, any(readings.values()))
-        return readings
+        return readings | self._of_scrapes(rule, firing, now_ns, any(readings.values()))
+
+    def _of_scrapes(self, rule: Rule, firing: Mapping[Scope, Alert], now_ns: int, judged: bool) -> Readings:
+        """Scrapes are judged only where the spans cannot be."""
+        if not scraped.can_judge(rule):
+            return {}
+        since_ns = now_ns - round((_COUNTED_S + self._lag_s) * SECOND)
+        counted = None if judged else self.gauges.completed(since_ns, now_ns)
+        slots = (
+            each.slots.between(since_ns // SLOT_NS, now_ns // SLOT_NS + 1)
+            for each in self.history.of(rule).values()
+        )
+        needed = (
+            counted is not None
+            and sum(each.column(Column.REQUESTS).sum() for each in slots) <= _TRACED * counted
+        )
+        return self.scrapes.read(rule, needed, firing, now_ns)
 
     def _check(
         self, rule: Rule, scope: Scope, series: Series, firing: Alert | None, now_ns: int
@@ -150,6 +170,8 @@ class RuleEngine:
                 note = "It has too many scopes, and some are not watched; split it by fewer labels."
         elif rule.kind in DIAGNOSING:
             note = self.findings.notes.get(rule.name, "It waits for a diagnosis of the latest minutes.")
+        elif rule.kind is Kind.SCRAPED_FAULT:
+            note = "It judges only an engine that is scraped, and sends few spans or none."
         elif rule.kind in GAUGES:
             what = "GPU memory" if rule.kind is Kind.GPU_MEMORY else "the KV cache"
             note = f"It has no recent samples of {what}."

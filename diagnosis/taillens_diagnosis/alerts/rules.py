@@ -23,12 +23,14 @@ class Kind(StrEnum):
     BAD_REPLICA = "bad_replica"
     STALLS = "stalls"
     CLOCK_SKEW = "clock_skew"
+    SCRAPED_FAULT = "scraped_fault"
 
 
 LEARNING = (Kind.REGRESSION, Kind.MIXED_BATCH)  # the kinds that have a baseline
 GAUGES = (Kind.KV_CACHE, Kind.GPU_MEMORY)
 DIAGNOSING = (Kind.BAD_REPLICA, Kind.STALLS)  # the kinds that read a diagnosis
-SLOWING = (*LEARNING, *DIAGNOSING, Kind.SLO_BURN, Kind.KV_CACHE)  # while these fire, latencies are not normal
+# While these fire, latencies are not normal.
+SLOWING = (*LEARNING, *DIAGNOSING, Kind.SLO_BURN, Kind.KV_CACHE, Kind.SCRAPED_FAULT)
 
 
 class Severity(StrEnum):
@@ -95,6 +97,7 @@ class Rule:
             Kind.BAD_REPLICA: f"A replica's requests lose {self.above:.0%} more time than its peers'.",
             Kind.STALLS: f"An engine with work stands still three times within {long}.",
             Kind.CLOCK_SKEW: "A sender's clock is a minute ahead, or its spans are ten minutes old.",
+            Kind.SCRAPED_FAULT: f"By its metrics, a replica loses {self.above:.0%} of its time to a fault.",
         }[self.kind] + "".join(f" Only {name}={value}." for name, value in self.scope_of({}))
 
 
@@ -112,6 +115,7 @@ DEFAULTS: Mapping[Kind, Rule] = {
         Rule("bad_replica", Kind.BAD_REPLICA, 0.1, _BY_REPLICA, window_s=180),
         Rule("stalls", Kind.STALLS, by=_BY_REPLICA, window_s=180, clear_s=0),
         Rule("clock_skew", Kind.CLOCK_SKEW, by=_BY_REPLICA, window_s=120),
+        Rule("scraped_fault", Kind.SCRAPED_FAULT, 0.2, _BY_REPLICA, window_s=120),
     )
 }
 

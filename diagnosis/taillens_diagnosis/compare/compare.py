@@ -17,8 +17,9 @@ from taillens_diagnosis.compare.speed import observed_slowdown
 from taillens_diagnosis.compare.verdict import Decision, decide, warnings_of
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Remedy
+from taillens_diagnosis.core.results import Evidence, Remedy
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.findings.merge import Analysis
 from taillens_diagnosis.findings.remedies import remedies
 
 MIN_EFFECT = 0.2  # identical runs on one GPU differ by up to 9%
@@ -69,6 +70,8 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
         if slowdown := observed_slowdown(quick.traffic, slow.traffic):
             cause, origin, who = Cause.SLOW_STEPS, Origin.ENGINE, "base" if slow is base else "candidate"
             reason = f"On like requests, the {who}'s {slowdown}: a slower GPU, or one that is shared."
+    if cause is Cause.UNEXPLAINED and base.analysis and candidate.analysis:
+        cause = _new_fault(decision.moved[0].change > 0, base.analysis, candidate.analysis) or cause
     replicas = replicas_behind(decision.moved[0], base, candidate) if decision.moved else ()
 
     regressed = decision.verdict is Verdict.REGRESSION
@@ -107,6 +110,13 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
             *_warnings(base, candidate, failures.proportion),
         ),
     )
+
+
+def _new_fault(worse: bool, base: Analysis, candidate: Analysis) -> Cause | None:
+    """That only the slower side's scrapes show, where its requests got no causes of their own."""
+    quick, slow = (each.diagnosis for each in ((base, candidate) if worse else (candidate, base)))
+    seen = slow.finding.evidence in (Evidence.SAMPLED, Evidence.METRICS) and slow.finding.fault
+    return slow.finding.cause if seen and slow.finding.cause is not quick.finding.cause else None
 
 
 def remedies_for(cause: Cause | None, side: Side, metric: Metric) -> tuple[Remedy, ...]:

@@ -1,6 +1,6 @@
 """The conditions of two runs side by side, and which differences make them incomparable."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,7 +11,7 @@ from taillens_diagnosis.core.arrays import Floats, known
 
 _ALWAYS = ("model", "precision", "tokenizer", "hardware", "engine", "engine_version", "data_version")
 _NOT_CONDITIONS = ("note", "clock", "duration_s")
-_SIMILAR_RATIO = 1.25  # lengths and rates within this ratio
+SIMILAR_RATIO = 1.25  # lengths and rates within this ratio
 # An engine, its version and its settings are what a comparison usually tests. These are not.
 _INCOMPARABLE = {
     "model": "so the work per token differs",
@@ -30,20 +30,23 @@ _INCOMPARABLE = {
 
 
 def conditions(base: Side, candidate: Side) -> tuple[Condition, ...]:
-    before, after = _stated(base), _stated(candidate)
-    names = [*_ALWAYS, *sorted((before.keys() | after.keys()) - set(_ALWAYS))]
-    stated = [
-        Condition(name, before.get(name), after.get(name), _differ(before.get(name), after.get(name)))
-        for name in names
-    ]
+    stated = side_by_side(_stated(base), _stated(candidate))
     measured = {"prompt_tokens": _prompts, "output_tokens": _outputs, "arrival_rate": _rate}
     for name, measure in measured.items():
         (old_text, old), (new_text, new) = measure(base), measure(candidate)
-        apart = any(max(a, b) > _SIMILAR_RATIO * min(a, b) for a, b in zip(old, new, strict=False))
+        apart = any(max(a, b) > SIMILAR_RATIO * min(a, b) for a, b in zip(old, new, strict=False))
         enough = min(len(base.traffic), len(candidate.traffic)) >= 200  # fewer differ that much by chance
         far = any(max(a, b) > 2 * min(a, b) for a, b in zip(old, new, strict=False))
         stated.append(Condition(name, old_text, new_text, apart if enough else far))
     return tuple(stated)
+
+
+def side_by_side(before: Mapping[str, str], after: Mapping[str, str]) -> list[Condition]:
+    names = [*_ALWAYS, *sorted((before.keys() | after.keys()) - {*_ALWAYS, *_NOT_CONDITIONS})]
+    return [
+        Condition(name, before.get(name), after.get(name), _differ(before.get(name), after.get(name)))
+        for name in names
+    ]
 
 
 def incomparable(found: Sequence[Condition]) -> Iterator[str]:
@@ -65,7 +68,7 @@ def _stated(side: Side) -> dict[str, str]:
     if side.analysis:
         fitted = max(side.analysis.diagnosis.replicas, key=lambda model: model.requests).settings
         seen |= {name: f"{value} (inferred)" for name, value in fitted.items() if name != "policy"}
-    return seen | {name: value for name, value in side.conditions.items() if name not in _NOT_CONDITIONS}
+    return seen | dict(side.conditions)
 
 
 def _differ(before: str | None, after: str | None) -> bool:

@@ -25,7 +25,10 @@ class Failures:
 
 def failures(base: Side, candidate: Side) -> Failures:
     """Chance is judged by how the base's failures cluster, so a first outage counts though it struck once."""
-    before, after = _failed(base), _failed(candidate)
+    return failures_between(_failed(base), _failed(candidate))
+
+
+def failures_between(before: Shares | None, after: Shares | None) -> Failures:
     if before is None or after is None:
         return Failures(_proportion(before, after), 1.0)
     rose, fell = _p_value_of_more(before, after), _p_value_of_more(after, before)
@@ -84,8 +87,12 @@ def _failed(side: Side) -> Shares | None:
         return None
     if failed == flags.sum():
         return Shares.of_flags(flags, side.block)
-    # Counted by a scrape or a client, so where they fell is not known.
-    requests = failed + counts.completed
+    return counted(failed, counts.completed)
+
+
+def counted(failed: int, completed: int) -> Shares:
+    """By a scrape or a client, so where they fell is not known."""
+    requests = failed + completed
     share = np.array([failed / requests])
     return Shares(share, share * (1 - share) / requests, requests, requests)
 

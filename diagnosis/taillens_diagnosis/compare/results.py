@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
-from taillens_diagnosis.core.results import Counts, Goodput, Period, Remedy, Throughput, Watermark
+from taillens_diagnosis.core.results import Bounds, Counts, Goodput, Period, Remedy, Throughput, Watermark
 from taillens_diagnosis.core.slo import Metric
 
 
@@ -45,6 +45,21 @@ class Percentile:
     @property
     def name(self) -> str:
         return f"P{self.percentile} {self.metric.upper()}"
+
+
+@dataclass(frozen=True)
+class HistogramChange:
+    """From scrapes: a mean, whose bounds are equal, or the bucket of a percentile."""
+
+    latency: str  # ttft, tpot, itl or e2e
+    percentile: int | None  # None for the mean
+    base_ms: Bounds
+    candidate_ms: Bounds
+    outcome: Outcome
+
+    @property
+    def name(self) -> str:
+        return f"{'mean' if self.percentile is None else f'P{self.percentile}'} {self.latency.upper()}"
 
 
 @dataclass(frozen=True)
@@ -142,3 +157,4 @@ class Comparison:
     conditions: tuple[Condition, ...]
     comparable: bool
     warnings: tuple[str, ...]
+    histograms: tuple[HistogramChange, ...] = ()  # in place of `percentiles`, where a side has only scrapes

@@ -32,6 +32,7 @@ class AnalysisOptions:
     usual_cached_tokens: float = 0.0  # per request, in another run: what the prefix cache used to hold
     settings: Mapping[str, str] = field(default_factory=dict)  # of the engine, as the user states them
     now_ns: int | None = None  # set for a live source, whose newest requests are provisional
+    sample_rate: float | None = None  # the share of the requests that have a span, as the user states it
     any_metric: bool = False  # the user chose no metric, so the finding weighs all three
 
     @property
@@ -43,6 +44,10 @@ class AnalysisOptions:
         if not 1 <= self.percentile < 100:
             raise InputError(
                 f"The percentile must be at least 1 and below 100, such as 99, not {self.percentile:g}."
+            )
+        if self.sample_rate is not None and not 0 < self.sample_rate <= 1:
+            raise InputError(
+                f"The sample rate is a share above 0 and up to 1, such as 0.1, not {self.sample_rate:g}."
             )
         if not self.warmup_s >= 0:
             raise InputError(f"The warm-up must be zero or more seconds, not {self.warmup_s:g}.")

@@ -12,6 +12,8 @@ from taillens_diagnosis.core.slo import Metric
 class Evidence(StrEnum):
     RECORDED = "recorded"
     INFERRED = "inferred"
+    SAMPLED = "sampled"
+    METRICS = "metrics"
     CLIENT_ONLY = "client only"
 
 
@@ -239,6 +241,9 @@ class FleetRow:
     slower: float | None  # how many times as long as its peers it takes for the same work
     fault: Cause | None  # its leading one, if any is material
     fault_share: float  # of its requests' time, lost to all faults
+    # From scrapes, which give exact means but no exact percentiles.
+    mean_ttft_ms: float | None = None
+    mean_itl_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -332,6 +337,83 @@ class ReplicaModel:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    low: float
+    high: float | None  # None above a histogram's last edge
+
+
+@dataclass(frozen=True)
+class HistogramFigures:
+    """The mean is exact. A percentile lies somewhere in its bucket."""
+
+    count: int
+    mean: float | None
+    p50: Bounds | None
+    p95: Bounds | None
+    p99: Bounds | None
+
+
+@dataclass(frozen=True)
+class Scraped:
+    """What the engines' own metrics say of all their requests."""
+
+    interval_s: float | None  # the usual time between scrapes; None with only one
+    histograms: Mapping[
+        str, HistogramFigures
+    ]  # by the keys of `Metrics`, and queue_ms, prefill_ms, decode_ms
+    phases_ms: Mapping[str, float]  # of the mean request; they add up to its E2E
+    lost_ms: Mapping[Cause, float]  # estimated, and summed over the requests
+    slo: str | None
+    attainment: Bounds | None
+
+
+class SamplingKind(StrEnum):
+    HEAD = "head"  # chosen at random, so its percentiles are fair
+    TAIL = "tail"  # the slow requests are kept more often
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    kind: SamplingKind
+    rate: float | None  # the share of the requests that have a span
+    basis: str  # of the rate: "stated", "counters", "spans" (they name it), "trace ids" or "none"
+
+
+@dataclass(frozen=True)
+class MetricsDiagnosis:
+    """From scrapes alone. It has the fields of `Diagnosis`; those that need requests are None or empty."""
+
+    period: Period
+    requests: Counts
+    throughput: Throughput | None
+    watermarks: Mapping[str, Watermark]
+    conditions: Mapping[str, str]
+    warnings: tuple[str, ...]
+    finding: Finding
+    remedies: tuple[Remedy, ...]
+    incidents: tuple[Incident, ...]
+    fleet: Fleet | None
+    scraped: Scraped
+    boundary: Boundary = Boundary.SERVER
+    metrics: Metrics = Metrics(None, None, None, None, None)
+    goodput: None = None
+    tail: None = None
+    typical: None = None
+    client: None = None
+    gateway: None = None
+    sampling: None = None
+    group_by: None = None
+    long_prompt_tokens: None = None
+    long_output_tokens: None = None
+    mixed_batches: tuple[MixedBatch, ...] = ()
+    culprits: tuple[CulpritGroup, ...] = ()
+    tenants: tuple[Tenant, ...] = ()
+    classes: tuple[LengthClass, ...] = ()
+    replicas: tuple[ReplicaModel, ...] = ()
+
+
+@dataclass(frozen=True)
 class Diagnosis(Summary):
     finding: Finding
     remedies: tuple[Remedy, ...]
@@ -345,3 +427,8 @@ class Diagnosis(Summary):
     replicas: tuple[ReplicaModel, ...]
     incidents: tuple[Incident, ...] = ()  # worst first
     fleet: Fleet | None = None  # None with one replica
+    sampling: Sampling | None = None  # None where every request has its span
+    scraped: Scraped | None = None  # beside requests that got no model
+
+
+AnyDiagnosis = Diagnosis | MetricsDiagnosis

@@ -40,6 +40,12 @@ class Episode:
     tally: Tally | None = None
 
 
+def stands_alone(cause: Cause, hurt: float, lost: float, usual: float) -> bool:
+    """`lost` is in all, and `usual` is a request's latency, in the same unit."""
+    least_hurt, least_cost = _LEAST.get(cause, (_MIN_HURT, _MIN_COST))
+    return hurt >= least_hurt and lost >= least_cost * usual
+
+
 def episodes(record: LedgerRecord, latencies: Mapping[Metric, Latencies]) -> tuple[Episode, ...]:
     """Worst first."""
     e2e = latencies.get(Metric.E2E)
@@ -91,7 +97,6 @@ def _of_cause(
     rows = rows[~np.isnan(traffic.arrival[rows])]
     rows = rows[np.argsort(traffic.arrival[rows], kind="stable")]
     width = max(_BIN_S * SECOND, _BIN_REQUESTS * usual_ms * MS)
-    fewest, cost = _LEAST.get(cause, (_MIN_HURT, _MIN_COST))
     arrivals = traffic.arrival[rows]
     for first, stop in _dense(arrivals, hurt[rows], width):
         victims = rows[first:stop][hurt[rows[first:stop]]]
@@ -103,7 +108,7 @@ def _of_cause(
         arrival, delay = traffic.arrival[victims], lost_ms[victims] * MS
         start, end = sorted([(arrival + traffic.e2e[victims] - delay).min(), (arrival + delay).max()])
         edges = traffic.epoch_ns(start), traffic.epoch_ns(end)
-        alone = len(victims) >= fewest and lost >= cost * usual_ms
+        alone = stands_alone(cause, len(victims), lost, usual_ms)
         yield (
             Episode(cause, *edges, round(_QUIET_BINS * width), int(delayed[inside].sum()), lost, alone),
             inside,

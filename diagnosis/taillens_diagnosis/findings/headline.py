@@ -191,12 +191,17 @@ def _holders(facts: Facts, metric: Metric, cause: Cause) -> tuple[str, ...]:
     lost: Counter[str] = Counter()
     for shard in facts.shards:
         lost[shard.model.replica] += round(shard.impacts[metric].noticed_ms[cause])
-    holders, rest = [], _HELD * lost.total()
+    return holders(lost)
+
+
+def holders(lost: Counter[str]) -> tuple[str, ...]:
+    """Of all the replicas, each with its loss. Empty if the fault is the whole fleet's."""
+    found, rest = [], _HELD * lost.total()
     for name, ms in lost.most_common():
         if rest > 0:
-            holders.append(name)
+            found.append(name)
         rest -= ms
-    return tuple(holders) if 2 * len(holders) <= len(lost) else ()
+    return tuple(found) if 2 * len(found) <= len(lost) else ()
 
 
 def _of_an_incident(facts: Facts, incident: Incident) -> Finding:

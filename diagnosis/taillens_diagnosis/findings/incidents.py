@@ -27,7 +27,7 @@ class _Joined:
 
     start_ns: int
     end_ns: int
-    parts: list[tuple[ShardResult, Episode]] = field(default_factory=list)
+    parts: list[Episode] = field(default_factory=list)
     replicas: Counter[str] = field(default_factory=Counter)  # with the ms lost on each
 
     def takes(self, replica: str, episode: Episode) -> bool:
@@ -37,9 +37,9 @@ class _Joined:
         longer = max(self.end_ns - self.start_ns, episode.end_ns - episode.start_ns)
         return overlap >= _SAME_TIME * longer
 
-    def add(self, shard: ShardResult, episode: Episode) -> None:
-        self.parts.append((shard, episode))
-        self.replicas[shard.model.replica] += round(episode.lost_ms)
+    def add(self, replica: str, episode: Episode) -> None:
+        self.parts.append(episode)
+        self.replicas[replica] += round(episode.lost_ms)
         if episode.stands_alone:
             self.start_ns, self.end_ns = (
                 min(self.start_ns, episode.start_ns),
@@ -48,26 +48,31 @@ class _Joined:
 
 
 def incidents(shards: Sequence[ShardResult]) -> tuple[Incident, ...]:
-    """Worst first."""
-    episodes = [(shard, episode) for shard in shards for episode in shard.episodes]
-    episodes.sort(key=lambda each: (not each[1].stands_alone, each[1].start_ns))
+    episodes = [(shard.model.replica, episode) for shard in shards for episode in shard.episodes]
+    return incidents_of(episodes, len({shard.model.replica for shard in shards}))
+
+
+def incidents_of(
+    episodes: Sequence[tuple[str, Episode]], replicas: int, estimated: bool = False
+) -> tuple[Incident, ...]:
+    """Worst first. Each episode comes with its replica."""
+    episodes = sorted(episodes, key=lambda each: (not each[1].stands_alone, each[1].start_ns))
     by_cause: dict[Cause, list[_Joined]] = {}
-    for shard, episode in episodes:
+    for replica, episode in episodes:
         known = by_cause.setdefault(episode.cause, [])
-        joined = next((each for each in reversed(known) if each.takes(shard.model.replica, episode)), None)
+        joined = next((each for each in reversed(known) if each.takes(replica, episode)), None)
         if joined is None and episode.stands_alone:
             known.append(joined := _Joined(episode.start_ns, episode.end_ns))
         if joined is not None:
-            joined.add(shard, episode)
-    replicas = len({shard.model.replica for shard in shards})
+            joined.add(replica, episode)
     found = sorted(
         (each for known in by_cause.values() for each in known), key=lambda each: -each.replicas.total()
     )
-    return tuple(_incident(each, replicas) for each in found[:MOST_INCIDENTS])
+    return tuple(_incident(each, replicas, estimated) for each in found[:MOST_INCIDENTS])
 
 
-def _incident(joined: _Joined, fleet: int) -> Incident:
-    episodes = [episode for _, episode in joined.parts]
+def _incident(joined: _Joined, fleet: int, estimated: bool) -> Incident:
+    episodes, about = joined.parts, "about " * estimated
     cause, replicas = episodes[0].cause, tuple(name for name, _ in joined.replicas.most_common())
     start, end = min(each.start_ns for each in episodes), max(each.end_ns for each in episodes)
     requests, lost_ms = sum(each.requests for each in episodes), sum(each.lost_ms for each in episodes)
@@ -75,7 +80,7 @@ def _incident(joined: _Joined, fleet: int) -> Incident:
     name, where = NAMES[cause], f" {on_replicas(replicas, fleet)}" * (fleet > 1)
     text = (
         f"{name[0].upper()}{name[1:]}{where}, {between(start, end)} ({duration((end - start) / MS)}): "
-        f"{count(requests, 'request')} lost {duration(lost_ms)} in all."
+        f"{about}{count(requests, 'request')} lost {about}{duration(lost_ms)} in all."
     )
     if culprits and culprits[0].share_of_delay - culprits[0].share_of_requests >= _NAMED_CULPRIT:
         worst = culprits[0]

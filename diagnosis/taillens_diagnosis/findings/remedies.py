@@ -1,6 +1,6 @@
 """What to change for each cause, with its cost and its predicted gain."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -49,6 +49,25 @@ def remedies(
         same = tuple(chosen.items()) or advice.action  # two causes may share a remedy
         found.setdefault(same, (advice, Remedy(cause, advice.action, flag or None, advice.cost, gain)))
     return _ranked(list(found.values()))
+
+
+def unpredicted(cause: Cause, conditions: Mapping[str, str], fleet: bool) -> tuple[Remedy, ...]:
+    """Without a model of the engine there is no value to suggest, so a flag has N in its place."""
+    profile, version = profile_of(conditions.get("engine")), conditions.get("engine_version")
+    not_shown = "max_num_batched_tokens" * (cause is Cause.SLOT_LIMIT)  # gauges show only the other cap
+    fitting = [
+        each
+        for each in EXPLANATIONS[cause].remedies
+        if not each.static and (fleet or not each.reroutes) and each.setting != not_shown
+    ]
+    found = [
+        (
+            each,
+            Remedy(cause, each.action, each.setting and profile.flag(each.setting, "N", version), each.cost),
+        )
+        for each in fitting
+    ]
+    return _ranked(found)
 
 
 def _lost(shard: ShardResult, cause: Cause, options: AnalysisOptions) -> tuple[float, float]:

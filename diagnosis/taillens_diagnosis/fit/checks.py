@@ -11,13 +11,14 @@ from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.timeline import FRONTEND_QUANTILE, SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.measure.samples import each_series, increase
 
-_RECORD_ALL = "Record every request for a while (OTEL_TRACES_SAMPLER=always_on)."
+RECORD_ALL = "Record every request for a while (OTEL_TRACES_SAMPLER=always_on)."
 _NAME_EACH = "Give each engine its own service.instance.id, or name an attribute with --replica-from."
 
 # All empirical. A stricter value refuses whole traces; a looser one gives causes for partial ones.
-_MIN_TRACED = 0.85  # of the requests; the estimate is rough, so a whole trace can come out below 1
-_MIN_COUNTED, _MIN_IDS, _MAX_IDS = 50, 100, 500  # requests to estimate that fraction from
-_MIN_RATIO, _UNIFORM_MEDIAN = 1e-5, (0.35, 0.65)  # random ids: not tiny, and a median near half the largest
+MIN_TRACED = 0.85  # of the requests; the estimate is rough, so a whole trace can come out below 1
+MIN_COUNTED, _MAX_IDS = 50, 500  # requests to estimate that fraction from
+_CHANCE = 1e-6  # that the ids of a whole trace all lie as low
+_MIN_RATIO, _MEDIAN_SLACK = 1e-5, 1.5  # random ids: not tiny, and a median near half the largest
 _SUSPECT_ERROR, _POOR_ERROR = 0.04, 0.1  # fit errors that support a sign of sampling, or of several engines
 _MAX_ERROR, _MAX_PROBED_ERROR = 0.25, 0.5  # beyond these, no causes; a probe at least proves one engine
 _LOOKBACK, _MIN_OVERTAKERS = 12, 3  # requests: how far back to compare, and the fewest that are no accident
@@ -34,10 +35,10 @@ _MIN_UNSEEN, _UNSEEN_FRACTION = 6, 0.3  # long waits with no prefill in the trac
 def incomplete(traffic: Traffic, timeline: RequestTimeline, samples: pa.Table) -> str | None:
     """What the ids and counters show, before any model."""
     if mask(traffic.attribute("sampling").is_valid()).mean() > 0.5:
-        return f"Its spans say that they are a sample. {_RECORD_ALL}"
-    share = _share_by_counter(traffic, samples) or _share_by_trace_id(traffic)
-    if share is not None and share < _MIN_TRACED:
-        return f"Its spans are a sample, of about {share:.0%} of the requests. {_RECORD_ALL}"
+        return f"Its spans say that they are a sample. {RECORD_ALL}"
+    share = _share_by_counter(traffic, samples) or share_by_trace_id(traffic)
+    if share is not None and share < MIN_TRACED:
+        return f"Its spans are a sample, of about {share:.0%} of the requests. {RECORD_ALL}"
     engines = len({series.label for series in each_series(samples, Signal.RUNNING)})
     if engines > 1:
         return f"Its scrapes show {engines} engines that its spans do not tell apart. {_NAME_EACH}"
@@ -60,7 +61,7 @@ def inconsistent(
         return f"Its requests do not keep one engine's step, so they seem to come from several. {_NAME_EACH}"
     if error > _SUSPECT_ERROR and not one_engine and _waits_for_unseen_work(timeline):
         return (
-            f"Its requests wait for work that is not in the trace, so it seems to be a sample. {_RECORD_ALL}"
+            f"Its requests wait for work that is not in the trace, so it seems to be a sample. {RECORD_ALL}"
         )
     if error > (_MAX_PROBED_ERROR if one_engine else _MAX_ERROR):
         return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the probe."
@@ -75,22 +76,22 @@ def _share_by_counter(traffic: Traffic, samples: pa.Table) -> float | None:
     ends = (traffic.arrival + traffic.e2e)[traffic.completed]
     inside = (moments >= np.nanmin(ends)) & (moments <= np.nanmax(ends))
     counted = increase(counters[0].values[inside]).sum()
-    if counted < _MIN_COUNTED:
+    if counted < MIN_COUNTED:
         return None
     return float(((ends > moments[inside][0]) & (ends <= moments[inside][-1])).sum() / counted)
 
 
-def _share_by_trace_id(traffic: Traffic) -> float | None:
+def share_by_trace_id(traffic: Traffic) -> float | None:
     """The SDK's ratio sampler keeps the traces whose lower 64 bits are under its ratio."""
     ids = set(traffic.table["trace_id"].slice(0, _MAX_IDS).to_pylist())
     try:
         places = np.array([int(trace_id[16:], 16) / 2**64 for trace_id in ids if len(trace_id) == 32])
     except ValueError:
         return None
-    if len(places) < _MIN_IDS or places.max() < _MIN_RATIO:
+    if not len(places) or places.max() < _MIN_RATIO or places.max() ** len(places) > _CHANCE:
         return None
-    low, high = _UNIFORM_MEDIAN
-    return float(places.max()) if low < np.median(places) / places.max() < high else None
+    random = abs(np.median(places) / places.max() - 0.5) < _MEDIAN_SLACK / np.sqrt(min(len(places), 100))
+    return float(places.max() * (1 + 1 / len(places))) if random else None
 
 
 def _overtaking(timeline: RequestTimeline) -> float:

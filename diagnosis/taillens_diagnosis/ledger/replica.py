@@ -13,6 +13,7 @@ from taillens_diagnosis.core.results import Evidence, SettingChange
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.changes import stretches
+from taillens_diagnosis.fit.checks import RECORD_ALL
 from taillens_diagnosis.fit.model import Model, UnmodelledError, observe
 from taillens_diagnosis.ledger.attribution import Attribution
 from taillens_diagnosis.ledger.blame import Blame
@@ -99,6 +100,8 @@ def replica_ledgers(
     everyone = np.ones(len(traffic), dtype=np.bool_)
     if traffic.where("boundary", Boundary.CLIENT).all():
         return [_ledger(rows, traffic, options, everyone, _CLIENT_ONLY)]
+    if (options.sample_rate or 1) < 1:
+        return [_ledger(rows, traffic, options, everyone, f"Its spans are a sample. {RECORD_ALL}")]
     try:
         observed = observe(rows, traffic)
     except UnmodelledError as error:

@@ -15,7 +15,6 @@ from taillens_diagnosis.core.options import AnalysisOptions, Lengths
 from taillens_diagnosis.core.results import Period
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count
-from taillens_diagnosis.measure.histograms import describe_bounds
 from taillens_diagnosis.measure.lengths import long_above
 from taillens_diagnosis.measure.samples import watermarks
 
@@ -83,7 +82,7 @@ class Selection:
 
 def select(rows: Rows, options: AnalysisOptions) -> Selection:
     if not rows.requests.num_rows:
-        reasons = [*rows.warnings, *describe_bounds(rows.samples, options.percentile), *_peaks(rows)]
+        reasons = [*rows.warnings, *_peaks(rows)]
         raise NoDataError(" ".join(["There are no requests to diagnose.", *reasons]))
     both = Traffic.of(rows.requests)
     served = both.where("boundary", Boundary.SERVER)
@@ -148,7 +147,7 @@ def _peaks(rows: Rows) -> Iterator[str]:
     ]
     found = f"Found {count(rows.samples.num_rows, 'sample')}"
     yield f"{found}, with these peaks: {', '.join(peaks)}." if peaks else f"{found}."
-    yield "Add the engine's spans, or a benchmark's results."
+    yield "Add the engine's spans, its /metrics, or a benchmark's results."
 
 
 def _moments(traffic: Traffic, window: Window) -> tuple[float, float]:

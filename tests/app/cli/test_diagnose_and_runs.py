@@ -54,7 +54,7 @@ def test_the_report_of_a_real_recording(taillens):
 
 def test_a_stored_run_gives_what_its_files_give(taillens, data):
     assert (
-        "Added 1,182 requests and 966 samples to the new run 'mixed-8192'"
+        "Added 1,182 requests and 1,006 samples to the new run 'mixed-8192'"
         in taillens("import", MIXED, *data).out
     )
     asked = ("--json", "--metric", "ttft", "--percentile", "95", "--warmup", "5s")

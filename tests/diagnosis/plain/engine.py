@@ -12,11 +12,24 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tests.diagnosis.plain.costs import Step
 from tests.diagnosis.plain.inputs import Engine, Request, Slowdown
 from tests.diagnosis.plain.policies import POLICIES, Batch, Scheduler
 from tests.diagnosis.plain.sequence import Result, Sequence
+
+
+class LoggedStep(NamedTuple):
+    """When its result was seen, what that held, and the scheduler's state after it."""
+
+    time: float
+    gaps: list[float]  # since each member's last token
+    tokens: int
+    preemptions: int
+    running: int
+    waiting: int
+    kv_tokens: int
 
 
 @dataclass(frozen=True)
@@ -25,16 +38,18 @@ class Run:
     steps: int
     peak_running: int
     peak_kv_tokens: int  # held by running requests
+    log: tuple[LoggedStep, ...] = ()
 
 
-def simulate(engine: Engine, requests: Iterable[Request]) -> Run:
+def simulate(engine: Engine, requests: Iterable[Request], logged: bool = False) -> Run:
     sequences = _sequences(engine, list(requests))
     arrivals = deque(sorted(sequences, key=lambda each: each.request.arrival))
     changes = deque(engine.changes)
     scheduler = POLICIES[engine.settings.policy](engine.settings)
     in_flight = deque()  # of (end, outputs)
     now = -math.inf
-    steps = peak_running = peak_kv = 0
+    steps = peak_running = peak_kv = logged_preemptions = 0
+    log, last_token = [], {}
     while arrivals or in_flight or scheduler.running or scheduler.waiting:
         while changes and changes[0][0] <= now:
             scheduler.configure(changes.popleft()[1])
@@ -56,11 +71,19 @@ def simulate(engine: Engine, requests: Iterable[Request]) -> Run:
 
         if in_flight:
             now, outputs = in_flight.popleft()
+            outputs = [each for each in outputs if not each[0].finished]
             _deliver(outputs, scheduler, now)
+            if logged:
+                gaps = [now - last_token[each] for each, _ in outputs if each in last_token]
+                last_token.update((each, now) for each, _ in outputs)
+                counts = sum(tokens for _, tokens in outputs), scheduler.preemptions - logged_preemptions
+                state = len(scheduler.running), len(scheduler.waiting), scheduler.cache.used
+                log.append(LoggedStep(now, gaps, *counts, *state))
+                logged_preemptions = scheduler.preemptions
         elif scheduler.preemptions == preemptions:
             scheduler.on_idle()
             now = _next_event(now, arrivals, changes, scheduler.waiting)
-    return Run([each.result() for each in sequences], steps, peak_running, peak_kv)
+    return Run([each.result() for each in sequences], steps, peak_running, peak_kv, tuple(log))
 
 
 def _sequences(engine, requests):
@@ -101,8 +124,6 @@ def _launch(batch: Batch, drafts: int, number: int) -> tuple[Step, list[tuple[Se
 
 def _deliver(outputs: list[tuple[Sequence, int]], scheduler: Scheduler, now: float) -> None:
     for sequence, produced in outputs:
-        if sequence.finished:
-            continue
         if not sequence.seen:
             sequence.first = now
         sequence.in_flight -= 1

@@ -7,6 +7,7 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.plain.draws import Draw
+from tests.diagnosis.plain.scrapes import to_rows, to_text
 
 
 class Grade(StrEnum):
@@ -32,8 +33,13 @@ def grade(causes: frozenset[str], cause: str, fault: bool) -> Grade:
     return Grade.NAMED if right else Grade.WRONG
 
 
-def judge(draw: Draw) -> Judgement:
-    finding = diagnose(draw.rows, AnalysisOptions(metric=Metric(draw.metric))).finding
+def judge(draw: Draw, scrapes_s: float | None = None) -> Judgement:
+    """From the spans, or else from metrics alone that are scraped that often."""
+    engine = "sglang" if draw.engine_kind.startswith("sglang") else "vllm"
+    rows = (
+        draw.rows if scrapes_s is None else to_rows(to_text(draw.workload, engine=engine, every_s=scrapes_s))
+    )
+    finding = diagnose(rows, AnalysisOptions(metric=Metric(draw.metric))).finding
     cause = str(finding.cause)
     given = grade(draw.causes, cause, finding.fault)
     right = given is Grade.NAMED or (given is Grade.UNKNOWN and cause in draw.causes)

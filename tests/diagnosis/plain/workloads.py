@@ -45,14 +45,14 @@ class Workload:
     def with_requests(self, requests) -> "Workload":
         return replace(self, requests=tuple(sorted(requests, key=lambda request: request.arrival)))
 
-    def run(self) -> Run:
+    def run(self, logged: bool = False) -> Run:
         """As on an engine that has been up for a while, the system prompts are cached from the start."""
         systems = {each.system: each.system_tokens for each in self.requests if each.system}
         warm_up = [
             Request(name, _WARM_UP_MS, tokens + 1, 1, system=name, system_tokens=tokens)
             for name, tokens in systems.items()
         ]
-        run = simulate(self.engine, [*warm_up, *self.requests])
+        run = simulate(self.engine, [*warm_up, *self.requests], logged)
         return replace(run, results=run.results[len(warm_up) :])
 
 

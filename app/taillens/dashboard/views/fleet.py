@@ -9,15 +9,17 @@ from taillens.render.charts.fleet import MOST_ROWS, fleet_figure
 from taillens.render.charts.style import RED
 from taillens.render.tables import fleet as tables
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import Fleet
+from taillens_diagnosis.core.results import AnyDiagnosis, Fleet
 
 _FAULTS, _LATENCY = "faults", "latency"
 
 
 def show(context: Context, data: DiagnosisView) -> None:
-    result = data.diagnosis
+    if (result := data.result) is None:
+        widgets.info(data.why_no_diagnosis or "")
+        return
     if (fleet := result.fleet) is None:
-        _one_replica(context, data)
+        _one_replica(context, result)
         return
     names = [row.replica for row in fleet.rows]
     with st.container(gap="xxsmall"):
@@ -42,8 +44,8 @@ def show(context: Context, data: DiagnosisView) -> None:
     links.incident_table(context, result)
 
 
-def _one_replica(context: Context, data: DiagnosisView) -> None:
-    names = sorted({model.replica for model in data.diagnosis.replicas})
+def _one_replica(context: Context, result: AnyDiagnosis) -> None:
+    names = sorted({model.replica for model in result.replicas})
     if len(names) == 1:
         widgets.sentence(
             f"These requests all went to one replica, {names[0]}, so there is no fleet to compare."
@@ -93,7 +95,7 @@ def _heat_map(context: Context, data: DiagnosisView, fleet: Fleet) -> None:
                 _pager(first, total)
         figure = fleet_figure(fleet, time, metric if color == _LATENCY else None, first, browser.is_narrow())
         if figure is None:
-            widgets.caption("These requests do not record that figure.")
+            widgets.caption("This run does not record that figure for each replica and time.")
             return
         widgets.clickable_chart(
             figure,

@@ -4,7 +4,7 @@ import streamlit as st
 
 from taillens.api.view import Band, DiagnosisView
 from taillens.base.escaping import for_markdown
-from taillens.dashboard import browser, links, upload, url, whatif_controls, widgets
+from taillens.dashboard import browser, links, scraped, upload, url, whatif_controls, widgets
 from taillens.dashboard.context import Context
 from taillens.render import phrases, remedies
 from taillens.render.charts import differences, heat, over_time, splits
@@ -13,7 +13,7 @@ from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.tables import by_time, model, tenants
 from taillens.render.tables import diagnosis as tables
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import Diagnosis
+from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis
 from taillens_diagnosis.ledger.causes import NAMES
 
 _SPLIT = (
@@ -30,6 +30,16 @@ _MOST_DIFFERENCES = 4
 def show(context: Context, data: DiagnosisView) -> None:
     upload.show_outcome(context.run.name)
     time, problems = context.time_axis(data), context.services.monitor.problems()
+    if of_metrics := data.of_metrics:
+        warnings = [*problems, *of_metrics.warnings]
+        _finding(context, data, of_metrics, warnings)
+        widgets.tiles(data.tiles)
+        widgets.warnings(warnings)
+        links.incident_table(context, of_metrics)
+        _remedies(context, of_metrics)
+        scraped.figures(of_metrics.scraped)
+        _over_time(data, time)
+        return
     if data.why_no_diagnosis:
         widgets.info(data.why_no_diagnosis)
         widgets.warnings(problems)
@@ -37,11 +47,12 @@ def show(context: Context, data: DiagnosisView) -> None:
         return
     result = data.diagnosis
     warnings = [*problems, *result.warnings]
-    _finding(context, data, warnings)
+    _finding(context, data, result, warnings)
     widgets.tiles(data.tiles)
     _splits(result)
     widgets.warnings(warnings)
     links.incident_table(context, result)
+    scraped.histograms(result.scraped)
     _heat_map(data, time)
     if band := _band():
         _differences(data, band)
@@ -53,8 +64,7 @@ def show(context: Context, data: DiagnosisView) -> None:
     _tables(context, data)
 
 
-def _finding(context: Context, data: DiagnosisView, warnings: list[str]) -> None:
-    result = data.diagnosis
+def _finding(context: Context, data: DiagnosisView, result: AnyDiagnosis, warnings: list[str]) -> None:
     with st.container(gap="xxsmall"):
         widgets.sentence(result.finding.text)
         with st.container(horizontal=True, vertical_alignment="center", gap="xxsmall"):
@@ -70,8 +80,9 @@ def _finding(context: Context, data: DiagnosisView, warnings: list[str]) -> None
             if result.mixed_batches:
                 worst = links.to_batch(result.mixed_batches[0])
                 context.link("batches", "See the worst batch", worst, ":material/view_timeline:")
-            slowest = links.to_request(data.slowest, 0)
-            context.link("request", "Open the slowest request", slowest, ":material/manage_search:")
+            if result.tail:
+                slowest = links.to_request(data.slowest, 0)
+                context.link("request", "Open the slowest request", slowest, ":material/manage_search:")
             if result.finding.fault and result.remedies and (gain := result.remedies[0].gain):
                 context.link("whatif", "Try a fix", whatif_controls.only(gain.changes), ":material/tune:")
             if note := result.conditions.get("note"):
@@ -80,9 +91,9 @@ def _finding(context: Context, data: DiagnosisView, warnings: list[str]) -> None
             widgets.caption(result.finding.record_next)
 
 
-def _leads(context: Context, result: Diagnosis) -> None:
+def _leads(context: Context, result: AnyDiagnosis) -> None:
     """Links that narrow the view to where the finding points."""
-    if (metric := result.finding.metric) is not result.tail.metric:
+    if result.tail and (metric := result.finding.metric) is not result.tail.metric:
         context.link("overview", f"Split {metric.upper()}", {"metric": metric}, ":material/bar_chart:")
     if result.fleet:
         context.link("fleet", words.count(len(result.fleet.rows), "replica"), icon=":material/dns:")
@@ -140,11 +151,13 @@ def _splits(result: Diagnosis) -> None:
             widgets.chart(by_cause, "causes", "The tail by cause")
 
 
-def _remedies(context: Context, result: Diagnosis) -> None:
+def _remedies(context: Context, result: AnyDiagnosis) -> None:
     if not result.remedies:
         return
+    predicted = any(each.gain for each in result.remedies)
+    how = "Gains are predicted by replaying these requests with the change."
     widgets.heading(
-        remedies.title(result), "Gains are predicted by replaying these requests with the change."
+        remedies.title(result), how if predicted else "Predicting a gain takes every request's span."
     )
     grid = st.grid(min(len(result.remedies), 4), min_column_width=290, gap="xsmall", border=True)
     for card in remedies.cards(result):

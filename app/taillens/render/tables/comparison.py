@@ -40,7 +40,7 @@ def headline(result: Comparison) -> list[tuple[str, str]]:
 
 
 def tables(result: Comparison) -> list[Table]:
-    makers = (_latencies, _load, _classes, _tails, _onsets, _remedies, _conditions)
+    makers = (_latencies, _histograms, _load, _classes, _tails, _onsets, _remedies, _conditions)
     return [table for make in makers if (table := make(result)).rows]
 
 
@@ -48,6 +48,17 @@ def _latencies(result: Comparison) -> Table:
     return Table(
         "Latency, in ms", ["", *_SIDES], [[each.name, *_cells(each)] for each in result.percentiles], 1
     )
+
+
+def _histograms(result: Comparison) -> Table:
+    rows = []
+    for each in result.histograms:
+        sides = (each.base_ms, each.candidate_ms)
+        cells = [phrases.bounds(side) or "" if each.percentile else milliseconds(side.low) for side in sides]
+        change = "" if each.percentile or not sides[0].low else _change(sides[1].low / sides[0].low - 1)
+        rows.append([each.name, *cells, change, _OUTCOMES.get(each.outcome, "")])
+    note = "A percentile is known only to its bucket, so a change within one does not show."
+    return Table("Latency by the metrics, in ms", ["", *_SIDES[:3], ""], rows, 1, note)
 
 
 def _classes(result: Comparison) -> Table:

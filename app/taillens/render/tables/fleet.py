@@ -29,12 +29,13 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
             round(row.load_share * 100, 1),
             row.requests,
             *map(rounded, (row.ttft_p99_ms, row.tpot_p99_ms, row.e2e_p99_ms)),
+            *map(rounded, (row.mean_ttft_ms, row.mean_itl_ms) if row.e2e_p99_ms is None else (None, None)),
             None if row.attainment is None else phrases.percent(row.attainment),
         ]
         for row in every[:most]
     ]
     header = ["Replica", "Peers", "Fault", "Lost, %", "Usual step, ×", "Load, %", "Requests"]
-    header += ["P99 TTFT, ms", "P99 TPOT, ms", "P99 E2E, ms", "In SLO, %"]
+    header += ["P99 TTFT, ms", "P99 TPOT, ms", "P99 E2E, ms", "Mean TTFT, ms", "Mean ITL, ms", "In SLO, %"]
     return Table(_title("Replicas", len(rows), len(every)), header, rows, note=_REPLICAS).known()
 
 

@@ -5,20 +5,20 @@ from dataclasses import replace
 from taillens.base.zones import Zone
 from taillens.render.tables import fleet, model
 from taillens.render.terminal.layout import Report, table
-from taillens_diagnosis.core.results import Diagnosis
+from taillens_diagnosis.core.results import AnyDiagnosis
 
 _MOST_ROWS = 8
 
 
-def incidents_and_replicas(result: Diagnosis) -> Report:
+def incidents_and_replicas(result: AnyDiagnosis) -> Report:
     incidents = fleet.incidents(result.incidents, Zone(), _MOST_ROWS)
     yield from table(incidents.without("#", *["Replicas"] * (result.fleet is None)))
     replicas = fleet.replicas(result.fleet, _MOST_ROWS).without("Requests")
-    replicas = replicas.compact(f"{replicas.title}, with P99s in ms")
+    replicas = replicas.compact(f"{replicas.title}, with {'P99s' if result.tail else 'times'} in ms")
     yield from table(replace(replicas, header=[name.removeprefix("P99 ") for name in replicas.header]))
 
 
-def unusual_engines(result: Diagnosis) -> Report:
+def unusual_engines(result: AnyDiagnosis) -> Report:
     unusual = sorted(filter(model.is_unusual, result.replicas), key=lambda each: each.changed is None)
     listed = model.behaviour(unusual[:_MOST_ROWS], Zone())
     more = len(unusual) - _MOST_ROWS

@@ -1,0 +1,103 @@
+"""Diagnoses with whatever a window has: every span, a sample of them, or only scrapes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from taillens.query import pipeline
+from taillens.query.dataset import Dataset
+from taillens.query.streamed import StreamedDataset
+from taillens_data.errors import NoDataError
+from taillens_data.window import Window
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, MetricsDiagnosis
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.measure.selection import Selection, arriving
+from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
+from taillens_diagnosis.scrapes.history import SIGNALS
+from taillens_diagnosis.scrapes.sampled import with_partial_evidence
+from taillens_diagnosis.scrapes.sampling import sampling_of
+from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
+
+_EXAMPLES = 500  # requests, whose ids and attributes are read
+
+
+def diagnosis(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
+    if found := of_scrapes_alone(dataset, options):
+        return found
+    whole = pipeline.diagnosis(dataset, options)
+    return analyze(dataset, options).diagnosis if _lacks_models(whole) else whole
+
+
+def analyze(dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False) -> Analysis:
+    done = pipeline.analyze(dataset, options, afresh=afresh)
+    if not _lacks_models(done.diagnosis):
+        return done
+    selection = done.selection
+    scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
+    everyone = replace(selection.scope, window=replace(selection.scope.window, where=()), length_class=None)
+    reported = selection.everything.take(everyone.selects(selection.everything))
+    sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
+    if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
+        # A replica with few spans cannot show by itself that they are a sample.
+        done = pipeline.analyze(dataset, replace(options, sample_rate=sampling.rate or 0.5), afresh=True)
+    found = with_partial_evidence(done.diagnosis, selection, examples, scrapes, sampling, options)
+    return replace(done, diagnosis=found)
+
+
+def scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Scrapes | None:
+    """None if any request arrived in the window, or no engine was scraped."""
+    if isinstance(dataset, StreamedDataset):
+        return None
+    rows, window = dataset.rows, options.window
+    if not rows.samples.num_rows:
+        return None
+    if rows.requests.num_rows:
+        traffic = Traffic.of(rows.requests)
+        if np.isnan(traffic.arrival).all() or arriving(traffic, window.since_ns, window.until_ns).any():
+            return None
+    try:
+        return select_scrapes(rows.samples, options)
+    except NoDataError:
+        if rows.requests.num_rows:  # the error about those says more
+            return None
+        raise
+
+
+def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> MetricsDiagnosis | None:
+    scrapes = scrapes_alone(dataset, options)
+    return diagnose_scrapes(scrapes, dataset.rows, options) if scrapes else None
+
+
+def _lacks_models(found: Diagnosis) -> bool:
+    return 2 * sum(each.requests for each in found.replicas if each.fit_error is None) > sum(
+        each.requests for each in found.replicas
+    )
+
+
+def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOptions) -> Scrapes | None:
+    """Of the same time, and of the replicas that the spans come from if the scrapes name any of them."""
+    period = selection.period
+    if period.start_ns is None:
+        return None
+    window = Window(period.start_ns, period.end_ns, replica=options.window.replica)
+    try:
+        found = select_scrapes(dataset.samples(SIGNALS), replace(options, window=window, warmup_s=0))
+    except NoDataError:
+        return None
+    if found is None or found.single:
+        return None
+    traced, models = selection.traffic.tally("replica"), selection.traffic.tally("model")
+    own = [each for each in found.loads if each.history.replica in traced]
+    peers = {each.history.model for each in own} or {*models, *[None] * bool(models)}
+    # A replica that the sample happened to miss still counts, but not another model's.
+    loads = [each for each in found.loads if each.history.model in peers]
+    return replace(found, loads=loads or found.loads)
+
+
+def _examples(dataset: Dataset, traffic: Traffic) -> Traffic:
+    some = traffic.take(np.arange(0, len(traffic), len(traffic) // _EXAMPLES + 1))
+    if not some.slim:
+        return some
+    return Traffic.of(dataset.requests_at(some.table["arrival_ns"].drop_null().to_pylist()))

@@ -1,0 +1,106 @@
+"""What two runs' scrapes say of a change in latency: in its mean, and in the buckets of its percentiles."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.compare.outcomes import MAX_P_VALUE
+from taillens_diagnosis.compare.results import HistogramChange, Outcome
+from taillens_diagnosis.core.arrays import SECOND, Floats
+from taillens_diagnosis.core.results import Bounds
+from taillens_diagnosis.scrapes.figures import LATENCIES, bounds_ms
+from taillens_diagnosis.scrapes.history import Histogram
+from taillens_diagnosis.scrapes.load import Load
+from taillens_diagnosis.scrapes.selection import Scrapes
+
+_PERCENTILES = (50, 95, 99)
+# Neighbouring requests share their delays, so chance is judged between blocks of time.
+_BLOCK_LIFETIMES, _FEWEST_BLOCKS, _MOST_BLOCKS = 2, 4, 30
+_IN_THE_TAIL = 10  # requests, for a percentile to be compared
+_SPILL = 3  # times the share that is due above a percentile: less can be one that sits on a bucket's edge
+
+
+class _Mean(NamedTuple):
+    ms: float
+    error: float  # standard, as a share of it
+    blocks: int
+
+
+def histogram_changes(base: Scrapes, candidate: Scrapes, min_effect: float) -> Iterator[HistogramChange]:
+    for latency in LATENCIES:
+        if (before := _mean(base, latency)) and (after := _mean(candidate, latency)):
+            sides = Bounds(before.ms, before.ms), Bounds(after.ms, after.ms)
+            yield HistogramChange(latency, None, *sides, _of_means(before, after, min_effect))
+        old, new = (each.histogram(Signal(f"{latency}_bucket")) for each in (base, candidate))
+        for percentile in _PERCENTILES if old and new else ():
+            if (
+                old
+                and new
+                and min(base.requests, candidate.requests) * (1 - percentile / 100) >= _IN_THE_TAIL / 2
+            ):
+                sides = bounds_ms(old, percentile), bounds_ms(new, percentile)
+                worse, better = (
+                    _rose(old, new, percentile, min_effect),
+                    _rose(new, old, percentile, min_effect),
+                )
+                better = Outcome.BETTER if better is Outcome.WORSE else better
+                yield HistogramChange(latency, percentile, *sides, worse or better or Outcome.SAME)
+
+
+def _of_means(before: _Mean, after: _Mean, min_effect: float) -> Outcome:
+    """The same only if a doubling would have shown."""
+    change, blocks = np.log(after.ms / before.ms), min(before.blocks, after.blocks)
+    if blocks < _FEWEST_BLOCKS:
+        return Outcome.UNPROVEN
+    margin = stdtrit(2 * (blocks - 1), 1 - MAX_P_VALUE) * np.hypot(before.error, after.error)
+    if abs(change) <= np.log1p(min_effect):
+        return Outcome.SAME if change + margin < np.log(2) else Outcome.UNPROVEN
+    return Outcome.UNPROVEN if abs(change) < margin else Outcome.WORSE if change > 0 else Outcome.BETTER
+
+
+def _rose(old: Histogram, new: Histogram, percentile: int, min_effect: float) -> Outcome | None:
+    """Worse only if the buckets prove the minimum effect, with room to spare for chance."""
+    if (high := bounds_ms(old, percentile).high) is None:
+        return None
+    shares, due = new.counts[0] / new.counts.sum(), 1 - percentile / 100
+    enough = min(_SPILL * due, (1 + due) / 2)
+    if shares[1000 * new.lower_edges >= (1 + min_effect) * high].sum() >= enough:
+        return Outcome.WORSE
+    return Outcome.UNPROVEN if shares[1000 * new.lower_edges >= high].sum() >= enough else None
+
+
+def _mean(scrapes: Scrapes, latency: str) -> _Mean | None:
+    period = scrapes.period
+    if period.start_ns is None or period.end_ns is None or not period.duration_s:
+        return None
+    least_s = max(
+        scrapes.spacing_s, _BLOCK_LIFETIMES * float(np.median([e.lifetime_s for e in scrapes.loads]))
+    )
+    blocks = int(np.clip(period.duration_s // least_s, 1, _MOST_BLOCKS))
+    edges = period.start_ns + np.linspace(0, period.duration_s * SECOND, blocks + 1).astype(np.int64)
+    seconds, counts = np.sum(
+        [
+            [
+                np.diff(load.history.total_at(each * scrapes.chosen(load), edges))
+                for each in _parts(load, latency)
+            ]
+            for load in scrapes.loads
+        ],
+        axis=0,
+    )
+    if not (seconds.sum() and counts.sum()):
+        return None
+    mean, used = seconds.sum() / counts.sum(), int((counts > 0).sum())
+    error = np.sqrt(((seconds - mean * counts) ** 2).sum() * used / max(used - 1, 1)) / seconds.sum()
+    return _Mean(1000 * float(mean), float(error), used)
+
+
+def _parts(load: Load, latency: str) -> tuple[Floats, Floats]:
+    """Without its histogram, E2E follows from the gauges by Little's law."""
+    history, total, count = load.history, Signal(f"{latency}_sum"), Signal(f"{latency}_count")
+    if latency == "e2e" and total not in history.counters:
+        return load.running_s + load.waiting_s, load.finished
+    return history.gained(total), history.gained(count)

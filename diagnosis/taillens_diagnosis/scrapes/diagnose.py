@@ -1,0 +1,48 @@
+"""The whole diagnosis of a run that has scrapes and no requests."""
+
+from collections.abc import Iterator
+
+from taillens_data.errors import NoDataError
+from taillens_data.tables import Rows
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.results import MetricsDiagnosis
+from taillens_diagnosis.core.words import count
+from taillens_diagnosis.findings.remedies import unpredicted
+from taillens_diagnosis.measure import samples
+from taillens_diagnosis.scrapes import figures
+from taillens_diagnosis.scrapes.headline import finding
+from taillens_diagnosis.scrapes.incidents import fleet, incidents
+from taillens_diagnosis.scrapes.selection import Scrapes
+
+
+def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> MetricsDiagnosis:
+    if options.window.where or options.length_class or options.group_by:
+        raise NoDataError("Metrics cannot tell requests apart by an attribute or a length; that takes spans.")
+    listed = incidents(scrapes)
+    found = finding(scrapes, listed, options.slo)
+    several = any(len(group.loads) > 1 for group in scrapes.groups)
+    return MetricsDiagnosis(
+        period=scrapes.period,
+        requests=figures.counts(scrapes),
+        throughput=figures.throughput(scrapes),
+        watermarks=samples.watermarks(samples.within(rows.samples, scrapes.period, options.window.replica)),
+        conditions=dict(rows.conditions),
+        warnings=(*rows.warnings, *warnings_of(scrapes, options)),
+        finding=found,
+        remedies=unpredicted(found.cause, rows.conditions, several) if found.fault else (),
+        incidents=listed,
+        fleet=fleet(scrapes, listed),
+        scraped=figures.scraped(scrapes, options.slo),
+    )
+
+
+def warnings_of(scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:
+    if scrapes.single:
+        yield "There is one scrape, so its counts and latencies are of all the time since the engine started."
+        return
+    if restarts := round(scrapes.total(lambda load: load.history.restarted)):
+        yield f"The counters show {count(restarts, 'restart')} of an engine. That time is not judged."
+    if holes := round(scrapes.total(lambda load: ~load.history.unbroken & ~load.history.restarted)):
+        yield f"The scrapes have {count(holes, 'hole')}, which cannot be judged."
+    if options.slo and options.slo.class_limits_ms:
+        yield "Histograms have no classes, so the SLO cannot be judged from them."

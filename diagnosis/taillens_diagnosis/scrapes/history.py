@@ -1,0 +1,197 @@
+"""Each replica's scrapes, aligned: gauges at every scrape, and what the counters gained between two."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats
+from taillens_diagnosis.measure.samples import increase
+
+GAUGES = (Signal.RUNNING, Signal.WAITING, Signal.KV_USAGE)
+COUNTERS = tuple(
+    each
+    for each in Signal
+    if each.endswith(("_total", "_sum", "_count")) and not each.startswith(("spec_", "probe_"))
+)
+HISTOGRAMS = tuple(each for each in Signal if each.endswith("_bucket"))
+SIGNALS = (*GAUGES, *COUNTERS, *HISTOGRAMS)
+
+_LABEL = re.compile(r"([\w.]+)=([^,]*),?")
+# A longer wait between two scrapes is a hole in the record: this many usual ones, and this many seconds.
+_HOLE_SCRAPES, _HOLE_S = 5, 90
+_UNNAMED = "engine"
+
+
+class Histogram(NamedTuple):
+    edges: Floats  # each bucket's upper one, ascending
+    counts: Floats  # a row for each interval, and a column for each bucket; not cumulative
+
+    @property
+    def lower_edges(self) -> Floats:
+        return np.concatenate([[0.0], self.edges[:-1]])
+
+    def bucket_of(self, share: float) -> int:
+        """The one that holds this quantile of all its rows."""
+        below = np.cumsum(self.counts.sum(axis=0))
+        return int(np.searchsorted(below, share * below[-1]))
+
+
+@dataclass(frozen=True)
+class History:
+    """An interval lies between two neighbouring scrapes, so there is one fewer of them."""
+
+    replica: str
+    model: str | None
+    role: str | None
+    time_ns: Ints
+    gauges: Mapping[Signal, Floats]
+    counters: Mapping[Signal, Floats]
+    histograms: Mapping[Signal, Histogram]
+    restarted: Mask
+    scrapes: int  # 1 where the only interval is all the time since the engine started
+
+    @cached_property
+    def seconds(self) -> Floats:
+        return np.diff(self.time_ns) / SECOND
+
+    @cached_property
+    def spacing_s(self) -> float:
+        return float(np.median(self.seconds))
+
+    @cached_property
+    def unbroken(self) -> Mask:
+        return ~self.restarted & (self.seconds <= max(_HOLE_SCRAPES * self.spacing_s, _HOLE_S))
+
+    def gained(self, *signals: Signal) -> Floats:
+        """Of the first of these counters that was scraped, else zeros."""
+        found = next((self.counters[each] for each in signals if each in self.counters), None)
+        return np.zeros(len(self.seconds)) if found is None else found
+
+    def gauge(self, signal: Signal) -> Floats:
+        return self.gauges.get(signal, np.zeros(len(self.time_ns)))
+
+    def total_at(self, values: Floats, time_ns: Ints | Floats) -> Floats:
+        """The running total of a value for each interval, at any times."""
+        origin = self.time_ns[0]
+        return np.asarray(np.interp(time_ns - origin, self.time_ns - origin, _cumulative(values)))
+
+    def around(self, values: Floats, seconds: float) -> Floats:
+        """For each interval, the sum over about that much time around it."""
+        reach = max(int(np.ceil((seconds / self.spacing_s - 1.1) / 2)), 0)
+        total, place = _cumulative(values), np.arange(len(values))
+        return np.subtract(
+            total[np.minimum(place + reach + 1, len(values))], total[np.maximum(place - reach, 0)]
+        )
+
+    def near(self, flags: Mask, seconds: float) -> Mask:
+        """Within that time of a flagged interval, or next to one."""
+        return self.around(flags.astype(np.float64), max(2 * seconds, 2 * self.spacing_s)) > 0
+
+    def earlier(self, values: Floats, seconds: float) -> Floats:
+        """For what is counted only when a request ends. The sum stays the same."""
+        return np.asarray(
+            np.diff(self.total_at(values, self.time_ns[1:] + round(seconds * SECOND)), prepend=0.0)
+        )
+
+
+def _cumulative(values: Floats) -> Floats:
+    return np.concatenate([[0.0], np.cumsum(values)])
+
+
+class _Series(NamedTuple):
+    signal: Signal
+    bound: float
+    time_ns: Ints
+    values: Floats
+
+
+class _Engine(NamedTuple):
+    owner: str | None  # the replica that the spans or the user gave it to
+    target: str
+    rank: str
+    model: str | None
+
+
+def histories(samples: pa.Table) -> list[History]:
+    """In the order of their names."""
+    engines, roles = defaultdict[_Engine, list[_Series]](list), dict[_Engine, str]()
+    for owner, label, series in _each_series(samples):
+        labels = dict(_LABEL.findall(label))
+        target = labels.get("pod") or labels.get("instance") or _LABEL.sub("", label).strip()
+        # SGLang's ranks have gauges of their own but share their counters, so only vLLM's are told apart.
+        engine = _Engine(owner, target, labels.get("engine", ""), labels.get("model_name"))
+        engines[engine].append(series)
+        if labels.get("engine_type") in ("prefill", "decode"):
+            roles[engine] = labels["engine_type"]
+    names = _names(list(engines))
+    found = (_history(names[each], each.model, roles.get(each), own) for each, own in engines.items())
+    return sorted(found, key=lambda each: each.replica)
+
+
+def _each_series(samples: pa.Table) -> list[tuple[str | None, str, _Series]]:
+    rows = samples.filter(pc.field("name").isin(list(map(str, SIGNALS))) & pc.field("value").is_valid())
+    if rows["time_ns"].null_count < rows.num_rows:
+        rows = rows.filter(pc.field("time_ns").is_valid())
+    keys = ["replica", "series", "name", "bound"]
+    lists = rows.group_by(keys, use_threads=False).aggregate([("time_ns", "list"), ("value", "list")])
+    found = []
+    for key, times, values in zip(
+        lists.select(keys).to_pylist(), lists["time_ns_list"], lists["value_list"], strict=True
+    ):
+        time_ns, first = np.unique(times.values.fill_null(0).to_numpy(), return_index=True)
+        series = _Series(Signal(key["name"]), key["bound"] or 0.0, time_ns, floats(values.values)[first])
+        found.append((key["replica"], key["series"], series))
+    return found
+
+
+def _names(engines: Sequence[_Engine]) -> dict[_Engine, str]:
+    """The shortest that tells each from the others."""
+    names = {each: each.owner or each.target or _UNNAMED for each in engines}
+    for prefix, part in (("", "target"), ("dp", "rank"), ("", "model")):
+        values = defaultdict[str, set[str]](set)
+        for each, name in names.items():
+            values[name].add(getattr(each, part))
+        for each, name in names.items():
+            if len(values[name]) > 1 and getattr(each, part):
+                names[each] = f"{name}/{prefix}{getattr(each, part)}"
+    return names
+
+
+def _history(name: str, model: str | None, role: str | None, own: Sequence[_Series]) -> History:
+    time_ns = max((each.time_ns for each in own), key=len)
+    scrapes = len(time_ns)
+    if scrapes == 1:
+        time_ns = np.repeat(time_ns, 2)
+    gauges, counters = dict[Signal, Floats](), dict[Signal, Floats]()
+    buckets = defaultdict[Signal, dict[float, Floats]](dict)
+    restarted = np.zeros(len(time_ns) - 1, dtype=np.bool_)
+    for signal, bound, times, values in own:
+        at, known = time_ns - time_ns[0], times - time_ns[0]
+        if signal in GAUGES:
+            combine = np.maximum if signal is Signal.KV_USAGE else np.add
+            gauges[signal] = combine(gauges.get(signal, 0.0), np.interp(at, known, values))
+            continue
+        total = _cumulative(increase(values))
+        gained = values if scrapes == 1 else np.diff(np.interp(at, known, total))
+        if signal in HISTOGRAMS:
+            buckets[signal][bound] = buckets[signal].get(bound, 0.0) + gained
+        else:
+            counters[signal] = counters.get(signal, 0.0) + gained
+            restarted[np.clip(np.searchsorted(at, known[1:][np.diff(values) < 0]) - 1, 0, len(at) - 2)] = True
+    histograms = {signal: _histogram(each) for signal, each in buckets.items() if np.inf in each}
+    return History(name, model, role, time_ns, gauges, counters, histograms, restarted, scrapes)
+
+
+def _histogram(below: Mapping[float, Floats]) -> Histogram:
+    edges = sorted(below)
+    # A scrape that races with an observation can give a wider bucket less than a narrower one.
+    counts = np.diff(np.maximum.accumulate([below[each] for each in edges]), axis=0, prepend=0.0)
+    return Histogram(np.array(edges), counts.T)

@@ -1,0 +1,204 @@
+"""What one replica's scrapes say of its work and of its pace, interval by interval. Times are in seconds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import Floats, Mask, known, rolling
+from taillens_diagnosis.scrapes.history import History
+
+SMOOTHING_S = 5  # a prompt is counted at its first token, which can be seconds after its work began
+MIN_INTERVALS = 4  # with fewer, nothing is known to be usual
+_BUSY_BATCH = 4  # requests a step: with fewer, the engine is often idle between two scrapes
+_MIN_GAPS = 20  # between tokens, for their mean to be a step time
+# A GPU computes about this many prompt tokens in the time of an empty step. A CPU computes far fewer.
+_TOKENS_PER_STEP, _FEWEST_TOKENS, _MOST_TOKENS = 220, 8, 600
+_PRIOR_SPREAD = 0.03  # of the time, in prefill: where the load varies less, the figure above prevails
+_MOST_PAIRED = 200
+_LOCAL_S = 600
+_SURGE, SIGMAS = 1.25, 4  # times the usual arrivals, and standard deviations of a Poisson count
+_FIRST_TOKEN_STEPS = 3  # the running step, its own, and one in flight
+
+
+def ratio(above: Floats, below: Floats) -> Floats:
+    """NaN where there is nothing to divide by."""
+    return np.asarray(np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0))
+
+
+def quantile(values: Floats, share: float) -> float:
+    return float(np.quantile(own, share)) if len(own := known(values)) else np.nan
+
+
+@dataclass(frozen=True)
+class Load:
+    history: History
+
+    @cached_property
+    def finished(self) -> Floats:
+        history = self.history
+        return history.gained(Signal.COMPLETED, Signal.E2E_COUNT) + history.gained(Signal.FAILED)
+
+    @cached_property
+    def admitted(self) -> Floats:
+        history = self.history
+        if Signal.TTFT_COUNT in history.counters:
+            return history.gained(Signal.TTFT_COUNT)
+        return np.maximum(self.finished + np.diff(history.gauge(Signal.RUNNING)), 0)
+
+    @cached_property
+    def arrived(self) -> Floats:
+        return np.maximum(self.finished + np.diff(self.in_flight), 0)
+
+    @cached_property
+    def in_flight(self) -> Floats:
+        return self.history.gauge(Signal.RUNNING) + self.history.gauge(Signal.WAITING)
+
+    @cached_property
+    def had_work(self) -> Mask:
+        """At both ends of the interval."""
+        running = self.history.gauge(Signal.RUNNING)
+        return (running[:-1] > 0) & (running[1:] > 0) & self.history.unbroken
+
+    @cached_property
+    def decoded(self) -> Floats:
+        """SGLang counts output tokens only when their request ends, but gaps as they pass."""
+        return self.history.gained(Signal.ITL_COUNT, Signal.OUTPUT_TOKENS)
+
+    @cached_property
+    def prompt(self) -> Floats:
+        return self._when_computed(self.history.gained(Signal.PROMPT_TOKENS))
+
+    @cached_property
+    def cached(self) -> Floats:
+        return self._when_computed(self.history.gained(Signal.CACHED_TOKENS, Signal.PREFIX_HITS))
+
+    @cached_property
+    def computed(self) -> Floats:
+        if Signal.COMPUTED_TOKENS in self.history.counters:
+            return self.history.gained(Signal.COMPUTED_TOKENS)
+        return np.maximum(self.prompt - self.cached, 0)
+
+    @cached_property
+    def usual_prompt(self) -> float:
+        """In computed tokens."""
+        return float(np.nan_to_num(quantile(ratio(self.computed, self.prompts), 0.5)))
+
+    @cached_property
+    def running_s(self) -> Floats:
+        """Summed over the requests, as is the next."""
+        if Signal.ITL_SUM in self.history.counters:
+            return self.history.gained(Signal.ITL_SUM)
+        return self._area(Signal.RUNNING)
+
+    @cached_property
+    def waiting_s(self) -> Floats:
+        """The histogram's sum is exact, where a gauge sees only the moments of the scrapes."""
+        history, seen = self.history, self._area(Signal.WAITING)
+        if Signal.QUEUE_SUM not in history.counters:
+            return seen
+        counted = history.earlier(
+            history.gained(Signal.QUEUE_SUM), self.lifetime_s * (not self.counts_tokens_late)
+        )
+        # Requests that still wait at the end, or that never get in, are in no histogram.
+        waiting = history.gauge(Signal.WAITING)
+        return np.maximum(counted, np.minimum(waiting[:-1], waiting[1:]) * history.seconds * history.unbroken)
+
+    @cached_property
+    def lifetime_s(self) -> float:
+        """How long a request usually runs."""
+        history = self.history
+        each = ratio(*(history.around(each, SMOOTHING_S) for each in (self.running_s, self.finished)))
+        return float(np.nan_to_num(quantile(each, 0.5))) or history.spacing_s
+
+    def step_over(self, seconds: float, without: Mask | None = None) -> Floats:
+        """The mean time of a step around each interval, or NaN."""
+        history = self.history
+        usable = history.unbroken if without is None else history.unbroken & ~without
+
+        def mean(time: Floats, count: Floats, where: Mask, least: int) -> Floats:
+            count = history.around(count * where, seconds)
+            return ratio(history.around(time * where, seconds), count * (count >= least))
+
+        # Each errs upwards: the gaps weigh the fullest steps most, and the clock runs on while none does.
+        steps = history.gained(Signal.STEPS)
+        busy = usable & self.had_work & (self.decoded >= _BUSY_BATCH * steps)
+        gaps_s = history.gained(Signal.ITL_SUM)
+        by_gaps = mean(gaps_s, history.gained(Signal.ITL_COUNT), usable & (gaps_s > 0), _MIN_GAPS)
+        return np.where(usable, np.fmin(by_gaps, mean(history.seconds, steps, busy, 1)), np.nan)
+
+    @cached_property
+    def step(self) -> Floats:
+        return self.step_over(SMOOTHING_S)
+
+    def rate(self, values: Floats) -> Floats:
+        history = self.history
+        return history.around(values, SMOOTHING_S) / history.around(history.seconds, SMOOTHING_S)
+
+    @cached_property
+    def steps_per_token(self) -> float:
+        """What a prompt token costs, in empty steps: the slope of steps per second on tokens per second."""
+        timed = np.flatnonzero(~np.isnan(self.step))
+        timed = timed[:: len(timed) // _MOST_PAIRED + 1]
+        steps, tokens = 1 / self.step[timed], self.rate(self.computed)[timed]
+        rise, run = np.subtract.outer(steps, steps), np.subtract.outer(tokens, tokens)
+        if not (apart := run > 0).any():
+            return 1 / _TOKENS_PER_STEP
+        slope = np.quantile(-rise[apart] / run[apart], 0.5, weights=run[apart], method="inverted_cdf")
+        slope = np.clip(slope, 1 / _MOST_TOKENS, 1 / _FEWEST_TOKENS)
+        spread = tokens.std() * slope / steps.mean()
+        trust = spread**2 / (spread**2 + _PRIOR_SPREAD**2) * (1 - 2 / len(timed))
+        return float(slope**trust / _TOKENS_PER_STEP ** (1 - trust))
+
+    def without_prefill(self, step: Floats) -> Floats:
+        return step / (1 + self.steps_per_token * self.rate(self.computed) * step)
+
+    @cached_property
+    def empty_step(self) -> float:
+        return quantile(self.without_prefill(self.step), 0.1)
+
+    @cached_property
+    def usual_step(self) -> float:
+        """Below the middle, since a fault can fill half of a short window."""
+        return quantile(self.step, 0.3)
+
+    @cached_property
+    def token_s(self) -> float:
+        return self.steps_per_token * self.empty_step
+
+    @cached_property
+    def usual_ttft(self) -> float:
+        """Without a queue."""
+        return _FIRST_TOKEN_STEPS * self.usual_step + self.token_s * self.usual_prompt
+
+    @cached_property
+    def surge(self) -> Mask:
+        history = self.history
+        usual = self.local_median(self.rate(self.arrived)) * history.around(history.seconds, SMOOTHING_S)
+        got = history.around(self.arrived, SMOOTHING_S)
+        # The square root makes a small count's spread the same as a large one's.
+        unlikely = 2 * (np.sqrt(got) - np.sqrt(usual)) >= SIGMAS + 0.5
+        return np.asarray((got >= _SURGE * usual) & unlikely & (len(got) > MIN_INTERVALS))
+
+    def local_median(self, values: Floats) -> Floats:
+        """Traffic rises and falls through the day, which is no fault."""
+        size = 2 * round(_LOCAL_S / 2 / self.history.spacing_s) + 1
+        return np.asarray(rolling(values, size).median(), dtype=np.float64)
+
+    @cached_property
+    def counts_tokens_late(self) -> bool:
+        """SGLang counts a request's tokens at its end, and vLLM its phases. Only vLLM counts steps."""
+        return Signal.STEPS not in self.history.counters
+
+    @cached_property
+    def prompts(self) -> Floats:
+        """The requests whose tokens `prompt` holds."""
+        return self._when_computed(self.finished) if self.counts_tokens_late else self.admitted
+
+    def _area(self, signal: Signal) -> Floats:
+        gauge = self.history.gauge(signal)
+        return (gauge[:-1] + gauge[1:]) / 2 * self.history.seconds * self.history.unbroken
+
+    def _when_computed(self, tokens: Floats) -> Floats:
+        return self.history.earlier(tokens, self.lifetime_s * self.counts_tokens_late)

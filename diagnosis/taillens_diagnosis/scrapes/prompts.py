@@ -1,0 +1,133 @@
+"""Long prompts and cache misses: more prompt tokens to compute, for no more requests."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.words import count, round_down
+from taillens_diagnosis.scrapes.account import Account
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS, Load, ratio
+
+_ORDINARY = 0.75  # of the prompts: "long" marks out the few
+_LONGER = 4  # times their bucket's upper edge
+_LONG_TTFTS = 2  # a long prompt's prefill takes this many usual TTFTs, or nobody notices it
+# Of the tokens in an interval, taking prompts to vary by as much as their mean. Fewer beside a long gap.
+_SIGMAS, _SIGMAS_AT_GAP = 5, 3
+_ONE_PROMPT_S = 10  # between scrapes: over a longer time, many ordinary prompts look like one long one
+_MOSTLY_CACHED = 0.5
+_BLOCK_REQUESTS, _MOST_BLOCKS = 30, 100  # a hit rate needs that many
+# A fall in hits multiplies the share that is computed, adds to it, and lasts for blocks on end.
+_MISS_RATIO, _MISS_RISE, _MISS_BLOCKS = 2, 0.05, 2
+_FEWER_CACHED = 0.9  # tokens a request: long new prompts lower the hit rate too, but not these
+
+
+class _Long(NamedTuple):
+    tokens: Floats
+    prompts: Floats
+    shortest: float  # in tokens
+    ordinary: bool  # in their whole length, so that they are long only for missing the cache
+
+
+def take_prompts(account: Account, gaps: Floats) -> None:
+    """A fall in hits makes prompts long, and long prompts lower the hit rate, so both are weighed here."""
+    load = account.load
+    if np.isnan(load.token_s) or len(load.step) < MIN_INTERVALS:
+        return
+    long = _long_by_histogram(load) or _long_by_tokens(load, gaps)
+    missed = _take_fall_in_hits(account, long)
+    tokens = long.tokens * ~missed * load.history.unbroken
+    if not tokens.any():
+        return
+    prompts = long.prompts * (tokens > 0)
+    many = f"about {count(max(round(prompts.sum()), 1), 'prompt')}"
+    size = f"{round_down(long.shortest):,}+ tokens"
+    if long.ordinary:
+        cause, evidence = Cause.PREFIX_CACHE_MISS, f"{many} had {size} to compute, where most such are cached"
+    else:
+        cause, evidence = Cause.MIXED_BATCH, f"{many} of {size} came among much shorter ones"
+    account.take_pauses(cause, np.minimum(tokens * load.token_s, load.history.seconds), prompts, evidence)
+
+
+def _long_by_histogram(load: Load) -> _Long | None:
+    history = load.history
+    whole = history.histograms.get(Signal.PROMPT_BUCKET)
+    cached = load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum()
+    histogram = history.histograms.get(Signal.COMPUTED_BUCKET) or (None if cached else whole)
+    if histogram is None or not histogram.counts.any():
+        return None
+    low = histogram.lower_edges
+    middle = np.sqrt(low * np.minimum(histogram.edges, 2 * low))
+    long = low >= _LONGER * histogram.edges[histogram.bucket_of(_ORDINARY)]
+    long &= middle * load.token_s >= _LONG_TTFTS * load.usual_ttft
+    counts = histogram.counts * long
+    tokens, prompts = (
+        history.earlier(each, load.lifetime_s) for each in (counts @ middle, counts.sum(axis=1))
+    )
+    shortest = low[histogram._replace(counts=counts).bucket_of(0.25)]
+    ordinary = False
+    if cached and whole and np.array_equal(whole.edges, histogram.edges):
+        uncached = np.nan_to_num(ratio(counts.sum(axis=0), whole.counts.sum(axis=0))) >= _MOSTLY_CACHED
+        ordinary = bool((counts @ (middle * uncached)).sum() < (1 - _ORDINARY) * tokens.sum())
+    return _Long(tokens, prompts, float(shortest), ordinary)
+
+
+def _long_by_tokens(load: Load, gaps: Floats) -> _Long:
+    """A prompt is admitted and counted in different intervals, so its neighbours must not make up for it."""
+    history, usual = load.history, load.usual_prompt
+    extra = load.computed - usual * load.prompts
+    wide, prompts = (history.around(each, 3 * history.spacing_s) for each in (extra, load.prompts))
+    extra = np.minimum(extra, wide)
+    long = extra > _SIGMAS * usual * np.sqrt(np.maximum(load.prompts, 1))
+    at_gap = history.near(gaps > 0, load.lifetime_s) & (wide > _SIGMAS_AT_GAP * usual * np.sqrt(prompts))
+    at_gap &= (extra > wide / 2) & ~history.near(long, 0)
+    extra, long = np.where(at_gap, wide, extra), long | at_gap
+    long &= ~history.near(load.surge, load.lifetime_s) & (history.spacing_s <= _ONE_PROMPT_S)
+    long &= extra * load.token_s >= _LONG_TTFTS * load.usual_ttft
+    cached = load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum()
+    shortest = float(np.quantile(extra[long], 0.25)) if long.any() else 0.0
+    ordinary = cached and shortest < _LONGER * load.prompt.sum() / max(load.admitted.sum(), 1)
+    return _Long(extra * long, long.astype(np.float64), shortest, bool(ordinary))
+
+
+def fell_from(miss: float) -> float:
+    """The share of the prompt tokens that must be computed now, for the hits to have fallen."""
+    return max(_MISS_RATIO * miss, miss + _MISS_RISE)
+
+
+def _take_fall_in_hits(account: Account, long: _Long) -> Mask:
+    """Against earlier requests only: a cache that starts cold has lost nothing."""
+    load = account.load
+    total = np.cumsum(load.admitted)
+    size = max(_BLOCK_REQUESTS, total[-1] / _MOST_BLOCKS)
+    _, block = np.unique(
+        np.minimum(total - load.admitted, max(total[-1] - size, 0)) // size, return_inverse=True
+    )
+    requests, prompt, cached, new = (
+        np.bincount(block, each).astype(np.float64)
+        for each in (load.prompts, load.prompt, load.cached, long.tokens * (not long.ordinary))
+    )
+    miss, each_cached = 1 - ratio(cached, prompt), ratio(cached, requests)
+    before, cached_before = np.full((2, len(miss)), np.nan)
+    for place in range(1, len(miss)):
+        best = np.argsort(miss[:place])[(place - 1) // 4]
+        before[place], cached_before[place] = miss[best], each_cached[best]
+    without_new = 1 - ratio(cached, np.maximum(prompt - 1.5 * new, cached))
+    least = np.array([fell_from(each) for each in before])
+    fell = (without_new >= least) | ((miss >= least) & (each_cached < _FEWER_CACHED * cached_before))
+    lasting = np.convolve(fell, np.ones(_MISS_BLOCKS))[_MISS_BLOCKS - 1 :] >= _MISS_BLOCKS
+    if load.history.spacing_s * len(block) / len(miss) < 30:
+        fell = np.convolve(lasting, np.ones(_MISS_BLOCKS))[: len(fell)] > 0
+    if fell.any():
+        was, now = 1 - np.median(before[fell]), cached[fell].sum() / prompt[fell].sum()
+        evidence = f"the prefix cache's hit rate fell from {was:.0%} to {now:.0%} of the prompt tokens"
+        missed_s = np.nan_to_num((miss - before) * fell)[block] * load.prompt * load.token_s
+        missed_s = np.minimum(missed_s, load.history.seconds)
+        noticed = ratio(missed_s, load.admitted) > load.usual_ttft / 4
+        account.take_pauses(
+            Cause.PREFIX_CACHE_MISS, missed_s * noticed, load.admitted * fell[block], evidence
+        )
+        account.take(Cause.PREFIX_CACHE_MISS, fell[block], evidence)
+    return np.asarray(fell[block])

@@ -1,0 +1,84 @@
+"""Whether a run's spans are a sample, how large, and whether it favours the slow requests."""
+
+import numpy as np
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import MS, Floats, known
+from taillens_diagnosis.core.results import Sampling, SamplingKind
+from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.fit.checks import MIN_COUNTED, MIN_TRACED, share_by_trace_id
+from taillens_diagnosis.scrapes.figures import mean_ms
+from taillens_diagnosis.scrapes.selection import Scrapes
+
+_SIGMAS = 4
+_MIN_SPANS = 20  # to compare them with the metrics
+_SLOWER_MEAN, _MORE_SLOW = 1.25, 1.5  # times the true mean, and times the true share above a bucket's edge
+
+
+def sampling_of(
+    traffic: Traffic, examples: Traffic, scrapes: Scrapes | None, stated: float | None
+) -> Sampling | None:
+    """`traffic` is all that the scraped replicas reported then. `examples` have ids and attributes."""
+    counted = _by_counters(traffic, scrapes) if scrapes else None
+    named = [_named_rate(each) for each in examples.attribute("sampling").drop_null().to_pylist()]
+    says_so, by_ids = 2 * len(named) > len(examples), share_by_trace_id(examples)
+    rates = {
+        "stated": stated,
+        "counters": counted,
+        "spans": float(np.median(known(np.array(named))))
+        if says_so and len(known(np.array(named)))
+        else None,
+        "trace ids": by_ids,
+    }
+    basis, rate = next(((basis, rate) for basis, rate in rates.items() if rate), ("none", None))
+    if (rate is None and not says_so) or (rate is not None and rate >= (1 if stated else MIN_TRACED)):
+        return None
+    favours_slow = _favours_slow(traffic, scrapes) if scrapes else None
+    if favours_slow:
+        return Sampling(SamplingKind.TAIL, rate, basis)
+    random = favours_slow is False or says_so or (by_ids or 1) < MIN_TRACED
+    return Sampling(SamplingKind.HEAD if random else SamplingKind.UNKNOWN, rate, basis)
+
+
+def _by_counters(traffic: Traffic, scrapes: Scrapes) -> float | None:
+    counted, period = scrapes.gained(Signal.COMPLETED, Signal.E2E_COUNT), scrapes.period
+    if not counted or counted < MIN_COUNTED or period.start_ns is None or period.end_ns is None:
+        return None
+    ends = (traffic.arrival + traffic.e2e)[traffic.completed]
+    inside = (ends > period.start_ns - traffic.origin_ns) & (ends <= period.end_ns - traffic.origin_ns)
+    return float(inside.sum() / counted) or None
+
+
+def _named_rate(text: str) -> float:
+    """From `th:e666` or `traceidratio:0.1`. A sampler that limits the rate names no share."""
+    sampler, _, value = text.partition(":")
+    try:
+        if sampler == "th":
+            return 1 - int(value, 16) / 16.0 ** len(value)
+        return float(value) if 0 < float(value) <= 1 and "limit" not in sampler else np.nan
+    except ValueError:
+        return np.nan
+
+
+def _favours_slow(traffic: Traffic, scrapes: Scrapes) -> bool | None:
+    """None if the metrics have nothing to compare the spans with."""
+    e2e = known(traffic.metric_ms(Metric.E2E))
+    finished = scrapes.total(lambda load: load.finished)
+    if len(e2e) < _MIN_SPANS or finished < MIN_COUNTED:
+        return None
+    by_gauges = 1000 * scrapes.total(lambda load: load.running_s + load.waiting_s) / finished  # Little's law
+    if not (mean := mean_ms(scrapes, "e2e") or by_gauges):
+        return None
+    if e2e.mean() > _SLOWER_MEAN * mean and e2e.mean() - mean > _SIGMAS * e2e.std() / np.sqrt(len(e2e)):
+        return True
+    return any(_too_many_slow(known(traffic.metric_ms(each)) * MS / 1e9, scrapes, each) for each in Metric)
+
+
+def _too_many_slow(seconds: Floats, scrapes: Scrapes, metric: Metric) -> bool:
+    if not (histogram := scrapes.histogram(Signal(f"{metric}_bucket"))):
+        return False
+    due = len(seconds) * np.maximum(1 - np.cumsum(histogram.counts[0]) / histogram.counts.sum(), 0)
+    seen = len(seconds) - np.searchsorted(np.sort(seconds), histogram.edges, side="right")
+    # The square root makes a small count's spread the same as a large one's.
+    return bool(((seen > _MORE_SLOW * due) & (2 * (np.sqrt(seen) - np.sqrt(due + 1)) > _SIGMAS)).any())

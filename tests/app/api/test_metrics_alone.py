@@ -1,0 +1,88 @@
+"""Comparing, alerting and reporting with only the plain simulator's scrapes."""
+
+import json
+
+import pytest
+
+import taillens as library
+from taillens.alerts.replay import replay
+from taillens.base.alert_settings import Alerts
+from tests.diagnosis.plain.inputs import Slowdown
+from tests.diagnosis.plain.scrapes import to_text
+from tests.diagnosis.scrapes.engines import START_NS, chats, fleet_text, text_of
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.prom"
+        path.write_text(text)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("candidate", "expected"),
+    [
+        (lambda: to_text(chats(1)), ("no_change", None, None)),
+        (lambda: to_text(chats(1, slower=1.5)), ("regression", "slow_steps", "engine")),
+        (lambda: to_text(chats(1, slower=0.6)), ("improvement", "slow_steps", "engine")),
+        (lambda: text_of("slot_limit"), ("regression", "slot_limit", "engine")),
+        (lambda: text_of("stall"), ("regression", "stall", "engine")),
+        (lambda: to_text(chats(1, seconds=8)), ("inconclusive", None, None)),
+    ],
+)
+def test_two_runs_are_compared_by_their_metrics(saved, candidate, expected):
+    result = library.compare(saved(text_of(None)), saved(candidate()))
+    assert (result.verdict, result.cause, result.origin) == expected
+
+
+def test_the_commands_print_what_there_is(saved, taillens, tmp_path):
+    fleet, report = saved(fleet_text("slow_steps")), tmp_path / "report.html"
+    shown = taillens("diagnose", fleet, "--slo", "ttft=200ms", "--html", report)
+    assert shown.status == 0
+    for text in (shown.out, report.read_text()):
+        assert all(
+            each in text for each in ("Slow steps: on replica pod-1", "Mean ITL", "only bounds", "Drain")
+        )
+    found = json.loads(taillens("diagnose", fleet, "--json").out)
+    assert (found["tail"], found["metrics"]["e2e_ms"], found["finding"]["replicas"]) == (
+        None,
+        None,
+        ["pod-1"],
+    )
+    compared = taillens("compare", saved(text_of(None)), saved(text_of("slot_limit")))
+    assert (compared.status, "mean TTFT" in compared.out) == (1, True)
+    refused = taillens("whatif", fleet, "--set", "max_num_seqs=64")
+    assert (refused.status, "spans" in refused.err) == (3, True)
+    assert (
+        library.tables(library.diagnose(fleet))["histograms"].loc["e2e_ms", "count"]
+        == found["requests"]["completed"]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("every_s", [15, 60])
+def test_alerts_fire_on_lasting_slow_steps_and_stay_until_they_end(saved, every_s):
+    workload = chats(per_s=3, seconds=2700).with_engine(slowdowns=(Slowdown(900_000, 2_100_000, 2),))
+    result = replay(
+        library.load(saved(to_text(workload, every_s=every_s))), Alerts().resolve("e2e=2.5s"), 10, {}
+    )
+    for rule in ("scraped_fault", "regression", "slo_burn"):
+        own = [each for each in result.history if each.rule == rule and each.state != "pending"]
+        assert [each.state for each in own] == ["firing", "resolved"]
+        fired, resolved = ((each.time_ns - START_NS) / 1e9 for each in own)
+        assert 900 < fired < (1900 if rule == "slo_burn" else 1300)
+        assert resolved > 2100
+    assert result.notifications[0].explanation.cause == "slow_steps"
+
+
+@pytest.mark.slow
+def test_a_healthy_half_hour_of_metrics_raises_no_alert(saved):
+    trace = library.load(saved(to_text(chats(per_s=3, seconds=1800), every_s=15)))
+    result = replay(trace, Alerts().resolve("e2e=5s"), 10, {})
+    assert (result.history, {"scraped_fault", "regression", "slo_burn"} & set(result.never_judged)) == (
+        (),
+        set(),
+    )
