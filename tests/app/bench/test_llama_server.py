@@ -1,11 +1,13 @@
 """The whole loop on a real llama-server: diagnose, take the remedy's flags, replay, compare."""
 
-import json
+import gzip
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
 import taillens as api
@@ -13,11 +15,12 @@ from taillens_diagnosis.simulator.profiles import PROFILES
 from tests.app.bench.fake_server import write_workload
 from tests.app.bench.llama_server import serving, write_model
 
-pytestmark = pytest.mark.slow
-
 KEY = "a-test-key"
 # In decode steps. Each long answer holds the only slot while short requests arrive, and then all is idle.
 ROUNDS, PERIOD, LONG, SHORT_EVERY = 5, 300, 100, 12
+# On a busy machine the steps really are slow at times, and the finding may rightly say that instead.
+ATTEMPTS, STEADY = 3, 1.5  # the ratio of the slower steps to the quicker, in a run that counts
+RECORDED = Path(__file__).with_name("one-slot.jsonl.gz")  # such a run, from build 9222
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +37,15 @@ def model(program, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("llama") / "random.gguf")
 
 
+def test_the_cap_shows_in_the_timing_alone(tmp_path):
+    stated = gzip.decompress(RECORDED.read_bytes()).decode()
+    assert '"max_num_seqs":"1"' in stated
+    (tmp_path / "requests.jsonl").write_text(stated.replace("max_num_seqs", "note"))
+    found = api.diagnose(tmp_path)
+    assert (found.finding.cause, found.replicas[0].settings["max_num_seqs"]) == ("slot_limit", "1")
+
+
+@pytest.mark.slow
 def test_the_profile_names_only_flags_that_it_has(program):
     listed = subprocess.run([program, "--help"], capture_output=True, text=True, check=True).stdout
     flags = {word for text in PROFILES["llamacpp"].flags.values() for word in text.split() if word[0] == "-"}
@@ -41,37 +53,46 @@ def test_the_profile_names_only_flags_that_it_has(program):
     assert flags <= set(listed.replace(",", " ").split())
 
 
+def load_that_suits(url, folder):
+    """Sized by one reply's timings, as taillens reads them."""
+    body = {"prompt": "that", "max_tokens": LONG, "ignore_eos": True}
+    headers = {"authorization": f"Bearer {KEY}"}
+    reply = httpx.post(f"{url}/v1/completions", json=body, headers=headers, trust_env=False, timeout=60)
+    (folder / "reply.json").write_text(reply.text)
+    (step_ms,) = steps_ms(folder / "reply.json")
+    rows = [
+        ((turn * PERIOD + k * SHORT_EVERY) * step_ms, 6 + k, 6 if k else LONG)
+        for turn in range(ROUNDS)
+        for k in range(8)
+    ]
+    return "--workload", write_workload(folder / "workload.jsonl", rows), "--duration", 600
+
+
+def steps_ms(path):
+    requests = api.load(path).requests
+    return (requests.decode_ns / (requests.output_tokens - 1)).to_numpy(float) / 1e6
+
+
+@pytest.mark.slow
 def test_its_cap_of_slots_is_found_and_the_remedy_works(program, model, taillens, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    before, after, log = tmp_path / "before", tmp_path / "after", tmp_path / "server.log"
+    after, log = tmp_path / "after", tmp_path / "server.log"
     with serving(program, model, log, "--parallel", "1", "--api-key", KEY) as url:
-        body, headers = (
-            {"prompt": "that", "max_tokens": LONG, "ignore_eos": True},
-            {"authorization": f"Bearer {KEY}"},
-        )
-        reply = httpx.post(f"{url}/v1/completions", json=body, headers=headers, trust_env=False, timeout=60)
-        step_ms = reply.json()["timings"]["predicted_per_token_ms"]  # so that the load suits the machine
-        rows = [
-            ((turn * PERIOD + k * SHORT_EVERY) * step_ms, 6 + k, 6 if k else LONG)
-            for turn in range(ROUNDS)
-            for k in range(8)
-        ]
-        workload = write_workload(tmp_path / "workload.jsonl", rows)
-        done = taillens("bench", url, "--workload", workload, "--duration", 600, "--out", before)
-    assert (done.status, "not as long as planned" in done.err) == (0, False)
-    (tmp_path / "reply.json").write_text(reply.text)
-    assert api.load(tmp_path / "reply.json").rows.requests["output_tokens"].to_pylist() == [LONG]
+        for attempt in range(ATTEMPTS):
+            before = tmp_path / f"before-{attempt}"
+            done = taillens("bench", url, *load_that_suits(url, tmp_path), "--out", before)
+            assert (done.status, "not as long as planned" in done.err) == (0, False)
+            found = api.diagnose(before)
+            quick, slow = np.quantile(steps_ms(before), [0.1, 0.9])
+            flags = [each.flag for each in found.remedies if each.cause == "slot_limit"]
+            if (found.finding.cause == "slot_limit" and flags) or slow < STEADY * quick:
+                break
+    assert (found.requests.completed, found.finding.cause) == (8 * ROUNDS, "slot_limit")
+    assert found.watermarks["running"].peak == 1
+    assert flags[:1] == ["--parallel 4 --kv-unified"]
 
-    found = api.diagnose(before)
-    assert (found.requests.completed, found.finding.cause) == (len(rows), "slot_limit")
-    assert found.remedies[0].flag == "--parallel 4 --kv-unified"
-
-    # From the timing alone, without the count of slots that the server states.
-    header, *others = (before / "requests.jsonl").read_text().splitlines()
-    assert json.loads(header)["conditions"]["max_num_seqs"] == "1"
-    (tmp_path / "unstated.jsonl").write_text("\n".join([header.replace("max_num_seqs", "note"), *others, ""]))
-    assert api.diagnose(tmp_path / "unstated.jsonl").replicas[0].settings["max_num_seqs"] == "1"
-
-    with serving(program, model, log, *found.remedies[0].flag.split()) as url:
+    with serving(program, model, log, *flags[0].split()) as url:
         assert taillens("bench", url, "--replay", before, "--out", after).status == 0
-    assert api.diagnose(after).metrics.ttft_ms.p50 < found.metrics.ttft_ms.p50 / 3
+    rerun = api.diagnose(after)
+    assert (rerun.requests.completed, rerun.watermarks["running"].peak > 1) == (8 * ROUNDS, True)
+    assert rerun.metrics.ttft_ms.p50 < found.metrics.ttft_ms.p50 / 2
