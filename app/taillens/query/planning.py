@@ -1,5 +1,6 @@
 """Plans a window's second pass: which kept stretches still hold, and which shards cover the rest."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from taillens.query.stored import StoredWindow
 from taillens.query.streamed import StreamedDataset
 from taillens.query.surveying import survey, survey_speeds, survey_traffic
 from taillens_data.query import LATEST
-from taillens_data.runs import Run
+from taillens_data.runs import Run, RunKind
 from taillens_data.store.window_stats import LateWrite
 from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import Mask
@@ -80,47 +81,52 @@ def plan(
         return plan_afresh(dataset, scan, selected, options)
     traffic, window, stored = selected.everything, selected.scope.window, dataset.stored
     stretches, run = KeptStretches.of(stored, options, selected.boundary), stored.stats.scan_range.run
-    odd = (selected.chosen != arriving(traffic, window.since_ns, window.until_ns)) | np.isnan(traffic.arrival)
-    rows = {name: own for name, own in rows_by_replica(traffic).items() if selected.chosen[own].any()}
-    whole = {name: Arrivals.of(name, own, traffic) for name, own in rows.items() if not odd[own].any()}
-
-    current = _current(stored, stretches, whole, window, live=options.now_ns is not None)
-    speeds = {name: [each.speed for each in own if each.speed] for name, own in current.items()}
+    now_ns = (options.now_ns or time.time_ns()) if run.kind is RunKind.LIVE else None
+    whole, fresh = _by_replica(selected, scan.has_gaps)
+    current = _current(stored, stretches, whole, window)
     past = {
-        name: own_past(own, any(each.hits_inferred for each in current[name]))
-        for name, own in speeds.items()
-        if own
+        name: own_past(speeds, any(each.hits_inferred for each in own))
+        for name, own in current.items()
+        if (speeds := [each.speed for each in own if each.speed])
     }
     usual = {name: each.speeds[0] for name, each in past.items()}
     fleet = replace(survey_speeds(dataset, scan, selected, options, usual), past=past)
-    fresh = [
-        Fresh(shard)
-        for name in rows.keys() - whole.keys()
-        for shard in sharding.stretches_of(name, rows[name], traffic, scan.has_gaps, selected.chosen)
-    ]
-    tail = (
-        thresholds.in_tail(traffic, options) & selected.chosen if any(current.values()) else selected.chosen
-    )
-    kept = []
-    for name, arrivals in whole.items():
+    tail, kept = selected.chosen, []
+    if any(current.values()):
+        tail = tail & thresholds.in_tail(traffic, options)
+    for name, headers in current.items():
         # A stretch that was slow throughout shows that only beside the others.
-        peers = fleet.speeds_for(name)
-        holding = [each for each in current[name] if each.stood_out.covers(stands_out(each.speed, peers))]
-        used, missing = _cover([each.stretch for each in holding], window)
+        arrivals, peers = whole.pop(name), fleet.speeds_for(name)
+        holding = [each.stretch for each in headers if each.stood_out.covers(stands_out(each.speed, peers))]
+        used, missing = _cover(holding, window)
         kept.append(list(_parts(used, arrivals, tail)))
         for gap in missing:
             enclosed = gap.since_ns is not None and gap.until_ns is not None
             for shard in arrivals.shards(gap, traffic, scan.has_gaps, selected.chosen):
-                keep = _to_keep(shard, arrivals, run, window, options.now_ns, enclosed, keep_open)
-                fresh.append(Fresh(shard, keep))
+                fresh.append(
+                    Fresh(shard, _to_keep(shard, arrivals, run, window, now_ns, enclosed, keep_open))
+                )
     fresh.sort(key=lambda each: (each.shard.stretch.since_ns or 0, each.shard.replica))
     if fresh:
         fleet = survey_traffic(fleet, scan, selected, fresh[0].shard.stretch.since_ns)
     return Plan(fleet, fresh, [batch for own in _focused(kept) for batch in _batches(own)], stretches)
 
 
+def _by_replica(selected: Selection, has_gaps: bool) -> tuple[dict[str, Arrivals], list[Fresh]]:
+    """The replicas of which the window alone selects, and the shards of the others."""
+    traffic, window, chosen = selected.everything, selected.scope.window, selected.chosen
+    odd = (chosen != arriving(traffic, window.since_ns, window.until_ns)) | np.isnan(traffic.arrival)
+    whole, fresh = {}, list[Fresh]()
+    for name, rows in rows_by_replica(traffic).items():
+        if chosen[rows].any() and odd[rows].any():
+            fresh += map(Fresh, sharding.stretches_of(name, rows, traffic, has_gaps, chosen))
+        elif chosen[rows].any():
+            whole[name] = Arrivals.of(name, rows, traffic)
+    return whole, fresh
+
+
 def _current(
-    stored: StoredWindow, stretches: KeptStretches, whole: Mapping[str, Arrivals], window: Window, live: bool
+    stored: StoredWindow, stretches: KeptStretches, whole: Mapping[str, Arrivals], window: Window
 ) -> dict[str, list[Header]]:
     """The kept stretches whose rows have not changed. The others are deleted."""
     headers = list(stretches.headers(list(whole), window))
@@ -131,7 +137,9 @@ def _current(
     since, until = min(e.stretch.since_ns for e in headers), max(e.stretch.until_ns for e in headers)
     after_ns = min(each.as_of_ns for each in headers)
     with stored.opened() as store:
-        late = store.late_writes(run, Window(since, until), after_ns, CLOSED_AFTER_NS * live)
+        late = store.late_writes(
+            run, Window(since, until), after_ns, CLOSED_AFTER_NS * (run.kind is RunKind.LIVE)
+        )
     by_replica: dict[str | None, list[LateWrite]] = {}
     for write in late:
         by_replica.setdefault(write.replica if write.replica in whole else None, []).append(write)
@@ -141,7 +149,7 @@ def _current(
             write.stored_ns > each.as_of_ns and write.first_ns < until_ns and write.last_ns >= since_ns
             for write in (*by_replica.get(name, ()), *by_replica.get(None, ()))
         )
-        # The first pass has only a part of a stretch at the window's edge. `_merged` counts that part.
+        # The first pass has only a part of a stretch at the window's edge. The second pass counts that part.
         was_read = since_ns >= (read.since_ns or 0) and until_ns <= (read.until_ns or LATEST)
         if not changed and not (was_read and whole[name].digest(since_ns, until_ns) != each.digest):
             current[name].append(each)

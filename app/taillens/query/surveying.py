@@ -67,7 +67,9 @@ def survey_traffic(fleet: Survey, scan: Scan, selected: Selection, since_ns: int
     start_ns = since_ns and since_ns - _BEFORE_NS
     recent = arriving(traffic, start_ns, None)
     for whole in _compared(fleet.groups, selected):
-        rows = {name: own for name, every in whole.rows.items() if len(own := every[recent[every]])}
+        rows = whole.rows
+        if start_ns is not None:
+            rows = {name: own for name, every in rows.items() if len(own := every[recent[every]])}
         if len(rows) > 1:
             group = replace(whole, rows=rows)
             prefills = long_prefills(selected, group)

@@ -26,6 +26,7 @@ from taillens_diagnosis.fit.speed import Speed
 from taillens_diagnosis.ledger.blame import Blame
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure.selection import arriving
+from taillens_diagnosis.whatif.changes import STATIC_POLICIES
 
 # Time that a request lost because the engine was full of others. `mixed_batch` names its own culprits.
 CROWDING = (Cause.OVERLOAD, Cause.IMBALANCE, Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.PASSED_OVER)
@@ -151,12 +152,18 @@ class LedgerRecord:
 
     def continues(self, before: "LedgerRecord") -> bool:
         """Whether one model can describe both."""
-        same = ("unmodelled", "undecided", "engine", "engine_version")
-        return (
-            all(getattr(self, name) == getattr(before, name) for name in same)
-            and self.model.evidence == before.model.evidence
-            and not self.model.changed
+        return not self.model.changed and self._kind == before._kind
+
+    @property
+    def _kind(self) -> tuple[object, ...]:
+        """What a finding's words rest on. A KV cache's size is estimated anew in each stretch."""
+        settings = self.model.settings
+        limits = (
+            settings.get("policy") in STATIC_POLICIES,
+            settings.get("max_num_seqs"),
+            "kv_cache_tokens" in settings,
         )
+        return bool(self.unmodelled), bool(self.undecided), self.engine, self.model.evidence, limits
 
 
 def record_of(ledger: ReplicaLedger, chosen: Mask, attributes: Sequence[str]) -> LedgerRecord:

@@ -80,18 +80,17 @@ def tenants(tallies: Sequence[TenantTally | None]) -> tuple[str | None, tuple[Te
     weight = (sums / np.maximum(totals, 1e-9))[order][:, [_REQUESTS, _ENGINE, _CAUSED, _SUFFERED]].max(axis=1)
     named = np.argsort(np.argsort(-weight, kind="stable")) < MOST_TENANTS
     groups = [*order[named, None], *[order[~named]] * (not named.all())]
-    group_of = np.full(len(values), len(groups), np.uint8)  # so narrow a key is sorted by counting
+    group_of = np.full(len(values), len(groups), np.uint8)
     for group, members in enumerate(groups):
         group_of[members] = group
     place = group_of[place]
-    by_group = np.split(np.argsort(place, kind="stable"), np.cumsum(np.bincount(place, None, len(groups))))
 
-    def row(members: Ints, requests: Ints) -> Tenant:
+    def row(group: int, members: Ints) -> Tenant:
         value = values[members[0]] if len(members) == 1 else None
-        own = latencies.take(requests, axis=0).T.astype(np.float64, order="C")
+        own = latencies.take(np.flatnonzero(place == group), axis=0).T.astype(np.float64, order="C")
         return _tenant(value, len(members), sums[members].sum(axis=0), totals, own)
 
-    return min(each.attribute for each in found), tuple(map(row, groups, by_group))
+    return min(each.attribute for each in found), tuple(map(row, range(len(groups)), groups))
 
 
 def tenant_warnings(tallies: Sequence[TenantTally | None], traffic: Traffic, asked: str | None) -> list[str]:

@@ -7,16 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.query import EARLIEST, LATEST
 from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
-from taillens_diagnosis.core.arrays import Ints, Mask
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection
 
 MOST_REQUESTS = 200_000
-FEWEST_FITTED = 2000
+FEWEST_FITTED = 2000  # with fewer, a stretch's costs would differ from its neighbours' by chance
 MOST_GAPS = 2_000_000  # where steps or chunks are recorded, there is an entry for each token
 
 
@@ -55,24 +54,29 @@ class Arrivals:
     replica: str
     rows: Ints
     time_ns: Ints
-    e2e_ns: Ints
+    e2e: Floats  # of the whole traffic
 
     @classmethod
     def of(cls, replica: str, rows: Ints, traffic: Traffic) -> "Arrivals":
         times = traffic.table["arrival_ns"].take(rows).to_numpy()
         order = np.argsort(times, kind="stable")
-        rows, e2e = rows[order], traffic.e2e[rows[order]]
-        return cls(replica, rows, times[order], np.where(np.isnan(e2e), 0, e2e).astype(np.int64))
+        return cls(replica, rows[order], times[order], traffic.e2e)
+
+    def _e2e_ns(self, own: slice) -> Ints:
+        e2e = self.e2e[self.rows[own]]
+        return np.where(np.isnan(e2e), 0, e2e).astype(np.int64)
 
     def between(self, window: Window) -> slice:
-        since, until = window.since_ns, window.until_ns
-        edges = [EARLIEST if since is None else since, LATEST if until is None else until]
-        return slice(*np.searchsorted(self.time_ns, edges).tolist())
+        first, stop = (
+            edge if time_ns is None else int(np.searchsorted(self.time_ns, time_ns))
+            for time_ns, edge in ((window.since_ns, 0), (window.until_ns, len(self.rows)))
+        )
+        return slice(first, max(first, stop))
 
     def digest(self, since_ns: int, until_ns: int) -> int:
         """It changes when a request comes or goes, or its times change. The sum may wrap around."""
         own = self.between(Window(since_ns, until_ns))
-        return int(self.time_ns[own].sum()) ^ int(self.e2e_ns[own].sum())
+        return int(self.time_ns[own].sum()) ^ int(self._e2e_ns(own).sum())
 
     def shards(self, gap: Window, traffic: Traffic, has_gaps: bool, chosen: Mask | None) -> Iterator[Shard]:
         """For the arrivals in `gap`: all, or those with a `chosen` request."""
@@ -92,7 +96,7 @@ class Arrivals:
                 continue
             first = max(min(own.start, own.stop - fewest), 0)
             last = min(max(own.stop, first + fewest), len(self.rows)) - 1
-            end = max(int((self.time_ns[own] + self.e2e_ns[own]).max()) + MARGIN_NS, int(self.time_ns[last]))
+            end = max(int((self.time_ns[own] + self._e2e_ns(own)).max()) + MARGIN_NS, int(self.time_ns[last]))
             start = stretch.since_ns and min(stretch.since_ns - MARGIN_NS, int(self.time_ns[first]))
             yield Shard(self.replica, stretch, start, stretch.until_ns and end)
 

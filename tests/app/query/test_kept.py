@@ -119,6 +119,7 @@ def test_a_stretch_is_diagnosed_once_for_every_range_and_question(store, diagnos
     assert (merged.goodput, merged.tenants) == (fresh.goodput, fresh.tenants)
 
 
+@pytest.mark.slow
 def test_a_filter_or_a_stated_setting_or_other_code_gets_its_own_diagnosis(store, diagnosed, monkeypatch):
     add_live(store, Rows(unfitted("a")))
     analyze(store)
@@ -135,6 +136,7 @@ def test_a_filter_or_a_stated_setting_or_other_code_gets_its_own_diagnosis(store
         assert len(diagnosed()) == 1
 
 
+@pytest.mark.slow
 def test_late_rows_redo_only_their_stretch(store, diagnosed):
     a = unfitted("a")
     add_live(store, Rows.concat([Rows(a[:5]), Rows(a[6:150]), Rows(a[151:]), Rows(unfitted("b"))]))
@@ -169,6 +171,7 @@ def test_an_open_stretch_serves_only_the_snapshot_that_it_was_made_of(store, dia
     assert len(files(store).names()) == 1
 
 
+@pytest.mark.slow
 def test_damaged_files_are_made_again(store):
     add_live(store, Rows(unfitted("a")))
     keep_stretches(store)
@@ -231,6 +234,7 @@ def test_joined_runs_agree_too_and_their_gaps_stay_exact(store, run, diagnosed):
     assert_agree(merged, analyze(store, 33, 321, afresh=True))
 
 
+@pytest.mark.slow
 def test_rows_are_joined_once_but_at_the_edges_and_where_a_late_one_came(store, monkeypatch):
     rows, joined, join = runs.behind_gateway().requests, [], first_pass._joined
     monkeypatch.setattr(first_pass, "_joined", lambda *given: joined.append(given[1]) or join(*given))

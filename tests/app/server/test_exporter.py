@@ -116,6 +116,7 @@ def test_series_are_bounded_and_those_of_a_pod_that_is_gone_end(store, monkeypat
     assert not [each for family in server.diagnosis.exporter.collect() for each in family.samples]
 
 
+@pytest.mark.slow
 def test_a_stall_is_counted_and_is_open_for_a_while_and_a_scrape_diagnoses_nothing(store, monkeypatch):
     server = Running(store)
     rows = served(chats(1, 40, rate=10), slowdown=slowdown_of((20, 23, np.inf)))

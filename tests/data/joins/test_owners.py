@@ -24,6 +24,12 @@ def test_a_pod_label_names_the_owner():
     assert owners(pods, *labels) == ["vllm/p-10", "vllm/p-1", "vllm/p-1", None]
 
 
+def test_the_only_replica_does_not_own_the_scrapes_of_other_pods():
+    alone = [{"service.name": "vllm", "k8s.pod.name": "p-1"}]
+    assert owners(alone, 'pod="p-1"', 'pod="p-2"') == ["vllm/p-1", None]
+    assert owners(alone, 'instance="10.0.0.1:8000"') == ["vllm/p-1"]
+
+
 def test_an_instance_label_names_a_host_only_if_one_replica_runs_there():
     hosts = [{"service.name": "s", "host.name": host, "process.pid": pid} for pid, host in enumerate("abb")]
     assert owners(hosts, 'instance="a:8000"', 'instance="b:8000"') == ["s/a:0", None]
