@@ -6,6 +6,7 @@ import numpy as np
 
 from taillens.query import pipeline
 from taillens.query.dataset import Dataset
+from taillens.query.second_pass import Watch
 from taillens.query.streamed import StreamedDataset
 from taillens_data.errors import NoDataError
 from taillens_data.window import Window
@@ -30,8 +31,10 @@ def diagnosis(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
     return analyze(dataset, options).diagnosis if _lacks_models(whole) else whole
 
 
-def analyze(dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False) -> Analysis:
-    done = pipeline.analyze(dataset, options, afresh=afresh)
+def analyze(
+    dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False, watch: Watch | None = None
+) -> Analysis:
+    done = pipeline.analyze(dataset, options, afresh=afresh, watch=watch)
     if not _lacks_models(done.diagnosis):
         return done
     selection = done.selection
@@ -41,7 +44,9 @@ def analyze(dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False)
     sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
     if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
         # A replica with few spans cannot show by itself that they are a sample.
-        done = pipeline.analyze(dataset, replace(options, sample_rate=sampling.rate or 0.5), afresh=True)
+        done = pipeline.analyze(
+            dataset, replace(options, sample_rate=sampling.rate or 0.5), afresh=True, watch=watch
+        )
     found = with_partial_evidence(done.diagnosis, selection, examples, scrapes, sampling, options)
     return replace(done, diagnosis=found)
 

@@ -89,7 +89,9 @@ class KeptStretches:
         conditions = {**stored.stats.scan_range.run.known_conditions, **options.settings}
         stated = sorted(stated_settings(conditions, 1.0).items()), stated_queues(conditions)
         lengths = options.long_prompt_tokens, options.long_output_tokens, options.usual_cached_tokens
-        return cls(stored.derived, _short_hash(repr((code_hash(), boundary, stated, lengths))))
+        return cls(
+            stored.derived, _short_hash(repr((code_hash(), boundary, stated, lengths, options.sample_rate)))
+        )
 
     def headers(self, replicas: Sequence[str], window: Window) -> Iterator[Header]:
         wanted = {f"{self.key}{_short_hash(name)}" for name in replicas}

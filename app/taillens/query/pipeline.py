@@ -28,7 +28,7 @@ from taillens_diagnosis.measure.shards import Shard, shards_of
 from taillens_diagnosis.measure.summary import summarize
 
 
-class RowsChangedError(TaillensError):
+class _RowsChangedError(TaillensError):
     """The second pass did not find what the first had. Another try may."""
 
 
@@ -63,16 +63,11 @@ def diagnosis(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
 def analyze(
     dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False, watch: Watch | None = None
 ) -> Analysis:
-    """`afresh` uses no kept stretch, so that the engine is fitted to this window's requests alone.
-
-    `watch` is shown each record, on a worker's thread. The remedies then come without predictions,
-    and a `RowsChangedError` is left to the caller, who would see records twice.
-    """
+    """`afresh` uses no kept stretch, so that the engine is fitted to this window's requests alone."""
     try:
         return _analyze(dataset, options, afresh, watch)
-    except RowsChangedError:
-        if watch or not isinstance(dataset, StreamedDataset):
-            raise
+    except _RowsChangedError:
+        assert isinstance(dataset, StreamedDataset)
         dataset.first_pass = None
         return _analyze(dataset, options, afresh, watch)
 
@@ -115,7 +110,7 @@ def _analyze(dataset: Dataset, options: AnalysisOptions, afresh: bool, watch: Wa
     summed = summarize(scan.rows, selected, options, gaps)
     counted = sum(result.total.count for result in results)
     if counted != (summed.metrics.e2e_ms.count if summed.metrics.e2e_ms else 0):
-        raise RowsChangedError("The window's oldest requests expired while it was read; start it later.")
+        raise _RowsChangedError("The window's oldest requests expired while it was read; start it later.")
     return merge_shards(options, selected, summed, results, planned.fleet.groups)
 
 

@@ -1,9 +1,9 @@
 """The second pass: diagnoses the shards that a plan lists, and sums up the stretches that were kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from taillens.query.dataset import Scan, ShardRows, has_gaps
 from taillens.query.kept import Header, KeptStretches, Packed, Stretch, pack
@@ -27,7 +27,15 @@ from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, select_piece
 from taillens_diagnosis.measure.shards import Shard
 
-Watch = Callable[[LedgerRecord], None]
+
+class Watch(Protocol):
+    """Follows a diagnosis in this process, which then makes no predictions, and keeps its open stretches."""
+
+    def begin(self) -> None:
+        """A second pass starts. The records of an earlier one no longer count."""
+
+    def see(self, record: LedgerRecord) -> None:
+        """On a worker's thread."""
 
 
 class _Done(NamedTuple):
@@ -46,13 +54,13 @@ class _Loaded(NamedTuple):
 class Question:
     options: AnalysisOptions
     thresholds: TailThresholds
-    watch: Watch | None = None  # it is shown each record, and needs no predictions
+    watch: Watch | None = None
 
     def result(self, record: LedgerRecord, replayed: Recorded) -> ShardResult:
         found = shard_result(record, self.options, self.thresholds)
         if self.watch is None:
             return replace(found, case=case_of(replayed, self.options, self.thresholds))
-        self.watch(record)
+        self.watch.see(record)
         return found
 
 
@@ -68,6 +76,8 @@ def second_pass(scan: Scan, plan: Plan, question: Question) -> tuple[list[ShardR
         read = scan.shard(shard)
         return scan.executor.run(_diagnose_shard, read, question, shard.stretch, peers, own_past, keep)
 
+    if question.watch:
+        question.watch.begin()
     results, gaps = list[ShardResult](), Gaps()
     items: list[Fresh | Sequence[Part]] = [*plan.fresh, *plan.kept]
     for done in scan.executor.map(work, items):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from taillens.base.config import Config
 from taillens.base.times import SECOND
-from taillens.query import kept, pipeline
+from taillens.query import evidence, kept, pipeline
 from taillens.query.stored import StoredWindow
 from taillens.query.streamed import background_dataset
 from taillens.server.exporter import Exporter, Round
@@ -35,6 +35,28 @@ class _StoppedError(Exception):
     pass
 
 
+class _Collecting:
+    """Takes what the counters need of each record, and then lets ingest go first."""
+
+    def __init__(self, monitor: Monitor, stopping: threading.Event) -> None:
+        self._monitor, self._stopping = monitor, stopping
+        self.begin()
+
+    def begin(self) -> None:
+        self.completed: list[Completed] = []
+        self._worked_from_s = time.monotonic()
+
+    def see(self, record: LedgerRecord) -> None:
+        self.completed.append(Completed.of(record))
+        now = time.monotonic()
+        until = now + _YIELD_RATIO * (now - self._worked_from_s)
+        while self._monitor.exports_waiting() and time.monotonic() < until and not self._stopping.is_set():
+            time.sleep(_LOOK_S)
+        if self._stopping.is_set():
+            raise _StoppedError
+        self._worked_from_s = time.monotonic()
+
+
 class BackgroundDiagnosis:
     """It uses one thread, rests as long as it worked, and waits while exports queue for the store."""
 
@@ -45,7 +67,7 @@ class BackgroundDiagnosis:
         # Without saved counters, what is stored already may have been counted before.
         self._earlier = self._run() if self.exporter.is_new else None
         self._stopping = threading.Event()
-        self._due_s = self._read_s = self._worked_from_s = time.monotonic()
+        self._due_s = self._read_s = time.monotonic()
         monitor.registry.register(self.exporter)
         monitor.backlog_s = lambda: max(time.monotonic() - self._read_s - ROUND_S, 0)
 
@@ -59,8 +81,8 @@ class BackgroundDiagnosis:
         try:
             busy = self.run_once(time.time_ns())
             self._read_s = started
-        except (_StoppedError, pipeline.RowsChangedError):
-            busy = False  # so that it is soon tried again
+        except _StoppedError:
+            pass
         finally:
             self._due_s = started + max(ROUND_S * busy, 2 * (time.monotonic() - started))
 
@@ -75,7 +97,7 @@ class BackgroundDiagnosis:
             # A page may still be reading those of the round before.
             kept.remove_open(Derived(self._store.folder, run), self._monitor.diagnosed_ns or run.updated_ns)
         self._monitor.diagnosed_ns = run.updated_ns if run and found.completed else None
-        return found.traffic is not None
+        return found.busy
 
     def _run(self) -> Run | None:
         return next((run for run in self._store.runs() if run.name == self._config.sources.run), None)
@@ -93,28 +115,14 @@ class BackgroundDiagnosis:
         stats = self._store.window_stats(run.name, window).as_of(run.updated_ns)
         dataset = background_dataset(StoredWindow(self._store, stats, window))
         options = AnalysisOptions(slo=self._slo, window=window, now_ns=now_ns - lag_ns, any_metric=True)
-        completed: list[Completed] = []
-        self._worked_from_s = time.monotonic()
-
-        def watch(record: LedgerRecord) -> None:
-            completed.append(Completed.of(record))
-            self._yield_to_ingest()
-
+        watch = _Collecting(self._monitor, self._stopping)
         try:
-            analysis = pipeline.analyze(dataset, options, watch=watch)
+            if scraped := evidence.of_scrapes_alone(dataset, options):
+                return replace(found, incidents=scraped.incidents, busy=True)
+            analysis = evidence.analyze(dataset, options, watch=watch)
         except NoDataError:
             with suppress(NoDataError):  # if every request failed, that still shows in the attainment
                 found = replace(found, traffic=pipeline.selection(dataset, options).traffic)
-            return found
+            return replace(found, busy=bool(stats.requests or run.samples))
         traffic, incidents = analysis.selection.traffic, analysis.diagnosis.incidents
-        return replace(found, completed=completed, traffic=traffic, incidents=incidents)
-
-    def _yield_to_ingest(self) -> None:
-        now = time.monotonic()
-        until = now + _YIELD_RATIO * (now - self._worked_from_s)
-        while self._monitor.exports_waiting() and time.monotonic() < until:
-            if self._stopping.wait(_LOOK_S):
-                break
-        if self._stopping.is_set():
-            raise _StoppedError
-        self._worked_from_s = time.monotonic()
+        return replace(found, completed=watch.completed, traffic=traffic, incidents=incidents, busy=True)

@@ -60,6 +60,7 @@ class Round:
     completed: Sequence[Completed] = ()
     traffic: Traffic | None = None
     incidents: Sequence[Incident] = ()
+    busy: bool = False  # whether its window held anything
 
 
 class Exporter(Collector):

@@ -1,6 +1,7 @@
 """A window that is merged from kept stretches, against the same window diagnosed afresh."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.compute as pc
@@ -161,7 +162,7 @@ def test_late_rows_redo_only_their_stretch(store, diagnosed):
 def test_an_open_stretch_serves_only_the_snapshot_that_it_was_made_of(store, diagnosed):
     a = unfitted("a")
     add_live(store, Rows(a[:350]))
-    analyze(store, now=350, watch=lambda _: None)
+    analyze(store, now=350, watch=Mock())
     then_ns = store.runs()[0].updated_ns
     add_live(store, Rows(a[350:355]))
     diagnosed()

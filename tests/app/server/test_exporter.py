@@ -10,10 +10,12 @@ import pytest
 
 from taillens.base.config import load_config
 from taillens.query import pipeline
-from taillens.server import exporter
+from taillens.server import diagnosing, exporter
 from taillens.server.diagnosing import BackgroundDiagnosis
 from taillens.server.monitoring import Monitor
+from taillens_collectors.files import read_paths
 from taillens_data.errors import StoreWriteError
+from taillens_data.recordings import FOLDER
 from taillens_data.tables import Rows
 from tests.app.query.runs import changed
 from tests.data.upkeep import add_live
@@ -134,21 +136,30 @@ def test_a_stall_is_counted_and_is_open_for_a_while_and_a_scrape_diagnoses_nothi
     assert server.at(120).sum("taillens_open_incidents") == 0
 
 
-def test_it_waits_while_exports_queue_and_ends_early_when_the_server_stops(store):
-    server = Running(store)
+def test_it_waits_while_exports_queue_and_ends_early_when_the_server_stops(store, monkeypatch):
+    monkeypatch.setattr(diagnosing, "_YIELD_RATIO", 10**6)
+    server, queued = Running(store), [3, 2, 1]
     add_live(store, Rows(plain([-100])))
-    looks = []
-
-    def queued():
-        looks.append(1)
-        if len(looks) == 1:
-            server.diagnosis.stop()
-        return 1
-
-    server.monitor.queued.set_function(queued)
+    server.monitor.queued.set_function(lambda: queued.pop() if queued else 0)
+    server.at(0)
+    assert (queued, server.counted) == ([], (1, 1))
+    add_live(store, Rows(plain([-100], "b")))
+    server.diagnosis.stop()
     server.diagnosis.run_if_due()
-    assert looks
-    assert server.counted == (0, 0)
+    assert server.counted == (1, 1)
+
+
+@pytest.mark.slow
+def test_scrapes_alone_give_open_incidents_and_no_more(store):
+    samples = read_paths([FOLDER / "kv-pressure"]).rows.samples
+    shifted = pc.add(samples["time_ns"], NOW_NS - pc.max(samples["time_ns"]).as_py())
+    server = Running(store)
+    add_live(store, Rows(samples=changed(samples, time_ns=shifted)))
+    server.at(0)
+    assert [e.labels["cause"] for e in server.samples("taillens_open_incidents") if e.value] == [
+        "kv_pressure"
+    ]
+    assert not server.samples("taillens_cause_seconds_total")
 
 
 def test_the_backlog_grows_while_no_round_ends(store, monkeypatch):
