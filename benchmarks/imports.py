@@ -73,6 +73,7 @@ def through_server(csv, folder, rows):
             waits.append(time.perf_counter() - started)
             time.sleep(0.1)
         assert rows in taillens.runs(folder)["requests"].tolist()
+        server.kill()  # a clean stop would wait for its background diagnosis
     return importing.result(), max(waits)
 
 

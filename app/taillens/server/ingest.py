@@ -118,8 +118,8 @@ class Ingest:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._stopping)
-                # A commit costs as much as a thousand rows, whatever it holds. Half of the exports are enough:
-                # the other half keep the decoders busy meanwhile.
+                # A commit's fixed cost is that of about two thousand rows. Half of the exports
+                # are enough: the other half keep the decoders busy meanwhile.
                 self._changed.wait_for(lambda: len(self._jobs) >= self._decoding, GATHER_S)
                 jobs, self._jobs = self._jobs, []
             if jobs:

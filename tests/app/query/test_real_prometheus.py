@@ -52,6 +52,21 @@ def test_the_rows_are_the_files(backfilled, window):
     assert (read.rows.conditions, read.rows.warnings) == (saved.rows.conditions, ())
 
 
+def test_alone_the_report_is_the_files(taillens, backfilled, window):
+    flags = [*(f"--{key}={value}" for key, value in window.items()), "--json"]
+    read = report(taillens("diagnose", "--prometheus", backfilled, *flags))
+    assert read == report(taillens("diagnose", SCRAPES, *flags))
+    assert (read["finding"]["cause"], read["finding"]["evidence"]) == ("kv_pressure", "metrics")
+
+
+def test_two_windows_compare_as_the_files_do(taillens, backfilled, window):
+    sides = [f"--{side}-{key}={value}" for side in ("base", "candidate") for key, value in window.items()]
+    read = taillens("compare", "--prometheus", backfilled, *sides, "--json")
+    saved = taillens("compare", SCRAPES, SCRAPES, *sides, "--json")
+    assert json.loads(read.out)["verdict"] == json.loads(saved.out)["verdict"] != "regression"
+    assert backfilled in read.out
+
+
 def test_beside_spans_the_report_is_the_files(taillens, backfilled):
     read = report(taillens("diagnose", SPANS, "--prometheus", backfilled, "--json"))
     assert read == report(taillens("diagnose", SPANS, SCRAPES, "--json"))
