@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source
+from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.formats.json_stream import Json, Record
 from taillens_collectors.tabular.requests import add_requests
 from taillens_collectors.tabular.table import Table, matching
@@ -19,6 +20,7 @@ from taillens_data.errors import InputError
 _MAX_COLUMNS = 1000
 _MAX_DEPTH = 2
 _BATCH_ROWS = 8192
+_MAX_CELL = 4 * MAX_TEXT  # no longer text is kept, and a batch of whole prompts could overflow a column
 
 
 def _flat(record: Json, prefix: str = "") -> Json:
@@ -64,7 +66,7 @@ def _from_records(records: Iterator[Record]) -> Iterator[Table]:
 
 def _texts(cells: list[str | None]) -> pa.Array:
     """JSON can hold half of a surrogate pair, which is not text."""
-    return pa.array([cell and cell.encode(errors="replace") for cell in cells], pa.string())
+    return pa.array([cell and cell[:_MAX_CELL].encode(errors="replace") for cell in cells], pa.string())
 
 
 def read_records(records: Iterable[Record], sink: Sink) -> None:
@@ -106,9 +108,9 @@ def _as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_floating(column.type):
         text = column.cast(pa.float64()).cast(pa.string())
         return pc.if_else(matching(text, r"^-?\d+$"), pc.binary_join_element_wise(text, "0", "."), text)
-    text = column.cast(pa.string())
+    text = column.cast(pa.large_string())
     text.validate(full=True)  # a damaged file's may not be UTF-8
-    return pc.utf8_trim_whitespace(text)
+    return pc.utf8_slice_codeunits(pc.utf8_trim_whitespace(text), 0, _MAX_CELL).cast(pa.string())
 
 
 def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:

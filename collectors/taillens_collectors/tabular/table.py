@@ -79,8 +79,8 @@ def in_chunks(parts: Iterable[Table]) -> Iterator[Table]:
     for part in parts:
         held.append(part)
         rows, size = rows + len(part), size + sum(cells.nbytes for cells in part.columns.values())
-        while rows >= CHUNK_ROWS + MIN_LAST_CHUNK or (size > _CHUNK_BYTES and rows >= 2 * MIN_LAST_CHUNK):
-            whole, cut = _joined(held), min(CHUNK_ROWS, rows - MIN_LAST_CHUNK)
+        while rows >= CHUNK_ROWS + MIN_LAST_CHUNK or (size > _CHUNK_BYTES and rows > 1):
+            whole, cut = _joined(held), min(CHUNK_ROWS, max(rows - MIN_LAST_CHUNK, rows // 2))
             held, rows, size = [whole.rows(slice(cut, None))], rows - cut, size * (rows - cut) // rows
             yield whole.rows(slice(cut))
     if rows:

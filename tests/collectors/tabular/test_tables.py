@@ -223,3 +223,9 @@ def test_local_times_follow_a_change_of_the_clocks():
     rows = read("time,e2e_ms\n2027-03-28 01:59:59.5,5\n2027-03-28 03:00:00.5,5\n", time_zone="Europe/Paris")
     first, second = rows.requests["arrival_ns"].to_pylist()
     assert second - first == 10**9
+
+
+def test_long_prompts_make_shorter_chunks_and_lose_no_row(monkeypatch):
+    monkeypatch.setattr("taillens_collectors.tabular.table._CHUNK_BYTES", 20_000)
+    rows = read("latency_ms,prompt\n" + "".join(f"{n},{'word ' * 1000}\n" for n in range(1, 21)))
+    assert [timings(row)[0] for row in requests(rows)] == list(range(1, 21))
