@@ -29,6 +29,7 @@ from taillens_diagnosis.drilldown.waterfall import Waterfall, batch_waterfall
 from taillens_diagnosis.findings.merge import Analysis
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure import samples
+from taillens_diagnosis.scrapes.history import with_replica_names
 
 SLOWEST = 100
 Band = tuple[float, float]
@@ -150,7 +151,8 @@ class DiagnosisView:
 
     @property
     def _samples(self) -> pa.Table:
-        return self.trace.dataset.samples(_DRAWN)
+        drawn = self.trace.dataset.samples(_DRAWN)
+        return with_replica_names(drawn) if self.of_metrics else drawn
 
     @property
     def _readings(self) -> pa.Table:

@@ -7,7 +7,7 @@ from taillens.base.zones import Zone
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds, rate
 from taillens.render.series import TRACKS, TimeSeries
-from taillens_diagnosis.core.results import Distribution, HistogramFigures, MetricsDiagnosis, Summary
+from taillens_diagnosis.core.results import Bounds, Distribution, HistogramFigures, MetricsDiagnosis, Summary
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.drilldown.tracks import Track, Trend
 
@@ -61,11 +61,19 @@ def metrics_tiles(result: MetricsDiagnosis, slo: Slo | None) -> list[Tile]:
 
 def _bounded(key: str, figures: HistogramFigures) -> Tile:
     name, meaning = phrases.METRICS[key]
-    value = f"{phrases.bounds(figures.p99)} ms" if figures.p99 else "unknown"
+    value = _short(figures.p99) if figures.p99 else "unknown"
     details = (f"mean {milliseconds(figures.mean)} ms", f"n = {figures.count:,} in the histogram")
     return Tile(
         f"P99 {name}", value, details, f"{meaning} A histogram only bounds a percentile; its mean is exact."
     )
+
+
+def _short(bounds: Bounds) -> str:
+    """A tile is too narrow for two numbers of milliseconds."""
+    unit, per = ("s", 1000) if (bounds.high or bounds.low) >= 1000 else ("ms", 1)
+    if bounds.high is None:
+        return f"> {bounds.low / per:g} {unit}"
+    return f"{bounds.low / per:g}–{bounds.high / per:g} {unit}"
 
 
 def engine_tiles(series: TimeSeries, zone: Zone, at_other_times: Collection[Track] = ()) -> list[Tile]:

@@ -11,6 +11,7 @@ from taillens_diagnosis.findings.remedies import unpredicted
 from taillens_diagnosis.measure import samples
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.headline import finding
+from taillens_diagnosis.scrapes.history import with_replica_names
 from taillens_diagnosis.scrapes.incidents import fleet, incidents
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -20,12 +21,13 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
         raise NoDataError("Metrics cannot tell requests apart by an attribute or a length; that takes spans.")
     listed = incidents(scrapes)
     found = finding(scrapes, listed, options.slo)
+    readings = with_replica_names(rows.samples) if options.window.replica else rows.samples
     several = any(len(group.loads) > 1 for group in scrapes.groups)
     return MetricsDiagnosis(
         period=scrapes.period,
         requests=figures.counts(scrapes),
         throughput=figures.throughput(scrapes),
-        watermarks=samples.watermarks(samples.within(rows.samples, scrapes.period, options.window.replica)),
+        watermarks=samples.watermarks(samples.within(readings, scrapes.period, options.window.replica)),
         conditions=dict(rows.conditions),
         warnings=(*rows.warnings, *warnings_of(scrapes, options)),
         finding=found,

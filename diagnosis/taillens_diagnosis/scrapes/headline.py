@@ -62,7 +62,9 @@ def _of_the_losses(scrapes: Scrapes, incidents: Sequence[Incident]) -> Finding:
         cost = f"About {count(hurt, 'request')} lost about {duration(1000 * lost[cause] / hurt)} each"
     unsaid = () if replicas == (worst.load.history.replica,) else replicas
     cost += where_and_when(unsaid, len(scrapes.loads), own, scrapes.period)
-    where = f" on replica {worst.load.history.replica}," * (len(scrapes.loads) > 1)
+    name, struck = worst.load.history.replica, sum(ms > 0 for ms in on_each.values())
+    where = f" on {name}, the worst of {struck:,} replicas," if struck > 1 else f" on replica {name},"
+    where *= len(scrapes.loads) > 1
     if cause is Cause.UNEXPLAINED:
         text = f"{sentence(f'{where} {worst.evidence}, and the metrics do not say why'.strip())} {cost}."
         return Finding(text, cause, False, Evidence.METRICS, _record_next(scrapes), worst.metric, replicas)

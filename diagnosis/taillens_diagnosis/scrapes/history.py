@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.joins.arrays import with_column
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats
 from taillens_diagnosis.measure.samples import increase
@@ -124,16 +125,32 @@ def histories(samples: pa.Table) -> list[History]:
     """In the order of their names."""
     engines, roles = defaultdict[_Engine, list[_Series]](list), dict[_Engine, str]()
     for owner, label, series in _each_series(samples):
-        labels = dict(_LABEL.findall(label))
-        target = labels.get("pod") or labels.get("instance") or _LABEL.sub("", label).strip()
-        # SGLang's ranks have gauges of their own but share their counters, so only vLLM's are told apart.
-        engine = _Engine(owner, target, labels.get("engine", ""), labels.get("model_name"))
-        engines[engine].append(series)
-        if labels.get("engine_type") in ("prefill", "decode"):
-            roles[engine] = labels["engine_type"]
+        engines[engine := _engine(owner, label)].append(series)
+        if (role := dict(_LABEL.findall(label)).get("engine_type")) in ("prefill", "decode"):
+            roles[engine] = role
     names = _names(list(engines))
     found = (_history(names[each], each.model, roles.get(each), own) for each, own in engines.items())
     return sorted(found, key=lambda each: each.replica)
+
+
+def with_replica_names(samples: pa.Table) -> pa.Table:
+    """Without spans, only the labels say whose a sample is. It gets the name that its history has."""
+    keys = samples.group_by(["replica", "series"]).aggregate([]).to_pylist()
+    scraped = samples.filter(pc.field("name").isin(list(map(str, SIGNALS))))
+    known = scraped.group_by(["replica", "series"]).aggregate([]).to_pylist()
+    names = _names(list({_engine(each["replica"], each["series"]) for each in known}))
+    unowned = [each["series"] for each in keys if each["replica"] is None]
+    sole = next(iter(names.values())) if len(names) == 1 else None
+    owners = pa.array([names.get(_engine(None, each), sole) for each in unowned], pa.string())
+    labelled = owners.take(pc.index_in(samples["series"], value_set=pa.array(unowned, pa.string())))
+    return with_column(samples, "replica", pc.coalesce(samples["replica"], labelled))
+
+
+def _engine(owner: str | None, series: str) -> _Engine:
+    """SGLang's ranks have gauges of their own but share their counters, so only vLLM's are told apart."""
+    labels = dict(_LABEL.findall(series))
+    target = labels.get("pod") or labels.get("instance") or _LABEL.sub("", series).strip()
+    return _Engine(owner, target, labels.get("engine", ""), labels.get("model_name"))
 
 
 def _each_series(samples: pa.Table) -> list[tuple[str | None, str, _Series]]:

@@ -18,7 +18,7 @@ def test_the_overview_gives_the_finding_with_bounds(scraped):
     app = scraped.open(run="pods")
     assert "Slow steps: on replica pod-1" in text(app)
     e2e = [r.finish - r.request.arrival for each in FLEETS["slow_steps"]() for r in each.run().results]
-    assert (5000 < np.percentile(e2e, 99) < 10_000, figures(app)["P99 E2E"]) == (True, "5,000 to 10,000 ms")
+    assert (5000 < np.percentile(e2e, 99) < 10_000, figures(app)["P99 E2E"]) == (True, "5–10 s")
 
 
 @pytest.mark.slow

@@ -74,6 +74,8 @@ def test_a_replica_is_still_judged_against_the_peers_that_a_filter_hides():
     rows = to_rows(fleet_text("slow_steps"))
     assert said(diagnose(rows, AnalysisOptions(window=Window(replica="pod-1")))) == "slow_steps"
     assert said(diagnose(rows, AnalysisOptions(window=Window(replica="pod-0")))) is None
+    peaks = [diagnose(rows, AnalysisOptions(window=Window(replica=f"pod-{n}"))).watermarks for n in (0, 1)]
+    assert peaks[0]["running"].peak < peaks[1]["running"].peak
     with pytest.raises(NoDataError, match="there is 'pod-0', 'pod-1', 'pod-2'"):
         diagnose(rows, AnalysisOptions(window=Window(replica="pod-9")))
 

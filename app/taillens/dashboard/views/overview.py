@@ -178,7 +178,7 @@ def _remedies(context: Context, result: AnyDiagnosis) -> None:
 
 
 def _over_time(data: DiagnosisView, time: TimeAxis | None) -> None:
-    columns = over_time.overview_columns(data.series)
+    columns = (over_time.engine_columns if data.of_metrics else over_time.overview_columns)(data.series)
     if time is None or not any(columns):
         return
     with st.container(gap="xsmall"):

@@ -57,7 +57,7 @@ def _finding(result: AnyDiagnosis) -> Report:
 
 
 def _load(result: AnyDiagnosis) -> Report:
-    lines = [("Requests", phrases.outcomes(result.requests) + " (in the sample)" * bool(result.sampling))]
+    lines = [("Requests", "in the sample, " * bool(result.sampling) + phrases.outcomes(result.requests))]
     if result.gateway and (failures := tenant_tables.gateway_failures(result)):
         lines.append(("Gateway", failures))
     if result.throughput:
