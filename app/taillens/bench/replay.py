@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.api.diagnosing import options_for
-from taillens.query import pipeline
+from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_data.tables import SESSION_KEYS, TENANT_KEYS
@@ -28,6 +28,8 @@ class Replay:
 
 
 def plan_replay(trace: Trace) -> Replay:
+    if evidence.scrapes_alone(trace.dataset, options_for(trace)):
+        raise NoDataError(f"{trace.origin.label} has only metrics; a replay needs spans, or a client's file.")
     requests, doubts = _recorded(trace)
     usable = requests.filter(pc.field("arrival_ns").is_valid() & pc.field("prompt_tokens").is_valid())
     usual_output = pc.approximate_median(usable["output_tokens"]).as_py()

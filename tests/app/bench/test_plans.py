@@ -6,6 +6,7 @@ import taillens as api
 from taillens.bench.endpoint import Endpoint
 from taillens.bench.filler import Filler
 from taillens.bench.replay import plan_replay, warm_up
+from taillens_data.recordings import FOLDER
 from taillens_probe.lab.load import Planned
 
 URL = "http://127.0.0.1:1"  # never contacted: each case is refused first
@@ -42,6 +43,11 @@ def test_a_replay_has_the_same_arrivals_lengths_and_shared_prefixes(tmp_path):
     assert [in_common(first, each) for each in (other, turn, alone, warm)] == [200, 300, 0, 200]
     assert "leaves out 1 request" in replay.doubts[-2]
     assert "median answer length to 1 request" in replay.doubts[-1]
+
+
+def test_metrics_alone_cannot_be_replayed():
+    with pytest.raises(api.NoDataError, match="has only metrics"):
+        plan_replay(api.load(FOLDER / "healthy-a" / "metrics.prom.gz"))
 
 
 def test_filler_is_sized_by_the_servers_count_and_is_new_in_each_run():
