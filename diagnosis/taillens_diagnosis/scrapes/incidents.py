@@ -56,7 +56,7 @@ def _episodes(losses: Sequence[Loss]) -> Iterator[Episode]:
 
 
 def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
-    if len(scrapes.loads) < 2:
+    if len(scrapes.loads) < 2 or scrapes.single:
         return None
     lost = {id(load): np.zeros(len(load.arrived)) for load in scrapes.loads}
     for loss in faults(scrapes):
@@ -64,7 +64,7 @@ def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
     rows = []
     for group in scrapes.groups:
         own = [(load, scrapes.of(load)) for load in group.loads if id(load) in lost]
-        paces = [quantile(load.without_prefill(load.step)[scrapes.chosen(load)], 0.5) for load, _ in own]
+        paces = [quantile(load.pace[scrapes.chosen(load)], 0.5) for load, _ in own]
         usual, total = quantile(np.array(paces), 0.5), sum(each.requests for _, each in own)
         for (load, alone), pace in zip(own, paces, strict=True):
             name, spent = load.history.replica, alone.total(lambda each: each.running_s + each.waiting_s)
@@ -93,7 +93,7 @@ def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
 
 
 def _heat_map(scrapes: Scrapes, loads: Sequence[Load], lost: Sequence[Floats]) -> FleetHeatMap | None:
-    if scrapes.single or not (buckets := Buckets.of(scrapes.period)):
+    if not (buckets := Buckets.of(scrapes.period)):
         return None
     edges = buckets.start_ns + buckets.width_ns * np.arange(buckets.columns + 1)
 

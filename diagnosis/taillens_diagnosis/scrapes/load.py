@@ -155,8 +155,13 @@ class Load:
         return step / (1 + self.steps_per_token * self.rate(self.computed) * step)
 
     @cached_property
+    def pace(self) -> Floats:
+        """What a step would take without its prompts."""
+        return self.without_prefill(self.step)
+
+    @cached_property
     def empty_step(self) -> float:
-        return quantile(self.without_prefill(self.step), 0.1)
+        return quantile(self.pace, 0.1)
 
     @cached_property
     def usual_step(self) -> float:

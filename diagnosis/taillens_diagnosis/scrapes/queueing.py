@@ -24,7 +24,7 @@ _BACKLOG_TTFTS = 3  # of waiting: chance queues a few prompts behind each other 
 
 def saturated(account: Account) -> Mask:
     load = account.load
-    prefill = 1 - load.without_prefill(load.step) / load.step
+    prefill = 1 - load.pace / load.step
     return (np.fmax(account.step, load.step) >= _SATURATED_STEPS * load.empty_step) | (
         prefill >= _SATURATED_PREFILL
     )

@@ -66,7 +66,7 @@ def take_stalls(account: Account, gaps: Floats) -> None:
         seen = np.stack([history.near(each > 0, load.lifetime_s) for each in prompts.counts.T], axis=1)
         extra = np.maximum(extra, (np.minimum(prompts.edges, 2 * prompts.lower_edges) * seen).max(axis=1))
     prefill_s = np.nan_to_num(load.token_s) * load.computed
-    pace = load.local_median(load.without_prefill(load.step))
+    pace = load.local_median(load.pace)
     missing = np.nan_to_num(history.seconds * (1 - pace / account.step) - prefill_s)
     coinciding = np.where(missing >= gaps / 2, 1, _COINCIDING)
     prefill = _MARGIN * np.nan_to_num(load.token_s) * (coinciding * load.usual_prompt + extra)
@@ -116,7 +116,7 @@ def take_slow_steps(account: Account, group: Group, own: Floats, peers: Floats) 
 
 def slower_than(load: Load, reference: Load) -> Floats:
     """In each interval, how many times as long a step takes, at the least, for the same work."""
-    return load.without_prefill(load.step) / _expected(load, reference)
+    return load.pace / _expected(load, reference)
 
 
 def _expected_of_peers(load: Load, group: Group) -> Floats:

@@ -152,6 +152,10 @@ def test_one_scrape_names_only_a_full_cache():
     gauges = "vllm:kv_cache_usage_perc {}\nvllm:num_requests_waiting 42\nvllm:num_requests_running 20\n"
     full, roomy = (diagnose(to_rows(gauges.format(usage)), ASKED) for usage in (1, 0.1))
     assert (said(full), said(roomy)) == ("kv_pressure", "unexplained")
+    pods = "".join(
+        gauges.replace(" ", f'{{{{pod="{n}"}}}} ').format(usage) for n, usage in enumerate((1, 0.1))
+    )
+    assert diagnose(to_rows(pods), ASKED).finding.replicas == ("0",)
     assert "100% full, and 42 requests waited" in full.finding.text
 
 
