@@ -1,5 +1,6 @@
 """Finds the moments at which a setting changed on a live replica, so that each side gets its own fit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.fit.limits import Admissions
 from taillens_diagnosis.fit.model import Model, Observed, UnmodelledError, learn
 from taillens_diagnosis.fit.problem import request_losses
+from taillens_diagnosis.fit.search import Start
 
 _MIN_SIDE = 50  # requests, to fit an engine to
 _MAX_DEPTH = 3  # halvings, so up to eight stretches
@@ -31,7 +33,9 @@ class Stretch(NamedTuple):
     changed: str | None  # the setting that changed at its start
 
 
-def stretches(observed: Observed, now_ns: int | None, wanted: Floats) -> list[Stretch]:
+def stretches(
+    observed: Observed, now_ns: int | None, wanted: Floats, starts: Sequence[Start] = ()
+) -> list[Stretch]:
     """Those that hold a `wanted` arrival, in order."""
 
     def between(since: float, until: float, changed: str | None, depth: int) -> list[Stretch]:
@@ -41,7 +45,7 @@ def stretches(observed: Observed, now_ns: int | None, wanted: Floats) -> list[St
         change = _limit_change(part) if depth < _MAX_DEPTH else None
         if change is None:
             try:
-                model = learn(part, now_ns)
+                model = learn(part, now_ns, starts)
             except UnmodelledError as error:
                 return [Stretch(since, until, str(error), changed)]
             change = _budget_change(model) if depth < _MAX_DEPTH else None

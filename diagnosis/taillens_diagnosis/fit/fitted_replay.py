@@ -17,6 +17,7 @@ from taillens_diagnosis.simulator.workload import Times
 class FittedReplay(Engine):
     timeline: RequestTimeline
     pinned: Mask  # held back by a limit or a static batch
+    loss: float = np.inf  # that the search for its settings reached
 
     def take(self, rows: Ints) -> "FittedReplay":
         return replace(self, timeline=self.timeline.take(rows), pinned=self.pinned[rows])

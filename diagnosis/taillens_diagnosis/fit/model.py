@@ -1,5 +1,6 @@
 """From one replica's rows to a model of its engine, and of what went wrong in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from taillens_diagnosis.fit import checks, frontend, prefix_cache, queue_order, 
 from taillens_diagnosis.fit.anomalies import Observations, find_anomalies
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.limits import Admissions, Limit
-from taillens_diagnosis.fit.search import fit, fit_error, refit
+from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
 from taillens_diagnosis.fit.stated import stated_queues, stated_settings, with_values
 from taillens_diagnosis.fit.static_batches import Batches
 from taillens_diagnosis.fit.step_log import StepLog, step_log_of
@@ -139,7 +140,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
     )
 
 
-def learn(observed: Observed, now_ns: int | None = None) -> Model:
+def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start] = ()) -> Model:
     """`now_ns` is when the rows were read, if more are to come."""
     timeline, log = observed.timeline, observed.step_log
     if (complete := int(timeline.timed.sum())) < _MIN_REQUESTS:
@@ -152,7 +153,7 @@ def learn(observed: Observed, now_ns: int | None = None) -> Model:
     if batches and (observed.settings.static if "static" in observed.stated else looks_static):
         fitted, limit = _fit_static(observed, batches), None
     else:
-        batches, (fitted, limit) = None, _fit_continuous(observed, events)
+        batches, (fitted, limit) = None, _fit_continuous(observed, events, starts)
     unknown = not observed.token_cost and "shared_prefix_tokens" not in observed.stated
     if unknown and (cached := prefix_cache.rare_hits(fitted)) is not None:
         fitted = refit(replace(fitted, timeline=prefix_cache.with_hits(fitted.timeline, cached)))
@@ -221,7 +222,9 @@ def _fit_static(observed: Observed, batches: Batches) -> FittedReplay:
     return fit(_unfitted(observed, timeline, settings, np.ones(len(timeline), dtype=np.bool_)))
 
 
-def _fit_continuous(observed: Observed, events: Floats) -> tuple[FittedReplay, Limit | None]:
+def _fit_continuous(
+    observed: Observed, events: Floats, starts: Sequence[Start]
+) -> tuple[FittedReplay, Limit | None]:
     timeline, settings = observed.timeline, observed.settings
     admissions = Admissions.of(timeline, settings)
     limit = observed.limit(admissions.take(timeline.own))
@@ -237,7 +240,7 @@ def _fit_continuous(observed: Observed, events: Floats) -> tuple[FittedReplay, L
     hold = np.maximum(timeline.admitted - timeline.step / 2 - timeline.entry, 0) * (
         observed.overtaken & ~pinned
     )
-    fitted = fit(_unfitted(observed, replace(timeline, hold=hold), settings, pinned))
+    fitted = fit(_unfitted(observed, replace(timeline, hold=hold), settings, pinned), starts)
     if (
         limit
         and limit.name == "kv_cache_tokens"
@@ -264,7 +267,7 @@ def _with_requests_refined(
         cached = prefix_cache.hits_by_fit(fitted, stalls, observed.token_cost)
         fitted = replace(fitted, timeline=prefix_cache.with_hits(fitted.timeline, cached))
     # Differences in acceptance had drowned those between the settings.
-    fitted = fit(fitted) if speculates else refit(fitted)
+    fitted = replace(fit(fitted), loss=fitted.loss) if speculates else refit(fitted)
     return replace(fitted, slowdown=NO_SLOWDOWN)
 
 

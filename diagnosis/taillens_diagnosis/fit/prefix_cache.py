@@ -80,6 +80,8 @@ def hits_by_timing(timeline: RequestTimeline, counted: Floats | None) -> tuple[F
     """Each request's cached tokens, if many prefills were far too quick for their prompts."""
     if counted is not None and counted.sum() < _MIN_COUNTED_RATE * timeline.prompt.sum():
         return None
+    if not _are_enough_hits(timeline, _long_enough(timeline)):  # even if all of these were
+        return None
     work = PrefillWork.of(timeline, Intervals())
     if not _looks_cached(timeline, work):
         return None
@@ -160,6 +162,17 @@ def _quick_step(work: PrefillWork) -> float:
     return lower_quantile(work.step, _SHARED_QUANTILE)
 
 
+def _long_enough(timeline: RequestTimeline) -> Mask:
+    """For a hit to show in the time of their prefill."""
+    return timeline.timed & (timeline.prompt > _MEASURABLE_STEPS * _USUAL_TOKENS_A_STEP)
+
+
+def _are_enough_hits(timeline: RequestTimeline, hit: Mask) -> bool:
+    return bool(
+        hit.sum() >= _MIN_HITS and timeline.prompt[hit].sum() >= _MIN_HIT_SHARE * timeline.prompt.sum()
+    )
+
+
 def _looks_cached(timeline: RequestTimeline, work: PrefillWork) -> bool:
     step, unit = _quick_step(work), TokenCost(1.0).time(timeline.prompt, timeline.prompt)
     # If all the prompts then in the engine were computed whole, a token would cost at least this.
@@ -168,11 +181,8 @@ def _looks_cached(timeline: RequestTimeline, work: PrefillWork) -> bool:
     largest = np.argsort(at_usual_pace, kind="stable")[-_LARGEST_PREFILLS:]
     least = np.median(at_usual_pace[largest] / np.maximum(in_prefill[largest], 1))
     whole = unit * np.clip(least, step / _MOST_TOKENS_A_STEP, step / _FEWEST_TOKENS_A_STEP)
-    measurable = (whole > _MEASURABLE_STEPS * step) & (
-        timeline.prompt > _MEASURABLE_STEPS * _USUAL_TOKENS_A_STEP
-    )
-    hit = timeline.timed & measurable & (work.most < _HIT_FRACTION * whole)
-    if hit.sum() < _MIN_HITS or timeline.prompt[hit].sum() < _MIN_HIT_SHARE * timeline.prompt.sum():
+    hit = _long_enough(timeline) & (whole > _MEASURABLE_STEPS * step) & (work.most < _HIT_FRACTION * whole)
+    if not _are_enough_hits(timeline, hit):
         return False
     quick = work.most <= np.quantile(work.most[hit], 1 - _SHARED_QUANTILE)
     return not pd.Series(work.most[quick]).rank().corr(pd.Series(unit[quick]).rank()) > _PROPORTIONAL

@@ -5,8 +5,9 @@ So the trace is replayed, and the costs are moved until each request's modelled 
 The loss is absolute, so an incident in a minority of requests does not bias the model.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from taillens_diagnosis.fit.descent import FULL_ROUNDS, descend, refine
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.problem import Problem, Trial, first_guess
 from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.simulator.costs import Costs
+from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.workload import Times
 
 _ACCEPT_RATIO = 0.98  # a more elaborate engine must cut the loss to this fraction
@@ -24,29 +27,35 @@ _NEW_COSTS = ("scheduler", "experts_half_read_at")  # with these, the old costs 
 _TRY_RATIO, _TRY_GRAPH_RATIO = 1.1, 1.15  # times the best loss: a worse candidate is not worth a descent
 _MIN_EAGER_PROMPTS, _MIN_EAGER_JUMP = 10, 0.5  # on each side of a capture size; and of a launch, between them
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
+_AS_WELL = 1.15  # times a start's own loss: stretches of one healthy engine differ by about this much
+_LIMITS = (
+    "long_prefill_token_threshold",
+    "max_num_batched_tokens",
+    "max_cudagraph_capture_size",
+    "shared_prefix_tokens",
+)
 
 
-def fit(fitted: FittedReplay) -> FittedReplay:
+class Start(NamedTuple):
+    """An engine that was fitted to other requests: this replica's earlier ones, or a peer's."""
+
+    costs_ms: Costs
+    settings: Settings
+    loss: float  # on those requests
+
+
+def fit(fitted: FittedReplay, starts: Sequence[Start] = ()) -> FittedReplay:
     """Fits the costs, and those settings that shape a step and are not stated."""
-    problem, given = Problem.of(fitted), fitted.stated
-    unknown = [] if fitted.settings.static else [name for name in CANDIDATES if name not in given]
-    starts = []
-    for async_scheduling in (False,) if fitted.settings.static else (False, True):
-        guess = first_guess(problem.fitted.timeline, async_scheduling)
-        guess = guess._replace(frontend_overhead=fitted.costs.frontend_overhead)
-        trial = problem.trial(guess, fitted.settings._replace(async_scheduling=async_scheduling))
-        starts.append(_search(problem, descend(problem, trial, FULL_ROUNDS), unknown[:2], given))
-    best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]
-    best = _search(problem, best, [*unknown[2:], *unknown[:1]], given)
-    if "max_num_batched_tokens" in unknown and "max_cudagraph_capture_size" in unknown:
-        best = _without_budget(problem, best)
-    best = _with_rare_eager_steps(problem, refine(problem, best), unknown)
-    return replace(fitted, costs=best.costs, settings=best.settings)
-
-
-def refit(fitted: FittedReplay) -> FittedReplay:
     problem = Problem.of(fitted)
-    best = descend(problem, problem.trial(fitted.costs, fitted.settings), _WARM_ROUNDS)
+    unknown = [] if fitted.settings.static else [name for name in CANDIDATES if name not in fitted.stated]
+    best = _from_starts(problem, starts, unknown) or _from_a_guess(problem, unknown)
+    loss, best = best.loss, _with_rare_eager_steps(problem, refine(problem, best), unknown)
+    return replace(fitted, costs=best.costs, settings=best.settings, loss=loss)
+
+
+def refit(fitted: FittedReplay, rounds: int = _WARM_ROUNDS) -> FittedReplay:
+    problem = Problem.of(fitted)
+    best = descend(problem, problem.trial(fitted.costs, fitted.settings), rounds)
     return replace(fitted, costs=refine(problem, best).costs)
 
 
@@ -57,15 +66,65 @@ def fit_error(timeline: RequestTimeline, times: Times) -> float:
     return float(np.median(errors[timeline.timed]))
 
 
-def _search(problem: Problem, best: Trial, names: list[str], given: Collection[str]) -> Trial:
+def _from_a_guess(problem: Problem, unknown: list[str]) -> Trial:
+    fitted, starts = problem.fitted, []
+    for async_scheduling in (False,) if fitted.settings.static else (False, True):
+        guess = first_guess(fitted.timeline, async_scheduling)
+        guess = guess._replace(frontend_overhead=fitted.costs.frontend_overhead)
+        trial = problem.trial(guess, fitted.settings._replace(async_scheduling=async_scheduling))
+        starts.append(_search(problem, descend(problem, trial, FULL_ROUNDS), unknown[:2]))
+    best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]
+    best = _search(problem, best, [*unknown[2:], *unknown[:1]])
+    if "max_num_batched_tokens" in unknown and "max_cudagraph_capture_size" in unknown:
+        best = _without_budget(problem, best)
+    return best
+
+
+def _from_starts(problem: Problem, starts: Sequence[Start], unknown: list[str]) -> Trial | None:
+    """None unless it fits these requests as well as it did its own, and no other setting fits them better.
+
+    A replica that is set up unlike its peers is a fault to find, so any doubt means a search from nothing.
+    """
+    tried = [(_borrowed(problem, each, unknown), each.loss) for each in starts if not each.settings.static]
+    if not tried or problem.fitted.settings.static:
+        return None
+    best, usual_loss = min(tried, key=lambda each: each[0].loss)
+    best = descend(problem, best, _WARM_ROUNDS)
+    if best.loss > _AS_WELL * usual_loss:
+        return None
+    for name in _LIMITS:
+        if name in unknown:
+            # What the other requests showed is reported of these only if they show it too.
+            default = {name: getattr(problem.fitted.settings, name)}
+            without = problem.trial(best.costs, best.settings._replace(**default))
+            best = best if best.loss < _ACCEPT_RATIO * without.loss else without
+    others = (_best_candidate(problem, best, name) for name in unknown)
+    return None if any(each and each.loss < _ACCEPT_RATIO * best.loss for each in others) else best
+
+
+def _borrowed(problem: Problem, start: Start, unknown: list[str]) -> Trial:
+    fitted = problem.fitted
+    names = {*unknown, "async_scheduling", "chunked_prefill"} - fitted.stated
+    if fitted.timeline.cached.any():
+        names.discard("shared_prefix_tokens")
+    settings = fitted.settings._replace(**{name: getattr(start.settings, name) for name in names})
+    costs = start.costs_ms.scaled(1 / fitted.timeline.clock.unit_ms)
+    return problem.trial(costs._replace(frontend_overhead=fitted.costs.frontend_overhead), settings)
+
+
+def _best_candidate(problem: Problem, best: Trial, name: str) -> Trial | None:
+    candidates = (
+        problem.trial(costs, settings)
+        for costs, settings in CANDIDATES[name](problem.fitted.timeline, best.costs, best.settings)
+        if settings != best.settings
+        and all(getattr(settings, key) == getattr(best.settings, key) for key in problem.fitted.stated)
+    )
+    return min(candidates, key=lambda trial: trial.loss, default=None)
+
+
+def _search(problem: Problem, best: Trial, names: list[str]) -> Trial:
     for name in names:
-        candidates = [
-            problem.trial(costs, settings)
-            for costs, settings in CANDIDATES[name](problem.fitted.timeline, best.costs, best.settings)
-            if settings != best.settings
-            and all(getattr(settings, key) == getattr(best.settings, key) for key in given)
-        ]
-        candidate = min(candidates, key=lambda trial: trial.loss, default=None)
+        candidate = _best_candidate(problem, best, name)
         if candidate is None or np.array_equal(candidate.residuals, best.residuals):
             continue
         if candidate.loss < _TRY_RATIO * best.loss or name in _NEW_COSTS:

@@ -24,6 +24,7 @@ _FAST_QUANTILE, _REBASE_BELOW = 0.15, 0.95
 _MARGIN = 1.0  # of a slow stretch, left out on each side of it
 _MIN_OUTSIDE, _ENOUGH_OUTSIDE = 0.5, 100  # the share, or the number, of requests that must remain
 _MAX_REFITS, _STILL_GROWING = 3, 1.05  # a refit is repeated while the slow time grows by this ratio
+_REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
 _NEIGHBOUR_HOPS = 4  # more replay a stretch more exactly, but take longer
 _MAX_POWER, _BISECTIONS = 2.0, 7  # these find the exponent to within 0.01
 _ADJUSTMENTS, _DAMPING = 3, 0.7  # rounds for single bins; slower steps also queue, so a full one overshoots
@@ -60,7 +61,7 @@ def _costs_outside(fitted: FittedReplay, stretches: Intervals, reliable: Mask) -
     outside = reliable & (stretches.covered(timeline.arrival, timeline.finish) == 0)
     if outside.sum() < _MIN_REQUESTS:
         return fitted.costs
-    return refit(refit(replace(fitted, timeline=replace(timeline, timed=outside)))).costs
+    return refit(replace(fitted, timeline=replace(timeline, timed=outside)), _REFIT_ROUNDS).costs
 
 
 def _detect(

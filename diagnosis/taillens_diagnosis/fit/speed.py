@@ -9,6 +9,7 @@ import numpy as np
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
+from taillens_diagnosis.fit.search import Start
 from taillens_diagnosis.simulator import costs as cost_model
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
@@ -41,6 +42,7 @@ class Speed:
     settings: Settings
     steps_per_token: float
     work: Work
+    loss: float = 0.0  # of its fit
 
     @classmethod
     def of(cls, model: Model) -> "Speed | None":
@@ -58,7 +60,11 @@ class Speed:
             float(requests.cached.mean()),
         )
         costs_ms = fitted.in_units_of(requests.clock.unit_ms).costs
-        return cls(costs_ms, fitted.settings, float(steps.sum() / requests.output.sum()), work)
+        return cls(costs_ms, fitted.settings, float(steps.sum() / requests.output.sum()), work, fitted.loss)
+
+    @property
+    def start(self) -> Start:
+        return Start(self.costs_ms, self.settings, self.loss)
 
     def slower_than(self, other: "Speed") -> float:
         """How many times as long it takes. A fit is sure only near its own work, so this is the ratio

@@ -108,7 +108,8 @@ def replica_ledgers(
         return [_ledger(rows, traffic, options, everyone, str(error))]
     clock, ledgers = observed.timeline.clock, []
     arrival = np.nan_to_num(clock.moments(traffic.table["arrival_ns"]))
-    for since, until, model, changed in stretches(observed, options.now_ns, arrival[wanted]):
+    starts = [each.start for each in peers.speeds]
+    for since, until, model, changed in stretches(observed, options.now_ns, arrival[wanted], starts):
         change = SettingChange(changed, clock.epoch_ns(since)) if changed else None
         own = (arrival >= since) & (arrival < until)
         ledgers.append(_ledger(rows, traffic, options, own, model, change, peers))
