@@ -92,6 +92,12 @@ def build_ledger(
     return Ledger(selection, tuple(ledger for ledger, _ in pieces), tuple(members for _, members in pieces))
 
 
+def pool_ledger(rows: Rows, selection: Selection, options: AnalysisOptions, peers: Peers) -> Ledger:
+    """`rows` are those of one pool of short-lived replicas."""
+    ledgers = replica_ledgers(rows, selection.everything, options, selection.chosen, peers)
+    return Ledger(selection, tuple(ledgers), (np.arange(len(selection.everything)),))
+
+
 def by_replica(rows: Rows, selection: Selection) -> Iterator[tuple[Rows, Ints]]:
     """Each replica with a selected request: all its rows, and their places in `selection.everything`."""
     everything = selection.everything

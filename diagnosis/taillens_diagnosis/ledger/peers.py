@@ -27,6 +27,7 @@ class Peers:
     hot: tuple[HotStretch, ...] = ()  # of this replica
     prefills: LongPrefills = field(default_factory=LongPrefills)
     moved: MovedTurns = field(default_factory=MovedTurns)
+    pool: str | None = None  # set if the shard is one of `short_lived.pools`: its name
 
 
 NO_PEERS = Peers()

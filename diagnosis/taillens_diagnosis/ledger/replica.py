@@ -21,6 +21,7 @@ from taillens_diagnosis.ledger.counterfactuals import Counterfactuals
 from taillens_diagnosis.ledger.lower_bound import LowerBound
 from taillens_diagnosis.ledger.peers import NO_PEERS, Peers, against_peers
 from taillens_diagnosis.measure.lengths import long_above
+from taillens_diagnosis.measure.short_lived import TOO_FEW
 
 _CLIENT_ONLY = (
     "A client's file cannot see inside the engine. Send the engine's spans (--otlp-traces-endpoint)."
@@ -98,6 +99,8 @@ def replica_ledgers(
     """
     rows = replace(rows, conditions={**rows.conditions, **options.settings})
     everyone = np.ones(len(traffic), dtype=np.bool_)
+    if peers.pool:
+        return [replace(_ledger(rows, traffic, options, everyone, TOO_FEW), name=peers.pool)]
     if traffic.where("boundary", Boundary.CLIENT).all():
         return [_ledger(rows, traffic, options, everyone, _CLIENT_ONLY)]
     if (options.sample_rate or 1) < 1:
