@@ -74,7 +74,11 @@ def second_pass(scan: Scan, plan: Plan, question: Question) -> tuple[list[ShardR
         shard, keep = item
         peers, own_past = plan.fleet.peers(shard), plan.fleet.is_held_to_its_past(shard.replica)
         read = scan.shard(shard)
-        return scan.executor.run(_diagnose_shard, read, question, shard.stretch, peers, own_past, keep)
+        done = scan.executor.run(_diagnose_shard, read, question, shard.stretch, peers, own_past, keep)
+        for each in done.packed:  # at once, so that they do not wait in memory
+            assert plan.stretches is not None
+            plan.stretches.add(each)
+        return done._replace(packed=())
 
     if question.watch:
         question.watch.begin()
@@ -83,9 +87,6 @@ def second_pass(scan: Scan, plan: Plan, question: Question) -> tuple[list[ShardR
     for done in scan.executor.map(work, items):
         results = drop_unused_workloads([*results, *done.results])
         gaps += done.gaps
-        for each in done.packed:
-            assert plan.stretches is not None
-            plan.stretches.add(each)
     if plan.stretches and any(each.keep for each in plan.fresh):
         derived.trim(plan.stretches.files.home)
     return sorted(results, key=lambda each: (each.model.replica, each.model.start_ns or 0)), gaps

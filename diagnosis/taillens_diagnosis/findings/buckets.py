@@ -29,8 +29,8 @@ class Buckets(NamedTuple):
 
     def holding(self, traffic: Traffic, rows: Ints) -> Ints:
         """The column of each one's arrival, or -1."""
-        column = (traffic.arrival[rows] + (traffic.origin_ns - self.start_ns)) // self.width_ns
-        return np.nan_to_num(np.clip(column, 0, self.columns - 1), nan=-1).astype(np.int64)
+        column = np.floor((traffic.arrival[rows] + (traffic.origin_ns - self.start_ns)) / self.width_ns)
+        return np.where(np.isnan(column), -1, np.clip(column, 0, self.columns - 1)).astype(np.int64)
 
     def sums(self, column: Ints, weights: Floats | None = None) -> Floats:
         return np.bincount(column + 1, weights, self.columns + 1)[1:].astype(np.float64)

@@ -14,6 +14,7 @@ from taillens_diagnosis.findings.culprits import Tally, tally
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Latencies, noticed
 from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.ledger.causes import FAULTS
+from taillens_diagnosis.measure.percentiles import Ranked
 
 # Ordinary traffic always loses a little to the other causes. These are found only where they were seen.
 _NEVER_ORDINARY = (Cause.STALL, Cause.SLOW_STEPS)
@@ -52,7 +53,7 @@ def episodes(record: LedgerRecord, latencies: Mapping[Metric, Latencies]) -> tup
     if record.unmodelled or e2e is None or not len(e2e.rows):
         return ()
     ordinary = {metric: _ordinary_ms(each) for metric, each in latencies.items() if len(each.rows)}
-    usual_ms = float(np.median(e2e.without_faults))
+    usual_ms = Ranked(e2e.without_faults).percentile(50)
     found = [
         each for cause in FAULTS for each in _of_cause(record.traffic, latencies, ordinary, usual_ms, cause)
     ]
@@ -70,7 +71,7 @@ def _ordinary_ms(latencies: Latencies) -> float:
     values = latencies.without_faults
     unaffected = latencies.values - values <= np.maximum((MIN_EFFECT - 1) * values, latencies.noise_ms)
     sides = [values, values[unaffected]] if unaffected.sum() >= _MIN_UNAFFECTED else [values]
-    return min(float(np.percentile(each, _ORDINARY_PERCENTILE)) for each in sides)
+    return min(Ranked(each).percentile(_ORDINARY_PERCENTILE) for each in sides)
 
 
 def _of_cause(

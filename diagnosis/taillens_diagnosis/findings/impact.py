@@ -17,13 +17,14 @@ from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.remainder import NOISE_STEPS
 from taillens_diagnosis.measure.metrics import limits_ms
+from taillens_diagnosis.measure.percentiles import Ranked
 
 MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%
 FAULT_SHARE = 1 - 1 / MIN_EFFECT  # of a latency, which then is that much longer
 _NOTICED_MS = 30.0  # a shorter wait is not worth a page, whatever its ratio. An SLO can still ask for it
 _OWN_TAIL = 10  # requests at least, in one replica's tail: among many replicas, some have an unlucky few
 _MIN_TRIMMED = 3  # requests: of two, neither is the odd one
-_SKETCH_RANKS = 400
+_SKETCH_RANKS, _MOST_EXACT = 400, 20_000
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Sketch(NamedTuple):
             return cls(values, np.empty(0, dtype=np.int64))
         stop = np.unique(np.geomspace(1, len(values), _SKETCH_RANKS).round().astype(np.int64))
         counts = np.diff(stop, prepend=0)
-        return cls(np.sort(values)[::-1][stop - 1 - counts // 2], counts)
+        # Single precision sorts twice as fast, and a sketch only gives ratios.
+        in_order = np.sort(values.astype(np.float32) if len(values) > _MOST_EXACT else values)
+        return cls(in_order[::-1][stop - 1 - counts // 2].astype(np.float64), counts)
 
     @classmethod
     def percentile(cls, sketches: Iterable["Sketch"], percentile: float) -> float:
@@ -148,7 +151,9 @@ def noticed(latencies: Latencies, cause: Cause) -> Ints:
 
 def impact(record: LedgerRecord, latencies: Latencies, tail_ms: float, options: AnalysisOptions) -> Impact:
     values, without_faults, traffic = latencies.values, latencies.without_faults, record.traffic
-    cut = np.percentile(values, own_percentile(options.percentile, len(values))) if len(values) else np.inf
+    cut = (
+        Ranked(values).percentile(own_percentile(options.percentile, len(values))) if len(values) else np.inf
+    )
     limits = limits_ms(traffic, options.slo, latencies.metric) if options.slo else np.array(np.inf)
     limits = limits[latencies.rows] if limits.ndim else limits
     victims = np.zeros(len(traffic), dtype=np.bool_)
@@ -170,5 +175,5 @@ def impact(record: LedgerRecord, latencies: Latencies, tail_ms: float, options: 
         culprits=culprits_of(record, victims),
         missed=latencies.group(values > limits),
         missed_without_faults=int(np.count_nonzero(without_faults > limits)),
-        missed_alone=int(np.count_nonzero(latencies.sum_of(*OWN_WORK) > limits)),
+        missed_alone=int(np.count_nonzero(latencies.sum_of(*OWN_WORK) > limits)) if options.slo else 0,
     )
