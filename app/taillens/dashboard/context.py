@@ -23,7 +23,7 @@ from taillens.render.charts.time_axis import TimeAxis
 from taillens.server.services import Services
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.runs import Run, RunKind, Traffic, run_named
-from taillens_data.window import Window
+from taillens_data.window import MARGIN_NS, Window
 
 T = TypeVar("T")
 
@@ -93,7 +93,8 @@ class Context:
         config, monitor = self.services.config, self.services.monitor
         trace = load_stored(self.services.store, run, window, config.fleet.cluster, as_of_ns)
         recent = run == config.sources.run and not as_of_ns and monitor.backlog_s() < MOST_BEHIND_S
-        if recent and monitor.diagnosed_ns and isinstance(trace.dataset, StreamedDataset):
+        covered = (trace.origin.window.since_ns or 0) + MARGIN_NS < (monitor.diagnosed_ns or 0)
+        if recent and covered and isinstance(trace.dataset, StreamedDataset):
             # The background diagnosis has kept every stretch of that snapshot, the open ones too.
             return load_stored(self.services.store, run, window, config.fleet.cluster, monitor.diagnosed_ns)
         return trace

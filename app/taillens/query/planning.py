@@ -26,9 +26,7 @@ from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection, arriving
 from taillens_diagnosis.measure.shards import Arrivals, Shard, shards_of
 
-GRID_NS = (
-    300 * SECOND
-)  # live stretches end on these lines, so that replicas' stretches can be replayed together
+GRID_NS = 300 * SECOND  # live stretches end on these marks, so that replicas can be replayed together
 CLOSED_AFTER_NS = 60 * SECOND  # by then nearly all of a stretch's requests have reported
 MIN_KEPT = 1000  # requests; a quiet replica's stretch stays open until it has them
 
@@ -83,7 +81,7 @@ def plan(
     stretches, run = KeptStretches.of(stored, options, selected.boundary), stored.stats.scan_range.run
     now_ns = (options.now_ns or time.time_ns()) if run.kind is RunKind.LIVE else None
     whole, fresh = _by_replica(selected, scan.has_gaps)
-    current = _current(stored, stretches, whole, window)
+    current = _current(stored, stretches, whole, selected)
     past = {
         name: own_past(speeds, any(each.hits_inferred for each in own))
         for name, own in current.items()
@@ -126,10 +124,10 @@ def _by_replica(selected: Selection, has_gaps: bool) -> tuple[dict[str, Arrivals
 
 
 def _current(
-    stored: StoredWindow, stretches: KeptStretches, whole: Mapping[str, Arrivals], window: Window
+    stored: StoredWindow, stretches: KeptStretches, whole: Mapping[str, Arrivals], selected: Selection
 ) -> dict[str, list[Header]]:
     """The kept stretches whose rows have not changed. The others are deleted."""
-    headers = list(stretches.headers(list(whole), window))
+    headers = list(stretches.headers(list(whole), selected.scope.window))
     current: dict[str, list[Header]] = {name: [] for name in whole}
     if not headers:
         return current
@@ -141,8 +139,9 @@ def _current(
             run, Window(since, until), after_ns, CLOSED_AFTER_NS * (run.kind is RunKind.LIVE)
         )
     by_replica: dict[str | None, list[LateWrite]] = {}
-    for write in late:
-        by_replica.setdefault(write.replica if write.replica in whole else None, []).append(write)
+    known = selected.everything.tally("replica") if late else {}
+    for write in late:  # one under no name, or a front end's, may be any replica's
+        by_replica.setdefault(write.replica if write.replica in known else None, []).append(write)
     for each in headers:
         name, since_ns, until_ns, _ = each.stretch
         changed = any(
@@ -222,7 +221,8 @@ def _to_keep(
     end = min(shard.stretch.until_ns or LATEST, window.until_ns or LATEST)
     kept = []
     if len(arrivals.rows[arrivals.between(Window(since, min(end, closed)))]) >= (1 if enclosed else MIN_KEPT):
-        kept.append(Stretch(shard.replica, since, since := min(end, closed)))
+        kept.append(Stretch(shard.replica, since, min(end, closed)))
+        since = kept[0].until_ns
     if keep_open and since < end and len(arrivals.rows) >= MIN_KEPT:
         kept.append(Stretch(shard.replica, since, end, run.updated_ns))
     return [Header(each, arrivals.digest(each.since_ns, each.until_ns), run.updated_ns) for each in kept]

@@ -144,13 +144,14 @@ def test_late_rows_redo_only_their_stretch(store, diagnosed):
     keep_stretches(store)
     before_ns = store.runs()[0].updated_ns
     scrape = runs.engine("b", 1).samples.filter(pc.field("time_ns") == at(250))
-    for late, window, redone in (
-        (Rows(a[150:151]), {}, ("a", 100, 200)),
-        (Rows(samples=scrape), {}, ("b", 200, 300)),
+    for late, redone in (
+        (Rows(a[150:151]), ("a", 100, 200)),
+        (Rows(samples=scrape), ("b", 200, 300)),
     ):
         diagnosed()
         add_live(store, late)
-        analyze(store, **window)
+        analyze(store, window=Window(replica="a"))
+        analyze(store)
         assert diagnosed() == [redone]
     assert analyze(store, as_of_ns=before_ns).requests.completed == 798  # a paused view
     add_live(store, Rows(a[5:6]))
