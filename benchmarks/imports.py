@@ -64,16 +64,16 @@ def through_server(csv, folder, rows):
     from tests.app.servers import Server
     from tests.app.spans import export
 
-    waits = []
+    waits, yesterday_ns = [], time.time_ns() - 86_400 * 10**9  # too old for the background diagnosis
     with Server(folder) as server, ThreadPoolExecutor(1) as pool:
         importing = pool.submit(imported, csv, folder)
         while not importing.done():
-            body, started = export(range(64 * len(waits), 64 * len(waits) + 64)), time.perf_counter()
+            body = export(range(64 * len(waits), 64 * len(waits) + 64), start_ns=yesterday_ns)
+            started = time.perf_counter()
             server.post(body).raise_for_status()
             waits.append(time.perf_counter() - started)
             time.sleep(0.1)
         assert rows in taillens.runs(folder)["requests"].tolist()
-        server.kill()  # a clean stop would wait for its background diagnosis
     return importing.result(), max(waits)
 
 
