@@ -5,6 +5,7 @@ A large stored window takes the causes from the stretches that were kept, and di
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from taillens.query.dataset import Dataset, Scan
 from taillens.query.planning import Plan, plan, plan_afresh
@@ -21,7 +22,7 @@ from taillens_diagnosis.findings.shard import (
     TailThresholds,
 )
 from taillens_diagnosis.findings.survey import Survey
-from taillens_diagnosis.ledger.ledger import Ledger, build_ledger
+from taillens_diagnosis.ledger.ledger import Ledger, build_ledger, pool_ledger
 from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, Selection, select, select_piece
 from taillens_diagnosis.measure.shards import Shard, shards_of
@@ -76,7 +77,9 @@ def ledger(dataset: Dataset, options: AnalysisOptions, replica: str, around_ns: 
     """Of the shard that holds this moment of one replica."""
     with dataset.scan(options.attributes) as scan:
         selected = select(scan.rows, options)
-        own = [shard for shard in shards_of(selected, scan.has_gaps) if shard.replica == replica]
+        # Asked of it alone, so that a short-lived replica is not pooled with others.
+        alone = replace(selected, chosen=selected.chosen & selected.everything.where("replica", replica))
+        own = shards_of(alone, scan.has_gaps)
         if not own:
             raise NoDataError(f"No selected request has the replica {replica!r}; choose another.")
         before = [shard for shard in own if (shard.stretch.since_ns or 0) <= (around_ns or 0)]
@@ -89,7 +92,9 @@ def ledgers(dataset: Dataset, options: AnalysisOptions) -> Iterator[Ledger]:
     with dataset.scan(options.attributes) as scan:
         selected = select(scan.rows, options)
         shards, fleet = shards_of(selected, scan.has_gaps), survey(dataset, scan, selected, options)
-        if isinstance(dataset, StreamedDataset) or any(shard.stretch != Window() for shard in shards):
+        if isinstance(dataset, StreamedDataset) or any(
+            shard.stretch != Window() or shard.pooled for shard in shards
+        ):
             yield from (_ledger(scan, shard, selected.scope, options, fleet) for shard in shards)
         else:
             peers = {shard.replica: fleet.peers(shard) for shard in shards}
@@ -116,5 +121,7 @@ def _analyze(dataset: Dataset, options: AnalysisOptions, afresh: bool, watch: Wa
 
 def _ledger(scan: Scan, shard: Shard, scope: Scope, options: AnalysisOptions, fleet: Survey) -> Ledger:
     rows = scan.shard(shard)()
-    peers = {shard.replica: fleet.peers(shard)}
-    return build_ledger(rows, select_piece(rows, scope, shard.stretch), options, peers=peers)
+    selected, peers = select_piece(rows, scope, shard.stretch), fleet.peers(shard)
+    if shard.pooled:
+        return pool_ledger(rows, selected, options, peers)
+    return build_ledger(rows, selected, options, peers={shard.replica: peers})

@@ -22,7 +22,6 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.findings.shard import TailThresholds
 from taillens_diagnosis.findings.survey import Survey, own_past, stands_out
 from taillens_diagnosis.measure import shards as sharding
-from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection, arriving
 from taillens_diagnosis.measure.shards import Arrivals, Shard, shards_of
 
@@ -105,8 +104,8 @@ def plan(
                     Fresh(shard, _to_keep(shard, arrivals, run, window, now_ns, enclosed, keep_open))
                 )
     fresh.sort(key=lambda each: (each.shard.stretch.since_ns or 0, each.shard.replica))
-    if fresh:
-        fleet = survey_traffic(fleet, scan, selected, fresh[0].shard.stretch.since_ns)
+    if fitted := [each for each in fresh if not each.shard.pooled]:
+        fleet = survey_traffic(fleet, scan, selected, fitted[0].shard.stretch.since_ns)
     return Plan(fleet, fresh, [batch for own in _focused(kept) for batch in _batches(own)], stretches)
 
 
@@ -114,11 +113,12 @@ def _by_replica(selected: Selection, has_gaps: bool) -> tuple[dict[str, Arrivals
     """The replicas of which the window alone selects, and the shards of the others."""
     traffic, window, chosen = selected.everything, selected.scope.window, selected.chosen
     odd = (chosen != arriving(traffic, window.since_ns, window.until_ns)) | np.isnan(traffic.arrival)
-    whole, fresh = {}, list[Fresh]()
-    for name, rows in rows_by_replica(traffic).items():
-        if chosen[rows].any() and odd[rows].any():
+    apart, pooled = sharding.apart_and_pooled(selected)
+    whole, fresh = {}, list(map(Fresh, pooled))
+    for name, rows in apart.items():
+        if odd[rows].any():
             fresh += map(Fresh, sharding.stretches_of(name, rows, traffic, has_gaps, chosen))
-        elif chosen[rows].any():
+        else:
             whole[name] = Arrivals.of(name, rows, traffic)
     return whole, fresh
 

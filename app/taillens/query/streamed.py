@@ -99,9 +99,11 @@ class StreamedDataset(Dataset):
     def _shard(self, store: StoreAccess, executor: Executor, first: FirstPass, shard: Shard) -> ShardRows:
         start = EARLIEST if shard.start_ns is None else shard.start_ns
         end = LATEST if shard.end_ns is None else shard.end_ns
-        aliases = [name for name, engine in first.stats.aliases().items() if engine == shard.replica]
-        names, labels = (shard.replica, *aliases), label_values(shard.replica)
-        sampled = None if len(first.replicas) == 1 else names
+        own = set(shard.replicas)
+        names = (*shard.replicas, *(name for name, engine in first.stats.aliases().items() if engine in own))
+        # A pool has no model, so it reads no samples.
+        sampled = () if shard.pooled else None if len(first.replicas) == 1 else names
+        labels = () if shard.pooled else label_values(shard.replica)
         query = self._range.query(Table.REQUESTS, start, end, replicas=names)
         # A request's parts can lie on other replicas, so those are read too, a slice at a time.
         joined, near = [REQUESTS.empty_table()], []
@@ -111,11 +113,11 @@ class StreamedDataset(Dataset):
                 near.append(each)
         for place in range(0, len(near), JOINED_SLICES):
             each = Slice.spanning(near[place : place + JOINED_SLICES])
-            fetched = store.fetch(each.with_partners(self._range, first.stats.linked(shard.replica)))
+            fetched = store.fetch(each.with_partners(self._range, first.stats.linked(*shard.replicas)))
             joined.append(executor.run(_own_requests, fetched, each.arrivals, first.stats, shard))
         tables = (
             Fetched(query, pa.concat_tables(joined)) if first.joined else store.fetch(query),
-            store.fetch(self._range.query(Table.STEPS, start, end, replicas=(shard.replica,))),
+            store.fetch(self._range.query(Table.STEPS, start, end, replicas=shard.replicas)),
             store.fetch(self._range.query(Table.SAMPLES, start, end, replicas=sampled, labelled=labels)),
         )
         return partial(

@@ -29,6 +29,7 @@ from taillens_diagnosis.measure.peer_groups import (
 from taillens_diagnosis.measure.routing import HotStretch, hot_stretches
 from taillens_diagnosis.measure.selection import Selection, arriving
 from taillens_diagnosis.measure.shards import Shard, stretches_of
+from taillens_diagnosis.measure.short_lived import FEWEST_REQUESTS
 from taillens_diagnosis.measure.turns import MovedTurns, Turns, moved_turns
 
 _FIRST_READ = 3  # replicas: if no session moves among the busiest, the rest are not read for theirs
@@ -97,7 +98,8 @@ def _moved_turns(
     def read(names: Sequence[str]) -> dict[str, Turns]:
         return dict(zip(names, scan.executor.map(of_replica, names), strict=True))
 
-    names = sorted(group.rows, key=lambda name: -len(group.rows[name]))
+    fitted = (name for name, own in group.rows.items() if len(own) >= FEWEST_REQUESTS)
+    names = sorted(fitted, key=lambda name: -len(group.rows[name]))
     first = read(names[:_FIRST_READ])
     return moved_turns(first | read(names[_FIRST_READ:])) if moved_turns(first) else {}
 

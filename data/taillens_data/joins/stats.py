@@ -41,9 +41,9 @@ class JoinStats:
         """Those of which no plug-in's record says which engine they are."""
         return replicas - {name for pair in self.front_ends for name in pair}
 
-    def linked(self, replica: str) -> tuple[str, ...]:
-        """The replicas whose stored rows can have a part in this one's requests."""
-        names, links = {replica}, self.front_ends | self.handovers
+    def linked(self, *replicas: str) -> tuple[str, ...]:
+        """The replicas whose stored rows can have a part in the requests of these."""
+        names, links = set(replicas), self.front_ends | self.handovers
         while more := {name for link in links if names.intersection(link) for name in link} - names:
             names |= more
         return tuple(sorted(names))

@@ -32,7 +32,7 @@ def fleet(
 ) -> Fleet | None:
     """The shards are in the replicas' order."""
     own = {name: list(each) for name, each in groupby(shards, lambda shard: shard.model.replica)}
-    if len(own) < 2:
+    if sum(name in own for group in groups for name in group.rows) < 2:  # a pool of replicas has no row
         return None
     traffic = selection.everything
     rows = {

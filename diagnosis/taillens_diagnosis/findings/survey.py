@@ -88,6 +88,8 @@ class Survey:
         )
 
     def peers(self, shard: Shard) -> Peers:
+        if shard.pooled:
+            return Peers(pool=shard.replica)
         shared = self.speeds_for(shard.replica)
         prefills = shared.prefills
         near = (prefills.end_ns >= (shard.start_ns or -np.inf)) & (
@@ -125,9 +127,8 @@ def _middle(traffic: Traffic, name: str, rows: Ints) -> Shard:
     if len(arrivals) <= _FITTED_REQUESTS:
         return Shard(name, Window(), None, None)
     first = (len(arrivals) - _FITTED_REQUESTS) // 2
-    return Shard(
-        name, Window(), *(traffic.epoch_ns(arrivals[at]) for at in (first, first + _FITTED_REQUESTS))
-    )
+    start_ns, end_ns = (traffic.epoch_ns(arrivals[at]) for at in (first, first + _FITTED_REQUESTS))
+    return Shard(name, Window(), start_ns, end_ns)
 
 
 def speed_of(rows: Rows, options: AnalysisOptions) -> Speed | None:

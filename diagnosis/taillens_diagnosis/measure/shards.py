@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.tables import Rows
+from taillens_data.tables import Boundary, Rows
 from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection
+from taillens_diagnosis.measure.short_lived import pools
 
 MOST_REQUESTS = 200_000
 FEWEST_FITTED = 2000  # with fewer, a stretch's costs would differ from its neighbours' by chance
@@ -25,6 +26,11 @@ class Shard:
     stretch: Window  # the arrivals that it answers for
     start_ns: int | None  # with the margins, within which all traffic is read
     end_ns: int | None
+    pooled: tuple[str, ...] = ()  # short-lived replicas, in place of one; `replica` is then their pool's name
+
+    @property
+    def replicas(self) -> tuple[str, ...]:
+        return self.pooled or (self.replica,)
 
     def own(self, rows: Rows) -> Rows:
         return replace(
@@ -39,7 +45,7 @@ class Shard:
         return self._between(requests, arrival, arrival + pc.coalesce(pc.field("e2e_ns"), 0))
 
     def _between(self, table: pa.Table, start: pc.Expression, end: pc.Expression) -> pa.Table:
-        wanted = pc.field("replica") == self.replica
+        wanted = pc.field("replica").isin(self.replicas)
         if self.start_ns is not None:
             wanted &= (end >= self.start_ns) | start.is_null()
         if self.end_ns is not None:
@@ -104,13 +110,22 @@ class Arrivals:
 def shards_of(selection: Selection, has_gaps: bool) -> list[Shard]:
     """Those with a selected request, the earliest first."""
     traffic = selection.everything
-    shards = [
-        shard
-        for name, rows in rows_by_replica(traffic).items()
-        if selection.chosen[rows].any()
-        for shard in stretches_of(name, rows, traffic, has_gaps, selection.chosen)
-    ]
+    rows, shards = apart_and_pooled(selection)
+    for name, own in rows.items():
+        shards += stretches_of(name, own, traffic, has_gaps, selection.chosen)
     return sorted(shards, key=lambda shard: (shard.stretch.since_ns or 0, shard.replica))
+
+
+def apart_and_pooled(selection: Selection) -> tuple[dict[str, Ints], list[Shard]]:
+    """Of the replicas with a selected request: the rows of those that are fitted, and the others' shards."""
+    every = rows_by_replica(selection.everything)
+    rows = {name: own for name, own in every.items() if selection.chosen[own].any()}
+    if len(every) < 2 or selection.boundary is not Boundary.SERVER:
+        return rows, []
+    found = pools(selection.everything, rows)
+    pooled = {name for names in found.values() for name in names}
+    shards = [Shard(pool, Window(), None, None, names) for pool, names in found.items()]
+    return {name: own for name, own in rows.items() if name not in pooled}, shards
 
 
 def stretches_of(
