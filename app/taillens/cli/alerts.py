@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taillens.base.arguments import pairs
 from taillens.base.config import data_folder, load_config
 from taillens.base.escaping import for_terminal
 from taillens.base.times import format_time, parse_duration_s
-from taillens.cli.options import DataDir, FileOptions, Json, Paths, SourceOptions, pairs, with_groups
+from taillens.cli.options import DataDir, FileOptions, Json, Paths, SourceOptions, with_groups
 from taillens.cli.output import print_json, print_result
 from taillens_data.errors import InputError
 

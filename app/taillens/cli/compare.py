@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taillens.base.arguments import check_sides, pairs, parse_min_effect
 from taillens.base.config import data_folder
 from taillens.base.times import parse_duration_s
 from taillens.cli import options
-from taillens.cli.options import FileOptions, Json, SourceOptions, analysis_flag, pairs, source_flag
+from taillens.cli.options import FileOptions, Json, SourceOptions, analysis_flag, source_flag
 from taillens.cli.output import print_json
-from taillens_data.errors import InputError
 
 if TYPE_CHECKING:
     from taillens.query.loading import Trace
@@ -57,19 +57,9 @@ class Sides:
 
     def load(self, base: str | None, candidate: str | None, files: FileOptions) -> tuple["Trace", "Trace"]:
         windows = ((self.base_since, self.base_until), (self.candidate_since, self.candidate_until))
+        check_sides(base, candidate, windows, self.marker, self.span)
         if self.marker is not None:
-            if base is not None or any(map(any, windows)):
-                raise InputError(
-                    "--marker picks both sides; give it no BASE, CANDIDATE or window, only --run."
-                )
             return self._around(self.marker)
-        if self.span is not None:
-            raise InputError("--span is the time on each side of a marker; give --marker too.")
-        if candidate is None and (base is not None or not all(map(any, windows))):
-            raise InputError(
-                "Name both sides: BASE and CANDIDATE (each a PATH or run:NAME), --marker LABEL, "
-                "or windows such as --base-since 2h --base-until 1h --candidate-since 1h."
-            )
         shared = {each.name: getattr(self, each.name, None) for each in fields(SourceOptions)}
         before, after = (
             replace(SourceOptions(**shared), since=since, until=until).load(
@@ -127,7 +117,7 @@ def compare(
 
     Example: taillens compare run:v1 candidate/ --warmup 10s --format markdown
     """
-    min_effect = _share(asked.min_effect)
+    min_effect = parse_min_effect(asked.min_effect)
     stated = pairs("--base-condition", asked.base_condition or ())
     stated_too = pairs("--candidate-condition", asked.candidate_condition or ())
 
@@ -157,17 +147,3 @@ def compare(
 
 def _stored(path: str | None) -> bool:
     return path is not None and path.startswith("run:")
-
-
-def _share(text: str) -> float:
-    try:
-        number = float(text.strip().removesuffix("%"))
-    except ValueError as error:
-        raise InputError(f"--min-effect {text!r} is not a share; write it like 20%.") from error
-    if text.strip().endswith("%"):
-        return number / 100
-    if number >= 1:
-        raise InputError(
-            f"--min-effect {text} could be {number:g}% or {number:.0%}; write it with its % sign."
-        )
-    return number

@@ -2,15 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from taillens.base.arguments import pairs
 from taillens.cli.output import reading_progress
-from taillens_data.errors import InputError
 
 if TYPE_CHECKING:
     from taillens.query.loading import Trace
@@ -152,16 +152,6 @@ class AnalysisFlags:
             metavar="SHARE", help="Of the requests that have a span, such as 0.1. Default: detected."
         ),
     ] = None
-
-
-def pairs(flag: str, items: Iterable[str]) -> dict[str, str]:
-    found = {}
-    for item in items:
-        key, _, value = item.partition("=")
-        if not key or not value:
-            raise InputError(f"{flag} {item!r} needs a name and a value; write {flag} NAME=VALUE.")
-        found[key] = value
-    return found
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

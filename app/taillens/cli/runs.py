@@ -70,6 +70,7 @@ def import_files(
 def list_runs(data_dir: DataDir = None, as_json: Json = False) -> None:
     """List the stored runs, the one written last first."""
     from taillens.base.zones import Zone
+    from taillens.render.run_list import run_records
     from taillens.render.table import Table
     from taillens.render.tables.runs import runs_table
     from taillens.render.terminal.layout import plain, show, table
@@ -78,14 +79,7 @@ def list_runs(data_dir: DataDir = None, as_json: Json = False) -> None:
         runs = store.runs()
         markers = {run.name: store.markers(run.name) for run in runs}
     if as_json:
-        keys = ("name", "kind", "pinned", "requests", "steps", "samples", "first_ns", "last_ns")
-        print_json(
-            [
-                {key: getattr(run, key) for key in keys}
-                | {"conditions": run.known_conditions, "markers": markers[run.name]}
-                for run in runs
-            ]
-        )
+        print_json(run_records(runs, markers))
         return
     marks = [[run, format_time(each.time_ns), each.label] for run in markers for each in markers[run][-10:]]
     listed = table(runs_table(runs, Zone()).without("Note")) if runs else [plain("The store holds no runs.")]

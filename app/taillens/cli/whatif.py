@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from taillens.base.arguments import pairs
 from taillens.cli import options
-from taillens.cli.options import FileOptions, Json, Paths, SourceOptions, analysis_flag, pairs
+from taillens.cli.options import FileOptions, Json, Paths, SourceOptions, analysis_flag
 from taillens.cli.output import print_result
 
 
