@@ -22,8 +22,10 @@ def model_of(seed, settings=SETTINGS):
 
 
 def test_another_processors_last_bits_give_the_same_model(monkeypatch):
-    usual, solve = model_of(0), descent.nnls
-    monkeypatch.setattr(descent, "nnls", lambda a, b: solve(a, np.nextafter(b, np.inf)))
+    usual, solve = model_of(0), descent.solve_nonnegative
+    monkeypatch.setattr(
+        descent, "solve_nonnegative", lambda a, b, free: solve(a, np.nextafter(b, np.inf), free)
+    )
     assert model_of(0) == usual
 
 

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-import pandas as pd
 import pyarrow as pa
 
 from taillens.base.config import data_folder
@@ -11,14 +11,15 @@ from taillens.base.times import parse_duration_s
 from taillens.query import evidence, pipeline
 from taillens.query.access import open_store
 from taillens.query.loading import PathLike, Trace, load
-from taillens.render import frames
 from taillens.render.request_files import flat_frame
 from taillens_data.errors import InputError
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
 from taillens_diagnosis.core.results import AnyDiagnosis
 from taillens_diagnosis.core.slo import Metric, parse_slo
-from taillens_diagnosis.drilldown.over_time import request_bucket_ns, requests_over_time
 from taillens_diagnosis.ledger.table import request_table
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # What `load` returned, or the paths to give it.
 Source = Trace | PathLike | Sequence[PathLike]
@@ -57,7 +58,7 @@ def requests(
     long_prompt: int | None = None,
     long_output: int | None = None,
     length_class: str | None = None,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """The ledger: a row for each request, with `metric` divided by phase and by cause."""
     trace = as_trace(source)
     analysis_options = options_for(trace, metric, 99, None, warmup, long_prompt, long_output, length_class)
@@ -70,16 +71,20 @@ def request_tables(trace: Trace, analysis_options: AnalysisOptions) -> Iterator[
         yield request_table(ledger, steps, analysis_options.metric)
 
 
-def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> pd.DataFrame:
+def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> "pd.DataFrame":
     """Percentiles, throughput, goodput and failures for each stretch of arrivals."""
+    from taillens_diagnosis.drilldown.over_time import request_bucket_ns, requests_over_time
+
     trace = as_trace(source)
     analysis_options = options_for(trace, slo=slo, warmup=warmup)
     selection = pipeline.selection(trace.dataset, analysis_options)
     return requests_over_time(selection, analysis_options.slo, request_bucket_ns(selection))
 
 
-def runs(data_dir: PathLike | None = None) -> pd.DataFrame:
+def runs(data_dir: PathLike | None = None) -> "pd.DataFrame":
     """The stored runs, the one written last first."""
+    from taillens.render import frames
+
     with open_store(data_folder(data_dir)) as store:
         return frames.runs_frame(store.runs())
 

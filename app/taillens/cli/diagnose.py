@@ -7,6 +7,7 @@ import typer
 
 from taillens.cli.options import AnalysisFlags, FileOptions, Json, Paths, SourceOptions
 from taillens.cli.output import opened, print_result
+from taillens.cli.startup import keep_arrow_from_importing_pandas
 
 
 def diagnose(
@@ -26,6 +27,8 @@ def diagnose(
 
     Or from metrics alone: taillens diagnose --prometheus http://localhost:9090 --since 2h
     """
+    if paths and html is None:
+        keep_arrow_from_importing_pandas()
     from taillens.api import diagnosing
     from taillens.render.terminal.diagnosis import diagnosis_report
 

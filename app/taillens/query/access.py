@@ -2,15 +2,15 @@
 
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
-
-from taillens.query.rpc import Address, Client
 from taillens_data.archive.manifests import is_archive
 from taillens_data.database import FILE_NAME
 from taillens_data.errors import InputError, StoreBusyError
 from taillens_data.store import Store, StoreAccess
+
+if TYPE_CHECKING:
+    from tenacity import Retrying
 
 
 def open_store(folder: Path, *, write: bool = False) -> AbstractContextManager[StoreAccess]:
@@ -25,6 +25,8 @@ def reopened(store: StoreAccess) -> AbstractContextManager[StoreAccess]:
 
 
 def open_now(folder: Path, *, write: bool) -> StoreAccess:
+    from taillens.query.rpc import Address, Client  # httpx is slow to import, and files need none
+
     try:
         store = Store(folder, read_only=not write)
     except StoreBusyError:
@@ -62,7 +64,9 @@ def require_store(folder: Path) -> Path:
     return folder
 
 
-def while_busy(timeout_s: float) -> Retrying:
+def while_busy(timeout_s: float) -> "Retrying":
     """Another command holds the file only for a moment, and a starting server soon leaves its address."""
+    from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
     busy = retry_if_exception_type(StoreBusyError)
     return Retrying(retry=busy, stop=stop_after_delay(timeout_s), wait=wait_fixed(0.2), reraise=True)

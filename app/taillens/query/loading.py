@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -30,6 +30,9 @@ from taillens_data.runs import Run, RunKind, run_named
 from taillens_data.store import StoreAccess
 from taillens_data.tables import Boundary, Rows
 from taillens_data.window import Window
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 PathLike = str | os.PathLike[str]
 # Attributes with a value or a list of values, or texts such as "tenant.id=archive".
@@ -76,15 +79,15 @@ class Trace:
         return (served or found).select(columns).sort_by([("arrival_ns", "descending")])[:MOST_FOUND]
 
     @property
-    def requests(self) -> pd.DataFrame:
+    def requests(self) -> "pd.DataFrame":
         return to_frame(self.rows.requests)
 
     @property
-    def steps(self) -> pd.DataFrame:
+    def steps(self) -> "pd.DataFrame":
         return to_frame(self.rows.steps)
 
     @property
-    def samples(self) -> pd.DataFrame:
+    def samples(self) -> "pd.DataFrame":
         return to_frame(self.rows.samples)
 
 

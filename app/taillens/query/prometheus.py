@@ -8,8 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.base.times import format_range
-from taillens_collectors.prometheus.client import Client, base_url
-from taillens_collectors.prometheus.history import read_history, why_empty
 from taillens_collectors.prometheus.selectors import parse_selector, selector_of
 from taillens_data.errors import InputError, NoDataError
 from taillens_data.joins.owners import with_owner
@@ -27,6 +25,8 @@ class Prometheus:
 
     @classmethod
     def of(cls, url: str, selector: str | None) -> "Prometheus":
+        from taillens_collectors.prometheus.client import base_url  # httpx is slow to import
+
         return cls(str(base_url(url)), parse_selector(selector))
 
     @property
@@ -37,6 +37,9 @@ class Prometheus:
         self, window: Window, beside: Rows, progress: Callable[[str, int, int], None] | None = None
     ) -> Rows:
         """The scrapes of the window, or of the part of it that `beside`, which is assembled, covers."""
+        from taillens_collectors.prometheus.client import Client
+        from taillens_collectors.prometheus.history import read_history, why_empty
+
         since_ns, until_ns = _stretch(window, beside)
         # The margin gives each counter a scrape on both sides of the window.
         start_ms, end_ms = max(since_ns - MARGIN_NS, 0) // _MS, (until_ns + MARGIN_NS) // _MS

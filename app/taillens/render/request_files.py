@@ -3,19 +3,21 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from taillens.base.escaping import to_csv
 from taillens.base.frames import to_frame
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _BATCH = 10_000
 
 
-def flat_frame(table: pa.Table) -> pd.DataFrame:
+def flat_frame(table: pa.Table) -> "pd.DataFrame":
     """A column for each phase and cause, such as `causes_ms.stall`."""
     frame = to_frame(table.flatten())
     for name in ("delayed_by", "delayed"):

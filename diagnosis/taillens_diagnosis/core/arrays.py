@@ -1,8 +1,10 @@
 """Array types and the few conversions that every analysis needs."""
 
+from hashlib import blake2b
+
 import numpy as np
-import pandas as pd
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -46,6 +48,40 @@ def ranges(first: Ints, stop: Ints) -> tuple[Ints, Ints]:
     return owner, np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts - first, counts)
 
 
-def rolling(values: Floats, size: int) -> "pd.api.typing.Rolling[pd.Series[float]]":
-    """A centred window of so many neighbours, which shrinks at either end."""
-    return pd.Series(values).rolling(size, center=True, min_periods=1)
+def hashed(names: pa.ChunkedArray) -> NDArray[np.uint64]:
+    """The same on every machine. 0 for unknown."""
+    encoded = names.combine_chunks().dictionary_encode()
+    digests = b"".join(
+        blake2b(name.encode(), digest_size=8).digest() for name in encoded.dictionary.to_pylist()
+    )
+    return np.asarray(np.frombuffer(digests + bytes(8), "<u8")[encoded.indices.fill_null(-1).to_numpy()])
+
+
+def rolling_mean(values: Floats, size: int) -> Floats:
+    """Over a centred window of an odd size, which shrinks at either end."""
+    sums, index = np.r_[0, np.cumsum(values)], np.arange(len(values))
+    low, high = np.maximum(index - size // 2, 0), np.minimum(index + size // 2 + 1, len(values))
+    return np.asarray((sums[high] - sums[low]) / (high - low))
+
+
+def rolling_median(values: Floats, size: int) -> Floats:
+    """Over the same window, which must be small. What is not finite is left out."""
+    if not len(values):
+        return values
+    padded = np.pad(np.where(np.isfinite(values), values, np.nan), size // 2, constant_values=np.nan)
+    windows = np.sort(sliding_window_view(padded, size), axis=1)  # NaN goes last
+    counts, index = (~np.isnan(windows)).sum(axis=1), np.arange(len(values))
+    return np.asarray((windows[index, (counts - 1) // 2] + windows[index, counts // 2]) / 2)
+
+
+def group_medians(groups: Ints, values: Floats) -> tuple[Ints, Floats]:
+    """The groups in order, and the median of each."""
+    order = np.lexsort((values, groups))
+    each, first, counts = np.unique(groups[order], return_index=True, return_counts=True)
+    return each, (values[order[first + (counts - 1) // 2]] + values[order[first + counts // 2]]) / 2
+
+
+def ranks(values: Floats) -> Floats:
+    """Equal values share the mean of their ranks."""
+    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[place])

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy.special import bdtrc
+from numpy.lib.stride_tricks import sliding_window_view
 
-from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, rolling
+from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, rolling_mean
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefix_cache import left_by_last_turn
 from taillens_diagnosis.fit.timeline import RequestTimeline
@@ -68,10 +67,8 @@ def _perhaps_evicted(timeline: RequestTimeline, kept_prefix: Mask, noticeable: f
 
 def _while_most_miss(timeline: RequestTimeline, usual_tokens: float) -> Floats:
     """Where the hits around a request have fallen to under half of what they had been for a while."""
-    recent, prompts = (
-        rolling(each, _NEIGHBOURS).mean().to_numpy() for each in (timeline.cached, timeline.prompt)
-    )
-    held = pd.Series(recent).rolling(_NEIGHBOURS).min().fillna(0).to_numpy()
+    recent, prompts = (rolling_mean(each, _NEIGHBOURS) for each in (timeline.cached, timeline.prompt))
+    held = sliding_window_view(np.r_[np.zeros(_NEIGHBOURS - 1), recent], _NEIGHBOURS).min(axis=1)
     so_far = np.cumsum(timeline.cached) / np.arange(1, len(timeline) + 1)
     held, so_far = np.maximum.accumulate([held, so_far], axis=1)
     usual = np.maximum(held * (so_far > _USUAL_SHARE * held), usual_tokens)
@@ -95,6 +92,8 @@ def _after_a_rise(timeline: RequestTimeline, noticeable: float) -> Floats:
         return timeline.cached
     if after.mean() < max(_MIN_RISE * before.mean(), _MIN_RATE):
         return timeline.cached
+    from scipy.special import bdtrc  # slow to import, and few runs get this far
+
     if bdtrc(after.sum() - 1, missed.sum(), len(after) / len(missed)) > _BY_CHANCE * len(missed) ** 0.5:
         return timeline.cached
     lost = heavy & (np.arange(len(timeline)) >= cut) & (timeline.prompt <= longest * _SIMILAR_PROMPTS[1])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Ints, lower_quantile, rolling
+from taillens_diagnosis.core.arrays import Floats, Ints, lower_quantile, rolling_median
 from taillens_diagnosis.core.intervals import Intervals
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline
 
@@ -60,5 +60,5 @@ def _step_times(timeline: RequestTimeline, decode: Floats, end: Floats, work: Fl
     middle = (timeline.first + timeline.finish)[usable] / 2
     per_step = (decode - done[until] + done[since])[usable] / timeline.decode_steps[usable]
     order = np.argsort(middle, kind="stable")
-    smooth = rolling(per_step[order], _NEIGHBOURS).median().to_numpy()
+    smooth = rolling_median(per_step[order], _NEIGHBOURS)
     return np.maximum(np.interp(end, middle[order], smooth), timeline.step / 2)

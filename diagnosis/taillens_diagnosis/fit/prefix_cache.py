@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, ranges, rolling
+from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, ranges, ranks, rolling_mean
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefill_work import PrefillWork
@@ -73,7 +72,7 @@ def counted_hits(timeline: RequestTimeline, samples: pa.Table) -> Floats | None:
     asked = np.interp(until, query_times, queries) - np.interp(since, query_times, queries)
     found = np.interp(until, hit_times, hits) - np.interp(since, hit_times, hits)
     rate = np.clip(found / np.maximum(asked, 1), 0, 1)
-    return np.floor(rate * rolling(timeline.prompt, _NEIGHBOURS).mean().to_numpy())
+    return np.floor(rate * rolling_mean(timeline.prompt, _NEIGHBOURS))
 
 
 def hits_by_timing(timeline: RequestTimeline, counted: Floats | None) -> tuple[Floats, TokenCost] | None:
@@ -185,7 +184,8 @@ def _looks_cached(timeline: RequestTimeline, work: PrefillWork) -> bool:
     if not _are_enough_hits(timeline, hit):
         return False
     quick = work.most <= np.quantile(work.most[hit], 1 - _SHARED_QUANTILE)
-    return not pd.Series(work.most[quick]).rank().corr(pd.Series(unit[quick]).rank()) > _PROPORTIONAL
+    with np.errstate(divide="ignore", invalid="ignore"):  # prompts of one length correlate with nothing
+        return not np.corrcoef(ranks(work.most[quick]), ranks(unit[quick]))[0, 1] > _PROPORTIONAL
 
 
 def _cost_of_a_token(timeline: RequestTimeline, work: PrefillWork) -> float:

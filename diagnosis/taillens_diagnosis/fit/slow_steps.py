@@ -4,9 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask, lower_quantile, ranges, true_ranges
+from taillens_diagnosis.core.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    group_medians,
+    lower_quantile,
+    ranges,
+    rolling_median,
+    true_ranges,
+)
 from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
@@ -74,7 +82,7 @@ def _detect(
     bins, ratios = _ratios(fitted, reliable, width)
     if len(bins) < 2 * _MIN_BINS:
         return fitted, Intervals()
-    smooth = pd.Series(ratios).rolling(_MIN_BINS, center=True, min_periods=2).median().to_numpy()
+    smooth = rolling_median(ratios, _MIN_BINS)
     quick = lower_quantile(smooth, _FAST_QUANTILE)
     usual = quick if quick * _SLOW < _REBASE_BELOW else 1.0
     # At either end of a trace, requests share their steps with others that it does not hold.
@@ -194,5 +202,4 @@ def _ratios(fitted: FittedReplay, reliable: Mask, width: float) -> tuple[Ints, F
     ratio = length[usable] / np.maximum((times.finish - times.first)[usable], timeline.step)
     low, high = ((edge[usable] / width + 0.5).astype(np.int64) for edge in (timeline.first, finish))
     request, bins = ranges(low, high)
-    medians = pd.Series(ratio[request]).groupby(bins).median()
-    return medians.index.to_numpy(dtype=np.int64), np.asarray(medians, dtype=np.float64)
+    return group_medians(bins, ratio[request])

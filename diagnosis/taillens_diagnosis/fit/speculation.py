@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import lower_quantile, rolling
+from taillens_diagnosis.core.arrays import lower_quantile, rolling_median
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline
 from taillens_diagnosis.measure.samples import total_increase
@@ -64,8 +64,8 @@ def at_own_acceptance(fitted: FittedReplay) -> RequestTimeline:
     for _ in range(_ROUNDS):
         times, steps = fitted.times, fitted.timeline.decode_steps.copy()
         observed, modelled = (timeline.finish - timeline.first)[order], (times.finish - times.first)[order]
-        common = rolling(observed / modelled, _NEIGHBOURS).median().to_numpy()
-        per_step = np.minimum(modelled / steps[order], rolling(modelled / steps[order], _NEIGHBOURS).median())
+        common = rolling_median(observed / modelled, _NEIGHBOURS)
+        per_step = np.minimum(modelled / steps[order], rolling_median(modelled / steps[order], _NEIGHBOURS))
         steps[order] += (observed / common - modelled) / per_step
         fitted = fitted.with_requests(decode_steps=np.clip(np.round(steps), fewest, most))
     return fitted.timeline

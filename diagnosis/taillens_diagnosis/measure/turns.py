@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from taillens_data.tables import SESSION_KEYS
-from taillens_diagnosis.core.arrays import Ints, Mask, mask
+from taillens_diagnosis.core.arrays import Ints, Mask, hashed, mask
 from taillens_diagnosis.core.traffic import Traffic
 
 _NONE = np.empty(0, dtype=np.int64)
@@ -31,7 +30,7 @@ class Turns(NamedTuple):
             traffic.table[name].filter(usable).to_numpy()
             for name in ("arrival_ns", "e2e_ns", "prompt_tokens", "output_tokens")
         )
-        hashes = pd.util.hash_array(sessions.filter(usable).to_numpy(zero_copy_only=False))
+        hashes = hashed(sessions.filter(usable))
         return cls(hashes.view(np.int64), arrival_ns, arrival_ns + e2e_ns, prompt, output)
 
     @classmethod

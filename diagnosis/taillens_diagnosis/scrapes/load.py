@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, known, rolling
+from taillens_diagnosis.core.arrays import Floats, Mask, known
 from taillens_diagnosis.scrapes.history import History
 
 SMOOTHING_S = 5  # a prompt is counted at its first token, which can be seconds after its work began
@@ -188,8 +188,12 @@ class Load:
 
     def local_median(self, values: Floats) -> Floats:
         """Traffic rises and falls through the day, which is no fault."""
+        import pandas as pd  # slow to import, but `rolling_median` is for small windows
+
         size = 2 * round(_LOCAL_S / 2 / self.history.spacing_s) + 1
-        return np.asarray(rolling(values, size).median(), dtype=np.float64)
+        return np.asarray(
+            pd.Series(values).rolling(size, center=True, min_periods=1).median(), dtype=np.float64
+        )
 
     @cached_property
     def counts_tokens_late(self) -> bool:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from taillens_data.tables import SESSION_KEYS
-from taillens_diagnosis.core.arrays import MS, Ints, Mask
+from taillens_diagnosis.core.arrays import MS, Ints, Mask, hashed
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
@@ -138,7 +137,7 @@ def _session_keys(traffic: Traffic, timeline: RequestTimeline) -> Ints:
     numbers, first = np.unique(timeline.session, return_index=True)
     names = traffic.first_attribute(SESSION_KEYS).take(timeline.row[first]).fill_null("")
     keys = np.zeros(numbers[-1] + 1, dtype=np.int64)
-    keys[numbers] = (pd.util.hash_array(names.to_numpy(zero_copy_only=False)) >> 2).astype(np.int64) + 1
+    keys[numbers] = (hashed(names) >> 2).astype(np.int64) + 1
     keys[0] = 0
     return keys
 

@@ -1,9 +1,7 @@
 """The tables of a diagnosis."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from taillens.base.zones import Zone
 from taillens.render import phrases
@@ -17,6 +15,9 @@ from taillens_diagnosis.core.results import (
     Summary,
 )
 from taillens_diagnosis.ledger.causes import NAMES
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _REQUEST_COLUMNS = {
     "request_id": "Request",
@@ -117,8 +118,9 @@ def culprits(groups: Sequence[CulpritGroup]) -> Table:
     return Table("Who sends the long requests", header, rows)
 
 
-def requests(frame: pd.DataFrame, zone: Zone) -> Table:
+def requests(frame: "pd.DataFrame", zone: Zone) -> Table:
     """From a frame with any of the requests' usual columns."""
+    import pandas as pd
 
     def cell(name: str, value: Any) -> Cell:
         if pd.isna(value):
