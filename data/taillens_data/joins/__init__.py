@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from taillens_data.joins.arrays import arriving
 from taillens_data.joins.checks import checked
-from taillens_data.joins.clients import with_server_ids
+from taillens_data.joins.clients import with_bench_as_client, with_server_ids
 from taillens_data.joins.fragments import with_revisions, with_whole_steps
 from taillens_data.joins.gateways import gateway_calls, with_gateways_as_clients, with_inherited
 from taillens_data.joins.halves import with_halves_joined
@@ -25,7 +25,7 @@ def assemble(rows: Rows, asked_replica: str | None = None) -> Rows:
     If `asked_replica` is one of an engine's API-server processes, that engine gets its name.
     """
     requests, found = join_requests(rows.requests, Window())
-    requests, checks = checked(with_gateways_as_clients(requests))
+    requests, checks = checked(with_bench_as_client(with_gateways_as_clients(requests)))
     found += shared_engines(requests, found.unpaired(replicas_of(requests)), asked_replica)
     requests = with_server_ids(found.under_engines(requests))
     samples = with_owner(found.under_engines(rows.samples), replicas_of(requests))

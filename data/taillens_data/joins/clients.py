@@ -12,6 +12,15 @@ _BENCH_ID = r"^(?:chat)?cmpl-bench-[0-9a-f]+-(\d+)(?:-0)?$"
 _BENCH_ROW = r"^request-(\d+)$"
 
 
+def with_bench_as_client(requests: pa.Table) -> pa.Table:
+    """A bench that got the server's phases stands in for the server, unless that has rows too."""
+    served = holds(requests["boundary"], Boundary.SERVER)
+    bench = pc.starts_with(requests["replica"], "bench/")
+    if not pc.any(bench).as_py() or not pc.any(pc.and_not(served, bench)).as_py():
+        return requests
+    return with_column(requests, "boundary", pc.if_else(bench, Boundary.CLIENT.value, requests["boundary"]))
+
+
 def with_server_ids(requests: pa.Table) -> pa.Table:
     is_client = holds(requests["boundary"], Boundary.CLIENT)
     if pc.count_distinct(is_client).as_py() < 2:

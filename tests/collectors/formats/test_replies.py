@@ -2,7 +2,8 @@
 
 import json
 
-from tests.collectors.builders import lines, only, read, requests, timings
+from taillens_data.joins import assemble
+from tests.collectors.builders import export, lines, only, read, requests, timings, vllm_span
 from tests.collectors.examples import LLAMACPP_REPLY, TAILLENS_BENCH
 
 HEADER, LINE, FOOTER = TAILLENS_BENCH
@@ -55,3 +56,12 @@ def test_a_killed_bench_is_read_with_a_warning():
     rows = read(lines(HEADER, LINE))
     assert (only(rows)["boundary"], rows.conditions) == ("client", {"scenario": "mixed"})
     assert "slowest requests may be missing" in rows.warnings[0]
+
+
+def test_beside_the_servers_spans_a_bench_is_the_clients_side():
+    line = LINE | {"reported": {"engine": "vllm", "queue_ms": 8, "prefill_ms": 40}}
+    found = requests(assemble(read(lines(HEADER, line, FOOTER), lines(export(vllm_span("cmpl-r-0"))))))
+    assert sorted((each["boundary"], each["request_id"]) for each in found) == [
+        ("client", "cmpl-r-0"),
+        ("server", "cmpl-r-0"),
+    ]
