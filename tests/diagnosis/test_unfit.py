@@ -69,11 +69,14 @@ def test_steady_traffic_is_not_called_a_sweep_or_a_sample():
 def test_a_sample_is_seen_from_its_trace_ids():
     rows = recording("mixed-8192")
     kept = [int(each[16:], 16) < 2**64 / 4 for each in rows.requests["trace_id"].to_pylist()]
-    assert_declined(replace(rows, requests=rows.requests.filter(kept)), "a sample, of about 25%")
+    assert_declined(replace(rows, requests=rows.requests.filter(kept)), "a sample of about 25%")
 
 
 def test_a_sample_is_seen_from_the_counters():
-    assert_declined(some(recording("mixed-8192", "metrics.prom.gz"), 0.5), "a sample, of about 48%")
+    result = diagnose(some(recording("mixed-8192", "metrics.prom.gz"), 0.5), AnalysisOptions())
+    assert (result.sampling.basis, result.sampling.rate) == ("counters", pytest.approx(0.48, abs=0.01))
+    assert (result.finding.cause, result.finding.evidence) == (Cause.MIXED_BATCH, "sampled")
+    assert (result.mixed_batches, result.culprits) == ((), ())
 
 
 @pytest.mark.parametrize("name", ["healthy-a", "mixed-8192", "slot-limit"])

@@ -37,9 +37,8 @@ def longest_gaps(load: Load) -> Floats:
         )
         most = np.maximum(load.rate(load.running_s) / 4, 1)
         gaps = (histogram.lower_edges * (at_least >= most[:, None])).max(axis=1)
-        gaps *= ~history.near(
-            history.gained(Signal.PREEMPTIONS) > 0, load.lifetime_s
-        )  # those stand still too
+        # A preempted request stands still too.
+        gaps *= ~history.near(history.gained(Signal.PREEMPTIONS) > 0, load.lifetime_s)
     if Signal.STEPS in history.counters or Signal.ITL_COUNT in history.counters:
         stepping = history.gained(Signal.STEPS) * load.usual_step
         stepping = stepping if Signal.STEPS in history.counters else np.where(load.decoded > 0, np.inf, 0)
@@ -60,9 +59,8 @@ def take_stalls(account: Account, gaps: Floats) -> None:
     extra = np.maximum(np.maximum(history.around(load.computed - usual, reach_s), load.computed - usual), 0)
     if load.counts_tokens_late and Signal.COMPUTED_TOKENS not in history.counters:
         extra += 2 * load.usual_prompt * np.sqrt(history.around(load.admitted, reach_s))
-    if prompts := history.histograms.get(Signal.COMPUTED_BUCKET) or history.histograms.get(
-        Signal.PROMPT_BUCKET
-    ):
+    histograms = history.histograms
+    if prompts := histograms.get(Signal.COMPUTED_BUCKET) or histograms.get(Signal.PROMPT_BUCKET):
         seen = np.stack([history.near(each > 0, load.lifetime_s) for each in prompts.counts.T], axis=1)
         extra = np.maximum(extra, (np.minimum(prompts.edges, 2 * prompts.lower_edges) * seen).max(axis=1))
     prefill_s = np.nan_to_num(load.token_s) * load.computed
@@ -104,11 +102,8 @@ def take_slow_steps(account: Account, group: Group, own: Floats, peers: Floats) 
     if not slow.any():
         return
     times = quantile(slower[slow], 0.5)
-    where = (
-        "on its peers"
-        if quantile((peers / own)[slow], 0.5) >= SLOWER or np.isnan(own).all()
-        else "at other times"
-    )
+    throughout = quantile((peers / own)[slow], 0.5) >= SLOWER or np.isnan(own).all()
+    where = "on its peers" if throughout else "at other times"
     evidence = f"a step took about {times:.1f} times as long as {where}, for no more work"
     usual = np.fmin(np.fmin(load.usual_step, group.quickest_half_step(load)), load.step / slower)
     account.take(Cause.SLOW_STEPS, history.near(slow, load.lifetime_s), evidence, usual)
