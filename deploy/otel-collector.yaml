@@ -17,13 +17,13 @@ exporters:
   otlp_grpc/taillens:
     endpoint: taillens.example.com:4317
     headers:
-      authorization: Bearer ${env:TAILLENS_TOKEN}
+      authorization: Bearer ${env:TAILLENS_SEND_TOKEN}
     tls:
       insecure: true  # remove once taillens has a certificate
 
 service:
   pipelines:
-    traces/tempo:  # any sampling goes here, since taillens needs every request
+    traces/tempo:  # any sampling goes here: taillens says most with every request
       receivers: [otlp]
       processors: [batch]
       exporters: [otlp_grpc/tempo]

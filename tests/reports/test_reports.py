@@ -7,6 +7,7 @@ import pytest
 
 from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.results import Bounds
 from taillens_diagnosis.core.slo import Metric
 from tests.collectors.builders import T0, export, lines, ns, only, read, span, timings, vllm_span
 from tests.collectors.examples import AIPERF, BENCH, GUIDELLM_REQUEST, LLMPERF, SGLANG_LOG, guidellm
@@ -102,14 +103,14 @@ def test_requests_that_the_server_never_reported_are_listed():
 
 def test_the_first_bucket_is_an_upper_bound():
     """https://github.com/vllm-project/vllm/pull/48175"""
-    with pytest.raises(NoDataError, match="queue at most 300 ms"):
-        diagnosed(histogram("vllm:request_queue_time_seconds", {0.3: 140, 0.5: 140, "+Inf": 140}))
+    result = diagnosed(histogram("vllm:request_queue_time_seconds", {0.3: 140, 0.5: 140, "+Inf": 140}))
+    assert result.scraped.histograms["queue_ms"].p99 == Bounds(0, 300)
 
 
 def test_the_last_bucket_is_a_lower_bound():
     """https://github.com/vllm-project/vllm/issues/15167"""
-    with pytest.raises(NoDataError, match="TTFT over 30 s"):
-        diagnosed(histogram("sglang:time_to_first_token_seconds", {10: 5, 30: 20, "+Inf": 100}))
+    result = diagnosed(histogram("sglang:time_to_first_token_seconds", {10: 5, 30: 20, "+Inf": 100}))
+    assert result.scraped.histograms["ttft_ms"].p99 == Bounds(30_000, None)
 
 
 def test_a_chunk_is_not_a_token():

@@ -41,8 +41,9 @@ Reader = Callable[[Window, str | None], Trace]  # a window of the named baseline
 
 
 def diagnose(read: Reader, window: Window) -> Diagnosis:
-    """As `taillens diagnose` does for that window."""
-    return pipeline.diagnosis(read(window, None).dataset, AnalysisOptions(window=window, any_metric=True))
+    """From the spans alone: where those are a sample, `scraped_fault` reads the scrapes."""
+    options = AnalysisOptions(window=window, any_metric=True)
+    return pipeline.analyze(read(window, None).dataset, options).diagnosis
 
 
 def read_scrapes(read: Reader, window: Window) -> ScrapedSide:

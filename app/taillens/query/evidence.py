@@ -6,6 +6,7 @@ import numpy as np
 
 from taillens.query import pipeline
 from taillens.query.dataset import Dataset
+from taillens.query.result_cache import ResultCache
 from taillens.query.second_pass import Watch
 from taillens.query.streamed import StreamedDataset
 from taillens_data.errors import NoDataError
@@ -22,13 +23,20 @@ from taillens_diagnosis.scrapes.sampling import sampling_of
 from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
 
 _EXAMPLES = 500  # requests, whose ids and attributes are read
+_SOME = 0.5  # stands for a rate that is unknown: any below 1 rules out a fit
 
 
 def diagnosis(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
-    if found := of_scrapes_alone(dataset, options):
+    """One that was asked for before comes without reading any request."""
+    if alone := of_scrapes_alone(dataset, options):
+        return alone
+    cache = ResultCache.of(dataset, options)
+    if cache and (found := cache.get()):
         return found
-    whole = pipeline.diagnosis(dataset, options)
-    return analyze(dataset, options).diagnosis if _lacks_models(whole) else whole
+    found = analyze(dataset, options).diagnosis
+    if cache:
+        cache.put(found)
+    return found
 
 
 def analyze(
@@ -44,9 +52,7 @@ def analyze(
     sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
     if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
         # A replica with few spans cannot show by itself that they are a sample.
-        done = pipeline.analyze(
-            dataset, replace(options, sample_rate=sampling.rate or 0.5), afresh=True, watch=watch
-        )
+        done = pipeline.analyze(dataset, replace(options, sample_rate=sampling.rate or _SOME), afresh=True)
     found = with_partial_evidence(done.diagnosis, selection, examples, scrapes, sampling, options)
     return replace(done, diagnosis=found)
 

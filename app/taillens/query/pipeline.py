@@ -9,14 +9,13 @@ from dataclasses import replace
 
 from taillens.query.dataset import Dataset, Scan
 from taillens.query.planning import Plan, plan, plan_afresh
-from taillens.query.result_cache import ResultCache
 from taillens.query.second_pass import Question, Watch, gaps_of, second_pass
 from taillens.query.streamed import StreamedDataset
 from taillens.query.surveying import survey
 from taillens_data.errors import NoDataError, TaillensError
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Summary
+from taillens_diagnosis.core.results import Summary
 from taillens_diagnosis.findings.merge import Analysis, merge_shards
 from taillens_diagnosis.findings.shard import (
     TailThresholds,
@@ -48,17 +47,6 @@ def summary(dataset: Dataset, options: AnalysisOptions) -> tuple[Summary, Select
 
         shards = shards_of(selected, has_gaps=True) if scan.has_gaps else []
         return summarize(scan.rows, selected, options, sum(scan.executor.map(work, shards), Gaps())), selected
-
-
-def diagnosis(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
-    """As `analyze`'s, but one that was asked for before comes without reading any request."""
-    cache = ResultCache.of(dataset, options)
-    if cache and (found := cache.get()):
-        return found
-    found = analyze(dataset, options).diagnosis
-    if cache:
-        cache.put(found)
-    return found
 
 
 def analyze(

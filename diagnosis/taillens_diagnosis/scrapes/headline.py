@@ -109,7 +109,8 @@ def _doubt(scrapes: Scrapes) -> str | None:
         scrapes, max(e.usual_step for e in timed), max(e.usual_ttft for e in timed)
     ):
         return f"{far}, and the metrics do not say why"
-    if not scrapes.requests and not scrapes.total(lambda load: load.running_s):
+    idle = not scrapes.requests and not scrapes.total(lambda load: load.running_s)
+    if idle and all(Signal.RUNNING in load.history.gauges for load in scrapes.loads):
         return "the engine served no request in this window"
     queued = scrapes.total(lambda load: load.history.gauge(Signal.WAITING)[1:] >= 1)
     often = queued / scrapes.total(lambda load: np.ones(len(load.arrived)))

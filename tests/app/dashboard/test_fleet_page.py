@@ -25,9 +25,9 @@ def test_one_replica_is_no_fleet(demo):
 def test_200_replicas_are_paged_whatever_the_replica_filter(demo, monkeypatch):
     names, analyze = [f"pod-{number}" for number in range(200)], pipeline.analyze
 
-    def with_a_fleet(dataset, options):
+    def with_a_fleet(dataset, options, **how):
         assert options.window.replica is None
-        found = analyze(dataset, options)
+        found = analyze(dataset, options, **how)
         fleet = fleet_of(names, found.diagnosis.period.start_ns)
         return replace(found, diagnosis=replace(found.diagnosis, fleet=fleet))
 

@@ -123,7 +123,7 @@ def test_samples_alone_are_drawn_and_a_source_that_is_down_is_named(site):
     site.store.import_rows(THIN_RUNS["only samples"], "scrapes")
     site.services.monitor.report_source("target", "It cannot be reached")
     app = site.open()
-    assert "no requests" in app.info[0].value
+    assert "they could miss one" in text(app)
     assert "It cannot be reached" in app.warning[0].value
     assert "high-water mark 40.0%" in json.dumps(chart(app, "over-time"))
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from taillens.api import diagnosing
-from taillens.query import pipeline
+from taillens.query import evidence
 from taillens.query.dataset import Dataset
 from taillens.query.loading import Origin, Trace, load_stored
 from taillens_collectors.files import read_uploads
@@ -67,7 +67,7 @@ def as_table(requests):
 
 
 def diagnosed(trace):
-    return pipeline.diagnosis(trace.dataset, diagnosing.options_for(trace))
+    return evidence.diagnosis(trace.dataset, diagnosing.options_for(trace))
 
 
 def of_file(content):

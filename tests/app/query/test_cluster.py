@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from taillens.query import executor, pipeline
+from taillens.query import evidence, executor
 from taillens.query.loading import load
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.store import Store
@@ -79,7 +79,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    return pipeline.diagnosis(load(data_dir=folder).dataset, AnalysisOptions())
+    return evidence.diagnosis(load(data_dir=folder).dataset, AnalysisOptions())
 
 
 @pytest.mark.slow
@@ -134,7 +134,7 @@ def test_the_answer_is_the_same_when_a_worker_is_killed_part_way(cluster, folder
 
     with ThreadPoolExecutor() as pool, distributed.get_task_stream(cluster.client) as stream:
         answer = pool.submit(
-            pipeline.diagnosis, load(data_dir=folder, cluster=cluster.address).dataset, AnalysisOptions()
+            evidence.diagnosis, load(data_dir=folder, cluster=cluster.address).dataset, AnalysisOptions()
         )
         while True:
             wait_for(lambda: running() or answer.done())

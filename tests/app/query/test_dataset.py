@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from taillens.api import diagnosing
-from taillens.query import pipeline
+from taillens.query import evidence, pipeline
 from taillens.query.dataset import Dataset
 from taillens.query.loading import Origin, Trace, load, load_stored
 from taillens.query.streamed import StreamedDataset
@@ -59,7 +59,7 @@ JOINED = [runs.halves, runs.plug_in, runs.clients, runs.classed_by_gateway]
 def test_the_diagnosis_is_that_of_the_rows_read_whole(store, run):
     trace = stored(store, run())
     options = diagnosing.options_for(trace, percentile=95, slo=SLO)
-    found, whole = pipeline.diagnosis(trace.dataset, options), diagnose(assemble(run()), options)
+    found, whole = evidence.diagnosis(trace.dataset, options), diagnose(assemble(run()), options)
     assert percentiles(found) == percentiles(whole)
     assert exact(found) == plain(whole)
     assert unread(trace)
@@ -71,7 +71,7 @@ def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(sto
     window = replace(MIDDLE, where=(("tenant.id", "shop"),))
     trace = stored(store, rows, window)
     options = diagnosing.options_for(trace, slo="e2e=1ms,shop.e2e=1min", group_by="tenant.id")
-    found = pipeline.diagnosis(trace.dataset, options)
+    found = evidence.diagnosis(trace.dataset, options)
     assert unread(trace)
     assert exact(found) == plain(diagnose(trace.rows, options))
     calls = [
@@ -146,7 +146,7 @@ def test_a_replica_cut_into_stretches_counts_each_request_once(store, monkeypatc
     monkeypatch.setattr(shards, "MOST_REQUESTS", 250)
     found = pipeline.analyze(trace.dataset, options)
     assert (len(uncut.replicas), len(found.shards)) == (1, 2)
-    assert exact(found.diagnosis) == plain(pipeline.diagnosis(in_memory(rows).dataset, options))
+    assert exact(found.diagnosis) == plain(evidence.diagnosis(in_memory(rows).dataset, options))
     assert percentiles(found.diagnosis) == percentiles(uncut)
     assert found.diagnosis.tail.causes_ms == pytest.approx(
         uncut.tail.causes_ms, abs=0.05 * uncut.tail.mean_ms
@@ -178,7 +178,7 @@ def test_requests_that_expire_between_the_passes_leave_no_wrong_sum(store):
     trace = load_stored(store, "run", Window())
     pipeline.selection(trace.dataset, AnalysisOptions())
     retention._delete(store.database, early, Table.REQUESTS, early.updated_ns)
-    found = pipeline.diagnosis(trace.dataset, AnalysisOptions())
+    found = evidence.diagnosis(trace.dataset, AnalysisOptions())
     assert found.requests.completed == rows.requests.num_rows - 100
     assert sum(found.tail.causes_ms.values()) == pytest.approx(found.tail.mean_ms)
 
@@ -204,11 +204,11 @@ def test_samples_steps_and_single_requests_come_without_reading_the_window(store
 def test_mistakes_are_named_as_they_are_for_files(store):
     trace = stored(store, runs.stock())
     with pytest.raises(NoDataError, match="No request has the replica 'c'; there is 'a', 'b'"):
-        pipeline.diagnosis(trace.dataset, AnalysisOptions(window=Window(replica="c")))
+        evidence.diagnosis(trace.dataset, AnalysisOptions(window=Window(replica="c")))
     failed = runs.changed(runs.stock().requests, outcome="failed")
     store.import_rows(Rows(failed), "failed")
     with pytest.raises(NoDataError, match=r"None of the \d+ requests completed"):
-        pipeline.diagnosis(load_stored(store, "failed", Window()).dataset, AnalysisOptions())
+        evidence.diagnosis(load_stored(store, "failed", Window()).dataset, AnalysisOptions())
 
 
 def test_a_window_in_a_gap_of_an_archived_file_is_empty(store):
@@ -216,7 +216,7 @@ def test_a_window_in_a_gap_of_an_archived_file_is_empty(store):
     trace = stored(store, Rows(pa.concat_tables([requests[:4], requests[-4:]])), MIDDLE)
     assert isinstance(trace.dataset, StreamedDataset)
     with pytest.raises(NoDataError, match="no requests to diagnose"):
-        pipeline.diagnosis(trace.dataset, diagnosing.options_for(trace))
+        evidence.diagnosis(trace.dataset, diagnosing.options_for(trace))
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from taillens.query import pipeline, result_cache
+from taillens.query import evidence, pipeline, result_cache
 from taillens.query.loading import load, load_stored
 from taillens_data.store import Store
 from taillens_data.tables import Rows
@@ -34,7 +34,7 @@ def worked(monkeypatch):
 def test_a_later_command_gets_the_same_answer_without_working(tmp_path, worked):
     with Store(tmp_path) as store:
         store.import_rows(runs.engine("a", 1), "run")
-    first, again = (pipeline.diagnosis(load(data_dir=tmp_path).dataset, AnalysisOptions()) for _ in range(2))
+    first, again = (evidence.diagnosis(load(data_dir=tmp_path).dataset, AnalysisOptions()) for _ in range(2))
     assert (len(worked), first) == (1, again)
 
 
@@ -44,7 +44,7 @@ def test_whatever_could_change_a_result_makes_a_new_one(store, worked, monkeypat
 
     def is_new(percentile=99):
         before = len(worked)
-        pipeline.diagnosis(
+        evidence.diagnosis(
             load_stored(store, "live", EARLY).dataset,
             AnalysisOptions(percentile=percentile, window=EARLY, now_ns=time.time_ns()),
         )
@@ -73,8 +73,8 @@ def test_a_provisional_result_is_not_cached(store):
 def test_a_value_that_is_not_ours_is_a_miss(store, worked):
     store.import_rows(runs.untimed(), "run")
     trace = load_stored(store, "run", Window())
-    first = pipeline.diagnosis(trace.dataset, AnalysisOptions())
+    first = evidence.diagnosis(trace.dataset, AnalysisOptions())
     [name] = trace.dataset.stored.derived.names()
     trace.dataset.stored.derived.write(name, pickle.dumps(first))
-    assert pipeline.diagnosis(trace.dataset, AnalysisOptions()) == first
+    assert evidence.diagnosis(trace.dataset, AnalysisOptions()) == first
     assert len(worked) == 2

@@ -16,6 +16,7 @@ from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
 
 # The command, and where the engine's own gauges are scraped.
+_BEHIND_S = 60  # two rounds
 _ENGINES = {
     "vLLM": ("vllm serve MODEL --otlp-traces-endpoint {url}", "http://localhost:8000/metrics"),
     "vLLM with steps": (
@@ -108,7 +109,8 @@ def _sources(context: Context) -> None:
             "Sources",
             "Counted from the newest request's arrival. Its span is sent only when it ends.",
         )
-        widgets.warnings(monitor.problems())
+        behind = f"The background diagnosis is {words.duration(1000 * monitor.backlog_s())} behind."
+        widgets.warnings([*monitor.problems(), *[behind] * (monitor.backlog_s() >= _BEHIND_S)])
         if rows:
             widgets.table(Table("Sources", ["Source", "Gives", "Newest data", "State"], rows), "sources")
         else:
