@@ -7,7 +7,7 @@ import pytest
 
 from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Bounds
+from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.slo import Metric
 from tests.collectors.builders import T0, export, lines, ns, only, read, span, timings, vllm_span
 from tests.collectors.examples import AIPERF, BENCH, GUIDELLM_REQUEST, LLMPERF, SGLANG_LOG, guidellm

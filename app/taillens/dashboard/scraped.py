@@ -4,7 +4,7 @@ import streamlit as st
 
 from taillens.dashboard import widgets
 from taillens.render.tables import scrapes as tables
-from taillens_diagnosis.core.results import Scraped
+from taillens_diagnosis.core.partial_results import Scraped
 
 
 def figures(scraped: Scraped) -> None:

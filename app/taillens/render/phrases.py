@@ -8,8 +8,8 @@ from taillens_data.store.writes import Counts as StoredCounts
 from taillens_data.tables import Signal
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.partial_results import Bounds, Scraped
 from taillens_diagnosis.core.results import (
-    Bounds,
     Counts,
     Distribution,
     Effect,
@@ -17,7 +17,6 @@ from taillens_diagnosis.core.results import (
     Metrics,
     MixedBatch,
     Period,
-    Scraped,
     Split,
     Throughput,
     Watermark,

@@ -7,7 +7,8 @@ from taillens.base.zones import Zone
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds, rate
 from taillens.render.series import TRACKS, TimeSeries
-from taillens_diagnosis.core.results import Bounds, Distribution, HistogramFigures, MetricsDiagnosis, Summary
+from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures
+from taillens_diagnosis.core.results import Distribution, MetricsDiagnosis, Summary
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.drilldown.tracks import Track, Trend
 

@@ -10,7 +10,7 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.compare.outcomes import MAX_P_VALUE
 from taillens_diagnosis.compare.results import HistogramChange, Outcome
 from taillens_diagnosis.core.arrays import SECOND, Floats
-from taillens_diagnosis.core.results import Bounds
+from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.scrapes.figures import LATENCIES, bounds_ms
 from taillens_diagnosis.scrapes.history import Histogram
 from taillens_diagnosis.scrapes.load import Load

@@ -6,7 +6,8 @@ from enum import StrEnum
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
-from taillens_diagnosis.core.results import Bounds, Counts, Goodput, Period, Remedy, Throughput, Watermark
+from taillens_diagnosis.core.partial_results import Bounds
+from taillens_diagnosis.core.results import Counts, Goodput, Period, Remedy, Throughput, Watermark
 from taillens_diagnosis.core.slo import Metric
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from taillens_data.tables import Outcome, Signal
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Bounds, Counts, HistogramFigures, Scraped, Throughput
+from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures, Scraped
+from taillens_diagnosis.core.results import Counts, Throughput
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.history import Histogram

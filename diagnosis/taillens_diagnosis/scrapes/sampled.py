@@ -8,16 +8,8 @@ import numpy as np
 from taillens_diagnosis.core.arrays import floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import (
-    Diagnosis,
-    Evidence,
-    Finding,
-    Fleet,
-    Sampling,
-    SamplingKind,
-    Split,
-    Throughput,
-)
+from taillens_diagnosis.core.partial_results import Sampling, SamplingKind
+from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Fleet, Split, Throughput
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, duration

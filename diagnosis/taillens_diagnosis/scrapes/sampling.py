@@ -4,7 +4,7 @@ import numpy as np
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import MS, Floats, known
-from taillens_diagnosis.core.results import Sampling, SamplingKind
+from taillens_diagnosis.core.partial_results import Sampling, SamplingKind
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.checks import MIN_COUNTED, MIN_TRACED, share_by_trace_id

@@ -9,6 +9,7 @@ import pytest
 import taillens
 from taillens_data.errors import NoDataError
 from taillens_data.recordings import FOLDER
+from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, MetricsDiagnosis
@@ -39,6 +40,15 @@ def said(result):
 )
 def test_a_planted_fault_is_named(fault, how):
     assert said(diagnose(scraped(fault, **how), ASKED)) == fault
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_live_scrape_needs_the_buckets_only_every_15_s(fault):
+    samples = scraped(fault, every_s=1).samples
+    due = (samples["time_ns"].to_numpy() - START_NS) % (15 * 10**9) == 0
+    kept = samples.filter(due | samples["bound"].is_null().to_numpy())
+    assert said(diagnose(Rows(samples=kept), ASKED)) == fault
 
 
 @pytest.mark.slow

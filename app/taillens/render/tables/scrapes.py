@@ -3,7 +3,7 @@
 from taillens.render import phrases
 from taillens.render.table import Cell, Table, rounded
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import Scraped
+from taillens_diagnosis.core.partial_results import Scraped
 from taillens_diagnosis.ledger.causes import NAMES
 
 
