@@ -123,7 +123,8 @@ class Admissions:
         at_count = np.average(
             np.abs(sequences - count) <= np.floor(_COUNT_TOLERANCE * count), weights=weights
         )
-        capped = at_count >= _MIN_AT_CAP and top_count <= _OVER_CAP * count
+        # On a client's clock, a request can seem to start just before the one in the only slot ends.
+        capped = at_count >= _MIN_AT_CAP and top_count <= max(_OVER_CAP * count, 2)
         flat = np.average(np.abs(tokens / held - 1), weights=weights) <= max(_FLAT_TOKENS, 0.5 / count)
         flat &= top_tokens <= held * max(_OVER_CAPACITY, 1 + 1 / count)
         freed = waits_idly and np.average(self.freed[high], weights=weights) >= _MIN_FREED

@@ -45,6 +45,12 @@ def test_the_cap_shows_in_the_timing_alone(tmp_path):
     assert (found.finding.cause, found.replicas[0].settings["max_num_seqs"]) == ("slot_limit", "1")
 
 
+def test_requests_that_seem_to_overlap_in_one_slot_are_no_sign_of_a_small_kv_cache():
+    found = api.diagnose(RECORDED.with_name("one-slot-busy.jsonl.gz"))  # on a machine with other work
+    assert "kv_cache_tokens" not in found.replicas[0].settings
+    assert found.remedies[0].flag == "--parallel 4 --kv-unified"
+
+
 @pytest.mark.slow
 def test_the_profile_names_only_flags_that_it_has(program):
     listed = subprocess.run([program, "--help"], capture_output=True, text=True, check=True).stdout
