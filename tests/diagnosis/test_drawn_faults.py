@@ -18,7 +18,7 @@ def test_a_drawn_fault_is_never_named_wrongly(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 236, 261, 275, 305])
 def test_a_drawn_fault_is_never_named_wrongly_from_metrics_alone(seed):
     drawn = draw(seed)
     result = judge(drawn, scrapes_s=5)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding, Incident
 from taillens_diagnosis.core.slo import Metric, Slo
@@ -18,7 +19,7 @@ from taillens_diagnosis.findings.sentences import sentence, where_and_when
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.account import Loss
-from taillens_diagnosis.scrapes.load import quantile
+from taillens_diagnosis.scrapes.load import Load, quantile, ratio
 from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -26,6 +27,7 @@ _TAIL = 0.01  # of the requests: a fault that hurts fewer moves no P99
 _MIN_REQUESTS, _MIN_SCRAPES = 100, 6  # to say that no fault shows
 _FINE_S = 2  # between scrapes, for the counters alone to show a pause
 _OFTEN_QUEUED = 0.1  # of the scrapes: an engine that keeps up admits a request at its next step
+_SPIKE, _SPIKE_REQUESTS = 2, 30  # times the usual mean TTFT or step, and the requests to trust a mean
 _FAR = 5  # times the usual: a tail that far out needs a cause
 _FAR_GAP_STEPS, _FAR_GAP_S = 25, 0.25
 _SPANS = "Record the engine's spans: they give exact percentiles, who delayed whom, and the gain of each fix."
@@ -112,6 +114,8 @@ def _doubt(scrapes: Scrapes) -> str | None:
     idle = not scrapes.requests and not scrapes.total(lambda load: load.running_s)
     if idle and all(Signal.RUNNING in load.history.gauges for load in scrapes.loads):
         return "the engine served no request in this window"
+    if scrapes.total(_spikes):
+        return "latency jumped for a moment, and the metrics do not say why"
     queued = scrapes.total(lambda load: load.history.gauge(Signal.WAITING)[1:] >= 1)
     often = queued / scrapes.total(lambda load: np.ones(len(load.arrived)))
     if often >= _OFTEN_QUEUED and scrapes.gained(Signal.QUEUE_SUM) is None:
@@ -126,6 +130,15 @@ def _doubt(scrapes: Scrapes) -> str | None:
     if scrapes.requests < _MIN_REQUESTS:
         return f"{cannot}: there are only {count(round(scrapes.requests), 'request')}"
     return None
+
+
+def _spikes(load: Load) -> Mask:
+    """A brief fault is diluted in its interval's means, but still lifts them."""
+    history = load.history
+    seconds, first_tokens = (history.gained(each) for each in (Signal.TTFT_SUM, Signal.TTFT_COUNT))
+    ttft = ratio(seconds, first_tokens * (first_tokens >= _SPIKE_REQUESTS))
+    times = np.fmax(*(ratio(each, load.local_median(each)) for each in (ttft, load.step)))
+    return (times >= _SPIKE) | (load.surge & (times >= MIN_EFFECT))
 
 
 def _far_tail(scrapes: Scrapes, step_s: float, ttft_s: float) -> str | None:

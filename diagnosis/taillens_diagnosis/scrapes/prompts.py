@@ -28,7 +28,8 @@ class _Long(NamedTuple):
     tokens: Floats
     prompts: Floats
     shortest: float  # in tokens
-    ordinary: bool  # in their whole length, so that they are long only for missing the cache
+    # Whether their whole length is ordinary, so that they are long only for missing the cache.
+    ordinary: bool | None
 
 
 def take_prompts(account: Account, gaps: Floats) -> None:
@@ -44,7 +45,9 @@ def take_prompts(account: Account, gaps: Floats) -> None:
     prompts = long.prompts * (tokens > 0)
     many = f"about {count(max(round(prompts.sum()), 1), 'prompt')}"
     size = f"{round_down(long.shortest):,}+ tokens"
-    if long.ordinary:
+    if long.ordinary is None:
+        cause, evidence = Cause.UNEXPLAINED, f"{many} had {size} to compute, being long or missing the cache"
+    elif long.ordinary:
         cause, evidence = Cause.PREFIX_CACHE_MISS, f"{many} had {size} to compute, where most such are cached"
     else:
         cause, evidence = Cause.MIXED_BATCH, f"{many} of {size} came among much shorter ones"
@@ -88,8 +91,8 @@ def _long_by_tokens(load: Load, gaps: Floats) -> _Long:
     long &= extra * load.token_s >= _LONG_TTFTS * load.usual_ttft
     cached = load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum()
     shortest = float(np.quantile(extra[long], 0.25)) if long.any() else 0.0
-    ordinary = cached and shortest < _LONGER * load.prompt.sum() / max(load.admitted.sum(), 1)
-    return _Long(extra * long, long.astype(np.float64), shortest, bool(ordinary))
+    unclear = cached and shortest < _LONGER * load.prompt.sum() / max(load.admitted.sum(), 1)
+    return _Long(extra * long, long.astype(np.float64), shortest, None if unclear else False)
 
 
 def fell_from(miss: float) -> float:
@@ -107,7 +110,7 @@ def _take_fall_in_hits(account: Account, long: _Long) -> Mask:
     )
     requests, prompt, cached, new = (
         np.bincount(block, each).astype(np.float64)
-        for each in (load.prompts, load.prompt, load.cached, long.tokens * (not long.ordinary))
+        for each in (load.prompts, load.prompt, load.cached, long.tokens * (long.ordinary is False))
     )
     miss, each_cached = 1 - ratio(cached, prompt), ratio(cached, requests)
     before, cached_before = np.full((2, len(miss)), np.nan)

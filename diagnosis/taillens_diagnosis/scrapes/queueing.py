@@ -7,6 +7,7 @@ from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import count, duration
 from taillens_diagnosis.scrapes.account import Account
+from taillens_diagnosis.scrapes.history import GAUGES
 from taillens_diagnosis.scrapes.load import SIGMAS, SMOOTHING_S, ratio
 from taillens_diagnosis.scrapes.peers import Group
 
@@ -16,6 +17,7 @@ _SATURATED_STEPS = 3  # times an empty step: a larger batch would then only make
 _SATURATED_PREFILL = 0.7  # of the time
 _CAP_SLACK = 0.08  # of a cap, and at least one: a slot is empty for a step after its request ends
 _AT_CAP, _SIGHTINGS = 0.75, 3  # of the scrapes that saw a queue: the share at the cap, and how many
+_PLAIN_QUEUE = 0.25  # of the cap
 _ROUTING_S = 30
 HOT, HOT_STEP = 1.35, 1.3  # times an even share of the requests, and times the peers' step
 _PILED, _LONG_QUEUE = 3, 16  # times the usual requests in flight, or requests waiting
@@ -32,9 +34,7 @@ def saturated(account: Account) -> Mask:
 
 def take_limits(account: Account) -> None:
     load, history = account.load, account.load.history
-    running, waiting, usage = (
-        history.gauge(each)[1:] for each in (Signal.RUNNING, Signal.WAITING, Signal.KV_USAGE)
-    )
+    _, waiting, usage = (history.gauge(each)[1:] for each in GAUGES)
     preempted, full = history.gained(Signal.PREEMPTIONS), saturated(account)
     queued = (waiting >= 1) & history.unbroken
     short = ((queued & (usage >= KV_FULL)) | (preempted > 0)) & ~(
@@ -48,9 +48,13 @@ def take_limits(account: Account) -> None:
         mostly = (short & queued).sum() >= queued.sum() / 2
         where = history.near(short, load.lifetime_s) | (mostly & ~full)
         account.take_waiting(Cause.KV_PRESSURE, where, "; ".join(evidence))
-    queued &= ~short & ~full
-    if not queued.any():
-        return
+    if (queued := queued & ~short & ~full).any():
+        _take_cap(account, queued, full)
+
+
+def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
+    history = account.load.history
+    running, waiting, usage = (history.gauge(each)[1:] for each in GAUGES)
     cap = np.quantile(running[queued], _AT_CAP, method="higher")
     slack = max(1, _CAP_SLACK * cap) * (cap > 3)
     at_cap = queued & (running >= cap - slack) & (running <= cap)
@@ -58,18 +62,15 @@ def take_limits(account: Account) -> None:
     capped = np.ones(len(running), dtype=np.bool_)
     for above in np.flatnonzero(running > cap):  # the setting was changed, or there is no cap
         capped[: above + 1 if above < first else 0] = capped[above if above > last else len(capped) :] = False
-    enough = at_cap.sum() >= _SIGHTINGS or (
-        (running[at_cap] == running.max()).sum() >= 2 and len(running) > 2
-    )
+    # Two scrapes can meet the same count by chance, but not with a long queue and an empty cache.
+    plain = at_cap & (running == running.max()) & (waiting >= _PLAIN_QUEUE * cap) & (usage < _KV_ROOMY)
+    enough = at_cap.sum() >= _SIGHTINGS or plain.sum() >= 2
     flat = at_cap.sum() >= _AT_CAP * queued.sum() and running[first : last + 1].max() <= cap
     if cap and enough and flat and usage[at_cap].mean() < (_KV_ROOMY if np.ptp(running[at_cap]) else KV_FULL):
-        room = f", with the KV cache at most {usage[at_cap].max():.0%} full" * (
-            Signal.KV_USAGE in history.gauges
-        )
-        evidence_text = (
-            f"running requests stopped at {cap:.0f} while up to {waiting[at_cap].max():,.0f} waited{room}"
-        )
-        account.take_waiting(Cause.SLOT_LIMIT, capped & ~full, evidence_text)
+        evidence = f"running requests stopped at {cap:.0f} while up to {waiting[at_cap].max():,.0f} waited"
+        if Signal.KV_USAGE in history.gauges:
+            evidence += f", with the KV cache at most {usage[at_cap].max():.0%} full"
+        account.take_waiting(Cause.SLOT_LIMIT, capped & ~full, evidence)
 
 
 def take_imbalance(account: Account, group: Group) -> None:

@@ -16,6 +16,7 @@ _COINCIDING = 6  # ordinary prompts that chance can put in one step
 # Prompt tokens are taken to cost this many times the estimate, so that doubt never counts as slowness.
 _MARGIN = 1.5
 SLOWER = 1.35  # identical engines differ by a few percent, and the estimate by up to a fifth
+_SLOWER_ONCE = 1.5  # where only one interval shows it
 _LASTING_S = SMOOTHING_S + 1.5  # one odd scrape is smoothed over less
 _PAUSE_STEPS = 20  # of an interval's own mean step
 _BACKLOG = 3  # times the usual requests in flight
@@ -99,6 +100,8 @@ def take_slow_steps(account: Account, group: Group, own: Floats, peers: Floats) 
             surge[first] or backlog[max(first - earlier + 1, 0) if earlier else first]
         )
         slow[first:stop] = history.seconds[first:stop].sum() >= _LASTING_S and not after_backlog
+        confirmed = stop - first > 1 or slower[first] >= _SLOWER_ONCE
+        slow[first:stop] &= confirmed and not _prompts_grew(load, first, stop)
     if not slow.any():
         return
     times = quantile(slower[slow], 0.5)
@@ -107,6 +110,15 @@ def take_slow_steps(account: Account, group: Group, own: Floats, peers: Floats) 
     evidence = f"a step took about {times:.1f} times as long as {where}, for no more work"
     usual = np.fmin(np.fmin(load.usual_step, group.quickest_half_step(load)), load.step / slower)
     account.take(Cause.SLOW_STEPS, history.near(slow, load.lifetime_s), evidence, usual)
+
+
+def _prompts_grew(load: Load, first: int, stop: int) -> bool:
+    """Where a request's tokens are counted at its end, those of a long stretch show only after it."""
+    history = load.history
+    if not load.counts_tokens_late or Signal.COMPUTED_TOKENS in history.counters:
+        return False
+    until = stop + max(stop - first, 2)
+    return bool(load.computed[first:until].sum() > 2 * load.usual_prompt * load.prompts[first:until].sum())
 
 
 def slower_than(load: Load, reference: Load) -> Floats:
