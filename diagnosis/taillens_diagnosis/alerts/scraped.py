@@ -142,7 +142,7 @@ def _leading(side: ScrapedSide, recent: Scrapes) -> Fault | None:
 def _fault(rule: Rule, side: ScrapedSide, recent: Scrapes) -> tuple[float, str]:
     """It must still go on in the window's later half, or one brief incident would fill two windows."""
     later = recent.between((recent.since_ns + recent.until_ns) // 2, recent.until_ns) or recent
-    spent, leading = later.total(lambda load: load.running_s + load.waiting_s), _leading(side, later)
+    spent, leading = later.total(lambda load: load.spent_s), _leading(side, later)
     if not (spent and leading):
         return 0.0, ""
     own = {id(load) for load in later.loads}

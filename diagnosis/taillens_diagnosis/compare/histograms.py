@@ -102,5 +102,5 @@ def _parts(load: Load, latency: str) -> tuple[Floats, Floats]:
     """Without its histogram, E2E follows from the gauges by Little's law."""
     history, total, count = load.history, Signal(f"{latency}_sum"), Signal(f"{latency}_count")
     if latency == "e2e" and total not in history.counters:
-        return load.running_s + load.waiting_s, load.finished
+        return load.spent_s, load.finished
     return history.gained(total), history.gained(count)

@@ -42,7 +42,7 @@ class Account:
         load = self.load
         lost, waited, spent, arrived = (
             load.history.around(each, max(SMOOTHING_S, load.lifetime_s))
-            for each in (slowed_s + waiting_s, waiting_s, load.running_s + load.waiting_s, load.arrived)
+            for each in (slowed_s + waiting_s, waiting_s, load.spent_s, load.arrived)
         )
         return (lost > (1 - 1 / MIN_EFFECT) * spent) | (ratio(waited, arrived) > load.usual_ttft)
 

@@ -85,7 +85,7 @@ def _hurt(losses: Sequence[Loss]) -> float:
 def _is_material(scrapes: Scrapes, losses: Sequence[Loss]) -> bool:
     """By the requests that it hurt or, where they are not counted, by its share of their time."""
     hurt, cost = _hurt(losses), sum(each.lost_s.sum() / each.load.lifetime_s for each in losses)
-    spent = scrapes.total(lambda load: load.running_s + load.waiting_s)
+    spent = scrapes.total(lambda load: load.spent_s)
     if sum(each.lost_s.sum() for each in losses) > (1 - 1 / MIN_EFFECT) * spent:
         return True
     return hurt >= _TAIL * scrapes.requests and stands_alone(Cause.STALL, hurt, cost, 1)

@@ -67,7 +67,7 @@ def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
         paces = [quantile(load.pace[scrapes.chosen(load)], 0.5) for load, _ in own]
         usual, total = quantile(np.array(paces), 0.5), sum(each.requests for _, each in own)
         for (load, alone), pace in zip(own, paces, strict=True):
-            name, spent = load.history.replica, alone.total(lambda each: each.running_s + each.waiting_s)
+            name, spent = load.history.replica, alone.total(lambda each: each.spent_s)
             row = FleetRow(
                 name,
                 group.name,
@@ -101,9 +101,7 @@ def _heat_map(scrapes: Scrapes, loads: Sequence[Load], lost: Sequence[Floats]) -
         return np.diff(load.history.total_at(values * scrapes.chosen(load), edges))
 
     shares = [
-        np.minimum(ratio(spread(load, own), spread(load, load.running_s + load.waiting_s)), 1)
-        .round(4)
-        .tolist()
+        np.minimum(ratio(spread(load, own), spread(load, load.spent_s)), 1).round(4).tolist()
         for load, own in zip(loads, lost, strict=True)
     ]
     unknown = ((None,) * buckets.columns,) * len(loads)

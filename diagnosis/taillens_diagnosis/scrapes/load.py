@@ -106,6 +106,11 @@ class Load:
         return np.maximum(counted, np.minimum(waiting[:-1], waiting[1:]) * history.seconds * history.unbroken)
 
     @cached_property
+    def spent_s(self) -> Floats:
+        """Running and waiting."""
+        return self.running_s + self.waiting_s
+
+    @cached_property
     def lifetime_s(self) -> float:
         """How long a request usually runs."""
         history = self.history

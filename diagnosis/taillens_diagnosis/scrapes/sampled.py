@@ -158,7 +158,7 @@ def _with_losses(tail: Split, traffic: Traffic, scrapes: Scrapes) -> Split:
         own = slow.where("replica", load.history.replica) | (len(scrapes.loads) == 1)
         lost_s, spent_s = (
             load.history.total_at(each, end) - load.history.total_at(each, start)
-            for each in (loss.lost_s, load.running_s + load.waiting_s)
+            for each in (loss.lost_s, load.spent_s)
         )
         share = np.minimum(ratio(lost_s, spent_s), 1)
         lost[loss.cause] = lost.get(loss.cause, 0) + float(np.nansum(share * ms * own)) / len(slow)

@@ -9,9 +9,9 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.checks import MIN_COUNTED, MIN_TRACED, share_by_trace_id
 from taillens_diagnosis.scrapes.figures import mean_ms
+from taillens_diagnosis.scrapes.load import SIGMAS
 from taillens_diagnosis.scrapes.selection import Scrapes
 
-_SIGMAS = 4
 _MIN_SPANS = 20  # to compare them with the metrics
 _SLOWER_MEAN, _MORE_SLOW = 1.25, 1.5  # times the true mean, and times the true share above a bucket's edge
 
@@ -67,10 +67,10 @@ def _favours_slow(traffic: Traffic, scrapes: Scrapes) -> bool | None:
     finished = scrapes.total(lambda load: load.finished)
     if len(e2e) < _MIN_SPANS or finished < MIN_COUNTED:
         return None
-    by_gauges = 1000 * scrapes.total(lambda load: load.running_s + load.waiting_s) / finished  # Little's law
+    by_gauges = 1000 * scrapes.total(lambda load: load.spent_s) / finished  # Little's law
     if not (mean := mean_ms(scrapes, "e2e") or by_gauges):
         return None
-    if e2e.mean() > _SLOWER_MEAN * mean and e2e.mean() - mean > _SIGMAS * e2e.std() / np.sqrt(len(e2e)):
+    if e2e.mean() > _SLOWER_MEAN * mean and e2e.mean() - mean > SIGMAS * e2e.std() / np.sqrt(len(e2e)):
         return True
     return any(_too_many_slow(known(traffic.metric_ms(each)) * MS / 1e9, scrapes, each) for each in Metric)
 
@@ -81,4 +81,4 @@ def _too_many_slow(seconds: Floats, scrapes: Scrapes, metric: Metric) -> bool:
     due = len(seconds) * np.maximum(1 - np.cumsum(histogram.counts[0]) / histogram.counts.sum(), 0)
     seen = len(seconds) - np.searchsorted(np.sort(seconds), histogram.edges, side="right")
     # The square root makes a small count's spread the same as a large one's.
-    return bool(((seen > _MORE_SLOW * due) & (2 * (np.sqrt(seen) - np.sqrt(due + 1)) > _SIGMAS)).any())
+    return bool(((seen > _MORE_SLOW * due) & (2 * (np.sqrt(seen) - np.sqrt(due + 1)) > SIGMAS)).any())
