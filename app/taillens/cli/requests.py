@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from taillens.cli.options import AnalysisFlags, FileOptions, Paths, SourceOptions
-from taillens.cli.output import opened
+from taillens.cli.output import opened, print_warnings
 from taillens_data.errors import InputError
 
 
@@ -39,6 +39,8 @@ def requests(
     if form is Format.PARQUET and out is None and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal; name a file with --out.")
     trace = source.load(paths, files)
+    if trace.origin.paths:  # a stored run's were told when it was imported
+        print_warnings(trace.rows.warnings)
     asked = diagnosing.options_for(trace, **vars(analysis_options))
     if form is Format.PERFETTO:
         from taillens.query.pipeline import ledgers

@@ -55,3 +55,12 @@ def test_tune_says_when_no_setting_suffices(taillens):
     report = " ".join(taillens("tune", SPANS, "--slo", "ttft=500ms").out.split())
     assert "No setting meets the SLO" in report
     assert "2 replicas would" in report
+
+
+def test_a_record_that_the_ledger_lacks_is_told(taillens, tmp_path):
+    (tmp_path / "table.csv").write_text("e2e_ms,ttft_ms\n" + "750,50\n" * 3 + "broken,broken\n")
+    done = taillens("requests", tmp_path / "table.csv", "--format", "jsonl")
+    told = package.load(tmp_path / "table.csv").rows.warnings
+    assert (done.status, len(done.out.splitlines())) == (0, 3)
+    assert told
+    assert all(each in done.err for each in told)
