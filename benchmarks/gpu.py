@@ -180,7 +180,8 @@ def serving_vllm(folder: Path, endpoint: str) -> Iterator[httpx.Client]:
         port = free.getsockname()[1]
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder / "model")),
-        *("--served-model-name", "random", "--load-format", "dummy", "--gpu-memory-utilization", "0.5"),
+        *("--served-model-name", "random", "--load-format", "dummy"),
+        *("--gpu-memory-utilization", "0.1", "--kv-cache-memory-bytes", str(256 * MIB)),  # fits beside others
         *("--host", "127.0.0.1", "--port", str(port), "--otlp-traces-endpoint", endpoint),
         *("--scheduler-cls", "taillens_probe.vllm.Scheduler"),
     ]
