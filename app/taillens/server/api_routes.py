@@ -16,7 +16,7 @@ from taillens.server.services import Services
 from taillens_data.errors import InputError, NoDataError, TaillensError
 
 _RETRY_AFTER_S = 2  # about one diagnosis
-_NUMBERS: dict[object, type] = {int | None: int, float: float}
+_NUMBERS: dict[object, type] = {int | None: int, float: float, float | None: float}
 
 
 def api_routes(services: Services) -> list[Route]:

@@ -68,6 +68,7 @@ def both(client, store, taillens):
     [
         "runs",
         "diagnose",
+        "diagnose sample-rate=0.5",
         "compare base=run:a candidate=run:b/é min-effect=5% base-condition=a=1 candidate-condition=a=2",
         *(
             pytest.param(each, marks=pytest.mark.slow)
