@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from taillens.alerts.service import AlertService
 from taillens.base.config import Config
+from taillens.base.roles import Role
 from taillens.server.monitoring import Monitor
 from taillens_data.store import Store
 
@@ -23,8 +24,12 @@ class Services:
     store: Store
     monitor: Monitor
     urls: Urls
-    needs_token: bool
+    roles: frozenset[Role]  # those that have a token
     alert_service: AlertService | None = None
+
+    @property
+    def needs_token(self) -> bool:
+        return bool(self.roles)
 
     @property
     def alerts(self) -> AlertService:

@@ -25,7 +25,7 @@ class Site:
         config = load_config(None, {"slo": "ttft=200ms", "fleet.cluster": cluster})
         urls = Urls(*["http://127.0.0.1:1"] * 3)
         self.store, self.cache = store, Cache()
-        self.services = Services(config, store, Monitor(), urls, needs_token=False)
+        self.services = Services(config, store, Monitor(), urls, roles=frozenset())
 
     def open(self, page="overview", **query):
         app = AppTest.from_function(_script, args=[self.services, self.cache], default_timeout=120)

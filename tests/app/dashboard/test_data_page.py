@@ -1,8 +1,10 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from taillens.base.roles import Role
 from taillens.base.times import parse_time_ns
 from taillens_data.recordings import FOLDER
 from taillens_data.runs import run_named
@@ -23,6 +25,15 @@ def with_files(site, files):
     for name, data in files.items():
         app.file_uploader[0].upload(name, data)
     return app.run()
+
+
+@pytest.mark.parametrize(
+    ("roles", "variable"),
+    [({Role.FULL}, "$TAILLENS_TOKEN"), ({Role.FULL, Role.SEND}, "$TAILLENS_SEND_TOKEN")],
+)
+def test_an_engine_is_given_the_least_token_that_can_send(site, roles, variable):
+    site.services = replace(site.services, roles=frozenset(roles))
+    assert f"Bearer%20{variable}" in text(site.open("data"))
 
 
 def field(app, label):

@@ -5,6 +5,7 @@ from functools import partial
 
 import streamlit as st
 
+from taillens.base.roles import Role
 from taillens.dashboard import browser, prometheus, run_actions, upload, url, widgets
 from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
@@ -15,8 +16,8 @@ from taillens.server.services import Services
 from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
 
+_BEHIND_S = 60  # two background diagnoses
 # The command, and where the engine's own gauges are scraped.
-_BEHIND_S = 60  # two rounds
 _ENGINES = {
     "vLLM": ("vllm serve MODEL --otlp-traces-endpoint {url}", "http://localhost:8000/metrics"),
     "vLLM with steps": (
@@ -125,9 +126,8 @@ def _connect(services: Services) -> None:
         url=urls.otlp_grpc, address=urls.otlp_grpc.partition("//")[2], http=urls.otlp_http
     )
     if services.needs_token:
-        command = (
-            f'export OTEL_EXPORTER_OTLP_TRACES_HEADERS="authorization=Bearer%20$TAILLENS_TOKEN"\n{command}'
-        )
+        token = "TAILLENS_SEND_TOKEN" if Role.SEND in services.roles else "TAILLENS_TOKEN"
+        command = f'export OTEL_EXPORTER_OTLP_TRACES_HEADERS="authorization=Bearer%20${token}"\n{command}'
     with st.container(gap="xsmall"):
         widgets.heading("Connect an engine")
         st.segmented_control(
