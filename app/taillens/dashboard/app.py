@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute
 from streamlit.web.bootstrap import load_config_options
 
 from taillens.dashboard import browser, controls, url, widgets
-from taillens.dashboard.cache import Cache
+from taillens.dashboard.cache import REFRESH_S, Cache
 from taillens.dashboard.context import Context
 from taillens.dashboard.frame import with_diagnosis
 from taillens.dashboard.views import alerts, batches, compare, data, fleet, gpu, overview, request, whatif
@@ -71,11 +71,7 @@ def show(services: Services, cache: Cache) -> None:
     # Its own menu would drop the view from the URL.
     page = st.navigation(list(context.pages.values()), position="hidden")
     with st.sidebar:
-        with st.container(gap="xxsmall"):
-            firing = alerts.firing_count(context)
-            for path, title, icon, _ in PAGES:
-                badge = f" :red-badge[{firing}]" if path == "alerts" and firing else ""
-                context.link(path, title + badge, icon=f":material/{icon}:")
+        browser.every(REFRESH_S, "menu", lambda _: _menu(context))  # for the count of firing alerts
         st.space("xsmall")
         controls.settings(context)
         if context.read_only:
@@ -89,6 +85,14 @@ def show(services: Services, cache: Cache) -> None:
     except Exception:  # Streamlit's own message would send the user to its cloud
         _log.exception("The page /%s failed.", page.url_path)
         widgets.error(UNEXPECTED)
+
+
+def _menu(context: Context) -> None:
+    firing = alerts.firing_count(context)
+    with st.container(gap="xxsmall"):
+        for path, title, icon, _ in PAGES:
+            badge = f" :red-badge[{firing}]" if path == "alerts" and firing else ""
+            context.link(path, title + badge, icon=f":material/{icon}:")
 
 
 def _options(services: Services) -> dict[str, object]:

@@ -15,7 +15,7 @@ from taillens.query.access import open_store
 from taillens_data.recordings import FOLDER
 from tests.app.alerts.receivers import listening
 from tests.app.alerts.test_alertmanager import spans
-from tests.app.browser import chromium, drawn, page_of, parameters, upload, visit
+from tests.app.browser import drawn, page_of, parameters, upload, visit
 from tests.app.servers import Server, wait_for
 from tests.app.spans import export
 
@@ -51,8 +51,8 @@ def server(tmp_path_factory, inbox):
 
 
 @pytest.fixture(scope="module")
-def page(server):
-    with chromium() as browser, page_of(browser, server) as opened:
+def page(browser, server):
+    with page_of(browser, server) as opened:
         opened.goto("/")
         opened.get_by_label("token").fill(TOKEN)
         opened.get_by_role("button", name="Sign in").click()
@@ -125,10 +125,13 @@ def test_the_path_from_an_upload_to_a_fix(page, server, tmp_path):
 
 
 def test_an_alert_s_link_opens_its_window_and_the_alert_can_be_silenced(page, server, inbox):
+    visit(page, "/data")
+    drawn(page, "Connect an engine")
     start_ns = time.time_ns() - 720 * 10**9
     server.post(spans(start_ns, 0, 480, times_slower=1))
     server.post(spans(start_ns, 480, 570, times_slower=3))
     [alert] = wait_for(lambda: inbox.bodies)
+    expect(page.get_by_test_id("stSidebar").get_by_role("link", name="Alerts")).to_contain_text("1")
     page.goto(alert["link"])
     drawn(page, "of every request")
     asked = parameters(page)

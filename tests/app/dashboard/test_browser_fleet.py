@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 import taillens
 from taillens.base.times import parse_time_ns
 from taillens_data.recordings import FOLDER
-from tests.app.browser import chromium, drawn, page_of, parameters
+from tests.app.browser import drawn, page_of, parameters
 from tests.app.dashboard.test_browser_layout import NARROWEST_PLOT, OVERPRINTED
 from tests.app.servers import Server, wait_for
 
@@ -18,12 +18,6 @@ pytestmark = pytest.mark.slow
 SLOW_REPLICA = "vllm/vllm-1"
 DOCUMENTS = ("2026-12-21T08:17:30Z", "2026-12-21T08:18:30Z")  # as they were planted, in a run of 260 s
 HEADER_PX, ROW_PX = 35, 30
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")

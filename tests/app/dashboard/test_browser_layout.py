@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 import taillens
 from taillens_data.recordings import FOLDER
-from tests.app.browser import chromium, drawn, page_of, parameters, upload, visit
+from tests.app.browser import drawn, page_of, parameters, upload, visit
 from tests.app.servers import TAILLENS, Server, wait_for
 from tests.app.spans import export
 
@@ -40,12 +40,6 @@ OVERPRINTED = """() => [...document.querySelectorAll('.js-plotly-plot')].flatMap
         .map(([other]) => [text, other]));
 })"""
 FINDING = "The slowest 1% of requests"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")

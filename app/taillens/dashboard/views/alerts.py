@@ -23,7 +23,7 @@ from taillens_diagnosis.alerts.states import State
 from taillens_diagnosis.core.words import count, duration
 
 _MOST_CARDS = 10
-_BADGE, _TRIAL = "alerts-badge", "alerts-trial"
+_TRIAL = "alerts-trial"
 _TRIAL_SHOWN_S = 60
 _LENGTHS = ("1h", "4h", "1d", "7d")
 
@@ -33,13 +33,10 @@ def firing_count(context: Context) -> int:
 
 
 def show(context: Context) -> None:
-    st.session_state[_BADGE] = firing_count(context)
     browser.every(REFRESH_S, "alerts", lambda _: _page(context, context.zone))
 
 
 def _page(context: Context, zone: Zone) -> None:
-    if firing_count(context) != st.session_state.get(_BADGE):
-        st.rerun()  # the badge in the menu is outside this fragment
     status = context.services.alerts.status()
     with st.container():  # of its own, so that the form below keeps its place and what was typed in it
         _now(context, zone, status)
@@ -133,7 +130,11 @@ def _entries(context: Context, entries: Sequence[Entry], name: str) -> None:
 def _silences(context: Context, status: Status) -> None:
     service = context.services.alerts
     with st.container(gap="xsmall"):
-        widgets.heading("Silences", "A silenced alert is still evaluated and recorded, but nobody is told.")
+        widgets.heading(
+            "Silences",
+            "A silenced alert is still evaluated and recorded, but nobody is told. "
+            "If Alertmanager has it already, silence it there too.",
+        )
         listed = st.container(gap="xsmall")
         for silence in status.silences[: widgets.MOST_ROWS]:
             with listed.container(horizontal=True, vertical_alignment="center"):
