@@ -29,13 +29,25 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
         throughput=figures.throughput(scrapes),
         watermarks=samples.watermarks(samples.within(readings, scrapes.period, options.window.replica)),
         conditions=dict(rows.conditions),
-        warnings=(*rows.warnings, *warnings_of(scrapes, options)),
+        warnings=(*rows.warnings, *warnings_of(scrapes, options), *_unused_options(options)),
         finding=found,
         remedies=unpredicted(found.cause, rows.conditions, several) if found.fault else (),
         incidents=listed,
         fleet=fleet(scrapes, listed),
         scraped=figures.scraped(scrapes, options.slo),
     )
+
+
+def _unused_options(options: AnalysisOptions) -> Iterator[str]:
+    given = {
+        "--metric": not options.any_metric,
+        "--percentile": options.percentile != AnalysisOptions.percentile,
+        "--long-prompt": options.long_prompt_tokens,
+        "--long-output": options.long_output_tokens,
+        "--sample-rate": options.sample_rate,
+    }
+    if flags := [flag for flag, value in given.items() if value]:
+        yield f"With metrics alone, the finding weighs all latencies. Not used: {', '.join(flags)}."
 
 
 def warnings_of(scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:

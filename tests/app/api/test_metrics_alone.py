@@ -38,6 +38,13 @@ def test_two_runs_are_compared_by_their_metrics(saved, candidate, expected):
     assert (result.verdict, result.cause, result.origin) == expected
 
 
+def test_options_that_need_requests_are_not_ignored_in_silence(saved):
+    trace = library.load(saved(text_of(None)))
+    assert library.diagnose(trace).warnings == ()
+    [warning] = library.diagnose(trace, metric="ttft", percentile=95).warnings
+    assert warning.endswith("Not used: --metric, --percentile.")
+
+
 def test_the_commands_print_what_there_is(saved, taillens, tmp_path):
     fleet, report = saved(fleet_text("slow_steps")), tmp_path / "report.html"
     shown = taillens("diagnose", fleet, "--slo", "ttft=200ms", "--html", report)
