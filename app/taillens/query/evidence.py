@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 
 from taillens.query import pipeline
 from taillens.query.dataset import Dataset
@@ -10,6 +11,8 @@ from taillens.query.result_cache import ResultCache
 from taillens.query.second_pass import Watch
 from taillens.query.streamed import StreamedDataset
 from taillens_data.errors import NoDataError
+from taillens_data.joins.owners import unmatched_warning
+from taillens_data.tables import Boundary, Signal
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, MetricsDiagnosis
@@ -23,7 +26,7 @@ from taillens_diagnosis.scrapes.sampling import sampling_of
 from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
 
 _EXAMPLES = 500  # requests, whose ids and attributes are read
-_SOME = 0.5  # stands for a rate that is unknown: any below 1 rules out a fit
+_UNKNOWN_RATE = 0.5  # any sample rate below 1 rules out a fit
 
 
 def diagnosis(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
@@ -43,16 +46,26 @@ def analyze(
     dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False, watch: Watch | None = None
 ) -> Analysis:
     done = pipeline.analyze(dataset, options, afresh=afresh, watch=watch)
-    if not _lacks_models(done.diagnosis):
-        return done
+    if _lacks_models(done.diagnosis):
+        done = _with_other_evidence(done, dataset, options)
+    sole = _sole_replica(done.selection)
+    if sole is not None and (warning := unmatched_warning(dataset.samples([Signal.RUNNING]), sole)):
+        done = replace(done, diagnosis=replace(done.diagnosis, warnings=(*done.diagnosis.warnings, warning)))
+    return done
+
+
+def _with_other_evidence(done: Analysis, dataset: Dataset, options: AnalysisOptions) -> Analysis:
     selection = done.selection
     scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
-    everyone = replace(selection.scope, window=replace(selection.scope.window, where=()), length_class=None)
-    reported = selection.everything.take(everyone.selects(selection.everything))
+    engines = Window(model=options.window.model, replica=options.window.replica)
+    scope = replace(selection.scope, window=engines, length_class=None)
+    reported = selection.everything.take(scope.selects(selection.everything))
     sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
     if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
         # A replica with few spans cannot show by itself that they are a sample.
-        done = pipeline.analyze(dataset, replace(options, sample_rate=sampling.rate or _SOME), afresh=True)
+        done = pipeline.analyze(
+            dataset, replace(options, sample_rate=sampling.rate or _UNKNOWN_RATE), afresh=True
+        )
     found = with_partial_evidence(done.diagnosis, selection, examples, scrapes, sampling, options)
     return replace(done, diagnosis=found)
 
@@ -82,9 +95,9 @@ def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> MetricsDiagn
 
 
 def _lacks_models(found: Diagnosis) -> bool:
-    return 2 * sum(each.requests for each in found.replicas if each.fit_error is None) > sum(
-        each.requests for each in found.replicas
-    )
+    """For most of the requests."""
+    unmodelled = sum(each.requests for each in found.replicas if each.fit_error is None)
+    return 2 * unmodelled > sum(each.requests for each in found.replicas)
 
 
 def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOptions) -> Scrapes | None:
@@ -93,18 +106,26 @@ def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOpt
     if period.start_ns is None:
         return None
     window = Window(period.start_ns, period.end_ns, replica=options.window.replica)
+    samples = dataset.samples(SIGNALS)
+    if (sole := _sole_replica(selection)) is not None:  # or other engines' requests would count as unsampled
+        samples = samples.filter(pc.field("replica") == sole)
     try:
-        found = select_scrapes(dataset.samples(SIGNALS), replace(options, window=window, warmup_s=0))
+        found = select_scrapes(samples, replace(options, window=window, warmup_s=0))
     except NoDataError:
         return None
     if found is None or found.single:
         return None
     traced, models = selection.traffic.tally("replica"), selection.traffic.tally("model")
     own = [each for each in found.loads if each.history.replica in traced]
-    peers = {each.history.model for each in own} or {*models, *[None] * bool(models)}
+    peers = {each.history.model for each in own} or ({*models, None} if models else set())
     # A replica that the sample happened to miss still counts, but not another model's.
     loads = [each for each in found.loads if each.history.model in peers]
     return replace(found, loads=loads or found.loads)
+
+
+def _sole_replica(selection: Selection) -> str | None:
+    replicas = selection.everything.tally("replica")
+    return next(iter(replicas)) if selection.boundary is Boundary.SERVER and len(replicas) == 1 else None
 
 
 def _examples(dataset: Dataset, traffic: Traffic) -> Traffic:

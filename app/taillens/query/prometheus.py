@@ -10,12 +10,11 @@ import pyarrow.compute as pc
 from taillens.base.times import format_range
 from taillens_collectors.prometheus.selectors import parse_selector, selector_of
 from taillens_data.errors import InputError, NoDataError
-from taillens_data.joins.owners import with_owner
-from taillens_data.tables import Boundary, Rows, Signal
+from taillens_data.joins.owners import unmatched_warning, with_owner
+from taillens_data.tables import Boundary, Rows
 from taillens_data.window import MARGIN_NS, Window
 
 _MS = 10**6
-_OF_EVERY_ENGINE = pc.field("name").isin([Signal.RUNNING.value, Signal.WAITING.value])
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Prometheus:
         with Client(self.url) as client:
             rows = read_history(client, self.matchers, start_ms, end_ms, progress).rows
             if rows.samples.num_rows:
-                return _of_the_same_engine(rows, beside.requests)
+                return _without_other_engines(rows, beside.requests)
             why = why_empty(client, self.matchers, start_ms, end_ms)
         empty = f"Prometheus at {self.url} gave no scrapes from {format_range(since_ns, until_ns)}. {why}"
         if not beside.requests.num_rows and not beside.samples.num_rows:
@@ -84,24 +83,13 @@ def _stretch(window: Window, beside: Rows) -> tuple[int, int]:
     return since_ns, until_ns
 
 
-def _of_the_same_engine(scrapes: Rows, requests: pa.Table) -> Rows:
-    """A run's only replica owns every sample, but Prometheus may have the whole fleet's."""
-    replicas = pc.unique(requests.filter(pc.field("boundary") == Boundary.SERVER.value)["replica"])
-    series = pc.unique(scrapes.samples.filter(_OF_EVERY_ENGINE)["series"]).to_pylist()
-    targets = {_target_of(each) for each in series}
-    if len(replicas) != 1 or len(targets) < 2:
+def _without_other_engines(scrapes: Rows, requests: pa.Table) -> Rows:
+    """Beside one replica's requests, the fleet's failures and peaks would mislead."""
+    served = requests.filter(pc.field("boundary") == Boundary.SERVER.value)
+    replicas = pc.unique(served["replica"]).to_pylist()
+    if len(replicas) != 1:
         return scrapes
-    replica = replicas[0].as_py()
-    owners = with_owner(scrapes.samples, [replica, ""])["replica"]  # as in a fleet: only by their labels
-    if (own := scrapes.samples.filter(owners.is_valid())).num_rows:
-        return replace(scrapes, samples=own)
-    warning = (
-        f"The requests are of one replica, {replica!r}, and Prometheus has {len(targets):,} engines, none of "
-        f"that name, so its metrics were left out; choose one, such as with --selector '{min(targets)}'."
-    )
-    return Rows(warnings=(warning, *scrapes.warnings))
-
-
-def _target_of(series: str) -> str:
-    labels = {label.partition("=")[0]: label for label in series.split(",")}
-    return labels.get("pod") or labels.get("instance", "")
+    owned = with_owner(scrapes.samples, replicas)
+    if warning := unmatched_warning(owned, replicas[0]):
+        return Rows(warnings=(warning, *scrapes.warnings))
+    return replace(scrapes, samples=scrapes.samples.filter(owned["replica"].is_valid()))

@@ -11,7 +11,7 @@ from taillens_data.joins.arrays import joined, with_column
 from taillens_data.tables import Boundary, Signal
 
 _PORT_OR_PID = re.compile(r":\d+$")
-_LABEL = re.compile(r"([\w.]+)=([^,]*)")
+_LABEL = re.compile(r"([\w.]+)=([^,]*),?")
 _RANK = re.compile(r"/dp(\d+)$")
 
 
@@ -25,15 +25,15 @@ def replicas_of(requests: pa.Table) -> frozenset[str]:
 
 
 def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
-    """A `pod` or `instance` label can name one. A run's only replica owns all but another engine's."""
+    """A `pod` or `instance` label can name one. A run's only replica owns all, unless they are a fleet's."""
     if not samples.num_rows or not replicas:
         return samples
+    if len(replicas) == 1 and len(_engines(samples)) < 2:
+        return _all_under(samples, *replicas)
     by_name = defaultdict[str, set[str]](set)
     for replica in replicas:
         for name in label_values(replica):
             by_name[name].add(replica)
-    if len(replicas) == 1 and not _among_others(samples, by_name):
-        return _all_under(samples, *replicas)
     series = pc.unique(samples["series"])
     owners = pa.array([_named_by(each, by_name) for each in series.to_pylist()], pa.string())
     labelled = owners.take(pc.index_in(samples["series"], value_set=series))
@@ -46,15 +46,40 @@ def label_values(replica: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([instance, _PORT_OR_PID.sub("", instance)]))
 
 
-def _among_others(samples: pa.Table, by_name: Mapping[str, set[str]]) -> bool:
-    """Whether the scrapes are a fleet's, of which the labels name this replica's."""
-    engines = pc.unique(samples["series"].filter(pc.equal(samples["name"], Signal.RUNNING.value)))
-    return len({_named_by(each, by_name) for each in engines.to_pylist()}) > 1
+def labels_of(series: str) -> dict[str, str]:
+    return dict(_LABEL.findall(series))
+
+
+def target_of(series: str) -> str:
+    """What was scraped: the pod, the instance, or the address that a live scrape puts before the labels."""
+    labels = labels_of(series)
+    return labels.get("pod") or labels.get("instance") or _LABEL.sub("", series).strip()
+
+
+def unmatched_warning(samples: pa.Table, sole: str) -> str | None:
+    """If `with_owner` found a fleet's scrapes, and gave none of them to the run's only replica."""
+    engines = _engines(samples)
+    if not engines or any(owner == sole for owner, _ in engines):
+        return None
+    labels = labels_of(min(engines.values()))
+    selector = next((f" '{key}={labels[key]}'" for key in ("pod", "instance") if key in labels), "")
+    return (
+        f"The requests are of one replica, {sole!r}, and the scrapes of {len(engines):,} engines, none of "
+        f"that name, so no cause was taken from them. Choose one, such as with --selector{selector} or "
+        "--scrape REPLICA=URL, or give each engine's spans its k8s.pod.name."
+    )
+
+
+def _engines(samples: pa.Table) -> dict[tuple[str | None, str], str]:
+    """A series of each scraped engine, by its owner and its target."""
+    running = samples.select(["name", "replica", "series"]).filter(pc.field("name") == Signal.RUNNING.value)
+    keys = running.group_by(["replica", "series"]).aggregate([]).to_pylist()
+    return {(each["replica"], target_of(each["series"])): each["series"] for each in keys}
 
 
 def _named_by(series: str, by_name: Mapping[str, set[str]]) -> str | None:
     """Null unless just one replica fits."""
-    labels = dict(_LABEL.findall(series))
+    labels = labels_of(series)
     names = [labels[key] for key in ("pod", "instance") if key in labels]
     rank = labels.get("dp_rank", labels.get("engine"))
     for name in [*names, *(_PORT_OR_PID.sub("", name) for name in names)]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import mask
+from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
@@ -72,13 +72,23 @@ def _share_by_counter(traffic: Traffic, samples: pa.Table) -> float | None:
     counters = list(each_series(samples, Signal.COMPLETED))
     if len(counters) != 1:
         return None
-    moments = counters[0].time_ns - traffic.origin_ns
-    ends = (traffic.arrival + traffic.e2e)[traffic.completed]
+    time_ns, ends = counters[0].time_ns, (traffic.arrival + traffic.e2e)[traffic.completed]
+    moments = time_ns - traffic.origin_ns
     inside = (moments >= np.nanmin(ends)) & (moments <= np.nanmax(ends))
-    counted = increase(counters[0].values[inside]).sum()
-    if counted < MIN_COUNTED:
+    if not inside.any():
         return None
-    return float(((ends > moments[inside][0]) & (ends <= moments[inside][-1])).sum() / counted)
+    ended = ended_between(traffic, *time_ns[inside][[0, -1]])
+    return share_of_counted(int(ended.sum()), increase(counters[0].values[inside]).sum())
+
+
+def ended_between(traffic: Traffic, since_ns: int, until_ns: int) -> Mask:
+    """The requests that the engine's counter gained between scrapes at these times."""
+    ends = traffic.arrival + traffic.e2e
+    return traffic.completed & (ends > since_ns - traffic.origin_ns) & (ends <= until_ns - traffic.origin_ns)
+
+
+def share_of_counted(traced: int, counted: float | None) -> float | None:
+    return float(traced / counted) if traced and counted and counted >= MIN_COUNTED else None
 
 
 def share_by_trace_id(traffic: Traffic) -> float | None:

@@ -1,6 +1,5 @@
 """Each replica's scrapes, aligned: gauges at every scrape, and what the counters gained between two."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.joins.arrays import with_column
+from taillens_data.joins.owners import labels_of, target_of
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats
 from taillens_diagnosis.measure.samples import increase
@@ -25,7 +25,6 @@ COUNTERS = tuple(
 HISTOGRAMS = tuple(each for each in Signal if each.endswith("_bucket"))
 SIGNALS = (*GAUGES, *COUNTERS, *HISTOGRAMS)
 
-_LABEL = re.compile(r"([\w.]+)=([^,]*),?")
 # A longer wait between two scrapes is a hole in the record: this many usual ones, and this many seconds.
 _HOLE_SCRAPES, _HOLE_S = 5, 90
 _UNNAMED = "engine"
@@ -126,7 +125,7 @@ def histories(samples: pa.Table) -> list[History]:
     engines, roles = defaultdict[_Engine, list[_Series]](list), dict[_Engine, str]()
     for owner, label, series in _each_series(samples):
         engines[engine := _engine(owner, label)].append(series)
-        if (role := dict(_LABEL.findall(label)).get("engine_type")) in ("prefill", "decode"):
+        if (role := labels_of(label).get("engine_type")) in ("prefill", "decode"):
             roles[engine] = role
     names = _names(list(engines))
     found = (_history(names[each], each.model, roles.get(each), own) for each, own in engines.items())
@@ -148,9 +147,8 @@ def with_replica_names(samples: pa.Table) -> pa.Table:
 
 def _engine(owner: str | None, series: str) -> _Engine:
     """SGLang's ranks have gauges of their own but share their counters, so only vLLM's are told apart."""
-    labels = dict(_LABEL.findall(series))
-    target = labels.get("pod") or labels.get("instance") or _LABEL.sub("", series).strip()
-    return _Engine(owner, target, labels.get("engine", ""), labels.get("model_name"))
+    labels = labels_of(series)
+    return _Engine(owner, target_of(series), labels.get("engine", ""), labels.get("model_name"))
 
 
 def _each_series(samples: pa.Table) -> list[tuple[str | None, str, _Series]]:

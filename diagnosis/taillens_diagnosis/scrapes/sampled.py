@@ -121,9 +121,10 @@ def _of_odd_replicas(odd: Sequence[Odd]) -> Finding | None:
 
 
 def _with_faults(fleet: Fleet | None, odd: Sequence[Odd]) -> Fleet | None:
-    if not fleet or not odd:
+    rows = {row.replica: row for row in fleet.rows} if fleet else {}
+    # The rows may be the scrapes', which can name the replicas differently.
+    if not (odd := [each for each in odd if each.replica in rows]):
         return fleet
-    rows = {row.replica: row for row in fleet.rows}
     for each in odd:
         slower = each.times if each.cause is Cause.SLOW_STEPS else None
         rows[each.replica] = replace(

@@ -7,47 +7,43 @@ from taillens_diagnosis.core.arrays import MS, Floats, known
 from taillens_diagnosis.core.partial_results import Sampling, SamplingKind
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.checks import MIN_COUNTED, MIN_TRACED, share_by_trace_id
+from taillens_diagnosis.fit.checks import (
+    MIN_COUNTED,
+    MIN_TRACED,
+    ended_between,
+    share_by_trace_id,
+    share_of_counted,
+)
 from taillens_diagnosis.scrapes.figures import mean_ms
 from taillens_diagnosis.scrapes.load import SIGMAS
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _MIN_SPANS = 20  # to compare them with the metrics
+_MIN_INTERVALS = 10  # between scrapes, for the gauges to give a mean
 _SLOWER_MEAN, _MORE_SLOW = 1.25, 1.5  # times the true mean, and times the true share above a bucket's edge
 
 
 def sampling_of(
     traffic: Traffic, examples: Traffic, scrapes: Scrapes | None, stated: float | None
 ) -> Sampling | None:
-    """`traffic` is all that the scraped replicas reported then. `examples` have ids and attributes."""
-    counted = _by_counters(traffic, scrapes) if scrapes else None
-    named = [_named_rate(each) for each in examples.attribute("sampling").drop_null().to_pylist()]
+    """`traffic` is all that the scraped replicas ever reported. `examples` have ids and attributes."""
+    counted = favours_slow = None
+    if scrapes:
+        # Counters and histograms count a request when it ends, whenever it arrived.
+        ended = traffic.take(ended_between(traffic, scrapes.period.start_ns or 0, scrapes.period.end_ns or 0))
+        counted = share_of_counted(len(ended), scrapes.gained(Signal.COMPLETED, Signal.E2E_COUNT))
+        favours_slow = _favours_slow(ended, scrapes)
+    named = np.array([_named_rate(each) for each in examples.attribute("sampling").drop_null().to_pylist()])
     says_so, by_ids = 2 * len(named) > len(examples), share_by_trace_id(examples)
-    rates = {
-        "stated": stated,
-        "counters": counted,
-        "spans": float(np.median(known(np.array(named))))
-        if says_so and len(known(np.array(named)))
-        else None,
-        "trace ids": by_ids,
-    }
+    by_spans = float(np.median(known(named))) if says_so and len(known(named)) else None
+    rates = {"stated": stated, "counters": counted, "spans": by_spans, "trace ids": by_ids}
     basis, rate = next(((basis, rate) for basis, rate in rates.items() if rate), ("none", None))
     if (rate is None and not says_so) or (rate is not None and rate >= (1 if stated else MIN_TRACED)):
         return None
-    favours_slow = _favours_slow(traffic, scrapes) if scrapes else None
     if favours_slow:
         return Sampling(SamplingKind.TAIL, rate, basis)
     random = favours_slow is False or says_so or (by_ids or 1) < MIN_TRACED
     return Sampling(SamplingKind.HEAD if random else SamplingKind.UNKNOWN, rate, basis)
-
-
-def _by_counters(traffic: Traffic, scrapes: Scrapes) -> float | None:
-    counted, period = scrapes.gained(Signal.COMPLETED, Signal.E2E_COUNT), scrapes.period
-    if not counted or counted < MIN_COUNTED or period.start_ns is None or period.end_ns is None:
-        return None
-    ends = (traffic.arrival + traffic.e2e)[traffic.completed]
-    inside = (ends > period.start_ns - traffic.origin_ns) & (ends <= period.end_ns - traffic.origin_ns)
-    return float(inside.sum() / counted) or None
 
 
 def _named_rate(text: str) -> float:
@@ -68,7 +64,8 @@ def _favours_slow(traffic: Traffic, scrapes: Scrapes) -> bool | None:
     if len(e2e) < _MIN_SPANS or finished < MIN_COUNTED:
         return None
     by_gauges = 1000 * scrapes.total(lambda load: load.spent_s) / finished  # Little's law
-    if not (mean := mean_ms(scrapes, "e2e") or by_gauges):
+    enough = max(scrapes.chosen(load).sum() for load in scrapes.loads) >= _MIN_INTERVALS
+    if not (mean := mean_ms(scrapes, "e2e") or (by_gauges if enough else None)):
         return None
     if e2e.mean() > _SLOWER_MEAN * mean and e2e.mean() - mean > SIGMAS * e2e.std() / np.sqrt(len(e2e)):
         return True

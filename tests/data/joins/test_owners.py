@@ -1,3 +1,7 @@
+import pyarrow as pa
+
+from taillens_data.joins.owners import with_owner
+from taillens_data.tables import Signal
 from tests.collectors.builders import export, read, vllm_span
 
 SCRAPE = 'vllm:num_requests_running{engine="0"} 3\n'
@@ -28,6 +32,13 @@ def test_the_only_replica_does_not_own_the_scrapes_of_other_pods():
     alone = [{"service.name": "vllm", "k8s.pod.name": "p-1"}]
     assert owners(alone, 'pod="p-1"', 'pod="p-2"') == ["vllm/p-1", None]
     assert owners(alone, 'instance="10.0.0.1:8000"') == ["vllm/p-1"]
+    assert owners(alone, 'pod="p-2"', 'pod="p-3"') == [None, None]
+    assert owners(alone, 'pod="p-2",engine="0"', 'pod="p-2",engine="1"') == ["vllm/p-1"] * 2
+
+
+def test_the_only_replica_does_not_take_targets_that_the_user_named():
+    samples = pa.table({"name": [Signal.RUNNING.value] * 2, "replica": ["a", "b"], "series": ["h:1", "h:2"]})
+    assert with_owner(samples, ["a"])["replica"].to_pylist() == ["a", "b"]
 
 
 def test_an_instance_label_names_a_host_only_if_one_replica_runs_there():

@@ -1,5 +1,8 @@
 """A sample of the plain simulator's spans, with its scrapes and without."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,10 +10,20 @@ import pytest
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import with_column
 from taillens_data.tables import REQUESTS, Rows
+from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from tests.diagnosis.pipeline import diagnose
-from tests.diagnosis.plain.scrapes import to_rows
-from tests.diagnosis.scrapes.engines import FAULTS, FLEETS, chats, fleet_text, scraped, together, traced
+from tests.diagnosis.plain.scrapes import to_rows, to_text
+from tests.diagnosis.scrapes.engines import (
+    FAULTS,
+    FLEETS,
+    START_NS,
+    chats,
+    fleet_text,
+    scraped,
+    together,
+    traced,
+)
 
 ASKED = AnalysisOptions(any_metric=True)
 
@@ -86,6 +99,34 @@ def test_a_whole_trace_of_one_pod_is_not_given_its_peers_scrapes():
     )
     result = diagnose(rows, ASKED)
     assert (result.sampling, result.finding.evidence, result.finding.fault) == (None, "inferred", False)
+
+
+@pytest.mark.parametrize("share", [1, 0.15])
+def test_a_replica_that_no_pod_is_named_after_is_not_given_the_fleets_scrapes(share):
+    spans = traced(FLEETS["slow_steps"]()[0], lambda _, place: place < share, "vllm/3f2a")
+    result = diagnose(together(spans, to_rows(fleet_text("slow_steps"))), ASKED)
+    assert (result.finding.fault, result.scraped) == (False, None)
+    assert (result.sampling.rate if result.sampling else 1) == pytest.approx(share, rel=0.1)
+    assert any("3 engines, none of that name" in each for each in result.warnings)
+
+
+def test_an_odd_replica_is_named_though_the_scrapes_know_it_by_another_name():
+    fleet = list(enumerate(FLEETS["slow_steps"]()))
+    spans = [traced(each, lambda _, place: place < 0.15, f"vllm/{n}") for n, each in fleet]
+    text = "".join(to_text(each, pod=f"pod-{n}", every_s=60, histograms=False) for n, each in fleet)
+    counts_only = "".join(re.findall(r".*(?:num_requests|request_success).*\n", text))
+    result = diagnose(together(*spans, to_rows(counts_only)), ASKED)
+    assert result.sampling.kind == "head"  # three readings of a gauge give no mean to compare with
+    assert (result.finding.cause, result.finding.replicas) == ("slow_steps", ("vllm/1",))
+
+
+def test_a_short_window_of_long_requests_is_no_sample():
+    workload = chats(per_s=3)
+    workload = workload.with_requests(replace(each, output=300) for each in workload.requests)
+    spans = without_ids(traced(workload, lambda *_: True), prompt_tokens=None)
+    window = Window(START_NS + 60 * 10**9, START_NS + 100 * 10**9)
+    result = diagnose(together(spans, to_rows(to_text(workload))), replace(ASKED, window=window))
+    assert result.sampling is None
 
 
 @pytest.mark.parametrize("rate", [0, 10, float("nan")])
