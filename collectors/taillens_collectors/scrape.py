@@ -8,6 +8,7 @@ import httpx
 import msgspec
 import pyarrow as pa
 
+from taillens_collectors.core.addresses import http_url
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.formats import prometheus, trtllm_stats
@@ -29,11 +30,7 @@ class TargetDownError(TaillensError):
 
 class Scraper:
     def __init__(self, url: str, replica: str | None = None, options: ReadOptions = DEFAULTS) -> None:
-        try:
-            address = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL:
-            address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host or (address.port or 0) > 65535:
+        if (address := http_url(url)) is None:
             raise InputError(
                 f"{url!r} cannot be scraped; give an address like http://localhost:8000/metrics."
             )

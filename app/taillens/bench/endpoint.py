@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 
+from taillens_collectors.core.addresses import http_url
 from taillens_data.errors import InputError
 
 MAX_BYTES = 16 * 2**20  # of a whole answer, or of one line of a stream
@@ -18,12 +19,8 @@ class TooLargeError(Exception):
 
 class Endpoint:
     def __init__(self, url: str, key_variable: str) -> None:
-        try:
-            address = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL:
-            address = httpx.URL()
         # The address is not repeated in these, since it may hold a password.
-        if address.scheme not in ("http", "https") or not address.host or (address.port or 0) > 65535:
+        if (address := http_url(url)) is None:
             raise InputError("URL is not a server's address: give one like http://localhost:8000.")
         if address.userinfo:
             raise InputError(f"URL holds a password: leave it out, and put the API key in {key_variable}.")

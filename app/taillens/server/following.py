@@ -4,7 +4,6 @@ The connection and the progress are files beside the store, so both outlast a re
 """
 
 import time
-import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -135,13 +134,9 @@ def _read(path: Path, kind: type[T]) -> T | None:
 
 
 def _write(path: Path, value: object) -> None:
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
-        with permissions.create_file(draft) as file:
-            file.write(msgspec.json.encode(value))
-        draft.replace(path)
+        permissions.replace_file(path, msgspec.json.encode(value))
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise InputError(
             f"{path} cannot be written ({error.strerror}); check the free disk space."
         ) from error

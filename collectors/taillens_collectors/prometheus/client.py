@@ -10,6 +10,7 @@ import httpx
 import msgspec
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
+from taillens_collectors.core.addresses import http_url
 from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.formats.prometheus import is_loopback
 from taillens_collectors.prometheus import credentials
@@ -68,18 +69,13 @@ class _Reply(msgspec.Struct):
 
 def base_url(text: str) -> httpx.URL:
     """No message repeats `text`, which may hold a password."""
-    text = text.strip()
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except (httpx.InvalidURL, UnicodeError):
-        url = httpx.URL()
     if "@" in text.partition("?")[0]:
         raise InputError(
             f"The Prometheus URL holds a user or a password; put them in {credentials.BASIC_AUTH} instead."
         )
-    path = url.raw_path.decode().partition("?")[0]
-    valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) <= 65535
-    if not valid or (url.query and not _PAGE.search(path)):
+    url = http_url(text.strip())
+    path = url.raw_path.decode().partition("?")[0] if url else ""
+    if url is None or (url.query and not _PAGE.search(path)):
         raise InputError("That is not the URL of a Prometheus; give one like http://localhost:9090.")
     return url.copy_with(path=_PAGE.sub("", path).rstrip("/"), query=None, fragment=None)
 
