@@ -33,12 +33,14 @@ def diagnose(
     from taillens.render.terminal.diagnosis import diagnosis_report
 
     trace = source.load(paths, files)
-    result = diagnosing.diagnose(trace, **vars(analysis_options))
-    if html is not None:
+    if html is None:
+        result = diagnosing.diagnose(trace, **vars(analysis_options))
+    else:
         from taillens.api.view import DiagnosisView
         from taillens.base.zones import Zone
 
         view = DiagnosisView(trace, diagnosing.options_for(trace, **vars(analysis_options)))
+        result = view.of_metrics or view.diagnosis
         page = view.html(Zone(), trace.markers)
         with opened(html) as file:
             file.write(page.encode(errors="replace"))
