@@ -17,6 +17,7 @@ from taillens_diagnosis.compare.histograms import histogram_changes
 from taillens_diagnosis.compare.results import Outcome
 from taillens_diagnosis.compare.scraped import ScrapedSide, moved
 from taillens_diagnosis.core.arrays import SECOND
+from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
@@ -168,7 +169,7 @@ def _burn(rule: Rule, short: Scrapes, long: Scrapes | None) -> tuple[float, str]
 def _regression(rule: Rule, usual: Scrapes | None, recent: Scrapes) -> tuple[float, str] | None:
     if not usual or (usual.period.duration_s or 0) < _HISTORY_S / 3 or recent.requests < _FEWEST_REQUESTS:
         return None
-    watched = {"itl" if each == "tpot" else "" for each in rule.metrics} | set(map(str, rule.metrics))
+    watched = {*rule.metrics, "itl"} if Metric.TPOT in rule.metrics else set(rule.metrics)
     for strength, effect in ((1, rule.above), (STAYS, STAYS * rule.above)):
         for change in histogram_changes(usual, recent, effect):
             if change.outcome is Outcome.WORSE and change.latency in watched:

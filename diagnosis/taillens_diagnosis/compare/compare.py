@@ -19,7 +19,6 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Evidence, Remedy
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.merge import Analysis
 from taillens_diagnosis.findings.remedies import remedies
 
 MIN_EFFECT = 0.2  # identical runs on one GPU differ by up to 9%
@@ -70,8 +69,8 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
         if slowdown := observed_slowdown(quick.traffic, slow.traffic):
             cause, origin, who = Cause.SLOW_STEPS, Origin.ENGINE, "base" if slow is base else "candidate"
             reason = f"On like requests, the {who}'s {slowdown}: a slower GPU, or one that is shared."
-    if cause is Cause.UNEXPLAINED and base.analysis and candidate.analysis:
-        cause = _new_fault(decision.moved[0].change > 0, base.analysis, candidate.analysis) or cause
+        else:
+            cause = _new_fault(quick, slow) or cause
     replicas = replicas_behind(decision.moved[0], base, candidate) if decision.moved else ()
 
     regressed = decision.verdict is Verdict.REGRESSION
@@ -112,11 +111,13 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
     )
 
 
-def _new_fault(worse: bool, base: Analysis, candidate: Analysis) -> Cause | None:
+def _new_fault(quick: Side, slow: Side) -> Cause | None:
     """That only the slower side's scrapes show, where its requests got no causes of their own."""
-    quick, slow = (each.diagnosis for each in ((base, candidate) if worse else (candidate, base)))
-    seen = slow.finding.evidence in (Evidence.SAMPLED, Evidence.METRICS) and slow.finding.fault
-    return slow.finding.cause if seen and slow.finding.cause is not quick.finding.cause else None
+    if not (quick.analysis and slow.analysis):
+        return None
+    found, usual = slow.analysis.diagnosis.finding, quick.analysis.diagnosis.finding
+    seen = found.fault and found.evidence in (Evidence.SAMPLED, Evidence.METRICS)
+    return found.cause if seen and found.cause is not usual.cause else None
 
 
 def remedies_for(cause: Cause | None, side: Side, metric: Metric) -> tuple[Remedy, ...]:

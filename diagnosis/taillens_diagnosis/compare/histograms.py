@@ -19,7 +19,7 @@ from taillens_diagnosis.scrapes.selection import Scrapes
 _PERCENTILES = (50, 95, 99)
 # Neighbouring requests share their delays, so chance is judged between blocks of time.
 _BLOCK_LIFETIMES, _FEWEST_BLOCKS, _MOST_BLOCKS = 2, 4, 30
-_IN_THE_TAIL = 10  # requests, for a percentile to be compared
+_IN_THE_TAIL = 5  # requests, for a percentile to be compared
 _SPILL = 3  # times the share that is due above a percentile: less can be one that sits on a bucket's edge
 
 
@@ -35,19 +35,14 @@ def histogram_changes(base: Scrapes, candidate: Scrapes, min_effect: float) -> I
             sides = Bounds(before.ms, before.ms), Bounds(after.ms, after.ms)
             yield HistogramChange(latency, None, *sides, _of_means(before, after, min_effect))
         old, new = (each.histogram(Signal(f"{latency}_bucket")) for each in (base, candidate))
-        for percentile in _PERCENTILES if old and new else ():
-            if (
-                old
-                and new
-                and min(base.requests, candidate.requests) * (1 - percentile / 100) >= _IN_THE_TAIL / 2
-            ):
+        if not (old and new):
+            continue
+        for percentile in _PERCENTILES:
+            if min(base.requests, candidate.requests) * (1 - percentile / 100) >= _IN_THE_TAIL:
                 sides = bounds_ms(old, percentile), bounds_ms(new, percentile)
-                worse, better = (
-                    _rose(old, new, percentile, min_effect),
-                    _rose(new, old, percentile, min_effect),
-                )
-                better = Outcome.BETTER if better is Outcome.WORSE else better
-                yield HistogramChange(latency, percentile, *sides, worse or better or Outcome.SAME)
+                rose, fell = _rose(old, new, percentile, min_effect), _rose(new, old, percentile, min_effect)
+                outcome = rose or (Outcome.BETTER if fell is Outcome.WORSE else fell) or Outcome.SAME
+                yield HistogramChange(latency, percentile, *sides, outcome)
 
 
 def _of_means(before: _Mean, after: _Mean, min_effect: float) -> Outcome:

@@ -19,7 +19,7 @@ from taillens_diagnosis.findings.sentences import sentence, where_and_when
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.account import Loss
-from taillens_diagnosis.scrapes.load import Load, quantile, ratio
+from taillens_diagnosis.scrapes.load import Load, ratio
 from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -94,13 +94,11 @@ def _is_material(scrapes: Scrapes, losses: Sequence[Loss]) -> bool:
 def _without_a_fault(scrapes: Scrapes) -> Finding:
     if doubt := _doubt(scrapes):
         return Finding(sentence(doubt), Cause.UNEXPLAINED, False, Evidence.METRICS, _record_next(scrapes))
-    phases = {kind: figures.mean_ms(scrapes, kind) for kind in ("ttft", "e2e")}
+    ttft, e2e = figures.mean_ms(scrapes, "ttft"), figures.mean_ms(scrapes, "e2e")
     text = "No fault shows in the metrics: no lasting queue, pause, slow step or fall in cache hits."
-    if phases["ttft"] and phases["e2e"]:
-        text += (
-            f" The mean request took {duration(phases['e2e'])}, with a TTFT of {duration(phases['ttft'])}."
-        )
-    prompts = bool(phases["ttft"] and phases["e2e"] and 2 * phases["ttft"] > phases["e2e"])
+    if ttft and e2e:
+        text += f" The mean request took {duration(e2e)}, with a TTFT of {duration(ttft)}."
+    prompts = ttft and e2e and 2 * ttft > e2e
     return Finding(text, Cause.LONG_INPUT if prompts else Cause.LONG_OUTPUT, False, Evidence.METRICS, _SPANS)
 
 
@@ -161,10 +159,7 @@ def _shows_pauses(scrapes: Scrapes) -> bool:
 def _record_next(scrapes: Scrapes) -> str:
     if not _shows_pauses(scrapes):
         return _HISTOGRAMS
-    few = (
-        quantile(np.array([scrapes.chosen(load).sum() + 1.0 for load in scrapes.loads]), 0.5)
-        < 2 * _MIN_SCRAPES
-    )
+    few = np.median([scrapes.chosen(load).sum() + 1 for load in scrapes.loads]) < 2 * _MIN_SCRAPES
     return _SOONER if few and scrapes.spacing_s > 5 else _SPANS
 
 

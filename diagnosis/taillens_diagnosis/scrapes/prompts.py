@@ -21,6 +21,7 @@ _MOSTLY_CACHED = 0.5
 _BLOCK_REQUESTS, _MOST_BLOCKS = 30, 100  # a hit rate needs that many
 # A fall in hits multiplies the share that is computed, adds to it, and lasts for blocks on end.
 _MISS_RATIO, _MISS_RISE, _MISS_BLOCKS = 2, 0.05, 2
+_LONG_BLOCK_S = 30  # one block of this length is enough
 _FEWER_CACHED = 0.9  # tokens a request: long new prompts lower the hit rate too, but not these
 
 
@@ -54,10 +55,14 @@ def take_prompts(account: Account, gaps: Floats) -> None:
     account.take_pauses(cause, np.minimum(tokens * load.token_s, load.history.seconds), prompts, evidence)
 
 
+def _mostly_cached(load: Load) -> bool:
+    return bool(load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum())
+
+
 def _long_by_histogram(load: Load) -> _Long | None:
     history = load.history
     whole = history.histograms.get(Signal.PROMPT_BUCKET)
-    cached = load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum()
+    cached = _mostly_cached(load)
     histogram = history.histograms.get(Signal.COMPUTED_BUCKET) or (None if cached else whole)
     if histogram is None or not histogram.counts.any():
         return None
@@ -89,9 +94,8 @@ def _long_by_tokens(load: Load, gaps: Floats) -> _Long:
     extra, long = np.where(at_gap, wide, extra), long | at_gap
     long &= ~history.near(load.surge, load.lifetime_s) & (history.spacing_s <= _ONE_PROMPT_S)
     long &= extra * load.token_s >= _LONG_TTFTS * load.usual_ttft
-    cached = load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum()
     shortest = float(np.quantile(extra[long], 0.25)) if long.any() else 0.0
-    unclear = cached and shortest < _LONGER * load.prompt.sum() / max(load.admitted.sum(), 1)
+    unclear = _mostly_cached(load) and shortest < _LONGER * load.prompt.sum() / max(load.admitted.sum(), 1)
     return _Long(extra * long, long.astype(np.float64), shortest, None if unclear else False)
 
 
@@ -120,8 +124,8 @@ def _take_fall_in_hits(account: Account, long: _Long) -> Mask:
     without_new = 1 - ratio(cached, np.maximum(prompt - 1.5 * new, cached))
     least = np.array([fell_from(each) for each in before])
     fell = (without_new >= least) | ((miss >= least) & (each_cached < _FEWER_CACHED * cached_before))
-    lasting = np.convolve(fell, np.ones(_MISS_BLOCKS))[_MISS_BLOCKS - 1 :] >= _MISS_BLOCKS
-    if load.history.spacing_s * len(block) / len(miss) < 30:
+    if load.history.spacing_s * len(block) / len(miss) < _LONG_BLOCK_S:
+        lasting = np.convolve(fell, np.ones(_MISS_BLOCKS))[_MISS_BLOCKS - 1 :] >= _MISS_BLOCKS
         fell = np.convolve(lasting, np.ones(_MISS_BLOCKS))[: len(fell)] > 0
     if fell.any():
         was, now = 1 - np.median(before[fell]), cached[fell].sum() / prompt[fell].sum()

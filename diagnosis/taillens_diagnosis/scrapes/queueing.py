@@ -59,9 +59,9 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
     slack = max(1, _CAP_SLACK * cap) * (cap > 3)
     at_cap = queued & (running >= cap - slack) & (running <= cap)
     first, last = np.flatnonzero(at_cap)[[0, -1]]
-    capped = np.ones(len(running), dtype=np.bool_)
-    for above in np.flatnonzero(running > cap):  # the setting was changed, or there is no cap
-        capped[: above + 1 if above < first else 0] = capped[above if above > last else len(capped) :] = False
+    # The cap held since the last scrape above it, and until the next: a restart can change the setting.
+    above, capped = np.flatnonzero(running > cap), np.zeros(len(running), dtype=np.bool_)
+    capped[above[above < first].max(initial=-1) + 1 : above[above > last].min(initial=len(running))] = True
     # Two scrapes can meet the same count by chance, but not with a long queue and an empty cache.
     plain = at_cap & (running == running.max()) & (waiting >= _PLAIN_QUEUE * cap) & (usage < _KV_ROOMY)
     enough = at_cap.sum() >= _SIGHTINGS or plain.sum() >= 2
