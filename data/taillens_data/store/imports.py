@@ -41,7 +41,7 @@ def import_batches(
         write = sum((insert_rows(cursor, run, rows, stamp_ns) for rows in batches()), Write())
         if not write.offered.total:
             raise InputError(" ".join(["The input holds no requests, steps or samples.", *notes.warnings]))
-        if existing and write.added.requests and (repeats := _count_repeats(cursor, existing, stamp_ns)):
+        if existing and write.added.requests and (repeats := _count_repeats(cursor, run, write, stamp_ns)):
             warning = (
                 f"{repeats:,} of the requests imported into run {name!r} have the times of requests that it "
                 "held already, and are probably counted twice. Import all its files together, under a new "
@@ -59,23 +59,25 @@ def import_batches(
     return Imported(name, existing is None, write.added, already, notes.skipped, notes.warnings)
 
 
-def _count_repeats(cursor: Cursor, run: Run, stamp_ns: int) -> int:
+def _count_repeats(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> int:
     """The new rows that look like older ones: a table's keys change when it is cut or mapped another way."""
     columns = "arrival_ns, coalesce(e2e_ns, ttft_ns) AS latency"
-    own = f"SELECT {columns} FROM requests WHERE run_id = $run AND {IS_REQUEST}"
-    [(same_time, timed, same_latency, every)] = cursor.execute(
-        f"""WITH new AS ({own} AND stored_ns = $stamp), old AS ({own} AND stored_ns < $stamp)
-            SELECT (SELECT count(*) FROM new SEMI JOIN old USING (arrival_ns, latency)),
-                   (SELECT count(*) FROM new
-                    WHERE arrival_ns BETWEEN (SELECT min(arrival_ns) FROM old)
-                                         AND (SELECT max(arrival_ns) FROM old)),
-                   (SELECT count(*) FROM (FROM new SELECT latency INTERSECT ALL FROM old SELECT latency)),
-                   (SELECT count(*) FROM new)""",
-        {"run": run.run_id, "stamp": stamp_ns},
-    ).fetchall()
-    if same_time > timed / 2:  # a few can be equal by chance
-        return int(same_time)
-    return int(every) if same_latency == every == run.requests else 0
+    own = f"SELECT {columns} FROM requests WHERE run_id = {run.run_id} AND {IS_REQUEST}"
+    new, old = f"{own} AND stored_ns = {stamp_ns}", f"{own} AND stored_ns < {stamp_ns}"
+
+    def count(query: str) -> int:
+        return int(cursor.execute(f"SELECT count(*) FROM ({query})").fetchall()[0][0])
+
+    if write.arrivals_ns:  # the old rows of other times are not read, or each import would be slower
+        near = f"{old} AND arrival_ns BETWEEN {min(write.arrivals_ns)} AND {max(write.arrivals_ns)}"
+        same_time = count(f"FROM ({new}) SEMI JOIN ({near}) USING (arrival_ns, latency)")
+        first, last = (f"(SELECT {end}(arrival_ns) FROM ({old}))" for end in ("min", "max"))
+        # A few can be equal by chance.
+        if same_time and same_time > count(f"{new} AND arrival_ns BETWEEN {first} AND {last}") / 2:
+            return same_time
+    every = write.added.requests
+    same_latencies = f"SELECT latency FROM ({new}) INTERSECT ALL SELECT latency FROM ({old})"
+    return every if every == run.requests and every == count(same_latencies) else 0
 
 
 def _choose_name(cursor: Cursor, batches: Batches, suggestion: str) -> str:
