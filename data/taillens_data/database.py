@@ -26,6 +26,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "write_buffer_row_group_count": 1,  # so that a large import goes to disk as it comes
 }
 _READER_SETTINGS = _SETTINGS | {"memory_limit": "128MiB"}
+_EMPTY_CACHE = "16MiB"  # DuckDB frees cached blocks only when it is over its limit
 _DISK_FAILURES = (
     duckdb.IOException,
     duckdb.FatalException,
@@ -80,6 +81,13 @@ class Database:
             suppress(duckdb.TransactionException),
         ):
             cursor.execute("CHECKPOINT").fetchall()
+
+    def drop_cache(self) -> None:
+        """Frees the cached blocks. Not beside other threads' queries, which could run out of memory."""
+        with self.cursor() as cursor:
+            for limit in (_EMPTY_CACHE, _SETTINGS["memory_limit"]):
+                with suppress(duckdb.OutOfMemoryException):  # more is in use, and the limit stays as it was
+                    cursor.execute(f"SET memory_limit = '{limit}'").fetchall()
 
     def used_bytes(self) -> int:
         """The file seldom shrinks, so this counts its blocks that are in use."""

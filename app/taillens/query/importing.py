@@ -1,7 +1,7 @@
 """Puts files, and a window of Prometheus's scrapes, in the store."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import datetime
 from itertools import chain
@@ -53,11 +53,19 @@ def import_files(
 
 def _store(store: StoreAccess, reading: Reading, run: str | None, suggestion: str) -> Imported:
     if isinstance(store, Store):
-        return store.import_batches(reading.batches, reading.remarks, run, suggestion)
+        return store.import_batches(lambda: _uncached(reading, store), reading.remarks, run, suggestion)
     upload = uuid.uuid4().hex
     for number, rows in enumerate(chain([Rows()], reading.batches())):
         store.upload_rows(upload, number, rows)
     return store.import_upload(upload, reading.remarks, run, suggestion)
+
+
+def _uncached(reading: Reading, store: Store) -> Iterator[Rows]:
+    """DuckDB caches every block that it writes, so memory would grow with the file."""
+    for number, rows in enumerate(reading.batches()):
+        if number:
+            store.database.drop_cache()
+        yield rows
 
 
 def suggest_name(paths: Sequence[Path]) -> str:
