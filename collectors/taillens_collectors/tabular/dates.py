@@ -80,7 +80,7 @@ class DateReader:
     def read_column(self, cells: pa.Array) -> pa.Array:
         """Arrow reads ISO 8601, unless one of those dates does not exist. `read` is given the rest."""
         times = pa.nulls(len(cells), pa.int64())
-        for ending, zone in ((r"(?:Z|[+-]\d\d:?\d\d)$", "UTC"), ("$", None)):
+        for ending, zone in ((r"(?:Z|[+-]\d\d(?::?\d\d)?)$", "UTC"), ("$", None)):
             if cells.null_count < len(cells) and (iso := matching(cells, _ISO + ending)).any():
                 with suppress(pa.ArrowInvalid):
                     read = only(cells, iso).cast(pa.timestamp("ns", zone)).cast(pa.int64())

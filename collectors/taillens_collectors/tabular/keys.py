@@ -1,21 +1,27 @@
-"""The keys of a table's rows: those that `Sink.add_request` derives, so stored ones stay valid."""
+"""The keys of a table's rows: those that `Sink.add_request` derives, so stored ones stay valid.
 
-from collections.abc import Iterable, Mapping
-from itertools import repeat
+A key is a hash of the `Request` in MessagePack. Here those bytes are made from whole columns.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.msgpack import encode
 from numpy.typing import NDArray
 
 from taillens_collectors.core.records import Request
 from taillens_collectors.core.sink import TRACE_ID_BYTES, Sink
 from taillens_collectors.tabular.latencies import Durations
-from taillens_collectors.tabular.table import known
+from taillens_collectors.tabular.table import by_spelling, known, only
 
-# It is encoded as a `Request` is, and takes its fields by position.
-_Row = msgspec.defstruct("_Row", Request.__struct_fields__, gc=False)
-_SLICE_ROWS = 4096  # few enough for their Python objects to stay in the CPU's cache
+Piece: TypeAlias = bytes | pa.Array  # of an encoded request: the same for all rows, or each row's own
+
+_FLOAT64, _UINT64 = 0xCB, 0xCF  # MessagePack's marks
+_SLICE_ROWS = 4096  # few enough for their bytes to stay in the CPU's cache
 
 
 def derived_keys(
@@ -26,45 +32,80 @@ def derived_keys(
     sink: Sink,
 ) -> tuple[pa.Array, pa.Array]:
     """The trace ids and span ids. `columns` and `constants` are fields of `Request`."""
-    ids, encode = columns["request_id"], msgspec.msgpack.Encoder().encode
-    defaults = msgspec.structs.asdict(Request()) | dict(constants)
-    given = {name: _objects(each) for name, each in columns.items() if name != "request_id"}
-    given["request_id"] = ids.fill_null("").to_numpy(zero_copy_only=False)
-    given |= {name: _numbers(each) for name, each in durations.items() if each.known.any()}
-    pairs = [_objects(cells, name) for name, cells in labels.items()]
-    has_gaps = any(cells.null_count for cells in labels.values())
+    ids, pieces = columns["request_id"], list[Piece]()
+    for piece in _pieces(columns, constants, durations, labels):
+        joins = pieces and isinstance(pieces[-1], bytes) and isinstance(piece, bytes)
+        pieces.append(pieces.pop() + piece if joins else piece)
     unique, digests = known(ids) & known(columns["arrival_ns"]), []
     for start in range(0, len(ids), _SLICE_ROWS):
         part = slice(start, start + _SLICE_ROWS)
-        fields: dict[str, Iterable[object]] = {name: repeat(value) for name, value in defaults.items()}
-        fields |= {name: values[part].tolist() for name, values in given.items()}
-        if pairs:
-            attributes = zip(*(each[part].tolist() for each in pairs), strict=True)
-            fields["attributes"] = (list(filter(None, row)) for row in attributes) if has_gaps else attributes
-        digests.append(
-            b"".join(sink.digests(map(encode, map(_Row, *fields.values())), unique[part].tolist()))
-        )
+        sliced = (piece if isinstance(piece, bytes) else piece[part] for piece in pieces)
+        contents = pc.binary_join_element_wise(*sliced, b"").to_numpy(zero_copy_only=False)
+        digests.append(b"".join(sink.digests(contents.tolist(), unique[part].tolist())))
     table = np.frombuffer(b"".join(digests), np.uint8).reshape(len(ids), -1)
     return _hex(table[:, :TRACE_ID_BYTES]), _hex(table[:, TRACE_ID_BYTES:])
 
 
-def _objects(values: pa.Array, key: str | None = None) -> NDArray[np.generic]:
-    """An array whose `tolist` gives the values, each after `key` if there is one, and None for null."""
-    if pa.types.is_integer(values.type) and not values.null_count:
-        return np.asarray(values)
-    encoded = values.dictionary_encode()
-    distinct = encoded.dictionary.to_numpy(zero_copy_only=False).tolist()
-    objects = np.fromiter([*(distinct if key is None else zip(repeat(key), distinct)), None], object)
-    return np.asarray(objects[encoded.indices.fill_null(-1).to_numpy()])
+def _pieces(
+    columns: Mapping[str, pa.Array],
+    constants: Mapping[str, object],
+    durations: Mapping[str, Durations],
+    labels: Mapping[str, pa.Array],
+) -> Iterator[Piece]:
+    yield encode(Request()).partition(encode("trace_id"))[0]  # the number of fields
+    for name, constant in (msgspec.structs.asdict(Request()) | dict(constants)).items():
+        yield encode(name)
+        if name == "request_id":
+            ids = columns[name].fill_null("").cast(pa.binary())
+            yield by_spelling(pc.binary_length(ids), _text_header, pa.binary())
+            yield ids
+        elif name == "attributes" and labels:
+            counts = pa.array(sum(known(cells).astype(np.int64) for cells in labels.values()))
+            yield by_spelling(counts, _list_header, pa.binary())
+            yield from (_label(key, cells) for key, cells in labels.items())
+        elif name in durations:
+            yield _duration(durations[name])
+        else:
+            yield _values(columns[name]) if name in columns else encode(constant)
 
 
-def _numbers(durations: Durations) -> NDArray[np.generic]:
-    if durations.known.all() and not durations.exact.any():
-        return durations.ns
-    numbers, exact = durations.ns.astype(object), durations.exact & durations.known
-    numbers[exact] = durations.ns[exact].astype(np.int64)
-    numbers[~durations.known] = None
-    return numbers
+def _text_header(size: int) -> bytes:
+    return encode(" " * size)[: -size or None]
+
+
+def _list_header(size: int) -> bytes:
+    return encode([None] * size)[: -size or None]
+
+
+def _label(key: str, cells: pa.Array) -> Piece:
+    return by_spelling(cells, lambda cell: encode((key, cell)), pa.binary()).fill_null(b"")
+
+
+def _values(values: pa.Array) -> Piece:
+    least, most = pc.min_max(values).as_py().values()
+    if least is None or (least == most and not values.null_count):
+        return encode(least)
+    if isinstance(least, int) and least >= 2**32:  # dates, which are nearly all distinct
+        encoded = only(_marked(_UINT64, values.fill_null(0).to_numpy().astype(">u8")), known(values))
+    else:
+        encoded = by_spelling(values, encode, pa.binary())
+    return encoded.fill_null(encode(None))
+
+
+def _duration(durations: Durations) -> Piece:
+    floats = durations.known & ~durations.exact
+    whole = np.where(exact := durations.known & durations.exact, durations.ns, 0).astype(np.int64)
+    others = _values(pa.array(whole, mask=~exact))
+    return (
+        pc.if_else(floats, _marked(_FLOAT64, durations.ns.astype(">f8")), others) if floats.any() else others
+    )
+
+
+def _marked(mark: int, numbers: NDArray[np.generic]) -> pa.Array:
+    """Each number's bytes, after the mark."""
+    rows = np.rec.fromarrays([np.full(len(numbers), mark, np.uint8), numbers])
+    kind = pa.binary(rows.itemsize)
+    return pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(rows.tobytes())]).cast(pa.binary())
 
 
 def _hex(rows: NDArray[np.uint8]) -> pa.Array:

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-T = TypeVar("T")
 Mask = NDArray[np.bool_]
 
 CHUNK_ROWS = 100_000
@@ -122,7 +121,7 @@ def only(values: pa.Array, kept: Mask) -> pa.Array:
     return values if kept.all() else pc.if_else(kept, values, pa.scalar(None, values.type))
 
 
-def by_spelling(cells: pa.Array, read: Callable[[str], T], kind: pa.DataType) -> pa.Array:
+def by_spelling(cells: pa.Array, read: Callable[[Any], object], kind: pa.DataType) -> pa.Array:
     """What `read` gives for each cell. It is called once for each distinct text, and null stays null."""
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), kind)

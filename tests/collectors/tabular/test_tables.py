@@ -40,6 +40,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.replace("2027-01-15 08", "2027-01-15T09")
         .replace(".250", ".250+01:00")
         .replace(".000", "+0100"),
+        CLEAN.replace(" 08", " 09").replace(".250", ".25+01").replace(".000", "+01"),
         CLEAN.replace("2027-01-15", "15 Jan 2027"),
         CLEAN.replace("2027-01-15 08:00:00.250", "1800000000.25").replace(
             "2027-01-15 08:00:01.000", "1800000001"
@@ -49,7 +50,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN + CLEAN,
         CLEAN.replace("\n", ",\n"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(content):
     rows = read(content)
@@ -202,6 +203,24 @@ def test_a_rows_key_is_the_one_that_any_request_gets():
     sink.add_request(Request(arrival_ns=T0, e2e_ns=2 * 10**9, **first, **client))
     sink.add_request(Request(arrival_ns=ns(1000), e2e_ns=10**9, **client))
     assert read(text).requests.to_pylist() == sink.rows().requests.to_pylist()
+
+
+@pytest.mark.parametrize("first_ns", [0, T0])
+def test_keys_agree_at_every_width_of_a_number_a_text_and_a_list(first_ns):
+    sizes = [1, 31, 32, 127, 128, 255, 256, 65_535, 65_536, 10**9]
+    names = [f"label{number}" for number in range(len(sizes) * 2)]
+    text, sink = f"id,start_ns,end_ns,latency_ms,output_tokens,{','.join(names)}\n", Sink("", DEFAULTS)
+    for row, size in enumerate(sizes):
+        name, start, took = "é" * (size % 2) + "r" * min(size, 200), first_ns + 5 * size, 5 * size
+        labels = [(key, f"{name}{row}") for key in names[: 2 * row]]
+        cells = [value for _, value in labels] + [""] * (len(names) - len(labels))
+        ending = f",{row}" if row % 3 == 1 else f"{start + took},"
+        text += f"{name},{start},{ending},{size},{','.join(cells)}\n"
+        timing = {"arrival_ns": start, "e2e_ns": row * 1e6 if row % 3 == 1 else took, "output_tokens": size}
+        sink.add_request(
+            Request(request_id=name, boundary="client", failures_visible=False, attributes=labels, **timing)
+        )
+    assert read(text).requests["trace_id"] == sink.rows().requests["trace_id"]
 
 
 def test_times_of_one_row_that_lie_years_apart_give_no_latency():
