@@ -18,11 +18,14 @@ LOG_NAME = f"{FILE_NAME}.wal"
 
 Cursor = duckdb.DuckDBPyConnection
 
+# About one row group of requests. Each checkpoint starts a group, and later ones rewrite the small groups.
+_CHECKPOINT_BYTES = 32 * 2**20
 # DuckDB would otherwise download extensions on demand.
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,
     "memory_limit": "512MiB",  # it would cache the file in up to 80% of the machine's memory
+    "checkpoint_threshold": f"{_CHECKPOINT_BYTES}B",
     "write_buffer_row_group_count": 1,  # so that a large import goes to disk as it comes
 }
 _READER_SETTINGS = _SETTINGS | {"memory_limit": "128MiB"}
@@ -42,7 +45,7 @@ _READ_FAILURES = (
     duckdb.FatalException,
 )
 _RESTORE = "restore it from a backup or choose another --data-dir."
-_LOG_BYTES = 32 * 2**20  # twice the write-ahead log's size at a checkpoint
+_LOG_BYTES = 2 * _CHECKPOINT_BYTES  # the room that the write-ahead log needs
 
 
 class Database:
