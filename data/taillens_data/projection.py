@@ -42,11 +42,13 @@ HASH_COLUMNS = (
 
 
 def hash_columns(requests: pa.Table) -> str:
-    """`HASH_COLUMNS` for these rows. Looking an attribute up is slow, and most batches have none of ours."""
+    """`HASH_COLUMNS` for these rows. Lists and maps are slow to read, and most batches need neither."""
     columns = HASH_COLUMNS
     keys = {key for chunk in requests["attributes"].chunks for key in chunk.keys.unique().to_pylist()}
     for key in set(ATTRIBUTES) - keys:
         columns = columns.replace(_TEXTS[f"attributes.{key}"], "NULL")
+    if not any(len(chunk.flatten()) for chunk in requests["discarded"].chunks):
+        columns = columns.replace(_TEXTS["discarded"], "NULL")
     return columns
 
 

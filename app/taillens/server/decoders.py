@@ -5,6 +5,7 @@ core and stall the pages. A child reads requests from its standard input, so it 
 however that ends. Pickle crosses only these pipes, never the network.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -23,6 +24,7 @@ from taillens_data.wire import decode_rows, encode_rows
 _SMALL_BYTES = 64 * 1024  # about 100 spans: a quiet server starts no child at all
 _MAX_CHILDREN = 4
 _WAIT_S = 4.0
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # an export's own objects are freed without one
 
 
 class Decoders:
@@ -91,6 +93,7 @@ def _send(value: object, pipe: IO[bytes]) -> None:
 def _answer_requests() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group; the server drains first
         signal.signal(stop, signal.SIG_IGN)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
         while True:
             export, options = pickle.load(sys.stdin.buffer)

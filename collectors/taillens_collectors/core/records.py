@@ -88,7 +88,7 @@ def _columns(records: list[Request] | list[Step] | list[Sample]) -> dict[str, tu
 
 
 def plain_table(records: list[Step] | list[Sample], schema: pa.Schema) -> pa.Table:
-    return pa.table(_columns(records), schema=schema) if records else schema.empty_table()
+    return pa.table(_columns(records), schema=schema) if records else pa.Table.from_batches([], schema)
 
 
 def requests_table(requests: list[Request]) -> pa.Table:

@@ -148,14 +148,14 @@ _READ_INTO_COLUMNS = re.compile(
 )
 
 
-@lru_cache(maxsize=4096)
-def _is_label(key: str) -> bool:
-    return len(key) <= MAX_TEXT and not _READ_INTO_COLUMNS.match(key)
+@lru_cache(maxsize=256)  # a source's spans have few sets of keys
+def _label_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if len(key) <= MAX_TEXT and not _READ_INTO_COLUMNS.match(key)]
 
 
 def labels_of(span: Span) -> list[tuple[str, str]]:
     """The attributes that no column holds."""
-    return [(key, str(value)) for key, value in span.attributes.items() if _is_label(key)]
+    return [(key, str(span.attributes[key])) for key in _label_keys(tuple(span.attributes))]
 
 
 def placeholder(request: Request, span: Span) -> Span:
