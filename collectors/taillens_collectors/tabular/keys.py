@@ -4,7 +4,7 @@ A key is a hash of the `Request` in MessagePack. Here those bytes are made from 
 """
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -24,19 +24,22 @@ _FLOAT64, _UINT64 = 0xCB, 0xCF  # MessagePack's marks
 _SLICE_ROWS = 4096  # few enough for their bytes to stay in the CPU's cache
 
 
-def derived_keys(
-    columns: Mapping[str, pa.Array],
-    constants: Mapping[str, object],
-    durations: Mapping[str, Durations],
-    labels: Mapping[str, pa.Array],
-    sink: Sink,
-) -> tuple[pa.Array, pa.Array]:
-    """The trace ids and span ids. `columns` and `constants` are fields of `Request`."""
-    ids, pieces = columns["request_id"], list[Piece]()
-    for piece in _pieces(columns, constants, durations, labels):
+class Unkeyed(NamedTuple):
+    """Requests, by the fields of `Request`."""
+
+    columns: Mapping[str, pa.Array]
+    constants: Mapping[str, object]
+    durations: Mapping[str, Durations]
+    labels: Mapping[str, pa.Array]  # their attributes
+
+
+def derived_keys(requests: Unkeyed, sink: Sink) -> tuple[pa.Array, pa.Array]:
+    """The trace ids and span ids."""
+    ids, pieces = requests.columns["request_id"], list[Piece]()
+    for piece in _pieces(requests):
         joins = pieces and isinstance(pieces[-1], bytes) and isinstance(piece, bytes)
         pieces.append(pieces.pop() + piece if joins else piece)
-    unique, digests = known(ids) & known(columns["arrival_ns"]), []
+    unique, digests = known(ids) & known(requests.columns["arrival_ns"]), []
     for start in range(0, len(ids), _SLICE_ROWS):
         part = slice(start, start + _SLICE_ROWS)
         sliced = (piece if isinstance(piece, bytes) else piece[part] for piece in pieces)
@@ -46,12 +49,8 @@ def derived_keys(
     return _hex(table[:, :TRACE_ID_BYTES]), _hex(table[:, TRACE_ID_BYTES:])
 
 
-def _pieces(
-    columns: Mapping[str, pa.Array],
-    constants: Mapping[str, object],
-    durations: Mapping[str, Durations],
-    labels: Mapping[str, pa.Array],
-) -> Iterator[Piece]:
+def _pieces(requests: Unkeyed) -> Iterator[Piece]:
+    columns, constants, durations, labels = requests
     yield encode(Request()).partition(encode("trace_id"))[0]  # the number of fields
     for name, constant in (msgspec.structs.asdict(Request()) | dict(constants)).items():
         yield encode(name)

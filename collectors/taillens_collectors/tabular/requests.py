@@ -1,6 +1,7 @@
 """Rows of a table as requests."""
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.tabular.cells import Cells
 from taillens_collectors.tabular.columns import Column, mapping
 from taillens_collectors.tabular.date_columns import unnamed_arrival, with_dates_joined
-from taillens_collectors.tabular.keys import derived_keys
+from taillens_collectors.tabular.keys import Unkeyed, derived_keys
 from taillens_collectors.tabular.labels import attributes_of, label_columns
 from taillens_collectors.tabular.latencies import Durations, timings
 from taillens_collectors.tabular.outcomes import endings, outcome_columns
@@ -38,16 +39,38 @@ class UnmappedError(AmbiguityError, UnusableError):
 
 def add_requests(parts: Iterable[Table], usual_mark: str | None, sink: Sink) -> None:
     """`parts` are the table's rows in order, in pieces of any size."""
-    cells = Cells(sink, usual_mark)
-    with closing(SummaryRows(sink)) as summaries:
+    cells, adding = Cells(sink, usual_mark), None
+    # While one chunk is read, a second thread gives the one before it its keys.
+    with closing(SummaryRows(sink)) as summaries, ThreadPoolExecutor(1) as keying:
         for chunk in in_chunks(parts):
             sink.column_names = list(chunk.columns)
             if sink.names_only:
                 return
-            _add_chunk(with_dates_joined(chunk, sink), cells, summaries, sink)
+            requests = _read_chunk(with_dates_joined(chunk, sink), cells, summaries, sink)
+            if adding:
+                adding.result()
+            adding = keying.submit(_add, requests, sink)
+        if adding:
+            adding.result()
 
 
-def _add_chunk(table: Table, cells: Cells, summaries: SummaryRows, sink: Sink) -> None:
+def _add(requests: Unkeyed, sink: Sink) -> None:
+    if not (rows := len(requests.columns["request_id"])):
+        return
+    trace_ids, span_ids = derived_keys(requests, sink)
+    fields = {
+        **requests.columns,
+        **{name: pa.repeat(value, rows) for name, value in requests.constants.items()},
+        **{name: each.array() for name, each in requests.durations.items()},
+        "trace_id": trace_ids,
+        "span_id": span_ids,
+        "request_id": pc.coalesce(requests.columns["request_id"], span_ids),
+        "attributes": attributes_of(requests.labels, rows),
+    }
+    sink.add_rows(Rows(table_from_columns(fields)))
+
+
+def _read_chunk(table: Table, cells: Cells, summaries: SummaryRows, sink: Sink) -> Unkeyed:
     columns = mapping(list(table.columns), sink.name, sink.options)
     columns |= unnamed_arrival(table, columns, sink)
     _require_latency(table, columns, sink)
@@ -63,7 +86,7 @@ def _add_chunk(table: Table, cells: Cells, summaries: SummaryRows, sink: Sink) -
             cells.warn_of_unread(table, column, values[field], _READ_AS[field])
         if field in DURATION_FIELDS:
             stated[field] = Stamps(field, values, table).checked(Durations.of(values[field]), columns, sink)
-    _add_table(table, columns, values, stated, sink)
+    return _requests(table, columns, values, stated, sink)
 
 
 def _require_latency(table: Table, columns: Mapping[str, Column], sink: Sink) -> None:
@@ -122,13 +145,13 @@ def _parsed(table: Table, columns: Mapping[str, Column], cells: Cells) -> dict[s
     return values
 
 
-def _add_table(
+def _requests(
     table: Table,
     columns: Mapping[str, Column],
     values: Mapping[str, pa.Array],
     stated: Mapping[str, Durations],
     sink: Sink,
-) -> None:
+) -> Unkeyed:
     outcomes = outcome_columns(table, columns, sink)
     outcome, reason = endings(table, outcomes, sink)
     labels = label_columns(table, {*outcomes, *(column.name for column in columns.values())}, sink)
@@ -155,13 +178,7 @@ def _add_table(
             {name: cells.filter(kept) for name, cells in each.items()} for each in (fields, labels)
         )
         durations = {name: each.rows(kept) for name, each in durations.items()}
-    if not (rows := int(kept.sum())):
-        return
-    fields["trace_id"], fields["span_id"] = derived_keys(fields, constants, durations, labels, sink)
-    fields["request_id"] = pc.coalesce(fields["request_id"], fields["span_id"])
-    fields["attributes"] = attributes_of(labels, rows)
-    fields |= {name: pa.repeat(value, rows) for name, value in constants.items()}
-    sink.add_rows(Rows(table_from_columns(fields | {name: each.array() for name, each in durations.items()})))
+    return Unkeyed(fields, constants, durations, labels)
 
 
 def _names(cells: pa.Array | None, table: Table) -> pa.Array:
