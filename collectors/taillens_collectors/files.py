@@ -20,10 +20,11 @@ from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.overlaps import without_repeats
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import distinct
-from taillens_data.tables import Rows
+from taillens_data.tables import ROW_GROUP_ROWS, Rows
 
 Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
-BATCH_BYTES = 24 * 2**20
+BATCH_BYTES = 64 * 2**20
+_BATCH_REQUESTS = 2 * ROW_GROUP_ROWS  # two of DuckDB's threads then write one each
 _PART_ROWS = 100_000
 _FIRST_ROWS_BYTES = 2**17
 
@@ -62,7 +63,7 @@ class Reading:
     @cached_property
     def rows(self) -> Rows:
         """All of them, in memory."""
-        rows = Rows.concat([_together(self.parts), self.remarks])
+        rows = Rows.concat([_together(part.read() for part in self.parts), self.remarks])
         requests, steps = (
             distinct(rows.requests, ["trace_id", "span_id"]),
             distinct(rows.steps, ["replica", "step_id"]),
@@ -71,16 +72,19 @@ class Reading:
 
     def batches(self) -> Iterator[Rows]:
         """For the store, which leaves out repeated requests and steps itself."""
-        start = size = 0
-        for stop, part in enumerate(self.parts, 1):
-            size += part.bytes
-            if size >= BATCH_BYTES or stop == len(self.parts):
-                yield _together(self.parts[start:stop])
-                start, size = stop, 0
+        held, size = list[Rows](), 0
+        for number, part in enumerate(self.parts, 1):
+            held, size = [*held, part.read()], size + part.bytes
+            if number == len(self.parts):
+                yield _together(held)
+            elif size >= BATCH_BYTES or sum(len(each.requests) for each in held) >= _BATCH_REQUESTS:
+                rows = _together(held)
+                held, size = [Rows(rows.requests[_BATCH_REQUESTS:])], 0
+                yield replace(rows, requests=rows.requests[:_BATCH_REQUESTS])
 
 
-def _together(parts: Sequence[Part]) -> Rows:
-    rows = Rows.concat(part.read() for part in parts)
+def _together(parts: Iterable[Rows]) -> Rows:
+    rows = Rows.concat(parts)
     return replace(rows, samples=distinct(rows.samples, ["replica", "name", "series", "time_ns", "bound"]))
 
 

@@ -11,6 +11,8 @@ from functools import cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
+ROW_GROUP_ROWS = 122_880  # DuckDB compresses and writes so many together
+
 REVISION_MARK = "+"  # in a span id: a later, fuller row for the same request
 FRAGMENT_MARK = "/"  # in a step id: one member's part of a step
 GATEWAY_MARK = "^"  # in a span id: what the spans above that request say of it

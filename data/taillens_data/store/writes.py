@@ -19,7 +19,7 @@ from taillens_data.database import Cursor
 from taillens_data.projection import hash_columns
 from taillens_data.query import Query, Table, parquet
 from taillens_data.runs import Run, RunKind, require_unpinned
-from taillens_data.tables import Rows, is_gateway
+from taillens_data.tables import ROW_GROUP_ROWS, Rows, is_gateway
 
 Positions = NDArray[np.int64]
 
@@ -136,7 +136,8 @@ def incoming(cursor: Cursor, batch: pa.Table) -> Iterator[None]:
 
 def _insert(cursor: Cursor, run: Run, table: Table, batch: pa.Table, stamp_ns: int) -> None:
     if batch.num_rows:
-        with incoming(cursor, batch):
+        # DuckDB writes chunks in parallel only if each fills a row group.
+        with incoming(cursor, pa.Table.from_batches(batch.combine_chunks().to_batches(ROW_GROUP_ROWS))):
             more = f"{run.run_id} AS run_id, {stamp_ns} AS stored_ns"
             more += f", {hash_columns(batch)}" if table is Table.REQUESTS else ""
             cursor.execute(f"INSERT INTO {table} BY NAME SELECT *, {more} FROM incoming").fetchall()

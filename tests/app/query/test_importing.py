@@ -51,6 +51,23 @@ def test_batches_store_what_reading_at_once_gives_and_a_grown_file_adds_its_new_
     assert stored(folder, "log") == package.load(path).rows.requests.to_pylist()
 
 
+def test_batches_are_cut_to_whole_row_groups_and_lose_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BATCH_BYTES", 2**20)
+    monkeypatch.setattr(files, "_BATCH_REQUESTS", 40)
+    reading = files.read_paths([written(tmp_path, LINES)])
+    batches = [batch.requests for batch in reading.batches()]
+    assert ([len(batch) for batch in batches], pa.concat_tables(batches)) == ([40, 50], reading.rows.requests)
+
+
+def test_a_failure_to_hold_the_rows_is_not_lost_in_its_thread(tmp_path):
+    def hold(rows):
+        raise InputError("no room")
+
+    for lines in (LINES[:10], LINES):
+        with pytest.raises(InputError, match="no room"):
+            files.read_paths([written(tmp_path, lines)], hold=hold)
+
+
 def test_files_that_overlap_across_batches_count_each_request_once(tmp_path):
     paths = written(tmp_path, LINES[:70]), written(tmp_path, LINES[20:], "later.csv")
     done = package.import_files(*paths, run="both", data_dir=tmp_path / "store")
