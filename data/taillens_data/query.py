@@ -74,7 +74,7 @@ class Query:
             )
             rest += f" AND (replica IN ({texts(self.replicas)}){''.join(labels)})"
         if self.times_ns is not None:
-            rest += f" AND {self.table.clock} IN (SELECT unnest({list(map(int, self.times_ns))}::BIGINT[]))"
+            rest += f" AND {self.table.clock} IN ({', '.join(map(str, map(int, self.times_ns))) or 'NULL'})"
         if self.request is not None:
             text = texts([self.request])
             rest += f" AND {projection.hash32(text)} IN (id_mark, trace_mark)"

@@ -18,6 +18,7 @@ from taillens.render.html_report import html_report
 from taillens.render.series import TimeSeries
 from taillens.render.tiles import Tile, headline_tiles, metrics_tiles
 from taillens_data.errors import NoDataError
+from taillens_data.joins.owners import of_traced_engines
 from taillens_data.markers import Marker
 from taillens_data.tables import REQUESTS, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -152,6 +153,8 @@ class DiagnosisView:
     @property
     def _samples(self) -> pa.Table:
         drawn = self.trace.dataset.samples(_DRAWN)
+        if self._analysis:
+            return of_traced_engines(drawn, self._analysis.selection.everything.rows_by_replica)
         return with_replica_names(drawn) if self.of_metrics else drawn
 
     @property

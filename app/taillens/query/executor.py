@@ -49,6 +49,12 @@ class Executor:
             pool.shutdown(cancel_futures=True)
             pa.default_memory_pool().release_unused()
 
+    @contextmanager
+    def beside(self, work: Callable[[], _Result]) -> Iterator[Callable[[], _Result]]:
+        """Works on another thread, if there may be several. It gives a function that waits for the result."""
+        with ThreadPoolExecutor(1, "executor") as pool:
+            yield pool.submit(work).result if self.threads > 1 else work
+
     def run(
         self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
     ) -> _Result:

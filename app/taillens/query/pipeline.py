@@ -16,16 +16,15 @@ from taillens_data.errors import NoDataError, TaillensError
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Summary
+from taillens_diagnosis.findings.measured import measure
 from taillens_diagnosis.findings.merge import Analysis, merge_shards
-from taillens_diagnosis.findings.shard import (
-    TailThresholds,
-)
+from taillens_diagnosis.findings.shard import TailThresholds
 from taillens_diagnosis.findings.survey import Survey
 from taillens_diagnosis.ledger.ledger import Ledger, build_ledger, pool_ledger
 from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, Selection, select, select_piece
 from taillens_diagnosis.measure.shards import Shard, shards_of
-from taillens_diagnosis.measure.summary import summarize
+from taillens_diagnosis.measure.summary import summarize, with_gaps
 
 
 class _RowsChangedError(TaillensError):
@@ -92,19 +91,21 @@ def ledgers(dataset: Dataset, options: AnalysisOptions) -> Iterator[Ledger]:
 def _analyze(dataset: Dataset, options: AnalysisOptions, afresh: bool, watch: Watch | None) -> Analysis:
     with dataset.scan(options.attributes) as scan:
         selected = select(scan.rows, options)
-        thresholds = TailThresholds.of(selected, options.percentile)
-        if options.metric not in thresholds.tail_ms:
-            planned = Plan(Survey(), ())  # without the metric there is no tail, and the summary says why
-        elif afresh:
-            planned = plan_afresh(dataset, scan, selected, options)
-        else:
-            planned = plan(dataset, scan, selected, options, thresholds, keep_open=watch is not None)
-        results, gaps = second_pass(scan, planned, Question(options, thresholds, watch))
-    summed = summarize(scan.rows, selected, options, gaps)
+        with scan.executor.beside(lambda: measure(scan.rows, selected, options)) as measuring:
+            thresholds = TailThresholds.of(selected, options.percentile)
+            if options.metric not in thresholds.tail_ms:
+                planned = Plan(Survey(), ())  # without the metric there is no tail, and the summary says why
+            elif afresh:
+                planned = plan_afresh(dataset, scan, selected, options)
+            else:
+                planned = plan(dataset, scan, selected, options, thresholds, keep_open=watch is not None)
+            results, gaps = second_pass(scan, planned, Question(options, thresholds, watch))
+            measured = measuring()
+    summed = with_gaps(measured.summary, gaps)
     counted = sum(result.total.count for result in results)
     if counted != (summed.metrics.e2e_ms.count if summed.metrics.e2e_ms else 0):
         raise _RowsChangedError("The window's oldest requests expired while it was read; start it later.")
-    return merge_shards(options, selected, summed, results, planned.fleet.groups)
+    return merge_shards(options, selected, replace(measured, summary=summed), results, planned.fleet.groups)
 
 
 def _ledger(scan: Scan, shard: Shard, scope: Scope, options: AnalysisOptions, fleet: Survey) -> Ledger:

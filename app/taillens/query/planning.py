@@ -87,7 +87,8 @@ def plan(
         if (speeds := [each.speed for each in own if each.speed])
     }
     usual = {name: each.speeds[0] for name, each in past.items()}
-    fleet = replace(survey_speeds(dataset, scan, selected, options, usual), past=past)
+    fleet = survey_speeds(dataset, scan, selected, options, usual)
+    fleet = replace(fleet, past={**fleet.past, **past})
     tail, kept = selected.chosen, []
     if any(current.values()):
         tail = tail & thresholds.in_tail(traffic, options)

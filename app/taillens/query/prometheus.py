@@ -4,14 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.base.times import format_range
 from taillens_collectors.prometheus.selectors import parse_selector, selector_of
 from taillens_data.errors import InputError, NoDataError
-from taillens_data.joins.owners import unmatched_warning, with_owner
-from taillens_data.tables import Boundary, Rows
+from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
 
 _MS = 10**6
@@ -45,7 +43,7 @@ class Prometheus:
         with Client(self.url) as client:
             rows = read_history(client, self.matchers, start_ms, end_ms, progress).rows
             if rows.samples.num_rows:
-                return _without_other_engines(rows, beside.requests)
+                return rows
             why = why_empty(client, self.matchers, start_ms, end_ms)
         empty = f"Prometheus at {self.url} gave no scrapes from {format_range(since_ns, until_ns)}. {why}"
         if not beside.requests.num_rows and not beside.samples.num_rows:
@@ -81,15 +79,3 @@ def _stretch(window: Window, beside: Rows) -> tuple[int, int]:
     if since_ns > until_ns:
         raise InputError("The window starts in the future; times are in UTC unless they have an offset.")
     return since_ns, until_ns
-
-
-def _without_other_engines(scrapes: Rows, requests: pa.Table) -> Rows:
-    """Beside one replica's requests, the fleet's failures and peaks would mislead."""
-    served = requests.filter(pc.field("boundary") == Boundary.SERVER.value)
-    replicas = pc.unique(served["replica"]).to_pylist()
-    if len(replicas) != 1:
-        return scrapes
-    owned = with_owner(scrapes.samples, replicas)
-    if warning := unmatched_warning(owned, replicas[0]):
-        return Rows(warnings=(warning, *scrapes.warnings))
-    return replace(scrapes, samples=scrapes.samples.filter(owned["replica"].is_valid()))

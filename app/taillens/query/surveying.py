@@ -13,18 +13,20 @@ from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.survey import (
     Survey,
     long_prefills,
+    own_past,
+    shards_for_past,
     shards_to_fit,
     shared_by,
     speed_of,
     turns_of,
 )
 from taillens_diagnosis.fit.speed import Speed
-from taillens_diagnosis.ledger.peers import Peers
+from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
+from taillens_diagnosis.measure import shards as sharding
 from taillens_diagnosis.measure.peer_groups import (
     PeerGroup,
     example_arrivals_ns,
     peer_groups,
-    rows_by_replica,
 )
 from taillens_diagnosis.measure.routing import HotStretch, hot_stretches
 from taillens_diagnosis.measure.selection import Selection, arriving
@@ -45,20 +47,32 @@ def survey_speeds(
     dataset: Dataset, scan: Scan, selected: Selection, options: AnalysisOptions, known: Mapping[str, Speed]
 ) -> Survey:
     """The peer groups, and what is usual in each. A replica whose speed is `known` is not fitted."""
-    traffic = selected.everything
-    if len(traffic.tally("replica")) < 2:
-        return Survey()
-    rows = rows_by_replica(traffic)
-    examples = Traffic.of(dataset.requests_at(example_arrivals_ns(traffic, rows)))
-    groups, shared = peer_groups(traffic, rows, examples), dict[str, Peers]()
+    traffic, shared, past = selected.everything, dict[str, Peers](), dict[str, Peers]()
+    rows, groups = traffic.rows_by_replica, []
+    if len(rows) > 1:
+        groups = peer_groups(
+            traffic, rows, Traffic.of(dataset.requests_at(example_arrivals_ns(traffic, rows)))
+        )
 
     def fit(shard: Shard) -> Speed | None:
         return known.get(shard.replica) or scan.executor.run(_speed, scan.shard(shard), options)
 
+    def speeds(shards: Sequence[Shard]) -> list[Speed]:
+        return list(filter(None, scan.executor.map(fit, shards)))
+
     for group in _compared(groups, selected):
-        speeds = [each for each in scan.executor.map(fit, shards_to_fit(traffic, group)) if each]
-        shared |= dict.fromkeys(group.rows, shared_by(group, speeds))
-    return Survey(groups, shared)
+        shared |= dict.fromkeys(group.rows, shared_by(group, speeds(shards_to_fit(traffic, group))))
+    # A replica's shards start their fits from its usual speed, and only that shows one to be slow throughout.
+    for alike in [group.rows for group in groups] or [rows]:
+        names = [
+            name
+            for name, own in alike.items()
+            if len(own) > sharding.MOST_REQUESTS and selected.chosen[own].any()
+        ]
+        surveyed = any(name in known or shared.get(name, NO_PEERS).speeds for name in names)
+        if names and not surveyed and (found := speeds(shards_for_past(traffic, names))):
+            past |= dict.fromkeys(names, own_past(found, hits_inferred=True))
+    return Survey(groups, shared, past=past)
 
 
 def survey_traffic(fleet: Survey, scan: Scan, selected: Selection, since_ns: int | None) -> Survey:

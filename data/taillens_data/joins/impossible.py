@@ -80,7 +80,7 @@ def without_impossible(requests: pa.Table, limits: Limits) -> tuple[pa.Table, li
 def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
     e2e, ttft, prefill, decode, prompt, cached, output = (_floats(requests[name]) for name in _COMPARED)
     completed, served = (
-        pc.is_in(requests[name], pa.array([str(value)])).to_numpy()
+        _is(requests[name], value)
         for name, value in (("outcome", Outcome.COMPLETED), ("boundary", Boundary.SERVER))
     )
     pace = _pace(e2e, ttft, output)
@@ -108,10 +108,19 @@ def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
     }
 
 
+def _is(column: pa.ChunkedArray, value: str) -> Mask:
+    """Arrow would compare a dictionary's text row by row."""
+    encoded = column.dictionary_encode().combine_chunks()
+    found = np.r_[pc.equal(encoded.dictionary, str(value)).to_numpy(zero_copy_only=False), False]
+    return np.asarray(found[encoded.indices.fill_null(-1).to_numpy()])
+
+
 def _pace(e2e: Floats, ttft: Floats, output: Floats) -> Floats:
     """Nanoseconds for each token after the first."""
     return (e2e - np.nan_to_num(ttft)) / np.maximum(output - 1, 1)
 
 
 def _floats(column: pa.ChunkedArray) -> Floats:
+    if column.null_count == len(column):
+        return np.full(len(column), np.nan)
     return np.asarray(column.to_numpy(), np.float64)

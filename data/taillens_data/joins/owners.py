@@ -40,6 +40,15 @@ def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
     return with_column(samples, "replica", pc.coalesce(samples["replica"], labelled))
 
 
+def of_traced_engines(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
+    """Where more engines were scraped than traced, the others' failures and peaks would mislead."""
+    if len(_engines(samples)) <= len(replicas):
+        return samples
+    names_a_target = pc.match_substring_regex(pc.field("series"), r"\b(pod|instance)=")
+    own_gpu = pc.field("replica").is_null() & pc.starts_with(pc.field("name"), "gpu_") & ~names_a_target
+    return samples.filter(pc.field("replica").isin(list(replicas)) | own_gpu)
+
+
 def label_values(replica: str) -> tuple[str, ...]:
     """What a label may call this replica: its pod or instance, and its host without the process id."""
     instance = _RANK.sub("", replica).rpartition("/")[2]

@@ -76,8 +76,12 @@ def rolling_median(values: Floats, size: int) -> Floats:
 
 def group_medians(groups: Ints, values: Floats) -> tuple[Ints, Floats]:
     """The groups in order, and the median of each."""
-    order = np.lexsort((values, groups))
-    each, first, counts = np.unique(groups[order], return_index=True, return_counts=True)
+    rank = np.empty(len(values), np.int64)
+    rank[by_value := np.argsort(values)] = np.arange(len(values))
+    # One sort of plain numbers is several times as quick as `lexsort`.
+    in_order, ranks = np.divmod(np.sort(groups * len(values) + rank), max(len(values), 1))
+    order, first = by_value[ranks], np.flatnonzero(np.diff(in_order, prepend=in_order[:1] - 1))
+    each, counts = in_order[first], np.diff(first, append=len(values))
     return each, (values[order[first + (counts - 1) // 2]] + values[order[first + counts // 2]]) / 2
 
 

@@ -1,8 +1,9 @@
 """A table of requests as arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from taillens_data.tables import Outcome
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, mask
+from taillens_diagnosis.core.attributes import Attributes
 from taillens_diagnosis.core.slo import Metric
 
 _MAX_CACHED = 2_000_000  # requests, up to which derived arrays are cached
+_ALL = slice(None)
 _FEW = 16  # values, up to which comparing with each beats counting
 
 
@@ -65,6 +68,15 @@ class Traffic:
             return np.full(len(self), -1, dtype=np.int8), []
         return whole.indices.fill_null(-1).to_numpy(), whole.dictionary.to_pylist()
 
+    @cached_property
+    def rows_by_replica(self) -> Mapping[str, Ints]:
+        """In the names' order."""
+        codes, names = self.codes("replica")
+        order = np.argsort(codes, kind="stable")
+        edges = pairwise(np.searchsorted(codes[order], np.arange(len(names) + 1, dtype=codes.dtype)))
+        found = {name: order[first:stop] for name, (first, stop) in zip(names, edges, strict=True)}
+        return {name: found[name] for name in sorted(found) if len(found[name])}
+
     def tally(self, column: str) -> dict[str, int]:
         """How many requests have each value of a column of text, in the values' order."""
         if self.table[column].null_count == len(self):
@@ -79,14 +91,13 @@ class Traffic:
         return {name: int(count) for name, count in sorted(zip(names, counts, strict=False)) if count}
 
     def attribute(self, key: str) -> pa.ChunkedArray:
-        if self.slim:
-            values = self.table[f"attributes.{key}"]
-            return (
-                values.cast(pa.string())
-                if values.null_count < len(self)
-                else pa.chunked_array([pa.nulls(len(self), pa.string())])
-            )
-        return pc.map_lookup(self.table["attributes"], pa.scalar(key), "first")
+        if self.slim and (values := self.table[f"attributes.{key}"]).null_count < len(self):
+            return values.cast(pa.string())
+        return pa.chunked_array([pa.nulls(len(self), pa.string()) if self.slim else self.attributes.of(key)])
+
+    @cached_property
+    def attributes(self) -> Attributes:
+        return Attributes(self.table["attributes"])
 
     def has_attributes(self, where: Sequence[tuple[str, str]]) -> Mask:
         """Who has every attribute named, with any of its values."""
@@ -102,8 +113,10 @@ class Traffic:
 
     def number(self, keys: Sequence[str]) -> Floats:
         """As `first_attribute`, with NaN for what is not a number."""
-        text = self.first_attribute(keys)
-        return floats(pc.if_else(pc.match_substring_regex(text, r"^-?\d{1,15}(\.\d+)?$"), text, None))
+        encoded = self.first_attribute(keys).combine_chunks().dictionary_encode()
+        text = encoded.dictionary
+        numbers = pc.if_else(pc.match_substring_regex(text, r"^-?\d{1,15}(\.\d+)?$"), text, None)
+        return floats(numbers.cast(pa.float64()).take(encoded.indices))
 
     @property
     def slim(self) -> bool:
@@ -116,16 +129,17 @@ class Traffic:
     def epoch_ns(self, moment: float) -> int:
         return self.origin_ns + round(moment)
 
-    def metric_ms(self, metric: Metric) -> Floats:
+    def metric_ms(self, metric: Metric, rows: Ints | slice = _ALL) -> Floats:
         """Unknown for a request that did not complete: those stay out of every latency statistic."""
         if metric is Metric.TPOT:
-            values = self.token_gaps
-            np.divide(self.e2e - self.ttft, values, out=values)
+            tokens = self.table["output_tokens"]
+            values = _gaps(tokens[rows] if isinstance(rows, slice) else tokens.take(rows))
+            np.divide(self.e2e[rows] - self.ttft[rows], values, out=values)
             values /= MS
         else:
-            values = (self.e2e if metric is Metric.E2E else self.ttft) / MS
-        if not self.completed.all():
-            values[~self.completed] = np.nan
+            values = (self.e2e if metric is Metric.E2E else self.ttft)[rows] / MS
+        if not (completed := self.completed[rows]).all():
+            values[~completed] = np.nan
         return values
 
     @cached_property
@@ -170,9 +184,7 @@ class Traffic:
     @property
     def token_gaps(self) -> Floats:
         """TPOT's denominator, undefined for a single token."""
-        gaps = _quick_floats(self.table["output_tokens"], 1)
-        gaps[gaps < 1] = np.nan
-        return gaps
+        return _gaps(self.table["output_tokens"])
 
     def _counted(self, column: str) -> Floats:
         """Cached, unless there are so many that memory matters more."""
@@ -182,6 +194,12 @@ class Traffic:
             if len(self) <= _MAX_CACHED:
                 vars(self)[column] = values
         return values
+
+
+def _gaps(output_tokens: pa.ChunkedArray) -> Floats:
+    gaps = _quick_floats(output_tokens, 1)
+    gaps[gaps < 1] = np.nan
+    return gaps
 
 
 def _quick_floats(column: pa.ChunkedArray, origin: int = 0) -> Floats:

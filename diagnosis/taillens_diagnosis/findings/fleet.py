@@ -5,7 +5,6 @@ from itertools import groupby
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Ints, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Fleet, FleetHeatMap, FleetRow, Incident
@@ -13,18 +12,18 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings import tails
 from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Group
+from taillens_diagnosis.findings.measured import ReplicaFigures
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.fit.speed import SLOWER, Speed
 from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.measure.metrics import meets
 from taillens_diagnosis.measure.peer_groups import PeerGroup
-from taillens_diagnosis.measure.selection import Selection
 
-_CELL_QUANTILE = 0.95
+_METRICS = Metric.TTFT, Metric.TPOT, Metric.E2E
 
 
 def fleet(
-    selection: Selection,
+    figures: Mapping[str, ReplicaFigures],
+    buckets: Buckets | None,
     options: AnalysisOptions,
     groups: Sequence[PeerGroup],
     shards: Sequence[ShardResult],
@@ -32,42 +31,25 @@ def fleet(
 ) -> Fleet | None:
     """The shards are in the replicas' order."""
     own = {name: list(each) for name, each in groupby(shards, lambda shard: shard.model.replica)}
-    if sum(name in own for group in groups for name in group.rows) < 2:  # a pool of replicas has no row
+    if sum(name in own for name in figures) < 2:
         return None
-    traffic = selection.everything
-    rows = {
-        name: each[selection.chosen[each]]
-        for group in groups
-        for name, each in group.rows.items()
-        if name in own
-    }
-    buckets, p99s, cells = Buckets.of(selection.period), {}, {}
-    columns = {name: buckets.holding(traffic, each) for name, each in rows.items()} if buckets else {}
-    for metric in Metric:
-        values = traffic.metric_ms(metric)
-        for name, each in rows.items():
-            p99s[name, metric] = float(np.percentile(mine, 99)) if len(mine := known(values[each])) else None
-            if buckets:
-                cells[name, metric] = _cell_percentiles(values[each], columns[name], buckets.columns)
-    met, judged = meets(traffic, options.slo) if options.slo else np.zeros((2, len(traffic)), dtype=np.bool_)
-
     table = []
     for group in groups:
-        names = [name for name in group.rows if name in own]
+        names = [name for name in group.rows if name in own and name in figures]
         slower = _slower({name: own[name] for name in names})
+        requests = sum(figures[name].requests for name in names)
         for name in names:
-            requests, judgeable = rows[name], int(judged[rows[name]].sum())
             table.append(
                 FleetRow(
                     name,
                     group.name,
                     len(group.rows) - 1,
-                    len(requests),
-                    len(requests) / sum(len(rows[each]) for each in names),
-                    p99s[name, Metric.TTFT],
-                    p99s[name, Metric.TPOT],
-                    p99s[name, Metric.E2E],
-                    attainment=int(met[requests].sum()) / judgeable if judgeable else None,
+                    figures[name].requests,
+                    figures[name].requests / requests,
+                    figures[name].p99_ms[Metric.TTFT],
+                    figures[name].p99_ms[Metric.TPOT],
+                    figures[name].p99_ms[Metric.E2E],
+                    attainment=figures[name].attainment,
                     slower=slower.get(name),
                     fault=_fault(own[name], options, incidents),
                     fault_share=Group.total(shard.total for shard in own[name]).share(*FAULTS),
@@ -87,9 +69,9 @@ def fleet(
     heat_map = FleetHeatMap(
         buckets.start_ns,
         buckets.width_ns,
-        tuple(tuple(buckets.sums(columns[name]).astype(int).tolist()) for name in names),
+        tuple(figures[name].arrivals for name in names),
         tuple(_fault_shares(own[name]) for name in names),
-        *(tuple(cells[name, metric] for name in names) for metric in (Metric.TTFT, Metric.TPOT, Metric.E2E)),
+        *(tuple(figures[name].cells_ms[metric] for name in names) for metric in _METRICS),
     )
     return Fleet(tuple(table), heat_map)
 
@@ -137,18 +119,6 @@ def _fault(
     if worst and worst.by_faults >= MIN_EFFECT:
         return worst.fault
     return next((each.cause for each in incidents if shards[0].model.replica in each.replicas), None)
-
-
-def _cell_percentiles(values: Floats, column: Ints, count: int) -> tuple[float | None, ...]:
-    """One sort serves all the cells: each value is lifted above those of the cells before it."""
-    usable = ~np.isnan(values) & (column >= 0)
-    if not usable.any():
-        return (None,) * count
-    lift, sizes = values[usable].max() + 1, np.bincount(column[usable], minlength=count)
-    lifted = np.sort(values[usable] + lift * column[usable])
-    ranks = np.cumsum(sizes) - sizes + _CELL_QUANTILE * (sizes - 1)
-    found = np.interp(ranks, np.arange(len(lifted)), lifted) - lift * np.arange(count)
-    return tuple(round(ms, 3) if size else None for ms, size in zip(found.tolist(), sizes, strict=True))
 
 
 def _fault_shares(shards: Sequence[ShardResult]) -> tuple[float | None, ...]:

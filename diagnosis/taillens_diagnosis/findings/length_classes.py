@@ -1,6 +1,7 @@
 """Latency by length class, so that starved long requests show as well as delayed short ones."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,12 +32,22 @@ def slowdowns(record: LedgerRecord, scope: Scope) -> Slowdowns:
     return {(prompt, output): slowdown[who].astype(np.float32) for prompt, output, who in classes}
 
 
-def length_classes(selection: Selection, shards: Sequence[Slowdowns]) -> tuple[LengthClass, ...]:
-    traffic, nothing = selection.traffic, np.empty(0, dtype=np.float32)
-    classes = []
+def length_classes(selection: Selection) -> tuple[LengthClass, ...]:
+    traffic, classes = selection.traffic, []
     for prompt, output, who in class_members(traffic.completed, selection.long_prompt, selection.long_output):
-        latencies = {f"{metric}_ms": distribution(traffic.metric_ms(metric)[who]) for metric in Metric}
-        parts = [nothing, *(each.get((prompt, output), nothing) for each in shards)]
-        slowdown = distribution(np.concatenate(parts, dtype=np.float64))
-        classes.append(LengthClass(prompt, output, int(who.sum()), **latencies, slowdown=slowdown))
+        # A few are picked out first, so that no metric is worked out for all the others.
+        rows = np.flatnonzero(who) if 2 * who.sum() < len(who) else None
+        latencies = {
+            f"{metric}_ms": distribution(
+                traffic.metric_ms(metric)[who] if rows is None else traffic.metric_ms(metric, rows)
+            )
+            for metric in Metric
+        }
+        classes.append(LengthClass(prompt, output, int(who.sum()), **latencies, slowdown=None))
     return tuple(classes)
+
+
+def with_slowdowns(length_class: LengthClass, shards: Sequence[Slowdowns]) -> LengthClass:
+    key = length_class.prompt, length_class.output
+    parts = [np.empty(0, np.float32), *(each[key] for each in shards if key in each)]
+    return replace(length_class, slowdown=distribution(np.concatenate(parts, dtype=np.float64)))

@@ -8,14 +8,16 @@ from itertools import pairwise
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Evidence, Summary
+from taillens_diagnosis.core.results import Diagnosis, Evidence
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.culprits import culprit_groups
 from taillens_diagnosis.findings.fleet import fleet, unlike_peers
 from taillens_diagnosis.findings.headline import MATERIAL, Facts, finding
 from taillens_diagnosis.findings.impact import Group
 from taillens_diagnosis.findings.incidents import MOST_INCIDENTS, incidents
-from taillens_diagnosis.findings.length_classes import length_classes
+from taillens_diagnosis.findings.length_classes import with_slowdowns
+from taillens_diagnosis.findings.measured import Measured
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, worst_first
 from taillens_diagnosis.findings.remedies import remedies
 from taillens_diagnosis.findings.shard import ShardResult
@@ -49,15 +51,15 @@ class Analysis:
 def merge_shards(
     options: AnalysisOptions,
     selection: Selection,
-    summary: Summary,
+    measured: Measured,
     shards: Sequence[ShardResult],
     groups: Sequence[PeerGroup],
 ) -> Analysis:
-    metric = options.metric
+    metric, summary = options.metric, measured.summary
     tail = replace(summary.tail, causes_ms=_mean(shard.tail[metric] for shard in shards))
     typical = replace(summary.typical, causes_ms=_mean(shard.typical[metric] for shard in shards))
     listed = incidents(shards)
-    table = fleet(selection, options, groups, shards, listed)
+    table = fleet(measured.replicas, Buckets.of(selection.period), options, groups, shards, listed)
     found = finding(Facts(options, selection, replace(summary, tail=tail), shards, listed, table))
     led = Group.total(shard.tail[found.metric] for shard in shards if found.metric in shard.tail)
     others = sorted((cause for cause in FAULTS if led.share(cause) >= MATERIAL), key=led.share, reverse=True)
@@ -88,7 +90,9 @@ def merge_shards(
         tenants=by_tenant,
         long_prompt_tokens=selection.scope.long_prompt_tokens,
         long_output_tokens=selection.scope.long_output_tokens,
-        classes=length_classes(selection, [shard.slowdowns for shard in shards]),
+        classes=tuple(
+            with_slowdowns(each, [shard.slowdowns for shard in shards]) for each in measured.classes
+        ),
         replicas=tuple(shard.model for shard in shards),
         incidents=listed,
         fleet=table,

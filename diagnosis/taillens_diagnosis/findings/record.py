@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
+from taillens_diagnosis.core.attributes import Attributes
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import MixedBatch, ReplicaModel, Stretch
 from taillens_diagnosis.core.slo import Metric
@@ -183,7 +184,7 @@ def record_of(ledger: ReplicaLedger, chosen: Mask, attributes: Sequence[str]) ->
         undecided=ledger.attribution.undecided if ledger.attribution else None,
         speed=ledger.attribution.replays.peers.speed if ledger.attribution else None,
         step_ms=float(np.quantile(steps, _QUICK)) if len(steps) else 0.0,
-        requests=pa.table(requests | _attribute_columns(traffic.table["attributes"], attributes)),
+        requests=pa.table(requests | _attribute_columns(traffic.attributes, attributes)),
         columns=_columns(ledger, chosen, causes[Metric.E2E]),
         causes_ms=causes,
         blame=ledger.blame(chosen),
@@ -288,18 +289,9 @@ def _columns(ledger: ReplicaLedger, chosen: Mask, e2e_causes: Mapping[Cause, Flo
     return RequestColumns(np.arange(len(traffic)), chosen, ledger.long_prompt, tokens, alone, used, caused)
 
 
-def _attribute_columns(attributes: pa.ChunkedArray, wanted: Sequence[str]) -> dict[str, pa.Array]:
-    entries = attributes.combine_chunks().cast(
-        pa.list_(pa.struct([("key", pa.string()), ("value", pa.string())]))
-    )
-    keys, values = pc.list_flatten(entries).flatten()
-    keys, request = keys.dictionary_encode(), pc.list_parent_indices(entries).to_numpy()
-    codes, names, columns = keys.indices.to_numpy(), keys.dictionary.to_pylist(), {}
-    for rank, code in enumerate(np.argsort(-np.bincount(codes), kind="stable")):
-        if rank < _MOST_ATTRIBUTES or names[code] in wanted:
-            own = np.flatnonzero(codes == code)[::-1]  # of a repeated key, the first is written last
-            encoded, places = values.take(own).dictionary_encode(), np.full(len(entries), -1, np.int32)
-            places[request[own]] = encoded.indices.fill_null(-1).to_numpy()
-            indices = pa.array(places, mask=places < 0)
-            columns[_ATTRIBUTE + names[code]] = pa.DictionaryArray.from_arrays(indices, encoded.dictionary)
-    return columns
+def _attribute_columns(attributes: Attributes, wanted: Sequence[str]) -> dict[str, pa.Array]:
+    return {
+        _ATTRIBUTE + key: attributes.of(key).dictionary_encode()
+        for rank, key in enumerate(attributes.commonest_first())
+        if rank < _MOST_ATTRIBUTES or key in wanted
+    }

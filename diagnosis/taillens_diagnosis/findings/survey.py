@@ -25,7 +25,7 @@ from taillens_diagnosis.measure.selection import Selection, arriving
 from taillens_diagnosis.measure.shards import Shard
 from taillens_diagnosis.measure.turns import MovedTurns, Turns
 
-_MIN_REQUESTS = 20  # for a replica to have a pace
+_MIN_REQUESTS, _PACED_REQUESTS = 20, 5000  # for a replica to have a pace, and enough to show it
 _QUICK = 0.25  # the quantile of TPOT that is a replica's pace: below it, load adds little
 # Replicas within these ratios of each other, in pace and in prefill time for a token, are alike.
 _SAME_PACE, _SAME_PREFILL = 1.1, 1.5
@@ -70,7 +70,7 @@ class Survey:
     shared: Mapping[str, Peers] = field(default_factory=dict)  # by replica: what its whole group shares
     hot: Mapping[str, tuple[HotStretch, ...]] = field(default_factory=dict)
     moved: Mapping[str, MovedTurns] = field(default_factory=dict)
-    past: Mapping[str, Peers] = field(default_factory=dict)  # of each replica, from its kept stretches
+    past: Mapping[str, Peers] = field(default_factory=dict)  # of each replica, from its other stretches
 
     def is_held_to_its_past(self, replica: str) -> bool:
         """A stretch is compared with its replica's others, unless those too are slower than its peers."""
@@ -105,13 +105,13 @@ class Survey:
 
 def shards_to_fit(traffic: Traffic, group: PeerGroup) -> list[Shard]:
     """A short stretch each of a few replicas, from the quickest to the slowest. None if all are alike."""
-    tpot, per_token = traffic.metric_ms(Metric.TPOT), traffic.prefill / np.maximum(traffic.prompt_tokens, 1)
-    paces = {
-        name: float(np.quantile(own, _QUICK))
-        for name, rows in group.rows.items()
-        if len(own := known(tpot[rows])) >= _MIN_REQUESTS and len(known(traffic.arrival[rows]))
-    }
-    prefills = [float(np.median(own)) for name in paces if len(own := known(per_token[group.rows[name]]))]
+    paces, prefills = dict[str, float](), []
+    for name, rows in group.rows.items():
+        own = traffic.take(rows[:: len(rows) // _PACED_REQUESTS + 1])
+        if len(tpot := known(own.metric_ms(Metric.TPOT))) >= _MIN_REQUESTS and len(known(own.arrival)):
+            paces[name] = float(np.quantile(tpot, _QUICK))
+            if len(per_token := known(own.prefill / np.maximum(own.prompt_tokens, 1))):
+                prefills.append(float(np.median(per_token)))
     if len(paces) < 2 or (
         max(paces.values()) < _SAME_PACE * min(paces.values())
         and max(prefills, default=0) <= _SAME_PREFILL * min(prefills, default=0)
@@ -119,14 +119,20 @@ def shards_to_fit(traffic: Traffic, group: PeerGroup) -> list[Shard]:
         return []
     names = sorted(paces, key=lambda name: paces[name])
     places = np.unique(np.linspace(0, len(names) - 1, _MOST_FITTED).round().astype(int))
-    return [_middle(traffic, names[place], group.rows[names[place]]) for place in places]
+    return [_excerpt(traffic, names[place], 0.5) for place in places]
 
 
-def _middle(traffic: Traffic, name: str, rows: Ints) -> Shard:
-    arrivals = np.sort(known(traffic.arrival[rows]))
+def shards_for_past(traffic: Traffic, names: Sequence[str]) -> list[Shard]:
+    """An early and a late stretch of these replicas, which are alike. One may lie in an incident."""
+    return [_excerpt(traffic, names[0], 0.25), _excerpt(traffic, names[-1], 0.75)]
+
+
+def _excerpt(traffic: Traffic, name: str, share: float) -> Shard:
+    """It has that share of the replica's other requests before it."""
+    arrivals = np.sort(known(traffic.arrival[traffic.rows_by_replica[name]]))
     if len(arrivals) <= _FITTED_REQUESTS:
         return Shard(name, Window(), None, None)
-    first = (len(arrivals) - _FITTED_REQUESTS) // 2
+    first = int(share * (len(arrivals) - _FITTED_REQUESTS))
     start_ns, end_ns = (traffic.epoch_ns(arrivals[at]) for at in (first, first + _FITTED_REQUESTS))
     return Shard(name, Window(), start_ns, end_ns)
 

@@ -1,7 +1,8 @@
 """For each value of an attribute: its latencies, its engine time, and the delay caused and suffered."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +32,8 @@ class TenantTally:
     attribute: str
     values: tuple[str | None, ...]
     sums: Floats  # a row for each value, and a column for each of `_SUMS`
-    place: NDArray[np.int32]  # of each selected request's value
-    latencies_ms: NDArray[np.float32]  # a row for each selected request; half the size, for there are many
+    # A row for each of `_LATENCIES`, and a column for each selected request, in the values' order.
+    latencies_ms: NDArray[np.float32]  # half the size, for there are many
 
 
 def tenant_tally(record: LedgerRecord, options: AnalysisOptions) -> TenantTally | None:
@@ -44,8 +45,10 @@ def tenant_tally(record: LedgerRecord, options: AnalysisOptions) -> TenantTally 
     met, judged = meets(traffic, options.slo) if options.slo else (~chosen, ~chosen)
     counts = (chosen & flags for flags in (chosen, ~traffic.completed, met, judged))
     sums = [np.bincount(place, each, len(values)) for each in (*counts, *_engine_times(record))]
-    latencies = np.column_stack([traffic.metric_ms(metric)[chosen] for metric in _LATENCIES])
-    return TenantTally(attribute, values, np.column_stack(sums), place[chosen], latencies.astype(np.float32))
+    rows = np.flatnonzero(chosen)
+    rows = rows[np.argsort(place[rows].astype(np.min_scalar_type(len(values))), kind="stable")]
+    latencies = np.array([traffic.metric_ms(metric, rows) for metric in _LATENCIES], np.float32)
+    return TenantTally(attribute, values, np.column_stack(sums), latencies)
 
 
 def unserved_tally(calls: Traffic, options: AnalysisOptions) -> TenantTally | None:
@@ -56,7 +59,7 @@ def unserved_tally(calls: Traffic, options: AnalysisOptions) -> TenantTally | No
     sums = np.zeros((len(values), len(_SUMS)))
     sums[:, [_REQUESTS, _FAILED, _JUDGED]] = np.bincount(place, minlength=len(values))[:, None]
     sums[:, _JUDGED] *= options.slo is not None
-    return TenantTally(attribute, values, sums, place[:0], np.empty((0, len(_LATENCIES)), np.float32))
+    return TenantTally(attribute, values, sums, np.empty((len(_LATENCIES), 0), np.float32))
 
 
 def tenants(tallies: Sequence[TenantTally | None]) -> tuple[str | None, tuple[Tenant, ...]]:
@@ -70,8 +73,6 @@ def tenants(tallies: Sequence[TenantTally | None]) -> tuple[str | None, tuple[Te
     sums = np.zeros((len(values), len(_SUMS)))
     for own, each in zip(numbers, found, strict=True):
         sums[own] += each.sums
-    place = np.concatenate([own[each.place] for own, each in zip(numbers, found, strict=True)])
-    latencies = np.concatenate([each.latencies_ms for each in found])
     totals = sums.sum(axis=0)
 
     order = np.lexsort((-sums[:, _REQUESTS], -sums[:, _ENGINE]))
@@ -83,11 +84,16 @@ def tenants(tallies: Sequence[TenantTally | None]) -> tuple[str | None, tuple[Te
     group_of = np.full(len(values), len(groups), np.uint8)
     for group, members in enumerate(groups):
         group_of[members] = group
-    place = group_of[place]
+    parts = [[np.empty((len(_LATENCIES), 0), np.float32)] for _ in range(len(groups) + 1)]
+    for own, each in zip(numbers, found, strict=True):
+        in_group, starts = group_of[own], np.r_[0, np.cumsum(each.sums[:, _REQUESTS], dtype=np.int64)]
+        # Neighbours in one group are one slice, which matters where each request has a value of its own.
+        for first, stop in pairwise([0, *np.flatnonzero(np.diff(in_group)) + 1, len(own)]):
+            parts[in_group[first]].append(each.latencies_ms[:, starts[first] : starts[stop]])
 
     def row(group: int, members: Ints) -> Tenant:
         value = values[members[0]] if len(members) == 1 else None
-        own = latencies.take(np.flatnonzero(place == group), axis=0).T.astype(np.float64, order="C")
+        own = (np.concatenate(each, dtype=np.float64) for each in zip(*parts[group], strict=True))
         return _tenant(value, len(members), sums[members].sum(axis=0), totals, own)
 
     return min(each.attribute for each in found), tuple(map(row, range(len(groups)), groups))
@@ -98,7 +104,7 @@ def tenant_warnings(tallies: Sequence[TenantTally | None], traffic: Traffic, ask
     found = [each for each in tallies if each]
     if not found:
         return [no_such_attribute(traffic, asked)] if asked else []
-    left_out = len(traffic) - sum(len(each.place) for each in found)
+    left_out = len(traffic) - sum(each.latencies_ms.shape[1] for each in found)
     key = found[0].attribute
     text = f"The table by {key} leaves out {count(left_out, 'request')}, on replicas where none has it."
     return [text] * (left_out > 0)
@@ -128,7 +134,9 @@ def _engine_times(record: LedgerRecord) -> tuple[Floats, Floats, Floats]:
     return columns.engine_ms, columns.crowding_ms + record.caused_ms(columns.chosen), suffered
 
 
-def _tenant(value: str | None, values: int, sums: Floats, totals: Floats, latencies: Floats) -> Tenant:
+def _tenant(
+    value: str | None, values: int, sums: Floats, totals: Floats, latencies: Iterable[Floats]
+) -> Tenant:
     def with_share(column: int) -> tuple[float | None, float | None]:
         if not totals[_ENGINE]:
             return None, None

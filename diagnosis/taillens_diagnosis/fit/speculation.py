@@ -76,9 +76,9 @@ def _speeds_differ(requests: RequestTimeline) -> bool:
     order = np.argsort(requests.first, kind="stable")
     first, finish = requests.first[order], requests.finish[order]
     speed = np.log(np.maximum(finish - first, 1e-12) / (requests.output[order] - 1))
-    differences = []
+    differences = np.empty(0)
     for back in range(1, min(_LOOKBACK, len(order))):
         shared = np.minimum(finish[back:], finish[:-back]) - first[back:]
         alike = shared > _OVERLAP * (np.maximum(finish[back:], finish[:-back]) - first[:-back])
-        differences += np.abs(speed[back:] - speed[:-back])[alike].tolist()
+        differences = np.r_[differences, np.abs(speed[back:] - speed[:-back])[alike]]
     return len(differences) >= _MIN_PAIRS and bool(np.median(differences) > _MIN_DISPERSION)

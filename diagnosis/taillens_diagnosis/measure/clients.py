@@ -8,7 +8,7 @@ from taillens_diagnosis.core.arrays import floats, mask
 from taillens_diagnosis.core.results import ClientSide
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.measure.metrics import Gaps, distribution, latencies
+from taillens_diagnosis.measure.metrics import Gaps, distribution, latencies, with_gaps
 from taillens_diagnosis.measure.selection import Selection
 
 
@@ -36,4 +36,4 @@ def client_side(clients: Traffic, servers: Traffic) -> ClientSide:
     # With no id in common the client did not keep the server's ids, and nothing is known to be missing.
     unreported = clients.table["request_id"].filter(~joined).to_pylist() if joined.any() else []
     gaps = Gaps.of(clients, clients.completed, STEPS.empty_table())
-    return ClientSide(latencies(clients, gaps), int(joined.sum()), ttft, e2e, tuple(unreported))
+    return ClientSide(with_gaps(latencies(clients), gaps), int(joined.sum()), ttft, e2e, tuple(unreported))

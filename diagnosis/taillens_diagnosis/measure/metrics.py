@@ -1,7 +1,7 @@
 """Latency, throughput and goodput, as docs/metrics.md defines them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -60,15 +60,18 @@ def distribution(values: Floats) -> Distribution | None:
     return Ranked.of(values).distribution()
 
 
-def latencies(
-    traffic: Traffic, gaps: Gaps, ready: Mapping[Metric, Distribution | None] | None = None
-) -> Metrics:
+def latencies(traffic: Traffic, ready: Mapping[Metric, Distribution | None] | None = None) -> Metrics:
+    """Without the gaps between tokens."""
     e2e, ttft, tpot = (
         (ready or {}).get(metric) or distribution(traffic.metric_ms(metric))
         for metric in (Metric.E2E, Metric.TTFT, Metric.TPOT)
     )
+    return Metrics(e2e, ttft, tpot, None, None)
+
+
+def with_gaps(metrics: Metrics, gaps: Gaps) -> Metrics:
     itl = Ranked(gaps.values_ms, gaps.counts).distribution()
-    return Metrics(e2e, ttft, tpot, itl, distribution(gaps.worst_ms))
+    return replace(metrics, itl_ms=itl, worst_gap_ms=distribution(gaps.worst_ms))
 
 
 def worst_gaps(traffic: Traffic, steps: pa.Table) -> Floats:

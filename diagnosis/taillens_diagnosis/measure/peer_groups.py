@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -20,14 +19,6 @@ class PeerGroup:
     knows_hardware: bool
     has_sessions: bool
     rows: Mapping[str, Ints]  # each replica's, in the run's traffic
-
-
-def rows_by_replica(traffic: Traffic) -> dict[str, Ints]:
-    codes, names = traffic.codes("replica")
-    order = np.argsort(codes, kind="stable")
-    edges = pairwise(np.searchsorted(codes[order], np.arange(len(names) + 1)))
-    found = {name: order[first:stop] for name, (first, stop) in zip(names, edges, strict=True)}
-    return {name: found[name] for name in sorted(found) if len(found[name])}
 
 
 def example_arrivals_ns(traffic: Traffic, rows: Mapping[str, Ints]) -> list[int]:

@@ -18,8 +18,6 @@ from taillens_diagnosis.core.words import count
 from taillens_diagnosis.measure.lengths import long_above
 from taillens_diagnosis.measure.samples import watermarks
 
-_SHOWN_FROM = 1000  # requests, whose attributes an error lists
-
 
 @dataclass(frozen=True)
 class Scope:
@@ -191,9 +189,8 @@ def _require_attribute(traffic: Traffic, key: str, wanted: str) -> None:
 
 
 def no_such_attribute(traffic: Traffic, key: str) -> str:
-    some = [] if traffic.slim else traffic.table["attributes"][:_SHOWN_FROM].to_pylist()
-    keys = sorted({name for pairs in some for name, _ in pairs or ()})
-    there = f" There is {', '.join(keys[:10])}." if keys else ""
+    keys = [] if traffic.slim else sorted(traffic.attributes.commonest_first()[:10])
+    there = f" There is {', '.join(keys)}." if keys else ""
     return f"No request has the attribute {key!r}.{there} If a gateway sets it, add the gateway's spans."
 
 

@@ -11,11 +11,10 @@ from taillens_data.tables import Boundary, Rows
 from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.measure.peer_groups import rows_by_replica
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.measure.short_lived import pools
 
-MOST_REQUESTS = 200_000
+MOST_REQUESTS = 70_000  # diagnosing one takes about 1.5 kB
 FEWEST_FITTED = 2000  # with fewer, a stretch's costs would differ from its neighbours' by chance
 MOST_GAPS = 2_000_000  # where steps or chunks are recorded, there is an entry for each token
 
@@ -118,7 +117,7 @@ def shards_of(selection: Selection, has_gaps: bool) -> list[Shard]:
 
 def apart_and_pooled(selection: Selection) -> tuple[dict[str, Ints], list[Shard]]:
     """Of the replicas with a selected request: the rows of those that are fitted, and the others' shards."""
-    every = rows_by_replica(selection.everything)
+    every = selection.everything.rows_by_replica
     rows = {name: own for name, own in every.items() if selection.chosen[own].any()}
     if len(every) < 2 or selection.boundary is not Boundary.SERVER:
         return rows, []

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
+from taillens_data.joins.owners import of_traced_engines
 from taillens_data.tables import Rows, Signal
 from taillens_diagnosis.core.arrays import Mask, floats
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -21,7 +22,7 @@ from taillens_diagnosis.measure.gateway import gateway_side
 from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.measure.selection import Selection
-from taillens_diagnosis.measure.warnings import warnings_of
+from taillens_diagnosis.measure.warnings import chunk_warnings, warnings_of
 
 # All that a summary reads.
 SIGNALS = (*samples.WATERMARKS, Signal.GPU_MEMORY_CAPACITY, Signal.FAILED, Signal.PROBE_DROPPED)
@@ -35,10 +36,10 @@ def summarize(
     values = traffic.metric_ms(options.metric)
     if not len(ranked := Ranked.of(values)):
         raise NoDataError(" ".join([_why_no_latency(traffic, options.metric), *rows.warnings]))
-    readings = samples.within(rows.samples, period, options.window.replica)
+    traced = of_traced_engines(rows.samples, selection.everything.tally("replica"))
+    readings = samples.within(traced, period, options.window.replica)
     clients = selected_clients(selection)
     gateway = gateway_side(rows, selection, options.percentile)
-    gaps = gaps or Gaps.of(selection.everything, selection.chosen, rows.steps)
     cut, (low, high) = ranked.percentile(options.percentile), ranked.middle_tenth()
     split = partial(phases.split, traffic, boundary, options.metric)
     tail = split(options.percentile, cut, values >= cut)
@@ -49,7 +50,7 @@ def summarize(
         boundary=boundary,
         period=period,
         requests=counts(traffic, clients, readings, rows.skipped, gateway),
-        metrics=metrics.latencies(traffic, gaps, {options.metric: asked}),
+        metrics=metrics.latencies(traffic, {options.metric: asked}),
         throughput=metrics.throughput(traffic, period.duration_s),
         goodput=metrics.goodput(traffic, options.slo, period.duration_s),
         tail=tail,
@@ -60,13 +61,22 @@ def summarize(
         conditions=dict(rows.conditions),
         warnings=rows.warnings,
     )
-    if rows.samples.num_rows and not readings.num_rows:
+    if traced.num_rows < rows.samples.num_rows:
+        others = "The peaks and the failures leave out scraped engines that have no span here."
+        summary = replace(summary, warnings=(*summary.warnings, others))
+    if traced.num_rows and not readings.num_rows:
         apart = "No GPU or /metrics sample falls within the requests' time; check the samples' time zone."
         summary = replace(summary, warnings=(*summary.warnings, apart))
     if dropped := samples.total_increase(readings, Signal.PROBE_DROPPED):
         lost = f"The probe dropped {count(round(dropped), 'record')}: requests or steps are missing here."
         summary = replace(summary, warnings=(*summary.warnings, lost))
-    return replace(summary, warnings=(*summary.warnings, *warnings_of(summary, traffic, gaps, options)))
+    summary = replace(summary, warnings=(*summary.warnings, *warnings_of(summary, traffic, options)))
+    return with_gaps(summary, gaps or Gaps.of(selection.everything, selection.chosen, rows.steps))
+
+
+def with_gaps(summary: Summary, gaps: Gaps) -> Summary:
+    warnings = (*summary.warnings, *chunk_warnings(gaps))
+    return replace(summary, metrics=metrics.with_gaps(summary.metrics, gaps), warnings=warnings)
 
 
 def counts(

@@ -16,11 +16,10 @@ from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.percentiles import Ranked
 
 
-def warnings_of(summary: Summary, traffic: Traffic, gaps: Gaps, options: AnalysisOptions) -> Iterator[str]:
+def warnings_of(summary: Summary, traffic: Traffic, options: AnalysisOptions) -> Iterator[str]:
     yield from _few_requests(summary, options)
     yield from _failures(summary)
     yield from _missing_values(summary, traffic)
-    yield from _chunks(gaps)
     yield from _sweep(traffic)
     yield from _warm_up(summary, traffic, options)
     yield from _client(summary)
@@ -82,7 +81,7 @@ def _discarded(traffic: Traffic) -> Counter[str]:
     return found
 
 
-def _chunks(gaps: Gaps) -> Iterator[str]:
+def chunk_warnings(gaps: Gaps) -> Iterator[str]:
     if gaps.between_chunks and (ratio := gaps.between_tokens / gaps.between_chunks) > 1.1:
         yield f"A chunk carries {ratio:.1f} tokens on average: ITL is per chunk here, and TPOT per token."
 

@@ -10,7 +10,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import duration
-from taillens_diagnosis.measure.peer_groups import peer_groups, rows_by_replica
+from taillens_diagnosis.measure.peer_groups import peer_groups
 from taillens_diagnosis.scrapes.load import SIGMAS, quantile
 from taillens_diagnosis.scrapes.queueing import HOT, HOT_STEP
 from taillens_diagnosis.scrapes.speed import SLOWER
@@ -38,7 +38,7 @@ class _Figures(NamedTuple):
 def odd_replicas(traffic: Traffic, examples: Traffic) -> list[Odd]:
     """The worst first. Where half of a larger group is odd, its GPUs may simply differ."""
     found = []
-    for group in peer_groups(traffic, rows_by_replica(traffic), examples):
+    for group in peer_groups(traffic, traffic.rows_by_replica, examples):
         figures = {
             name: _figures(traffic.take(rows))
             for name, rows in group.rows.items()

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
-from statistics import NormalDist
+from statistics import NormalDist, median
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Mask, known
+from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.results import Distribution, Metrics
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.measure.metrics import distribution
+from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.whatif.rerun import Latencies
 from taillens_diagnosis.whatif.results import Estimate, Rate
 
@@ -41,8 +42,8 @@ class Runs:
 
     def percentile(self, key: str, level: float) -> float:
         """The median over the replays; NaN where the metric is undefined."""
-        values = [known(run[KEYS.index(key)]) for run in self.latencies]
-        return float(np.median([np.percentile(each, level) for each in values])) if len(values[0]) else np.nan
+        values = [Ranked.of(run[KEYS.index(key)]) for run in self.latencies]
+        return median(each.percentile(level) for each in values) if len(values[0]) else np.nan
 
     def metrics(self) -> Metrics:
         found = {key: self.stats(key) for key in KEYS}

@@ -56,18 +56,23 @@ def test_beside_requests_it_reads_their_time_and_gives_each_replica_its_own(serv
 
 
 def test_one_replica_is_not_given_the_whole_fleets_metrics(server, tmp_path):
-    assert set(package.load(requests_of(tmp_path, "b"), prometheus=URL).samples["series"]) == {"pod=b"}
-    unnamed = package.load(path := requests_of(tmp_path, "vllm"), prometheus=URL)
-    assert unnamed.samples.empty
-    assert "--selector 'pod=a'" in unnamed.rows.warnings[0]
-    assert set(package.load(path, prometheus=URL, selector="pod=a").samples["replica"]) == {"vllm"}
+    def diagnosed(replica, **options):
+        return package.diagnose(package.load(requests_of(tmp_path, replica), prometheus=URL, **options))
+
+    server.add("vllm:num_requests_waiting", HOUR, pod="a")
+    assert set(diagnosed("a").watermarks) == {"running", "waiting"}
+    assert set((other := diagnosed("b")).watermarks) == {"running"}
+    assert any("leave out scraped engines" in each for each in other.warnings)
+    assert not (unnamed := diagnosed("vllm")).watermarks
+    assert any("--selector 'pod=a'" in each for each in unnamed.warnings)
+    assert set(diagnosed("vllm", selector="pod=a").watermarks) == {"running", "waiting"}
 
 
 def test_a_stored_runs_own_copy_of_a_metric_is_not_added_to_prometheuss(server, tmp_path):
     (scrape := tmp_path / "m.prom").write_text(f'{RUNNING}{{engine="0"}} 7 {START_MS + 600_000}\n')
     package.import_files(requests_of(tmp_path, "a"), scrape, run="r", data_dir=tmp_path / "store")
     trace = package.load(run="r", data_dir=tmp_path / "store", prometheus=URL)
-    assert (len(trace.requests), set(trace.samples["series"])) == (2, {"pod=a"})
+    assert (len(trace.requests), set(trace.samples["series"])) == (2, {"pod=a", "pod=b"})
     assert any("only Prometheus's were used" in each for each in trace.rows.warnings)
 
 
