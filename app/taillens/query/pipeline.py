@@ -91,8 +91,8 @@ def ledgers(dataset: Dataset, options: AnalysisOptions) -> Iterator[Ledger]:
 def _analyze(dataset: Dataset, options: AnalysisOptions, afresh: bool, watch: Watch | None) -> Analysis:
     with dataset.scan(options.attributes) as scan:
         selected = select(scan.rows, options)
+        thresholds = TailThresholds.of(selected, options.percentile)
         with scan.executor.beside(lambda: measure(scan.rows, selected, options)) as measuring:
-            thresholds = TailThresholds.of(selected, options.percentile)
             if options.metric not in thresholds.tail_ms:
                 planned = Plan(Survey(), ())  # without the metric there is no tail, and the summary says why
             elif afresh:

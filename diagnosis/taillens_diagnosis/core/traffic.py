@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -72,7 +73,7 @@ class Traffic:
     def rows_by_replica(self) -> Mapping[str, Ints]:
         """In the names' order."""
         codes, names = self.codes("replica")
-        order = np.argsort(codes, kind="stable")
+        order: Any = np.argsort(codes, kind="stable").astype(np.int32)  # half the size, for it is kept
         edges = pairwise(np.searchsorted(codes[order], np.arange(len(names) + 1, dtype=codes.dtype)))
         found = {name: order[first:stop] for name, (first, stop) in zip(names, edges, strict=True)}
         return {name: found[name] for name in sorted(found) if len(found[name])}

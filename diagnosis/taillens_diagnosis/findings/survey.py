@@ -178,20 +178,18 @@ def long_prefills(selection: Selection, group: PeerGroup) -> LongPrefills:
     traffic = selection.everything
     if not selection.scope.long_prompt_tokens:
         return LongPrefills()
-    long = (traffic.prompt_tokens > selection.scope.long_prompt_tokens) & ~np.isnan(
-        traffic.arrival + traffic.ttft
-    )
-    own = [rows[long[rows]] for rows in group.rows.values()]
-    rows, replica = np.concatenate(own), np.repeat(np.arange(len(own)), list(map(len, own)))
-    steps = known(traffic.take(rows).metric_ms(Metric.TPOT))
+    is_long = traffic.prompt_tokens > selection.scope.long_prompt_tokens
+    own = [rows[is_long[rows]] for rows in group.rows.values()]
+    long, replica = traffic.take(np.concatenate(own)), np.repeat(np.arange(len(own)), list(map(len, own)))
+    timed = ~np.isnan(end := long.arrival + long.ttft)
+    steps = known(long.metric_ms(Metric.TPOT)[timed])
     shortest = _LONG_PREFILL_STEPS * MS * (np.quantile(steps, _QUICK) if len(steps) else 0)
-    kept = np.flatnonzero(traffic.prefill[rows] > shortest)
-    kept = kept[np.argsort(-traffic.prefill[rows[kept]], kind="stable")[:_MOST_PREFILLS]]
-    end = traffic.arrival[rows[kept]] + traffic.ttft[rows[kept]]
+    kept = np.flatnonzero(timed & (long.prefill > shortest))
+    kept = kept[np.argsort(-long.prefill[kept], kind="stable")[:_MOST_PREFILLS]]
 
     def epoch_ns(moments: Floats) -> Ints:
         return traffic.origin_ns + moments.astype(np.int64)
 
     return LongPrefills(
-        tuple(group.rows), replica[kept], epoch_ns(end - traffic.prefill[rows[kept]]), epoch_ns(end)
+        tuple(group.rows), replica[kept], epoch_ns((end - long.prefill)[kept]), epoch_ns(end[kept])
     )

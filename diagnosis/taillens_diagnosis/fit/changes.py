@@ -37,24 +37,28 @@ def stretches(
     observed: Observed, now_ns: int | None, wanted: Floats, starts: Sequence[Start] = ()
 ) -> list[Stretch]:
     """Those that hold a `wanted` arrival, in order."""
-
-    def between(since: float, until: float, changed: str | None, depth: int) -> list[Stretch]:
+    found: list[Stretch] = []
+    # Not a recursive closure, whose cycle would hold a shard's arrays until a full garbage collection.
+    pending: list[tuple[float, float, str | None, int]] = [(-np.inf, np.inf, None, 0)]
+    while pending:
+        since, until, changed, depth = pending.pop()
         if depth and not ((wanted >= since) & (wanted < until)).any():
-            return []
+            continue
         part = _part(observed, since, until) if depth else observed
         change = _limit_change(part) if depth < _MAX_DEPTH else None
         if change is None:
             try:
                 model = learn(part, now_ns, starts)
             except UnmodelledError as error:
-                return [Stretch(since, until, str(error), changed)]
+                found.append(Stretch(since, until, str(error), changed))
+                continue
             change = _budget_change(model) if depth < _MAX_DEPTH else None
             if change is None:
-                return [Stretch(since, until, model, changed)]
+                found.append(Stretch(since, until, model, changed))
+                continue
         setting, at = change
-        return between(since, at, changed, depth + 1) + between(at, until, setting, depth + 1)
-
-    return between(-np.inf, np.inf, None, 0)
+        pending += [(at, until, setting, depth + 1), (since, at, changed, depth + 1)]
+    return found
 
 
 def _part(observed: Observed, since: float, until: float) -> Observed:

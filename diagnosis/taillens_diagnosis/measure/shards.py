@@ -14,7 +14,7 @@ from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.measure.short_lived import pools
 
-MOST_REQUESTS = 70_000  # diagnosing one takes about 1.5 kB
+MOST_REQUESTS = 64_000  # diagnosing one takes about 1.3 kB
 FEWEST_FITTED = 2000  # with fewer, a stretch's costs would differ from its neighbours' by chance
 MOST_GAPS = 2_000_000  # where steps or chunks are recorded, there is an entry for each token
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import of_traced_engines
 from taillens_data.tables import Rows, Signal
-from taillens_diagnosis.core.arrays import Mask, floats
+from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Counts, GatewaySide, Summary
 from taillens_diagnosis.core.slo import Metric
@@ -109,7 +109,9 @@ def counts(
         skipped=skipped,
         outcomes=traffic.tally("outcome"),
         with_phase={
-            phase: _count(traffic.completed & ~np.isnan(floats(traffic.table[f"{phase}_ns"])))
+            phase: _count(
+                traffic.completed & ~mask(pc.is_null(traffic.table[f"{phase}_ns"], nan_is_null=True))
+            )
             for phase in ("queue", "prefill", "decode")
         },
     )
