@@ -12,14 +12,7 @@ import pyarrow as pa
 from taillens_data.database import Cursor
 from taillens_data.tables import is_gateway
 
-# Percentiles must be exact. Phases are only averaged, so seven digits will do, in half the memory.
-DURATIONS = {
-    "e2e_ns": "DOUBLE",
-    "ttft_ns": "DOUBLE",
-    "queue_ns": "FLOAT",
-    "prefill_ns": "FLOAT",
-    "decode_ns": "FLOAT",
-}
+DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns")
 COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
 NUMBERS = ("arrival_ns", *DURATIONS, "transfer_ns", *COUNTS)
 ID_HASHES = ("id_mark", "trace_mark")
@@ -62,8 +55,7 @@ def hash_columns(requests: pa.Table) -> str:
 def read_projected(cursor: Cursor, rows: str) -> pa.Table:
     """`rows` is SQL's FROM and WHERE. `with_labels` expands the dictionary column `labels`."""
     numbers = (
-        f"coalesce({name}::{DURATIONS[name]}, 'nan') AS {name}" if name in DURATIONS else name
-        for name in NUMBERS
+        f"coalesce({name}::DOUBLE, 'nan') AS {name}" if name in DURATIONS else name for name in NUMBERS
     )
     table = cursor.sql(f"SELECT {', '.join([*numbers, *ID_HASHES])}, kind FROM {rows}").to_arrow_table()
     kinds = table["kind"].combine_chunks().dictionary_encode()

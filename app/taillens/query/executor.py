@@ -40,7 +40,7 @@ class Executor:
         begun: deque[Future[_Result]] = deque()
         try:
             for item in items:
-                begun.append(pool.submit(_releasing_memory, functools.partial(work, item)))
+                begun.append(pool.submit(_releasing_memory, work, item))
                 if len(begun) > 2 * self.threads:
                     yield begun.popleft().result()
             while begun:
@@ -49,11 +49,9 @@ class Executor:
             pool.shutdown(cancel_futures=True)
             pa.default_memory_pool().release_unused()
 
-    @contextmanager
-    def beside(self, work: Callable[[], _Result]) -> Iterator[Callable[[], _Result]]:
-        """Works on another thread, if there may be several. It gives a function that waits for the result."""
-        with ThreadPoolExecutor(1, "executor") as pool:
-            yield pool.submit(_releasing_memory, work).result if self.threads > 1 else work
+    def pair(self) -> ThreadPoolExecutor:
+        """For work on arrays of every request, of which more at once would take too much memory."""
+        return ThreadPoolExecutor(min(self.threads, 2), "executor")
 
     def run(
         self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
@@ -128,10 +126,10 @@ def _count_threads(client: Any) -> int:
     return int(threads)
 
 
-def _releasing_memory(work: Callable[[], _Result]) -> _Result:
+def _releasing_memory(work: Callable[[_Item], _Result], item: _Item) -> _Result:
     """Arrow's allocator keeps what a thread has freed, where numpy cannot use it."""
     try:
-        return work()
+        return work(item)
     finally:
         pa.default_memory_pool().release_unused()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from taillens.query.dataset import Dataset, Scan
-from taillens.query.planning import Plan, plan, plan_afresh
+from taillens.query.planning import plan, plan_afresh
 from taillens.query.second_pass import Question, Watch, gaps_of, second_pass
 from taillens.query.streamed import StreamedDataset
 from taillens.query.surveying import survey
@@ -16,8 +16,9 @@ from taillens_data.errors import NoDataError, TaillensError
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Summary
-from taillens_diagnosis.findings.measured import measure
-from taillens_diagnosis.findings.merge import Analysis, merge_shards
+from taillens_diagnosis.findings.length_classes import length_classes
+from taillens_diagnosis.findings.merge import Analysis, Measured, merge_shards
+from taillens_diagnosis.findings.replica_figures import replica_figures
 from taillens_diagnosis.findings.shard import TailThresholds
 from taillens_diagnosis.findings.survey import Survey
 from taillens_diagnosis.ledger.ledger import Ledger, build_ledger, pool_ledger
@@ -92,20 +93,24 @@ def _analyze(dataset: Dataset, options: AnalysisOptions, afresh: bool, watch: Wa
     with dataset.scan(options.attributes) as scan:
         selected = select(scan.rows, options)
         thresholds = TailThresholds.of(selected, options.percentile)
-        with scan.executor.beside(lambda: measure(scan.rows, selected, options)) as measuring:
+        with scan.executor.pair() as pool:
+            summed = pool.submit(summarize, scan.rows, selected, options, Gaps())
             if options.metric not in thresholds.tail_ms:
-                planned = Plan(Survey(), ())  # without the metric there is no tail, and the summary says why
-            elif afresh:
-                planned = plan_afresh(dataset, scan, selected, options)
-            else:
-                planned = plan(dataset, scan, selected, options, thresholds, keep_open=watch is not None)
-            results, gaps = second_pass(scan, planned, Question(options, thresholds, watch))
-            measured = measuring()
-    summed = with_gaps(measured.summary, gaps)
+                summed.result()  # without the metric there is no tail, and its error says why
+            planned = (
+                pool.submit(plan_afresh, dataset, scan, selected, options)
+                if afresh
+                else pool.submit(plan, dataset, scan, selected, options, thresholds, watch is not None)
+            )
+            replicas = pool.submit(replica_figures, selected, options.slo)
+            classes = pool.submit(length_classes, selected)
+        selected.everything.forget_arrivals()
+        results, gaps = second_pass(scan, planned.result(), Question(options, thresholds, watch))
+    measured = Measured(with_gaps(summed.result(), gaps), classes.result(), replicas.result())
     counted = sum(result.total.count for result in results)
-    if counted != (summed.metrics.e2e_ms.count if summed.metrics.e2e_ms else 0):
+    if counted != (e2e.count if (e2e := measured.summary.metrics.e2e_ms) else 0):
         raise _RowsChangedError("The window's oldest requests expired while it was read; start it later.")
-    return merge_shards(options, selected, replace(measured, summary=summed), results, planned.fleet.groups)
+    return merge_shards(options, selected, measured, results, planned.result().fleet.groups)
 
 
 def _ledger(scan: Scan, shard: Shard, scope: Scope, options: AnalysisOptions, fleet: Survey) -> Ledger:

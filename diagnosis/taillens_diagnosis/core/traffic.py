@@ -151,6 +151,10 @@ class Traffic:
     def arrival(self) -> Floats:
         return self.moments(self.table["arrival_ns"])
 
+    def forget_arrivals(self) -> None:
+        """Frees their memory until they are asked for again."""
+        vars(self).pop("arrival", None)
+
     @cached_property
     def e2e(self) -> Floats:
         return floats(self.table["e2e_ns"])

@@ -12,7 +12,7 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings import tails
 from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Group
-from taillens_diagnosis.findings.measured import ReplicaFigures
+from taillens_diagnosis.findings.replica_figures import ReplicaFigures
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.fit.speed import SLOWER, Speed
 from taillens_diagnosis.ledger.causes import FAULTS

@@ -4,16 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.results import LengthClass
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.measure.metrics import distribution
+from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.measure.selection import Scope, Selection
 
-Slowdowns = Mapping[tuple[str, str], NDArray[np.float32]]  # half the size, for there is one for each request
+Slowdowns = Mapping[tuple[str, str], tuple[Floats, Ints]]  # the distinct values, and how many have each
+_DECIMALS = 3  # of a slowdown: far finer than the model, and it leaves few values to keep
 
 
 def class_members(counted: Mask, long_prompt: Mask, long_output: Mask) -> Iterator[tuple[str, str, Mask]]:
@@ -29,7 +30,10 @@ def slowdowns(record: LedgerRecord, scope: Scope) -> Slowdowns:
     traffic, columns = record.traffic, record.columns
     slowdown = np.maximum(traffic.metric_ms(Metric.E2E) / columns.alone_ms, 1)
     classes = class_members(columns.chosen & ~np.isnan(slowdown), *scope.long(traffic))
-    return {(prompt, output): slowdown[who].astype(np.float32) for prompt, output, who in classes}
+    return {
+        (prompt, output): np.unique(slowdown[who].round(_DECIMALS), return_counts=True)
+        for prompt, output, who in classes
+    }
 
 
 def length_classes(selection: Selection) -> tuple[LengthClass, ...]:
@@ -49,5 +53,8 @@ def length_classes(selection: Selection) -> tuple[LengthClass, ...]:
 
 def with_slowdowns(length_class: LengthClass, shards: Sequence[Slowdowns]) -> LengthClass:
     key = length_class.prompt, length_class.output
-    parts = [np.empty(0, np.float32), *(each[key] for each in shards if key in each)]
-    return replace(length_class, slowdown=distribution(np.concatenate(parts, dtype=np.float64)))
+    if not (parts := [each[key] for each in shards if key in each]):
+        return length_class
+    values, counts = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(values)
+    return replace(length_class, slowdown=Ranked(values[order], counts[order]).distribution())

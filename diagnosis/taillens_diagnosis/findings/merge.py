@@ -1,14 +1,15 @@
 """Merges a run's summary and its shards' results into the diagnosis."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import pairwise
+from typing import NamedTuple
 
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Evidence
+from taillens_diagnosis.core.results import Diagnosis, Evidence, LengthClass, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.culprits import culprit_groups
@@ -17,9 +18,9 @@ from taillens_diagnosis.findings.headline import MATERIAL, Facts, finding
 from taillens_diagnosis.findings.impact import Group
 from taillens_diagnosis.findings.incidents import MOST_INCIDENTS, incidents
 from taillens_diagnosis.findings.length_classes import with_slowdowns
-from taillens_diagnosis.findings.measured import Measured
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, worst_first
 from taillens_diagnosis.findings.remedies import remedies
+from taillens_diagnosis.findings.replica_figures import ReplicaFigures
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.findings.tenants import tenant_warnings, tenants, unserved_tally
 from taillens_diagnosis.ledger.causes import FAULTS
@@ -46,6 +47,14 @@ class Analysis:
     def total_causes(self) -> dict[Cause, float]:
         """The mean ms of E2E over all the selected requests."""
         return _mean(shard.total for shard in self.shards)
+
+
+class Measured(NamedTuple):
+    """The figures that need no shard."""
+
+    summary: Summary
+    classes: tuple[LengthClass, ...]  # without their slowdowns
+    replicas: Mapping[str, ReplicaFigures]
 
 
 def merge_shards(

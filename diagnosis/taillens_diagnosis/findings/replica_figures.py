@@ -1,24 +1,18 @@
-"""The figures of a diagnosis that need no shard. They are worked out while the shards are."""
+"""Each replica's percentiles, in all and by time. They need no model of its engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from taillens_data.tables import Rows
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
-from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import LengthClass, Summary
-from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.buckets import Buckets
-from taillens_diagnosis.findings.length_classes import length_classes
-from taillens_diagnosis.measure.metrics import Gaps, meets
+from taillens_diagnosis.measure.metrics import meets
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.measure.shards import apart_and_pooled
-from taillens_diagnosis.measure.summary import summarize
 
 _CELL_QUANTILE = 0.95
 
@@ -33,25 +27,17 @@ class ReplicaFigures(NamedTuple):
     cells_ms: Mapping[Metric, tuple[float | None, ...]]
 
 
-@dataclass(frozen=True)
-class Measured:
-    summary: Summary  # without the gaps between tokens
-    classes: tuple[LengthClass, ...]  # without their slowdowns
-    replicas: Mapping[str, ReplicaFigures]  # of a fleet, but for those that are pooled
-
-
-def measure(rows: Rows, selection: Selection, options: AnalysisOptions) -> Measured:
-    summary, traffic = summarize(rows, selection, options, Gaps()), selection.everything
+def replica_figures(selection: Selection, slo: Slo | None) -> dict[str, ReplicaFigures]:
+    """Empty unless there are several. Replicas that share a pool have none."""
     apart, pooled = apart_and_pooled(selection)
-    # A short-lived replica that is alone in its pool has a shard under its own name.
     names = [*apart, *(each.replica for each in pooled if each.pooled == (each.replica,))]
-    replicas = {}
-    if len(names) > 1:
-        buckets, slo = Buckets.of(selection.period), meets(traffic, options.slo) if options.slo else None
-        for name in names:
-            own = traffic.rows_by_replica[name]
-            replicas[name] = _figures(traffic, own[selection.chosen[own]], buckets, slo)
-    return Measured(summary, length_classes(selection), replicas)
+    if len(names) < 2:
+        return {}
+    traffic, buckets = selection.everything, Buckets.of(selection.period)
+    judged, rows = meets(traffic, slo) if slo else None, traffic.rows_by_replica
+    return {
+        name: _figures(traffic, rows[name][selection.chosen[rows[name]]], buckets, judged) for name in names
+    }
 
 
 def _figures(
