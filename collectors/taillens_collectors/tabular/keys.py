@@ -21,7 +21,7 @@ from taillens_collectors.tabular.table import by_spelling, known, only
 Piece: TypeAlias = bytes | pa.Array  # of an encoded request: the same for all rows, or each row's own
 
 _FLOAT64, _UINT64 = 0xCB, 0xCF  # MessagePack's marks
-_SLICE_ROWS = 4096  # few enough for their bytes to stay in the CPU's cache
+_SLICE_ROWS = 1024  # hashing them holds the GIL, for which the thread that reads must wait
 
 
 class Unkeyed(NamedTuple):
