@@ -27,6 +27,7 @@ import httpx
 import numpy as np
 
 import taillens
+from benchmarks import emulated_vllm
 from taillens_probe import Probe
 from taillens_probe.gpu import GpuSampler
 from tests.app.servers import Server, wait_for
@@ -134,9 +135,17 @@ def engine(asked: argparse.Namespace, folder: Path) -> Iterator[str]:
 def plug_in(asked: argparse.Namespace, folder: Path) -> Iterator[str]:
     if find_spec("vllm") is None:
         raise MissingError("vLLM is not installed in this environment.")
-    cuda(asked.device)
-    with Server(folder / "data") as server:
-        with serving_vllm(folder, server.grpc_url) as client, ThreadPoolExecutor(8) as senders:
+    if asked.device == "cpu":
+        yield "the GPU is emulated"
+    else:
+        cuda(asked.device)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with Server(folder / "data", "--scrape", f"http://127.0.0.1:{port}/metrics") as server:
+        with (
+            serving_vllm(folder, port, server.grpc_url, asked.device == "cpu") as client,
+            ThreadPoolExecutor(8) as senders,
+        ):
 
             def complete(number: int) -> None:
                 stop = {"stop": ["w"]} if number % 2 else {}
@@ -174,10 +183,8 @@ def write_model(folder: Path) -> None:
 
 
 @contextmanager
-def serving_vllm(folder: Path, endpoint: str) -> Iterator[httpx.Client]:
+def serving_vllm(folder: Path, port: int, endpoint: str, emulated: bool) -> Iterator[httpx.Client]:
     write_model(folder / "model")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder / "model")),
         *("--served-model-name", "random", "--load-format", "dummy"),
@@ -185,7 +192,10 @@ def serving_vllm(folder: Path, endpoint: str) -> Iterator[httpx.Client]:
         *("--host", "127.0.0.1", "--port", str(port), "--otlp-traces-endpoint", endpoint),
         *("--scheduler-cls", "taillens_probe.vllm.Scheduler"),
     ]
-    offline, log = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}, folder / "vllm.log"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if emulated:
+        offline["PYTHONPATH"] = os.pathsep.join([*map(str, emulated_vllm.install(folder)), *sys.path])
+    log = folder / "vllm.log"
     with (
         log.open("wb") as output,
         subprocess.Popen(command, stdout=output, stderr=output, env=offline, start_new_session=True) as vllm,
@@ -226,7 +236,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="135m", help="of the torch engine")
     parser.add_argument("--seconds", type=float, default=10, help="of the torch engine's load")
-    parser.add_argument("--device", default="cuda", help="cuda or cuda:N; cpu tries the torch engine alone")
+    parser.add_argument(
+        "--device", default="cuda", help="cuda or cuda:N; cpu runs the torch engine, and emulates vLLM's GPU"
+    )
     asked, results = parser.parse_args(), set()
     logging.getLogger("taillens_probe").setLevel(logging.ERROR)
     for name, part in PARTS.items():
