@@ -29,7 +29,7 @@ def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
     if not samples.num_rows or not replicas:
         return samples
     if len(replicas) == 1 and len(_engines(samples)) < 2:
-        return _all_under(samples, *replicas)
+        return _from_one_source(_all_under(samples, *replicas))
     by_name = defaultdict[str, set[str]](set)
     for replica in replicas:
         for name in label_values(replica):
@@ -37,7 +37,7 @@ def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
     series = pc.unique(samples["series"])
     owners = pa.array([_named_by(each, by_name) for each in series.to_pylist()], pa.string())
     labelled = owners.take(pc.index_in(samples["series"], value_set=series))
-    return with_column(samples, "replica", pc.coalesce(samples["replica"], labelled))
+    return _from_one_source(with_column(samples, "replica", pc.coalesce(samples["replica"], labelled)))
 
 
 def of_traced_engines(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
@@ -79,11 +79,27 @@ def unmatched_warning(samples: pa.Table, sole: str) -> str | None:
     )
 
 
+def _from_one_source(samples: pa.Table) -> pa.Table:
+    """A probe repeats what its engine's scrapes say, and the two would be summed, or taken for two engines.
+
+    Its series have no labels. Only its count of failures stays, since vLLM's lacks the aborts.
+    """
+    unlabelled = pc.equal(samples["series"], "")
+    own = pc.and_(unlabelled, pc.not_equal(samples["name"], Signal.FAILED.value))
+    if not pc.any(own).as_py():
+        return samples
+    keys = joined(samples["name"], " ", samples["replica"])
+    scraped = pc.unique(keys.filter(pc.invert(unlabelled))).drop_null()
+    return samples.filter(pc.invert(pc.and_(own, pc.is_in(keys, scraped)).fill_null(False)))
+
+
 def _engines(samples: pa.Table) -> dict[tuple[str | None, str], str]:
     """A series of each scraped engine, by its owner and its target."""
     running = samples.select(["name", "replica", "series"]).filter(pc.field("name") == Signal.RUNNING.value)
     keys = running.group_by(["replica", "series"]).aggregate([]).to_pylist()
-    return {(each["replica"], target_of(each["series"])): each["series"] for each in keys}
+    found = {(each["replica"], target_of(each["series"])): each["series"] for each in keys}
+    # One with an owner and no target is a probe's own report, of an engine that may be scraped as well.
+    return {(owner, target): series for (owner, target), series in found.items() if target or not owner}
 
 
 def _named_by(series: str, by_name: Mapping[str, set[str]]) -> str | None:

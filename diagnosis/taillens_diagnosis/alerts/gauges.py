@@ -1,5 +1,6 @@
 """The rules that read samples: watermarks, and failures that only a counter sees."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -62,9 +63,11 @@ class Gauges:
         """By the counters. None if no engine was scraped then."""
         if not any(len(_between(each, since_ns, now_ns)) for each in self._series[Signal.RUNNING]):
             return None
-        return float(
-            sum(increase(_between(each, since_ns, now_ns)).sum() for each in self._series[Signal.COMPLETED])
-        )
+        # An engine may have a probe, whose series has no labels, and be scraped too.
+        by_source = Counter[bool]()
+        for each in self._series[Signal.COMPLETED]:
+            by_source[bool(each.label)] += round(increase(_between(each, since_ns, now_ns)).sum())
+        return float(max(by_source.values(), default=0))
 
     def watermarks(
         self,

@@ -1,4 +1,5 @@
 import pyarrow as pa
+import pytest
 
 from taillens_data.joins.owners import with_owner
 from taillens_data.tables import Signal
@@ -39,6 +40,15 @@ def test_the_only_replica_does_not_own_the_scrapes_of_other_pods():
 def test_the_only_replica_does_not_take_targets_that_the_user_named():
     samples = pa.table({"name": [Signal.RUNNING.value] * 2, "replica": ["a", "b"], "series": ["h:1", "h:2"]})
     assert with_owner(samples, ["a"])["replica"].to_pylist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("replicas", [["a"], ["a", "b"]])
+def test_an_engine_that_has_a_probe_and_is_scraped_counts_once(replicas):
+    of_probe = [Signal.RUNNING, Signal.FAILED, Signal.PROBE_DROPPED]
+    rows = [{"name": each.value, "replica": "a", "series": ""} for each in of_probe]
+    rows += [{"name": each.value, "replica": None, "series": "pod=a"} for each in of_probe[:2]]
+    owned = with_owner(pa.Table.from_pylist(rows), replicas)
+    assert owned.to_pylist() == [each | {"replica": "a"} for each in rows[1:]]
 
 
 def test_an_instance_label_names_a_host_only_if_one_replica_runs_there():
