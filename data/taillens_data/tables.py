@@ -11,6 +11,8 @@ from functools import cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.conditions import merged_conditions
+
 ROW_GROUP_ROWS = 122_880  # DuckDB compresses and writes so many together
 
 REVISION_MARK = "+"  # in a span id: a later, fuller row for the same request
@@ -218,6 +220,6 @@ class Rows:
             samples=pa.concat_tables(part.samples for part in every),
             skipped=sum(part.skipped for part in every),
             warnings=tuple(dict.fromkeys(text for part in every for text in part.warnings)),
-            conditions={key: value for part in every for key, value in part.conditions.items()},
+            conditions=merged_conditions(*(part.conditions for part in every)),
             gateway_calls=pa.concat_tables(part.gateway_calls for part in every),
         )

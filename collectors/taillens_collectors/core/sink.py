@@ -10,6 +10,7 @@ from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.parts import Hold, Part, in_memory
 from taillens_collectors.core.records import Request, Sample, Step, plain_table, requests_table
 from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, placeholder
+from taillens_data.conditions import merged_conditions
 from taillens_data.tables import SAMPLES, STEPS, Rows
 
 TRACE_ID_BYTES = 16
@@ -43,7 +44,7 @@ class Sink:
     def origin(self, resource: Attributes) -> ResourceInfo:
         if resource is not self._origin.resource:
             self._origin = ResourceInfo(resource, self.options)
-            self.conditions.update(self._origin.conditions)
+            self.conditions = merged_conditions(self.conditions, self._origin.conditions)
         return self._origin
 
     def add_request(self, request: Request) -> None:

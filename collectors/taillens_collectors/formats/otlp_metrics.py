@@ -1,7 +1,7 @@
 """OTLP metrics: gauges, sums and histograms under the names in `signals`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import accumulate
 
 from google.protobuf.json_format import ParseDict, ParseError
@@ -43,7 +43,7 @@ def read_export(export: ExportMetricsServiceRequest, sink: Sink) -> int:
     return total
 
 
-def _labels(pairs: Iterable[KeyValue]) -> dict[str, str]:
+def _labels(pairs: Sequence[KeyValue]) -> dict[str, str]:
     return {key: str(value) for key, value in attributes(pairs).items()}
 
 

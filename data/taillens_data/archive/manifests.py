@@ -12,6 +12,7 @@ import msgspec
 from taillens_data import permissions
 from taillens_data.archive import catalog, files
 from taillens_data.archive.catalog import OWN, Entry, File
+from taillens_data.conditions import merged_conditions
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import ArchiveError, InputError
 from taillens_data.query import texts
@@ -234,7 +235,7 @@ def _apply_run(cursor: Cursor, peer: str, shared: SharedRun, root: str) -> Itera
             shared.name, {each.name for each in list_runs(cursor) if each.kind is not RunKind.LIVE}
         )
         run = find_run(cursor, name) or create_run(cursor, name, RunKind.LIVE)
-    if (conditions := {**shared.conditions, **run.conditions}) != run.conditions:
+    if (conditions := merged_conditions(shared.conditions, run.conditions)) != run.conditions:
         query = "UPDATE runs SET conditions = ?, revision = revision + 1 WHERE run_id = ?"
         cursor.execute(query, [msgspec.json.encode(conditions).decode(), run.run_id]).fetchall()
     for table, rows, kinds in (

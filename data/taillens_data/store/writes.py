@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from taillens_data.archive import catalog
 from taillens_data.clocks import is_date
+from taillens_data.conditions import merged_conditions
 from taillens_data.database import Cursor
 from taillens_data.projection import hash_columns
 from taillens_data.query import Query, Table, parquet
@@ -252,7 +253,7 @@ def _update_run(cursor: Cursor, run: Run, rows: Rows, write: Write, stamp_ns: in
             run.last_ns,
             max(write.arrivals_ns, default=None),
             write.longest_ns,
-            json.dumps({**run.conditions, **rows.conditions}),
+            json.dumps(merged_conditions(run.conditions, rows.conditions)),
             run.run_id,
         ],
     ).fetchall()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
+from taillens_data.conditions import VARIES
 from taillens_diagnosis.compare.results import Condition
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.arrays import Floats, known
@@ -68,7 +69,7 @@ def _stated(side: Side) -> dict[str, str]:
     if side.analysis:
         fitted = max(side.analysis.diagnosis.replicas, key=lambda model: model.requests).settings
         seen |= {name: f"{value} (inferred)" for name, value in fitted.items() if name != "policy"}
-    return seen | dict(side.conditions)
+    return seen | {key: value for key, value in side.conditions.items() if value != VARIES or key not in seen}
 
 
 def _differ(before: str | None, after: str | None) -> bool:

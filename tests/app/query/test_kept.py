@@ -225,6 +225,26 @@ def test_a_stretch_that_was_slow_before_any_quick_one_was_seen_is_redone(store, 
     assert diagnosed() == []
 
 
+def test_a_restart_with_other_settings_does_not_restate_those_of_the_time_before(store):
+    before = served(together(chats(1, 30, rate=8), documents([9, 14, 19, 24])))
+    add_live(store, replace(before, conditions={"max_num_batched_tokens": "8192", "policy": "chunked"}))
+    after = served(chats(2, 5, start_s=200))
+    add_live(store, replace(after, conditions={"max_num_batched_tokens": "256", "policy": "chunked"}))
+    found = analyze(store, until=60)
+    assert found.conditions == {"max_num_batched_tokens": "varies", "policy": "chunked"}
+    assert found.finding.cause is Cause.MIXED_BATCH
+    assert found.replicas[0].settings["max_num_batched_tokens"] == "8192"
+
+
+def test_a_shard_that_was_slow_throughout_is_found_at_the_first_look(store, monkeypatch):
+    monkeypatch.setattr("taillens_diagnosis.measure.shards.MOST_REQUESTS", 900)
+    monkeypatch.setattr("taillens_diagnosis.measure.shards.MARGIN_NS", 5 * SECOND)
+    add_live(store, served(chats(1, 400, rate=8), slowdown=slowdown_of((-1, 108, 1.8))))
+    [incident] = analyze(store).incidents
+    assert incident.cause is Cause.SLOW_STEPS
+    assert (incident.start_ns, incident.end_ns) == pytest.approx((at(0), at(108)), abs=10 * SECOND, rel=0)
+
+
 @pytest.mark.parametrize("run", [runs.halves, runs.plug_in, runs.behind_gateway])
 @pytest.mark.slow
 def test_joined_runs_agree_too_and_their_gaps_stay_exact(store, run, diagnosed):
