@@ -20,6 +20,7 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Evidence, Remedy
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.remedies import remedies
+from taillens_diagnosis.ledger.causes import OWN_WORK
 
 MIN_EFFECT = 0.2  # identical runs on one GPU differ by up to 9%
 _MOST_NAMED = 3  # replicas in a sentence
@@ -68,12 +69,17 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
         quick, slow = (base, candidate) if decision.moved[0].change > 0 else (candidate, base)
         if slowdown := observed_slowdown(quick.traffic, slow.traffic):
             cause, origin, who = Cause.SLOW_STEPS, Origin.ENGINE, "base" if slow is base else "candidate"
-            reason = f"On like requests, the {who}'s {slowdown}: a slower GPU, or one that is shared."
+            reason = (
+                f"On like requests, the {who}'s {slowdown}: a slower GPU, one that is shared, "
+                "or a setting that adds work to every step."
+            )
         else:
             cause = _new_fault(quick, slow) or cause
     replicas = replicas_behind(decision.moved[0], base, candidate) if decision.moved else ()
 
     regressed = decision.verdict is Verdict.REGRESSION
+    # Where the engine made the same prompts or answers slower, shortening them is not the cure.
+    curable = cause and not (cause in OWN_WORK and origin is Origin.ENGINE)
     found = conditions(base, candidate)
     unlike = list(incomparable(found))
     return Comparison(
@@ -99,7 +105,7 @@ def compare(base: Side, candidate: Side, min_effect: float = MIN_EFFECT) -> Comp
         classes=table.classes,
         tails=tuple(filter(None, tails)),
         onsets=onsets(base, candidate) if regressed else (),
-        remedies=remedies_for(cause, candidate, decision.moved[0].metric) if regressed and cause else (),
+        remedies=remedies_for(cause, candidate, decision.moved[0].metric) if regressed and curable else (),
         conditions=found,
         comparable=not unlike,
         warnings=(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from taillens_data.tables import MAX_TOKENS_KEYS
 from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.results import CulpritGroup
 from taillens_diagnosis.findings.record import LedgerRecord
@@ -36,6 +37,8 @@ def tally(record: LedgerRecord, chosen: Mask) -> Tally:
     counted, culprits = chosen | (delay > 0), np.flatnonzero(delay > 0)
     found: list[tuple[tuple[str, str], tuple[int, int, float]]] = []
     for key in record.traffic.attribute_keys:
+        if key in MAX_TOKENS_KEYS:  # a few culprits often share one by chance, and it names no sender
+            continue
         codes, values = record.traffic.attribute_codes(key)
         requests, delayers, caused = (
             np.bincount(codes[who] + 1, weights, len(values) + 1)[1:]

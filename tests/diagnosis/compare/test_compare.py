@@ -81,6 +81,18 @@ def test_a_regression_has_its_cause_and_origin_and_its_cure_is_an_improvement(ca
     assert (cure.verdict, cure.cause, cure.origin) == ("improvement", cause, origin)
 
 
+def test_prompts_that_only_a_smaller_budget_made_slower_are_not_to_be_shortened():
+    requests = together(chats(1, 30, 4), documents(range(1, 30, 2), 8000))
+    small = SETTINGS._replace(max_num_batched_tokens=256.0)
+    result = versus(served(requests, settings=small), side(served(requests)))
+    assert (result.verdict, result.cause, result.origin, result.remedies) == (
+        "regression",
+        "long_input",
+        "engine",
+        (),
+    )
+
+
 def test_a_prefix_that_stops_hitting():
     def prefixed(seed, cached):
         requests = chats(seed, 30, 7)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from taillens_data.joins.arrays import with_column
 from taillens_data.tables import GATEWAY_CALLS
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
@@ -44,6 +45,16 @@ def test_a_fault_that_is_too_brief_for_any_percentile_is_still_the_finding():
     result = diagnosed(rows, percentile=80)
     assert (result.finding.cause, result.finding.fault) == (Cause.STALL, True)
     assert seconds(result.finding.start_ns) == pytest.approx(30, abs=0.3)
+
+
+def test_an_answers_length_limit_is_never_named_as_the_sender():
+    rows = fleet(run([*chats(0, rate=10), *documents(range(5, 35, 4))]))
+    limits = [
+        [("max_tokens", "3" if each > 5000 else "60")] for each in rows.requests["prompt_tokens"].to_pylist()
+    ]
+    requests = with_column(rows.requests, "attributes", pa.array(limits, rows.requests["attributes"].type))
+    result = diagnosed(replace(rows, requests=requests))
+    assert (result.finding.cause, result.culprits) == (Cause.MIXED_BATCH, ())
 
 
 def test_incidents_have_their_own_times_replicas_and_culprits_even_where_they_overlap():

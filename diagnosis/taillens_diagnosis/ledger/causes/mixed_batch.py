@@ -71,17 +71,17 @@ class MixedBatch(Explanation):
             static=True,
         ),
         Advice(
-            "Let long prompts wait for the other requests, with a lower priority.",
-            "Clients must send a priority. Long prompts wait longer, and one that runs still slows the rest.",
-            "separate_queues",
-            queue_by_length,
-        ),
-        Advice(
             "Prefill in smaller chunks.",
             "Long prompts, and the requests queued behind them, get their first token later.",
             "max_num_batched_tokens",
             _smaller_chunks,
             static=False,
+        ),
+        Advice(
+            "Let long prompts wait for the other requests, with a lower priority.",
+            "Clients must send a priority. Long prompts wait longer, and one that runs still slows the rest.",
+            "separate_queues",
+            queue_by_length,
         ),
         Advice(
             "Switch to continuous batching.",
