@@ -29,6 +29,7 @@ GRID_NS = 300 * SECOND  # live stretches end on these marks, so that replicas ca
 CLOSED_AFTER_NS = 60 * SECOND  # by then nearly all of a stretch's requests have reported
 MIN_KEPT = 1000  # requests; a quiet replica's stretch stays open until it has them
 
+_SHARDS = 2  # in a batch of kept stretches, which take half the memory of a diagnosis
 _OWN_TROUBLE = 0.25  # of the tail in the worst stretch: a replica with less is replayed at that one's time
 
 
@@ -53,7 +54,7 @@ class Part(NamedTuple):
 class Plan:
     fleet: Survey
     fresh: Sequence[Fresh]
-    kept: Sequence[Sequence[Part]] = field(default_factory=list)  # each of one replica, and of a shard's size
+    kept: Sequence[Sequence[Part]] = field(default_factory=list)  # in batches, each of one replica
     stretches: KeptStretches | None = None
 
 
@@ -199,7 +200,7 @@ def _focused(kept: Sequence[Sequence[Part]]) -> Iterator[Sequence[Part]]:
 def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
     batch: list[Part] = []
     for part in parts:
-        if batch and sum(each.requests for each in batch) + part.requests > sharding.MOST_REQUESTS:
+        if batch and sum(each.requests for each in batch) + part.requests > _SHARDS * sharding.MOST_REQUESTS:
             yield batch
             batch = []
         batch.append(part)
