@@ -54,7 +54,7 @@ def _taillens(
     ] = False,
 ) -> None:
     """Tail-latency diagnosis for LLM inference: why the P99 is slow, and who delayed whom."""
-    if context.invoked_subcommand in ANALYSES:
+    if context.invoked_subcommand in (*ANALYSES, "import"):
         collect_garbage_rarely()
 
 

@@ -71,13 +71,19 @@ class RequestColumns:
 
 
 @dataclass(frozen=True)
-class LedgerRecord:
+class Fitted:
+    """What was learnt of one replica's engine."""
+
     model: ReplicaModel
     engine: str | None
     engine_version: str | None
     unmodelled: str | None  # why there is no model
     undecided: str | None  # what the evidence leaves open, and what would settle it
     speed: Speed | None
+
+
+@dataclass(frozen=True)
+class LedgerRecord(Fitted):
     step_ms: float
     requests: pa.Table
     columns: RequestColumns

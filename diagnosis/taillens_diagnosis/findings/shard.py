@@ -1,7 +1,7 @@
 """What one shard adds to a diagnosis. It is small, so a run of any size can be done shard by shard."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import MixedBatch, ReplicaModel
+from taillens_diagnosis.core.results import MixedBatch
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.buckets import Buckets
@@ -19,9 +19,8 @@ from taillens_diagnosis.findings.culprits import Tally, tally
 from taillens_diagnosis.findings.episodes import Episode, episodes
 from taillens_diagnosis.findings.impact import Group, Impact, Latencies, impact
 from taillens_diagnosis.findings.length_classes import Slowdowns, slowdowns
-from taillens_diagnosis.findings.record import LedgerRecord, record_of
+from taillens_diagnosis.findings.record import Fitted, LedgerRecord, record_of
 from taillens_diagnosis.findings.tenants import TenantTally, tenant_tally
-from taillens_diagnosis.fit.speed import Speed
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.ledger.peers import Peers
 from taillens_diagnosis.ledger.replica import replica_ledgers
@@ -61,19 +60,13 @@ class TailThresholds:
 
 
 @dataclass(frozen=True)
-class ShardResult:
-    model: ReplicaModel
-    engine: str | None
-    engine_version: str | None
-    unmodelled: str | None  # why there is no model
-    undecided: str | None  # what the evidence leaves open, and what would settle it
+class ShardResult(Fitted):
     tail: Mapping[Metric, Group]
     typical: Mapping[Metric, Group]
     total: Group  # E2E, of every selected request
     impacts: Mapping[Metric, Impact]
     episodes: tuple[Episode, ...]
     by_bucket_ms: Floats  # two rows: the time lost to faults, and all of it
-    speed: Speed | None
     batches: tuple[MixedBatch, ...]
     tally: Tally
     tenants: TenantTally | None
@@ -113,11 +106,7 @@ def shard_result(record: LedgerRecord, options: AnalysisOptions, thresholds: Tai
     latencies = {metric: Latencies.of(record, metric) for metric in thresholds.tail_ms}
     e2e = latencies.get(Metric.E2E) or Latencies.of(record, Metric.E2E)
     return ShardResult(
-        model=record.model,
-        engine=record.engine,
-        engine_version=record.engine_version,
-        unmodelled=record.unmodelled,
-        undecided=record.undecided,
+        **{each.name: getattr(record, each.name) for each in fields(Fitted)},
         tail={
             metric: each.group(each.values >= thresholds.tail_ms[metric])
             for metric, each in latencies.items()
@@ -135,7 +124,6 @@ def shard_result(record: LedgerRecord, options: AnalysisOptions, thresholds: Tai
         },
         episodes=episodes(record, latencies),
         by_bucket_ms=_by_bucket(record.traffic, e2e, thresholds.buckets),
-        speed=record.speed,
         batches=record.batches,
         tally=tally(record, record.columns.chosen),
         tenants=tenant_tally(record, options),

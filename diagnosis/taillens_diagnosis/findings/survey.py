@@ -107,6 +107,8 @@ def shards_to_fit(traffic: Traffic, group: PeerGroup) -> list[Shard]:
     """A short stretch each of a few replicas, from the quickest to the slowest. None if all are alike."""
     paces, prefills = dict[str, float](), []
     for name, rows in group.rows.items():
+        if len(rows) < _MIN_REQUESTS:
+            continue
         own = traffic.take(rows[:: len(rows) // _PACED_REQUESTS + 1])
         if len(tpot := known(own.metric_ms(Metric.TPOT))) >= _MIN_REQUESTS and len(known(own.arrival)):
             paces[name] = float(np.quantile(tpot, _QUICK))
