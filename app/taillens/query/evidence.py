@@ -124,7 +124,7 @@ def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOpt
 
 
 def _sole_replica(selection: Selection) -> str | None:
-    replicas = selection.everything.tally("replica")
+    replicas = selection.everything.rows_by_replica
     return next(iter(replicas)) if selection.boundary is Boundary.SERVER and len(replicas) == 1 else None
 
 

@@ -50,9 +50,7 @@ def survey_speeds(
     traffic, shared, past = selected.everything, dict[str, Peers](), dict[str, Peers]()
     rows, groups = traffic.rows_by_replica, []
     if len(rows) > 1:
-        groups = peer_groups(
-            traffic, rows, Traffic.of(dataset.requests_at(example_arrivals_ns(traffic, rows)))
-        )
+        groups = peer_groups(traffic, Traffic.of(dataset.requests_at(example_arrivals_ns(traffic))))
 
     def fit(shard: Shard) -> Speed | None:
         return known.get(shard.replica) or scan.executor.run(_speed, scan.shard(shard), options)

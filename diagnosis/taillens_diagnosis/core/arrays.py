@@ -78,7 +78,7 @@ def group_medians(groups: Ints, values: Floats) -> tuple[Ints, Floats]:
     """The groups in order, and the median of each."""
     rank = np.empty(len(values), np.int64)
     rank[by_value := np.argsort(values)] = np.arange(len(values))
-    # One sort of plain numbers is several times as quick as `lexsort`.
+    # One sort of plain numbers is over twice as quick as `lexsort`.
     in_order, ranks = np.divmod(np.sort(groups * len(values) + rank), max(len(values), 1))
     order, first = by_value[ranks], np.flatnonzero(np.diff(in_order, prepend=in_order[:1] - 1))
     each, counts = in_order[first], np.diff(first, append=len(values))

@@ -21,18 +21,19 @@ class PeerGroup:
     rows: Mapping[str, Ints]  # each replica's, in the run's traffic
 
 
-def example_arrivals_ns(traffic: Traffic, rows: Mapping[str, Ints]) -> list[int]:
+def example_arrivals_ns(traffic: Traffic) -> list[int]:
     """Of a few requests of each replica, whatever order the rows are in."""
     arrivals: list[int] = []
-    for own in rows.values():
+    for own in traffic.rows_by_replica.values():
         times = traffic.table["arrival_ns"].take(own).drop_null().to_numpy()
         places = np.arange(1, _EXAMPLES + 1) * len(times) // (_EXAMPLES + 1)
         arrivals += np.partition(times, places)[places].tolist() if len(times) else []
     return arrivals
 
 
-def peer_groups(traffic: Traffic, rows: Mapping[str, Ints], examples: Traffic) -> list[PeerGroup]:
+def peer_groups(traffic: Traffic, examples: Traffic) -> list[PeerGroup]:
     """`examples` have all their attributes, which a large run's `traffic` lacks."""
+    rows = traffic.rows_by_replica
     hardware, sessions = (_by_replica(examples, keys) for keys in (HARDWARE_KEYS, SESSION_KEYS))
     models, parts = (_commonest(traffic, column, rows) for column in ("model", "part"))
     # A service is a role, such as a canary or a pool for long prompts, unless each replica has its own.

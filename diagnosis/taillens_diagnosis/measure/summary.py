@@ -1,5 +1,6 @@
 """The statistics of a run that need no model of its engine."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -61,16 +62,12 @@ def summarize(
         conditions=dict(rows.conditions),
         warnings=rows.warnings,
     )
-    if traced.num_rows < rows.samples.num_rows:
-        others = "The peaks and the failures leave out scraped engines that have no span here."
-        summary = replace(summary, warnings=(*summary.warnings, others))
-    if traced.num_rows and not readings.num_rows:
-        apart = "No GPU or /metrics sample falls within the requests' time; check the samples' time zone."
-        summary = replace(summary, warnings=(*summary.warnings, apart))
-    if dropped := samples.total_increase(readings, Signal.PROBE_DROPPED):
-        lost = f"The probe dropped {count(round(dropped), 'record')}: requests or steps are missing here."
-        summary = replace(summary, warnings=(*summary.warnings, lost))
-    summary = replace(summary, warnings=(*summary.warnings, *warnings_of(summary, traffic, options)))
+    warnings = (
+        *summary.warnings,
+        *_sample_warnings(rows.samples, traced, readings),
+        *warnings_of(summary, traffic, options),
+    )
+    summary = replace(summary, warnings=warnings)
     return with_gaps(summary, gaps or Gaps.of(selection.everything, selection.chosen, rows.steps))
 
 
@@ -115,6 +112,15 @@ def counts(
             for phase in ("queue", "prefill", "decode")
         },
     )
+
+
+def _sample_warnings(every: pa.Table, traced: pa.Table, readings: pa.Table) -> Iterator[str]:
+    if traced.num_rows < every.num_rows:
+        yield "The peaks and the failures leave out scraped engines that have no span here."
+    if traced.num_rows and not readings.num_rows:
+        yield "No GPU or /metrics sample falls within the requests' time; check the samples' time zone."
+    if dropped := samples.total_increase(readings, Signal.PROBE_DROPPED):
+        yield f"The probe dropped {count(round(dropped), 'record')}: requests or steps are missing here."
 
 
 def _count(flags: Mask) -> int:

@@ -38,7 +38,7 @@ class _Figures(NamedTuple):
 def odd_replicas(traffic: Traffic, examples: Traffic) -> list[Odd]:
     """The worst first. Where half of a larger group is odd, its GPUs may simply differ."""
     found = []
-    for group in peer_groups(traffic, traffic.rows_by_replica, examples):
+    for group in peer_groups(traffic, examples):
         figures = {
             name: _figures(traffic.take(rows))
             for name, rows in group.rows.items()
