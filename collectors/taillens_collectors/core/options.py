@@ -30,6 +30,7 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     success: Sequence[str] = ()  # the statuses of a table that mean success
+    sheet: str | None = None  # of a workbook
 
     def __post_init__(self) -> None:
         for name in self.columns:
@@ -71,13 +72,14 @@ def _require(what: str, value: str | None, valid: Sequence[str]) -> None:
 
 
 DEFAULTS = ReadOptions()
-Option = Literal["columns", "units", "date_order", "decimal", "success"]
+Option = Literal["columns", "units", "date_order", "decimal", "success", "sheet"]
 _FLAGS = {
     "columns": "--column",
     "units": "--unit",
     "date_order": "--date-order",
     "decimal": "--decimal",
     "success": "--success",
+    "sheet": "--sheet",
 }
 
 
@@ -102,3 +104,5 @@ class AmbiguityError(InputError):
                 return replace(options, decimal=choice)
             case "success":
                 return replace(options, success=(*options.success, choice))
+            case "sheet":
+                return replace(options, sheet=choice)
