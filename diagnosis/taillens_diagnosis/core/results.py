@@ -335,6 +335,7 @@ class ReplicaModel:
     slower_than_peers: float | None = None  # times as long for the same work throughout, if that is a fault
     times_even_load: float | None = None  # its traffic while it was hot, over an even share
     steps_with: tuple[str, ...] = ()  # the peers whose long prefills it waits for
+    frontend_pauses: tuple[Stretch, ...] = ()  # in which the API server passed nothing on, either way
 
 
 @dataclass(frozen=True)
