@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from taillens_data.errors import InputError
 
 NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+SPREADSHEET_DAYS = "days"  # a unit of times alone
 DURATION_FIELDS = ("e2e", "ttft", "queue", "prefill", "decode", "tpot")
 TIME_FIELDS = ("arrival", "queued", "admitted", "first_token", "finish")
 COUNT_FIELDS = ("prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
@@ -36,7 +37,7 @@ class ReadOptions:
         for name in self.columns:
             _require("field", name, FIELDS)
         for unit in self.units.values():
-            _require("unit", unit, tuple(NS_PER_UNIT))
+            _require("unit", unit, (*NS_PER_UNIT, SPREADSHEET_DAYS))
         _require("date order", self.date_order, ("dmy", "mdy"))
         _require("decimal mark", self.decimal, (".", ","))
         self.zone()
