@@ -18,6 +18,7 @@ ON_IMPORT = {
     "decimal": "Decimal mark",
     "encoding": "Encoding",
     "success": "Success statuses",
+    "sheet": "Sheet",
 }
 _VALUE = r"'[^']*=[^']*'|\w+=\w+|[+-]\d[\d:]*\d|[A-Z]{4,}|dmy|mdy"
 _PLACEHOLDER = re.compile(r"(?:.*=)?[A-Z]{4,}")
