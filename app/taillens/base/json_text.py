@@ -12,6 +12,13 @@ def json_text(result: object, **more: object) -> str:
     return json.dumps(_finite(value | msgspec.to_builtins(more) if more else value), indent=2)
 
 
+def json_line(row: object) -> str:
+    try:
+        return json.dumps(row, default=str, allow_nan=False) + "\n"
+    except ValueError:  # rare, and searching every row would take longer than writing it
+        return json.dumps(_finite(row), default=str) + "\n"
+
+
 def _finite(value: object) -> object:
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}

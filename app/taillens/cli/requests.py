@@ -1,16 +1,24 @@
 """`taillens requests`."""
 
 import sys
+from collections.abc import Iterator
 from enum import StrEnum
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from taillens.cli.options import AnalysisFlags, FileOptions, Paths, SourceOptions
 from taillens.cli.output import opened, print_warnings
 from taillens_data.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from taillens.query.loading import Trace
+
+Out = Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")]
 
 
 class Format(StrEnum):
@@ -27,20 +35,15 @@ def requests(
     analysis_options: AnalysisFlags,
     files: FileOptions,
     form: Annotated[Format, typer.Option("--format", help="perfetto is a timeline.")] = Format.CSV,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    out: Out = None,
 ) -> None:
     """Write the ledger: a row for each request, with its causes and who delayed it.
 
     Example: taillens requests spans.jsonl.gz --format jsonl
     """
     from taillens.api import diagnosing
-    from taillens.render import request_files
 
-    if form is Format.PARQUET and out is None and sys.stdout.isatty():
-        raise InputError("Parquet is not for a terminal; name a file with --out.")
-    trace = source.load(paths, files)
-    if trace.origin.paths:  # a stored run's were told when it was imported
-        print_warnings(trace.rows.warnings)
+    trace = load_for_output(paths, source, files, form, out)
     asked = diagnosing.options_for(trace, **vars(analysis_options))
     if form is Format.PERFETTO:
         from taillens.query.pipeline import ledgers
@@ -49,8 +52,24 @@ def requests(
         text = perfetto_trace(ledgers(trace.dataset, asked))
         with opened(out) as sink:
             sink.write(text.encode())
-        return
-    tables = diagnosing.request_tables(trace, asked)
+    else:
+        write_tables(diagnosing.request_tables(trace, asked), form, out)
+
+
+def load_for_output(
+    paths: list[str] | None, source: SourceOptions, files: FileOptions, form: str, out: Path | None
+) -> "Trace":
+    if form == Format.PARQUET and out is None and sys.stdout.isatty():
+        raise InputError("Parquet is not for a terminal; name a file with --out.")
+    trace = source.load(paths, files)
+    if trace.origin.paths:  # a stored run's were told when it was imported
+        print_warnings(trace.rows.warnings)
+    return trace
+
+
+def write_tables(tables: "Iterator[pa.Table]", form: str, out: Path | None) -> None:
+    from taillens.render.request_files import WRITERS
+
     first = next(tables)  # so that a bad option leaves an existing file as it was
     with opened(out) as sink:
-        request_files.WRITERS[form](sink, chain([first], tables))
+        WRITERS[form](sink, chain([first], tables))
