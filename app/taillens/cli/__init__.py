@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 from taillens.base.escaping import for_terminal
-from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, serve, whatif
+from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, serve, sql, whatif
 from taillens.cli.options import with_groups
 from taillens.cli.startup import collect_garbage_rarely
 from taillens_data.errors import NoDataError, TaillensError
 
 BAD_INPUT, NO_FIGURE = 2, 3
 ONE_BLAS_THREAD = "OPENBLAS_NUM_THREADS", "1"  # the matrices are tiny, and more threads only spin
-ANALYSES = ("diagnose", "requests", "compare", "whatif", "tune")
+ANALYSES = ("diagnose", "requests", "sql", "compare", "whatif", "tune")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -28,6 +28,7 @@ app.command("demo")(with_groups(serve.demo))
 app.command("serve")(with_groups(serve.serve))
 app.command("diagnose")(with_groups(diagnose.diagnose))
 app.command("requests")(with_groups(requests.requests))
+app.command("sql")(with_groups(sql.sql))
 app.command("compare")(with_groups(compare.compare))
 app.command("whatif")(with_groups(whatif.whatif))
 app.command("tune")(with_groups(whatif.tune))
