@@ -19,6 +19,7 @@ ON_IMPORT = {
     "encoding": "Encoding",
     "success": "Success statuses",
     "sheet": "Sheet",
+    "label": "Text to keep",
 }
 _VALUE = r"'[^']*=[^']*'|\w+=\w+|[+-]\d[\d:]*\d|[A-Z]{4,}|dmy|mdy"
 _PLACEHOLDER = re.compile(r"(?:.*=)?[A-Z]{4,}")
