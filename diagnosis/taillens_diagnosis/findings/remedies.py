@@ -24,21 +24,23 @@ def remedies(
     if not (causes := list(causes)):
         return ()
     main = max(shards, key=lambda shard: _lost(shard, causes[0], options))
-    static, profile = main.model.settings.get("policy") in STATIC_POLICIES, profile_of(main.engine)
+    static = main.model.settings.get("policy") in STATIC_POLICIES
     fleet = len({shard.model.replica for shard in shards}) > 1
     baseline = baseline_of(shards, main) if main.case and main.case.requests.timed.any() else None
     gains = baseline and Gains(baseline, options, traffic)
+    profile = baseline.profile if baseline else profile_of(main.engine)
+    if traffic.table["transfer_ns"].null_count < len(traffic):
+        profile = profile.disaggregated()
     found: dict[object, tuple[Advice, Remedy]] = {}
     for cause, advice in [(each, own) for each in causes for own in EXPLANATIONS[each].remedies]:
         if advice.static not in (None, static) or (advice.reroutes and not fleet):
             continue
-        values = (
-            [profile.allowed(each, baseline.engine.settings) for each in advice.propose(baseline)]
-            if baseline
-            else []
-        )
-        if advice.needs_values and baseline and not values:
-            continue
+        values = []
+        if baseline:
+            proposed = advice.propose(baseline)
+            values = [own for each in proposed if (own := profile.allowed(each, baseline.engine.settings))]
+            if not values and (proposed or advice.needs_values):
+                continue
         gain = gains.best(values) if gains and advice.predictable else None
         if gain and not _helps(gain):
             if advice.cost != COSTS_NOTHING:
@@ -47,26 +49,25 @@ def remedies(
         chosen = gain.changes if gain else texts(values[0]) if values and not advice.predictable else {}
         flag = advice.setting and profile.flags_for(chosen, main.engine_version, advice.setting)
         same = tuple(chosen.items()) or advice.action  # two causes may share a remedy
-        found.setdefault(same, (advice, Remedy(cause, advice.action, flag or None, advice.cost, gain)))
+        cost = " ".join([advice.cost, *profile.caveats_for(chosen)])
+        found.setdefault(same, (advice, Remedy(cause, advice.action, flag or None, cost, gain)))
     return _ranked(list(found.values()))
 
 
 def unpredicted(cause: Cause, conditions: Mapping[str, str], fleet: bool) -> tuple[Remedy, ...]:
     """Without a model of the engine there is no value to suggest, so a flag has N in its place."""
     profile, version = profile_of(conditions.get("engine")), conditions.get("engine_version")
-    not_shown = "max_num_batched_tokens" * (cause is Cause.SLOT_LIMIT)  # gauges show only the other cap
-    fitting = [
-        each
-        for each in EXPLANATIONS[cause].remedies
-        if not each.static and (fleet or not each.reroutes) and each.setting != not_shown
-    ]
-    found = [
-        (
-            each,
-            Remedy(cause, each.action, each.setting and profile.flag(each.setting, "N", version), each.cost),
-        )
-        for each in fitting
-    ]
+    if "disaggregated" in conditions:
+        profile = profile.disaggregated()
+    found = []
+    for each in EXPLANATIONS[cause].remedies:
+        # Gauges show a cap on running requests, and never a small token budget.
+        not_shown = cause is Cause.SLOT_LIMIT and each.setting == "max_num_batched_tokens"
+        if each.static or not_shown or (each.reroutes and not fleet):
+            continue
+        flag = each.setting and profile.flag(each.setting, "N", version)
+        cost = " ".join([each.cost, *profile.caveats_for([each.setting or ""])])
+        found.append((each, Remedy(cause, each.action, flag, cost)))
     return _ranked(found)
 
 

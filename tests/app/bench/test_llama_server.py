@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import taillens as api
+from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.profiles import PROFILES
+from taillens_diagnosis.simulator.workload import Workload
 from tests.app.bench.fake_server import write_workload
 from tests.app.bench.llama_server import serving, write_model
 
@@ -48,7 +50,7 @@ def test_the_cap_shows_in_the_timing_alone(tmp_path):
 def test_requests_that_seem_to_overlap_in_one_slot_are_no_sign_of_a_small_kv_cache():
     found = api.diagnose(RECORDED.with_name("one-slot-busy.jsonl.gz"))  # on a machine with other work
     assert "kv_cache_tokens" not in found.replicas[0].settings
-    assert found.remedies[0].flag == "--parallel 4 --kv-unified"
+    assert found.remedies[0].flag.startswith("--parallel 4 --kv-unified --ctx-size ")
 
 
 @pytest.mark.slow
@@ -57,6 +59,20 @@ def test_the_profile_names_only_flags_that_it_has(program):
     flags = {word for text in PROFILES["llamacpp"].flags.values() for word in text.split() if word[0] == "-"}
     assert flags
     assert flags <= set(listed.replace(",", " ").split())
+
+
+@pytest.mark.slow
+def test_more_slots_come_with_a_context_that_holds_them(program, model, taillens, tmp_path):
+    """Each request fits the server's context by itself, and four together do not."""
+    load = "--workload", write_workload(tmp_path / "load.jsonl", [(0, 100, 100)] * 4), "--duration", 600
+    one = np.ones(4)
+    profile = PROFILES["llamacpp"].serving(Workload.of(one, 100 * one, one, 100 * one), Settings(), None, [])
+    outcomes = []
+    for place, flags in enumerate(["--parallel 4 --kv-unified", profile.flag("max_num_seqs", "4")]):
+        with serving(program, model, tmp_path / "log", "--ctx-size", "256", *flags.split()) as url:
+            taillens("bench", url, *load, "--out", tmp_path / str(place))
+        outcomes.append(list(api.load(tmp_path / str(place)).requests.outcome))
+    assert outcomes == [["failed"] * 4, ["completed"] * 4]
 
 
 def load_that_suits(url, folder):
@@ -95,7 +111,7 @@ def test_its_cap_of_slots_is_found_and_the_remedy_works(program, model, taillens
                 break
     assert (found.requests.completed, found.finding.cause) == (8 * ROUNDS, "slot_limit")
     assert found.watermarks["running"].peak == 1
-    assert flags[:1] == ["--parallel 4 --kv-unified"]
+    assert flags[0].startswith("--parallel 4 --kv-unified --ctx-size ")
 
     with serving(program, model, log, *flags[0].split()) as url:
         assert taillens("bench", url, "--replay", before, "--out", after).status == 0
