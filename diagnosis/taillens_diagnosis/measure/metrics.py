@@ -126,22 +126,33 @@ def limits_ms(traffic: Traffic, slo: Slo, metric: Metric) -> Floats:
 
 
 def meets(traffic: Traffic, slo: Slo) -> tuple[Mask, Mask]:
-    """Which requests met the SLO, and which could be judged. A failed request missed it."""
+    """Which requests met the SLO, and which could be judged. A failed request missed it.
+
+    One that lacks a bounded latency is not judged on the others: it could miss the SLO, but never meet it.
+    """
     missed, unknown = ~traffic.completed, np.zeros(len(traffic), dtype=np.bool_)
     for metric in Metric:
         limit = limits_ms(traffic, slo, metric)
         if np.isfinite(limit).any():
             values = traffic.metric_ms(metric)
+            if metric is not Metric.TPOT:
+                values = np.where(leaves_out_queue(traffic), np.nan, values)
             exempt = traffic.output_tokens <= 1 if metric is Metric.TPOT else np.False_
             missed |= values > limit
             unknown |= np.isnan(values) & np.isfinite(limit) & ~exempt
-    return ~missed & ~unknown, missed | ~unknown
+    return ~missed & ~unknown, ~unknown | ~traffic.completed
+
+
+def leaves_out_queue(traffic: Traffic) -> Mask:
+    """The requests whose clock starts at their prefill, as in llama.cpp's log and replies."""
+    ttft, prefill, queue = (traffic.table[f"{name}_ns"] for name in ("ttft", "prefill", "queue"))
+    return mask(pc.and_(pc.equal(ttft, prefill), pc.is_null(queue, nan_is_null=True)))
 
 
 def goodput(traffic: Traffic, slo: Slo | None, duration_s: float | None) -> Goodput | None:
     if slo is None:
         return None
     met, judged = (int(flags.sum()) for flags in meets(traffic, slo))
-    if not judged:
+    if not judged or judged == np.count_nonzero(~traffic.completed) < len(traffic):  # only the failures were
         return None
     return Goodput(str(slo), met, judged, met / judged, slo.target, met / duration_s if duration_s else None)

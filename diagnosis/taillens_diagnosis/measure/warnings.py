@@ -12,12 +12,14 @@ from taillens_diagnosis.core.options import EXPORT_DELAY_NS, AnalysisOptions
 from taillens_diagnosis.core.results import Summary
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, duration
-from taillens_diagnosis.measure.metrics import Gaps
+from taillens_diagnosis.measure.metrics import Gaps, leaves_out_queue
 from taillens_diagnosis.measure.percentiles import Ranked
 
 
 def warnings_of(summary: Summary, traffic: Traffic, options: AnalysisOptions) -> Iterator[str]:
-    yield from _few_requests(summary, options)
+    yield from _few_requests(summary)
+    if options.slo and not summary.goodput:
+        yield _unjudged_slo(traffic)
     yield from _failures(summary)
     yield from _missing_values(summary, traffic)
     yield from _sweep(traffic)
@@ -26,7 +28,7 @@ def warnings_of(summary: Summary, traffic: Traffic, options: AnalysisOptions) ->
     yield from _provisional(summary, traffic, options)
 
 
-def _few_requests(summary: Summary, options: AnalysisOptions) -> Iterator[str]:
+def _few_requests(summary: Summary) -> Iterator[str]:
     tail = summary.tail
     if tail.count <= 2:
         enough = round(1000 / (100 - tail.percentile))
@@ -35,8 +37,15 @@ def _few_requests(summary: Summary, options: AnalysisOptions) -> Iterator[str]:
             f"The P{tail.percentile:g} rests on {count(tail.count, 'request')}{of_all}; "
             f"about {enough:,} would put ten in the tail."
         )
-    if options.slo and not summary.goodput:
-        yield "No request reports the metrics that the SLO bounds, so there is no goodput."
+
+
+def _unjudged_slo(traffic: Traffic) -> str:
+    if leaves_out_queue(traffic).any():
+        return (
+            "The SLO is not judged: this source's TTFT and E2E leave out the wait in the queue. "
+            "Bound only TPOT, or measure at the client with `taillens bench`."
+        )
+    return "The SLO is not judged: no request reports every latency that it bounds."
 
 
 def _failures(summary: Summary) -> Iterator[str]:

@@ -1,4 +1,9 @@
+import pytest
+
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.slo import parse_slo
 from tests.collectors.builders import ns, only, read, requests, timings
+from tests.diagnosis.pipeline import diagnose
 
 TIMINGS = """\
 prompt eval time =     200.50 ms /   120 tokens (    1.67 ms per token,   598.50 tokens per second)
@@ -29,6 +34,16 @@ def test_a_whole_log_gives_the_cached_tokens_and_the_arrival():
         380,
         ns(799.5),
     )
+
+
+@pytest.mark.parametrize(
+    ("slo", "attainment"),
+    [("ttft=1s,tpot=1s", None), ("e2e=9s", None), ("ttft=1s,tpot=1ms", None), ("tpot=1s", 1)],
+)
+def test_without_the_queue_only_a_bound_on_tpot_is_judged(slo, attainment):
+    found = diagnose(read(logged(0) + logged(1)), AnalysisOptions(slo=parse_slo(slo)))
+    assert (found.goodput and found.goodput.attainment) == attainment
+    assert ("The SLO is not judged" in " ".join(found.warnings)) == (attainment is None)
 
 
 def test_timings_that_are_cut_off_are_counted():
