@@ -5,7 +5,7 @@ from bisect import bisect_right
 
 from taillens_collectors.core.records import Request, Step
 from taillens_collectors.core.spans import ResourceInfo, Span, SpanTree, request_of
-from taillens_collectors.core.values import between, nanoseconds, text
+from taillens_collectors.core.values import between, nanoseconds, outcome_of, text
 from taillens_collectors.dialects.base import Found, TreeDialect
 from taillens_data.tables import FRAGMENT_MARK, Outcome, Part
 
@@ -14,6 +14,9 @@ _STAGES = (
     *("prefill_waiting", "prefill_forward", "chunked_prefill"),
     *("decode_waiting", "decode_forward", "decode_loop"),
 )
+# The `reason` on a scheduler's span. The first are answered with 503.
+_REFUSAL = re.compile(r"queue is full|higher priority request|priority is disabled")
+_HANG_UP = re.compile(r"Abort|have unclosed span|$")
 _FLUSH_TOKENS = 50  # a request that does not stream reaches the front end in pieces this long
 
 
@@ -50,6 +53,8 @@ def _read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
     # Every tensor-parallel rank repeats the same stages.
     ranks = sorted(filter(_is_scheduler, trace.children(root.span_id)), key=_rank)
     scheduler = ranks[0] if ranks else None
+    if scheduler and scheduler.error:
+        _add_abort(request, scheduler)
     stages: dict[str, list[Span]] = {name: [] for name in _STAGES}
     below = sorted(trace.descendants(scheduler), key=lambda span: span.start_ns) if scheduler else []
     for span in below:
@@ -68,6 +73,22 @@ def _read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
         return Found(request)  # each rank draws its own batch ids, so only one can give steps
     steps = _steps(request, [scheduler, *below], stages)
     return Found(request, steps, used=[root, *trace.descendants(root)])
+
+
+def outcome_of_abort(status: object, message: str = "") -> Outcome:
+    """SGLang calls every early end an abort. Only a client's hang-up has neither a status nor a reason."""
+    if status:
+        return outcome_of(str(status), error=True)
+    if _REFUSAL.search(message):
+        return Outcome.REFUSED
+    return Outcome.CANCELLED if _HANG_UP.match(message) else Outcome.FAILED
+
+
+def _add_abort(request: Request, scheduler: Span) -> None:
+    values = scheduler.attributes
+    outcome = outcome_of_abort(values.get("status_code"), str(values.get("reason", "")))
+    if outcome is not Outcome.CANCELLED:  # a span that was left open does not undo a finished request
+        request.outcome = outcome
 
 
 def _rank(scheduler: Span) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from taillens_collectors.core.values import (
     outcome_of,
     text,
 )
-from taillens_collectors.dialects.sglang import why_not_a_request
+from taillens_collectors.dialects.sglang import outcome_of_abort, why_not_a_request
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, each
 
 
@@ -38,6 +38,9 @@ class _Line(msgspec.Struct):
 
 def _request(line: _Line) -> Request:
     reason = finish_reason(line.finish_reason)
+    outcome = outcome_of(reason)
+    if reason == "abort" and isinstance(line.finish_reason, dict):
+        outcome = outcome_of_abort(line.finish_reason.get("status_code"))
     received, admitted = line.request_received_ts, line.forward_entry_time
     prefilled = line.prefill_finished_time
     queue, ttft = line.queue_time, line.first_token_latency or between(received, prefilled or None)
@@ -47,7 +50,7 @@ def _request(line: _Line) -> Request:
         request_id=text(line.id) or "",
         replica="sglang" if line.dp_rank is None else f"sglang/dp{line.dp_rank}",
         engine="sglang",
-        outcome=outcome_of(reason),
+        outcome=outcome,
         finish_reason=reason,
         arrival_ns=instant(received),
         e2e_ns=nanoseconds(line.e2e_latency),

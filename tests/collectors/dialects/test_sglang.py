@@ -114,6 +114,38 @@ def test_old_versions_have_no_attributes_and_no_decode_forward():
     assert (timings(request), request["outcome"]) == ((50, 20, None, 10, 25), "completed")
 
 
+@pytest.mark.parametrize(
+    ("attributes", "outcome"),
+    [
+        ({"reason": "The request queue is full."}, "refused"),
+        ({"type": "abort", "status_code": 503}, "refused"),
+        ({"reason": "Prefill transfer failed for request rank=0"}, "failed"),
+        ({"reason": "have unclosed span, auto closed"}, "cancelled"),
+    ],
+)
+def test_the_schedulers_span_tells_a_refusal_from_a_hang_up(attributes, outcome):
+    root, thread = tree({"gen_ai.latency.e2e": 0.004}, **attributes)
+    thread["status"] = {"code": 2}
+    assert only(read(export(root, thread)))["outcome"] == outcome
+    for order in ((root, thread), (thread, root)):
+        store = LiveStore()
+        for each in order:
+            store.send(export(each))
+        assert only(store.rows())["outcome"] == outcome
+
+
+def test_its_request_log_tells_them_apart_by_the_status():
+    line = {"e2e_latency": 1, "num_retractions": 0}
+    log = lines(
+        *(
+            {**line, "id": str(status), "finish_reason": {"type": "abort", "status_code": status}}
+            for status in (503, 500, None)
+        )
+    )
+    outcomes = {each["request_id"]: each["outcome"] for each in requests(read(log))}
+    assert outcomes == {"503": "refused", "500": "failed", "None": "cancelled"}
+
+
 def test_health_checks_and_warm_ups_are_skipped():
     check = tree({**usage(1, 0.1), "gen_ai.request.id": "HEALTH_CHECK_1"}, id="1")
     rows = read(export(*check, *tree(usage(0, 0.1), id="2"), *tree(usage(5, 0.1))))
