@@ -77,7 +77,8 @@ class Signal(StrEnum):
     COMPUTED_TOKENS = "computed_tokens_total"  # prompt tokens, counted as they are computed
     OUTPUT_TOKENS = "output_tokens_total"
     COMPLETED = "completed_total"
-    FAILED = "failed_total"  # errors, aborts and refusals
+    FAILED = "failed_total"  # errors and refusals; the probe's count has aborts too
+    CANCELLED = "cancelled_total"  # the client hung up; SGLang may count the request as completed too
     PROBE_DROPPED = "probe_dropped_total"
     # Cumulative histogram buckets: `bound` is the upper edge in seconds, infinite for the last.
     E2E_BUCKET = "e2e_bucket"

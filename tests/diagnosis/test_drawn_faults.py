@@ -5,6 +5,8 @@ import pytest
 from tests.diagnosis.plain.draws import draw
 from tests.diagnosis.plain.judge import Grade, judge
 
+HIDDEN_IN_METRICS = (6, 236, 305)  # seeds whose fault may stay unexplained there, but must not be misnamed
+
 
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(40)]
@@ -19,7 +21,8 @@ def test_a_drawn_fault_is_never_named_wrongly(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(20), 236, 261, 275, 305])
-def test_a_drawn_fault_is_never_named_wrongly_from_metrics_alone(seed):
+def test_a_drawn_fault_is_named_from_metrics_alone(seed):
     drawn = draw(seed)
     result = judge(drawn, scrapes_s=5)
-    assert result.grade is not Grade.WRONG, f"{drawn}: {result.text}"
+    may_not_know = seed in HIDDEN_IN_METRICS and result.grade is Grade.UNKNOWN
+    assert result.right or may_not_know, f"{drawn}: {result.text}"

@@ -17,6 +17,7 @@ from taillens_diagnosis.core.results import (
     Metrics,
     MixedBatch,
     Period,
+    ScrapedCounts,
     Split,
     Throughput,
     Watermark,
@@ -102,10 +103,14 @@ def period(covered: Period) -> str:
     return format_range(covered.start_ns, covered.end_ns) + (f" ({length})" if length else "")
 
 
-def outcomes(counts: Counts) -> str:
+def completed(counts: Counts | ScrapedCounts) -> str:
+    return "completions not counted" if counts.completed is None else f"{counts.completed:,} completed"
+
+
+def outcomes(counts: Counts | ScrapedCounts) -> str:
     failed = "failures not visible" if counts.failed is None else f"{counts.failed:,} failed"
     skipped = [f"{words.count(counts.skipped, 'record')} skipped"] if counts.skipped else []
-    return ", ".join([f"{counts.completed:,} completed", failed, *skipped])
+    return ", ".join([completed(counts), failed, *skipped])
 
 
 def attainment(goodput: Goodput) -> str:

@@ -157,14 +157,14 @@ def _goodput(result: Summary) -> Tile:
 def _failures(result: Summary | MetricsDiagnosis) -> Tile:
     counts = result.requests
     details = [
-        f"{counts.completed:,} completed",
+        phrases.completed(counts),
         *([f"{counts.skipped:,} skipped"] if counts.skipped else []),
     ]
     if result.gateway:
         details.append(f"{result.gateway.failed:,} failed at the gateway")
     if counts.failed is None:
         return Tile("Errors", "not visible", tuple(details), _FAILURES)
-    verdict = (
-        f"{counts.failed / (counts.failed + counts.completed):.2%} of requests" if counts.failed else None
-    )
+    verdict = None
+    if counts.failed and counts.completed is not None:
+        verdict = f"{counts.failed / (counts.failed + counts.completed):.2%} of requests"
     return Tile("Errors", f"{counts.failed:,}", tuple(details), _FAILURES, verdict, not counts.failed)

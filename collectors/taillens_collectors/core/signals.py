@@ -1,6 +1,7 @@
 """The engines' and exporters' metric names, and the samples that they become."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -28,13 +29,19 @@ _NAMES = {
     Signal.SPEC_ACCEPTED_TOKENS: "vllm:spec_decode_num_accepted_tokens_total",
     Signal.STEPS: "vllm:iteration_tokens_total_count",
     Signal.PREEMPTIONS: "vllm:num_preemptions_total sglang:num_retracted_requests_total",
-    Signal.PROMPT_TOKENS: "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total",
-    Signal.CACHED_TOKENS: "vllm:prompt_tokens_cached_total sglang:cached_tokens_total",
+    Signal.PROMPT_TOKENS: "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total "
+    "trtllm_prompt_tokens_total tgi_request_input_length_sum",
+    Signal.CACHED_TOKENS: "vllm:prompt_tokens_cached_total sglang:cached_tokens_total "
+    "trtllm_prompt_cached_tokens_total",
     Signal.COMPUTED_TOKENS: "sglang:realtime_tokens_total",
     Signal.OUTPUT_TOKENS: "vllm:generation_tokens_total sglang:generation_tokens_total "
-    "llamacpp:tokens_predicted_total",
-    Signal.COMPLETED: "vllm:request_success_total sglang:num_requests_total trtllm_request_success_total",
-    Signal.FAILED: "vllm:admission_rejections_total sglang:num_aborted_requests_total",
+    "llamacpp:tokens_predicted_total trtllm_generation_tokens_total tgi_request_generated_tokens_sum",
+    # TGI's counters get `_total` only on the way through a Collector.
+    Signal.COMPLETED: "vllm:request_success_total sglang:num_requests_total trtllm_request_success_total "
+    "tgi_request_success tgi_request_success_total",
+    Signal.FAILED: "vllm:admission_rejections_total sglang:http_responses_total trtllm_request_error_total "
+    "tgi_request_failure tgi_request_failure_total",
+    Signal.CANCELLED: "sglang:num_aborted_requests_total",
     Signal.GPU_MEMORY_USED: "hw.gpu.memory.usage",
     Signal.GPU_MEMORY_CAPACITY: "hw.gpu.memory.limit",
     Signal.GPU_UTILIZATION: "hw.gpu.utilization",
@@ -46,9 +53,11 @@ _NAMES = {
     "sglang:inter_token_latency_seconds",
     Signal.QUEUE_BUCKET: "vllm:request_queue_time_seconds sglang:queue_time_seconds "
     "trtllm_request_queue_time_seconds tgi_request_queue_duration",
-    Signal.PREFILL_BUCKET: "vllm:request_prefill_time_seconds",
-    Signal.DECODE_BUCKET: "vllm:request_decode_time_seconds",
-    Signal.TPOT_BUCKET: "vllm:request_time_per_output_token_seconds",
+    Signal.PREFILL_BUCKET: "vllm:request_prefill_time_seconds trtllm_request_prefill_time_seconds",
+    Signal.DECODE_BUCKET: "vllm:request_decode_time_seconds trtllm_request_decode_time_seconds",
+    Signal.TPOT_BUCKET: "vllm:request_time_per_output_token_seconds "
+    "sglang:request_time_per_output_token_seconds trtllm_time_per_output_token_seconds "
+    "gen_ai.server.time_per_output_token",
     Signal.PROMPT_BUCKET: "vllm:request_prompt_tokens sglang:prompt_tokens_histogram",
     Signal.COMPUTED_BUCKET: "vllm:request_prefill_kv_computed_tokens sglang:uncached_prompt_tokens_histogram",
 }
@@ -93,12 +102,36 @@ _SERIES_LABELS = (
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 # Reported for each priority and also as a total, whose label is empty.
 _BY_PRIORITY = ("sglang_num_running_reqs", "sglang_num_queue_reqs")
-_FAILURES = ("abort", "error", "cancelled", "timeout")
+# By the label `finished_reason` or `err`. vLLM's "abort" is its own: it does not count a client's.
+_ENDINGS = {
+    **dict.fromkeys(("abort", "error", "timeout"), Signal.FAILED),
+    **dict.fromkeys(("cancelled", "dropped"), Signal.CANCELLED),
+}
+_GENERATES = re.compile(r"/(generate|completions|responses|messages)$")
+_SGLANG_HTTP = "sglang_http_responses_total"  # its only count of refusals and errors
+# Their engines have no series of failures until the first. Without a 0 before it, a burst would be missed.
+_START_FAILURES_AT_0 = (
+    _SGLANG_HTTP,
+    "trtllm_request_success_total",
+    "tgi_request_success",
+    "tgi_request_success_total",
+)
 _SHARES = (Signal.KV_USAGE, Signal.PREFIX_HIT_RATE, Signal.GPU_UTILIZATION)
 
 
 def is_known(name: str) -> bool:
     return _normalised(name) in _SIGNALS
+
+
+def _is_wanted(metric: str, labels: Mapping[str, str]) -> bool:
+    # Every rank reports the same scheduler. With data-parallel attention, only the first has a rank 0.
+    if labels.get("dp_rank", "0") == "0" and any(labels.get(rank, "0") != "0" for rank in _RANKS):
+        return False
+    if metric == "sglang_realtime_tokens_total":
+        return labels.get("mode") == "prefill_compute"
+    if metric == _SGLANG_HTTP:
+        return bool(_GENERATES.search(labels.get("endpoint", "")))
+    return not (labels.get("priority") and metric in _BY_PRIORITY)
 
 
 class Series(NamedTuple):
@@ -121,26 +154,25 @@ class Readings:
 
     def series(self, metric: str, labels: Mapping[str, str]) -> list[Series]:
         metric = _normalised(metric)
-        # Every rank reports the same scheduler. With data-parallel attention, only the first has a rank 0.
-        if labels.get("dp_rank", "0") == "0" and any(labels.get(rank, "0") != "0" for rank in _RANKS):
-            return []
-        if labels.get("priority") and metric in _BY_PRIORITY:
-            return []
-        if metric == "sglang_realtime_tokens_total" and labels.get("mode") != "prefill_compute":
+        if not _is_wanted(metric, labels):
             return []
         if (engine := metric.partition("_")[0]) in _ENGINES:
             self._sink.conditions["engine"] = engine
+        if labels.get("engine_type") in ("prefill", "decode"):
+            self._sink.conditions["disaggregated"] = "true"
         if hardware := labels.get("modelName") or labels.get("hw.model") or labels.get("hw_model"):
             self._sink.conditions["hardware"] = hardware[:MAX_TEXT]
         name = ",".join(f"{key}={labels[key]}" for key in _SERIES_LABELS if key in labels)[:MAX_TEXT]
         rest = sorted(pair for pair in labels.items() if pair[0] not in (*_SERIES_LABELS, *_RANKS, "le"))
-        found = []
+        found = [Series(Signal.FAILED, name, None, 0, "")] if metric in _START_FAILURES_AT_0 else []
+        if metric == _SGLANG_HTTP and labels.get("status_code", "") < "400":
+            return found
         for signal, factor in _SIGNALS[metric]:
             bound = number(labels.get("le"))
             if signal.endswith("_bucket") and (bound is None or not bound >= 0):
                 continue
-            if signal is Signal.COMPLETED and labels.get("finished_reason") in _FAILURES:
-                signal = Signal.FAILED
+            if signal in (Signal.COMPLETED, Signal.FAILED):
+                signal = _ENDINGS.get(labels.get("finished_reason") or labels.get("err", ""), signal)
             if metric == "vllm_cache_config_info":
                 factor = self._cache_tokens(labels)
             adds_up = signal in (Signal.FAILED, Signal.GPU_MEMORY_CAPACITY)

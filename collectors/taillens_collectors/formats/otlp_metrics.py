@@ -67,10 +67,14 @@ def _read_histogram(metric: Metric, readings: Readings, sink: Sink) -> None:
     name = f"{metric.name}_bucket"
     if not is_known(name):
         return
+    if points := len(metric.exponential_histogram.data_points):
+        sink.reject("exponential histogram; export it with explicit buckets", name, points)
     for point in metric.histogram.data_points:
         time_ns = instant(point.time_unix_nano, 1)
         if metric.histogram.aggregation_temporality == AGGREGATION_TEMPORALITY_DELTA:
             sink.reject(_DELTA, name)
+        elif point.flags & _NO_RECORDED_VALUE:
+            continue  # a Collector's scrape failed, and its zeros would read as a restart
         elif not time_ns or len(point.bucket_counts) != len(point.explicit_bounds) + 1:
             sink.reject("histogram without a time or buckets", name)
         else:

@@ -1,4 +1,4 @@
-"""Prometheus text: one scrape, or many with a time on each line."""
+"""Prometheus text: saved scrapes, with a time on each line or with none."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -17,6 +17,7 @@ _LINE = re.compile(
     re.IGNORECASE,
 )
 _COMMENT = re.compile(r"^\s*# (?:HELP|TYPE) [A-Za-z_:]", re.MULTILINE)
+_STARTED = "process_start_time_seconds"
 _EXPORTED = re.compile(r"^(?:exported_)+")
 # What the usual scrape configurations call a pod.
 _POD_LABELS = ("pod", "kubernetes_pod_name", "k8s_pod_name", "pod_name")
@@ -62,13 +63,13 @@ def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
     """Returns the number of values under known names."""
     readings = Readings(sink, None)
     parsed: dict[str, list[Series]] = {}  # labels are parsed once, not in every scrape
-    untimed = set[str]()
+    untimed: list[dict[str, float]] = [{}]  # each saved scrape's values
     known = 0
     stamp = ""
     for place, raw in enumerate(lines, 1):
         line = raw.strip()
         name = _NAME.match(line)
-        if name is None or not is_known(name[0]):
+        if name is None or not (is_known(name[0]) or name[0] == _STARTED):
             continue
         match = _LINE.fullmatch(line)
         value = number(match[2]) if match else None
@@ -82,15 +83,37 @@ def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
             continue
         head = match[1]
         if head not in parsed:
-            parsed[head] = readings.series(name[0], labels) if (labels := _labels(head)) is not None else []
-        if not stamp and now_ns is None:
-            if head in untimed:
-                sink.note("it holds several scrapes without times, so only the last was read.")
-            untimed.add(head)
-        readings.add(parsed[head], _time_ns(stamp) if stamp else now_ns, value)
-        known += 1
+            labels = None if name[0] == _STARTED else _labels(head)
+            parsed[head] = [] if labels is None else readings.series(name[0], labels)
+        if stamp or now_ns is not None:
+            readings.add(parsed[head], _time_ns(stamp) if stamp else now_ns, value)
+        elif head in untimed[-1]:
+            untimed.append({head: value})
+        else:
+            untimed[-1][head] = value
+        known += name[0] != _STARTED
+    for scrape in untimed:
+        _add_untimed(scrape, parsed, readings)
     readings.flush()
     return known
+
+
+def _add_untimed(scrape: Mapping[str, float], parsed: Mapping[str, list[Series]], readings: Readings) -> None:
+    """Two labels stand in for the time: `saved` puts scrapes in order, and `started` tells processes apart.
+
+    The order is that of the counters' sum, which only grows. File names would put "after" before "before".
+    """
+    counters = (
+        value
+        for head, value in scrape.items()
+        if any(each.signal.endswith(("_total", "_count")) for each in parsed[head]) and 0 < value < 2**60
+    )
+    labels = [f"saved={sum(counters):.0f}"]
+    if _STARTED in scrape:
+        labels.append(f"started={scrape[_STARTED]:.0f}")
+    for head, value in scrape.items():
+        named = [each._replace(name=",".join([each.name, *labels]).lstrip(",")) for each in parsed[head]]
+        readings.add(named, None, value)
 
 
 def _labels(head: str) -> dict[str, str] | None:

@@ -25,6 +25,7 @@ def matches(source: Source) -> bool:
 
 def read(source: Source, sink: Sink) -> None:
     dates = DateReader([], "time", sink)
+    sink.conditions["engine"] = "vllm"
     for line in source.lines():
         if _MARK not in line:
             continue

@@ -1,7 +1,7 @@
 """The answers, as the CLI, dashboard and API show them. Field names are the JSON keys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from taillens_data.tables import Boundary
@@ -33,6 +33,18 @@ class Counts:
     outcomes: Mapping[str, int]
     with_phase: Mapping[str, int]  # completed requests that report each phase
     failed_in_scrapes: int | None = None  # by the engines' counters, which may miss clients' aborts
+
+
+@dataclass(frozen=True)
+class ScrapedCounts:
+    """As `Counts`, by the engines' counters."""
+
+    completed: int | None  # None from gauges alone
+    failed: int | None  # errors and refusals; None if none was counted, since counters can miss them
+    outcomes: Mapping[str, int]
+    failed_in_scrapes: int | None
+    skipped: int = 0
+    with_phase: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -220,7 +232,7 @@ class Incident:
     end_ns: int
     cause: Cause
     replicas: tuple[str, ...]  # worst first
-    requests: int  # that it delayed noticeably
+    requests: int | None  # that it delayed noticeably; None from gauges alone
     lost_ms: float  # to this cause, summed over the requests
     text: str
     culprits: tuple[CulpritGroup, ...] = ()
@@ -233,8 +245,8 @@ class FleetRow:
     replica: str
     peer_group: str  # the model, role and hardware that its peers share, as far as they are known
     peers: int  # the others in that group
-    requests: int
-    load_share: float  # of its group's requests
+    requests: int | None  # this and the next are None from gauges alone
+    load_share: float | None  # of its group's requests
     ttft_p99_ms: float | None
     tpot_p99_ms: float | None
     e2e_p99_ms: float | None
@@ -343,7 +355,7 @@ class MetricsDiagnosis:
     """From scrapes alone. It has the fields of `Diagnosis`; those that need requests are None or empty."""
 
     period: Period
-    requests: Counts
+    requests: ScrapedCounts
     throughput: Throughput | None
     watermarks: Mapping[str, Watermark]
     conditions: Mapping[str, str]

@@ -1,5 +1,6 @@
 """Gauges and counters: their series, their increases and their high-water marks."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.joins.owners import labels_of, target_of
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Ints, floats
 from taillens_diagnosis.core.results import Period, Watermark
@@ -59,10 +61,23 @@ def failure_counters(samples: pa.Table) -> tuple[list[Series], list[Series]]:
     """The engines' own, and the probe's. An older plug-in counts every stop string in the probe's."""
     probes = {(each.replica, each.label) for each in each_series(samples, Signal.PROBE_DROPPED)}
     every = [each for each in each_series(samples, Signal.FAILED) if len(each.values) > 1]
+    completed = defaultdict[str, list[Series]](list)
+    for each in each_series(samples, Signal.COMPLETED):
+        completed[target_of(each.label)].append(each)
+    engines = (each for each in every if (each.replica, each.label) not in probes)
     return (
-        [each for each in every if (each.replica, each.label) not in probes],
+        [part for each in engines for part in _by_engine(each, completed[target_of(each.label)])],
         [each for each in every if (each.replica, each.label) in probes],
     )
+
+
+def _by_engine(failed: Series, completed: list[Series]) -> list[Series]:
+    """A front end's counter lacks some labels of its engines, so it is shared evenly among them."""
+    labels = labels_of(failed.label).items()
+    own = [
+        e for e in completed if failed.replica in (None, e.replica) and labels <= labels_of(e.label).items()
+    ]
+    return [Series(e.replica, e.label, failed.time_ns, failed.values / len(own)) for e in own] or [failed]
 
 
 def within(samples: pa.Table, period: Period, replica: str | None) -> pa.Table:

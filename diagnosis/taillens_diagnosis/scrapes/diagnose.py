@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from taillens_data.errors import NoDataError
-from taillens_data.tables import Rows
+from taillens_data.tables import Rows, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import MetricsDiagnosis
 from taillens_diagnosis.core.words import count
@@ -51,8 +51,14 @@ def _unused_options(options: AnalysisOptions) -> Iterator[str]:
 
 
 def warnings_of(scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:
+    if cancelled := round(scrapes.gained(Signal.CANCELLED) or 0):
+        yield f"The clients of {count(cancelled, 'request')} hung up. Those are not counted as failed."
     if scrapes.single:
-        yield "There is one scrape, so its counts and latencies are of all the time since the engine started."
+        yield (
+            "With one scrape of an engine, the counts and latencies are of all the time since it started."
+            if any(load.history.since_start for load in scrapes.loads)
+            else "The scrapes have no times. The counts and latencies are of what came between them."
+        )
         return
     if restarts := round(scrapes.total(lambda load: load.history.restarted)):
         yield f"The counters show {count(restarts, 'restart')} of an engine. That time is not judged."

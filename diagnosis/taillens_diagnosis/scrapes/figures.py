@@ -5,7 +5,7 @@ import numpy as np
 from taillens_data.tables import Outcome, Signal
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures, Scraped
-from taillens_diagnosis.core.results import Counts, Throughput
+from taillens_diagnosis.core.results import ScrapedCounts, Throughput
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.history import Histogram
@@ -60,14 +60,16 @@ def bounds_text(bounds: Bounds) -> str:
     )
 
 
-def counts(scrapes: Scrapes) -> Counts:
-    completed, failed = (
-        None if each is None else round(each)
-        for each in (scrapes.gained(Signal.COMPLETED, Signal.E2E_COUNT), scrapes.gained(Signal.FAILED))
-    )
-    outcomes = {str(Outcome.COMPLETED): completed, str(Outcome.FAILED): failed}
+def counts(scrapes: Scrapes) -> ScrapedCounts:
+    gained = {
+        Outcome.COMPLETED: scrapes.gained(Signal.COMPLETED, Signal.E2E_COUNT),
+        Outcome.FAILED: scrapes.gained(Signal.FAILED),
+        Outcome.CANCELLED: scrapes.gained(Signal.CANCELLED),
+    }
+    known = {str(outcome): round(each) for outcome, each in gained.items() if each is not None}
+    completed, failed = known.get(Outcome.COMPLETED), known.get(Outcome.FAILED)
     # vLLM does not count a client's abort, so its 0 does not show that none failed.
-    return Counts(completed or 0, failed or None, 0, {k: n for k, n in outcomes.items() if n}, {}, failed)
+    return ScrapedCounts(completed, failed or None, {name: n for name, n in known.items() if n}, failed)
 
 
 def throughput(scrapes: Scrapes) -> Throughput | None:
@@ -95,7 +97,7 @@ def attainment(scrapes: Scrapes, slo: Slo) -> Bounds | None:
         low -= shares[histogram.edges > limit].sum()
         high, judged = min(high, 1 - shares[histogram.lower_edges >= limit].sum()), True
     seen = counts(scrapes)
-    served = seen.completed / (seen.completed + seen.failed) if seen.failed else 1
+    served = 1 - seen.failed / ((seen.completed or 0) + seen.failed) if seen.failed else 1
     return Bounds(float(max(low, 0) * served), float(max(high, 0) * served)) if judged else None
 
 

@@ -59,8 +59,8 @@ def _of_the_losses(scrapes: Scrapes, incidents: Sequence[Incident]) -> Finding:
         on_each[loss.load.history.replica] += round(1000 * loss.lost_s.sum())
     replicas, own = holders(on_each), [each for each in incidents if each.cause is cause]
     hurt = round(min(_hurt(by_cause[cause]), scrapes.requests))
-    cost = f"About {duration(1000 * lost[cause])} were lost in all"
-    if hurt:
+    cost = f"Requests lost about {duration(1000 * lost[cause])} in all"
+    if hurt and scrapes.counted:
         cost = f"About {count(hurt, 'request')} lost about {duration(1000 * lost[cause] / hurt)} each"
     unsaid = () if replicas == (worst.load.history.replica,) else replicas
     cost += where_and_when(unsaid, len(scrapes.loads), own, scrapes.period)
@@ -122,9 +122,12 @@ def _doubt(scrapes: Scrapes) -> str | None:
     if not timed:
         return f"{cannot}: they do not give the time of a step"
     if not _shows_pauses(scrapes):
-        return f"{cannot}: they have no histograms, and are {duration(1000 * scrapes.spacing_s)} apart"
+        apart = duration(1000 * scrapes.spacing_s)
+        return f"{cannot}: they have no histogram of the gaps between tokens, and are {apart} apart"
     if (most := max(scrapes.chosen(load).sum() for load in scrapes.loads) + 1) < _MIN_SCRAPES:
         return f"{cannot}: there are only {most} scrapes"
+    if not scrapes.counted:
+        return f"{cannot}: they do not count the requests"
     if scrapes.requests < _MIN_REQUESTS:
         return f"{cannot}: there are only {count(round(scrapes.requests), 'request')}"
     return None
@@ -157,7 +160,7 @@ def _shows_pauses(scrapes: Scrapes) -> bool:
 
 
 def _record_next(scrapes: Scrapes) -> str:
-    if not _shows_pauses(scrapes):
+    if not _shows_pauses(scrapes) and not any(load.history.histograms for load in scrapes.loads):
         return _HISTOGRAMS
     few = np.median([scrapes.chosen(load).sum() + 1 for load in scrapes.loads]) < 2 * _MIN_SCRAPES
     return _SOONER if few and scrapes.spacing_s > 5 else _SPANS
@@ -172,17 +175,15 @@ def _of_one_scrape(scrapes: Scrapes) -> Finding:
     if waiting and usage >= KV_FULL:
         text = sentence(f"{NAMES[Cause.KV_PRESSURE]}: the KV cache was {usage:.0%} full, and {queue}")
         return Finding(text, Cause.KV_PRESSURE, True, Evidence.METRICS, again, Metric.TTFT, replicas)
-    text = (
-        f"{queue}, and one scrape does not say why."
-        if waiting
-        else "One scrape shows too little for a cause."
-    )
+    text = f"{queue}, and one moment does not say why." if waiting else "This shows too little for a cause."
     return Finding(text, Cause.UNEXPLAINED, False, Evidence.METRICS, again)
 
 
 def _failures(scrapes: Scrapes) -> str | None:
     counts = figures.counts(scrapes)
-    failed = (counts.failed or 0) / ((counts.failed or 0) + counts.completed or 1)
+    if not counts.failed or counts.completed is None:
+        return None
+    failed = counts.failed / (counts.failed + counts.completed)
     return f"{failed:.0%} of requests failed." if failed > _TAIL else None
 
 

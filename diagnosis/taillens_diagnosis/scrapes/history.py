@@ -1,6 +1,6 @@
 """Each replica's scrapes, aligned: gauges at every scrape, and what the counters gained between two."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.errors import InputError
 from taillens_data.joins.arrays import with_column
 from taillens_data.joins.owners import labels_of, target_of
 from taillens_data.tables import Signal
@@ -56,7 +57,8 @@ class History:
     counters: Mapping[Signal, Floats]
     histograms: Mapping[Signal, Histogram]
     restarted: Mask
-    scrapes: int  # 1 where the only interval is all the time since the engine started
+    timed: bool  # otherwise it has one interval, of unknown length
+    since_start: bool  # whether that interval is all the time since the engine started
 
     @cached_property
     def seconds(self) -> Floats:
@@ -111,36 +113,63 @@ class _Series(NamedTuple):
     bound: float
     time_ns: Ints
     values: Floats
+    saved: float  # rises from one scrape without a time to the next
 
 
 class _Engine(NamedTuple):
-    owner: str | None  # the replica that the spans or the user gave it to
+    """What a series says of its engine. A part that it does not say is empty."""
+
+    owner: str  # the replica that the spans or the user gave it to
     target: str
     rank: str
-    model: str | None
+    model: str
+    started: str
+
+    def includes(self, other: "_Engine") -> bool:
+        return all(mine in ("", theirs) for mine, theirs in zip(self, other, strict=True))
 
 
 def histories(samples: pa.Table) -> list[History]:
     """In the order of their names."""
     engines, roles = defaultdict[_Engine, list[_Series]](list), dict[_Engine, str]()
-    for owner, label, series in _each_series(samples):
-        engines[engine := _engine(owner, label)].append(series)
-        if (role := labels_of(label).get("engine_type")) in ("prefill", "decode"):
-            roles[engine] = role
+    members = _members(scraped := _scraped(samples))
+    for owner, label, series in _each_series(scraped):
+        own = members[_engine(owner, label)]
+        for engine in own:
+            # Ranks share their front end's counters evenly, so that the sum stays the same.
+            engines[engine].append(series._replace(values=series.values / len(own)))
+            if (role := labels_of(label).get("engine_type")) in ("prefill", "decode"):
+                roles[engine] = role
     names = _names(list(engines))
-    found = (_history(names[each], each.model, roles.get(each), own) for each, own in engines.items())
+    found = (_history(names[each], each.model or None, roles.get(each), own) for each, own in engines.items())
     return sorted(found, key=lambda each: each.replica)
+
+
+def _members(scraped: pa.Table) -> dict[_Engine, list[_Engine]]:
+    """The engines that each set of labels stands for.
+
+    A front end's metrics lack some of its engines' labels: vLLM's refusals have no `engine`, and SGLang's
+    HTTP statuses no `model_name`. They are no engine of their own, since no request runs there.
+    """
+    keys = scraped.group_by(["replica", "series", "name"]).aggregate([]).to_pylist()
+    running = {_engine(each["replica"], each["series"]) for each in keys if each["name"] == Signal.RUNNING}
+    every = sorted({_engine(*pair) for pair in {(each["replica"], each["series"]) for each in keys}})
+    by_target = defaultdict[str, list[_Engine]](list)
+    for each in every:
+        by_target[each.target].append(each)
+    within = {e: list(filter(e.includes, by_target[e.target] if e.target else every)) for e in every}
+    engines = running | {each for each in every if within[each] == [each]}
+    return {each: [each] if each in engines else [e for e in within[each] if e in engines] for each in every}
 
 
 def with_replica_names(samples: pa.Table) -> pa.Table:
     """Without spans, only the labels say whose a sample is. It gets the name that its history has."""
     keys = samples.group_by(["replica", "series"]).aggregate([]).to_pylist()
-    scraped = samples.filter(pc.field("name").isin(list(map(str, SIGNALS))))
-    known = scraped.group_by(["replica", "series"]).aggregate([]).to_pylist()
-    names = _names(list({_engine(each["replica"], each["series"]) for each in known}))
+    members = _members(_scraped(samples))
+    names = _names(list({engine for own in members.values() for engine in own}))
     unowned = [each["series"] for each in keys if each["replica"] is None]
-    sole = next(iter(names.values())) if len(names) == 1 else None
-    owners = pa.array([names.get(_engine(None, each), sole) for each in unowned], pa.string())
+    fitting = (members.get(_engine(None, each), list(names)) for each in unowned)
+    owners = pa.array([names[own[0]] if len(own) == 1 else None for own in fitting], pa.string())
     labelled = owners.take(pc.index_in(samples["series"], value_set=pa.array(unowned, pa.string())))
     return with_column(samples, "replica", pc.coalesce(samples["replica"], labelled))
 
@@ -148,13 +177,16 @@ def with_replica_names(samples: pa.Table) -> pa.Table:
 def _engine(owner: str | None, series: str) -> _Engine:
     """SGLang's ranks have gauges of their own but share their counters, so only vLLM's are told apart."""
     labels = labels_of(series)
-    return _Engine(owner, target_of(series), labels.get("engine", ""), labels.get("model_name"))
+    parts = (labels.get(key, "") for key in ("engine", "model_name", "started"))
+    return _Engine(owner or "", target_of(series), *parts)
 
 
-def _each_series(samples: pa.Table) -> list[tuple[str | None, str, _Series]]:
+def _scraped(samples: pa.Table) -> pa.Table:
     rows = samples.filter(pc.field("name").isin(list(map(str, SIGNALS))) & pc.field("value").is_valid())
-    if rows["time_ns"].null_count < rows.num_rows:
-        rows = rows.filter(pc.field("time_ns").is_valid())
+    return rows.filter(pc.field("time_ns").is_valid()) if rows["time_ns"].null_count < rows.num_rows else rows
+
+
+def _each_series(rows: pa.Table) -> list[tuple[str | None, str, _Series]]:
     keys = ["replica", "series", "name", "bound"]
     lists = rows.group_by(keys, use_threads=False).aggregate([("time_ns", "list"), ("value", "list")])
     found = []
@@ -162,7 +194,10 @@ def _each_series(samples: pa.Table) -> list[tuple[str | None, str, _Series]]:
         lists.select(keys).to_pylist(), lists["time_ns_list"], lists["value_list"], strict=True
     ):
         time_ns, first = np.unique(times.values.fill_null(0).to_numpy(), return_index=True)
-        series = _Series(Signal(key["name"]), key["bound"] or 0.0, time_ns, floats(values.values)[first])
+        saved = float(labels_of(key["series"]).get("saved", 0))
+        series = _Series(
+            Signal(key["name"]), key["bound"] or 0.0, time_ns, floats(values.values)[first], saved
+        )
         found.append((key["replica"], key["series"], series))
     return found
 
@@ -170,7 +205,7 @@ def _each_series(samples: pa.Table) -> list[tuple[str | None, str, _Series]]:
 def _names(engines: Sequence[_Engine]) -> dict[_Engine, str]:
     """The shortest that tells each from the others."""
     names = {each: each.owner or each.target or _UNNAMED for each in engines}
-    for prefix, part in (("", "target"), ("dp", "rank"), ("", "model")):
+    for prefix, part in (("", "target"), ("dp", "rank"), ("", "model"), ("started-", "started")):
         values = defaultdict[str, set[str]](set)
         for each, name in names.items():
             values[name].add(getattr(each, part))
@@ -182,27 +217,49 @@ def _names(engines: Sequence[_Engine]) -> dict[_Engine, str]:
 
 def _history(name: str, model: str | None, role: str | None, own: Sequence[_Series]) -> History:
     time_ns = max((each.time_ns for each in own), key=len)
-    scrapes = len(time_ns)
-    if scrapes == 1:
+    timed, saves = len(time_ns) > 1, len({each.saved for each in own})
+    if saves > 1:
+        own = _last_less_first(name, own)
+    if not timed:
         time_ns = np.repeat(time_ns, 2)
     gauges, counters = dict[Signal, Floats](), dict[Signal, Floats]()
     buckets = defaultdict[Signal, dict[float, Floats]](dict)
     restarted = np.zeros(len(time_ns) - 1, dtype=np.bool_)
-    for signal, bound, times, values in own:
+    for signal, bound, times, values, _ in own:
         at, known = time_ns - time_ns[0], times - time_ns[0]
         if signal in GAUGES:
             combine = np.maximum if signal is Signal.KV_USAGE else np.add
             gauges[signal] = combine(gauges.get(signal, 0.0), np.interp(at, known, values))
             continue
         total = _cumulative(increase(values))
-        gained = values if scrapes == 1 else np.diff(np.interp(at, known, total))
+        gained = np.diff(np.interp(at, known, total)) if timed else values
         if signal in HISTOGRAMS:
             buckets[signal][bound] = buckets[signal].get(bound, 0.0) + gained
         else:
             counters[signal] = counters.get(signal, 0.0) + gained
             restarted[np.clip(np.searchsorted(at, known[1:][np.diff(values) < 0]) - 1, 0, len(at) - 2)] = True
     histograms = {signal: _histogram(each) for signal, each in buckets.items() if np.inf in each}
-    return History(name, model, role, time_ns, gauges, counters, histograms, restarted, scrapes)
+    since_start = not timed and saves == 1
+    return History(name, model, role, time_ns, gauges, counters, histograms, restarted, timed, since_start)
+
+
+def _last_less_first(name: str, own: Sequence[_Series]) -> list[_Series]:
+    """Of scrapes without times: the last one's gauges, and what the counters gained since the first."""
+    totals = defaultdict[tuple[Signal, float], Counter[float]](Counter)
+    for each in own:
+        if each.signal not in GAUGES:
+            totals[each.signal, each.bound][each.saved] += each.values[0]
+    order = sorted({each.saved for each in own})
+    found = [each for each in own if each.signal in GAUGES and each.saved == order[-1]]
+    for (signal, bound), total in totals.items():
+        values = np.array([total[saved] for saved in order], dtype=np.float64)
+        if (np.diff(values) < 0).any():
+            raise InputError(
+                f"The scrapes of {name!r} have no times, and their counters do not all rise: they are of "
+                "different engines, or of one that restarted. Give one of them, or scrapes with times."
+            )
+        found.append(_Series(signal, bound, own[0].time_ns, values[-1:] - values[0], order[-1]))
+    return found
 
 
 def _histogram(below: Mapping[float, Floats]) -> Histogram:

@@ -38,7 +38,7 @@ def _episodes(losses: Sequence[Loss]) -> Iterator[Episode]:
         np.sum([each.lost_s for each in losses], axis=0),
         np.max([each.hurt for each in losses], axis=0),
     )
-    time_ns, struck = load.history.time_ns, np.flatnonzero(hurt > 0)
+    time_ns, struck = load.history.time_ns, np.flatnonzero(hurt if load.counted else lost)
     quiet_s = (time_ns[struck[1:]] - time_ns[struck[:-1] + 1]) / SECOND
     parts = np.split(struck, np.flatnonzero(quiet_s > _QUIET_S) + 1) if len(struck) else []
     # What is lost after the last request was hurt, while the backlog drains, still belongs to it.
@@ -49,7 +49,7 @@ def _episodes(losses: Sequence[Loss]) -> Iterator[Episode]:
             int(time_ns[part[0]]),
             int(time_ns[part[-1] + 1]),
             round(_QUIET_S * SECOND),
-            round(hurt[part].sum()),
+            round(hurt[part].sum()) if load.counted else 0,  # which stands for an unknown number
             1000 * float(lost_s),
             stands_alone(cause, hurt[part].sum(), lost_s, load.lifetime_s),
         )
@@ -72,8 +72,8 @@ def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
                 name,
                 group.name,
                 len(group.loads) - 1,
-                round(alone.requests),
-                alone.requests / total if total else 0.0,
+                round(alone.requests) if load.counted else None,
+                alone.requests / total if total and scrapes.counted else None,
                 None,
                 None,
                 None,

@@ -35,10 +35,15 @@ def quantile(values: Floats, share: float) -> float:
 class Load:
     history: History
 
+    @property
+    def counted(self) -> bool:
+        """Whether requests are. Gauges alone show only the arrivals that lengthened the queue."""
+        return Signal.COMPLETED in self.history.counters or Signal.E2E_COUNT in self.history.counters
+
     @cached_property
     def finished(self) -> Floats:
-        history = self.history
-        return history.gained(Signal.COMPLETED, Signal.E2E_COUNT) + history.gained(Signal.FAILED)
+        gained = self.history.gained
+        return gained(Signal.COMPLETED, Signal.E2E_COUNT) + gained(Signal.FAILED) + gained(Signal.CANCELLED)
 
     @cached_property
     def admitted(self) -> Floats:

@@ -75,7 +75,7 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
 
 def take_imbalance(account: Account, group: Group) -> None:
     load, history = account.load, account.load.history
-    if len(group.loads) < 2:
+    if len(group.loads) < 2 or not all(each.counted for each in group.loads):
         return
     even = group.even_arrivals(load)
     got, due = history.around(load.arrived, _ROUTING_S), history.around(even, _ROUTING_S)

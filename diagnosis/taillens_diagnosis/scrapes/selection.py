@@ -66,7 +66,12 @@ class Scrapes:
 
     @property
     def single(self) -> bool:
-        return all(load.history.scrapes == 1 for load in self.loads)
+        """Whether there is only one interval, of unknown length."""
+        return not any(load.history.timed for load in self.loads)
+
+    @property
+    def counted(self) -> bool:
+        return all(load.counted for load in self.loads)
 
     @cached_property
     def spacing_s(self) -> float:
@@ -99,7 +104,7 @@ class Scrapes:
 def select_scrapes(samples: pa.Table, options: AnalysisOptions) -> Scrapes | None:
     """None if the samples hold no metric of an engine."""
     loads = [Load(each) for each in histories(samples)]
-    loads = [each for each in loads if each.history.scrapes > 1] or loads
+    loads = [each for each in loads if each.history.timed] or loads
     if not loads:
         return None
     window, first_ns = options.window, min(int(each.history.time_ns[0]) for each in loads)

@@ -31,6 +31,7 @@ def to_text(
     engine: str = "vllm",
     every_s: float = 5,
     pod: str = "pod-0",
+    rank: int = 0,
     histograms: bool = True,
     offset_s: float = 0,
 ) -> str:
@@ -64,6 +65,9 @@ def to_text(
     series[names[0], ""] = [each.running for each in states]
     series[names[1], ""] = [each.waiting for each in states]
     series[names[2], ""] = [min(each.kv_tokens / kv_tokens, 1) for each in states]
+    if engine == "vllm":  # only the front end's count of refusals has no `engine`
+        series = {(name, f',engine="{rank}"{label}'): values for (name, label), values in series.items()}
+        counter("admission_rejections_total", [], ',reason="max_num_queued_reqs"')
     return "".join(
         f'{engine}:{name}{{pod="{pod}",model_name="model"{label}}} {values[place]} '
         f"{START_NS // 10**6 + round(time)}\n"

@@ -26,7 +26,7 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
             NAMES[row.fault] if row.fault else "none found",
             round(row.fault_share * 100, 1),
             None if row.slower is None else round(row.slower, 2),
-            round(row.load_share * 100, 1),
+            None if row.load_share is None else round(row.load_share * 100, 1),
             row.requests,
             *map(rounded, (row.ttft_p99_ms, row.tpot_p99_ms, row.e2e_p99_ms)),
             *map(rounded, (row.mean_ttft_ms, row.mean_itl_ms) if row.e2e_p99_ms is None else (None, None)),
