@@ -9,7 +9,7 @@ from taillens_collectors.core.values import between, nanoseconds, outcome_of, te
 from taillens_collectors.dialects.base import Found, TreeDialect
 from taillens_data.tables import FRAGMENT_MARK, Outcome, Part
 
-_ROOT = re.compile(r"(prefill|decode)? ?Req ")
+ROOT = re.compile(r"(prefill|decode)? ?Req ")
 _STAGES = (
     *("prefill_waiting", "prefill_forward", "chunked_prefill"),
     *("decode_waiting", "decode_forward", "decode_loop"),
@@ -42,7 +42,7 @@ def why_not_a_request(request_id: str, request: Request) -> str | None:
 
 def _read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
     values = root.attributes
-    name = _ROOT.match(root.name)
+    name = ROOT.match(root.name)
     if name is None or "rid" not in values:
         return None
     if values.get("module", "sglang::request") != "sglang::request":

@@ -22,8 +22,8 @@ _DELTA = "data point with delta temporality; export it as cumulative"
 def read_json(export: Json, place: str, sink: Sink) -> int:
     try:
         message = ParseDict(export, ExportMetricsServiceRequest(), ignore_unknown_fields=True)
-    except (ParseError, TypeError, ValueError, OverflowError) as error:
-        sink.reject("malformed record", f"{place}: {str(error)[:200]}")
+    except (ParseError, TypeError, ValueError, OverflowError):  # its message would quote the value
+        sink.reject("malformed record", place)
         return 0
     return read_export(message, sink)
 
