@@ -145,6 +145,8 @@ def meets(traffic: Traffic, slo: Slo) -> tuple[Mask, Mask]:
 
 def leaves_out_queue(traffic: Traffic) -> Mask:
     """The requests whose clock starts at their prefill, as in llama.cpp's log and replies."""
+    if "prefill_ns" not in traffic.table.column_names:  # a ledger's record has no phases
+        return np.zeros(len(traffic), dtype=np.bool_)
     ttft, prefill, queue = (traffic.table[f"{name}_ns"] for name in ("ttft", "prefill", "queue"))
     return mask(pc.and_(pc.equal(ttft, prefill), pc.is_null(queue, nan_is_null=True)))
 
