@@ -29,7 +29,7 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
         throughput=figures.throughput(scrapes),
         watermarks=samples.watermarks(samples.within(readings, scrapes.period, options.window.replica)),
         conditions=dict(rows.conditions),
-        warnings=(*rows.warnings, *warnings_of(scrapes, options), *_unused_options(options)),
+        warnings=(*rows.warnings, *warnings_of(scrapes, options), *_unused(rows, scrapes, options)),
         finding=found,
         remedies=unpredicted(found.cause, rows.conditions, several) if found.fault else (),
         incidents=listed,
@@ -38,7 +38,9 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
     )
 
 
-def _unused_options(options: AnalysisOptions) -> Iterator[str]:
+def _unused(rows: Rows, scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:
+    if rows.samples["time_ns"].null_count and not scrapes.single:
+        yield "Scrapes without times cannot be placed among those with times, and were left out."
     given = {
         "--metric": not options.any_metric,
         "--percentile": options.percentile != AnalysisOptions.percentile,

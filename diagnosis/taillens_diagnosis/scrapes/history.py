@@ -136,6 +136,8 @@ def histories(samples: pa.Table) -> list[History]:
     for owner, label, series in _each_series(scraped):
         own = members[_engine(owner, label)]
         for engine in own:
+            if series.signal in GAUGES and engine != _engine(owner, label):
+                continue  # a log repeats what the scrapes say
             # Ranks share their front end's counters evenly, so that the sum stays the same.
             engines[engine].append(series._replace(values=series.values / len(own)))
             if (role := labels_of(label).get("engine_type")) in ("prefill", "decode"):
@@ -149,16 +151,19 @@ def _members(scraped: pa.Table) -> dict[_Engine, list[_Engine]]:
     """The engines that each set of labels stands for.
 
     A front end's metrics lack some of its engines' labels: vLLM's refusals have no `engine`, and SGLang's
-    HTTP statuses no `model_name`. They are no engine of their own, since no request runs there.
+    HTTP statuses no `model_name`. Those are no engine of their own. Nor is a log beside its engine's scrapes.
     """
     keys = scraped.group_by(["replica", "series", "name"]).aggregate([]).to_pylist()
-    running = {_engine(each["replica"], each["series"]) for each in keys if each["name"] == Signal.RUNNING}
-    every = sorted({_engine(*pair) for pair in {(each["replica"], each["series"]) for each in keys}})
+    signals = defaultdict[_Engine, set[str]](set)
+    for each in keys:
+        signals[_engine(each["replica"], each["series"])].add(each["name"])
+    every = sorted(signals)
+    logs = {e for e in every if not (e.owner or e.target or e.model) and signals[e] <= set(GAUGES)}
     by_target = defaultdict[str, list[_Engine]](list)
     for each in every:
         by_target[each.target].append(each)
     within = {e: list(filter(e.includes, by_target[e.target] if e.target else every)) for e in every}
-    engines = running | {each for each in every if within[each] == [each]}
+    engines = {e for e in every if within[e] == [e] or (Signal.RUNNING in signals[e] and e not in logs)}
     return {each: [each] if each in engines else [e for e in within[each] if e in engines] for each in every}
 
 

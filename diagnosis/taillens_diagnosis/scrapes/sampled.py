@@ -84,15 +84,13 @@ def _of_a_sample(
         said, found = _of_odd_replicas(odd) or said, replace(found, fleet=_with_faults(found.fleet, odd))
     whole = not (options.window.where or options.length_class)
     throughput = (scrapes and whole and figures.throughput(scrapes)) or _scaled(found.throughput, sampling)
-    goodput = found.goodput and replace(
-        found.goodput,
-        requests_per_s=throughput.requests_per_s * found.goodput.attainment
-        if throughput and sampling.kind is not SamplingKind.TAIL
-        else None,
-    )
-    found = replace(
-        found, finding=replace(said, evidence=Evidence.SAMPLED), throughput=throughput, goodput=goodput
-    )
+    found = replace(found, finding=replace(said, evidence=Evidence.SAMPLED), throughput=throughput)
+    if sampling.kind is SamplingKind.TAIL:  # its attainment says how it was sampled; the histograms bound it
+        rows = tuple(replace(row, attainment=None) for row in found.fleet.rows) if found.fleet else ()
+        found = replace(found, goodput=None, fleet=found.fleet and replace(found.fleet, rows=rows))
+    elif goodput := found.goodput:
+        per_s = throughput.requests_per_s * goodput.attainment if throughput else None
+        found = replace(found, goodput=replace(goodput, requests_per_s=per_s))
     others = (each for each in found.warnings if RECORD_ALL not in each)
     return replace(found, sampling=sampling, warnings=(*_warnings(found, sampling), *others))
 
@@ -205,6 +203,6 @@ def _warnings(found: Diagnosis, sampling: Sampling) -> Iterator[str]:
         ]
         true = f" By the histograms, the P99 of all requests is: {'; '.join(bounds)}." * bool(bounds)
         yield (
-            "The sample keeps slow requests more often (tail sampling), so its percentiles are too high and "
-            f"its attainment is too low.{true}"
+            "The sample keeps slow requests more often (tail sampling), so its percentiles are too high, "
+            f"and only the metrics judge the SLO.{true}"
         )

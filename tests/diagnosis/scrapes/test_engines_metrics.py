@@ -46,6 +46,12 @@ def test_a_metric_without_an_engine_label_is_no_replica():
     assert (found.fleet, found.finding.fault) == (None, False)
 
 
+def test_a_log_beside_its_engines_scrapes_is_no_replica():
+    log = counting({'vllm:num_requests_running{engine="0"}': 5, 'vllm:num_requests_waiting{engine="0"}': 5})
+    found = diagnose(Rows.concat([scraped("slot_limit"), log]), ASKED)
+    assert (found.fleet, found.finding) == (None, diagnose(scraped("slot_limit"), ASKED).finding)
+
+
 @pytest.mark.parametrize("by", [(), ("replica",)])
 def test_the_refusals_of_a_front_end_count_once_for_all_its_ranks(by):
     series = {}

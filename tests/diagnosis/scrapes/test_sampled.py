@@ -12,6 +12,7 @@ from taillens_data.joins.arrays import with_column
 from taillens_data.tables import REQUESTS, Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.slo import parse_slo
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.plain.scrapes import to_rows, to_text
 from tests.diagnosis.scrapes.engines import (
@@ -60,8 +61,10 @@ def test_tail_sampling_is_told_with_bounds_that_hold():
     e2e = [each.finish - each.request.arrival for each in workload.run().results]
     slow = np.percentile(e2e, 90)
     rows = without_ids(traced(workload, lambda r, place: place < 0.05 or r.finish - r.request.arrival > slow))
-    result = diagnose(together(rows, scraped("slot_limit")), ASKED)
+    result = diagnose(together(rows, scraped("slot_limit")), AnalysisOptions(slo=parse_slo("e2e=10s")))
     assert (result.sampling.kind, result.finding.cause) == ("tail", "slot_limit")
+    met = np.mean(np.array(e2e) <= 10_000)
+    assert (result.goodput, result.scraped.attainment.high) == (None, pytest.approx(met, abs=0.03))
     assert any("too high" in each and "E2E between" in each for each in result.warnings)
     bounds = result.scraped.histograms["e2e_ms"].p50
     assert bounds.low < np.median(e2e) <= bounds.high < result.metrics.e2e_ms.p50
