@@ -159,10 +159,11 @@ def _members(scraped: pa.Table) -> dict[_Engine, list[_Engine]]:
         signals[_engine(each["replica"], each["series"])].add(each["name"])
     every = sorted(signals)
     logs = {e for e in every if not (e.owner or e.target or e.model) and signals[e] <= set(GAUGES)}
-    by_target = defaultdict[str, list[_Engine]](list)
+    by_name = defaultdict[str, list[_Engine]](list)  # so that a large fleet is not compared pair by pair
     for each in every:
-        by_target[each.target].append(each)
-    within = {e: list(filter(e.includes, by_target[e.target] if e.target else every)) for e in every}
+        for name in {"", each.target, each.owner}:
+            by_name[name].append(each)
+    within = {each: list(filter(each.includes, by_name[each.target or each.owner])) for each in every}
     engines = {e for e in every if within[e] == [e] or (Signal.RUNNING in signals[e] and e not in logs)}
     return {each: [each] if each in engines else [e for e in within[each] if e in engines] for each in every}
 

@@ -93,7 +93,7 @@ def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
 
 
 def _heat_map(scrapes: Scrapes, loads: Sequence[Load], lost: Sequence[Floats]) -> FleetHeatMap | None:
-    if not (buckets := Buckets.of(scrapes.period)):
+    if not scrapes.counted or not (buckets := Buckets.of(scrapes.period)):
         return None
     edges = buckets.start_ns + buckets.width_ns * np.arange(buckets.columns + 1)
 
