@@ -2,13 +2,12 @@
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
+from numba.extending import register_jitable
+from numpy.typing import NDArray
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -17,25 +16,25 @@ _SOURCE_HASH = hashlib.sha256(_SOURCE).hexdigest()[:8]
 
 
 def compiled(function: _Function) -> _Function:
-    """For a function that only compiled code calls. It cannot allocate, and so counts no references."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(_Function, numba.njit(error_model="numpy", **options)(function))
+    """Compiled code can then call the function, and inlines it. For Python it stays as it is."""
+    return cast(_Function, register_jitable(error_model="numpy", forceinline=True)(function))
 
 
-class _QuickCache(FunctionCache):  # type: ignore[misc]
-    """numba's own first imports its whole compiler, and scipy with it. Cached code needs only the runtime."""
+@numba.njit(forceinline=True, locals={"address": numba.types.voidptr})  # type: ignore[untyped-decorator]
+def borrowed(array: NDArray[Any]) -> Any:
+    """A view whose references are not counted, which would double the time of some replays.
 
-    def load_overload(self, signature: object, context: object) -> object:
-        rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+    Nothing keeps its memory alive, so use it only on an array that the Python caller holds.
+    """
+    address = array.ctypes.data
+    return numba.carray(address, array.shape, array.dtype)
 
 
 def entry_point(function: _Function) -> _Function:
     """For a function that Python calls. Its machine code is cached on disk."""
     # numba notices a change only in the function's own file, so the cache is named after all of ours.
     function.__qualname__ += f"_{_SOURCE_HASH}"
-    machine_code = numba.njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # nowhere to write a cache
-        machine_code._cache = _QuickCache(function)
-    return cast(_Function, machine_code)
+    try:
+        return cast(_Function, numba.njit(function, error_model="numpy", nogil=True, cache=True))
+    except RuntimeError:  # no folder can be written, so every process compiles
+        return cast(_Function, numba.njit(function, error_model="numpy", nogil=True))

@@ -8,9 +8,9 @@ With async scheduling two steps are in flight, and a result is seen only after t
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.simulator import cache, policies, scheduling, wait_queue
-from taillens_diagnosis.simulator.compiled import compiled, entry_point
+from taillens_diagnosis.simulator.compiled import borrowed, compiled, entry_point
 from taillens_diagnosis.simulator.costs import Costs, gpu_time, launch_time, step_time
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
 from taillens_diagnosis.simulator.slowdown import resume
@@ -29,11 +29,15 @@ def run(
     blocks: Mask,
     totals: Record,
     batch: Record,
+    lists: Ints,
 ) -> Times:
-    """`entry` is in order, and `totals` and `batch` are zeroed. `replay` says what the others are."""
+    """`entry` is in order, `totals` and `batch` are zeroed, and `lists` has room for three lists of requests.
+
+    `replay` says what the others are.
+    """
     n = len(entry)
-    waiting, running, prefilling = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
-    state = State(costs, settings, totals, batch, requests, waiting, running, prefilling)
+    waiting, running, prefilling = borrowed(lists[0]), borrowed(lists[1]), borrowed(lists[2])
+    state = State(costs, settings, totals, batch, borrowed(requests), waiting, running, prefilling)
     queued = np.zeros(n)
     seen, gaps = [0.0], [0.0]  # for each round of the loop: when it saw a result, and how long after the last
     arrived = stretch = launches = 0

@@ -43,8 +43,9 @@ def replay(workload: Workload, engine: Engine, noise: Floats = NO_NOISE, blocks:
         if settings.evicts_sessions:
             requests["last_turn"] = last_turns(workload.session[order])
         totals, batch = np.zeros(1, TOTALS)[0], np.zeros(1, BATCH)[0]
+        lists = np.empty((3, len(entry)), np.int64)
         times = continuous.run(
-            entry, requests, costs, settings, engine.slowdown, noise, blocks, totals, batch
+            entry, requests, costs, settings, engine.slowdown, noise, blocks, totals, batch, lists
         )
     if not isinstance(order, slice):
         back = np.empty_like(order)
