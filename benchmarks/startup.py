@@ -8,7 +8,8 @@ from statistics import median
 
 from taillens_data.recordings import FOLDER
 
-ROUNDS, TARGET = 7, 6
+ROUNDS = 7
+TARGET = 8
 COMMANDS = {
     "import duckdb, numpy, pyarrow": ["-c", "import duckdb, numpy, pyarrow"],
     "taillens --version": ["-m", "taillens", "--version"],

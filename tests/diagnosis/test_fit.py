@@ -7,7 +7,6 @@ import pytest
 
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit import descent
 from taillens_diagnosis.fit.model import learn, observe
 from taillens_diagnosis.fit.problem import Problem
 from taillens_diagnosis.fit.speed import Speed
@@ -22,10 +21,8 @@ def model_of(seed, settings=SETTINGS):
 
 
 def test_another_processors_last_bits_give_the_same_model(monkeypatch):
-    usual, solve = model_of(0), descent.solve_nonnegative
-    monkeypatch.setattr(
-        descent, "solve_nonnegative", lambda a, b, free: solve(a, np.nextafter(b, np.inf), free)
-    )
+    usual, solve = model_of(0), np.linalg.solve
+    monkeypatch.setattr(np.linalg, "solve", lambda a, b: solve(a, np.nextafter(b, np.inf)))
     assert model_of(0) == usual
 
 

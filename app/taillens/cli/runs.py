@@ -11,7 +11,6 @@ from taillens.base.escaping import for_terminal
 from taillens.base.times import format_time, parse_time_ns
 from taillens.cli.options import DataDir, FileOptions, Json, Prometheus, Selector, source_flag
 from taillens.cli.output import print_json, print_warnings, reading_progress
-from taillens.cli.startup import keep_arrow_from_importing_pandas
 from taillens_data.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +44,6 @@ def import_files(
 
     Example: taillens import spans.jsonl.gz metrics.prom gpu.csv --run before-upgrade
     """
-    keep_arrow_from_importing_pandas()
     from taillens.query import importing
     from taillens.render import phrases
 

@@ -3,8 +3,8 @@
 from hashlib import blake2b
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -36,7 +36,7 @@ def lower_quantile(values: Floats, share: float) -> float:
 
 
 def true_ranges(flags: Mask) -> tuple[Ints, Ints]:
-    """The first index of each stretch of True, and the index after its last."""
+    """The first index of each run of True, and the index after its last."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
     return edges[::2], edges[1::2]
 
@@ -59,33 +59,20 @@ def hashed(names: pa.ChunkedArray) -> NDArray[np.uint64]:
 
 def rolling_mean(values: Floats, size: int) -> Floats:
     """Over a centred window of an odd size, which shrinks at either end."""
-    sums, index = np.r_[0, np.cumsum(values)], np.arange(len(values))
-    low, high = np.maximum(index - size // 2, 0), np.minimum(index + size // 2 + 1, len(values))
-    return np.asarray((sums[high] - sums[low]) / (high - low))
+    return np.array(pd.Series(values).rolling(size, center=True, min_periods=1).mean())
 
 
 def rolling_median(values: Floats, size: int) -> Floats:
-    """Over the same window, which must be small. What is not finite is left out."""
-    if not len(values):
-        return values
-    padded = np.pad(np.where(np.isfinite(values), values, np.nan), size // 2, constant_values=np.nan)
-    windows = np.sort(sliding_window_view(padded, size), axis=1)  # NaN goes last
-    counts, index = (~np.isnan(windows)).sum(axis=1), np.arange(len(values))
-    return np.asarray((windows[index, (counts - 1) // 2] + windows[index, counts // 2]) / 2)
+    """Over the same window. What is not finite is left out."""
+    return np.array(pd.Series(values).rolling(size, center=True, min_periods=1).median())
 
 
 def group_medians(groups: Ints, values: Floats) -> tuple[Ints, Floats]:
     """The groups in order, and the median of each."""
-    rank = np.empty(len(values), np.int64)
-    rank[by_value := np.argsort(values)] = np.arange(len(values))
-    # One sort of plain numbers is over twice as quick as `lexsort`.
-    in_order, ranks = np.divmod(np.sort(groups * len(values) + rank), max(len(values), 1))
-    order, first = by_value[ranks], np.flatnonzero(np.diff(in_order, prepend=in_order[:1] - 1))
-    each, counts = in_order[first], np.diff(first, append=len(values))
-    return each, (values[order[first + (counts - 1) // 2]] + values[order[first + counts // 2]]) / 2
+    medians = pd.Series(values).groupby(groups).median()
+    return np.array(medians.index), np.array(medians)
 
 
 def ranks(values: Floats) -> Floats:
     """Equal values share the mean of their ranks."""
-    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[place])
+    return np.array(pd.Series(values).rank())
