@@ -48,6 +48,7 @@ _MODULES |= {"import_files": "query.importing", "sql": "api.sql"}
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
+        import_module("taillens.render.notebook").add_views()
         return getattr(import_module(f"taillens.{_MODULES.get(name, 'api.diagnosing')}"), name)
     raise AttributeError(f"module 'taillens' has no attribute {name!r}")
 
