@@ -30,11 +30,12 @@ class GpuSampler:
 
     `owner` is the engine's process id: other processes are all but it and its descendants.
     Without one, the engine is taken to be the largest process on each GPU.
+    `reset_peak` resets torch's peak memory after each reading, which all other code in the process sees.
     """
 
-    def __init__(self, owner: int | None = None) -> None:
+    def __init__(self, owner: int | None = None, *, reset_peak: bool = False) -> None:
         self.unavailable: str | None = None
-        self._owner = owner
+        self._owner, self._reset_peak = owner, reset_peak
         self._devices: list[_Device] = []
         try:
             pynvml.nvmlInit()
@@ -64,7 +65,7 @@ class GpuSampler:
                 "gpu_memory_used_bytes": memory and memory.used,
                 "gpu_memory_capacity_bytes": memory and memory.total,
                 "gpu_memory_others_bytes": others,
-                "gpu_allocator_peak_bytes": _allocator_peak(device.ordinal)
+                "gpu_allocator_peak_bytes": _allocator_peak(device.ordinal, self._reset_peak)
                 if self._owner == os.getpid()
                 else None,
                 "gpu_utilization": rates and rates.gpu / 100,
@@ -161,13 +162,14 @@ def _running_cuda() -> Any:
     return cuda if cuda is not None and cuda.is_initialized() else None
 
 
-def _allocator_peak(ordinal: int) -> int | None:
+def _allocator_peak(ordinal: int, reset: bool) -> int | None:
     cuda = _running_cuda()
     if cuda is None:
         return None
     try:
         peak: int = cuda.max_memory_allocated(ordinal)
-        cuda.reset_peak_memory_stats(ordinal)
+        if reset:
+            cuda.reset_peak_memory_stats(ordinal)
     except RuntimeError:
         return None
     return peak or None  # 0 is a GPU that this process does not use

@@ -57,6 +57,7 @@ class Probe:
         conditions: Mapping[str, object] | None = None,
         data_parallel_rank: int | None = None,
         cuda_events: bool = False,
+        reset_peak: bool = False,
         buffer_size: int = 1_000_000,
         interval_s: float = 1.0,
     ) -> None:
@@ -66,7 +67,7 @@ class Probe:
         self._defer = self._tracker.defer
         self._new_event = _cuda_event_factory() if cuda_events else None
 
-        self._gpu = GpuSampler(owner=os.getpid())
+        self._gpu = GpuSampler(owner=os.getpid(), reset_peak=reset_peak)
         if self._gpu.unavailable:
             logger.warning("%s No GPU figures will be recorded.", self._gpu.unavailable)
         known: dict[str, Any] = {"hardware": self._gpu.hardware, **(conditions or {})}
@@ -171,6 +172,7 @@ class Probe:
     def close(self, timeout_s: float = 15.0) -> None:
         """Sends what is buffered, waiting at most `timeout_s`. Also runs when the interpreter exits."""
         atexit.unregister(self.close)
+        self._defer(RequestTracker.cancel_open, time.time_ns())  # they may be the slowest
         self._exporter.close(timeout_s)
         self._gpu.close()
 

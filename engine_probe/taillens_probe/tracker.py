@@ -131,6 +131,10 @@ class RequestTracker:
             self._totals["completed" if outcome == "completed" else "failed"] += 1
             self.buffer.put_request(request)
 
+    def cancel_open(self, end_ns: int) -> None:
+        for key in list(self._open):
+            self.finish(key, end_ns, "cancelled", "shutdown")
+
     def forget(self, key: str) -> None:
         self._open.pop(key, None)
 

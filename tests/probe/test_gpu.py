@@ -177,9 +177,18 @@ def test_beside_an_engine_the_largest_process_is_taken_for_it(cards):
 
 
 def test_a_spike_between_samples_is_kept_once_and_on_the_right_card(cuda):
-    sampler = GpuSampler(owner=os.getpid())
+    sampler = GpuSampler(owner=os.getpid(), reset_peak=True)
     cuda.peak = 900
     assert [values(sampler, "allocator_peak_bytes") for _ in range(2)] == [{"2": 900}, {"2": 50}]
+
+
+@pytest.mark.parametrize(("asked", "left"), [({}, 900), ({"reset_peak": True}, 50)])
+def test_the_hosts_peak_is_reset_only_if_that_is_asked_for(cuda, file, asked, left):
+    cuda.peak, reads, read_peak = 900, [], cuda.max_memory_allocated
+    cuda.max_memory_allocated = lambda ordinal: reads.append(ordinal) or read_peak(ordinal)
+    with Probe(file=file, interval_s=0.01, **asked):
+        eventually(lambda: reads)
+    assert cuda.peak == left
 
 
 def test_a_scrape_sees_a_spike_for_a_minute():

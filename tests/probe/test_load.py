@@ -54,7 +54,8 @@ def test_fresh_tokens_in_front_spoil_a_shared_prefix():
 def test_an_azure_trace_however_saved(tmp_path, data):
     (tmp_path / "trace").write_bytes(data)
     planned = [each.scaled(0.1) for each in read_workload(tmp_path / "trace", 60)]
-    assert [(r.at_s, r.prompt_tokens, r.output_tokens) for r in planned] == [(0, 30, 4), (1.75, 2, 1)]
+    assert planned[2].at_s > 60
+    assert [(r.at_s, r.prompt_tokens, r.output_tokens) for r in planned[:2]] == [(0, 30, 4), (1.75, 2, 1)]
 
 
 def test_a_mooncake_trace_keeps_its_shared_prefixes(tmp_path):

@@ -18,6 +18,12 @@ from tests.probe.recording import answer, eventually, read, unpack
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
+def test_a_request_that_is_open_at_the_end_is_recorded_as_cancelled(file):
+    with Probe(file=file) as probe:
+        probe.arrive("a", 40)
+    assert read(file).requests["a"]["taillens.outcome"] == "cancelled"
+
+
 def test_a_request_is_split_into_phases_by_its_steps(file, monkeypatch):
     clock = itertools.count(1000, 100)
     monkeypatch.setattr(probe_module, "time", SimpleNamespace(time_ns=lambda: next(clock)))
@@ -107,7 +113,7 @@ def test_batches_of_a_thousand_are_whole_and_unchanged_members_cost_nothing(tmp_
             probe.end_step(probe.begin_step(dict.fromkeys(ids, 0)), dict.fromkeys(ids, 1))
     recording = read(tmp_path / "probe.jsonl.gz")
     assert [step["members"] for step in recording.steps] == [dict.fromkeys(ids, (0, 1))] * 50
-    assert sum(len(span["taillens.steps"]) for span in recording.spans) < 60_000
+    assert sum(len(span.get("taillens.steps", "")) for span in recording.spans) < 60_000
 
 
 memberships = st.dictionaries(st.integers(0, 5), st.tuples(st.integers(0, 2), st.integers(0, 1)))
@@ -239,7 +245,7 @@ def test_requests_that_are_never_finished_do_not_pile_up(file):
     with Probe(file=file, buffer_size=160) as probe:
         for number in range(25):
             probe.arrive(str(number), 1)
-    assert (read(file).last("waiting"), probe.dropped) == (10, 15)
+    assert (len(read(file).requests), probe.dropped) == (10, 15)
 
 
 def test_a_probe_needs_an_output():

@@ -51,9 +51,9 @@ async def discover(endpoint: Endpoint, model: str | None, timeout_s: float) -> S
 
     filler = Filler()
     short, long = (Planned(f"trial-{words}", 0, words, _TRIAL_OUTPUT) for words in _TRIAL_WORDS)
-    api, first = await _working_api(
-        endpoint, list(_apis(endpoint, engine, model)), filler.text(short), timeout_s
-    )
+    adapter = _sglang_adapter(model, cards) if engine == "sglang" and model else None
+    apis = [replace(each, adapter=adapter) for each in _apis(endpoint, engine, model)]
+    api, first = await _working_api(endpoint, apis, filler.text(short), timeout_s)
     second = await _try(endpoint, api, filler.text(long), timeout_s)
     if second.outcome is not Outcome.COMPLETED:
         raise _unusable(endpoint, api, second)
@@ -62,6 +62,14 @@ async def discover(endpoint: Endpoint, model: str | None, timeout_s: float) -> S
         filler = filler.calibrated(dict(zip(_TRIAL_WORDS, counts, strict=True)))
     engine = engine or second.reported.engine
     return Server(endpoint, api, filler, engine, await _conditions(endpoint, engine))
+
+
+def _sglang_adapter(model: str, cards: list[Json]) -> str | None:
+    """Any name but a base model's, bare or as BASE:ADAPTER. SGLang refuses an adapter that it lacks."""
+    bases = [str(card.get("id")) for card in cards if not card.get("parent")]
+    if model in bases:
+        return None
+    return next((model.removeprefix(f"{base}:") for base in bases if model.startswith(f"{base}:")), model)
 
 
 def _apis(endpoint: Endpoint, engine: str | None, model: str | None) -> Iterator[Api]:

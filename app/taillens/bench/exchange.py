@@ -35,12 +35,14 @@ class Api:
     model: str | None
     ignore_eos: bool = True  # not in OpenAI's API, but the only way to fix an answer's length
     limit_field: str = "max_tokens"
+    adapter: str | None = None  # for SGLang, which takes a bare name in `model` for the base model
 
     def body(self, prompt: str, output_tokens: int) -> bytes:
         length: Json = {self.limit_field: output_tokens} | ({"ignore_eos": True} if self.ignore_eos else {})
+        body: Json = {"lora_path": self.adapter} if self.adapter else {}
         if self.style == "sglang":
-            return msgspec.json.encode({"text": prompt, "sampling_params": length, "stream": True})
-        body: Json = {"model": self.model} if self.model else {}
+            return msgspec.json.encode(body | {"text": prompt, "sampling_params": length, "stream": True})
+        body |= {"model": self.model} if self.model else {}
         body |= (
             {"messages": [{"role": "user", "content": prompt}]}
             if self.style == "chat"

@@ -1,6 +1,5 @@
 """`taillens bench`: any OpenAI-style server under the lab's loads, or under a recorded window."""
 
-import math
 import shlex
 from collections import Counter
 from dataclasses import dataclass, fields
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 INTERRUPTED = 130  # as a shell reports Ctrl+C
-_LONGEST_REPLAY_S = 3600  # unless --duration asks for more
 _REPLAY = "What to replay"
 
 
@@ -49,10 +47,7 @@ def bench(
         list[str] | None,
         option("Load", "A recording to replay instead. Repeats.", metavar="PATH|run:NAME"),
     ] = None,
-    duration: Annotated[
-        float | None,
-        option("Load", f"Seconds of arrivals. Default: {loads.DURATION_S:g}, or a whole replay."),
-    ] = None,
+    duration: loads.Duration = None,
     speed: loads.Speed = 1.0,
     length_scale: Annotated[float, option("Load", "Multiplies every length.")] = 1.0,
     seed: loads.Seed = 0,
@@ -90,7 +85,7 @@ def bench(
     if replay:
         load, doubts = _replay(replay, window, files, duration, speed, length_scale)
     else:
-        load = loads.plan(scenario, workload, duration or loads.DURATION_S, speed, length_scale, seed)
+        load = loads.plan(scenario, workload, duration, speed, length_scale, seed)
         doubts = _unapplied(load)
     print_warnings(doubts)
     server = asyncio.run(discover(endpoint, model, timeout))
@@ -112,13 +107,8 @@ def _replay(
     with reading_progress() as progress:
         trace = load(*paths, **vars(window), options=files.parsed(), progress=progress)
     found = plan_replay(trace)
-    if duration is None and (seconds := found.planned[-1].at_s / speed) > _LONGEST_REPLAY_S:
-        raise InputError(
-            f"That replay would take {seconds / 3600:,.1f} h: choose a window with --since and --until, "
-            "or give --duration."
-        )
     whole = loads.Load(found.planned, {"replay": trace.origin.label})
-    return loads.paced(whole, duration or math.inf, speed, length_scale), found.doubts
+    return loads.paced(whole, duration, speed, length_scale), found.doubts
 
 
 def _unapplied(load: loads.Load) -> list[str]:

@@ -38,7 +38,7 @@ def lab(
             "Load", "Serve /v1/completions on this loopback port instead.", metavar="PORT", min=0, max=65535
         ),
     ] = None,
-    duration: Annotated[float, option("Load", "Seconds of arrivals.")] = loads.DURATION_S,
+    duration: loads.Duration = None,
     speed: loads.Speed = 1.0,
     length_scale: Annotated[float, option("Load", "Multiplies a workload file's lengths.")] = 1.0,
     seed: loads.Seed = 0,
@@ -99,7 +99,7 @@ def lab(
         setup = {
             "model": loaded.name,
             **load.conditions,
-            "duration_s": duration,
+            "duration_s": duration or (load.planned[-1].at_s if workload else loads.DURATION_S),
             "settings": settings.conditions(),
         }
         (out / "truth").mkdir(exist_ok=True)

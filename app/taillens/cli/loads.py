@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from taillens_probe.lab.driver import Answer
     from taillens_probe.lab.load import Planned
 
-DURATION_S = 36.0
+DURATION_S = 36.0  # of a scenario
+_LONGEST_S = 3600  # of a file or a replay, unless --duration asks for more
 MOST_REQUESTS = 1_000_000  # all are planned before the first is sent, at about 1 kB each
 
 
@@ -36,6 +37,9 @@ Scenario = Annotated[
 Workload = Annotated[
     Path | None, option("Load", "An Azure or Mooncake trace to replay instead.", metavar="FILE")
 ]
+Duration = Annotated[
+    float | None, option("Load", f"Seconds of arrivals. Default: {DURATION_S:g} of a scenario, else all.")
+]
 Speed = Annotated[float, option("Load", "Multiplies the arrival rate.")]
 Seed = Annotated[int, option("Load", "The same seed gives the same lengths at the same times.")]
 
@@ -54,7 +58,12 @@ def check_positive(**flags: float | None) -> None:
 
 
 def plan(
-    scenario: str | None, workload: Path | None, duration: float, speed: float, length_scale: float, seed: int
+    scenario: str | None,
+    workload: Path | None,
+    duration: float | None,
+    speed: float,
+    length_scale: float,
+    seed: int,
 ) -> Load:
     from taillens_probe.engine.settings import SetupError
     from taillens_probe.lab.scenarios import find_scenario
@@ -62,9 +71,12 @@ def plan(
 
     try:
         if workload is not None:
-            load = Load(read_workload(workload, duration * speed), {"workload": workload.name})
+            load = Load(
+                read_workload(workload, (duration or _LONGEST_S) * speed), {"workload": workload.name}
+            )
             load.conditions["length_scale"] = f"{length_scale:g}"
         else:
+            duration = duration or DURATION_S
             chosen = find_scenario(name := scenario or "mixed")
             _check_count(sum(stream.rate for stream in chosen.streams) * duration * speed)
             load = Load(chosen.plan(seed, duration * speed), {"scenario": name}, chosen.settings)
@@ -74,11 +86,13 @@ def plan(
     return paced(load, duration, speed, length_scale)
 
 
-def paced(load: Load, duration: float, speed: float, length_scale: float) -> Load:
-    """At that speed, with those lengths, and cut to that duration."""
+def paced(load: Load, duration: float | None, speed: float, length_scale: float) -> Load:
+    """At that speed, with those lengths, and cut to that duration if there is one."""
     from taillens_probe.lab.workloads import MAX_LENGTH
 
-    kept = [request for request in load.planned if request.at_s / speed < duration]
+    kept = [request for request in load.planned if request.at_s / speed < (duration or _LONGEST_S)]
+    if duration is None and len(kept) < len(load.planned):
+        raise InputError("That load would take over an hour: choose less of it, or give --duration.")
     if not kept:
         raise InputError(f"No request arrives within {duration:g} s: raise --duration or --speed.")
     _check_count(len(kept))

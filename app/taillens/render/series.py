@@ -50,7 +50,7 @@ TRACKS: Mapping[Track, TrackInfo] = {
     Track.ALLOCATOR_PEAK: TrackInfo(
         "Allocator peak",
         "GiB",
-        "The torch allocator's peak between two samples, so no spike is missed.",
+        "The torch allocator's peak since it was last reset, so it holds spikes between samples too.",
         "the probe",
     ),
     Track.KV_USAGE: TrackInfo("KV cache", "%", "The share of KV cache blocks in use.", _SCRAPE),

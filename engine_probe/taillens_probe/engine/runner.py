@@ -88,6 +88,7 @@ def open_probe(model: Model, settings: Settings, conditions: dict[str, str], **o
         "engine_version": __version__,
     }
     return Probe(
+        reset_peak=True,  # nothing else in this engine reads it
         model=model.name,
         engine="taillens",
         conditions=settings.conditions() | described | conditions,

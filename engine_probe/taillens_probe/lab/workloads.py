@@ -34,22 +34,21 @@ Row: TypeAlias = tuple[float, int, int, list[int]]
 
 
 def read_workload(path: Path, duration_s: float) -> list[Planned]:
-    """The first `duration_s` seconds of the file."""
+    """The first `duration_s` seconds of the file, and at least one request more if it goes on."""
     planned: list[Planned] = []
     in_order = True
     try:
         for request in _requests(path):
             in_order = in_order and (not planned or request.at_s >= planned[-1].at_s)
-            if in_order and planned and request.at_s - planned[0].at_s >= duration_s:
-                break  # a week's trace is a gigabyte
             planned.append(request)
+            if in_order and request.at_s - planned[0].at_s >= duration_s:
+                break  # a week's trace is a gigabyte
     except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
         raise SetupError(f"{path} cannot be read ({error}): {FORMATS}.") from None
     if not planned:
         raise SetupError(f"{path} holds no requests: {FORMATS}.")
     planned.sort(key=lambda request: request.at_s)
-    shifted = (replace(request, at_s=request.at_s - planned[0].at_s) for request in planned)
-    return [request for request in shifted if request.at_s < duration_s]
+    return [replace(request, at_s=request.at_s - planned[0].at_s) for request in planned]
 
 
 def _requests(path: Path) -> Iterator[Planned]:

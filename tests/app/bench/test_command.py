@@ -174,6 +174,30 @@ def test_sglang_is_asked_on_its_own_route(bench, out):
     assert (row["engine"], row["cached_tokens"], len(row["chunk_gaps_ns"])) == ("sglang", 4, 4)
 
 
+@pytest.mark.parametrize(
+    ("model", "adapter"), [("m", None), ("sql", "sql"), ("m:sql", "sql"), ("new", "new")]
+)
+def test_sglang_is_told_the_adapter_on_every_route(bench, model, adapter):
+    cards = [{"id": "m", "owned_by": "sglang"}, {"id": "sql", "owned_by": "sglang", "parent": "m"}]
+
+    def answer(call):
+        return call.reply(404, {}) if call.path == "/generate" else call.complete()
+
+    with serving(answer, pages={"/v1/models": {"data": cards}}) as server:
+        assert bench(server.url, "--model", model).status == 0
+    asked = {(call.path, call.body.get("lora_path")) for _, call in server.posts}
+    assert asked == {("/generate", adapter), ("/v1/completions", adapter)}
+
+
+def test_a_workload_is_sent_whole_or_refused(bench, monkeypatch):
+    monkeypatch.setattr("taillens.cli.loads.DURATION_S", 0.015)
+    with serving() as server:
+        done = bench(server.url, rows=[*THREE, (3_600_000, 30, 5)])
+        assert (done.status, "over an hour" in done.err, server.posts) == (2, True, [])
+        bench(server.url)
+    assert len(server.posts) == TRIALS + 3
+
+
 def test_a_strict_chat_server_is_used_and_its_short_answers_are_reported(bench, out):
     def answer(call):
         if call.path != "/v1/chat/completions":

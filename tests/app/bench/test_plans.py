@@ -98,7 +98,7 @@ def test_a_used_folder_a_broken_key_and_a_very_long_replay_are_refused(taillens,
     (tmp_path / "requests.csv").write_text(RECORDED)
     assert "is not empty" in taillens("bench", URL, "--out", tmp_path).err
     slowly = "--replay", tmp_path, "--speed", 0.0001
-    assert "would take 8.3 h" in taillens("bench", URL, *slowly, "--out", tmp_path / "run").err
+    assert "would take over an hour" in taillens("bench", URL, *slowly, "--out", tmp_path / "run").err
     monkeypatch.setenv("OPENAI_API_KEY", "secret\nmore")
     errors = taillens("bench", URL, "--out", tmp_path / "run").err
     assert ("characters that no API key has" in errors, "secret" in errors) == (True, False)
