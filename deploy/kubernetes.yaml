@@ -13,6 +13,9 @@ data:
   taillens.toml: |
     slo = "ttft=200ms,tpot=50ms"
 
+    [retention]
+    max_gib = 10  # beyond it the oldest rows are deleted; without it, a full volume refuses spans
+
     [server]
     host = "0.0.0.0"
     # In another namespace, change these. Probes and scrapes use the pod's address, which is always allowed.

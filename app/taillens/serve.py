@@ -37,6 +37,8 @@ from taillens_data.store import Store
 
 _GRACE_S = 5
 
+_log = logging.getLogger(__name__)
+
 
 def run_server(config: Config, on_ready: Callable[[Services], None] | None = None) -> None:
     """Blocks until SIGINT or SIGTERM. Every setting is checked before anything is served."""
@@ -52,6 +54,7 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
             listeners.listen(settings.host, settings.otlp_http_port, "--otlp-http-port")
         )
         store = stack.enter_context(while_busy(3)(Store, folder))
+        store.live_names.add(config.sources.run)
         for run in store.runs():
             if run.name == config.sources.run:
                 require_unpinned(run, "take live spans")
@@ -66,7 +69,7 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         grpc = grpc_server(intake, policy.authorize_export)
         ports = (_port(page), _port(otlp), listeners.listen_grpc(grpc, settings))
         urls = Urls(*(listeners.local_url(settings, port) for port in ports))
-        alerts, alert_tasks = start_alerts(store, config, urls.dashboard, monitor.registry)
+        alerts, alert_tasks = start_alerts(store, config, urls.dashboard, monitor)
         services = Services(config, store, monitor, urls, frozenset(tokens), alerts)
         tasks = [*background_tasks(services, ingest, stack), *alert_tasks]
         permissions = Permissions(path for path, *_ in PAGES)
@@ -76,9 +79,11 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         stack.enter_context(repeating(tasks))
         grpc.start()
         stack.callback(lambda: grpc.stop(_GRACE_S).wait())
-        Address(
-            urls.dashboard, policy.local_key, settings.tls_cert and str(Path(settings.tls_cert).resolve())
-        ).save(folder)
+        certificate = settings.tls_cert and str(Path(settings.tls_cert).resolve())
+        try:
+            Address(urls.dashboard, policy.local_key, certificate).save(folder)
+        except OSError as error:  # the disk is full, and the receivers must still be told
+            _log.warning("Commands cannot find this server until it is restarted: %s.", error)
         stack.callback(Address.forget, folder)
         _announce(services)
         if on_ready is not None:
@@ -145,7 +150,7 @@ def _announce(services: Services) -> None:
 def _configure_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    for name in ("taillens", "taillens_collectors"):
+    for name in ("taillens", "taillens_collectors", "taillens_data"):
         logging.getLogger(name).addHandler(handler)
 
 

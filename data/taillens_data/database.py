@@ -108,12 +108,6 @@ class Database:
             return free >= reserve_bytes
         return free + self.path.stat().st_size - self.used_bytes() >= reserve_bytes
 
-    def room_bytes(self, reserve_bytes: int) -> int:
-        """How large the file may grow. The reserve is left aside if deleting rows could not provide it."""
-        free = shutil.disk_usage(self.path.parent).free
-        room = self.path.stat().st_size + free
-        return room - reserve_bytes if room > reserve_bytes and free >= _LOG_BYTES else room
-
     @contextmanager
     def reading(self) -> Iterator[Cursor]:
         """A cursor whose queries all see the same commit."""

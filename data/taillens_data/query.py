@@ -7,6 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from taillens_data import projection
@@ -33,6 +34,15 @@ class Table(StrEnum):
     @property
     def schema(self) -> pa.Schema:
         return {"requests": REQUESTS, "steps": STEPS, "samples": SAMPLES}[self]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """Rows that agree in these are one row, sent twice. They have the same time too."""
+        return {
+            "requests": ("trace_id", "span_id"),
+            "steps": ("replica", "step_id"),
+            "samples": ("replica", "name", "series", "time_ns", "bound", "value"),
+        }[self]
 
 
 @dataclass(frozen=True)
@@ -107,7 +117,23 @@ class Fetched:
                         parts.append(select(cursor, self.query, f"{parquet(paths)} WHERE {which}"))
                     except duckdb.Error as error:
                         raise unreadable(paths, error) from error
-        return pa.concat_tables([*parts, self.stored])
+        rows = pa.concat_tables([*parts, self.stored])
+        return _distinct(rows, self.query) if self.peer_files else rows
+
+
+def _distinct(rows: pa.Table, query: Query) -> pa.Table:
+    """A sender that retries may reach a second collector, and each then stores the row."""
+    key = query.table.key
+    if query.projected and query.table is Table.REQUESTS:
+        key = (*projection.ID_HASHES, *projection.NUMBERS)
+    times = rows[query.table.clock].fill_null(0).to_numpy()
+    in_order = np.sort(times)
+    suspects = np.flatnonzero(np.isin(times, in_order[1:][in_order[1:] == in_order[:-1]]))
+    keys = rows.select(key).take(suspects).append_column("place", pa.array(suspects))
+    firsts = keys.group_by(key, use_threads=False).aggregate([("place", "min")])["place_min"]
+    kept = np.ones(len(rows), np.bool_)
+    kept[np.setdiff1d(suspects, firsts.to_numpy())] = False
+    return rows if kept.all() else rows.filter(kept)
 
 
 def select(cursor: Cursor, query: Query, rows: str) -> pa.Table:

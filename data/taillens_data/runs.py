@@ -14,6 +14,7 @@ from taillens_data.errors import InputError
 from taillens_data.schema import RUN_TABLES
 
 MAX_NAME_LENGTH = 100
+LIVE_NAME = "live"  # where a server puts live data, unless it is told otherwise
 
 
 class RunKind(StrEnum):

@@ -56,14 +56,15 @@ def test_archived_rows_that_come_again_count_once(store, tmp_path):
     assert counts(store) == [5, 4, 5]
 
 
-def test_the_archive_has_an_age_and_a_size_of_its_own(store):
+def test_the_archive_has_an_age_and_a_size_of_its_own(store, caplog):
     for name in ("a", "b", "pinned"):
         store.import_rows(traffic([0]), name)
     after(store, 31, ARCHIVING)
     store.pin_run("pinned")
     size = max(path.stat().st_size for path in listed_files(store))
-    assert after(store, 31, replace(ARCHIVING, archive=replace(ARCHIVING.archive, max_bytes=size)))
+    after(store, 31, replace(ARCHIVING, archive=replace(ARCHIVING.archive, max_bytes=size)))
     assert [run.name for run in store.runs()] == ["pinned", "b"]
+    assert "Deleted 1 of the requests of run 'a', as archive.max_gib says." in caplog.messages
     after(store, 366, ARCHIVING)
     assert [run.name for run in store.runs()] == ["pinned"]
     assert on_disk(store.folder) == listed_files(store)
@@ -116,8 +117,30 @@ def test_an_archive_that_is_not_mounted_is_named_and_not_written(store, tmp_path
     with pytest.raises(ArchiveError, match="is gone; mount it"):
         flush(store, root)
     (root / "manifests").mkdir()
-    assert moves.forget_lost(store.database, str(root)) == 3
+    assert moves.unlist_lost(store.database, str(root)) == 3
     assert counts(store) == [1, 0, 0]
+    shutil.rmtree(root)
+    (tmp_path / "away").rename(root)
+    after(store, 1)
+    assert (moves.relist_found(store.database, str(root)), counts(store)) == (3, [2, 1, 1])
+
+
+def test_an_archive_that_holds_nothing_yet_is_missed_too(store):
+    after(store, 0, ARCHIVING)
+    (store.folder / "archive" / "manifests").rmdir()
+    with pytest.raises(ArchiveError, match="is gone; mount it"):
+        after(store, 0, ARCHIVING)
+
+
+def test_a_run_that_is_deleted_while_the_archive_is_missing_goes_once_that_is_back(store, tmp_path):
+    root = tmp_path / "archive"
+    store.import_rows(traffic([0]), "run")
+    flush(store, root)
+    root.rename(tmp_path / "away")
+    store.delete_run("run")
+    (tmp_path / "away").rename(root)
+    after(store, 1)
+    assert on_disk(root) == set()
 
 
 def test_reading_a_run_that_was_deleted_meanwhile_is_an_error(store):

@@ -7,7 +7,7 @@ import pytest
 from taillens_data.archive import manifests, moves
 from taillens_data.errors import ArchiveError, InputError
 from taillens_data.query import LATEST, Table
-from taillens_data.store import Store
+from taillens_data.store import Store, alerts
 from taillens_data.window import Window
 from tests.data.rows import EPOCH, ids, request, rows
 from tests.data.upkeep import DAY, add_live, contents, counts, flush, traffic
@@ -65,6 +65,22 @@ def test_a_snapshot_outlasts_a_peers_flush_and_merge(store, peer, root):
 def test_a_span_that_is_sent_again_to_another_collector_counts_once(store, peer, root):
     store.peers.sync(str(root))
     assert add_live(store, traffic([1, 2], replica="b")).requests == 1
+
+
+def test_rows_that_two_collectors_took_before_either_had_flushed_are_read_once(store, peer, root):
+    add_live(store, traffic([1, 2], replica="b"))
+    add_live(store, rows([request("another", 6 * 3600, replica="b")]))
+    for _ in ("in its store", "in its files"):
+        store.peers.sync(str(root))
+        assert [len(table) for table in contents(store)] == [4, 3, 3]
+        query = store.window_stats("live", Window()).scan_range.query(Table.REQUESTS, projected=True)
+        assert len(store.fetch(query).table()) == 4
+        with store.database.reading() as cursor:
+            ended = alerts.ended(cursor, store.runs()[0], EPOCH, EPOCH + DAY, ids=False, attributes=())
+        assert len(ended) == 4
+        flush(store, root)
+    with Store(root, read_only=True) as archive:
+        assert contents(archive) == contents(store)
 
 
 def test_an_import_keeps_its_name_and_its_rows_to_itself(store, peer, root):

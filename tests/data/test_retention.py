@@ -10,7 +10,7 @@ from taillens_data.store import retention
 from taillens_data.store.retention import enforce
 from taillens_data.window import Window
 from tests.data.rows import EPOCH, SECOND, ids, request, rows
-from tests.data.upkeep import ARCHIVING, DAY, DELETING, add_live, after, counts, traffic
+from tests.data.upkeep import ARCHIVING, DAY, DELETING, add_live, after, counts, flush, traffic
 
 MIB = 2**20
 
@@ -78,29 +78,36 @@ def crowded(store):
     return store
 
 
-def test_over_its_size_the_store_drops_the_oldest_rows_that_are_not_pinned(crowded):
+def test_over_its_size_the_store_drops_the_oldest_rows_that_are_not_pinned_and_names_them(crowded, caplog):
     unpinned = crowded.database.used_bytes() * 4 / 5
-    assert not after(crowded, 0, replace(DELETING, max_bytes=int(unpinned * 1.2)))
-    assert after(crowded, 0, replace(DELETING, max_bytes=int(unpinned * 0.6)))
+    after(crowded, 0, replace(DELETING, max_bytes=int(unpinned * 1.2)))
+    assert (len(crowded.runs()), caplog.messages) == (5, [])
+    after(crowded, 0, replace(DELETING, max_bytes=int(unpinned * 0.6)))
     assert [run.name for run in crowded.runs()] == ["d", "c", "pinned"]
+    assert caplog.messages[-2:] == [
+        "Deleted 1,000 of the requests of run 'a', as retention.max_gib says.",
+        "Deleted run 'a', which had no rows left.",
+    ]
 
 
-def test_a_small_disk_is_a_limit_too(crowded, monkeypatch):
-    full = shutil.disk_usage(crowded.folder)._replace(free=0)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
-    monkeypatch.setattr(retention, "_MAX_DISK_SHARE", 0.3)
-    assert after(crowded, 0)
-    assert "a" not in [run.name for run in crowded.runs()]
+@pytest.mark.parametrize("policy", [DELETING, ARCHIVING])
+@pytest.mark.parametrize("free", [0, 127 * MIB])
+def test_a_full_disk_deletes_nothing(store, monkeypatch, policy, free):
+    store.import_rows(traffic([0]), "archived")
+    flush(store, "archive")
+    store.import_rows(traffic([1]), "stored")
+    usage = shutil.disk_usage(store.folder)._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    after(store, 1, policy)
+    assert counts(store, "archived") == counts(store, "stored") == [1, 1, 1]
 
 
-def test_an_archive_out_of_reach_costs_rows_only_when_the_store_is_full(crowded):
-    (crowded.folder / "archive").write_text("not a folder")
+def test_nothing_is_deleted_while_the_archive_is_out_of_reach(store):
+    store.import_rows(traffic([0]), "run")
+    (store.folder / "archive").write_text("not a folder")
     with pytest.raises(ArchiveError, match="cannot be used"):
-        after(crowded, 31, ARCHIVING)
-    assert len(crowded.runs()) == 5
-    with pytest.raises(ArchiveError):
-        after(crowded, 0, replace(ARCHIVING, max_bytes=crowded.database.used_bytes() * 7 // 10))
-    assert [run.name for run in crowded.runs()] == ["d", "c", "b", "pinned"]
+        after(store, 31, replace(ARCHIVING, max_bytes=1))
+    assert counts(store, "run") == [1, 1, 1]
 
 
 def test_a_store_that_is_written_without_end_stops_growing(store):
@@ -111,29 +118,3 @@ def test_a_store_that_is_written_without_end_stops_growing(store):
         sizes.append(store.path.stat().st_size)
     assert max(sizes) <= 3 * policy.max_bytes
     assert counts(store, "run-13") == [1000, 0, 0]
-
-
-@pytest.mark.slow
-def test_on_a_small_volume_rows_go_before_the_reserve_stops_ingest(store, monkeypatch):
-    """80% of this volume is more than the reserve leaves."""
-    reserve, usage = 128 * MIB, shutil.disk_usage(store.folder)
-
-    def volume(_):
-        return usage._replace(free=reserve + 12 * MIB - store.path.stat().st_size)
-
-    monkeypatch.setattr(shutil, "disk_usage", volume)
-    policy = replace(DELETING, reserve_bytes=reserve)
-    while store.database.has_room(reserve):
-        bulky(store, f"first-{secrets.token_hex(4)}")
-    store.pin_run(store.runs()[-1].name)
-    for number in range(5, 8):
-        for _ in range(2):  # DuckDB keeps the blocks of a row group that has lost only a few rows
-            enforce(store.database, policy, time.time_ns())
-        assert store.database.has_room(reserve)
-        bulky(store, f"run-{number}")
-    assert counts(store, "run-6") == [1000, 0, 0]
-
-
-def test_a_reserve_that_no_deletion_could_provide_costs_no_rows(crowded):
-    assert not after(crowded, 0, replace(DELETING, reserve_bytes=2**60))
-    assert len(crowded.runs()) == 5

@@ -25,7 +25,7 @@ def add_live(store, added, run="live"):
 
 
 def after(store, days, policy=DELETING):
-    return enforce(store.database, policy, time.time_ns() + int(days * DAY))
+    enforce(store.database, policy, time.time_ns() + int(days * DAY))
 
 
 def flush(store, root, keep_ns=DAY):

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from taillens.alerts import records
@@ -17,32 +18,46 @@ from taillens.base.config import Config
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
 from taillens.query.loading import Trace, load_stored
-from taillens_data.errors import InputError, TaillensError
+from taillens_data.errors import ArchiveError, InputError, StoreWriteError, TaillensError
 from taillens_data.runs import find_run
 from taillens_data.store import Store
 from taillens_data.store import alerts as tables
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.history import memory_s
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
-from taillens_diagnosis.alerts.rules import Rule
+from taillens_diagnosis.alerts.rules import SELF_CHECKS, Component, Rule
 from taillens_diagnosis.alerts.states import State
 
 _log = logging.getLogger(__name__)
 _REPEAT_S = 60  # to Alertmanager, which forgets an alert otherwise
-_PRUNE_S, _HISTORY_S = 3600, 90 * 86400
+_PRUNE_S = 3600
+_HISTORY_S = 90 * 86400
 
 
 class Evaluator:
     diagnosing_share = 0.2  # of the time, at most, so that ingest and the pages keep the rest
 
-    def __init__(self, store: Store, config: Config, url: str | None, now_ns: int | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        url: str | None,
+        now_ns: int | None = None,
+        own_problems: Callable[[], Mapping[Component, str]] = dict,
+    ) -> None:
         """Fails if a pinned baseline is missing, so that the server does not start."""
         started_ns, lag_s = now_ns or time.time_ns(), config.fleet.lag_s
         self._store, self._config, self.url = store, config, url
-        self.rules = config.alerts.resolve(config.slo)
+        self._own_problems = own_problems
+        self.rules = tuple(
+            rule
+            for rule in config.alerts.resolve(config.slo)
+            if config.fleet.evaluates_alerts or rule.kind in SELF_CHECKS
+        )
         self.notifiers = [Notifier(receiver, store.database) for receiver in config.alerts.receivers]
-        with store.database.writing() as cursor:
+        with suppress(StoreWriteError), store.database.writing() as cursor:
             tables.discard_others(cursor, (receiver.label for receiver in config.alerts.receivers))
+        with store.database.reading() as cursor:
             stored = records.decoded(tables.active(cursor))
             since_ns = started_ns - round(memory_s(self.rules) * SECOND)
             past = records.decoded(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
@@ -52,12 +67,13 @@ class Evaluator:
         self._pinned: dict[str, tuple[int, int]] = {}  # each rule's baseline run, and its revision
         self.pin_problems: dict[str, str] = {}
         for rule in self.rules:
-            self._pin(rule)
+            with suppress(ArchiveError):  # each pass tries again
+                self._pin(rule)
         explained = partial(explain, self.rule_engine, self._read)
         self.incidents = Incidents(self.rules, config.sources.run, url, explained, stored)
         self._feed = RuleFeed(self.rule_engine, lag_s)
         self._history: list[tables.Row] = []  # until the store has taken them
-        self._outbox: list[tables.OutboxEntry] = []
+        self._silences: Sequence[Silence] = ()
         self._saved: Sequence[tables.Row] | None = None
         self._repeated_ns = self._pruned_ns = 0
         self._rested = 0.0
@@ -68,8 +84,7 @@ class Evaluator:
         try:
             self._evaluate(now_ns or time.time_ns())
         except Exception as error:
-            said = str(error) if isinstance(error, TaillensError) else "The server's log says why."
-            self.problem = f"The latest pass of the rules failed. {said}"
+            self.problem = f"The latest pass of the rules failed. {_said(error)}"
             raise
         self.problem = None
 
@@ -83,33 +98,50 @@ class Evaluator:
 
     def _evaluate(self, now_ns: int) -> None:
         self._follow_pins()
-        with self._store.database.reading() as cursor:
-            self._feed.refresh(cursor, find_run(cursor, self._config.sources.run), now_ns)
-            silences, backlog = records.silences(cursor, now_ns), tables.backlog(cursor)
-            accepted = records.accepted(cursor) if self.incidents.records else set()
+        self.rule_engine.problems = problems = dict(self._own_problems())
+        accepted = set[str]()
+        try:
+            with self._store.database.reading() as cursor:
+                self._silences = records.silences(cursor, now_ns)
+                accepted = records.accepted(cursor) if self.incidents.records else accepted
+                if self._config.fleet.evaluates_alerts:
+                    self._feed.refresh(cursor, find_run(cursor, self._config.sources.run), now_ns)
+        except Exception as error:
+            problems.setdefault(Component.STORE, f"The alert rules cannot read the store. {_said(error)}")
+            raise
+        finally:
+            self._advance(accepted, now_ns)
+        self.evaluated_ns = now_ns
+
+    def _advance(self, accepted: set[str], now_ns: int) -> None:
+        """The receivers are told even if the store cannot record it."""
         changed = [
             self.rule_engine.accept(key, now_ns)
             for key, record in self.incidents.records.items()
             if record.notice and record.notice.incident in accepted and records.can_accept(record)
         ]
         changed += self.rule_engine.evaluate(now_ns)
-        moved, notices = self.incidents.update(self.rule_engine.alerts.values(), changed, silences, now_ns)
+        alive = self.rule_engine.alerts.values()
+        moved, notices = self.incidents.update(alive, changed, self._silences, now_ns)
         for notice in notices:
             _log.warning("%s", for_terminal(f"{title(notice)}. {notice.ending or notice.summary}"))
-        receivers = self._config.alerts.receivers
-        if now_ns - self._repeated_ns >= _REPEAT_S * SECOND:
-            told = {notice.incident for notice in notices}
-            idle = [
-                each for each in receivers if each.kind is Format.ALERTMANAGER and each.label not in backlog
-            ]
-            self._outbox += outbox_entries(
-                [n for n in self.incidents.open() if n.incident not in told], idle, now_ns - 1
-            )
-            self._repeated_ns = now_ns
-        self._outbox += self._entries(notices, silences, now_ns)
+        entries = self._repeats(notices, now_ns) + self._entries(notices, self._silences, now_ns)
         self._history += [records.row(record) for record in moved]
-        self._save(now_ns)
-        self.evaluated_ns = now_ns
+        try:
+            self._save(entries, now_ns)
+        finally:
+            for notifier in self.notifiers:
+                notifier.waiting += [each for each in entries if each.receiver == notifier.receiver.label]
+
+    def _repeats(self, notices: Sequence[Notice], now_ns: int) -> list[tables.OutboxEntry]:
+        if now_ns - self._repeated_ns < _REPEAT_S * SECOND:
+            return []
+        self._repeated_ns = now_ns
+        told = {notice.incident for notice in notices}
+        idle = [
+            n.receiver for n in self.notifiers if n.receiver.kind is Format.ALERTMANAGER and not n.waiting
+        ]
+        return outbox_entries([n for n in self.incidents.open() if n.incident not in told], idle, now_ns - 1)
 
     def _entries(
         self, notices: Sequence[Notice], silences: Sequence[Silence], now_ns: int
@@ -121,19 +153,19 @@ class Evaluator:
         told = [notice for notice in notices if notice not in silenced]
         return outbox_entries(silenced, managers, now_ns) + outbox_entries(told, receivers, now_ns)
 
-    def _save(self, now_ns: int) -> None:
+    def _save(self, entries: Sequence[tables.OutboxEntry], now_ns: int) -> None:
         """In one commit, so that a crash can neither lose a notice nor repeat it."""
         active = [records.row(record) for record in self.incidents.records.values()]
         prune = now_ns - self._pruned_ns >= _PRUNE_S * SECOND
-        if active == self._saved and not (self._history or self._outbox or prune):
+        if active == self._saved and not (self._history or entries or prune):
             return
         with self._store.database.writing() as cursor:
             tables.replace_active(cursor, active)
             tables.add_history(cursor, self._history)
-            tables.enqueue(cursor, self._outbox)
+            tables.enqueue(cursor, entries)
             if prune:
                 tables.prune(cursor, now_ns - _HISTORY_S * SECOND, now_ns)
-        self._saved, self._history, self._outbox = active, [], []
+        self._saved, self._history = active, []
         self._pruned_ns = now_ns if prune else self._pruned_ns
 
     def _follow_pins(self) -> None:
@@ -143,7 +175,8 @@ class Evaluator:
                 self._pin(rule)
                 self.pin_problems.pop(rule.name, None)
             except TaillensError as error:
-                self.pin_problems[rule.name] = f"It keeps the baseline that it last read. {error}"
+                kept = "It keeps the baseline that it last read. " if rule.name in self._pinned else ""
+                self.pin_problems[rule.name] = f"{kept}{error}"
 
     def _pin(self, rule: Rule) -> None:
         if rule.baseline is None:
@@ -164,3 +197,7 @@ class Evaluator:
 
     def _read(self, window: Window, run: str | None) -> Trace:
         return load_stored(self._store, run or self._config.sources.run, window, self._config.fleet.cluster)
+
+
+def _said(error: Exception) -> str:
+    return str(error) if isinstance(error, TaillensError) else "The server's log says why."

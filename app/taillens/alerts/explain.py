@@ -1,18 +1,24 @@
 """Reads the window and the baseline of an alert, has them explained, and words the result."""
 
 import logging
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from statistics import median
 
+import pyarrow as pa
+
 from taillens.api.comparing import scraped_side, side_of
 from taillens.query import evidence, pipeline
+from taillens.query.dataset import Dataset
 from taillens.query.loading import Trace
 from taillens.render import phrases
 from taillens.render.tables.comparison import advice
 from taillens_data.errors import TaillensError
+from taillens_data.joins.arrays import with_column
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.explain import (
     explain_failures,
@@ -23,7 +29,7 @@ from taillens_diagnosis.alerts.explain import (
 from taillens_diagnosis.alerts.findings import Fault
 from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
-from taillens_diagnosis.alerts.rules import DIAGNOSING, Kind, Rule
+from taillens_diagnosis.alerts.rules import DIAGNOSING, GAUGES, NO_VALUE, SELF_CHECKS, Kind, Rule
 from taillens_diagnosis.alerts.scraped import KINDS, SEEN_IN_METRICS
 from taillens_diagnosis.alerts.states import Alert
 from taillens_diagnosis.compare.compare import against, remedies_for
@@ -37,6 +43,7 @@ from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.findings.remedies import unpredicted
 
 _log = logging.getLogger(__name__)
+_MOST_NAMED = 3
 Reader = Callable[[Window, str | None], Trace]  # a window of the named baseline, or else of the watched run
 
 
@@ -52,6 +59,8 @@ def read_scrapes(read: Reader, window: Window) -> ScrapedSide:
 
 def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Explanation:
     """A failure here must not cost the notice."""
+    if rule.kind in SELF_CHECKS:
+        return Explanation(why=f"The fault is in the monitoring on {socket.gethostname()}, not in an engine.")
     plain = explain_rule(rule)
     try:
         if rule.kind in KINDS and SEEN_IN_METRICS in alert.scope:
@@ -100,7 +109,15 @@ def _advice(remedies: Sequence[Remedy], metric: Metric) -> str:
 
 def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Explanation:
     reading, labels = alert.reading, dict(alert.scope)
-    where = rule.where_of(alert.scope)
+    # Beside requests that have a label, those that lack it are a scope of their own.
+    others = (
+        {label for scope in engine.history.of(rule) for label, _ in scope} if rule.kind not in GAUGES else ()
+    )
+    lacking = [label for label in rule.lacking(alert.scope) if label in others]
+    if lacking:
+        read = partial(_read_labelled, read, lacking)
+        labels |= dict.fromkeys(lacking, NO_VALUE)
+    where = rule.where_of(tuple(labels.items()))
     window = Window(reading.since_ns, reading.until_ns, labels.get("model"), labels.get("replica"), where)
     length = Lengths(labels["length"]) if "length" in labels else None
     options = AnalysisOptions(reading.metric or Metric.E2E, slo=rule.slo, window=window, length_class=length)
@@ -119,7 +136,26 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
     found = explain_latency(rule, summary, selection, before, now)
     figures = tuple(_figures(summary, before))
     best = _advice(remedies_for(found.cause, now, options.metric), options.metric)
-    return replace(found, figures=figures, remedy=best or found.remedy)
+    culprits = found.culprits
+    if "model" in lacking:
+        replicas = ", ".join(list(selection.traffic.tally("replica"))[:_MOST_NAMED])
+        culprits += (f"the requests that name no model, of {replicas}",)
+    return replace(found, figures=figures, culprits=culprits, remedy=best or found.remedy)
+
+
+def _read_labelled(read: Reader, lacking: Sequence[str], window: Window, run: str | None) -> Trace:
+    """Gives `NO_VALUE` to the requests that lack these labels, so that a window can select them."""
+    trace = read(Window(window.since_ns, window.until_ns), run)
+    requests = trace.rows.requests
+    if "model" in lacking:
+        requests = with_column(requests, "model", requests["model"].fill_null(NO_VALUE))
+    if defaults := {label: NO_VALUE for label in lacking if label != "model"}:
+        filled = [
+            list((defaults | dict(pairs or ())).items()) for pairs in requests["attributes"].to_pylist()
+        ]
+        requests = with_column(requests, "attributes", pa.array(filled, requests["attributes"].type))
+    dataset = Dataset(replace(trace.rows, requests=requests), trace.dataset.cluster)
+    return replace(trace, dataset=dataset, origin=replace(trace.origin, window=window))
 
 
 def _baseline(
@@ -129,9 +165,9 @@ def _baseline(
     calm = engine.calm_stretches(alert)
     run = rule.baseline or (None if calm else next((r.baseline for r in engine.rules if r.baseline), None))
     stretches: Sequence[tuple[int | None, int | None]] = calm if run is None else [(None, None)]
-    # A pinned run, or a stretch before a restart, may not know this replica or even this model.
+    # A stretch before a restart may not know this replica, and a pinned run not even this model.
     own = options.window
-    windows = dict.fromkeys([own, replace(own, replica=None), Window(where=own.where)])
+    windows = dict.fromkeys([own, replace(own, replica=None), Window(where=own.where) if run else own])
     for (since_ns, until_ns), window in product(stretches, windows):
         with suppress(TaillensError):
             trace = read(replace(window, since_ns=since_ns, until_ns=until_ns), run)

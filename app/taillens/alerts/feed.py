@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.alerts.api_servers import ApiServers
@@ -11,8 +12,10 @@ from taillens_data.database import Cursor
 from taillens_data.errors import InputError
 from taillens_data.joins import join_requests
 from taillens_data.joins.processes import may_share_engines
+from taillens_data.joins.targets import without_repeated_targets
 from taillens_data.runs import Run
 from taillens_data.store import alerts as tables
+from taillens_data.tables import Outcome
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.baselines import pinned_references
 from taillens_diagnosis.alerts.gauges import SIGNALS, Gauges
@@ -43,6 +46,7 @@ class RuleFeed:
         self._clocks_s += lag_s * bool(self._clocks_s)
         self._api_servers, self._learned_at = ApiServers(), 0
         self._unpaired: set[str] = set()  # the replicas seen since then, of which no plug-in says more
+        self._prefilling: set[str] = set()  # the replicas that have handed a request to another
 
     def refresh(self, cursor: Cursor, run: Run | None, now_ns: int) -> None:
         """The first time, it reads all the past that the rules look back on."""
@@ -92,7 +96,8 @@ class RuleFeed:
             )
             if in_parts:
                 requests, joins = join_requests(requests, Window())
-                requests = joins.under_engines(requests)
+                self._prefilling |= {one for one, other in joins.handovers if one != other}
+                requests = joins.under_engines(_without_waiting_halves(requests, self._prefilling))
             names = frozenset(pc.unique(requests["replica"]).to_pylist())
             self._unpaired |= joins.unpaired(names) if in_parts else names
             self._rule_engine.history.add(
@@ -103,9 +108,18 @@ class RuleFeed:
                 is_static(run.known_conditions),
             )
         samples = tables.sampled(cursor, run, SIGNALS, now_ns - self._samples_ns, now_ns)
-        self._rule_engine.gauges = Gauges(self._api_servers.under_engines(samples))
+        self._rule_engine.gauges = Gauges(without_repeated_targets(self._api_servers.under_engines(samples)))
         self._rule_engine.conditions = run.known_conditions
         self._counts, self._revision = counts, (run.run_id, run.revision, run.updated_ns)
+
+
+def _without_waiting_halves(requests: pa.Table, prefilling: set[str]) -> pa.Table:
+    """vLLM does not mark a prefill half, which looks like a whole request until its decode half has ended."""
+    if not prefilling:
+        return requests
+    served = (pc.field("output_tokens") == 1) & (pc.field("outcome") == Outcome.COMPLETED.value)
+    waiting = served & pc.field("replica").isin(list(prefilling))
+    return requests.filter(~waiting | waiting.is_null())
 
 
 def is_static(conditions: Mapping[str, str]) -> bool:

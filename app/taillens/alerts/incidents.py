@@ -12,7 +12,18 @@ from taillens.alerts.status import Notice, Silence
 from taillens.base.times import SECOND, timestamp_s
 from taillens_diagnosis.alerts.baselines import Key
 from taillens_diagnosis.alerts.results import Explanation
-from taillens_diagnosis.alerts.rules import DIAGNOSING, LEARNING, SLOWING, Kind, Rule, Severity, overlap
+from taillens_diagnosis.alerts.rules import (
+    DIAGNOSING,
+    LEARNING,
+    NO_VALUE,
+    SELF_CHECKS,
+    SLOWING,
+    Kind,
+    Rule,
+    Scope,
+    Severity,
+    overlap,
+)
 from taillens_diagnosis.alerts.scraped import KINDS, SEEN_IN_METRICS
 from taillens_diagnosis.alerts.states import Alert, State
 
@@ -76,16 +87,21 @@ class Incidents:
             if other.notice and other.notice.severity.at_least(rule.severity)
             if (other.told and not silenced) or (not other.told and other.silenced(silences) == silenced)
         ]
-        member = next((each for each in candidates if _simultaneous(rule, alert, *each, now_ns)), None)
+        near = [each for each in candidates if overlap(self._place(alert), self._place(each[0].alert))]
+        member = next((each for each in candidates if _same_pass(rule, each[1], now_ns)), None)
+        member = member or next((each for each in near if _related(rule, each[1], now_ns)), None)
         if member is None:
             explanation = self._explain(rule, alert)
-            member = next(
-                (each for each in candidates if _same_cause(alert, explanation, *each, now_ns)), None
-            )
+            member = next((each for each in near if _same_cause(explanation, each[1], now_ns)), None)
             if member is None:
                 self.records[_key(alert)] = replace(record, notice=self._notice(rule, alert, explanation))
                 return
         self._join(record, *member)
+
+    def _place(self, alert: Alert) -> Scope:
+        """Its scope, with one name for a replica, a source and a device."""
+        named = (("replica" if name in ("source", "device") else name, value) for name, value in alert.scope)
+        return (*named, *((label, NO_VALUE) for label in self._rules[alert.rule].lacking(alert.scope)))
 
     def _join(self, record: Record, member: Record, notice: Notice) -> None:
         if not member.told:
@@ -134,6 +150,8 @@ class Incidents:
             query["where"] = line.getvalue().removesuffix("\r\n")
         incident = hashlib.sha256(repr((self._run, *_key(alert), alert.since_ns)).encode()).hexdigest()[:8]
         link = self._url and f"{self._url.rstrip('/')}/?{urlencode(query)}"
+        if rule.kind in SELF_CHECKS:  # it is about no window
+            query, link = {"run": self._run}, self._url
         return Notice(
             incident,
             rule.name,
@@ -150,27 +168,21 @@ class Incidents:
         )
 
 
-def _simultaneous(rule: Rule, alert: Alert, other: Record, notice: Notice, now_ns: int) -> bool:
-    """One rule on many replicas in one pass, or the same trouble seen another way within minutes."""
-    if notice.started_ns == now_ns and notice.rule == rule.name:
-        return True
+def _same_pass(rule: Rule, notice: Notice, now_ns: int) -> bool:
+    """One rule on many replicas at once. The server's own parts each have a remedy of their own."""
+    return notice.started_ns == now_ns and notice.rule == rule.name and rule.kind not in SELF_CHECKS
+
+
+def _related(rule: Rule, notice: Notice, now_ns: int) -> bool:
+    """The same trouble seen another way, within minutes."""
     related = (rule.kind in SLOWING and notice.kind in SLOWING) or rule.kind is notice.kind
-    return related and _same_place(alert, other) and now_ns - notice.started_ns <= _TOGETHER_S * SECOND
+    return related and now_ns - notice.started_ns <= _TOGETHER_S * SECOND
 
 
-def _same_cause(alert: Alert, found: Explanation, other: Record, notice: Notice, now_ns: int) -> bool:
+def _same_cause(found: Explanation, notice: Notice, now_ns: int) -> bool:
     """Not for ever: a chronic alert must not swallow next week's incident."""
     alike = found.cause is not None and found.cause is notice.explanation.cause
-    return alike and _same_place(alert, other) and now_ns - notice.started_ns <= _SAME_CAUSE_S * SECOND
-
-
-def _same_place(alert: Alert, other: Record) -> bool:
-    def named(each: Alert) -> tuple[tuple[str, str], ...]:
-        return tuple(
-            ("replica" if name in ("source", "device") else name, value) for name, value in each.scope
-        )
-
-    return overlap(named(alert), named(other.alert))
+    return alike and now_ns - notice.started_ns <= _SAME_CAUSE_S * SECOND
 
 
 def _record(rule: Rule, alert: Alert) -> Record:

@@ -3,7 +3,9 @@
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit, urlunsplit
 
@@ -16,12 +18,14 @@ from taillens.alerts.status import Delivery, Notice
 from taillens.base.alert_settings import Format, Receiver
 from taillens.base.times import SECOND
 from taillens_data.database import Database
+from taillens_data.errors import StoreWriteError
 from taillens_data.store import alerts as tables
 from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rules import Kind, Severity
 
 _log = logging.getLogger(__name__)
-_MOST_WAIT_S, _EXPIRY_S = 300, 86400
+_MOST_WAIT_S = 300
+_EXPIRY_S = 86400
 _MALFORMED = (400, 413, 422)  # sending it again cannot help; a wrong URL or token can be put right
 _ALERTS_PATH = "/api/v2/alerts"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -35,31 +39,32 @@ class Failure:
 
 
 class Notifier:
+    """It sends from memory, so that it can tell of a full disk. The store's outbox is for a restart."""
+
     def __init__(self, receiver: Receiver, database: Database) -> None:
         self.receiver, self._database = receiver, database
-        self.problem: str | None = None
+        with database.reading() as cursor:
+            self.waiting = deque(tables.outbox(cursor, receiver.label))
+        self.problem = self.waiting[0].problem if self.waiting else None
 
     def deliver(self, now_ns: int | None = None) -> None:
         """In order, so that an incident is never resolved before it fires. At least once."""
-        name = self.receiver.label
-        while True:
-            with self._database.reading() as cursor:
-                entry = tables.next_entry(cursor, name)
-            at_ns = now_ns or time.time_ns()
-            if entry is None or entry.due_ns > at_ns:
-                return
+        while self.waiting and (entry := self.waiting[0]).due_ns <= (at_ns := now_ns or time.time_ns()):
             failure = send(self.receiver, msgspec.json.decode(entry.body, type=Notice))
             expired = at_ns - int(entry.id.partition("-")[0]) > _EXPIRY_S * SECOND
-            dropped = failure is not None and (failure.permanent or expired)
-            self.report(failure.problem + " The notice was dropped." * dropped if failure else None)
-            with self._database.writing() as cursor:
-                if failure is None or dropped:
-                    tables.discard(cursor, entry)
-                else:
-                    wait_s = min(max(2.0 ** min(entry.attempts, 20), failure.retry_after_s), _MOST_WAIT_S)
-                    tables.postpone(
-                        cursor, entry, (now_ns or time.time_ns()) + round(wait_s * SECOND), failure.problem
-                    )
+            if failure is None or failure.permanent or expired:
+                self.report(f"{failure.problem} The notice was dropped." if failure else None)
+                self.waiting.popleft()
+                with suppress(StoreWriteError), self._database.writing() as cursor:
+                    tables.discard_up_to(cursor, entry)
+            else:
+                self.report(failure.problem)
+                wait_s = min(max(2.0 ** min(entry.attempts, 20), failure.retry_after_s), _MOST_WAIT_S)
+                due_ns = (now_ns or time.time_ns()) + round(wait_s * SECOND)
+                entry = replace(entry, attempts=entry.attempts + 1, due_ns=due_ns, problem=failure.problem)
+                self.waiting[0] = entry
+                with suppress(StoreWriteError), self._database.writing() as cursor:
+                    tables.postpone(cursor, entry)
 
     def report(self, problem: str | None) -> None:
         if problem != self.problem:

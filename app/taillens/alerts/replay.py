@@ -18,7 +18,7 @@ from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.playback import play, play_scrapes
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
-from taillens_diagnosis.alerts.rules import Kind, Rule
+from taillens_diagnosis.alerts.rules import SELF_CHECKS, Kind, Rule
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Period
 from taillens_diagnosis.measure.selection import select
@@ -45,7 +45,8 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
         period, requests = selection.period, selection.traffic.table.filter(pc.field("arrival_ns").is_valid())
     if period.start_ns is None or period.end_ns is None:
         raise NoDataError("This run has no times, so no rule can be replayed on it.")
-    rules = [rule for rule in rules if rule.kind is not Kind.CLOCK_SKEW]  # a recording has one clock
+    # A recording has one clock, and no server.
+    rules = [rule for rule in rules if rule.kind not in (Kind.CLOCK_SKEW, *SELF_CHECKS)]
     rule_engine = RuleEngine(rules, period.start_ns)
     rule_engine.gauges = Gauges(rows.samples)
     rule_engine.conditions = rows.conditions

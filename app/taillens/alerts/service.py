@@ -24,7 +24,7 @@ from taillens_diagnosis.core.options import Lengths
 if TYPE_CHECKING:
     from taillens.alerts.evaluator import Evaluator
 
-MATCHABLE = ("rule", "severity", *LABELS, "source", "device", "seen_in")
+MATCHABLE = ("rule", "severity", *LABELS, "source", "device", "seen_in", "component")
 MOST_HISTORY = 200
 _MOST_SILENCE_S, _MOST_COMMENT = 366 * 86400, 500
 _CHOICES: dict[str, Sequence[str]] = {
@@ -49,8 +49,8 @@ class AlertService:
             silences, backlog = records.silences(cursor, time.time_ns()), tables.backlog(cursor)
         receivers = {name: ReceiverStatus(name, None, *waiting) for name, waiting in backlog.items()}
         for each in evaluator.notifiers if evaluator else ():
-            waiting, problem = backlog.get(name := each.receiver.label, (0, None))
-            receivers[name] = ReceiverStatus(name, each.receiver.kind, waiting, each.problem or problem)
+            name = each.receiver.label
+            receivers[name] = ReceiverStatus(name, each.receiver.kind, len(each.waiting), each.problem)
         return Status(
             evaluator.evaluated_ns if evaluator else None,
             evaluator.problem if evaluator else self._why_none,

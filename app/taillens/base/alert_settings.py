@@ -12,7 +12,7 @@ from msgspec import Meta, structs
 
 from taillens.base.sections import Seconds, Section
 from taillens_data.errors import InputError
-from taillens_diagnosis.alerts.rules import DEFAULTS, DIAGNOSING, GAUGES, Kind, Rule, Severity
+from taillens_diagnosis.alerts.rules import DEFAULTS, DIAGNOSING, GAUGES, SELF_CHECKS, Kind, Rule, Severity
 from taillens_diagnosis.core.slo import Metric, Slo, parse_slo
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,59}\Z")]
@@ -20,10 +20,13 @@ Label = Literal["model", "replica", "class", "length"]
 Span = Annotated[float, Meta(ge=20, le=21600)]
 Hold = Annotated[float, Meta(ge=0, le=86400)]
 
-_OF_REQUESTS = set(Kind) - {*GAUGES, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT}
+_OF_ENGINES = set(Kind) - set(SELF_CHECKS)
+_OF_REQUESTS = _OF_ENGINES - {*GAUGES, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT}
 _ONLY_FOR = {
-    "above": set(Kind) - {Kind.SILENT, Kind.STALLS, Kind.CLOCK_SKEW},
-    "by": set(Kind) - {*DIAGNOSING, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT},
+    "above": _OF_ENGINES - {Kind.SILENT, Kind.STALLS, Kind.CLOCK_SKEW},
+    "match": _OF_ENGINES,
+    "window_s": _OF_ENGINES,
+    "by": _OF_ENGINES - {*DIAGNOSING, Kind.CLOCK_SKEW, Kind.SCRAPED_FAULT},
     "where": _OF_REQUESTS,
     "group_by": _OF_REQUESTS - set(DIAGNOSING),
     "long_window_s": {Kind.REGRESSION, Kind.SLO_BURN, Kind.STALLS},
@@ -173,7 +176,7 @@ class Alerts(Section, frozen=True):
         rules = {
             rule.name: _burning(rule, shared, None) if rule.kind is Kind.SLO_BURN and shared else rule
             for rule in DEFAULTS.values()
-            if self.defaults and (shared or rule.kind is not Kind.SLO_BURN)
+            if (self.defaults or rule.kind in SELF_CHECKS) and (shared or rule.kind is not Kind.SLO_BURN)
         }
         for each in self.rules:
             rules.pop(each.name, None)

@@ -55,13 +55,13 @@ class Retention(Section, frozen=True):
     requests_days: Days = 30
     samples_days: Days = 7
     steps_days: Days = 2
-    max_gib: Gibibytes = 10
+    max_gib: Gibibytes | None = None
 
 
 class Archive(Section, frozen=True):
     folder: Annotated[str, Meta(min_length=1)] | None = None  # without one, expired requests are deleted
     days: Days = 365
-    max_gib: Gibibytes = 100
+    max_gib: Gibibytes | None = None
 
 
 class Fleet(Section, frozen=True):

@@ -13,6 +13,7 @@ from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
 
 _MS = 10**6
+_TRIES = 3  # of a read whose replies have warnings, as when one of Thanos's stores does not answer
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class Prometheus:
         # The margin gives each counter a scrape on both sides of the window.
         start_ms, end_ms = max(since_ns - MARGIN_NS, 0) // _MS, (until_ns + MARGIN_NS) // _MS
         with Client(self.url) as client:
-            rows = read_history(client, self.matchers, start_ms, end_ms, progress).rows
-            if rows.samples.num_rows:
+            for _ in range(_TRIES):
+                if not (found := read_history(client, self.matchers, start_ms, end_ms, progress)).warned:
+                    break
+            if (rows := found.rows).samples.num_rows:
                 return rows
             why = why_empty(client, self.matchers, start_ms, end_ms)
         empty = f"Prometheus at {self.url} gave no scrapes from {format_range(since_ns, until_ns)}. {why}"

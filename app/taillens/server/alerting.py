@@ -1,14 +1,14 @@
 """The alerts' part of a running server."""
 
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import Gauge
 
 from taillens.alerts.evaluator import Evaluator
 from taillens.alerts.service import AlertService
 from taillens.base.config import Config
 from taillens.base.times import SECOND
+from taillens.server.monitoring import Monitor
 from taillens.server.tasks import Task
 from taillens_data.store import Store
-from taillens_data.store import alerts as tables
 from taillens_diagnosis.alerts.states import State
 
 _DELIVER_S = 1.0
@@ -24,23 +24,22 @@ def check_alerts(config: Config) -> None:
         receiver.token()
 
 
-def start_alerts(
-    store: Store, config: Config, url: str, registry: CollectorRegistry
-) -> tuple[AlertService, list[Task]]:
+def start_alerts(store: Store, config: Config, url: str, monitor: Monitor) -> tuple[AlertService, list[Task]]:
     if not config.alerts.enabled:
         return AlertService(store, why_none="Alerts are turned off (alerts.enabled)."), []
-    if not config.fleet.evaluates_alerts:
-        return AlertService(
-            store, why_none="Another collector of this fleet evaluates the alerts (fleet.alerts)."
-        ), []
-    evaluator, interval_s = (
-        Evaluator(store, config, config.server.public_url or url),
-        config.alerts.interval_s,
-    )
+    evaluator = Evaluator(store, config, config.server.public_url or url, own_problems=monitor.own_problems)
+    interval_s = config.alerts.interval_s
+    tasks = [Task("Evaluating the alert rules", interval_s, evaluator.evaluate)]
+    tasks += [
+        Task(f"Delivering to {notifier.receiver.label}", min(_DELIVER_S, interval_s), notifier.deliver)
+        for notifier in evaluator.notifiers
+    ]
+    if not config.fleet.evaluates_alerts:  # it still tells of its own disk, archive and Prometheus
+        why_none = "Another collector of this fleet evaluates the alerts (fleet.alerts)."
+        return AlertService(store, why_none=why_none), tasks
 
     def waiting() -> int:
-        with store.database.reading() as cursor:
-            return sum(count for count, _ in tables.backlog(cursor).values())
+        return sum(len(notifier.waiting) for notifier in evaluator.notifiers)
 
     def firing() -> int:
         return sum(
@@ -56,13 +55,8 @@ def start_alerts(
         ),
     }
     for name, (meaning, read) in gauges.items():
-        Gauge(f"taillens_server_{name}", meaning, registry=registry).set_function(read)
-    deliveries = [
-        Task(f"Delivering to {notifier.receiver.label}", min(_DELIVER_S, interval_s), notifier.deliver)
-        for notifier in evaluator.notifiers
-    ]
+        Gauge(f"taillens_server_{name}", meaning, registry=monitor.registry).set_function(read)
     return AlertService(store, evaluator), [
-        Task("Evaluating the alert rules", interval_s, evaluator.evaluate),
+        *tasks,
         Task("Diagnosing for the alert rules", interval_s, evaluator.diagnose),
-        *deliveries,
     ]

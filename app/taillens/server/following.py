@@ -22,6 +22,7 @@ from taillens_collectors.receivers.exports import RefusedError
 from taillens_data import permissions
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.tables import Rows
+from taillens_diagnosis.alerts.rules import Component
 
 T = TypeVar("T")
 
@@ -96,10 +97,12 @@ class Following:
         except RefusedError as error:
             monitor.report_source(SOURCE_NAME, f"What Prometheus gave was not stored yet: {error}")
         except TaillensError as error:
-            monitor.report_source(SOURCE_NAME, str(error))
+            monitor.report_source(SOURCE_NAME, str(error), Component.PROMETHEUS)
         else:
             self._due = 0 if poll.is_behind else self._due
-            monitor.report_source(SOURCE_NAME, poll.problem)
+            monitor.report_source(
+                SOURCE_NAME, poll.problem, Component.PROMETHEUS if poll.is_partial else None
+            )
 
     def _follow(self, source: Prometheus | None) -> None:
         if source == (self._open and self._open[0]):

@@ -36,7 +36,7 @@ class Ingest:
     def __init__(self, store: Store, config: Config, monitor: Monitor) -> None:
         self.options = ReadOptions(replica_from=config.sources.replica_from)
         self._store, self._config, self._monitor = store, config, monitor
-        self._replicas = ReplicaLimit(config.limits.max_replicas)
+        self.replicas = ReplicaLimit(config.limits.max_replicas)
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
         self._stopping = False
@@ -75,12 +75,12 @@ class Ingest:
 
     def commit(self, batch: live.Decoded) -> Receipt:
         """Returns once the batch is on disk; raises RefusedError if it may not be."""
-        rows, over_limit = self._replicas.admit(batch.rows)
+        rows, over_limit = self.replicas.admit(batch.rows)
         if batch.unassembled or rows != Rows(conditions=rows.conditions):
             self._wait_for(_Job(replace(batch, rows=rows)))
         rejected = min(batch.received, batch.rejected + over_limit)
         self._monitor.rejected.inc(rejected)
-        message = f"{batch.message} {self._replicas.message}" if over_limit else batch.message
+        message = f"{batch.message} {self.replicas.message}" if over_limit else batch.message
         return Receipt(rejected, message.strip())
 
     def expire_pending(self) -> None:
@@ -152,7 +152,7 @@ class Ingest:
             if unassembled := [span for batch in batches for span in batch.unassembled]:
                 assembled = live.assemble_traces(unassembled, commit.pending, self.options)
                 commit.update_pending(keep=assembled.keep, drop=assembled.drop)
-                parts.append(self._replicas.admit(assembled.rows)[0])
+                parts.append(self.replicas.admit(assembled.rows)[0])
             rows = Rows.concat(parts)
             added = commit.add(rows)
         self._monitor.committed(rows, added)

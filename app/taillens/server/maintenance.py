@@ -4,19 +4,21 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from taillens.base.config import Config
 from taillens.server.services import Services
 from taillens.server.tasks import Task
 from taillens_data.archive import manifests, moves
+from taillens_data.errors import ArchiveError
 from taillens_data.query import LATEST, Table
 from taillens_data.runs import RunKind
 from taillens_data.store import Store, backup
 from taillens_data.store.retention import ArchivePolicy, Policy, enforce
 
-_DAY_NS, _MIB, _GIB = 86400 * 10**9, 2**20, 2**30
-_RETENTION_S, _FULL_RETENTION_S = 60, 3  # a sender gives up after 10 s
+_DAY_NS = 86400 * 10**9
+_GIB = 2**30
+_RETENTION_S = 60
 
 _log = logging.getLogger(__name__)
 
@@ -25,12 +27,8 @@ def maintenance_tasks(services: Services, stopping: ExitStack) -> list[Task]:
     """A collector of a fleet flushes once more as `stopping` unwinds, for it may never start again."""
     maintenance, fleet = Maintenance(services.store, services.config), services.config.fleet
 
-    def make_room() -> str | None:
-        return maintenance.retain() if services.monitor.store_problem else None
-
     work: list[tuple[str, float, Callable[[], str | None]]] = [
-        ("Retention", _RETENTION_S, maintenance.retain),
-        ("Making room", _FULL_RETENTION_S, make_room),
+        ("Retention", _RETENTION_S, maintenance.retain)
     ]
     if fleet.flush_s is not None:
         work += [
@@ -49,21 +47,33 @@ class Maintenance:
         self._moving = threading.Lock()
         self._started = time.monotonic()
         database, archive = store.database, self._policy.archive
-        if archive is not None and (lost := moves.forget_lost(database, archive.root)):
-            _log.warning("%s of the archive's files are gone, and their rows with them.", f"{lost:,}")
+        self._files_checked = False  # since the archive was last found missing
         if archive is not None and config.fleet.flush_s is not None:
-            manifests.check_current(database, archive.root)
+            with suppress(ArchiveError):  # each flush checks again, and reports it
+                manifests.check_current(database, archive.root)
         elif store.shared_archive() is not None:  # it has left its fleet
             with database.writing() as cursor:
                 manifests.drop_peers(cursor)
 
-    def retain(self, now_ns: int | None = None) -> str | None:
-        with self._moving:
-            crowded = enforce(self._store.database, self._policy, now_ns or time.time_ns())
+    def retain(self, now_ns: int | None = None) -> None:
         backup.remove_abandoned(self._store.folder)
-        if crowded:
-            _log.warning("Old rows went before their time, to keep within max_gib and the disk's room.")
-        return None
+        with self._moving:
+            try:
+                self._check_files()
+                enforce(self._store.database, self._policy, now_ns or time.time_ns())
+            except ArchiveError:
+                self._files_checked = False
+                raise
+
+    def _check_files(self) -> None:
+        if self._policy.archive is None:
+            return
+        database, root = self._store.database, self._policy.archive.root
+        if not self._files_checked and (lost := moves.unlist_lost(database, root)):
+            _log.warning("%s of the archive's files are gone; their rows are left out.", f"{lost:,}")
+        self._files_checked = True
+        if found := moves.relist_found(database, root):
+            _log.warning("%s of the archive's files are back, with their rows.", f"{found:,}")
 
     def flush(self) -> str | None:
         database, archive = self._store.database, self._archive
@@ -105,9 +115,12 @@ def policy_of(config: Config) -> Policy:
     }
     return Policy(
         {table: round(count * _DAY_NS) for table, count in days.items()},
-        round(retention.max_gib * _GIB),
+        _bytes(retention.max_gib),
         None
         if archive.folder is None
-        else ArchivePolicy(archive.folder, round(archive.days * _DAY_NS), round(archive.max_gib * _GIB)),
-        config.limits.min_free_disk_mib * _MIB,
+        else ArchivePolicy(archive.folder, round(archive.days * _DAY_NS), _bytes(archive.max_gib)),
     )
+
+
+def _bytes(gib: float | None) -> int | None:
+    return None if gib is None else round(gib * _GIB)

@@ -15,9 +15,10 @@ from starlette.routing import Route
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
 from taillens_collectors.receivers.exports import Reason
-from taillens_data.errors import TaillensError
+from taillens_data.errors import ArchiveError, TaillensError
 from taillens_data.store.writes import Counts
 from taillens_data.tables import Rows, count_requests
+from taillens_diagnosis.alerts.rules import Component
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class SourceState:
     name: str
     problem: str | None
     last_ns: int | None  # when it last delivered
+    component: Component | None = None  # where the problem lies, if it is not an engine's
 
 
 class Monitor:
@@ -69,23 +71,31 @@ class Monitor:
         if newest_ns is not None:
             self._lag.set((time.time_ns() - newest_ns) / SECOND)
 
-    def report_source(self, name: str, problem: str | None = None) -> None:
+    def report_source(
+        self, name: str, problem: str | None = None, component: Component | None = None
+    ) -> None:
         before = self._sources.get(name, SourceState(name, None, None))
         if bool(problem) != bool(before.problem):
             _log.warning("%s", for_terminal(problem or f"{name} works again."))
-        self._sources[name] = SourceState(name, problem, before.last_ns if problem else time.time_ns())
+        last_ns = before.last_ns if problem else time.time_ns()
+        self._sources[name] = SourceState(name, problem, last_ns, component)
         self._up.labels(name).set(problem is None)
 
-    def reporting(self, name: str, work: Callable[[], str | None]) -> Callable[[], None]:
+    def reporting(
+        self, name: str, work: Callable[[], str | None], component: Component | None = None
+    ) -> Callable[[], None]:
         """Has `work` show among the sources once it returns a problem, or fails with one."""
 
         def run() -> None:
             try:
                 problem = work()
             except TaillensError as error:
-                problem = str(error)
-            if problem or name in self._sources:
-                self.report_source(name, problem)
+                self.report_source(
+                    name, str(error), Component.ARCHIVE if isinstance(error, ArchiveError) else None
+                )
+            else:
+                if problem or name in self._sources:
+                    self.report_source(name, problem, component)
 
         return run
 
@@ -99,6 +109,12 @@ class Monitor:
 
     def problems(self) -> list[str]:
         return list(filter(None, [self.store_problem, *(state.problem for state in self.sources())]))
+
+    def own_problems(self) -> dict[Component, str]:
+        """Those that the alerts' receivers are told of."""
+        found = [(each.component, each.problem) for each in self.sources()]
+        found.append((Component.STORE, self.store_problem))
+        return {component: problem for component, problem in found if component and problem}
 
     def routes(self) -> list[Route]:
         def health(_: Request) -> Response:

@@ -1,5 +1,6 @@
 """A bound on distinct replicas, against a sender whose replica name changes with every request."""
 
+import math
 import threading
 import time
 from dataclasses import replace
@@ -11,6 +12,7 @@ from taillens_data.tables import Rows
 
 # A restarted engine comes back under a new name, so only the recent ones count.
 _ACTIVE_S = 3600
+_REFUSING_S = 300  # the problem lasts this long after a refusal, so that a quiet replica is one alert
 
 
 class ReplicaLimit:
@@ -22,6 +24,10 @@ class ReplicaLimit:
         self._limit = limit
         self._last_seen: dict[str, float] = {}
         self._lock = threading.Lock()
+        self._refused_at = -math.inf
+
+    def problem(self) -> str | None:
+        return self.message if time.monotonic() - self._refused_at < _REFUSING_S else None
 
     def admit(self, rows: Rows) -> tuple[Rows, int]:
         """The rows of the replicas that fit, and how many rows are left out."""
@@ -32,6 +38,7 @@ class ReplicaLimit:
         refused = self._refuse(names)
         if not refused:
             return rows, 0
+        self._refused_at = time.monotonic()
         fits = ~pc.field("replica").isin(pa.array(refused, pa.string()))
         kept = {name: table.filter(fits) for name, table in tables.items()}
         lost = {name: tables[name].num_rows - kept[name].num_rows for name in tables}

@@ -8,10 +8,13 @@ from taillens.server.maintenance import maintenance_tasks
 from taillens.server.services import Services
 from taillens.server.sources import source_tasks
 from taillens.server.tasks import Task
+from taillens_diagnosis.alerts.rules import Component
 
 
 def background_tasks(services: Services, ingest: Ingest, stack: ExitStack) -> list[Task]:
+    limit = "The limit on replicas"
     return [
+        Task(limit, 5, services.monitor.reporting(limit, ingest.replicas.problem, Component.LIMITS)),
         Task("Expiring pending spans", 30, ingest.expire_pending),
         Task("Checking the store", 5, ingest.check_store),
         *source_tasks(services, ingest, stack),

@@ -31,6 +31,7 @@ _NARROW = "choose fewer engines with --selector"
 class History:
     rows: Rows
     marks: Marks  # empty if Prometheus has no scrape in the stretch
+    warned: str | None  # the first warning of its replies, any of which may then lack series
 
 
 def read_history(
@@ -71,7 +72,7 @@ def read_history(
     rows = targets.rows()
     warnings = [f"Prometheus warned, so scrapes may be missing: {text}." for text in client.warnings]
     warnings = [*warnings[:_MOST_LISTED], *_native_histograms(stored), *rows.warnings]
-    return History(replace(rows, warnings=tuple(warnings)), targets.marks)
+    return History(replace(rows, warnings=tuple(warnings)), targets.marks, next(iter(client.warnings), None))
 
 
 def _queries(

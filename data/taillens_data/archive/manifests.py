@@ -1,5 +1,6 @@
 """Collectors that share one archive. Each lists its own files in a manifest, and reads the others'."""
 
+import logging
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,8 @@ FOLDER = "manifests"
 _FORMAT = 1
 _NOTES_APART_NS = 60 * 10**9
 _MAX_NOTES = 10_000
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,15 @@ def publish(database: Database, root: str, keep_ns: int, evaluates_alerts: bool)
         )
 
 
+def publish_again(database: Database) -> None:
+    """With the settings of the last time, for a command that changed a stopped collector's files."""
+    with database.reading() as cursor:
+        [(name, root)] = cursor.sql("SELECT name, shared FROM collector").fetchall()
+    if root is not None and (path := database.path.parent / root / FOLDER / f"{name}.json").exists():
+        last = _read(path)
+        publish(database, root, last.keep_ns, last.evaluates_alerts)
+
+
 def _share_earlier_files(database: Database, root: str) -> None:
     """What a collector wrote before it first published is its owner's alone."""
     with database.reading() as cursor:
@@ -157,6 +169,10 @@ def remove_expired_peers(folder: Path, peers: list[Manifest], now_ns: int) -> No
                 for path in list(folder.glob("*/day=*/replica=*/*.parquet")):
                     if path.name.startswith(f"{manifest.collector}-"):
                         files.remove(path)
+                _log.warning(
+                    "Deleted the files of the collector on %r, which has been gone for its archive.days.",
+                    manifest.host,
+                )
 
 
 def drop_peers(cursor: Cursor) -> None:

@@ -6,10 +6,12 @@ Both take three steps, so that a crash after any of them loses and duplicates no
 3. In one commit, list them as current and drop the rows or files that they replace.
 """
 
+import os
 import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -22,14 +24,16 @@ from taillens_data.archive.manifests import FOLDER as MANIFESTS
 from taillens_data.archive.manifests import is_archive, shared_root
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import ArchiveError
-from taillens_data.query import EARLIEST, Table, texts
+from taillens_data.query import EARLIEST, LATEST, Table, texts
 from taillens_data.runs import Run
 
 GRACE_NS = 3600 * 10**9  # for readers to finish with a retired file
+LAST_ARCHIVE_FILE = "archive.txt"  # beside the store: the folder in which it last found its archive
 
 _BATCH = {Table.REQUESTS: 250_000, Table.STEPS: 50_000, Table.SAMPLES: 500_000}
 _MERGED_AT = 12  # files of about one size
 _IDLE_NS = 7200 * 10**9
+_LOST_NS = LATEST  # as the time at which a file was retired, so that no round of retention sweeps it
 
 
 def batches(database: Database, run: Run, table: Table, stored_by_ns: int) -> Iterator[str]:
@@ -59,7 +63,7 @@ def move(database: Database, root: str, run: Run, table: Table, stored_by_ns: in
         def drop(cursor: Cursor, batch: str = batch, count: int = rows.num_rows) -> bool:
             return cursor.execute(f"DELETE FROM {table} WHERE {batch}").fetchall() == [(count,)]
 
-        _replace(database, root, run.run_id, table, rows, 0, drop)
+        replace_rows(database, root, run.run_id, table, rows, 0, drop)
 
 
 def merge(database: Database, root: str, now_ns: int) -> None:
@@ -77,7 +81,7 @@ def merge(database: Database, root: str, now_ns: int) -> None:
             return len(still) == len(group)
 
         merges = max(entry.file.merges for entry in group) + 1
-        _replace(database, root, first.run_id, first.file.holds, rows, merges, drop)
+        replace_rows(database, root, first.run_id, first.file.holds, rows, merges, drop)
 
 
 def relocate(database: Database, root: str) -> None:
@@ -101,20 +105,24 @@ def relocate(database: Database, root: str) -> None:
 
 def check_mounted(database: Database, root: str) -> None:
     """Files written below a mount point while nothing is mounted would be hidden once it is."""
-    folder = database.path.parent / root
+    folder, last = database.path.parent / root, database.path.with_name(LAST_ARCHIVE_FILE)
     with files.using(folder):
+        was_there = last.exists() and last.read_bytes() == os.fsencode(root)
         if not is_archive(folder):
             with database.reading() as cursor:
-                if catalog.entries(cursor, f"{OWN} AND root = {texts([root])}"):
+                if was_there or catalog.entries(cursor, f"{OWN} AND root = {texts([root])}"):
                     raise ArchiveError(
                         f"The archive in {folder} is gone; mount it or, if it is lost for good, "
-                        f"make the folder {folder / MANIFESTS} and restart."
+                        f"make the folder {folder / MANIFESTS}."
                     )
             permissions.make_folder(folder / MANIFESTS)
+    if not was_there:
+        with suppress(OSError):  # the store's disk is full, and the next check writes it
+            permissions.replace_file(last, os.fsencode(root))
 
 
-def forget_lost(database: Database, root: str) -> int:
-    """Unlists files that were deleted by hand, since they would fail every read. Returns how many."""
+def unlist_lost(database: Database, root: str) -> int:
+    """Unlists files that are not there, since they would fail every read. Returns how many."""
     check_mounted(database, root)
     with database.reading() as cursor:
         listed = catalog.entries(cursor, f"{OWN} AND root = {texts([root])}")
@@ -122,16 +130,32 @@ def forget_lost(database: Database, root: str) -> int:
         lost = [entry for entry in listed if not entry.location(database.path.parent).exists()]
     for run_id in {entry.run_id for entry in lost}:
         with database.writing() as cursor:
-            catalog.retire(cursor, (entry for entry in lost if entry.run_id == run_id))
+            catalog.retire(cursor, (entry for entry in lost if entry.run_id == run_id), _LOST_NS)
             catalog.recount(cursor, run_id)
     return len(lost)
 
 
+def relist_found(database: Database, root: str) -> int:
+    """Lists the lost files that are back, as when another disk had been mounted. Returns how many."""
+    with database.reading() as cursor:
+        lost = catalog.entries(cursor, f"retired_ns = {_LOST_NS} AND run_id IN (SELECT run_id FROM runs)")
+    with files.using(database.path.parent / root):
+        found = [entry for entry in lost if entry.location(database.path.parent).exists()]
+    for run_id in {entry.run_id for entry in found}:
+        own = [entry for entry in found if entry.run_id == run_id]
+        with database.writing() as cursor:
+            catalog.forget(cursor, own)
+            catalog.add(cursor, own)
+            catalog.recount(cursor, run_id)
+    return len(found)
+
+
 def sweep(database: Database, retired_by_ns: int, where: str = "true") -> None:
-    """Deletes the retired files. A peer deletes its own."""
+    """Deletes the retired files. A peer deletes its own. Those of a missing archive wait for it."""
     with database.reading() as cursor:
         retired = catalog.entries(cursor, f"retired_ns <= {retired_by_ns} AND {where}")
     home = database.path.parent
+    retired = [entry for entry in retired if is_archive(home / entry.root) or entry.location(home).exists()]
     for entry in retired:
         if entry.peer is None:
             with files.using(home / entry.root):
@@ -146,7 +170,7 @@ def copy_file(source: Path, target: Path, *, group: bool = False) -> None:
         files.write_durably(target, lambda copy: shutil.copyfileobj(file, copy), group=group)
 
 
-def _replace(
+def replace_rows(
     database: Database,
     root: str,
     run_id: int,

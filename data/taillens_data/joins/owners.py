@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.joins.arrays import joined, with_column
+from taillens_data.joins.targets import labels_of, target_of, without_repeated_targets
 from taillens_data.tables import Boundary, Signal
 
 _PORT_OR_PID = re.compile(r":\d+$")
-_LABEL = re.compile(r"([\w.]+)=([^,]*),?")
 _RANK = re.compile(r"/dp(\d+)$")
 
 
@@ -26,6 +26,7 @@ def replicas_of(requests: pa.Table) -> frozenset[str]:
 
 def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
     """A `pod` or `instance` label can name one. A run's only replica owns all, unless they are a fleet's."""
+    samples = without_repeated_targets(samples)
     if not samples.num_rows or not replicas:
         return samples
     if len(replicas) == 1 and len(_engines(samples)) < 2:
@@ -53,16 +54,6 @@ def label_values(replica: str) -> tuple[str, ...]:
     """What a label may call this replica: its pod or instance, and its host without the process id."""
     instance = _RANK.sub("", replica).rpartition("/")[2]
     return tuple(dict.fromkeys([instance, _PORT_OR_PID.sub("", instance)]))
-
-
-def labels_of(series: str) -> dict[str, str]:
-    return dict(_LABEL.findall(series))
-
-
-def target_of(series: str) -> str:
-    """What was scraped: the pod, the instance, or the address that a live scrape puts before the labels."""
-    labels = labels_of(series)
-    return labels.get("pod") or labels.get("instance") or _LABEL.sub("", series).strip()
 
 
 def unmatched_warning(samples: pa.Table, sole: str) -> str | None:

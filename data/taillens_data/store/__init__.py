@@ -11,7 +11,7 @@ from taillens_data.database import FILE_NAME, Database
 from taillens_data.errors import InputError
 from taillens_data.markers import Marker
 from taillens_data.query import LATEST, Fetched, Query
-from taillens_data.runs import Run, Traffic
+from taillens_data.runs import LIVE_NAME, Run, RunKind, Traffic
 from taillens_data.store import backup, baselines, derived, imports, live, reads
 from taillens_data.store.imports import Batches, Imported
 from taillens_data.store.spool import Uploads
@@ -68,6 +68,7 @@ class Store:
         self.path = self.database.path
         self.peers = manifests.Peers(self.database)
         self.uploads = Uploads(self.folder)
+        self.live_names = {LIVE_NAME}  # a server adds that of its own run
         if self._archive_alone:
             self.peers.sync(str(self.folder))
 
@@ -136,7 +137,7 @@ class Store:
 
     def import_batches(self, batches: Batches, notes: Rows, run: str | None, suggestion: str) -> Imported:
         """As `import_rows`, with one batch in memory at a time. All of them are stored, or none."""
-        return imports.import_batches(self.database, batches, notes, run, suggestion)
+        return imports.import_batches(self.database, batches, notes, run, suggestion, self.live_names)
 
     def upload_rows(self, upload: str, number: int, rows: Rows) -> None:
         """Keeps a batch, numbered from 0, for `import_upload`."""
@@ -159,16 +160,26 @@ class Store:
 
     def rename_run(self, run: str, name: str) -> None:
         with self.database.writing() as cursor:
-            runs.rename_run(cursor, runs.require_run(cursor, run), name)
+            if (found := runs.require_run(cursor, run)).kind is not RunKind.LIVE:
+                self._require_not_live(name, "choose another")
+            runs.rename_run(cursor, found, name)
 
     def pin_run(self, run: str, pinned: bool = True) -> None:
         """A pinned run takes no more rows, and is neither deleted nor expired."""
         with self.database.writing() as cursor:
             baselines.pin(cursor, runs.require_run(cursor, run), pinned)
+            if pinned:
+                self._require_not_live(run, "rename the run before you pin it")
 
     def pin_window(self, run: str, window: Window, name: str) -> Run:
         """Copies a stretch of a run into a new, pinned run."""
+        self._require_not_live(name, "choose another")
         return baselines.pin_copy(self.database, run, window, name)
+
+    def _require_not_live(self, name: str, advice: str) -> None:
+        """Live data would be mixed into that run or, if it is pinned, be refused for good."""
+        if name in self.live_names:
+            raise InputError(f"The name {name!r} is kept for the run that live data goes to; {advice}.")
 
     def state_conditions(self, run: str, changes: Mapping[str, str | None]) -> None:
         with self.database.writing() as cursor:

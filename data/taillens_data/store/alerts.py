@@ -88,22 +88,21 @@ def enqueue(cursor: Cursor, entries: Sequence[OutboxEntry]) -> None:
     _insert(cursor, "outbox", entries)
 
 
-def next_entry(cursor: Cursor, receiver: str) -> OutboxEntry | None:
-    found = cursor.execute(
-        "SELECT * FROM outbox WHERE receiver = ? ORDER BY id LIMIT 1", [receiver]
-    ).fetchall()
-    return OutboxEntry(*found[0]) if found else None
+def outbox(cursor: Cursor, receiver: str) -> list[OutboxEntry]:
+    found = cursor.execute("SELECT * FROM outbox WHERE receiver = ? ORDER BY id", [receiver]).fetchall()
+    return [OutboxEntry(*row) for row in found]
 
 
-def postpone(cursor: Cursor, entry: OutboxEntry, due_ns: int, problem: str) -> None:
+def postpone(cursor: Cursor, entry: OutboxEntry) -> None:
     cursor.execute(
-        "UPDATE outbox SET attempts = attempts + 1, due_ns = ?, problem = ? WHERE id = ? AND receiver = ?",
-        [due_ns, problem, entry.id, entry.receiver],
+        "UPDATE outbox SET attempts = ?, due_ns = ?, problem = ? WHERE id = ? AND receiver = ?",
+        [entry.attempts, entry.due_ns, entry.problem, entry.id, entry.receiver],
     ).fetchall()
 
 
-def discard(cursor: Cursor, entry: OutboxEntry) -> None:
-    cursor.execute("DELETE FROM outbox WHERE id = ? AND receiver = ?", [entry.id, entry.receiver]).fetchall()
+def discard_up_to(cursor: Cursor, entry: OutboxEntry) -> None:
+    """Earlier entries are still there if they were sent while the store took no writes."""
+    cursor.execute("DELETE FROM outbox WHERE id <= ? AND receiver = ?", [entry.id, entry.receiver]).fetchall()
 
 
 def discard_others(cursor: Cursor, receivers: Iterable[str]) -> None:
@@ -121,9 +120,10 @@ def backlog(cursor: Cursor) -> dict[str, tuple[int, str | None]]:
 
 
 def endings(cursor: Cursor, run: Run, slot_ns: int, first: int, stop: int) -> dict[int, tuple[int, int]]:
-    """For each slot of time: the rows that ended in it, and how many of them are only part of a request."""
+    """For each slot of time: the rows that ended in it, and how many may be only part of a request."""
+    is_part = f"part <> '{Part.WHOLE}' OR output_tokens = 1"  # a proxy asks vLLM's prefill half for one token
     found = cursor.sql(
-        f"""SELECT (({FINISH}) // {slot_ns})::BIGINT, count(*), count_if(part <> '{Part.WHOLE}')::BIGINT
+        f"""SELECT (({FINISH}) // {slot_ns})::BIGINT, count(*), count_if({is_part})::BIGINT
             FROM {_ended(cursor, run, first * slot_ns, stop * slot_ns)} GROUP BY 1"""
     ).fetchall()
     return {slot: (count, parts or 0) for slot, count, parts in found}

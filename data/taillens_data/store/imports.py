@@ -1,16 +1,22 @@
 """An import: which run it goes to, and its batches in one transaction that does not hold up live commits."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from taillens_data.archive import catalog
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import InputError
 from taillens_data.query import IS_REQUEST
 from taillens_data.runs import Run, RunKind, create_run, find_run, free_name, list_runs, usable_name
-from taillens_data.store.writes import Counts, Write, count_rows, insert_rows, record_write
+from taillens_data.store.writes import Counts, Write, count_rows, incoming, insert_rows, record_write
 from taillens_data.tables import Rows
 
 Batches = Callable[[], Iterable[Rows]]  # each call gives them all again
+
+_ZONE_STEP_NS = 900 * 10**9  # every time zone's offset is a multiple of this
+_TELLING_LATENCIES = 10  # so many different ones do not come again by chance
 
 
 @dataclass(frozen=True)
@@ -23,13 +29,29 @@ class Imported:
     warnings: tuple[str, ...]
 
 
+_SeriesKey = tuple[str | None, ...]
+
+
+class _Summary(NamedTuple):
+    """Of one series of samples."""
+
+    digest: int  # of its readings; it adds up over batches, and is the same in every time zone
+    first_ns: int
+    varies: bool
+
+
 def import_batches(
-    database: Database, batches: Batches, notes: Rows, name: str | None, suggestion: str
+    database: Database,
+    batches: Batches,
+    notes: Rows,
+    name: str | None,
+    suggestion: str,
+    live_names: Collection[str],
 ) -> Imported:
     """`notes` has the skipped records, the warnings and the conditions of them all."""
     with database.long_writing() as (cursor, lock_writers):
         if name is None:
-            name = _choose_name(cursor, batches, usable_name(suggestion))
+            name = _choose_name(cursor, batches, usable_name(suggestion), live_names)
         existing = find_run(cursor, name)
         if existing and existing.kind is RunKind.LIVE:  # only one writer at a time keeps its rows unique
             lock_writers()
@@ -38,16 +60,19 @@ def import_batches(
             existing = find_run(cursor, name)
         run = existing or create_run(cursor, name, RunKind.IMPORT)
         stamp_ns = run.next_stamp_ns
+        replaced = bool(existing and existing.samples and _remove_in_another_zone(cursor, run, batches))
+        said = [f"The samples replace those that run {name!r} had in another time zone."] if replaced else []
         write = sum((insert_rows(cursor, run, rows, stamp_ns) for rows in batches()), Write())
         if not write.offered.total:
             raise InputError(" ".join(["The input holds no requests, steps or samples.", *notes.warnings]))
-        if existing and write.added.requests and (repeats := _count_repeats(cursor, run, write, stamp_ns)):
-            warning = (
-                f"{repeats:,} of the requests imported into run {name!r} have the times of requests that it "
-                "held already, and are probably counted twice. Import all its files together, under a new "
-                "name."
-            )
-            notes = replace(notes, warnings=(*notes.warnings, warning))
+        if existing and write.added.requests:
+            _require_new_latencies(cursor, run, write, stamp_ns)
+            if repeats := _remove_repeats(cursor, run, write, stamp_ns):
+                write = replace(write, added=write.added - Counts(repeats))
+                said.append(
+                    f"{repeats:,} of the requests have the times of requests that run {name!r} held already, "
+                    "and were left out. To read a file another way, import it under a new name."
+                )
         lock_writers()
         with database.reading() as latest:
             if find_run(latest, name) != existing:
@@ -55,32 +80,91 @@ def import_batches(
                     f"Run {name!r} changed during the import, so nothing was stored; import again."
                 )
         record_write(cursor, run, write, notes, stamp_ns)
+        if replaced:
+            catalog.recount(cursor, run.run_id)
     already = write.offered - write.added
-    return Imported(name, existing is None, write.added, already, notes.skipped, notes.warnings)
+    return Imported(name, existing is None, write.added, already, notes.skipped, (*notes.warnings, *said))
 
 
-def _count_repeats(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> int:
-    """The new rows that look like older ones: a table's keys change when it is cut or mapped another way."""
-    columns = "arrival_ns, coalesce(e2e_ns, ttft_ns) AS latency"
-    own = f"SELECT {columns} FROM requests WHERE run_id = {run.run_id} AND {IS_REQUEST}"
-    new, old = f"{own} AND stored_ns = {stamp_ns}", f"{own} AND stored_ns < {stamp_ns}"
+def _remove_in_another_zone(cursor: Cursor, run: Run, batches: Batches) -> bool:
+    """Removes the run's copy of the batches' samples, if that was read in another time zone."""
+    offered = defaultdict[_SeriesKey, list[_Summary]](list)
+    for rows in batches():
+        with incoming(cursor, rows.samples):
+            for key, summary in _summaries(cursor, "(SELECT DISTINCT * FROM incoming)").items():
+                offered[key].append(summary)
+    stored = _summaries(cursor, f"samples WHERE run_id = {run.run_id}") if offered else {}
+    moved = [
+        key
+        for key, parts in offered.items()
+        if key in stored
+        and stored[key].digest == sum(part.digest for part in parts)
+        and stored[key].first_ns != min(part.first_ns for part in parts)
+    ]
+    if not any(stored[key].varies for key in moved):  # constant readings can be equal an hour later
+        return False
+    same = "(replica, name, series) IS NOT DISTINCT FROM (?::TEXT, ?::TEXT, ?::TEXT)"
+    cursor.executemany(f"DELETE FROM samples WHERE run_id = {run.run_id} AND {same}", moved).fetchall()
+    return True
 
-    def count(query: str) -> int:
-        return int(cursor.execute(f"SELECT count(*) FROM ({query})").fetchall()[0][0])
 
-    if write.arrivals_ns:  # the old rows of other times are not read, or each import would be slower
-        near = f"{old} AND arrival_ns BETWEEN {min(write.arrivals_ns)} AND {max(write.arrivals_ns)}"
-        same_time = count(f"FROM ({new}) SEMI JOIN ({near}) USING (arrival_ns, latency)")
-        first, last = (f"(SELECT {end}(arrival_ns) FROM ({old}))" for end in ("min", "max"))
-        # A few can be equal by chance.
-        if same_time and same_time > count(f"{new} AND arrival_ns BETWEEN {first} AND {last}") / 2:
-            return same_time
-    every = write.added.requests
-    same_latencies = f"SELECT latency FROM ({new}) INTERSECT ALL SELECT latency FROM ({old})"
-    return every if every == run.requests and every == count(same_latencies) else 0
+def _summaries(cursor: Cursor, samples: str) -> dict[_SeriesKey, _Summary]:
+    found = cursor.sql(
+        f"""SELECT replica, name, series, sum(hash(time_ns % {_ZONE_STEP_NS}, bound, value)::HUGEINT),
+                   coalesce(min(time_ns), 0), min(value) < max(value)
+            FROM {samples} GROUP BY replica, name, series"""
+    ).fetchall()
+    return {row[:3]: _Summary(*row[3:]) for row in found}
 
 
-def _choose_name(cursor: Cursor, batches: Batches, suggestion: str) -> str:
+def _requests(run: Run, stored: str) -> str:
+    """SQL for the run's requests whose `stored_ns` meets a condition."""
+    return f"""SELECT trace_id, span_id, boundary, arrival_ns, coalesce(e2e_ns, ttft_ns) AS latency,
+                      nullif(request_id, span_id) AS own_id
+               FROM requests WHERE run_id = {run.run_id} AND {IS_REQUEST} AND stored_ns {stored}"""
+
+
+def _count(cursor: Cursor, query: str) -> int:
+    return int(cursor.execute(f"SELECT count(*) FROM ({query})").fetchall()[0][0])
+
+
+def _require_new_latencies(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> None:
+    """A table's keys change when its times are read another way, as in another zone."""
+    if write.added.requests != run.requests:
+        return
+    new, old = (f"SELECT latency FROM ({_requests(run, f'{sign} {stamp_ns}')})" for sign in "=<")
+    if (
+        _count(cursor, f"{new} INTERSECT ALL {old}") == run.requests
+        and _count(cursor, f"{new} INTERSECT {old}") >= _TELLING_LATENCIES
+    ):
+        raise InputError(
+            f"Run {run.name!r} holds these requests already, read another way, so nothing was stored; "
+            "import them under a new name, or delete that run first."
+        )
+
+
+def _remove_repeats(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> int:
+    """Removes the new rows with the times of older ones: a table's keys change when it is cut another way."""
+    if not write.arrivals_ns:
+        return 0
+    new, old = _requests(run, f"= {stamp_ns}"), _requests(run, f"< {stamp_ns}")
+    # The old rows of other times are not read, or each import would be slower.
+    near = f"{old} AND arrival_ns BETWEEN {min(write.arrivals_ns)} AND {max(write.arrivals_ns)}"
+    same = " AND ".join(f"new.{name} = old.{name}" for name in ("boundary", "arrival_ns", "latency"))
+    repeats = f"""SELECT trace_id, span_id FROM ({new}) new SEMI JOIN ({near}) old
+                  ON {same} AND coalesce(new.own_id = old.own_id, true)"""
+    first, last = (f"(SELECT {end}(arrival_ns) FROM ({old}))" for end in ("min", "max"))
+    count = _count(cursor, repeats)
+    if not count or count <= _count(cursor, f"{new} AND arrival_ns BETWEEN {first} AND {last}") / 2:
+        return 0  # a few can be equal by chance
+    cursor.execute(
+        f"""DELETE FROM requests WHERE run_id = {run.run_id} AND stored_ns = {stamp_ns}
+            AND (trace_id, span_id) IN (SELECT (trace_id, span_id) FROM ({repeats}))"""
+    ).fetchall()
+    return count
+
+
+def _choose_name(cursor: Cursor, batches: Batches, suggestion: str, live_names: Collection[str]) -> str:
     """The import that has all these rows; else the one from a shorter version of the file; else a new one.
 
     Unrelated files never end up together, even when they share a name.
@@ -101,11 +185,15 @@ def _choose_name(cursor: Cursor, batches: Batches, suggestion: str) -> str:
             break
     whole = (run.name for run, write in candidates if not write.added.total)
     grown = (run.name for run, write in candidates if _is_all_of(run, write.offered - write.added))
-    return next(whole, None) or next(grown, None) or free_name(suggestion, {run.name for run in runs})
+    return (
+        next(whole, None)
+        or next(grown, None)
+        or free_name(suggestion, {*live_names, *(run.name for run in runs)})
+    )
 
 
 def _is_all_of(run: Run, stored: Counts) -> bool:
-    return stored.requests == run.requests if run.requests else stored.total == run.steps + run.samples
+    return (stored.requests, stored.steps, stored.samples) == (run.requests, run.steps, run.samples)
 
 
 def _numbered_from(name: str, suggestion: str) -> bool:

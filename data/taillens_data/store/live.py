@@ -1,6 +1,7 @@
 """One commit of a live source: its rows, and the spans still waiting for their root."""
 
 import time
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -20,6 +21,11 @@ class LiveCommit:
     def __init__(self, cursor: Cursor, run_name: str) -> None:
         self._cursor = cursor
         self._run = find_run(cursor, run_name) or create_run(cursor, run_name, RunKind.LIVE)
+        if self._run.kind is RunKind.IMPORT and not self._run.pinned:  # or a fleet would never flush it
+            self._run = replace(self._run, kind=RunKind.LIVE)
+            cursor.execute(
+                "UPDATE runs SET kind = ? WHERE run_id = ?", [RunKind.LIVE.value, self._run.run_id]
+            ).fetchall()
         self._own = f"pending_spans WHERE run_id = {self._run.run_id}"
 
     def add(self, rows: Rows) -> Counts:

@@ -79,14 +79,18 @@ def relation(cursor: Cursor, run: Run, table: Table, since_ns: int, until_ns: in
     query = Query(table, run.run_id, run.updated_ns, clamp(since_ns), clamp(until_ns), untimed=False)
     [condition] = query.conditions()
     parts = [f"{table} WHERE run_id = {run.run_id}"]
-    if run.archived_ns is not None and (paths := catalog.locations(cursor, catalog.matching(cursor, query))):
+    found = [] if run.archived_ns is None else catalog.matching(cursor, query)
+    if paths := catalog.locations(cursor, found):
         parts.append(f"{parquet(paths)} WHERE true")
         try:
             cursor.sql(f"SELECT count(*) FROM {parts[-1]}").fetchall()
         except duckdb.Error as error:
             raise unreadable(paths, error) from error
     columns = ", ".join(table.schema.names)
-    return f"({' UNION ALL '.join(f'SELECT {columns} FROM {part} AND {condition}' for part in parts)})"
+    rows = " UNION ALL ".join(f"SELECT {columns} FROM {part} AND {condition}" for part in parts)
+    if any(entry.peer for entry in found):  # two collectors may have been sent the same row
+        rows = f"SELECT DISTINCT ON ({', '.join(table.key)}) * FROM ({rows})"
+    return f"({rows})"
 
 
 def list_traffic(cursor: Cursor, run: Run) -> list[Traffic]:

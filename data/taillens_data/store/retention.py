@@ -1,58 +1,59 @@
-"""Keeps the store within an age and a size. A row's age counts from when it was stored."""
+"""Applies the retention that the settings state. A row's age counts from when it was stored.
 
-import shutil
+The disk's free space never deletes a row: short of room, the server refuses new ones.
+"""
+
+import logging
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
-from taillens_data.archive import catalog, files, moves
+from taillens_data.archive import catalog, moves
 from taillens_data.archive.catalog import OWN
 from taillens_data.database import Database
-from taillens_data.errors import ArchiveError
 from taillens_data.query import Table
 from taillens_data.runs import Run, RunKind, delete_run, list_runs
 from taillens_data.store import derived
 
-_MAX_DISK_SHARE = 0.8  # of the files' present size plus the disk's free space, less the reserve
 _EXTRA_SHARE = 0.02  # of the rows, expired beyond what the size limit needs, to leave headroom
 _DERIVED_SHARE = 0.2  # of the size limit, which derived files may take on top of it
 _ROUNDING_NS = 1000
 _MAX_OVERDUE_NS = 3600 * 10**9
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ArchivePolicy:
     root: str  # may be relative to the store's folder
     max_age_ns: int
-    max_bytes: int
+    max_bytes: int | None = None
 
 
 @dataclass(frozen=True)
 class Policy:
     max_ages_ns: Mapping[Table, int]
-    max_bytes: int
+    max_bytes: int | None = None
     archive: ArchivePolicy | None = None  # where requests go instead of being deleted
-    reserve_bytes: int = 0  # with less free, the server takes no spans
 
 
-def enforce(database: Database, policy: Policy, now_ns: int) -> bool:
-    """One round of retention. Returns whether a size limit made rows expire early."""
-    derived.trim(
-        database.path.parent, round(_DERIVED_SHARE * policy.max_bytes)
-    )  # before any row goes for room
-    try:
-        _expire(database, policy, now_ns, policy.max_ages_ns, _MAX_OVERDUE_NS)
-    finally:
-        expired_early = _make_room(database, policy, now_ns)
+def enforce(database: Database, policy: Policy, now_ns: int) -> None:
+    """One round of retention. It logs what it deletes, and deletes nothing while the archive is missing."""
+    derived.trim(database.path.parent, policy.max_bytes and round(_DERIVED_SHARE * policy.max_bytes))
+    if policy.archive is not None:
+        moves.check_mounted(database, policy.archive.root)
+    _expire(database, policy, now_ns, policy.max_ages_ns, _MAX_OVERDUE_NS)
+    if shortened := _ages_that_fit(database, policy, now_ns):
+        _expire(database, policy, now_ns, shortened)
     if policy.archive is not None:  # without one in the policy, the files that are there stay
         moves.relocate(database, policy.archive.root)
-        expired_early |= _expire_files(database, policy, policy.archive, now_ns)
+        _expire_files(database, policy, policy.archive, now_ns)
         moves.merge(database, policy.archive.root, now_ns)
     moves.sweep(database, now_ns - moves.GRACE_NS)
     with database.reading() as cursor:
         derived.remove_expired(database.path.parent, list_runs(cursor))
-    return expired_early
 
 
 def _unpinned(database: Database) -> list[Run]:
@@ -79,12 +80,13 @@ def _expire(
             if table is Table.REQUESTS and policy.archive is not None:
                 moves.move(database, policy.archive.root, run, table, cut_ns)
             else:
-                _delete(database, run, table, cut_ns)
+                by_age = max_ages_ns[table] == policy.max_ages_ns[table]
+                _delete(database, run, table, cut_ns, f"retention.{f'{table}_days' if by_age else 'max_gib'}")
     if changed:
         database.checkpoint()
 
 
-def _delete(database: Database, run: Run, table: Table, stored_by_ns: int) -> None:
+def _delete(database: Database, run: Run, table: Table, stored_by_ns: int, setting: str) -> None:
     for batch in moves.batches(database, run, table, stored_by_ns):
         with database.writing() as cursor:
             if cursor.sql(f"SELECT 1 FROM runs WHERE run_id = {run.run_id} AND pinned").fetchall():
@@ -92,7 +94,12 @@ def _delete(database: Database, run: Run, table: Table, stored_by_ns: int) -> No
             [(count,)] = cursor.execute(f"DELETE FROM {table} WHERE {batch}").fetchall()
             query = f"UPDATE runs SET {table} = {table} - ?, revision = revision + 1 WHERE run_id = ?"
             cursor.execute(query, [count, run.run_id]).fetchall()
+        _log_deleted(run, table, count, setting)
     _clean_up(database, run.run_id, stored_by_ns if table is Table.REQUESTS else None)
+
+
+def _log_deleted(run: Run, table: Table, count: int, setting: str) -> None:
+    _log.warning("Deleted %s of the %s of run %r, as %s says.", f"{count:,}", table, run.name, setting)
 
 
 def _clean_up(database: Database, run_id: int, requests_gone_ns: int | None) -> None:
@@ -102,6 +109,7 @@ def _clean_up(database: Database, run_id: int, requests_gone_ns: int | None) -> 
         for run in (run for run in list_runs(cursor) if run.run_id == run_id and not run.pinned):
             if run.kind is RunKind.IMPORT and not run.requests + run.steps + run.samples:
                 delete_run(cursor, run)
+                _log.warning("Deleted run %r, which had no rows left.", run.name)
             elif run.kind is RunKind.LIVE and requests_gone_ns is not None:
                 before_ns = min(requests_gone_ns, run.first_ns or requests_gone_ns)
                 for table in ("notes", "markers"):
@@ -109,30 +117,21 @@ def _clean_up(database: Database, run_id: int, requests_gone_ns: int | None) -> 
                     cursor.execute(query, [run_id, before_ns]).fetchall()
 
 
-def _make_room(database: Database, policy: Policy, now_ns: int) -> bool:
-    """Scales the three maximum ages down by one factor, so that enough rows expire to fit the limit."""
-    room = database.room_bytes(policy.reserve_bytes)
-    if database.used_bytes() <= min(policy.max_bytes, _MAX_DISK_SHARE * room):
-        return False
+def _ages_that_fit(database: Database, policy: Policy, now_ns: int) -> dict[Table, int] | None:
+    """The three maximum ages, scaled down by one factor to fit the size limit. None if the store fits."""
+    if policy.max_bytes is None or database.used_bytes() <= policy.max_bytes:
+        return None
     with database.writing() as cursor:
         cursor.execute("DELETE FROM derived").fetchall()  # what the first release cached
     database.checkpoint()
     ages, pinned = _ages(database, policy, now_ns)
     rows = sum(count for _, count in ages)
     used = database.used_bytes() * rows / (rows + pinned or 1)
-    if room > (pinned_bytes := database.used_bytes() - used):
-        room -= round(pinned_bytes)
-    if used <= (limit := min(policy.max_bytes, _MAX_DISK_SHARE * room)):
-        return False
-    wanted = rows * min(1 - limit / used + _EXTRA_SHARE, 1)
+    if used <= policy.max_bytes:
+        return None
+    wanted = rows * min(1 - policy.max_bytes / used + _EXTRA_SHARE, 1)
     age, _ = ages[bisect_left(list(accumulate(count for _, count in ages)), wanted)]
-    max_ages_ns = {table: int(max_age_ns * age) for table, max_age_ns in policy.max_ages_ns.items()}
-    try:
-        _expire(database, policy, now_ns, max_ages_ns)
-    except ArchiveError:  # a full disk would cost the newest rows instead of the oldest
-        _expire(database, replace(policy, archive=None), now_ns, max_ages_ns)
-        raise
-    return True
+    return {table: int(max_age_ns * age) for table, max_age_ns in policy.max_ages_ns.items()}
 
 
 def _ages(database: Database, policy: Policy, now_ns: int) -> tuple[list[tuple[float, int]], int]:
@@ -150,30 +149,28 @@ def _ages(database: Database, policy: Policy, now_ns: int) -> tuple[list[tuple[f
     return sorted(ages, reverse=True), pinned
 
 
-def _expire_files(database: Database, policy: Policy, archive: ArchivePolicy, now_ns: int) -> bool:
+def _expire_files(database: Database, policy: Policy, archive: ArchivePolicy, now_ns: int) -> None:
     with database.reading() as cursor:
         listed = catalog.entries(cursor, f"{OWN} AND run_id IN (SELECT run_id FROM runs WHERE NOT pinned)")
-        [(retired,)] = cursor.sql(
-            "SELECT sum(bytes) FROM files WHERE peer IS NULL AND retired_ns > 0"
-        ).fetchall()
     max_ages_ns = {**policy.max_ages_ns, Table.REQUESTS: archive.max_age_ns}
     ages = {entry: (now_ns - entry.file.stored_ns) / max_ages_ns[entry.file.holds] for entry in listed}
-    size, folder = sum(entry.file.bytes for entry in listed), database.path.parent / archive.root
-    with files.using(folder):
-        room = size + (retired or 0) + shutil.disk_usage(folder).free if listed else 0
-        if room > policy.reserve_bytes and folder.stat().st_dev == database.path.stat().st_dev:
-            room -= policy.reserve_bytes
-    limit = min(archive.max_bytes, _MAX_DISK_SHARE * room)
-    expired = []
+    size = sum(entry.file.bytes for entry in listed)
+    expired = defaultdict[tuple[int, Table, str], list[catalog.Entry]](list)
     for entry in sorted(listed, key=ages.__getitem__, reverse=True):
-        if ages[entry] >= 1 or size > limit:
-            expired.append(entry)
-            size -= entry.file.bytes
-    for run_id in {entry.run_id for entry in expired}:
-        own = [entry for entry in expired if entry.run_id == run_id]
-        with database.writing() as cursor:
-            catalog.retire(cursor, own)
-            catalog.recount(cursor, run_id)
-        requests = (entry.file.stored_ns for entry in own if entry.file.holds is Table.REQUESTS)
-        _clean_up(database, run_id, max(requests, default=None))
-    return any(ages[entry] < 1 for entry in expired)
+        table = entry.file.holds
+        if ages[entry] >= 1:
+            setting = "archive.days" if table is Table.REQUESTS else f"retention.{table}_days"
+        elif archive.max_bytes is not None and size > archive.max_bytes:
+            setting = "archive.max_gib"
+        else:
+            break
+        expired[entry.run_id, table, setting].append(entry)
+        size -= entry.file.bytes
+    runs = {run.run_id: run for run in _unpinned(database)}
+    for (run_id, table, setting), entries in expired.items():
+        if run_id in runs:
+            with database.writing() as cursor:
+                catalog.retire(cursor, entries)
+            _log_deleted(runs[run_id], table, sum(entry.file.count for entry in entries), setting)
+            newest_ns = max(entry.file.stored_ns for entry in entries)
+            _clean_up(database, run_id, newest_ns if table is Table.REQUESTS else None)

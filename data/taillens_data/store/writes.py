@@ -64,14 +64,6 @@ class Write:
         )
 
 
-# The keys for deduplication. A resent row has the same time too, so only that time range is searched.
-_KEYS = {
-    Table.REQUESTS: ("trace_id", "span_id"),
-    Table.STEPS: ("replica", "step_id"),
-    Table.SAMPLES: ("replica", "name", "series", "time_ns", "bound", "value"),
-}
-
-
 def add_rows(cursor: Cursor, run: Run, rows: Rows) -> Counts:
     """Inserts the rows that the run lacks. Rows that were all there already change nothing at all."""
     stamp_ns = run.next_stamp_ns
@@ -156,15 +148,15 @@ def _positions(cursor: Cursor, run: Run, table: Table, rows: Rows) -> tuple[Posi
     batch = getattr(rows, table)
     if not batch.num_rows:
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    key = ", ".join(_KEYS[table])
+    key = ", ".join(table.key)
     stored = " UNION ALL ".join(
         f"SELECT {key} FROM {source} {table.clock} {condition}"
         for source in (f"{table} WHERE run_id = {run.run_id} AND", *_archived(cursor, run, table, batch))
         for condition in _time_conditions(batch[table.clock])
     )
-    same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in _KEYS[table])
-    keys = batch.select(_KEYS[table]).append_column("place", pa.array(np.arange(batch.num_rows)))
-    firsts = keys.group_by(_KEYS[table], use_threads=False).aggregate([("place", "min")])["place_min"]
+    same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in table.key)
+    keys = batch.select(table.key).append_column("place", pa.array(np.arange(batch.num_rows)))
+    firsts = keys.group_by(table.key, use_threads=False).aggregate([("place", "min")])["place_min"]
     with incoming(cursor, keys.combine_chunks()):
         found = cursor.sql(
             f"SELECT place FROM incoming SEMI JOIN ({stored}) stored ON {same}"

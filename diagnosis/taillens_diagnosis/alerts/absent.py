@@ -1,12 +1,12 @@
 """A source gone silent."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.reference import LEARNS_IN_S
-from taillens_diagnosis.alerts.rules import Rule, Scope
+from taillens_diagnosis.alerts.rules import Component, Rule, Scope
 from taillens_diagnosis.alerts.slots import LATE_S, SLOT_S, Column, Slots, slots_in
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
@@ -69,6 +69,14 @@ class AbsenceCheck:
         self._started_ns, self._lag_s = started_ns, lag_s
         self._sampled: dict[str, tuple[int, int]] = {}  # each source's first and last sample
         self._idle: dict[Scope, int] = {}  # when each last was
+        self._listening_ns = {"span": started_ns, "sample": started_ns}  # since when each could have come
+
+    def excuse(self, failing: Collection[Component], now_ns: int) -> None:
+        """What the server refuses, or its Prometheus withholds, says nothing about an engine."""
+        if Component.STORE in failing:
+            self._listening_ns = dict.fromkeys(self._listening_ns, now_ns)
+        elif Component.PROMETHEUS in failing:
+            self._listening_ns["sample"] = now_ns
 
     def read(
         self,
@@ -110,7 +118,7 @@ class AbsenceCheck:
         if firing and heard_ns <= firing.reading.since_ns:
             return _RETIRED if now_ns - firing.since_ns >= RETIRED_S * SECOND else firing.reading
         gone_before = heard_ns < self._started_ns - LATE_S * SECOND
-        quiet_s = (now_ns - max(heard_ns, self._started_ns)) / SECOND
+        quiet_s = (now_ns - max(heard_ns, self._listening_ns.get(what, 0))) / SECOND
         if gone_before or not allowed_s <= quiet_s < allowed_s + RETIRED_S:
             return CALM
         return Reading(

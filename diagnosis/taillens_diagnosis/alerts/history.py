@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.tables import Boundary, Part
-from taillens_diagnosis.alerts.rules import GAUGES, Kind, Rule, Scope
+from taillens_diagnosis.alerts.rules import GAUGES, SELF_CHECKS, Kind, Rule, Scope
 from taillens_diagnosis.alerts.slots import SLOT_NS, Column, Series, Slots, slots_in
 from taillens_diagnosis.alerts.tally import Grouping, RecentLengths, Tally, end_slots
 from taillens_diagnosis.core.traffic import Traffic
@@ -27,7 +27,7 @@ def memory_s(rules: Iterable[Rule]) -> float:
 
 class History:
     def __init__(self, rules: Iterable[Rule]) -> None:
-        rules = [rule for rule in rules if rule.kind not in (*GAUGES, Kind.CLOCK_SKEW)]
+        rules = [rule for rule in rules if rule.kind not in (*GAUGES, *SELF_CHECKS, Kind.CLOCK_SKEW)]
         self._series: dict[Grouping, dict[Scope, Series]] = {grouping_of(rule): {} for rule in rules}
         self._keep = slots_in(memory_s(rules))
         self._lengths = RecentLengths()

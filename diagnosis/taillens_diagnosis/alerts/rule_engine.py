@@ -14,9 +14,19 @@ from taillens_diagnosis.alerts.clocks import clock_skew
 from taillens_diagnosis.alerts.findings import FindingCheck
 from taillens_diagnosis.alerts.gauges import Device, Gauges, reserves_all_memory
 from taillens_diagnosis.alerts.history import History, grouping_of
-from taillens_diagnosis.alerts.rules import DIAGNOSING, GAUGES, LEARNING, SLOWING, Kind, Rule, Scope
+from taillens_diagnosis.alerts.rules import (
+    DIAGNOSING,
+    GAUGES,
+    LEARNING,
+    SELF_CHECKS,
+    SLOWING,
+    Component,
+    Kind,
+    Rule,
+    Scope,
+)
 from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, Column, Series, Slots
-from taillens_diagnosis.alerts.states import Alert, Reading, State, advance, resolved
+from taillens_diagnosis.alerts.states import CALM, Alert, Reading, State, advance, resolved
 from taillens_diagnosis.core.arrays import SECOND
 
 Readings = dict[Scope, Reading | None]
@@ -35,6 +45,7 @@ class RuleEngine:
         self.findings, self.scrapes = FindingCheck(lag_s), scraped.ScrapeCheck()
         self.conditions: Mapping[str, str] = {}  # of the run
         self.clock_offsets: Sequence[ClockOffset] = ()
+        self.problems: Mapping[Component, str] = {}  # of the server itself
         self.alerts: dict[Key, Alert] = {(alert.rule, alert.scope): alert for alert in alerts}
         self.notes: dict[str, str] = {}  # why a rule could not judge, if it could not
         self.judged: set[str] = set()  # the rules that ever could
@@ -45,6 +56,7 @@ class RuleEngine:
     def evaluate(self, now_ns: int) -> list[Alert]:
         """The alerts that changed state."""
         changed, alive = [], set[Key]()
+        self._listener.excuse(self.problems, now_ns)
         names = {rule.name for rule in self.rules}
         for key in [key for key in self.alerts if key[0] not in names]:
             gone = self.alerts.pop(key)
@@ -99,6 +111,13 @@ class RuleEngine:
         return alert
 
     def _read(self, rule: Rule, firing: Mapping[Scope, Alert], now_ns: int) -> Readings:
+        if rule.kind in SELF_CHECKS:
+            return {
+                (("component", each.value),): Reading(True, self.problems[each], now_ns, now_ns)
+                if each in self.problems
+                else CALM
+                for each in SELF_CHECKS[rule.kind]
+            }
         if rule.kind in GAUGES:
             reserves_all = reserves_all_memory(self.history.engines, self.conditions)
             return dict(self.gauges.watermarks(rule, firing, now_ns, reserves_all, self._had_room))

@@ -7,6 +7,7 @@ from enum import StrEnum
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric, Slo
 
 LABELS = ("model", "replica", "class", "length")
+NO_VALUE = "(none)"  # stands for a label that requests lack, where they must be told from the others
 
 # Which requests, or which device, an alert is about: sorted pairs of a label and its value.
 Scope = tuple[tuple[str, str], ...]
@@ -24,8 +25,24 @@ class Kind(StrEnum):
     STALLS = "stalls"
     CLOCK_SKEW = "clock_skew"
     SCRAPED_FAULT = "scraped_fault"
+    STORAGE = "storage"
+    PROMETHEUS = "prometheus"
 
 
+class Component(StrEnum):
+    """A part of taillens that can fail while the engines are well."""
+
+    STORE = "store"
+    ARCHIVE = "archive"
+    LIMITS = "limits"
+    PROMETHEUS = "prometheus"
+
+
+# The kinds that watch the server itself, and what each watches.
+SELF_CHECKS = {
+    Kind.STORAGE: (Component.STORE, Component.ARCHIVE, Component.LIMITS),
+    Kind.PROMETHEUS: (Component.PROMETHEUS,),
+}
 LEARNING = (Kind.REGRESSION, Kind.MIXED_BATCH)  # the kinds that have a baseline
 GAUGES = (Kind.KV_CACHE, Kind.GPU_MEMORY)
 DIAGNOSING = (Kind.BAD_REPLICA, Kind.STALLS)  # the kinds that read a diagnosis
@@ -78,6 +95,11 @@ class Rule:
         own = [pair for pair in scope if pair[0] in self.labels and pair[0] in self.attributes]
         return tuple(sorted([*own, *(pair for pair in self.where if pair[0] not in dict(own))]))
 
+    def lacking(self, scope: Scope) -> list[str]:
+        """The labels that it splits by, and that an alert's requests do not have. Metrics have fewer."""
+        named = dict(scope)
+        return [label for label in self.labels if label not in (*named, "replica") and "seen_in" not in named]
+
     def covers(self, scope: Scope) -> bool:
         labels = dict(scope)
         matches = all(labels.get(name) == value for name, value in self.match.items())
@@ -98,6 +120,8 @@ class Rule:
             Kind.STALLS: f"An engine with work stands still three times within {long}.",
             Kind.CLOCK_SKEW: "A sender's clock is a minute ahead, or its spans are ten minutes old.",
             Kind.SCRAPED_FAULT: f"By its metrics, a replica loses {self.above:.0%} of its time to a fault.",
+            Kind.STORAGE: "This server cannot store all that it is sent, or cannot use its archive.",
+            Kind.PROMETHEUS: "The Prometheus that this server follows fails, or gives partial replies.",
         }[self.kind] + "".join(f" Only {name}={value}." for name, value in self.scope_of({}))
 
 
@@ -116,6 +140,8 @@ DEFAULTS: Mapping[Kind, Rule] = {
         Rule("stalls", Kind.STALLS, by=_BY_REPLICA, window_s=180, clear_s=0),
         Rule("clock_skew", Kind.CLOCK_SKEW, by=_BY_REPLICA, window_s=120),
         Rule("scraped_fault", Kind.SCRAPED_FAULT, 0.2, _BY_REPLICA, window_s=120),
+        Rule("storage", Kind.STORAGE, by=(), severity=Severity.CRITICAL, clear_s=60),
+        Rule("prometheus", Kind.PROMETHEUS, by=(), for_s=120, clear_s=60),
     )
 }
 

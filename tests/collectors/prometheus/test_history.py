@@ -278,3 +278,17 @@ def test_a_follower_gives_each_scrape_once_however_late_it_is_stored(server):
             server.add(RUNNING, HOUR, pod=pod)
         assert [poll_at(3600).is_behind for _ in range(5)] == [True] * 4 + [False]
     assert sorted(got) == [(f"pod={pod}", second) for pod in "ab" for second in HOUR]
+
+
+def test_a_follower_asks_again_for_one_target_whose_scrapes_came_late(server):
+    got = set()
+    with Client(URL) as client:
+        follower = Follower(client, (), None, backfill_ms=60_000, longest_gap_ms=10**9)
+        for second in range(60, 1501, 60):
+            for pod in "a" if 300 < second < 1200 else "ab":
+                server.add(RUNNING, range(15, second + 1, 15), pod=pod)
+            server.now_ms = START_MS + second * 1000 + SETTLE_MS
+            follower.acknowledge(poll := follower.poll())
+            got |= set(zip(poll.rows.samples["series"].to_pylist(), seconds(poll.rows.samples), strict=True))
+    assert got == {(f"pod={pod}", second) for pod in "ab" for second in range(15, 1501, 15)}
+    assert poll.position.partial_ms is None
