@@ -14,14 +14,15 @@ from taillens_diagnosis.fit.search import Start
 
 _MIN_SIDE = 50  # requests, to fit an engine to
 _MAX_DEPTH = 3  # halvings, so up to eight stretches
-# Of the waiting, at either end: while a new limit takes hold, the old one's requests still run.
-_SETTLING = 0.02
-_OVER_LIMIT = {"max_num_seqs": 1.1, "kv_cache_tokens": 1.35}  # held this far over a limit, there was none
-_MIN_OVER = 8  # admissions that far over
-_MIN_STEP, _MAX_SPREAD = 1.25, 0.04  # between two limits that both bind: their ratio, and the spread of each
-_MIN_WAITS = 10  # delayed admissions on each side of such a step
+_SHORT_WAITS = 0.02  # of the waiting: the shortest waits also occur by chance, where no limit binds
+# An engine that held this many times a limit had another one. Requests are counted, tokens only estimated.
+_OTHER_LIMIT = {"max_num_seqs": 1.1, "kv_cache_tokens": 1.3}
+_MIN_OVER = 8  # admissions that far over a limit, with nobody waiting behind it between them
+_MAX_SPREAD = 0.04  # of what the engine holds behind a limit: one request in a large batch
+_MIN_WAITS = 10  # delayed admissions, to show a limit
 _BUDGET_RATIOS = (1 / 16, 1 / 8, 1 / 4, 4, 8, 16)  # to the fitted budget; a smaller change barely shows
-_MIN_GAIN, _MIN_Z = 0.1, 6.0  # of a side's loss, by its own budget; and in standard errors
+_MIN_GAIN = 0.1  # of a side's loss, that a budget of its own must save
+_MIN_Z = 6.0  # standard errors of that saving; high, because every moment is tried
 
 
 class Stretch(NamedTuple):
@@ -37,28 +38,51 @@ def stretches(
     observed: Observed, now_ns: int | None, wanted: Floats, starts: Sequence[Start] = ()
 ) -> list[Stretch]:
     """Those that hold a `wanted` arrival, in order."""
-    found: list[Stretch] = []
-    # Not a recursive closure, whose cycle would hold a shard's arrays until a full garbage collection.
-    pending: list[tuple[float, float, str | None, int]] = [(-np.inf, np.inf, None, 0)]
-    while pending:
-        since, until, changed, depth = pending.pop()
-        if depth and not ((wanted >= since) & (wanted < until)).any():
-            continue
-        part = _part(observed, since, until) if depth else observed
+    return _Search(observed, now_ns, wanted, starts).between(-np.inf, np.inf, 0)
+
+
+class _Search(NamedTuple):
+    observed: Observed
+    now_ns: int | None
+    wanted: Floats
+    starts: Sequence[Start]
+
+    def between(self, since: float, until: float, depth: int) -> list[Stretch]:
+        if depth and not ((self.wanted >= since) & (self.wanted < until)).any():
+            return []
+        part = _part(self.observed, since, until) if depth else self.observed
         change = _limit_change(part) if depth < _MAX_DEPTH else None
-        if change is None:
-            try:
-                model = learn(part, now_ns, starts)
-            except UnmodelledError as error:
-                found.append(Stretch(since, until, str(error), changed))
-                continue
-            change = _budget_change(model) if depth < _MAX_DEPTH else None
-            if change is None:
-                found.append(Stretch(since, until, model, changed))
-                continue
-        setting, at = change
-        pending += [(at, until, setting, depth + 1), (since, at, changed, depth + 1)]
-    return found
+        if change and (sides := self._sides(since, until, depth, *change)):
+            return sides
+        try:
+            model = learn(part, self.now_ns, self.starts)
+        except UnmodelledError as error:
+            return [Stretch(since, until, str(error), None)]
+        change = _budget_change(model) if depth < _MAX_DEPTH else None
+        return (change and self._sides(since, until, depth, *change)) or [Stretch(since, until, model, None)]
+
+    def _sides(self, since: float, until: float, depth: int, suspected: str, at: float) -> list[Stretch]:
+        """Empty if their fits show the same limits: models of their own would then hide slow steps."""
+        before, after = self.between(since, at, depth + 1), self.between(at, until, depth + 1)
+        if not after or after[0].since != at:
+            return before + after
+        setting: str | None = suspected
+        if before and before[-1].until == at:
+            setting = _differing_limit(before[-1].model, after[0].model, suspected)
+        if setting is None and len(before) == len(after) == 1:
+            return []
+        return [*before, after[0]._replace(changed=setting), *after[1:]]
+
+
+def _differing_limit(before: Model | str, after: Model | str, suspected: str) -> str | None:
+    if isinstance(before, str) or isinstance(after, str):
+        return suspected
+    # A budget that few prompts reach is fitted only roughly, so it counts only if the search suggested it.
+    for name in (suspected, *_OTHER_LIMIT):
+        low, high = sorted(getattr(each.fitted.settings, name) for each in (before, after))
+        if high > _OTHER_LIMIT.get(name, 1) * low:
+            return name
+    return None
 
 
 def _part(observed: Observed, since: float, until: float) -> Observed:
@@ -75,44 +99,55 @@ def _limit_change(observed: Observed) -> tuple[str, float] | None:
     timeline = observed.timeline
     admissions = Admissions.of(timeline, observed.settings).take(timeline.own)
     waits = admissions.delayed & admissions.freed
-    if observed.settings.static or waits.sum() < _MIN_WAITS or observed.stated >= set(_OVER_LIMIT):
+    names = [name for name in _OTHER_LIMIT if name not in observed.stated]
+    if observed.settings.static or waits.sum() < _MIN_WAITS or not names:
         return None
     arrival = timeline.arrival[timeline.own]
-    for name in _OVER_LIMIT.keys() - observed.stated:
-        if (edges := _step_between_limits(arrival[waits], admissions.held(name)[waits])) is not None:
-            return _at_longest_pause(name, arrival, *edges)
+    for name in names:
+        if cut := _step_between_limits(admissions.take(waits), name):
+            return _at_longest_pause(name, arrival, *arrival[waits][cut - 1 : cut + 1])
     limit = observed.limit(replace(admissions, delayed=waits), whole_run=False)
-    if limit is None or limit.name in observed.stated:
+    if limit is None or limit.name not in names:
         return None
-    since, until = np.quantile(
-        arrival[waits], [_SETTLING, 1 - _SETTLING], weights=admissions.wait[waits], method="inverted_cdf"
+    short = np.quantile(
+        admissions.wait[waits], _SHORT_WAITS, weights=admissions.wait[waits], method="inverted_cdf"
     )
-    over = (admissions.held(limit.name) > _OVER_LIMIT[limit.name] * limit.value) & ~admissions.delayed
-    before, inside, after = (
-        arrival[over & when]
-        for when in (arrival < since, (arrival >= since) & (arrival <= until), arrival > until)
-    )
-    if len(inside) >= _MIN_OVER:
-        return None
-    if len(before) >= _MIN_OVER:
-        return _at_longest_pause(limit.name, arrival, before[-1], arrival[waits & (arrival > before[-1])][0])
-    if len(after) >= _MIN_OVER:
-        return _at_longest_pause(limit.name, arrival, arrival[waits & (arrival < after[0])][-1], after[0])
-    return None
+    above = admissions.held(limit.name) > _OTHER_LIMIT[limit.name] * limit.value
+    held_back = arrival[waits & ~above & (admissions.wait >= short)]
+    edges = _edge_of_lifted_limit(held_back, arrival[above & ~admissions.delayed])
+    return edges and _at_longest_pause(limit.name, arrival, *edges)
 
 
-def _step_between_limits(arrival: Floats, held: Floats) -> tuple[float, float] | None:
-    """The last wait at one level and the first at another. A change point, by CUSUM."""
+def _edge_of_lifted_limit(held_back: Floats, over: Floats) -> tuple[float, float] | None:
+    """Two arrivals: one that waited behind a limit, and the nearest that was let in over it.
+
+    None if the two kinds are mixed in time, since that limit was then never real.
+    """
+    after_wait = np.searchsorted(held_back, over)
+    in_a_row = np.bincount(after_wait, minlength=1)
+    if not len(held_back) or in_a_row.max() < _MIN_OVER or in_a_row[in_a_row < _MIN_OVER].sum() >= _MIN_OVER:
+        return None
+    place = int(in_a_row.argmax())
+    lifted = over[after_wait == place]
+    return (held_back[place - 1], lifted[0]) if 2 * place > len(held_back) else (lifted[-1], held_back[place])
+
+
+def _step_between_limits(waits: Admissions, name: str) -> int | None:
+    """How many of these waits came before what the engine held behind them stepped. Found by CUSUM."""
+    held = waits.held(name)
     cut = int(np.abs(np.cumsum(held - held.mean())).argmax()) + 1
-    sides = held[:cut], held[cut:]
-    if min(map(len, sides)) < _MIN_WAITS:
+    if min(cut, len(held) - cut) < _MIN_WAITS:
         return None
-    levels = [float(np.median(side)) for side in sides]
-    flat = all(
-        np.quantile(np.abs(side / level - 1), 0.75) <= _MAX_SPREAD
-        for side, level in zip(sides, levels, strict=True)
-    )
-    return (arrival[cut - 1], arrival[cut]) if flat and max(levels) > _MIN_STEP * min(levels) else None
+    flat, steps = {}, {}
+    for each, ratio in _OTHER_LIMIT.items():
+        sides = np.split(waits.held(each), [cut])
+        low, high = sorted(np.median(side) for side in sides)
+        flat[each] = [np.quantile(np.abs(side / np.median(side) - 1), 0.75) <= _MAX_SPREAD for side in sides]
+        steps[each] = high > ratio * low
+    # Behind one KV cache, longer prompts also lower the count; behind one cap, they raise the tokens.
+    one_limit = any(all(flat[each]) and not steps[each] for each in _OTHER_LIMIT)
+    both_limited = np.any(list(flat.values()), axis=0).all()
+    return cut if steps[name] and both_limited and not one_limit else None
 
 
 def _budget_change(model: Model) -> tuple[str, float] | None:
