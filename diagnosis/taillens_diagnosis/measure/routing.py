@@ -1,15 +1,18 @@
 """Finds the stretches in which a replica got more than an even share of its peers' traffic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, known
+from taillens_diagnosis.core.arrays import Floats, Ints, known
+from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.peer_groups import PeerGroup
 
-_BIN_REQUESTS, _MOST_BINS = 20, 2000  # a bin holds this many for each replica, or more in a long run
+_BIN_REQUESTS = 20  # for each replica
+_MOST_BINS = 2000  # a long run gets larger bins, to bound the memory
+_SILENT_REQUESTS = 50  # for each replica, of which one gets none: it is down, since no router is so uneven
 _HOT = 1.6  # times an even share: the hypothesis that is tested against an even one
 # The log of the odds that it needs. Chance is wider than for single requests, since sessions come in turns.
 _EVIDENCE = 25
@@ -27,12 +30,14 @@ def hot_stretches(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotStre
 
     So neither a quick replica that a router rightly prefers is hot, nor one that gets the short prompts.
     """
-    arrivals = np.concatenate([known(traffic.arrival[rows]) for rows in group.rows.values()])
+    own_arrivals = [np.sort(known(traffic.arrival[rows])) for rows in group.rows.values()]
+    arrivals = np.concatenate(own_arrivals)
     bins = min(len(arrivals) // (_BIN_REQUESTS * len(group.rows)), _MOST_BINS)
     if len(group.rows) < 2 or not bins:
         return {}
     arrivals.sort()
-    edges = arrivals[np.linspace(0, len(arrivals) - 1, bins + 1).astype(np.int64)]
+    edge_ranks = np.linspace(0, len(arrivals) - 1, bins + 1).astype(np.int64)
+    edges = arrivals[edge_ranks]
 
     def grid(weights: Floats | None) -> Floats:
         sums = np.zeros((len(group.rows), bins))
@@ -43,9 +48,7 @@ def hot_stretches(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotStre
         return sums
 
     requests = grid(None)
-    seen = np.pad(requests > 0, ((0, 0), (1, 1)), constant_values=True)
-    # A replica that is down or starting has no share.
-    up = np.maximum((seen[:, 1:-1] | (seen[:, :-2] & seen[:, 2:])).sum(axis=0), 1)
+    up = _replicas_up(arrivals, own_arrivals, edge_ranks)
     odds = requests * np.log(_HOT) - (_HOT - 1) * requests.sum(axis=0) / up
     found = {place: ranges for place, own in enumerate(odds) if (ranges := list(_rising(own)))}
     if not found:
@@ -66,6 +69,24 @@ def hot_stretches(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotStre
         names[place]: tuple(hot for each in ranges if (hot := stretch(place, *each)).load >= _MIN_LOAD)
         for place, ranges in found.items()
     }
+
+
+def _replicas_up(arrivals: Floats, own_arrivals: Sequence[Floats], edge_ranks: Ints) -> Floats:
+    """For each bin, among how many its requests could be shared: a harmonic mean over them.
+
+    A replica is up from its first request to its last, but not in a long silence, such as a restart.
+    """
+    ranks = [np.searchsorted(arrivals, own).astype(np.float64) for own in own_arrivals if len(own)]
+    usually_up = sum(own[-1] - own[0] for own in ranks) / len(arrivals)
+    lives = [
+        (life[0], life[-1])
+        for own in ranks
+        for life in np.split(own, np.flatnonzero(np.diff(own) > _SILENT_REQUESTS * max(usually_up, 1)) + 1)
+    ]
+    since, until = np.array(lives).T
+    steps = np.union1d(edge_ranks, lives)
+    shares = np.diff(steps) / np.maximum(concurrency_at(since, until, steps[:-1]), 1)
+    return np.asarray(np.diff(edge_ranks) / np.add.reduceat(shares, np.searchsorted(steps, edge_ranks[:-1])))
 
 
 def _rising(odds: Floats) -> Iterator[tuple[int, int]]:
