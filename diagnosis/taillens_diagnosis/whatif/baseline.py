@@ -63,6 +63,12 @@ class Baseline:
         return float(np.sum((replica != replica[last]) & later) / max(later.sum(), 1))
 
     @property
+    def hits_may_not_move(self) -> bool:
+        """Most of the prompts are cached, and no session says on which replica."""
+        requests = self.requests
+        return bool(requests.cached.sum() > requests.prompt.sum() / 2 and not requests.session.any())
+
+    @property
     def replayed_replicas(self) -> int:
         return len(self.cases)
 

@@ -1,4 +1,4 @@
-"""Searches an engine's settings for the most goodput inside an SLO."""
+"""Searches an engine's settings, and a fleet's routing, for the most goodput inside an SLO."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import count, share
+from taillens_diagnosis.ledger.causes.imbalance import even_routings
 from taillens_diagnosis.ledger.causes.mixed_batch import bucket_by_length, queue_by_length
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.simulator.profiles import profile_of
@@ -36,7 +37,7 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
 
     # One setting at a time, twice over, since each moves the best value of the others.
     for _ in range(2):
-        for choices in (_policies, _budgets, _sequences, _prefill_caps, _waits, _queues):
+        for choices in (_routings, _policies, _budgets, _sequences, _prefill_caps, _waits, _queues):
             options = [_usable(baseline, {**best, **choice}) for choice in choices(baseline, best)]
             candidate = max(options, key=lambda changes: rank(tried(changes)), default=best)
             if _clearly_better(tried(candidate), tried(best), slo.target):
@@ -45,7 +46,8 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
     current, chosen = trials[""], tried(best)
     meets = chosen.attainment >= slo.target
     needed = search.replicas_needed(best)
-    flags = (baseline.profile.flags_for({name: value}, None) for name, value in texts(best).items())
+    settings = {name: value for name, value in texts(best).items() if name != "routing"}
+    flags = (baseline.profile.flags_for({name: value}, None) for name, value in settings.items())
     prediction = predict(baseline, best, slo)
     return Tuning(
         text=_verdict(baseline, slo, current, chosen, needed),
@@ -74,9 +76,10 @@ def _distinct(trials: Iterable[Trial]) -> Iterable[Trial]:
 
 
 def _clearly_better(trial: Trial, than: Trial, target: float) -> bool:
-    if than.attainment < target:
-        return trial.attainment > than.attainment + _MORE_ATTAINMENT
-    return trial.attainment >= target and trial.capacity_per_s > than.capacity_per_s * _MORE_CAPACITY
+    if than.attainment < target and trial.attainment > than.attainment + _MORE_ATTAINMENT:
+        return True
+    no_worse = trial.attainment >= min(than.attainment, target)
+    return no_worse and trial.capacity_per_s > than.capacity_per_s * _MORE_CAPACITY
 
 
 def _has(baseline: Baseline, setting: str) -> bool:
@@ -93,6 +96,11 @@ def _usable(baseline: Baseline, changes: dict[str, Any]) -> dict[str, Any]:
 
 def _powers(low: float, high: float, now: float) -> list[int]:
     return [2**power for power in range(22) if low <= 2**power <= high and 2**power != now]
+
+
+def _routings(baseline: Baseline, _: Changes) -> list[Changes]:
+    """Not where requests that move might lose cache hits that the replay would keep."""
+    return even_routings(baseline) if len(baseline.cases) > 1 and not baseline.hits_may_not_move else []
 
 
 def _policies(baseline: Baseline, best: Changes) -> Iterator[Changes]:

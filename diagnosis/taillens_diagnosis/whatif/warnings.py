@@ -76,8 +76,7 @@ def _routing(baseline: Baseline, changes: Changes) -> Iterator[Caveat]:
         return
     if len(baseline.cases) < baseline.replicas:
         yield Caveat(f"Requests move only among the {count(len(baseline.cases), 'replica')} replayed.", 0.15)
-    requests = baseline.requests
-    if requests.cached.sum() > requests.prompt.sum() / 2 and not requests.session.any():
+    if baseline.hits_may_not_move:
         text = "Cache hits are assumed to follow a request to another replica. Send session.id to know."
         yield Caveat(text, 0.2)
     yield Caveat("A real router will put other requests together. The likely ranges allow for that.", 0.05)

@@ -7,7 +7,7 @@ from taillens_diagnosis.ledger.remainder import Remainder
 from taillens_diagnosis.simulator.router import ROUTINGS, SESSION
 
 
-def _even_routings(run: Deployment) -> list[Changes]:
+def even_routings(run: Deployment) -> list[Changes]:
     """Conversations that stay on one replica keep doing so, or they would lose their cache."""
     others = [each for each in ROUTINGS if each not in (SESSION, run.routing)]
     return [{"routing": each} for each in ([SESSION] if run.routing == SESSION else others)]
@@ -16,7 +16,7 @@ def _even_routings(run: Deployment) -> list[Changes]:
 REBALANCE = Advice(
     "Spread requests evenly among the replicas.",
     "A change in the router. No new GPU.",
-    propose=_even_routings,
+    propose=even_routings,
     reroutes=True,
 )
 
