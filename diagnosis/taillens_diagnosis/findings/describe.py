@@ -41,6 +41,7 @@ def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
         slower_than_peers=peers.slower if peers else None,
         times_even_load=float(np.median(hot)) if len(hot) else None,
         steps_with=peers.steps_with if peers else (),
+        frontend_pauses=_stretches(model, model.held.frontend_pauses, chosen) if model else (),
     )
 
 

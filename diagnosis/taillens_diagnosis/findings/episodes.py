@@ -1,6 +1,6 @@
 """The stretches of time in which one cause hurt many of a shard's requests. Incidents are made of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -8,14 +8,15 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Ints, Mask
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.results import Stretch
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.culprits import Tally, tally
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Latencies, noticed
 from taillens_diagnosis.findings.record import LedgerRecord
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.percentiles import Ranked
 
+_HICCUP_MS = 200  # of stalls in all: healthy engines pause for less now and then, and no reader notices
 # Ordinary traffic always loses a little to the other causes. These are found only where they were seen.
 _NEVER_ORDINARY = (Cause.STALL, Cause.SLOW_STEPS)
 _ORDINARY_PERCENTILE, _MIN_UNAFFECTED = 99, 100  # the ordinary tail, and the requests that can show it
@@ -47,6 +48,11 @@ def stands_alone(cause: Cause, hurt: float, lost: float, usual: float) -> bool:
     return hurt >= least_hurt and lost >= least_cost * usual
 
 
+def is_hiccup(stalls: Iterable[Stretch]) -> bool:
+    """Whether one replica's stalls are too brief to be a fault, even together."""
+    return sum(each.end_ns - each.start_ns for each in stalls) < _HICCUP_MS * MS
+
+
 def episodes(record: LedgerRecord, latencies: Mapping[Metric, Latencies]) -> tuple[Episode, ...]:
     """Worst first."""
     e2e = latencies.get(Metric.E2E)
@@ -54,9 +60,7 @@ def episodes(record: LedgerRecord, latencies: Mapping[Metric, Latencies]) -> tup
         return ()
     ordinary = {metric: _ordinary_ms(each) for metric, each in latencies.items() if len(each.rows)}
     usual_ms = Ranked(e2e.without_faults).percentile(50)
-    found = [
-        each for cause in FAULTS for each in _of_cause(record.traffic, latencies, ordinary, usual_ms, cause)
-    ]
+    found = [each for cause in FAULTS for each in _of_cause(record, latencies, ordinary, usual_ms, cause)]
     found.sort(key=lambda each: (not each[0].stands_alone, -each[0].lost_ms))
     return tuple(
         replace(episode, tally=_tally(record, rows))
@@ -75,13 +79,14 @@ def _ordinary_ms(latencies: Latencies) -> float:
 
 
 def _of_cause(
-    traffic: Traffic,
+    record: LedgerRecord,
     latencies: Mapping[Metric, Latencies],
     ordinary: Mapping[Metric, float],
     usual_ms: float,
     cause: Cause,
 ) -> Iterator[tuple[Episode, Ints]]:
     """Each with the requests that arrived in it."""
+    traffic = record.traffic
     delayed, hurt = np.zeros((2, len(traffic)), dtype=np.bool_)
     for metric, tail_ms in ordinary.items():
         each = latencies[metric]
@@ -94,6 +99,9 @@ def _of_cause(
     lost_ms = np.zeros(len(traffic))
     for each in (latencies[metric] for metric in ordinary if metric is not Metric.TPOT):
         lost_ms[each.rows] = np.maximum(lost_ms[each.rows], each.sum_of(cause))
+    # The requests that are counted are those whose loss is summed, so that the two give a true mean.
+    delayed |= lost_ms > latencies[Metric.E2E].noise_ms
+    lost_ms *= delayed
     rows = latencies[Metric.E2E].rows
     rows = rows[~np.isnan(traffic.arrival[rows])]
     rows = rows[np.argsort(traffic.arrival[rows], kind="stable")]
@@ -105,15 +113,28 @@ def _of_cause(
         low, high = np.searchsorted(arrivals, [arrivals[first] - width, arrivals[stop - 1] + width])
         inside = rows[low:high]
         lost = float(lost_ms[inside].sum())
-        # Each victim lost its time between its arrival and its end, which bounds the cause from both sides.
-        arrival, delay = traffic.arrival[victims], lost_ms[victims] * MS
-        start, end = sorted([(arrival + traffic.e2e[victims] - delay).min(), (arrival + delay).max()])
-        edges = traffic.epoch_ns(start), traffic.epoch_ns(end)
+        start_ns, end_ns, pauses = _edges(record, cause, victims, lost_ms[victims] * MS)
         alone = stands_alone(cause, len(victims), lost, usual_ms)
-        yield (
-            Episode(cause, *edges, round(_QUIET_BINS * width), int(delayed[inside].sum()), lost, alone),
-            inside,
-        )
+        alone &= not (cause is Cause.STALL and is_hiccup(pauses))
+        slack_ns = round(_QUIET_BINS * width)
+        yield Episode(cause, start_ns, end_ns, slack_ns, int(delayed[inside].sum()), lost, alone), inside
+
+
+def _edges(
+    record: LedgerRecord, cause: Cause, victims: Ints, delay: Floats
+) -> tuple[int, int, list[Stretch]]:
+    """When the cause began and ended, with the pauses of that time if it is one that pauses."""
+    traffic, model = record.traffic, record.model
+    # Each victim lost its time between its arrival and its end, which bounds the cause from both sides.
+    arrival, longest = traffic.arrival[victims], delay.max()
+    end = (arrival + delay).max()
+    start = min((arrival + traffic.e2e[victims] - delay).min(), end - longest)
+    since_ns, end_ns = traffic.epoch_ns(arrival.min() - longest), traffic.epoch_ns(end)
+    every = {Cause.STALL: model.stalls, Cause.FRONTEND: model.frontend_pauses}.get(cause, ())
+    pauses = [each for each in every if each.end_ns > since_ns and each.start_ns < end_ns]
+    if pauses and cause is Cause.STALL:
+        return pauses[0].start_ns, max(end_ns, pauses[-1].end_ns), pauses
+    return min([traffic.epoch_ns(start), *(each.start_ns for each in pauses)]), end_ns, pauses
 
 
 def _dense(arrival: Floats, hurt: Mask, width: float) -> Iterator[tuple[int, int]]:

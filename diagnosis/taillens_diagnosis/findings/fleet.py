@@ -11,9 +11,11 @@ from taillens_diagnosis.core.results import Fleet, FleetHeatMap, FleetRow, Incid
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings import tails
 from taillens_diagnosis.findings.buckets import Buckets
+from taillens_diagnosis.findings.episodes import is_hiccup
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Group
 from taillens_diagnosis.findings.replica_figures import ReplicaFigures
 from taillens_diagnosis.findings.shard import ShardResult
+from taillens_diagnosis.findings.tails import Tail
 from taillens_diagnosis.fit.speed import SLOWER, Speed
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.peer_groups import PeerGroup
@@ -92,6 +94,12 @@ def unlike_peers(found: Fleet | None) -> str | None:
     return None
 
 
+def names_a_fault(tail: Tail) -> bool:
+    """A hiccup can fill a short run's tail. It counts only against an SLO that it breaks."""
+    hiccups = tail.fault is Cause.STALL and all(is_hiccup(shard.model.stalls) for shard in tail.shards)
+    return tail.names_a_fault and not (hiccups and tail.percentile is not None)
+
+
 def _slower(own: Mapping[str, Sequence[ShardResult]]) -> dict[str, float]:
     """Than the usual one of these peers."""
     speeds: dict[str, Speed] = {}
@@ -115,7 +123,7 @@ def _fault(
     own = [
         tail for metric in shards[0].tail if (tail := tails.of_replica(shards, metric, options.percentile))
     ]
-    worst = max((tail for tail in own if tail.names_a_fault), key=lambda tail: tail.by_faults, default=None)
+    worst = max(filter(names_a_fault, own), key=lambda tail: tail.by_faults, default=None)
     if worst and worst.by_faults >= MIN_EFFECT:
         return worst.fault
     return next((each.cause for each in incidents if shards[0].model.replica in each.replicas), None)

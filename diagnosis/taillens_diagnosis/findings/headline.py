@@ -12,7 +12,7 @@ from taillens_diagnosis.core.results import Evidence, Finding, Fleet, Incident, 
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.findings import sentences, tails
-from taillens_diagnosis.findings.fleet import unlike_peers
+from taillens_diagnosis.findings.fleet import names_a_fault, unlike_peers
 from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
 from taillens_diagnosis.findings.sentences import sentence
 from taillens_diagnosis.findings.shard import ShardResult
@@ -140,7 +140,7 @@ def _of_the_latencies(facts: Facts, in_doubt: bool) -> tuple[Finding, float]:
 
 def _shows_a_fault(facts: Facts, tail: Tail) -> bool:
     share = tail.group.robust_share
-    if not tail.names_a_fault:
+    if not names_a_fault(tail):
         return False
     if tail.percentile is None:
         return tail.by_faults >= _DOUBLED and share(tail.fault) >= MATERIAL

@@ -15,6 +15,7 @@ from taillens_diagnosis.core.words import count
 from taillens_diagnosis.fit import checks, frontend, prefix_cache, queue_order, speculation
 from taillens_diagnosis.fit.anomalies import Observations, find_anomalies
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
+from taillens_diagnosis.fit.held_arrivals import HeldArrivals, find_held_arrivals
 from taillens_diagnosis.fit.limits import Admissions, Limit
 from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
 from taillens_diagnosis.fit.stated import stated_queues, stated_settings, with_values
@@ -49,6 +50,7 @@ class Model:
     preemptible: Mask  # ran while others were, or while the KV cache was full
     stalls: Intervals
     slow: Intervals
+    held: HeldArrivals
     infers_hits: bool
     ambiguous_limit: bool  # either limit would explain the waits
 
@@ -145,9 +147,11 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
     timeline, log = observed.timeline, observed.step_log
     if (complete := int(timeline.timed.sum())) < _MIN_REQUESTS:
         raise UnmodelledError(f"It has only {count(complete, 'complete request')}. Record more.")
-    events = np.unique(
-        np.r_[timeline.first[timeline.timed], timeline.finish[timeline.timed], log.end if log else ()]
-    )
+    held = find_held_arrivals(timeline)
+    # If the engine paused with its API server, it went on when the arrivals did.
+    resumed = held.gaps.end[~held.in_frontend] + timeline.step
+    tokens = timeline.first[timeline.timed], timeline.finish[timeline.timed]
+    events = np.unique(np.concatenate([*tokens, log.end if log else resumed]))
     batches: Batches | None = Batches.of(timeline)
     looks_static = log.static if log else batches and batches.look_static(timeline)
     if batches and (observed.settings.static if "static" in observed.stated else looks_static):
@@ -189,6 +193,7 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
         preemptible,
         stalls,
         slow,
+        held,
         not observed.counts_hits,
         ambiguous,
     )

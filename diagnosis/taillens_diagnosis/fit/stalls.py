@@ -112,7 +112,8 @@ class _StallSearch:
             return 0.0
         excess = self._excess(start, in_flight, others)
         present = end - np.maximum(self.since[in_flight], start)
-        lengths = np.where(excess >= _WHOLE_WAIT * present, present.max(), excess)
+        came_during = (excess >= _WHOLE_WAIT * present) & (self.since[in_flight] > start)
+        lengths = np.where(came_during, present.max(), excess)
         length = min(
             lower_quantile(lengths, 0.5 if self.averaged else _LOW_QUANTILE),
             float(present.max()) - timeline.step,

@@ -60,7 +60,7 @@ class Overload(Explanation):
         """
         if not judge.any():
             return Intervals()
-        own, entry = self.replays.own, self.model.fitted.timeline.entry
+        own, entry = self.replays.own, self.replays.current.timeline.entry
         rows = np.flatnonzero(who)[np.argsort(entry[who], kind="stable")]
         # What a hot replica got beyond an even share is imbalance.
         entry, work = entry[rows], own.marginal[rows] / self.replays.peers.load[rows]
