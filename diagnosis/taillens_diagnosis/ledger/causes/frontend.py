@@ -57,7 +57,8 @@ class Frontend(Explanation):
         if not (pauses := tail.worst.frontend_pauses):
             return "in the front end, outside the engine core"
         longest = duration(max(each.end_ns - each.start_ns for each in pauses) / MS)
+        length = f"up to {longest}" if len(pauses) > 1 else longest
         return (
-            f"to the front end: the API server stood still for {'up to ' if len(pauses) > 1 else ''}{longest}, "
+            f"to the front end: the API server stood still for {length}, "
             "and then passed on at once what had come meanwhile"
         )
