@@ -45,7 +45,8 @@ def status_report(status: Status) -> Report:
 
 
 def replay_report(result: Replayed, source: str) -> Report:
-    yield plain(f"{source}: {count(result.requests, 'request')}, {phrases.period(result.period)}")
+    requests = "" if result.requests is None else f"{count(result.requests, 'request')}, "
+    yield plain(f"{source}: {requests}{phrases.period(result.period)}")
     incidents = sum(notice.resolved_ns is None for notice in result.notifications)
     yield heading(
         f"{count(incidents, 'incident')} would have been told." if incidents else "Nothing would have fired."

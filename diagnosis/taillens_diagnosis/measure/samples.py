@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.joins.owners import labels_of, target_of
+from taillens_data.joins.targets import labels_of, target_of
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Ints, floats
 from taillens_diagnosis.core.results import Period, Watermark

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import with_column
-from taillens_data.joins.owners import labels_of, target_of
+from taillens_data.joins.targets import labels_of, target_of
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats
 from taillens_diagnosis.measure.samples import increase
