@@ -1,13 +1,17 @@
-"""Messages are written and stored for a terminal. A page names its own controls, in its own zone."""
+"""Adapts a message to a page: the page's control for a flag, its zone for a time, and no server's folder.
+
+Messages are stored as text, so these three are found by their own syntax, never by the words around them.
+"""
 
 import re
-from collections.abc import Callable
-from datetime import datetime
+from datetime import timezone
 from pathlib import Path
 
 from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
 from taillens_data.errors import InputError
+from taillens_diagnosis.core.results import Finding
+from taillens_diagnosis.core.words import between
 
 ON_IMPORT = {
     "column": "Column mapping",
@@ -21,26 +25,30 @@ ON_IMPORT = {
     "sheet": "Sheet",
     "label": "Text to keep",
 }
-_VALUE = r"'[^']*=[^']*'|\w+=\w+|[+-]\d[\d:]*\d|[A-Z]{4,}|dmy|mdy"
-_PLACEHOLDER = re.compile(r"(?:.*=)?[A-Z]{4,}")
-_CONTROLS: dict[str, str | Callable[[re.Match[str]], str]] = {
-    r"--since(?: and --until|, --until)?|--until|--warmup": "the time range",
-    r"--metric (\w+)": lambda found: f"the toolbar's {found[1].upper()}",
-    r"--(model|replica|run)": r"the toolbar's \1",
-    r"--where": "the sidebar's filter",
-    r"--group-by": "“Group by”",
-    r"--slo": "An SLO in the sidebar",
-    r"--base-condition and --candidate-condition state": "`taillens runs set` states",
-    rf"--({'|'.join(ON_IMPORT)})(?:[= ]({_VALUE}))?": lambda found: _on_import(*found.groups()),
-}
-# A whole command is meant for a terminal, so its flags stay.
-_COMMAND = re.compile(r"(`[^`]*`|(?<=: )taillens .*)")
+_CONTROLS = {
+    "since": "“Since”",
+    "until": "“Until”",
+    "warmup": "“Since” in the time range",
+    "metric": "the toolbar's metric",
+    "model": "the toolbar's model",
+    "replica": "the toolbar's replica",
+    "run": "the toolbar's run",
+    "where": "the sidebar's filter",
+    "group-by": "“Group by”",
+    "slo": "“SLO” in the sidebar",
+    "base-condition": "`taillens runs set` on the base",
+    "candidate-condition": "`taillens runs set` on the candidate",
+} | {flag: f"“{label}” on the Data page" for flag, label in ON_IMPORT.items()}
+_PLACEHOLDER = r"(?:\w+=)?[A-Z]{4,}"
+_VALUE = r"'[^']*=[^']*'|\w+=\w+|[+-]\d[\d:]*\d|dmy|mdy"
+# A whole command is meant for a terminal, so it is matched first and left as it is.
+_COMMAND_OR_FLAG = re.compile(
+    rf"`[^`]*`|(?<=: )taillens .*|--(?P<flag>[\w-]+)(?:[= ](?:'?{_PLACEHOLDER}'?|(?P<value>{_VALUE})))?"
+)
 # A file's absolute path. A model's name may look like one, and is always in quotes.
 _FOLDERS = re.compile(r"^/[^:]*/(?=[^/:]+: )|(?<!\S)/(?:[^\s/]+/)+(?=[^\s/]+\.[a-z]{2,})")
 _TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 _IN_UTC = re.compile(rf"({_TIME})(?: to ({_TIME}|\d\d:\d\d:\d\d))? UTC(?![+-])")
-_CLOCK, _DAY = r"\d\d:\d\d:\d\d", r"\d\d? [A-Z][a-z]+"
-_IN_WORDS = re.compile(rf"(?:from ({_CLOCK})(?: on ({_DAY}))? to|at) ({_CLOCK}) UTC on ({_DAY})")
 
 
 def for_page(message: str, zone: Zone, store_folder: Path | None = None) -> str:
@@ -48,40 +56,22 @@ def for_page(message: str, zone: Zone, store_folder: Path | None = None) -> str:
         own = rf"{re.escape(str(store_folder))}(?![\w/-])"
         message = re.sub(own, "the store's folder", re.sub(f"^{own}", "The store's folder", message))
     message = _IN_UTC.sub(lambda found: _in_zone(found, zone), _FOLDERS.sub("", message))
-    message = _IN_WORDS.sub(lambda found: _words_in_zone(found, zone), message)
-    parts = _COMMAND.split(message)
-    parts[::2] = map(_with_controls, parts[::2])
-    return "".join(parts)
+    return _COMMAND_OR_FLAG.sub(_control, message)
 
 
-def _with_controls(text: str) -> str:
-    for flags, control in _CONTROLS.items():
-        text = re.sub(rf"(?:{flags})(?![\w-])", control, text)
-    return text
+def finding_in_zone(finding: Finding, zone: Zone) -> str:
+    if finding.start_ns is None or finding.end_ns is None:
+        return finding.text
+    times = finding.start_ns, finding.end_ns
+    return finding.text.replace(between(*times), between(*times, timezone(zone.offset)))
 
 
-def _on_import(flag: str, value: str | None) -> str:
-    control, value = f"“{ON_IMPORT[flag]}” on the Data page", (value or "").strip("'")
-    return f"{value} under {control}" if value and not _PLACEHOLDER.fullmatch(value) else control
-
-
-def _words_in_zone(found: re.Match[str], zone: Zone) -> str:
-    """A finding's times have no year. Where a leap year would change the day, they stay in UTC."""
-    first_clock, first_day, clock, day = found.groups()
-
-    def in_year(year: int) -> str:
-        start, end = (
-            datetime.strptime(f"{time} {date} {year} Z", "%H:%M:%S %d %B %Y %z") + zone.offset
-            for time, date in ((first_clock or clock, first_day or day), (clock, day))
-        )
-        start_day = f" on {start.day} {start:%B}" * (start.date() != end.date())
-        lead = f"from {start:%H:%M:%S}{start_day} to" if first_clock else "at"
-        return f"{lead} {end:%H:%M:%S} {zone.label} on {end.day} {end:%B}"
-
-    try:
-        return in_year(2000) if in_year(2000) == in_year(2001) else found[0]
-    except ValueError:
+def _control(found: re.Match[str]) -> str:
+    control = _CONTROLS.get(found["flag"])
+    if control is None:
         return found[0]
+    value = (found["value"] or "").strip("'")
+    return f"{value} under {control}" if value else control
 
 
 def _in_zone(found: re.Match[str], zone: Zone) -> str:

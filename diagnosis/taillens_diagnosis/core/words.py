@@ -1,7 +1,7 @@
 """Numbers as people read them."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timezone
 
 
 def duration(ms: float) -> str:
@@ -33,10 +33,10 @@ def share(fraction: float) -> str:
     return f"{percent(fraction):g}%"
 
 
-def between(start_ns: int, end_ns: int) -> str:
+def between(start_ns: int, end_ns: int, zone: timezone = UTC) -> str:
     """As in "from 14:30:05 to 14:31:00 UTC on 4 March"."""
-    start, end = (datetime.fromtimestamp(each // 10**9, UTC) for each in (start_ns, end_ns))
-    day = f"UTC on {end.day} {end:%B}"
+    start, end = (datetime.fromtimestamp(each // 10**9, zone) for each in (start_ns, end_ns))
+    day = f"{zone} on {end.day} {end:%B}"
     if start == end:
         return f"at {start:%H:%M:%S} {day}"
     first_day = f" on {start.day} {start:%B}" * (start.date() != end.date())

@@ -3,8 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
-from taillens.dashboard.wording import for_page
+from taillens.dashboard.wording import finding_in_zone, for_page
+from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.results import Evidence, Finding
+from taillens_diagnosis.core.words import between
 
 PARIS = Zone(timedelta(hours=1))
 
@@ -12,9 +16,9 @@ PARIS = Zone(timedelta(hours=1))
 @pytest.mark.parametrize(
     ("message", "on_a_page"),
     [
-        ("Select one with --since and --until.", "Select one with the time range."),
-        ("leave it out with --warmup.", "leave it out with the time range."),
-        ("so use --metric ttft; if", "so use the toolbar's TTFT; if"),
+        ("Select one with --since and --until.", "Select one with “Since” and “Until”."),
+        ("leave it out with --warmup.", "leave it out with “Since” in the time range."),
+        ("so use --metric ttft; if", "so use the toolbar's metric ttft; if"),
         ("give --time-zone=+05:30.", "give +05:30 under “Zone of the file” on the Data page."),
         ("say so with --column e2e=COLUMN.", "say so with “Column mapping” on the Data page."),
         ("Say with --unit 'latency=CHOICE', one", "Say with “Unit of durations” on the Data page, one"),
@@ -50,20 +54,11 @@ def test_engine_flags_commands_and_names_stay(message):
     assert for_page(message, PARIS, Path("/srv/store")) == message
 
 
-@pytest.mark.parametrize(
-    ("said", "shown"),
-    [
-        ("at 08:17:21 UTC on 4 March", "at 10:17:21 UTC+02:00 on 4 March"),
-        (
-            "from 21:59:00 to 22:01:00 UTC on 31 December",
-            "from 23:59:00 on 31 December to 00:01:00 UTC+02:00 on 1 January",
-        ),
-        (
-            "from 23:59:00 on 4 March to 00:01:00 UTC on 5 March",
-            "from 01:59:00 to 02:01:00 UTC+02:00 on 5 March",
-        ),
-        ("at 23:00:00 UTC on 28 February", "at 23:00:00 UTC on 28 February"),
-    ],
-)
-def test_a_finding_s_times_are_in_the_page_s_zone(said, shown):
-    assert for_page(said, Zone(timedelta(hours=2))) == shown
+def test_a_finding_s_times_are_in_the_page_s_zone():
+    start_ns, end_ns = (parse_time_ns(f"2028-02-28T{time}") for time in ("22:59:00", "23:01:00"))
+    text = f"A stall, {between(start_ns, end_ns)}."
+    finding = Finding(text, Cause.STALL, True, Evidence.INFERRED, None, start_ns=start_ns, end_ns=end_ns)
+    assert finding_in_zone(finding, Zone()) == "A stall, from 22:59:00 to 23:01:00 UTC on 28 February."
+    assert finding_in_zone(finding, PARIS) == (
+        "A stall, from 23:59:00 on 28 February to 00:01:00 UTC+01:00 on 29 February."
+    )

@@ -6,6 +6,7 @@ from taillens.api.view import Band, DiagnosisView
 from taillens.base.escaping import for_markdown
 from taillens.dashboard import browser, links, scraped, upload, url, whatif_controls, widgets
 from taillens.dashboard.context import Context
+from taillens.dashboard.wording import finding_in_zone
 from taillens.render import phrases, remedies
 from taillens.render.charts import differences, heat, over_time, splits
 from taillens.render.charts.panels import panel_grid
@@ -66,7 +67,7 @@ def show(context: Context, data: DiagnosisView) -> None:
 
 def _finding(context: Context, data: DiagnosisView, result: AnyDiagnosis, warnings: list[str]) -> None:
     with st.container(gap="xxsmall"):
-        widgets.sentence(result.finding.text)
+        widgets.sentence(finding_in_zone(result.finding, context.zone))
         with st.container(horizontal=True, vertical_alignment="center", gap="xxsmall"):
             widgets.evidence(result.finding.evidence)
             if warnings:  # they stand below the split, which may be off the screen

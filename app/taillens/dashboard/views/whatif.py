@@ -81,7 +81,7 @@ def _starting_points(data: DiagnosisView, typed: Mapping[str, str]) -> None:
         for number, remedy in enumerate(data.diagnosis.remedies):
             if remedy.gain:
                 st.button(
-                    for_markdown(remedy.action.rstrip(".").partition(":")[0]),
+                    for_markdown(remedy.action),
                     f"remedy-{number}",
                     for_markdown(phrases.assignments(remedy.gain.changes)),
                     url.update,
