@@ -72,7 +72,7 @@ def request_tables(trace: Trace, analysis_options: AnalysisOptions) -> Iterator[
 
 
 def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> "pd.DataFrame":
-    """Percentiles, throughput, goodput and failures for each stretch of arrivals."""
+    """Percentiles, throughput, goodput and failures for each interval of arrivals."""
     from taillens_diagnosis.drilldown.over_time import request_bucket_ns, requests_over_time
 
     trace = as_trace(source)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 REFRESH_S = 10
-REFRESH_COOLDOWN, PAGE_COOLDOWN = 4, 12  # so that it is the timer that waits for a refresh, and not a click
+# A result is reused for this many times as long as it took to compute.
+REFRESH_COOLDOWN = 4
+PAGE_COOLDOWN = 12  # longer, so that the timer recomputes a live view before a click has to
 
 _MOST_ENTRIES = 32
 _MOST_REQUESTS = 3_000_000  # held by all entries but the newest

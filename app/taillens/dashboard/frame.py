@@ -31,7 +31,7 @@ def with_diagnosis(
             st.switch_page(context.pages["data"])
         bar, live = controls.toolbar(context, lengths, replicas), time_range.is_live(context)
         waiting = st.empty()  # the spinner's place, so that the page does not jump
-        ignored = dict.fromkeys(["length"] * (not lengths) + ["replica"] * (not replicas), None)
+        ignored = {name: None for name, used in (("length", lengths), ("replica", replicas)) if not used}
         if own_range():
             ignored |= {"since": None, "until": None}
         try:

@@ -19,7 +19,7 @@ from taillens_diagnosis.drilldown.waterfall import Lane
 
 
 def to_incident(context: Context, incident: Incident, period: Period) -> Changes:
-    """With as long again on each side, within `period`: without usual steps, slow ones look like overload.
+    """Adds its length on each side, within `period`: without usual steps, slow ones look like overload.
 
     A view is of one replica or of all, so only an incident on one replica narrows it to that.
     """
@@ -63,7 +63,7 @@ def request_table(
 
 def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) -> None:
     if not batches:
-        widgets.caption("No stretch was found in which long requests delayed short ones.")
+        widgets.caption("No interval was found in which long requests delayed short ones.")
         return
     worst = max(batch.delay_ms for batch in batches)
     harm = st.column_config.ProgressColumn(
@@ -87,7 +87,7 @@ def incident_table(context: Context, result: AnyDiagnosis) -> None:
         return
     table = fleet_tables.incidents(incidents, context.zone)
     with st.container(gap="xxsmall"):
-        widgets.heading(table.title, "An incident is a stretch of time with one cause, on some replicas.")
+        widgets.heading(table.title, "An incident is a period of time with one cause, on some replicas.")
         widgets.table(
             table if result.fleet else _replica_if_several(context, table),
             "incidents",

@@ -75,7 +75,7 @@ def _pin(context: Context, run: Run) -> None:
 
         _confirm(context, run, f"{action} it", toggle)
         return
-    st.write("A live run keeps growing, so a stretch of it is copied and kept as a baseline.")
+    st.write("A live run keeps growing, so a time range of it is copied and kept as a baseline.")
     name = st.text_input("Name of the baseline").strip()
     since = st.text_input(f"Since ({zone.label})", context.view.since or "1h")
     until = st.text_input(f"Until ({zone.label})", context.view.until or "", placeholder="now")

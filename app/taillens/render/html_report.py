@@ -42,7 +42,7 @@ def html_report(
     slowest: pd.DataFrame,
     worst_batch: Waterfall | None,
 ) -> str:
-    needless = ["Replica", "Replicas"] * (result.fleet is None)
+    needless = [] if result.fleet else ["Replica", "Replicas"]
     listed = {
         "batches": tables.batches(result.mixed_batches[:_ROWS], zone).without(*needless),
         "culprits": tables.culprits(result.culprits[:_ROWS]),

@@ -86,7 +86,7 @@ def _document(parts: Iterable[tuple[ReplicaLedger, Ints]]) -> str:
 
 
 class _Process:
-    """One replica, perhaps in several stretches. Times are whole microseconds, so that slices nest."""
+    """One replica, perhaps from several shards. Times are whole microseconds, so that slices nest."""
 
     def __init__(self, pid: int, name: str, zero_ns: int) -> None:
         self._pid, self._name, self._zero_ns = pid, name, zero_ns

@@ -17,7 +17,7 @@ from taillens_data.tables import Rows
 
 @dataclass(frozen=True)
 class Checks:
-    """What all the requests showed, to apply to any part of them."""
+    """Limits that were computed from all requests, and can be applied to any subset."""
 
     bulks: Bulks
     limits: Limits

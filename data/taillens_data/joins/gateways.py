@@ -21,7 +21,7 @@ def with_inherited(requests: pa.Table) -> pa.Table:
 
 
 def with_gateways_as_clients(requests: pa.Table) -> pa.Table:
-    """A gateway's GenAI span reads as a client's if an engine's is below it. So must its other spans."""
+    """A gateway's GenAI span is a client's row if it has an engine's span below it. Its others are too."""
     if requests["engine"].null_count in (0, requests.num_rows):
         return requests
     unnamed = requests.select(["replica", "boundary"]).filter(requests["engine"].is_null())
@@ -74,7 +74,7 @@ def _failures(calls: pa.Table) -> pa.ChunkedArray:
 
 
 def _without_repeated_failures(calls: pa.Table) -> pa.Table:
-    """A failure is stored at once. The request's span, or a proxy's around it, may have come afterwards."""
+    """A failure is stored at once, and is dropped here if a later span shows the same request."""
     alone = calls["span_id"].is_null().to_numpy()
     if not alone.any():
         return calls

@@ -16,11 +16,14 @@ Mask = NDArray[np.bool_]
 _MIN_NS_PER_OUTPUT_TOKEN = 1e5  # the fastest hardware gives one request about 3,000 tokens/s
 _MIN_NS_PER_PROMPT_TOKEN = 50  # reading a prompt takes longer, even if all of it is cached
 _MAX_TOKENS = 2e7  # twice the longest context that any model has
-# Compared with the other requests: how many there must be, and how far beyond 99% of them is impossible.
-_MIN_REQUESTS, _TIMES_FASTER, _TIMES_LONGER = 30, 10, 20
+_MIN_REQUESTS = 30  # with fewer, a request is not compared with the others
+_TIMES_FASTER = 10  # a decode this many times faster than the fastest 1% is impossible
+_TIMES_LONGER = 20  # so is a prompt this many times longer than the P99, if its prefill was ordinary
 _MIN_TOKENS_TO_TIME = 50  # fewer may all come in one chunk
-_MAX_TOKENS_PER_STEP = 4  # with speculative decoding, so many can really come with the first
-_AT_END_SHARE, _AT_END_NS_PER_TOKEN = 0.02, 5e5
+_MAX_TOKENS_PER_STEP = 4  # with speculative decoding, this many tokens can arrive in one step
+# A reply that was not streamed has its first token stamped at its end. Both of these must hold:
+_AT_END_SHARE = 0.02  # the time after the first token is at most this share of E2E
+_AT_END_NS_PER_TOKEN = 5e5  # and the later tokens came faster than 2,000 a second
 _BATCH = 2**18
 
 _WARNINGS = {
@@ -43,17 +46,17 @@ _COMPARED = [
 
 @dataclass(frozen=True)
 class Limits:
-    """From the whole of what was read, so that each part of it is judged alike."""
+    """Computed once from all requests, so that every partition uses the same limits."""
 
     min_ns_per_token: float = _MIN_NS_PER_OUTPUT_TOKEN
-    long_prompt_tokens: float = np.inf  # a longer one cannot have a short prefill
+    long_prompt_tokens: float = np.inf  # a longer prompt cannot be prefilled within `short_prefill_ns`
     short_prefill_ns: float = 0
 
     @classmethod
     def of(cls, requests: pa.Table) -> "Limits":
         sample = sampled(requests.select(_COMPARED))
         e2e, ttft, prefill, _, prompt, _, output = map(_floats, sample.columns)
-        pace = _pace(e2e, ttft, output)[output >= _MIN_TOKENS_TO_TIME]
+        pace = _ns_per_token(e2e, ttft, output)[output >= _MIN_TOKENS_TO_TIME]
         pace, timed = pace[pace >= _MIN_NS_PER_OUTPUT_TOKEN], (prompt > 0) & (prefill > 0)
         fastest = np.quantile(pace, 0.01, method="higher") if pace.size >= _MIN_REQUESTS else 0
         min_ns = max(_MIN_NS_PER_OUTPUT_TOKEN, float(fastest) / _TIMES_FASTER)
@@ -83,14 +86,14 @@ def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
         _is(requests[name], value)
         for name, value in (("outcome", Outcome.COMPLETED), ("boundary", Boundary.SERVER))
     )
-    pace = _pace(e2e, ttft, output)
+    pace = _ns_per_token(e2e, ttft, output)
     at_end = (
         completed
         & (output > np.where(served, _MAX_TOKENS_PER_STEP, 1))
         & (e2e - ttft <= _AT_END_SHARE * e2e)
         & (pace < _AT_END_NS_PER_TOKEN)
     )
-    pace = np.where(at_end, _pace(e2e, np.zeros_like(ttft), output), pace)
+    pace = np.where(at_end, _ns_per_token(e2e, np.zeros_like(ttft), output), pace)
     no_decode = at_end & (decode < _AT_END_NS_PER_TOKEN * output)
     no_prompt = (
         (prompt > _MAX_TOKENS)
@@ -115,7 +118,7 @@ def _is(column: pa.ChunkedArray, value: str) -> Mask:
     return np.asarray(found[encoded.indices.fill_null(-1).to_numpy()])
 
 
-def _pace(e2e: Floats, ttft: Floats, output: Floats) -> Floats:
+def _ns_per_token(e2e: Floats, ttft: Floats, output: Floats) -> Floats:
     """Nanoseconds for each token after the first."""
     return (e2e - np.nan_to_num(ttft)) / np.maximum(output - 1, 1)
 

@@ -1,4 +1,4 @@
-"""Rows whose time is far from all the others', as from a faulty clock. One would stretch the whole run."""
+"""Rows whose time is far from all the others', as from a faulty clock. One would lengthen the whole run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,18 +12,22 @@ from taillens_data.clocks import DAY_NS, FIRST_DATE_NS, last_date_ns
 from taillens_data.joins.arrays import describe_requests, sampled
 from taillens_data.tables import Boundary
 
-_MIN_DATED_SHARE = 0.1  # with fewer, the rows are taken to be on a clock of their own
-_OUTER_SHARE = 0.02  # at either end, the rows that do not count as the bulk
-_FAULT_NS, _FAULT_SPANS = 30 * DAY_NS, 10  # how far from the bulk a time is a fault: both must hold
-# A stray is further from the bulk than all of these: a time, a share of its length, and mean gaps in it.
-_STRAY_NS, _STRAY_SHARE, _STRAY_GAPS = 10 * 10**9, 0.25, 10
-_MIN_ROWS = 10  # with fewer, only a time that cannot be a date stands out
+_MIN_DATED_SHARE = 0.1  # if fewer rows have a real date, the times count from the run's start
+_OUTER_SHARE = 0.02  # of the rows, at each end, that are left out of the main range
+# A time is a clock fault if its distance from the main range exceeds both of these:
+_FAULT_NS = 30 * DAY_NS
+_FAULT_SPANS = 10  # times the length of that range
+# A request is an outlier, which is kept and warned about, if that distance exceeds all of these:
+_STRAY_NS = 10 * 10**9
+_STRAY_SHARE = 0.25  # of the length of that range
+_STRAY_GAPS = 10  # times the mean gap between arrivals
+_MIN_ROWS = 10  # with fewer, no row is left out of the main range, and none is an outlier
 _HOUR_NS = 3600 * 10**9
 
 
 @dataclass(frozen=True)
 class Bulk:
-    """When nearly all rows of one clock lie."""
+    """The main time range of one clock, which holds nearly all its rows."""
 
     first_ns: int
     last_ns: int

@@ -19,20 +19,25 @@ from taillens_data.joins.stats import JoinStats
 
 Floats = NDArray[np.float64]
 
-# A name that nobody chose: the SDK's random instance id, or a process id. Never a pod's, or --replica-from's.
+# A generated replica name: the SDK's random instance id, or a process id. A pod's name does not match.
 _PROCESS = re.compile(
     r"(?P<service>.+)/(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?P<host>[^/]+:)?\d{2,})(?P<rank>/dp\d+)?"
 )
-# Gaps, in steps: the same step, allowing for each process's delay; too short for two steps; and a wide band
-# beyond these, which shows how often any gap occurs.
-_TOGETHER, _BETWEEN, _BACKGROUND = 0.15, 0.45, 4.45
-# Of the TPOTs: a short step, since one that is too long would count real steps as between.
+# The upper edges of three bands for the gap between two token times, in steps.
+_TOGETHER = 0.15  # one step gave both tokens; each process adds a little delay
+_BETWEEN = 0.45  # too long for one step and too short for two, so one engine has no such gaps
+_BACKGROUND = 4.45  # a wide band, which shows how often a gap occurs by chance
+# The step time is this quantile of TPOT. It is low, since a high one would put real steps in the second band.
 _STEP_QUANTILE = 0.05
 _FALSE_LINKS = 1e-3  # the chance that any two separate engines of a run seem to share steps
-_NEARLY_ALL = 0.9  # of the short gaps; a second engine would bring it down to about 0.6
-_OFF_STEP = 0.25  # more gaps between steps across processes than within one: 1 for separate engines
-_MIN_OVERTAKERS, _OWN_OVERTAKING = 3, 0.25  # fewer are timing noise; in one queue the ratio is 1, in two 0
-_MOST_REQUESTS, _FEWEST_REQUESTS, _ALL_REQUESTS = 1000, 200, 100_000  # read of each process, and in all
+_NEARLY_ALL = 0.9  # of the gaps in the first two bands are in the first; with two engines it is about 0.6
+# The second band's share of chance across processes, less that within one: 0 for one engine, 1 for several.
+_OFF_STEP = 0.25
+_MIN_OVERTAKERS = 3  # requests that overtook another process's; fewer can be timing noise
+_OWN_OVERTAKING = 0.25  # overtaking within a process, over that across: 1 with one queue, 0 with several
+_ALL_REQUESTS = 100_000  # read in all, to bound the time; but of each process within these two limits
+_FEWEST_REQUESTS = 200
+_MOST_REQUESTS = 1000
 _COLUMNS = ("arrival_ns", "ttft_ns", "e2e_ns", "queue_ns", "prefill_ns", "output_tokens")
 
 _MOST_LISTED = 4
@@ -57,7 +62,7 @@ _TOO_FEW = (
 class _Process:
     name: str
     step_ns: float
-    moments: Floats  # when its requests got their first or last token; sorted, one for each step
+    token_times: Floats  # when its requests got their first or last token; sorted, one for each step
     queued: Floats
     first_token: Floats
 
@@ -67,10 +72,13 @@ def shared_engines(requests: pa.Table, replicas: Collection[str], preferred: str
     engines, ranks, warnings = list[list[str]](), list[list[str]](), []
     for candidates in _candidates(requests, replicas):
         groups, some_missed = _in_step(candidates)
-        warnings += [_TOO_FEW] * some_missed
+        if some_missed:
+            warnings.append(_TOO_FEW)
         for group in groups:
             within, across = _off_step(group)
-            if across > within + _OFF_STEP:  # separate engines, which got their requests at the same moments
+            if (
+                across > within + _OFF_STEP
+            ):  # separate engines, which got their requests at the same token_times
                 continue
             (ranks if _have_own_queues(group) else engines).append([process.name for process in group])
     warnings += [
@@ -84,16 +92,14 @@ def shared_engines(requests: pa.Table, replicas: Collection[str], preferred: str
 
 def _listed(groups: list[list[str]]) -> str:
     names, others = groups[0], len(groups) - 1
-    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
-    return (
-        ", ".join(names[:_MOST_LISTED])
-        + more
-        + f" (and likewise {others} more of such groups)" * bool(others)
-    )
+    text = ", ".join(names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        text += f" and {len(names) - _MOST_LISTED} more"
+    return f"{text} (and likewise {others} more of such groups)" if others else text
 
 
 def may_share_engines(replicas: Collection[str]) -> bool:
-    """By their names alone."""
+    """Whether two replicas are named like processes of one service, host and rank."""
     places = _places(replicas)
     return len(set(places.values())) < len(places)
 
@@ -136,13 +142,15 @@ def _process(name: str, requests: pa.Table) -> _Process | None:
         return None
     step_ns = float(np.quantile((e2e - ttft)[decoded] / (output[decoded] - 1), _STEP_QUANTILE))
     first_token = arrival + ttft
-    moments = np.sort(np.concatenate([first_token, arrival + e2e]))
-    moments = moments[np.diff(moments, prepend=-np.inf) > _TOGETHER * step_ns]  # which drops NaN too
-    return _Process(name, step_ns, moments, first_token - prefill - queue, first_token)
+    token_times = np.sort(np.concatenate([first_token, arrival + e2e]))
+    token_times = token_times[
+        np.diff(token_times, prepend=-np.inf) > _TOGETHER * step_ns
+    ]  # which drops NaN too
+    return _Process(name, step_ns, token_times, first_token - prefill - queue, first_token)
 
 
 def _in_step(processes: list[_Process]) -> tuple[list[list[_Process]], bool]:
-    """Groups whose moments coincide far more often than chance; and whether some left apart do so too."""
+    """Groups whose token times coincide far more often than chance, and whether ungrouped ones do too."""
     count = len(processes)
     one, other, together, gaps = _short_gaps(processes)
     needed = np.log(count * (count - 1) / 2 / _FALSE_LINKS)
@@ -153,7 +161,7 @@ def _in_step(processes: list[_Process]) -> tuple[list[list[_Process]], bool]:
             low, high = sorted(group[list(divmod(pair, count))])
             group[group == high] = low
 
-    # Many processes share few requests, too few for any pair. Each may still keep step with all the rest.
+    # With many processes, no pair has enough requests. So each is first tested against all the others.
     own_together, own_gaps = (
         np.bincount(one, n, count) + np.bincount(other, n, count) for n in (together, gaps)
     )
@@ -173,16 +181,18 @@ def _in_step(processes: list[_Process]) -> tuple[list[list[_Process]], bool]:
 def _short_gaps(processes: list[_Process]) -> tuple[Positions, Positions, Floats, Floats]:
     """Pairs of processes, with counts of their gaps: those within one step, and all too short for two."""
     count, steps = len(processes), np.array([process.step_ns for process in processes])
-    owner = np.repeat(np.arange(count), [len(process.moments) for process in processes])
-    moments = np.concatenate([process.moments for process in processes])
-    order = np.argsort(moments, kind="stable")
-    moments, owner = moments[order], owner[order]
-    neighbours = np.searchsorted(moments, moments + _BETWEEN * steps[owner]) - np.arange(len(moments)) - 1
-    keys, rows = [np.empty(0, np.int64)], np.arange(len(moments))
+    owner = np.repeat(np.arange(count), [len(process.token_times) for process in processes])
+    token_times = np.concatenate([process.token_times for process in processes])
+    order = np.argsort(token_times, kind="stable")
+    token_times, owner = token_times[order], owner[order]
+    neighbours = (
+        np.searchsorted(token_times, token_times + _BETWEEN * steps[owner]) - np.arange(len(token_times)) - 1
+    )
+    keys, rows = [np.empty(0, np.int64)], np.arange(len(token_times))
     for lag in range(1, neighbours.max(initial=0) + 1):
         rows = rows[neighbours[rows] >= lag]
         one, other = owner[rows], owner[rows + lag]
-        gap = (moments[rows + lag] - moments[rows]) / np.minimum(steps[one], steps[other])
+        gap = (token_times[rows + lag] - token_times[rows]) / np.minimum(steps[one], steps[other])
         keys.append((2 * _pair(one, other, count) + (gap < _TOGETHER))[gap < _BETWEEN])
     found, times = np.unique(np.concatenate(keys), return_counts=True)
     one, other = np.divmod(found // 2, count)
@@ -194,7 +204,7 @@ def _pair(one: Positions, other: Positions, count: int) -> Positions:
 
 
 def _evidence(together: NDArray[np.number], gaps: NDArray[np.number]) -> Floats:
-    """Minus the log of the chance of so many together, by Chernoff's bound on the binomial tail."""
+    """Minus the log of the p-value of this many gaps in the first band, by Chernoff's bound."""
     chance = _TOGETHER / _BETWEEN
     share = np.clip(together / np.maximum(gaps, 1), chance, 1 - 1e-9)
     return np.asarray(
@@ -206,17 +216,17 @@ def _off_step(group: list[_Process]) -> tuple[float, float]:
     """How often a gap falls between two steps, as a share of chance: within a process, and across them."""
     edges = min(process.step_ns for process in group) * np.array([_TOGETHER, _BETWEEN, _BACKGROUND])
 
-    def in_bands(moments: Floats) -> Positions:
-        return np.diff([np.searchsorted(moments, moments + edge).sum() for edge in edges])
+    def in_bands(token_times: Floats) -> Positions:
+        return np.diff([np.searchsorted(token_times, token_times + edge).sum() for edge in edges])
 
-    within = np.sum([in_bands(process.moments) for process in group], axis=0)
-    across = in_bands(np.sort(np.concatenate([process.moments for process in group]))) - within
+    within = np.sum([in_bands(process.token_times) for process in group], axis=0)
+    across = in_bands(np.sort(np.concatenate([process.token_times for process in group]))) - within
     widths = (_BETWEEN - _TOGETHER) / (_BACKGROUND - _BETWEEN)
     return within[0] / max(within[1] * widths, 1), across[0] / max(across[1] * widths, 1)
 
 
 def _have_own_queues(group: list[_Process]) -> bool:
-    """Ranks that step together pass each other's long prompts. One queue treats all processes alike."""
+    """With a queue for each rank, requests overtake those of other processes but not those of their own."""
     step_ns = min(process.step_ns for process in group)
     within = across = overtakers = 0
     for place, late in enumerate(group):

@@ -38,11 +38,11 @@ class JoinStats:
         return with_column(table, "replica", translated(table["replica"], old, new))
 
     def unpaired(self, replicas: frozenset[str]) -> frozenset[str]:
-        """Those of which no plug-in's record says which engine they are."""
+        """The replicas that no record of the plug-in links to an engine."""
         return replicas - {name for pair in self.front_ends for name in pair}
 
     def linked(self, *replicas: str) -> tuple[str, ...]:
-        """The replicas whose stored rows can have a part in the requests of these."""
+        """The replicas that may have stored a part of these replicas' requests."""
         names, links = set(replicas), self.front_ends | self.handovers
         while more := {name for link in links if names.intersection(link) for name in link} - names:
             names |= more

@@ -75,7 +75,7 @@ def _properties(traffic: Traffic, inside: int) -> Iterator[tuple[str, pd.Categor
         keys = pc.unique(table["attributes"].combine_chunks().keys).to_pylist()
         for key in sorted(keys)[:_ATTRIBUTES]:
             values = traffic.attribute(key).to_pandas()
-            # One that nearly every request has its own value of is an id, or a length again.
+            # An attribute that differs in nearly every request is an id or a length, and says nothing new.
             if values.nunique() <= max(4 * _BARS, len(values) // 50):
                 yield key, _commonest(values, inside)
 

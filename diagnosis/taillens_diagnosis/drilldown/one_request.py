@@ -28,7 +28,7 @@ _MOST_OTHERS = 200
 class Gaps:
     """Between tokens or chunks. Of a long answer, each bar is the worst of several."""
 
-    position: Ints  # counted from 1: the gap after so many
+    position: Ints  # the number of tokens or chunks before the gap
     ms: Floats
     count: int
     median_ms: float

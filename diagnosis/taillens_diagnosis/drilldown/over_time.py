@@ -16,13 +16,14 @@ LEVELS = (50, 95, 99)
 _WIDTHS_MIN = (1, 2, 5, 10, 30, 60, 360, 1440)
 
 _WIDTHS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, *(60 * m for m in _WIDTHS_MIN))
-_HEAT_COLUMNS, _HEAT_ROWS = 160, 32
+_HEAT_COLUMNS = 160
+_HEAT_ROWS = 32
 _LEAST_MS = 0.01  # a log axis has no zero
 
 
 @dataclass(frozen=True)
 class Buckets:
-    """Equal stretches of time, aligned to round moments."""
+    """Equal intervals of time, which start at round times."""
 
     start_ns: int
     width_ns: int
@@ -34,7 +35,7 @@ class Buckets:
         return cls(first * width_ns, width_ns, end_ns // width_ns - first + 1)
 
     def of(self, traffic: Traffic, moments: Floats) -> Ints:
-        """Where moments on the traffic's clock fall."""
+        """The bucket of each time, given on the traffic's clock."""
         return ((moments + (traffic.origin_ns - self.start_ns)) // self.width_ns).astype(np.int64)
 
     def sums(self, bucket: Ints, weights: np.ndarray | None = None) -> Floats:

@@ -20,8 +20,10 @@ from taillens_diagnosis.measure.samples import each_series
 
 MOST_LONG = 8
 
-_MOST_SHORT, _WORST = 26, 3
-_MOST_STEPS, _MOST_HOLDS = 1200, 60
+_MOST_SHORT = 26  # delayed requests that are drawn
+_WORST = 3  # of those, the most delayed; the others are evenly spread
+_MOST_STEPS = 1200  # about one for each pixel
+_MOST_HOLDS = 60  # intervals that are drawn for the time in which long requests ran
 _POINTS = 400
 
 
@@ -161,13 +163,13 @@ def caused(replica: ReplicaLedger, row: int) -> tuple[Ints, Floats]:
 
 
 def held_until(replica: ReplicaLedger, culprits: list[int]) -> float | None:
-    """When the last of these long requests let go of the engine, on the traffic's clock."""
+    """When the last of these long requests stopped delaying others, on the traffic's clock."""
     ends = _each_hold(replica, culprits)[1]
     return float(ends.max()) if len(ends) else None
 
 
 def _nearest(traffic: Traffic, ids: Sequence[str], since: float, until: float) -> list[int]:
-    """The row of each id, or -1. An id can repeat, and then means the one closest to the stretch."""
+    """The row of each id, or -1. An id can repeat, and then means the one closest to the interval."""
     names = traffic.table["request_id"]
     rows = np.flatnonzero(mask(pc.is_in(names, pa.array(ids, pa.string()))))
     arrival = traffic.arrival[rows]

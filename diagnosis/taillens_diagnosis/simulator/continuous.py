@@ -40,7 +40,7 @@ def run(
     state = State(costs, settings, totals, batch, borrowed(requests), waiting, running, prefilling)
     queued = np.zeros(n)
     seen, gaps = [0.0], [0.0]  # for each round of the loop: when it saw a result, and how long after the last
-    arrived = stretch = launches = 0
+    arrived = interval = launches = 0
     now = gpu_free = until = -np.inf
     factor, totals.next_finish = 1.0, np.inf
     totals.oldest_idle = totals.newest_idle = totals.shut_at = -1
@@ -52,8 +52,8 @@ def run(
         if totals.was_idle:
             now = max(now, entry[arrived])
         if now >= until:
-            stretch, now = resume(slowdown, stretch, now)
-            factor, until = slowdown.factor[stretch], slowdown.since[stretch + 1]
+            interval, now = resume(slowdown, interval, now)
+            factor, until = slowdown.factor[interval], slowdown.since[interval + 1]
         while arrived < n and entry[arrived] <= now:
             queued[arrived] = now
             wait_queue.push_back(state, arrived)

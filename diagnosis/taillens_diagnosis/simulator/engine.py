@@ -58,10 +58,10 @@ class SlowdownProfile(NamedTuple):
         slow = slow or Intervals()
         since = np.unique(np.concatenate([[-np.inf, np.inf], *stalls, *slow]))
         factor = np.ones(len(since))
-        for stretches, values in ((slow, factors), (stalls, np.full(len(stalls.start), np.inf))):
+        for intervals, values in ((slow, factors), (stalls, np.full(len(stalls.start), np.inf))):
             if values is not None and len(values):
-                k = stretches.holding(since)
-                factor = np.where((k >= 0) & (since < stretches.end[k]), values[k], factor)
+                k = intervals.holding(since)
+                factor = np.where((k >= 0) & (since < intervals.end[k]), values[k], factor)
         return cls(since, factor)
 
     def with_stalls(self, stalls: Intervals) -> "SlowdownProfile":

@@ -7,9 +7,10 @@ import numpy as np
 from taillens_diagnosis.core.arrays import Floats, Mask
 
 _BLOCKING_SHARE = 0.1  # of launches. Spans cannot show it; vLLM's step logs do
-_LAUNCHES = 8191  # before the noise repeats; a prime, so that it keeps step with nothing
+_LAUNCHES = 8191  # before the noise repeats; a prime, so that it does not line up with the traffic
 _BUSY_LAUNCHES = 25  # a busy CPU slows this many in a row
-_OWN_WEIGHT, _BUSY_WEIGHT = 1.55, 0.77  # of two uniform terms, whose variances are then 0.8 and 0.2
+_OWN_WEIGHT = 1.55  # of each launch's own uniform noise, whose variance is then 0.8
+_BUSY_WEIGHT = 0.77  # of the uniform noise that a row of launches shares, whose variance is then 0.2
 
 
 def launch_noise(spread: float, seed: int) -> Floats:

@@ -14,7 +14,7 @@ from taillens_diagnosis.simulator.workload import Workload, last_turns
 ROUTINGS = ROUND_ROBIN, LEAST_LOADED, SESSION = ("round_robin", "least_loaded", "session")
 RANDOM = "random"  # any other router: each replica keeps its share of the requests
 
-_CLEAR = 0.6  # of the way from what chance gives to always, for a pattern to name the router
+_CLEAR = 0.6  # a pattern names the router if it holds this often, where chance is 0 and always is 1
 _MIN_TURNS = 10  # later turns of conversations; fewer may stay together by chance
 
 

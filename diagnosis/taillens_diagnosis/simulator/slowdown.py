@@ -7,9 +7,9 @@ from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 
 @compiled
-def resume(slowdown: SlowdownProfile, stretch: int, now: float) -> tuple[int, float]:
-    """The stretch that holds `now`, and `now` itself or the end of the stall that it lies in."""
-    while now >= slowdown.since[stretch + 1] or np.isinf(slowdown.factor[stretch]):
-        stretch += 1
-        now = max(now, slowdown.since[stretch])
-    return stretch, now
+def resume(slowdown: SlowdownProfile, interval: int, now: float) -> tuple[int, float]:
+    """The interval that holds `now`, and `now` itself or the end of the stall that it lies in."""
+    while now >= slowdown.since[interval + 1] or np.isinf(slowdown.factor[interval]):
+        interval += 1
+        now = max(now, slowdown.since[interval])
+    return interval, now

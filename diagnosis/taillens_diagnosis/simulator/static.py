@@ -26,11 +26,11 @@ def run(
     times = Times(entry.copy(), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n))
     waiting, batch = np.empty(n, np.int64), np.empty(n, np.int64)
     in_bucket = np.zeros(bucket.max() + 1)
-    n_waiting = arrived = stretch = launches = 0
+    n_waiting = arrived = interval = launches = 0
     now = -np.inf
 
     while arrived < n or n_waiting:
-        stretch, now = resume(slowdown, stretch, now if n_waiting else max(now, entry[arrived]))
+        interval, now = resume(slowdown, interval, now if n_waiting else max(now, entry[arrived]))
         while arrived < n and entry[arrived] <= now:
             waiting[n_waiting] = arrived
             in_bucket[bucket[arrived]] += 1
@@ -67,7 +67,7 @@ def run(
             context, pairs = size * prompt, size * attention_pairs(prompt, 0.0)
 
         for step in range(int(output)):
-            stretch, resumed = resume(slowdown, stretch, now)
+            interval, resumed = resume(slowdown, interval, now)
             tokens, read = (0.0, context + size * (step - 1)) if step else (size * prompt, 0.0)
             gpu = gpu_time(
                 costs, settings.experts_half_read_at, float(size), read, tokens, 0.0 if step else pairs
@@ -75,7 +75,10 @@ def run(
             jitter = noise[launches % len(noise)]
             launch = launch_time(costs, tokens, tokens > settings.max_cudagraph_capture_size) * jitter
             launches += 1
-            previous, now = now, resumed + launch + (jitter - 1) * costs.step + gpu * slowdown.factor[stretch]
+            previous, now = (
+                now,
+                resumed + launch + (jitter - 1) * costs.step + gpu * slowdown.factor[interval],
+            )
             for i in batch[:size]:
                 if not step:
                     times.first[i] = now

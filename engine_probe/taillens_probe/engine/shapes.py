@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's stretch of the low frequencies."""
+    """Llama 3's scaling of the low frequencies."""
 
     factor: float
     low_freq_factor: float

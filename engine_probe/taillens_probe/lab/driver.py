@@ -25,7 +25,7 @@ class Answer:
 @dataclass(frozen=True)
 class Run:
     answers: list[Answer]
-    core_share: float  # of the time in steps, how much the engine's thread had a core
+    core_share: float  # the engine thread's CPU time in steps, divided by their wall time
 
 
 def drive(

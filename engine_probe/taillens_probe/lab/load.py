@@ -19,7 +19,7 @@ class Planned:
     attributes: tuple[tuple[str, str], ...] = ()  # such as its tenant and session
 
     def scaled(self, factor: float) -> Self:
-        """With every length multiplied. None that was there shrinks to nothing."""
+        """With every length multiplied. A length above 0 stays at least 1."""
 
         def scale(length: int) -> int:
             return max(1, round(length * factor))
@@ -66,7 +66,7 @@ class Stream:
     offline: bool = False
     shared_prefix: int = 0
     fresh_tokens: int = 0  # put in front of the shared prefix, as a timestamp would be
-    paced: bool = False  # one at a random moment of each period, so that a short run has its share
+    paced: bool = False  # one arrival at a random time in each period, so that a short run gets some
 
     def plan(self, seed: int, duration_s: float) -> list[Planned]:
         rng = random.Random(f"{seed}/{self.route}")

@@ -16,7 +16,7 @@ from taillens_diagnosis.core.results import Diagnosis, Evidence, MixedBatch
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES
 
 _RANKED = (
-    "A mixed batch is a stretch on one replica in which long requests delayed short ones. Its harm is the "
+    "A mixed batch is an interval on one replica in which long requests delayed short ones. Its harm is the "
     "delay summed over the short ones, measured at the server."
 )
 

@@ -24,7 +24,8 @@ from taillens.render.phrases import milliseconds
 from taillens_diagnosis.compare.results import Comparison, Outcome, TailChange
 from taillens_diagnosis.ledger.causes import NAMES
 
-_ROW, _NARROW_ROW = 30, 42
+_ROW_PX = 30
+_NARROW_ROW_PX = 42
 _LOOKS = {
     Outcome.WORSE: (RED, "triangle-right"),
     Outcome.BETTER: (BLUE, "triangle-left"),
@@ -59,7 +60,7 @@ def percentile_changes(result: Comparison, narrow: bool = False) -> go.Figure:
     return shifts(rows, result.min_effect, narrow)
 
 
-def shifts(rows: Sequence[Shift], least_change: float, narrow: bool, row_px: int = _ROW) -> go.Figure:
+def shifts(rows: Sequence[Shift], least_change: float, narrow: bool, row_px: int = _ROW_PX) -> go.Figure:
     """On a log axis, where twice as slow and twice as fast are equally far from no change."""
     least = 1 + least_change
     ratios = np.clip([each.after_ms / (each.before_ms or 1e-9) for each in rows], 1e-3, 1e3)
@@ -86,7 +87,7 @@ def shifts(rows: Sequence[Shift], least_change: float, narrow: bool, row_px: int
     ]
     return figure(
         traces,
-        (_NARROW_ROW if narrow else row_px) * len(rows) + 40,
+        (_NARROW_ROW_PX if narrow else row_px) * len(rows) + 40,
         margin={"l": 0, "r": 12 if narrow else 125, "t": 8, "b": 0},
         xaxis=axis(type="log", range=np.log10([low, high]), tickvals=ticks, showgrid=True, tickangle=0)
         | {"ticktext": [f"{ratio:g}×" for ratio in ticks]},
@@ -115,7 +116,7 @@ def cause_changes(tail: TailChange, narrow: bool = False) -> go.Figure:
     sizes = [0, *(ms for _, ms in moved)]
     return figure(
         [trace],
-        _ROW * max(len(moved), 1) + 40,
+        _ROW_PX * max(len(moved), 1) + 40,
         margin={"l": 150, "r": 76 if narrow else 90, "t": 28, "b": 0},
         xaxis=axis(
             showticklabels=False,

@@ -23,7 +23,8 @@ from taillens_diagnosis.core.slo import Metric
 
 MOST_ROWS = 20  # with their names, these fill a laptop's screen
 
-_ROW_PX, _FEW_ROWS_PX = 21, 130
+_ROW_PX = 21
+_FEW_ROWS_PX = 130  # a small fleet's rows grow to fill this height
 _FULL_SHARE = 0.5  # the least that gets the full colour, so that a healthy fleet stays pale
 _FULL_RATIO = 3  # the same for a latency, over that of the usual cell
 _PALE = faded(GREY, 0.14)

@@ -34,7 +34,8 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.drilldown.over_time import HeatMap
 from taillens_diagnosis.ledger.causes import NAMES
 
-_HEIGHT, _STRIP = 290, 15  # pixels: the figure, and each cause's row of episodes and incidents
+_HEIGHT_PX = 290
+_STRIP_PX = 15  # each cause's row of episodes and incidents
 _RANK_WIDTH = 0.07  # of the axis: what an incident's number takes on a phone
 
 
@@ -53,11 +54,11 @@ def heat_figure(heat: HeatMap, series: TimeSeries, time: TimeAxis, narrow: bool 
     middles = time.positions(pd.DatetimeIndex(over_time.index) + pd.Timedelta(series.bucket_ns // 2))
     p99 = scatter(middles, over_time[f"{heat.metric}_p99_ms"].to_numpy(), "lines+markers", hoverinfo="skip")
     p99 |= {"marker": {"size": 3}, "line": {"color": RED, "width": 1.3}}
-    strip = (_STRIP * len(causes)) / _HEIGHT
+    strip = (_STRIP_PX * len(causes)) / _HEIGHT_PX
     per_line = 2 if narrow else len(key)
     return figure(
         [_cells(heat, time), p99, *_episodes(time), *_incidents(time, causes)],
-        _HEIGHT,
+        _HEIGHT_PX,
         margin={"l": 0, "r": 8, "t": 8 + KEY_LINE_PX * math.ceil(len(key) / per_line), "b": 0},
         xaxis=time.spec(anchor="y2" if strip else "y", fixedrange=False, nticks=4 if narrow else 0),
         yaxis=axis(type="log", range=[low, high], domain=[strip + 0.02 * bool(strip), 1], fixedrange=False)

@@ -33,8 +33,9 @@ from taillens_diagnosis.drilldown.waterfall import Lane, Waterfall
 from taillens_diagnosis.ledger.causes import NAMES
 
 _HARM, _KV = CAUSE_COLORS[Cause.MIXED_BATCH], CAUSE_COLORS[Cause.KV_PRESSURE]
-_TRACK, _TRACK_GAP, _TOP, _BOTTOM = 40, 12, 30, 50  # pixels
-_LEFT, _RIGHT = 184, 136
+_TRACK_PX = 40
+_TRACK_GAP_PX = 12
+_MARGIN_PX = {"l": 184, "r": 136, "t": 30, "b": 50}
 _LEGEND_LINE = 19
 _LABEL = 16  # on a narrow screen, a row's name and remark take a line above it
 
@@ -123,11 +124,11 @@ def _timeline(
     waterfall: Waterfall, rows: Sequence[_Row], origin: str, narrow: bool, extra: Sequence[Spec] = ()
 ) -> go.Figure:
     middles, lanes_px = _middles(rows, narrow)
-    tracks, track_px = _tracks(waterfall), _TRACK + _TRACK_GAP + _LABEL * narrow
+    tracks, track_px = _tracks(waterfall), _TRACK_PX + _TRACK_GAP_PX + _LABEL * narrow
     height = lanes_px + len(tracks) * track_px
     traces = [*_phase_bars(rows, middles), *_held_bars(waterfall, rows, middles), *extra]
     # With an entry as long as "held up by…", a narrow legend puts each on a line of its own.
-    top = _TOP + (_LEGEND_LINE * (len(traces) - 1) if narrow and (waterfall.holds or extra) else 0)
+    top = _MARGIN_PX["t"] + (_LEGEND_LINE * (len(traces) - 1) if narrow and (waterfall.holds or extra) else 0)
     layout: Spec = {"yaxis": axis(domain=[1 - lanes_px / height, 1], range=[lanes_px, 0], visible=False)}
     notes = [
         each
@@ -137,14 +138,19 @@ def _timeline(
     for place, (name, peak, drawn) in enumerate(tracks):
         bottom = (len(tracks) - 1 - place) * track_px / height
         y = f"y{place + 2}"
-        layout[f"yaxis{place + 2}"] = axis(domain=[bottom, bottom + _TRACK / height], rangemode="tozero")
+        layout[f"yaxis{place + 2}"] = axis(domain=[bottom, bottom + _TRACK_PX / height], rangemode="tozero")
         layout[f"yaxis{place + 2}"] |= {"showticklabels": False, "showgrid": False, "zeroline": True}
         traces += [trace | {"yaxis": y, "showlegend": False} for trace in drawn]
-        notes += _labels(name, peak, 0.5, f"{y} domain", _TRACK / 2, narrow)
+        notes += _labels(name, peak, 0.5, f"{y} domain", _TRACK_PX / 2, narrow)
     return figure(
         traces,
-        height + top + _BOTTOM,
-        margin={"l": 4 if narrow else _LEFT, "r": 4 if narrow else _RIGHT, "t": top, "b": _BOTTOM},
+        height + top + _MARGIN_PX["b"],
+        margin={
+            "l": 4 if narrow else _MARGIN_PX["l"],
+            "r": 4 if narrow else _MARGIN_PX["r"],
+            "t": top,
+            "b": _MARGIN_PX["b"],
+        },
         xaxis=axis(
             range=waterfall.range_ms, anchor=f"y{len(tracks) + 1}" if tracks else "y", fixedrange=False
         )

@@ -26,7 +26,10 @@ from taillens.render.charts.style import (
 )
 from taillens.render.charts.time_axis import TimeAxis
 
-_PLOT, _GAP, _TOP, _KEY = 92, 58, 24, 16  # pixels
+_PLOT_PX = 92
+_GAP_PX = 58
+_TOP_PX = 24
+_KEY_PX = 16
 _GUTTER = 0.075
 
 
@@ -50,10 +53,10 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
     if narrow:
         columns = [list({each.title: each for column in columns for each in column}.values())]
     columns = [column for column in columns if column]
-    key_px = _KEY if narrow else 0
-    gap = _GAP + key_px
+    key_px = _KEY_PX if narrow else 0
+    gap = _GAP_PX + key_px
     rows = max(map(len, columns))
-    height = rows * (_PLOT + gap) - gap
+    height = rows * (_PLOT_PX + gap) - gap
     width = (1 - _GUTTER * (len(columns) - 1)) / len(columns)
     names = sorted(
         {line.name for column in columns for each in column for line in each.lines if not line.color}
@@ -67,7 +70,7 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
     for number, (across, down, panel) in enumerate(cells, start=1):
         suffix = str(number) * (number > 1)
         x, y = f"x{suffix}", f"y{suffix}"
-        left, top = across * (width + _GUTTER), 1 - down * (_PLOT + gap) / height
+        left, top = across * (width + _GUTTER), 1 - down * (_PLOT_PX + gap) / height
         ceiling = _ceiling(panel)
         layout[f"xaxis{suffix}"] = time.spec(
             domain=[left, min(left + width, 1)],
@@ -76,7 +79,7 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
             nticks=4 if narrow else 12 // len(columns),
         )
         layout[f"yaxis{suffix}"] = axis(
-            domain=[max(top - _PLOT / height, 0), top],
+            domain=[max(top - _PLOT_PX / height, 0), top],
             anchor=x,
             range=[-0.02 * ceiling, ceiling],
             nticks=5,
@@ -94,8 +97,8 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
     below = 24 + (22 * math.ceil(len(names) / (1 if narrow else 4)) + 10 if names else 0)
     return figure(
         traces,
-        height + _TOP + key_px + below,
-        margin={"l": 44, "r": 8, "t": _TOP + key_px, "b": below},
+        height + _TOP_PX + key_px + below,
+        margin={"l": 44, "r": 8, "t": _TOP_PX + key_px, "b": below},
         showlegend=bool(names),
         legend={"orientation": "h", "x": 0, "y": -30 / height, "yanchor": "top"},
         hovermode="x unified",

@@ -26,7 +26,8 @@ from taillens.render.predictions import LEAST_CHANGE, predicted_p99s
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.whatif.results import Point, Prediction
 
-_PANEL, _GAP = 130, 42  # pixels
+_PANEL_PX = 130
+_GAP_PX = 42
 
 
 def p99_changes(result: Prediction, narrow: bool = False) -> go.Figure:
@@ -60,13 +61,13 @@ def trade_off(
     metrics = [metric for metric in limits if metric in measured] or [
         asked if asked in measured else Metric.E2E
     ]
-    panel = _PANEL * (2 if len(metrics) == 1 else 1)
-    height = len(metrics) * (panel + _GAP) - _GAP
+    panel = _PANEL_PX * (2 if len(metrics) == 1 else 1)
+    height = len(metrics) * (panel + _GAP_PX) - _GAP_PX
     colors = dict(zip(curves, (GREY, BLUE), strict=False))
     traces: list[Spec] = []
     layout: Spec = {"shapes": [], "annotations": []}
     for place, metric in enumerate(metrics):
-        suffix, top = str(place + 1) * (place > 0), 1 - place * (panel + _GAP) / height
+        suffix, top = str(place + 1) * (place > 0), 1 - place * (panel + _GAP_PX) / height
         y, limit = f"y{suffix}", limits.get(metric)
         values = [limit] if limit else []
         for name, points in curves.items():

@@ -28,25 +28,25 @@ _ROW = 38
 
 
 @dataclass(frozen=True)
-class Part:
+class Bar:
     name: str
     color: str
     ms: float
     reference_ms: float | None = None
 
 
-def phase_parts(phases: Mapping[str, float | None], reference: Mapping[str, float | None]) -> list[Part]:
+def phase_parts(phases: Mapping[str, float | None], reference: Mapping[str, float | None]) -> list[Bar]:
     return [
-        Part(phrases.phase_name(phase), PHASE_COLORS.get(phase, GREY), ms, reference.get(phase))
+        Bar(phrases.phase_name(phase), PHASE_COLORS.get(phase, GREY), ms, reference.get(phase))
         for phase, ms in phases.items()
         if ms is not None
     ]
 
 
-def cause_parts(causes: Mapping[Cause, float], reference: Mapping[Cause, float]) -> list[Part]:
+def cause_parts(causes: Mapping[Cause, float], reference: Mapping[Cause, float]) -> list[Bar]:
     """Largest first. Those under half a percent on both sides are left out."""
     return [
-        Part(NAMES[cause], CAUSE_COLORS[cause], ms, reference.get(cause))
+        Bar(NAMES[cause], CAUSE_COLORS[cause], ms, reference.get(cause))
         for cause, ms in sorted(causes.items(), key=lambda each: -each[1])
         if any(side.get(cause, 0) > sum(side.values()) / 200 for side in (causes, reference))
     ]
@@ -66,7 +66,7 @@ def tail_bars(tail: Split, typical: Split, narrow: bool = False) -> tuple[go.Fig
 
 
 def part_bars(
-    parts: Sequence[Part], names: Sequence[str], unit: str = "ms", rows: int = 0, narrow: bool = False
+    parts: Sequence[Bar], names: Sequence[str], unit: str = "ms", rows: int = 0, narrow: bool = False
 ) -> go.Figure:
     """`names` are of the subject and, if there is one, of the reference."""
     total = sum(part.ms for part in parts) or 1

@@ -64,7 +64,7 @@ class TimeAxis:
         return list(map(str, np.datetime_as_string(in_zone, "ms")))
 
     def widened(self, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Or a second in an hour would not be seen."""
+        """To a least width, since a second would be invisible in a chart of an hour."""
         return [(start, max(end, start + (self.end_ns - self.start_ns) // 400)) for start, end in spans]
 
     def deploy_lines(self, x: str, y: str) -> list[Spec]:
@@ -84,7 +84,7 @@ class TimeAxis:
 
 
 def _episodes(diagnosis: AnyDiagnosis) -> dict[Cause, list[tuple[int, int]]]:
-    """The worst batches, and the longest stalls and slow stretches."""
+    """The worst batches, and the longest stalls and periods of slow steps."""
     found = {Cause.MIXED_BATCH: [(batch.start_ns, batch.end_ns) for batch in diagnosis.mixed_batches]}
     for cause, name in ((Cause.STALL, "stalls"), (Cause.SLOW_STEPS, "slow_steps")):
         spans = [

@@ -12,7 +12,7 @@ _MOST_ROWS = 8
 
 def incidents_and_replicas(result: AnyDiagnosis) -> Report:
     incidents = fleet.incidents(result.incidents, Zone(), _MOST_ROWS)
-    yield from table(incidents.without("#", *["Replicas"] * (result.fleet is None)))
+    yield from table(incidents.without("#") if result.fleet else incidents.without("#", "Replicas"))
     replicas = fleet.replicas(result.fleet, _MOST_ROWS).without("Requests")
     replicas = replicas.compact(f"{replicas.title}, with {'P99s' if result.tail else 'times'} in ms")
     yield from table(replace(replicas, header=[name.removeprefix("P99 ") for name in replicas.header]))

@@ -11,7 +11,9 @@ from taillens_diagnosis.simulator.compiled import compiled
 from taillens_diagnosis.simulator.state import Record, State
 
 # SGLang's defaults.
-FIRST_RATIO, LEAST_RATIO, _DECAY_STEPS = 0.7, 0.098, 600
+FIRST_RATIO = 0.7  # of the possible output, for which KV cache is kept free at first
+LEAST_RATIO = 0.098
+_DECAY_STEPS = 600  # decode steps in which it falls from the first to the least
 MOST_ALLOWANCE = 4096  # tokens of output that are allowed for
 _RETRACTION_MARGIN = 20  # tokens a request
 
