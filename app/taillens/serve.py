@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -28,7 +29,7 @@ from taillens.server.permissions import Permissions
 from taillens.server.routes import command_routes, probe_route
 from taillens.server.schedule import background_tasks
 from taillens.server.services import Services, Urls
-from taillens.server.tasks import repeating
+from taillens.server.tasks import Task, repeating
 from taillens_collectors.receivers.exports import MIB, Intake
 from taillens_collectors.receivers.otlp_grpc import grpc_server
 from taillens_collectors.receivers.otlp_http import otlp_routes
@@ -36,8 +37,7 @@ from taillens_data.runs import check_name, require_unpinned
 from taillens_data.store import Store
 
 _GRACE_S = 5
-
-_log = logging.getLogger(__name__)
+_ADDRESS_S = 5
 
 
 def run_server(config: Config, on_ready: Callable[[Services], None] | None = None) -> None:
@@ -75,20 +75,25 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         permissions = Permissions(path for path, *_ in PAGES)
         app = AuthMiddleware(_by_port(services, intake, _port(otlp)), policy, permissions, monitor.refused)
 
+        certificate = settings.tls_cert and str(Path(settings.tls_cert).resolve())
+        leave_address = partial(_leave, Address(urls.dashboard, policy.local_key, certificate), folder)
+        stack.callback(Address.forget, folder)
+        leave_address()
         stack.enter_context(ingest.running())
-        stack.enter_context(repeating(tasks))
+        stack.enter_context(repeating([*tasks, Task("Leaving the address", _ADDRESS_S, leave_address)]))
         grpc.start()
         stack.callback(lambda: grpc.stop(_GRACE_S).wait())
-        certificate = settings.tls_cert and str(Path(settings.tls_cert).resolve())
-        try:
-            Address(urls.dashboard, policy.local_key, certificate).save(folder)
-        except OSError as error:  # the disk is full, and the receivers must still be told
-            _log.warning("Commands cannot find this server until it is restarted: %s.", error)
-        stack.callback(Address.forget, folder)
         _announce(services)
         if on_ready is not None:
             on_ready(services)
         _http_server(app, config).run([page, otlp])
+
+
+def _leave(address: Address, folder: Path) -> None:
+    """Lets commands find this server. A full disk must not keep it from starting, so this is repeated."""
+    with suppress(OSError):
+        if Address.find(folder) != address:
+            address.save(folder)
 
 
 def _check(config: Config, token: str | None) -> None:

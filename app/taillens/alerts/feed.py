@@ -12,7 +12,6 @@ from taillens_data.database import Cursor
 from taillens_data.errors import InputError
 from taillens_data.joins import join_requests
 from taillens_data.joins.processes import may_share_engines
-from taillens_data.joins.targets import without_repeated_targets
 from taillens_data.runs import Run
 from taillens_data.store import alerts as tables
 from taillens_data.tables import Outcome
@@ -108,7 +107,7 @@ class RuleFeed:
                 is_static(run.known_conditions),
             )
         samples = tables.sampled(cursor, run, SIGNALS, now_ns - self._samples_ns, now_ns)
-        self._rule_engine.gauges = Gauges(without_repeated_targets(self._api_servers.under_engines(samples)))
+        self._rule_engine.gauges = Gauges(self._api_servers.under_engines(samples))
         self._rule_engine.conditions = run.known_conditions
         self._counts, self._revision = counts, (run.run_id, run.revision, run.updated_ns)
 

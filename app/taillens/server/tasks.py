@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from taillens.base.escaping import for_terminal
+from taillens_data.errors import TaillensError
+
 _log = logging.getLogger(__name__)
 _STOP_WAIT_S = 10
 
@@ -46,8 +49,12 @@ def _repeat(task: Task, stop: threading.Event) -> None:
         try:
             task.run()
             failing = False
-        except Exception:
+        except Exception as error:
             if not failing:
-                _log.exception("%s failed, and is tried again every %g s.", task.name, task.interval_s)
+                explained = isinstance(error, TaillensError)
+                said = f"{task.name} failed, and is tried again every {task.interval_s:g} s."
+                _log.error(
+                    "%s", f"{said} {for_terminal(str(error))}" if explained else said, exc_info=not explained
+                )
             failing = True
         stop.wait(max(0, started + task.interval_s - time.monotonic()))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
+from taillens_data.joins.targets import without_repeated_targets
 from taillens_data.tables import Signal
 from taillens_diagnosis.alerts.checks import failing
 from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
@@ -36,7 +37,10 @@ Device = tuple[str | None, str]  # its replica and label
 class Gauges:
     def __init__(self, samples: pa.Table) -> None:
         self._series = {signal: list(each_series(samples, signal)) for signal in SIGNALS}
-        self._engine_failures, self._probe_failures = failure_counters(samples)
+        # An engine with two sources counts once. Its gauges stay as they are, since scopes have their names.
+        once = without_repeated_targets(samples)
+        self._series[Signal.COMPLETED] = list(each_series(once, Signal.COMPLETED))
+        self._engine_failures, self._probe_failures = failure_counters(once)
 
     def last_samples(self, now_ns: int) -> dict[str, int]:
         """Of each scrape target or GPU."""

@@ -4,7 +4,8 @@ import pytest
 
 from taillens_data.joins.owners import with_owner
 from taillens_data.joins.targets import target_of
-from tests.data.rows import rows, sample
+from taillens_diagnosis.alerts.gauges import Gauges
+from tests.data.rows import EPOCH, SECOND, rows, sample
 
 
 def scrapes(series, seconds, rate=10.0, start=1000, **more):
@@ -51,3 +52,11 @@ def test_another_engine_is_kept(other):
 def test_two_engines_that_served_nothing_are_not_taken_for_one():
     direct = scrapes("localhost:8000 engine=0", EACH_SECOND, 0, 0)
     assert len(sources(direct, scrapes(A, EVERY_15, 0, 0))) == 2
+
+
+def test_the_alerts_count_it_once_and_still_hear_both_sources():
+    gauges = Gauges(
+        rows(samples=scrapes("localhost:8000 engine=0", EACH_SECOND) + scrapes(A, EVERY_15)).samples
+    )
+    now_ns = EPOCH + 120 * SECOND
+    assert (gauges.completed(EPOCH - 1, now_ns), len(gauges.last_samples(now_ns))) == (1190, 2)
