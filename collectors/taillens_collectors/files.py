@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from taillens_collectors.core import archives
+from taillens_collectors.core.limits import Budget
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
 from taillens_collectors.core.parts import Hold, Part, Range, in_memory, joined
 from taillens_collectors.core.sink import Sink
@@ -94,7 +95,7 @@ class _Input:
     size: int
     open: Callable[[], BinaryIO]
     in_folder: bool = False  # or in an archive
-    on_unpacked: Callable[[int], None] | None = None
+    archive_budget: Budget | None = None
 
 
 def read_paths(
@@ -121,13 +122,13 @@ def column_names(name: str, data: bytes, options: ReadOptions = DEFAULTS) -> lis
     with suppress(InputError):
         source = Source(io.BytesIO(data), Sink(name, DEFAULTS))
         files = archives.unpack(source)[0] if archives.is_archive(source) else {name: data}
-        names = (column for each in files.items() for column in _table_columns(*each, options.encoding))
+        names = (column for each in files.items() for column in _table_columns(*each, options))
         return list(dict.fromkeys(names))
     return []
 
 
-def _table_columns(name: str, data: bytes, encoding: str | None) -> list[str]:
-    sink = Sink(name, ReadOptions(encoding=encoding))
+def _table_columns(name: str, data: bytes, options: ReadOptions) -> list[str]:
+    sink = Sink(name, options)
     sink.names_only = True
     with suppress(InputError):
         is_workbook = data.startswith(archives.ZIP_MAGIC)
@@ -160,15 +161,8 @@ def _inputs(path: Path, warnings: list[str]) -> list[_Input]:
 def _members(source: Source, warnings: list[str]) -> list[_Input]:
     files, subfolders = archives.unpack(source)
     warnings += _subfolder_warnings(source.name, bool(files), subfolders)
-    archive, size = source.name, 0
-
-    def on_unpacked(more: int) -> None:  # a member may be compressed once more
-        nonlocal size
-        size += more
-        archives.check_size(archive, size)
-
     return [
-        _Input(f"{archive}/{name}", len(data), partial(io.BytesIO, data), True, on_unpacked)
+        _Input(f"{source.name}/{name}", len(data), partial(io.BytesIO, data), True, source.budget)
         for name, data in files.items()
     ]
 
@@ -217,7 +211,7 @@ def _read(
         sink, end = Sink(item.name.encode(errors="replace").decode(), options, hold), done + item.size
         try:
             with item.open() as stream:
-                source = Source(stream, sink, partial(advance, sink), item.on_unpacked)
+                source = Source(stream, sink, partial(advance, sink), item.archive_budget)
                 if not item.in_folder and archives.is_archive(source):
                     members = _members(source, warnings)
                     waiting.extendleft(reversed(members))
@@ -227,6 +221,8 @@ def _read(
                 outcomes.append(registry.read(source, sink))
         except OSError as error:
             raise _unreadable(item.name, error) from None
+        except MemoryError:
+            raise InputError(f"{item.name} does not fit in memory; split it, or allow more memory.") from None
         except UnusableError as error:
             if not item.in_folder:
                 raise

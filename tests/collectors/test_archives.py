@@ -8,7 +8,7 @@ from datetime import date, datetime, time, timedelta
 import openpyxl
 import pytest
 
-from taillens_collectors.core import archives
+from taillens_collectors.core import archives, limits
 from taillens_collectors.files import column_names, read_uploads
 from taillens_data.errors import InputError
 from tests.collectors.builders import lines, ns, read, requests, timings
@@ -70,17 +70,16 @@ def test_what_an_archive_holds_besides_is_named(pack):
 @pytest.mark.parametrize(
     "files",
     [
-        {"a": b"\n" * 2**19, "b": b"\n" * 2**20},
-        {"a.gz": gzip.compress(lines(OTLP) + (b" " * 999 + b"\n") * 2000)},
+        {"a": b" " * 2**19, "b": b" " * 2**20},
         {str(number): b"" for number in range(11)},
         {"xl/workbook.xml": b" " * 2**21},
     ],
-    ids=["size", "packed twice", "files", "workbook"],
+    ids=["size", "files", "workbook"],
 )
 def test_an_archive_over_the_limit_is_refused(monkeypatch, pack, files):
-    monkeypatch.setattr(archives, "MAX_UNPACKED", 2**20)
+    monkeypatch.setattr(limits, "MAX_WHOLE", 2**20)
     monkeypatch.setattr(archives, "MAX_MEMBERS", 10)
-    with pytest.raises(InputError, match="over 1 MiB unpacked, or over 10 files"):
+    with pytest.raises(InputError, match=r"over 1 MiB|over 10 files"):
         read(pack(files))
 
 
@@ -95,8 +94,8 @@ SHEET = [
 
 
 def test_a_workbook_reads_like_its_csv():
-    data = workbook(Notes=[["who", "when"], ["me", "today"]], Requests=SHEET)
-    rows = read(data)
+    data = workbook(Notes=[["who", "runs"], ["me", 2]], Requests=SHEET)
+    rows = read(data, sheet="requests")
     first, second = requests(rows)
     assert (first["arrival_ns"], timings(first)[:2], timings(second)[:2]) == (
         ns(250),
@@ -104,9 +103,8 @@ def test_a_workbook_reads_like_its_csv():
         (700, 60),
     )
     assert first["attributes"] == {"tenant": 'Zoë "Z"'}
-    assert "sheet 'Requests' was read, and not 'Notes'" in rows.warnings[0]
-    assert column_names("file", data) == SHEET[2]
-    assert requests(read(zipped({"run/table.xlsx": data}))) == [first, second]
+    assert column_names("file", data) == ["who", "runs", *SHEET[2]]
+    assert requests(read(zipped({"run/table.xlsx": data}), sheet="Requests")) == [first, second]
 
 
 def test_a_workbooks_dates_and_times_of_day_are_joined():

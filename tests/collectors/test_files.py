@@ -4,7 +4,7 @@ import json
 import pytest
 
 from taillens_collectors import open_traces
-from taillens_collectors.core import source
+from taillens_collectors.core import limits
 from taillens_collectors.files import column_names, read_paths, read_uploads
 from taillens_data.errors import InputError
 from tests.collectors.builders import export, lines, protobuf, read, requests, span, vllm_span
@@ -121,6 +121,6 @@ def members(rows):
 
 
 def test_a_record_that_unpacks_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr(source, "MAX_RECORD", 2**20)
+    monkeypatch.setattr(limits, "MAX_WHOLE", 2**20)
     with pytest.raises(InputError, match="over 1 MiB"):
         read(gzip.compress(b'{"resourceSpans": "' + b"x" * 2**22))

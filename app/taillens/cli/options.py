@@ -65,7 +65,9 @@ class FileOptions:
     ] = None
     unit: Annotated[
         list[str] | None,
-        _file_flag(metavar="[COLUMN=]UNIT", help="s, ms, us or ns, for one column or for all. Repeats."),
+        _file_flag(
+            metavar="[COLUMN=]UNIT", help="s, ms, us, ns or days, for one column or for all. Repeats."
+        ),
     ] = None
     date_order: Annotated[str | None, _file_flag(metavar="dmy|mdy", help="How to read 01/02/2026.")] = None
     time_zone: Annotated[
@@ -79,6 +81,7 @@ class FileOptions:
     success: Annotated[
         list[str] | None, _file_flag(metavar="STATUS", help="A table's status that means success. Repeats.")
     ] = None
+    sheet: Annotated[str | None, _file_flag(metavar="NAME", help="The sheet of a workbook to read.")] = None
 
     def parsed(self) -> "ReadOptions":
         from taillens_collectors.core.options import ReadOptions
@@ -93,6 +96,7 @@ class FileOptions:
             decimal=self.decimal,
             encoding=self.encoding,
             success=tuple(self.success or ()),
+            sheet=self.sheet,
         )
 
 

@@ -37,7 +37,7 @@ def forget_questions() -> None:
 class Form:
     def __init__(self, uploads: Sequence[UploadedFile], store_folder: str) -> None:
         self.files = [(upload.name, upload.getvalue()) for upload in uploads]
-        self._columns = self._column_names(None)
+        self._columns = self._column_names(None, None)
         self._last = _last_choices(store_folder, self._columns) if self._columns else {}
         self._chosen: dict[str, str] = {}
         # A control keeps its value under its key, so other columns need other keys.
@@ -58,8 +58,8 @@ class Form:
                 question.question,
                 _name(question),
                 question.choices,
-                # Another column may raise other questions.
-                on_change=st.session_state.update if question.option == "columns" else None,
+                # Another column or sheet may raise other questions.
+                on_change=st.session_state.update if question.option in ("columns", "sheet") else None,
                 args=({_ASK_AGAIN: True},),
             )
             answered &= choice is not None
@@ -107,19 +107,23 @@ class Form:
             )
             encoding = self._text("encoding", placeholder="From the file", help="Such as gbk or cp1251.")
             success = self._text("success", help="The statuses that mean success, separated by commas.")
+            sheet = self._text("sheet", placeholder="From the file", help="Of a workbook.")
         return ReadOptions(
             replica_from=replica_from,
-            columns=self._mapping(self._column_names(encoding) if encoding else self._columns),
+            columns=self._mapping(
+                self._column_names(encoding, sheet) if encoding or sheet else self._columns
+            ),
             units={"*": unit} if unit else {},
             date_order=date_order,
             time_zone=time_zone,
             decimal=decimal,
             encoding=encoding,
             success=tuple(status.strip() for status in success.split(",")) if success else (),
+            sheet=sheet,
         )
 
-    def _column_names(self, encoding: str | None) -> tuple[str, ...]:
-        options = ReadOptions(encoding=encoding)
+    def _column_names(self, encoding: str | None, sheet: str | None) -> tuple[str, ...]:
+        options = ReadOptions(encoding=encoding, sheet=sheet)
         return tuple(dict.fromkeys(name for file in self.files for name in column_names(*file, options)))
 
     def _mapping(self, columns: Sequence[str]) -> dict[str, str]:

@@ -1,27 +1,26 @@
 """ZIP and tar archives of a run's folder. They are unpacked in memory, never onto the disk."""
 
 import io
-import lzma
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import PurePosixPath
 
 from taillens_collectors.core.source import Source, UnusableError
 from taillens_data.errors import InputError
 
-MAX_UNPACKED = 2**30
 MAX_MEMBERS = 10_000
 ZIP_MAGIC = b"PK\x03\x04"
 _FIRST_NAME_AT = 30
+_PIECE = 2**18
 _WORKBOOK_PARTS = (b"[Content_Types]", b"_rels/", b"docProps/", b"xl/", b"customXml/")
-# RuntimeError is how zipfile reports a password, or a method that it lacks.
+# RuntimeError is how zipfile reports a password.
 _DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
     zlib.error,
-    lzma.LZMAError,
     EOFError,
     OSError,
     RuntimeError,
@@ -44,12 +43,18 @@ def is_archive(source: Source) -> bool:
     return is_tar(source) or (source.head.startswith(ZIP_MAGIC) and not is_workbook(source))
 
 
-def check_size(name: str, size: int, members: int = 1) -> None:
-    if size > MAX_UNPACKED or members > MAX_MEMBERS:
-        raise InputError(
-            f"{name} holds over {MAX_UNPACKED >> 20:,} MiB unpacked, or over {MAX_MEMBERS:,} files; "
-            "unpack it and give the folder, or save a workbook's sheet as CSV."
-        )
+def check_workbook(source: Source) -> None:
+    """openpyxl reads its shared strings and styles whole, so their size must be known first."""
+    with _opened_zip(source) as archive:
+        for member in archive.infolist():
+            for piece in _pieces(archive, member):
+                source.budget.spend("XML tags", piece.count(b"<"))
+
+
+def _check_size(source: Source, size: int, members: int) -> None:
+    source.budget.check_whole(size)
+    if members > MAX_MEMBERS:
+        raise InputError(f"{source.name} holds over {MAX_MEMBERS:,} files; pack only those of one run.")
 
 
 def unpack(source: Source) -> tuple[dict[str, bytes], list[str]]:
@@ -89,7 +94,10 @@ def _opened_zip(source: Source) -> zipfile.ZipFile:
     except _DAMAGE as error:
         raise _damaged(source, error) from None
     # zipfile reads no more of a member than its stated size.
-    check_size(source.name, sum(each.file_size for each in archive.filelist), len(archive.filelist))
+    _check_size(source, sum(each.file_size for each in archive.filelist), len(archive.filelist))
+    # It cannot limit what the other methods unpack at once.
+    if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.filelist):
+        raise UnusableError(f"{source.name} is not packed with Deflate; unpack it and give the folder.")
     return archive
 
 
@@ -97,23 +105,27 @@ def _zip_members(source: Source) -> Iterator[tuple[str, bytes]]:
     with _opened_zip(source) as archive:
         for member in archive.infolist():
             if not member.is_dir():
-                with archive.open(member) as stream:
-                    yield member.filename, stream.read(member.file_size + 1)
+                yield member.filename, source.whole(map(source.budget.spend_on, _pieces(archive, member)))
+
+
+def _pieces(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    with archive.open(member) as stream:
+        yield from iter(partial(stream.read, _PIECE), b"")
 
 
 def _tar_members(source: Source) -> Iterator[tuple[str, bytes]]:
-    size = 0
-    with tarfile.open(fileobj=_Stream(source.name, source.chunks()), mode="r|") as archive:
+    holes = 0
+    with tarfile.open(fileobj=_Stream(source), mode="r|") as archive:
         for number, member in enumerate(archive, 1):
-            size += member.size
-            check_size(source.name, size, number)
+            holes += member.size if member.issparse() else 0  # which the stream does not hold
+            _check_size(source, holes, number)
             if member.isfile() and (stream := archive.extractfile(member)):
                 yield member.name, stream.read()
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, name: str, chunks: Iterable[bytes]) -> None:
-        self._name, self._chunks = name, filter(None, chunks)
+    def __init__(self, source: Source) -> None:
+        self._budget, self._chunks = source.budget, filter(None, source.chunks())
         self._current, self._size = io.BytesIO(), 0
 
     def read(self, size: int = -1, /) -> bytes:
@@ -121,6 +133,6 @@ class _Stream(io.RawIOBase):
             return data
         chunk = next(self._chunks, b"")
         self._size += len(chunk)
-        check_size(self._name, self._size)  # headers count too
+        self._budget.check_whole(self._size)  # headers count too
         self._current = io.BytesIO(chunk)
         return self._current.read(size)

@@ -6,14 +6,16 @@ from hashlib import blake2b
 
 import msgspec
 
+from taillens_collectors.core.limits import Budget
 from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.parts import Hold, Part, in_memory
 from taillens_collectors.core.records import Request, Sample, Step, plain_table, requests_table
 from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, placeholder
 from taillens_data.conditions import merged_conditions
-from taillens_data.tables import SAMPLES, STEPS, Rows
+from taillens_data.tables import SAMPLES, STEPS, Outcome, Rows
 
 TRACE_ID_BYTES = 16
+NO_OUTPUT = "no output"
 _BATCH = 4096  # few enough to be turned into columns while still in the CPU's cache
 
 
@@ -21,6 +23,7 @@ class Sink:
     def __init__(self, name: str, options: ReadOptions, hold: Hold = in_memory) -> None:
         self.name = name
         self.options = options
+        self.budget = Budget(name)  # without a limit, until a file is opened
         self.conditions: dict[str, str] = {}
         self.unassembled: list[Span] = []  # spans that can be read only with the rest of their trace
         self.span_names = Counter[str]()
@@ -54,6 +57,16 @@ class Sink:
         if len(self._requests) >= _BATCH:
             self._flush()
 
+    def add_tested(self, request: Request, *, has_tokens: bool) -> None:
+        """Load testers call an empty answer a success. The key follows what they wrote."""
+        self._derive_key(request)
+        if request.outcome == Outcome.COMPLETED and not has_tokens:
+            request.outcome, request.finish_reason = Outcome.FAILED, NO_OUTPUT
+            request.e2e_ns = request.ttft_ns = request.output_tokens = None
+        if request.finish_reason == NO_OUTPUT:
+            self.note("requests that it calls successful but that returned no token are counted as failed.")
+        self.add_request(request)
+
     def add_served(self, request: Request, span: Span) -> None:
         """A request that is one span, which may have a gateway's above it."""
         self.add_request(request)
@@ -72,6 +85,7 @@ class Sink:
 
     def add_rows(self, rows: Rows) -> None:
         """For a reader that makes whole columns."""
+        self.budget.spend("rows", len(rows.requests) + len(rows.steps) + len(rows.samples))
         self._parts.append(Part.of(rows, self._hold))
 
     def skip(self, what: str, place: str = "", count: int = 1) -> None:

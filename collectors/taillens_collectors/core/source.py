@@ -3,20 +3,22 @@
 import codecs
 import io
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import BinaryIO
 
 from taillens_collectors.core.compression import DAMAGE_ERRORS, DECOMPRESSORS, GZIP_MAGIC, ZSTD_MAGIC
 from taillens_collectors.core.encodings import detect_encoding, is_guess
+from taillens_collectors.core.limits import Budget
 from taillens_collectors.core.sink import Sink
 from taillens_data.errors import InputError
 
-MAX_RECORD = 2**30  # one line, message or JSON document, unpacked
 CUT_OFF = "it is cut off or damaged at {place}; the whole records before that were read."
 _STATE_ENCODING = "if names look wrong, give --encoding."
+_FIRST_CHUNK = 2**12
 _CHUNK = 2**18
 _HEAD = 2**16
+_ENCODING_SAMPLE = 2**20
 _REPLACEMENT = "\ufffd"
 
 
@@ -32,16 +34,17 @@ class Source:
         stream: BinaryIO,
         sink: Sink,
         advance: Callable[[int], None] | None = None,
-        on_unpacked: Callable[[int], None] | None = None,
+        archive_budget: Budget | None = None,
     ) -> None:
         self.name = sink.name
-        self._sink = sink
-        self._advance, self._on_unpacked = advance, on_unpacked
-        self.head, self._rest = _peek(self._read(stream))
+        self.budget = sink.budget = archive_budget or Budget(sink.name, 0)
+        self._sink, self._advance, self._in_archive = sink, advance, archive_budget is not None
+        self.head, self._rest = _peek(self._read(stream), len(ZSTD_MAGIC))
         for _ in range(2):  # a browser or a transfer tool may have packed it once more
             if self.head.startswith((GZIP_MAGIC, ZSTD_MAGIC)):
                 decompress = DECOMPRESSORS["gzip" if self.head.startswith(GZIP_MAGIC) else "zstd"]
-                self.head, self._rest = _peek(self._unpacked(decompress(self.chunks())))
+                self.head, self._rest = _peek(self._unpacked(decompress(self.chunks())), len(ZSTD_MAGIC))
+        self.head, self._rest = _peek(self.chunks(), _HEAD)
 
     def chunks(self) -> Iterator[bytes]:
         return chain([self.head], self._rest)
@@ -50,7 +53,7 @@ class Source:
         """The file, or these chunks of it, as one record of limited size."""
         data = io.BytesIO()
         for chunk in self.chunks() if chunks is None else chunks:
-            self.check_size(data.tell() + len(chunk))
+            self.budget.check_whole(data.tell() + len(chunk))
             data.write(chunk)
         return data.getvalue()
 
@@ -58,15 +61,13 @@ class Source:
     def content(self) -> bytes:
         return self.whole()
 
-    def check_size(self, size: int) -> None:
-        if size > MAX_RECORD:
-            raise InputError(
-                f"{self.name}: one record is over {MAX_RECORD >> 20} MiB unpacked; split it into lines."
-            )
-
     @cached_property
     def encoding(self) -> str:
-        return self._sink.options.encoding or detect_encoding(self.head)
+        if stated := self._sink.options.encoding:
+            return stated
+        more, rest = _peek(self._rest, _ENCODING_SAMPLE)
+        sample, self._rest = self.head + more, chain([more], rest)
+        return detect_encoding(sample)
 
     @cached_property
     def text_head(self) -> str:
@@ -95,7 +96,7 @@ class Source:
                 yield block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
             pieces.append(rest)
             size += len(rest)
-            self.check_size(size)
+            self.budget.check_whole(size)
         if last := "".join(pieces).removeprefix("\ufeff").rstrip("\x00\x1a"):
             yield last
 
@@ -103,9 +104,6 @@ class Source:
         encoding, stated = self.encoding, self._sink.options.encoding
         decoder = codecs.getincrementaldecoder(encoding)("replace")
         for chunk in self.chunks():
-            if encoding == "ascii" and not stated and not chunk.isascii():  # the first bytes that can tell
-                encoding = detect_encoding(chunk)
-                decoder = codecs.getincrementaldecoder(encoding)("replace")
             try:
                 text = decoder.decode(chunk)
             except UnicodeError:  # UTF-16 and UTF-32 need a byte order mark
@@ -117,7 +115,12 @@ class Source:
             yield text
 
     def _read(self, stream: BinaryIO) -> Iterator[bytes]:
-        for chunk in iter(partial(stream.read, _CHUNK), b""):
+        """The first chunks are small, since each adds to the budget."""
+        size = _FIRST_CHUNK
+        while chunk := stream.read(min(size, _CHUNK)):
+            size += len(chunk)
+            if not self._in_archive:
+                self.budget.file_bytes += len(chunk)
             if self._advance:
                 self._advance(len(chunk))
             yield chunk
@@ -127,9 +130,7 @@ class Source:
         try:
             for chunk in chunks:
                 size += len(chunk)
-                if self._on_unpacked:
-                    self._on_unpacked(len(chunk))
-                yield chunk
+                yield self.budget.spend_on(chunk)
         except DAMAGE_ERRORS:
             if not size:
                 raise InputError(
@@ -144,10 +145,10 @@ def _holds_replacement(chunk: bytes, encoding: str) -> bool:
     return bool(spelled) and spelled in chunk
 
 
-def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    head = b""
+def _peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    head = bytearray()
     for chunk in chunks:
         head += chunk
-        if len(head) >= _HEAD:
+        if len(head) >= size:
             break
-    return head[:_HEAD], chain([head[_HEAD:]], chunks)
+    return bytes(head[:size]), chain([bytes(head[size:])], chunks)

@@ -64,7 +64,9 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
             request.set_gaps(
                 [-1 if (gap := number(raw)) is None else gap for raw in chunks.value], _UNITS[chunks.unit]
             )
-        sink.add_request(request)
+        # An embedding has a latency, but no output length.
+        has_tokens = request.output_tokens != 0 and "request_latency" in record.metrics
+        sink.add_tested(request, has_tokens=has_tokens)
 
 
 class _Telemetry(msgspec.Struct):

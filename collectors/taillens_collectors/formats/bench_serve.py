@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from taillens_collectors.core.records import client_request
-from taillens_collectors.core.sink import Sink
+from taillens_collectors.core.sink import NO_OUTPUT, Sink
 from taillens_collectors.core.source import UnusableError
 from taillens_collectors.core.values import count, instant, text
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, each
@@ -91,8 +91,7 @@ def _add_run(run: _Run, place: str, labels: list[tuple[str, str]], sink: Sink) -
         if run.errors and run.errors[index]:
             request.outcome = Outcome.FAILED
         elif request.output_tokens == 0 and not gaps:
-            request.outcome, request.finish_reason = Outcome.FAILED, "no output"
-            sink.note("requests that it calls successful but that returned no token are counted as failed.")
+            request.outcome, request.finish_reason = Outcome.FAILED, NO_OUTPUT
         else:
             if (
                 gaps
@@ -106,7 +105,8 @@ def _add_run(run: _Run, place: str, labels: list[tuple[str, str]], sink: Sink) -
             request.ttft_ns = None if ttft is None else ttft * 1e9
             if ttft and ttft > 0 and request.chunk_gaps_ns is not None:
                 request.e2e_ns = (ttft + math.fsum(gaps)) * 1e9
-        sink.add_request(request)
+        # SGLang gives the length that was asked for, where none came back.
+        sink.add_tested(request, has_tokens=ttft != 0 or bool(gaps))
 
 
 FORMAT = JsonFormat("vLLM or SGLang benchmark", _matches, _read)

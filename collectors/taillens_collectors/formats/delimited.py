@@ -1,49 +1,33 @@
-"""The rows of CSV or TSV text, under a header that may come after a title."""
+"""The rows of CSV or TSV text. Arrow reads the blocks of regular lines, and the csv module the others."""
 
 import csv
-import re
-from collections.abc import Iterable, Iterator
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+import pyarrow.csv
 
-from taillens_collectors.core.options import DEFAULTS, ReadOptions
+from taillens_collectors.core.options import DEFAULTS
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import CUT_OFF, Source, UnusableError
 from taillens_collectors.tabular.columns import fields_among
+from taillens_collectors.tabular.header import SAMPLE_ROWS, Header, find_header, is_number, split_line
 from taillens_collectors.tabular.requests import add_requests
-from taillens_collectors.tabular.table import Table, mask, matching
+from taillens_collectors.tabular.table import MAX_COLUMNS, Table, mask
 from taillens_data.errors import InputError
 
-TITLE_LINES = 30
 _MAX_NUL_SHARE = 0.002  # half of what random bytes have
 _BLOCK_CHARACTERS = 2**20
-_DELIMITERS = ",;\t|"
-_NUMBER_OR_TIME = re.compile(r'"?[-+]?\d[\d\s.,:/+TZ-]*[a-z]{0,2}"?')
+_BLOCK_CELLS = 2**20
+_MAX_ROW = 2**24  # characters: a prompt of four million tokens
+# These end a cell whose quote had to be closed for it. No decoded text holds a surrogate.
+_STRAY_MARK = "\ud800"
+_OPEN_MARK = "\ud801"
 
-csv.field_size_limit(2**30)  # a cell may hold a long prompt
-
-
-def split_line(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-
-
-def find_header(lines: list[str], options: ReadOptions) -> tuple[tuple[int, int], int, str] | None:
-    """The score, position and delimiter of the line that names the most fields, or else has most names."""
-    lines = [line[:20_000] for line in lines]
-    best, found = (0, 1), None
-    for position, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            names = [name for name in split_line(line.lstrip("# "), delimiter) if name]
-            if any(name[0].isdigit() for name in names) and len(fields_among(names, options)) < 2:
-                continue
-            score = (len(fields_among(names, options)), len(names))
-            below = [split_line(later, delimiter) for later in lines[position + 1 : position + 4]]
-            if score > best and (score[0] or any(len(cells) >= len(names) for cells in below)):
-                best, found = score, (score, position, delimiter)
-    return found
+csv.field_size_limit(2**30)  # `_MAX_ROW` is the limit
 
 
 def matches(source: Source) -> bool:
@@ -62,171 +46,169 @@ def read(source: Source, sink: Sink) -> None:
 
 def read_lines(texts: Iterable[str], sink: Sink) -> None:
     """Each text is one or more whole lines."""
-    lines = _Lines(texts)
-    opening = lines.block[:TITLE_LINES].to_pylist()
+    blocks = _blocks(texts, sink)
+    opening = io.StringIO(next(blocks, "")).readlines()
     header = find_header(opening, sink.options)
     if header is None:
         raise UnusableError(
             f"{sink.name} is in no known format; if it is a table of requests, add a row of column names."
         )
-    _, position, delimiter = header
-    names, lines.position = split_line(opening[position].lstrip("# "), delimiter), position + 1
-    for name in names:
-        if names.count(name) > 1 and fields_among([name], sink.options):
+    if any(header.names[MAX_COLUMNS:]):
+        raise UnusableError(f"{sink.name} has over {MAX_COLUMNS:,} columns; give a row per request.")
+    for name in header.names:
+        if header.names.count(name) > 1 and fields_among([name], sink.options):
             raise InputError(f"{sink.name} has two columns named {name!r}; rename or remove one.")
-    tables = (_table(*records, names, sink) for records in _Records(lines, names, delimiter, sink))
+    if header.rows_above:
+        sink.note(f"the header is on line {header.lines}, and the numbers above it were not read.")
+    tables = _Body(header, sink).tables(chain(["".join(opening[header.lines :])], blocks))
     # Where the comma is the decimal mark, spreadsheets separate with semicolons and may group with points.
-    add_requests(tables, None if delimiter == ";" else ".", sink)
+    add_requests(tables, None if header.delimiter == ";" else ".", sink)
 
 
-def _needed(names: list[str]) -> int:
-    return max(index for index, name in enumerate(names, 1) if name)
+def _blocks(texts: Iterable[str], sink: Sink) -> Iterator[str]:
+    """Joins short texts. The first block has enough lines to find the header in, if they are not huge."""
+    held, size, lines = list[str](), 0, 0
+    for text in texts:
+        _check_row(len(text), sink)
+        held.append(text)
+        size, lines = size + len(text), lines + (text.count("\n") if lines < SAMPLE_ROWS else 0)
+        if size >= (_BLOCK_CHARACTERS if lines >= SAMPLE_ROWS else _MAX_ROW):
+            yield "".join(held)
+            held, size = [], 0
+    yield "".join(held)
 
 
-class _Lines:
-    """The text, one block of lines at a time, and the position of the next line to read."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._texts = iter(texts)
-        self.block, self.has_quotes = pa.array([], pa.string()), False
-        self.first, self.position = 1, 0  # the number of the block's first line
-        self.remain()
-
-    def remain(self) -> bool:
-        """Whether any line is left. It moves to the next block if this one has been read."""
-        if self.position < len(self.block):
-            return True
-        texts, size, lines = [], 0, 0
-        while (size < _BLOCK_CHARACTERS or lines < TITLE_LINES) and (text := next(self._texts, None)):
-            texts.append(text)
-            size, lines = size + len(text), lines + (text.count("\n") if self.first == 1 else TITLE_LINES)
-        if not (data := "".join(texts).encode(errors="replace")):
-            return False
-        starts = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
-        offsets = np.concatenate([[0], starts, [len(data)]]).astype(np.int32)
-        self.first, self.position, self.has_quotes = self.first + len(self.block), 0, b'"' in data
-        self.block = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
-        return True
-
-    def __iter__(self) -> Iterator[str]:
-        while self.remain():
-            self.position += 1
-            yield self.block[self.position - 1].as_py()
+def _check_row(size: int, sink: Sink) -> None:
+    if size > _MAX_ROW:
+        raise InputError(
+            f"{sink.name} has a row of over {_MAX_ROW:,} characters; check its line ends and its quotes."
+        )
 
 
-class _Records:
-    """Yields, for each block, its records' line numbers and cells. A line's last cell keeps its newline.
+class _Body:
+    """The rows under the header, but for empty ones, comments and repeated headers."""
 
-    A quoted cell may run over several lines, but never into a line that is a row of its own.
-    """
-
-    def __init__(self, lines: _Lines, names: list[str], delimiter: str, sink: Sink) -> None:
-        self._lines, self._delimiter, self._sink = lines, delimiter, sink
-        self._needed = _needed(names)
-        cell = f'(?: *"[^"{delimiter}]*"|[^"{delimiter}]*)'
-        self._needs_no_quotes = f"^{cell}(?:[{delimiter}]{cell})*\n?$"
+    def __init__(self, header: Header, sink: Sink) -> None:
+        self._names, self._delimiter, self._sink = header.names, header.delimiter, sink
+        self._needed = max(number for number, name in enumerate(header.names, 1) if name)
+        self._line = header.lines + 1  # the number of the first line that is in no row yet
+        self._open: list[str] = []  # the lines of a row whose quote is still open
         self._stray: list[int] = []
-        self._taken: list[str] = []
-        self._unclosed = self._met_row = False
 
-    def __iter__(self) -> Iterator[tuple[NDArray[np.intp], pa.Array]]:
-        while self._lines.remain():
-            yield self._block()
+    def tables(self, blocks: Iterable[str]) -> Iterator[Table]:
+        for block in filter(None, blocks):
+            if not self._open and (columns := self._regular(block)):
+                places = np.arange(len(columns[0])) + self._line
+                self._line += len(places)
+                yield self._table(columns, pa.array(places))
+            else:
+                yield from self._tables_of(self._records([*self._open, *io.StringIO(block)]))
+        if self._open and self._open[0].endswith("\n") and not "".join(self._open[1:]).strip():
+            yield from self._tables_of(iter([(self._line, self._without_stray_quote())]))
+        elif self._open:
+            self._sink.note(CUT_OFF.format(place=f"line {self._line}"))
         if stray := self._stray:
             more = f", and so were {len(stray) - 1:,} more" if len(stray) > 1 else ""
             self._sink.note(f"the quote opened on line {stray[0]} is never closed, and was ignored{more}.")
 
-    def _block(self) -> tuple[NDArray[np.intp], pa.Array]:
-        """Arrow splits the lines whose quotes change nothing. The CSV reader is given the others."""
-        lines = self._lines
-        block, first, plain = lines.block, lines.first, np.arange(len(lines.block)) >= lines.position
-        unquoted, quoted = block, {}
-        if lines.has_quotes:
-            unquoted = pc.replace_substring(block, '"', "")
-            for index in np.flatnonzero(~matching(block, self._needs_no_quotes)).tolist():
-                if plain[index]:
-                    lines.position = index
-                    if cells := self._quoted_record(first + index):
-                        quoted[index] = cells
-                    plain[index : lines.position if lines.block is block else None] = False
-        if lines.block is block:
-            lines.position = len(block)
-        places, records = np.flatnonzero(plain), pc.split_pattern(unquoted.filter(plain), self._delimiter)
-        if quoted:
-            order = np.argsort(places := np.concatenate([places, list(quoted)]))
-            records = pa.concat_arrays([records, pa.array(list(quoted.values()), records.type)])
-            places, records = places[order], records.take(order)
-        return places + first, records
-
-    def _quoted_record(self, number: int) -> list[str] | None:
-        self._taken, self._unclosed, self._met_row = [], False, False
-        cells = next(csv.reader(self._continued(), delimiter=self._delimiter, skipinitialspace=True))
-        line, *swallowed = self._taken
-        if not self._unclosed:
-            return [*cells[:-1], cells[-1].strip() + "\n" * self._taken[-1].endswith("\n")]
-        if not self._met_row and (not line.endswith("\n") or "".join(swallowed).strip()):
-            self._sink.note(CUT_OFF.format(place=f"line {number}"))
+    def _regular(self, block: str) -> list[pa.Array] | None:
+        """The columns, if each line is one row that is as wide as the header."""
+        data = block.encode(errors="replace")
+        if b'"' in data and (b' "' in data or data.count(b'"') % 2):  # Arrow skips no space before a quote
             return None
-        self._stray.append(number)
-        for place, text in enumerate(swallowed, number + 1):
-            if text.strip():
-                self._sink.reject("line after a quote that is never closed", f"line {place}")
-        *cells, last = self._without_open_quote(line)
-        return [*cells, f"{last}\n"]
+        keys = [str(number) for number in range(len(self._names))]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(column_names=keys, block_size=len(data) + 1, use_threads=False),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
+            )
+        except pa.ArrowInvalid:
+            return None
+        lines = data.count(b"\n") + (not data.endswith(b"\n"))
+        return [column.combine_chunks() for column in table.columns] if len(table) == lines else None
 
-    def _continued(self) -> Iterator[str]:
-        """The CSV reader asks for more than the first line only while a quote is open."""
-        lines = iter(self._lines)
-        self._taken.append(first := next(lines))
-        yield first
-        numeric = _numeric(self._without_open_quote(first))
-        for line in lines:
-            cells = split_line(line, self._delimiter)
-            if len(cells) < self._needed:
-                cells = self._without_open_quote(line)
-            if len(cells) >= self._needed and _is_like(_numeric(cells), numeric):
-                self._lines.position -= 1
-                self._met_row = True
-                break
-            self._taken.append(line)
-            yield line
-        self._unclosed = True
+    def _records(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line number and cells. A quoted cell never runs into a line that is a row of its own."""
+        self._open = []
 
-    def _without_open_quote(self, line: str) -> list[str]:
+        def fed() -> Iterator[str]:
+            for line in lines:
+                if self._open and self._is_like(line, self._open[0]):
+                    yield _STRAY_MARK + '"\n'
+                self._open.append(line)
+                yield line
+            if self._open:  # the next block may close the quote
+                _check_row(sum(map(len, self._open)), self._sink)
+                yield _OPEN_MARK + '"\n'
+
+        for cells in csv.reader(fed(), delimiter=self._delimiter, skipinitialspace=True):
+            if cells and cells[-1].endswith(_OPEN_MARK):
+                return
+            if cells and cells[-1].endswith(_STRAY_MARK):
+                cells = self._without_stray_quote()
+            if self._is_whole(cells):
+                yield self._line, cells
+            self._line, self._open = self._line + len(self._open), []
+
+    def _is_whole(self, cells: list[str]) -> bool:
+        """Whether a record is a row that can be read. It tells of those that are damaged."""
+        if len(cells) > len(self._names) and any(map(str.strip, cells[len(self._names) :])):
+            problem = "row with more cells than the header; quote cells that hold the separator"
+            self._sink.reject(problem, f"line {self._line}")
+            return False
+        if len(cells) >= self._needed:
+            return True
+        if not "".join(cells).strip() or cells[0].lstrip().startswith("#"):
+            return False
+        if not self._open[-1].endswith("\n"):
+            self._sink.note(CUT_OFF.format(place=f"line {self._line}"))
+        return self._open[-1].endswith("\n")
+
+    def _without_stray_quote(self) -> list[str]:
+        self._stray.append(self._line)
+        if lost := sum(bool(line.strip()) for line in self._open[1:]):
+            self._sink.reject("line after a quote that is never closed", f"line {self._line + 1}", lost)
+        return self._split_open(self._open[0])
+
+    def _split_open(self, line: str) -> list[str]:
         *closed, rest = split_line(line, self._delimiter) or [""]
         return [*closed, *rest.split(self._delimiter)]
 
+    def _is_like(self, line: str, reference: str) -> bool:
+        """Whether a line is a whole row, with numbers in half of the columns where the reference has them."""
+        if line.count(self._delimiter) + 1 < self._needed:
+            return False
+        cells = split_line(line, self._delimiter)
+        cells = cells if len(cells) >= self._needed else self._split_open(line)
+        own, wanted = (
+            _numeric(cells[: len(self._names)]),
+            _numeric(self._split_open(reference)[: len(self._names)]),
+        )
+        return len(cells) >= self._needed and bool(own) and 2 * len(own & wanted) >= len(wanted)
+
+    def _tables_of(self, records: Iterator[tuple[int, list[str]]]) -> Iterator[Table]:
+        """The cells that a short row lacks are null."""
+        width = len(self._names)
+        while batch := list(islice(records, _BLOCK_CELLS // width)):
+            columns = [
+                pa.array(cells, pa.string()) for cells in zip_longest(*(row[:width] for _, row in batch))
+            ]
+            columns += [pa.nulls(len(batch), pa.string())] * (width - len(columns))
+            yield self._table(columns, pa.array([number for number, _ in batch]))
+
+    def _table(self, columns: Sequence[pa.Array], places: pa.Array) -> Table:
+        columns = [pc.utf8_trim_whitespace(cells) for cells in columns]
+        filled, is_header = np.zeros(len(places), np.bool_), np.ones(len(places), np.bool_)
+        for name, cells in zip(self._names, columns, strict=True):
+            if not filled.all():
+                filled |= mask(pc.not_equal(cells, ""))
+            if is_header.any():
+                is_header &= mask(pc.equal(cells, name))
+        table = Table(dict(zip(self._names, columns, strict=True)), places, "line ")
+        return table if (kept := filled & ~is_header).all() else table.rows(kept)
+
 
 def _numeric(cells: list[str]) -> set[int]:
-    return {index for index, cell in enumerate(cells) if _NUMBER_OR_TIME.fullmatch(cell.strip())}
-
-
-def _is_like(numeric: set[int], reference: set[int]) -> bool:
-    """Whether a line has numbers in at least half of the columns where the reference has them."""
-    return bool(numeric) and 2 * len(numeric & reference) >= len(reference)
-
-
-def _table(numbers: NDArray[np.intp], records: pa.Array, names: list[str], sink: Sink) -> Table:
-    """Without empty rows, comments and repeated headers. The cells that a short row lacks are null."""
-    raw, offsets = records.values, records.offsets.to_numpy()
-    cells, starts, ends = pc.utf8_trim_whitespace(raw), offsets[:-1], offsets[1:]
-    filled = np.concatenate([[0], (pc.binary_length(cells).to_numpy() > 0).cumsum(dtype=np.int32)])
-    firsts, short = cells.take(starts), ends - starts < _needed(names)
-    kept = (filled[ends] > filled[starts]) & ~(short & mask(pc.starts_with(firsts, "#")))
-    headers = np.flatnonzero(mask(pc.equal(firsts, names[0])) & (ends - starts == len(names)))
-    for column, name in enumerate(names):
-        headers = headers[mask(pc.equal(cells.take(starts[headers] + column), name))]
-    kept[headers] = False
-    if kept.size and kept[-1] and short[-1] and not raw[-1].as_py().endswith("\n"):
-        sink.note(CUT_OFF.format(place=f"line {numbers[-1]}"))
-        kept[-1] = False
-    if (long := kept & (filled[ends] > filled[np.minimum(starts + len(names), ends)])).any():
-        problem = "row with more cells than the header; quote cells that hold the separator"
-        sink.reject(problem, f"line {numbers[long.argmax()]}", int(long.sum()))
-    kept &= ~long
-    starts, ends = starts[kept], ends[kept]
-    columns = {
-        name: cells.take(pa.array(starts + column, mask=starts + column >= ends))
-        for column, name in enumerate(names)
-    }
-    return Table(columns, pa.array(numbers[kept]), "line ")
+    return {column for column, cell in enumerate(cells) if is_number(cell.strip('" '))}

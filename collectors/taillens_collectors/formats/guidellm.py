@@ -8,11 +8,12 @@ import msgspec
 from taillens_collectors.core.records import client_request
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import UnusableError
-from taillens_collectors.core.values import count, instant, nanoseconds, text
+from taillens_collectors.core.values import count, instant, nanoseconds, number, text
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, converted, each
 from taillens_data.tables import Outcome
 
 _OUTCOMES = {"successful": Outcome.COMPLETED, "errored": Outcome.FAILED, "incomplete": Outcome.CANCELLED}
+_WITHOUT_TOKENS = ("embeddings", "pooling")  # the ends of such routes
 _HOW = "run GuideLLM again without sampling its requests"
 
 
@@ -21,10 +22,12 @@ class _Request(msgspec.Struct):
     response_id: str | None = None
     start_time: float | None = None
     request_start_time: float | None = None
+    request_end_time: float | None = None
     request_latency: float | None = None
     time_to_first_token_ms: float | None = None
     prompt_tokens: float | None = None
     output_tokens: float | None = None
+    output: Any = None
 
 
 class _Benchmark(msgspec.Struct):
@@ -34,6 +37,7 @@ class _Benchmark(msgspec.Struct):
     worker: dict[str, Any] = {}
     metrics: dict[str, Any] = {}
     request_totals: dict[str, Any] | None = None
+    scheduler_metrics: dict[str, Any] = {}
 
 
 class _Report(msgspec.Struct):
@@ -44,24 +48,47 @@ def _field(parent: object, key: str) -> object:
     return parent.get(key) if isinstance(parent, dict) else None
 
 
-def _stage(number: int, benchmark: _Benchmark) -> str:
+def _stage(position: int, benchmark: _Benchmark) -> str:
     strategy = (benchmark.config or benchmark.args).get("strategy")
     rate = _field(strategy, "rate")
     parts = (
-        str(number),
+        str(position),
         text(_field(strategy, "type_")),
         f"{rate:.3g}/s" if isinstance(rate, float) else None,
     )
     return " ".join(filter(None, parts))
 
 
+def _unmeasured(request: _Request, benchmark: _Benchmark) -> str | None:
+    """GuideLLM's figures take the requests that overlap its measured time."""
+    start, end = (
+        number(benchmark.scheduler_metrics.get(f"measure_{side}_time")) for side in ("start", "end")
+    )
+    if start and request.request_end_time and request.request_end_time < start:
+        return "warm-up request"
+    began = request.request_start_time or request.request_end_time
+    return "cool-down request" if end and began and began > end > 0 else None
+
+
 def _add_stage(benchmark: _Benchmark, stage: str, place: str, sink: Sink) -> int:
-    model = text(_field(benchmark.config.get("backend"), "model") or benchmark.worker.get("backend_model"))
+    """Returns how many of the listed requests are in the benchmark's totals."""
+    backend = benchmark.config.get("backend")
+    model = text(_field(backend, "model") or benchmark.worker.get("backend_model"))
+    generates = not str(_field(backend, "request_format")).endswith(_WITHOUT_TOKENS)
     listed = 0
     for group, outcome in _OUTCOMES.items():
         for raw in converted(benchmark.requests.get(group) or [], list, place, sink) or ():
-            listed += 1
-            if (given := converted(raw, _Request, place, sink)) is None:
+            given = converted(raw, _Request, place, sink)
+            unmeasured = given and _unmeasured(given, benchmark)
+            listed += not unmeasured
+            if given is None:
+                continue
+            if (
+                why := "request that GuideLLM cut off when its stage ended"
+                if group == "incomplete"
+                else unmeasured
+            ):
+                sink.skip(why, f"stage {stage}")
                 continue
             request = client_request(text(given.response_id or given.request_id), model, [("stage", stage)])
             request.outcome = outcome
@@ -70,15 +97,16 @@ def _add_stage(benchmark: _Benchmark, stage: str, place: str, sink: Sink) -> int
             request.ttft_ns = nanoseconds(given.time_to_first_token_ms, 1e6)
             request.prompt_tokens = count(given.prompt_tokens)
             request.output_tokens = count(given.output_tokens)
-            sink.add_request(request)
+            has_tokens = any((given.output_tokens, given.time_to_first_token_ms, given.output))
+            sink.add_tested(request, has_tokens=has_tokens or not generates)
     return listed
 
 
 def _read(records: Iterable[Record], sink: Sink) -> None:
     listed = sent = 0
     for place, report in each(records, _Report, sink):
-        for number, benchmark in enumerate(report.benchmarks, 1):
-            listed += _add_stage(benchmark, _stage(number, benchmark), place, sink)
+        for position, benchmark in enumerate(report.benchmarks, 1):
+            listed += _add_stage(benchmark, _stage(position, benchmark), place, sink)
             totals = benchmark.request_totals or benchmark.metrics.get("request_totals")
             sent += count(_field(totals, "total")) or 0
     if sent and not listed:

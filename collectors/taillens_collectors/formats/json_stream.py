@@ -11,6 +11,7 @@ import msgspec
 
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import CUT_OFF, Source
+from taillens_data.errors import InputError
 
 Json = dict[str, Any]
 Record = tuple[str, Json]  # with its place in the file
@@ -21,6 +22,8 @@ _VALUE = re.compile(r'\{\s*(?:["}]|\Z)|\[\s*(?:[\[{\]]|\Z)')
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]')
 _SEPARATORS = re.compile(r"[\s,\x1e]*")
 _SURROGATE = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_MANY_CONTAINERS = 10**6
+_MIN_CONTAINER_TEXT = 8  # an object or a list takes about 100 bytes of memory, however short its text
 _RECORD_LISTS = ('"spans"', '"successful"', '"errored"', '"requests"', '"records"', '"rows"')
 
 
@@ -53,7 +56,8 @@ def each(records: Iterable[Record], shape: type[T], sink: Sink) -> Iterator[tupl
 
 def records(source: Source, sink: Sink, fast_path: Callable[[str], Json | None]) -> Iterator[Record]:
     """The objects in a file, with top-level arrays opened. `fast_path` may parse a text first."""
-    lines = ((number, line) for number, line in enumerate(source.lines(), 1) if not line.isspace())
+    numbered = enumerate(source.lines(), 1)
+    lines = ((number, _checked(line, source)) for number, line in numbered if not line.isspace())
     opening = list(islice(lines, 20))
     starts = [line.strip(" \t\n\x1e") for _, line in opening if line.lstrip(" \t\x1e")[:1] in ("{", "[")]
     multiline = not starts or _is_opening(starts[0], starts[1:])
@@ -69,6 +73,13 @@ def records(source: Source, sink: Sink, fast_path: Callable[[str], Json | None])
                         yield f"record {index}", item
                     elif item is not None:
                         sink.reject("malformed record", f"record {index}")
+
+
+def _checked(text: str, source: Source) -> str:
+    most = max(_MANY_CONTAINERS, len(text) // _MIN_CONTAINER_TEXT)
+    if len(text) > most and text.count("{") + text.count("[") > most:
+        raise InputError(f"{source.name} holds millions of nearly empty objects or lists; check the export.")
+    return text
 
 
 def _is_opening(line: str, later: list[str]) -> bool:
@@ -108,12 +119,12 @@ def _blocks(lines: Iterable[tuple[int, str]], source: Source) -> Iterator[tuple[
         first = first or number
         block.append(line)
         size += len(line)
-        source.check_size(size)
+        source.budget.check_whole(size)
         if line.rstrip() in ("}", "]") and len(block) > 2 and block[-2][0] in " \t" and block[0][0] != "[":
-            yield first, "".join(block)
+            yield first, _checked("".join(block), source)
             block, first, size = [], 0, 0
     if block:
-        yield first, "".join(block)
+        yield first, _checked("".join(block), source)
 
 
 def _values(text: str, line: int, sink: Sink) -> Iterator[object]:

@@ -30,7 +30,9 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
         else:
             request.ttft_ns = nanoseconds(response.ttft_s)
             request.e2e_ns = nanoseconds(response.end_to_end_latency_s)
-        sink.add_request(request)
+        # It counts an empty answer as its tokenizer's start token.
+        is_empty = request.output_tokens == 0 or (request.output_tokens == 1 and not request.ttft_ns)
+        sink.add_tested(request, has_tokens=not is_empty)
 
 
 def _matches(record: Json) -> bool:

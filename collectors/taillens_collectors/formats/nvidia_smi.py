@@ -9,8 +9,8 @@ from taillens_collectors.core.signals import MIB
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import CUT_OFF, Source, UnusableError
 from taillens_collectors.core.values import number, text
-from taillens_collectors.formats.delimited import split_line
 from taillens_collectors.tabular.dates import DateReader
+from taillens_collectors.tabular.header import split_line
 from taillens_data.tables import Signal
 
 _COMMAND = "nvidia-smi --query-gpu=timestamp,index,name,memory.used,memory.total,utilization.gpu --format=csv"

@@ -134,7 +134,7 @@ def _frames(chunks: Iterable[bytes], source: Source, sink: Sink) -> Iterator[tup
                 yield offset, bytes(buffer[4:end])
             del buffer[:end]
             offset += end
-        source.check_size(len(buffer))
+        source.budget.check_whole(len(buffer))
     if buffer:
         sink.note(CUT_OFF.format(place=f"byte {offset:,}"))
         if whole := _whole_spans(bytes(buffer[4:])):
@@ -146,7 +146,7 @@ def read_framed(source: Source, sink: Sink) -> None:
         place = f"byte {offset:,}"
         if message.startswith(ZSTD_MAGIC):
             try:
-                message = source.whole(DECOMPRESSORS["zstd"]([message]))
+                message = source.whole(map(source.budget.spend_on, DECOMPRESSORS["zstd"]([message])))
             except DAMAGE_ERRORS:
                 sink.reject("damaged zstd message", place)
                 continue

@@ -14,12 +14,15 @@ from taillens_collectors.core.source import Source
 from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.formats.json_stream import Json, Record
 from taillens_collectors.tabular.requests import add_requests
-from taillens_collectors.tabular.table import Table, matching
+from taillens_collectors.tabular.table import MAX_COLUMNS, Table, matching
 from taillens_data.errors import InputError
 
-_MAX_COLUMNS = 1000
 _MAX_DEPTH = 2
 _BATCH_ROWS = 8192
+_BATCH_BYTES = 2**26
+_DECODED_ROWS = 256  # few, since each may repeat one long text of a Parquet dictionary
+_USUAL_PACKING = 20  # what unpacks to more than this many times its size may be one such text
+_MAX_PARQUET_ROWS = 50_000_000  # more would not fit in memory, and Parquet says so before any is read
 _MAX_CELL = 4 * MAX_TEXT  # no longer text is kept, and a batch of whole prompts could overflow a column
 
 
@@ -47,12 +50,14 @@ def _unwrapped(records: Iterable[Record]) -> Iterator[Record]:
             yield place, record
 
 
-def _from_records(records: Iterator[Record]) -> Iterator[Table]:
+def _from_records(records: Iterator[Record], sink: Sink) -> Iterator[Table]:
     names: dict[str, None] = {}
     while batch := [(place, _flat(record)) for place, record in islice(records, _BATCH_ROWS)]:
         for _, record in batch:
-            if len(names) < _MAX_COLUMNS:
-                names.update(dict.fromkeys(record))
+            names.update(dict.fromkeys(record))
+        if len(names) > MAX_COLUMNS:
+            sink.note(f"only the first {MAX_COLUMNS:,} of its keys were read.")
+            names = dict.fromkeys(islice(names, MAX_COLUMNS))
         cells = {name: [row.get(name) for _, row in batch] for name in names}
         numbers = {
             name: np.array([type(cell) in (int, float) for cell in each]) for name, each in cells.items()
@@ -70,7 +75,7 @@ def _texts(cells: list[str | None]) -> pa.Array:
 
 
 def read_records(records: Iterable[Record], sink: Sink) -> None:
-    add_requests(_from_records(_unwrapped(records)), ".", sink)
+    add_requests(_from_records(_unwrapped(records), sink), ".", sink)
 
 
 def is_parquet(source: Source) -> bool:
@@ -87,8 +92,9 @@ def parquet_columns(data: bytes) -> list[str]:
 def _flat_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """What `_flat` does to a record."""
     kind = column.type
-    if pa.types.is_dictionary(kind):
-        yield from _flat_columns(name, column.dictionary_decode())
+    if pa.types.is_dictionary(kind):  # each text is cut to length before it is repeated
+        for _, cells in _flat_columns(name, column.dictionary):
+            yield name, (_as_text(cells) if "string" in str(cells.type) else cells).take(column.indices)
     elif pa.types.is_struct(kind) and name.count(".") < _MAX_DEPTH and "error" not in name:
         for field, inner in zip(kind, column.flatten(), strict=True):
             yield from _flat_columns(f"{name}.{field.name}", inner)
@@ -113,10 +119,41 @@ def _as_text(column: pa.Array) -> pa.Array:
     return pc.utf8_slice_codeunits(pc.utf8_trim_whitespace(text), 0, _MAX_CELL).cast(pa.string())
 
 
+def _parquet_batches(data: bytes, sink: Sink) -> Iterator[pa.RecordBatch]:
+    """The file's footer says how much it holds, before any of it is unpacked."""
+    footer = pq.read_metadata(pa.BufferReader(data))
+    if footer.num_rows > _MAX_PARQUET_ROWS or footer.num_columns > MAX_COLUMNS:
+        raise InputError(
+            f"{sink.name} has {footer.num_rows:,} rows and {footer.num_columns:,} columns, where at most "
+            f"{_MAX_PARQUET_ROWS:,} and {MAX_COLUMNS:,} are read; export a shorter time, or fewer columns."
+        )
+    sink.budget.check("rows", footer.num_rows)
+    longest = 1
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            sink.budget.spend("bytes", chunk.total_uncompressed_size)
+            sink.budget.spend("values", chunk.num_values)
+            longest = max(
+                longest, chunk.total_uncompressed_size - _USUAL_PACKING * chunk.total_compressed_size
+            )
+    held, rows, size = list[pa.RecordBatch](), 0, 0
+    for batch in pq.ParquetFile(pa.BufferReader(data)).iter_batches(
+        min(_BATCH_BYTES // longest + 1, _DECODED_ROWS)
+    ):
+        held.append(batch)
+        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+        if rows >= _BATCH_ROWS or size >= _BATCH_BYTES:
+            sink.budget.spend("bytes", size)
+            yield pa.concat_batches(held)
+            held, rows, size = [], 0, 0
+    if held:
+        yield pa.concat_batches(held)
+
+
 def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:
     rows = 0
     try:
-        for batch in pq.ParquetFile(pa.BufferReader(data)).iter_batches(_BATCH_ROWS):
+        for batch in _parquet_batches(data, sink):
             named = zip(batch.schema.names, batch.columns, strict=True)
             columns = dict(flat for name, column in named for flat in _flat_columns(name, column))
             numbers = {
@@ -127,6 +164,8 @@ def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:
             texts = {name: _as_text(column) for name, column in columns.items()}
             yield Table(texts, pa.array(np.arange(len(batch)) + rows + 1), "row ", numbers)
             rows += len(batch)
+    except (InputError, MemoryError):
+        raise
     except (pa.ArrowException, OSError, ValueError, OverflowError):
         raise InputError(
             f"{sink.name}: this Parquet file is cut off or damaged; write or copy it again."

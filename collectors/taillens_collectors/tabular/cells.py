@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from taillens_collectors.core.options import NS_PER_UNIT
+from taillens_collectors.core.options import NS_PER_UNIT, SPREADSHEET_DAYS
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import LAST_NS, MAX_COUNT, count, number
 from taillens_collectors.tabular import numbers
@@ -22,8 +22,9 @@ from taillens_data.clocks import DAY_NS
 
 _EPOCH_SECONDS = (1e9, 4e9)  # 2001 to 2096: no two units overlap
 _SPREADSHEET_EPOCH_MS = -25_569 * 86_400_000  # 1899-12-30
-_SPREADSHEET_DAYS = (42_005, 51_136)  # 2015 to 2040
-_MAX_DAYS_APART = 0.01  # a quarter of an hour between requests; as seconds, over 100 requests a second
+_LIKELY_DAYS = (42_005, 51_136)  # 2015 to 2040
+_SURELY_DAYS_APART = 1e-4  # 9 s between requests; as seconds, over 10,000 requests a second
+_SURELY_SECONDS_APART = 0.01  # as days, a quarter of an hour between requests
 _SPELLED = pa.struct([("digits", pa.string()), ("unit_ns", pa.int64())])
 
 
@@ -89,8 +90,8 @@ class Cells:
         if column.name not in self._dates or not self._dates[column.name].knows_order:
             self._dates[column.name] = DateReader.of_column(cells, column.name, self._sink)
         dates, found = self._dates[column.name], self._numbers(table, column.name)
-        if column.unit is None and (moments := self._spreadsheet_dates(found, column)):
-            return dates.read_column(moments)
+        if self._counts_days(found, column):
+            return dates.read_column(_spreadsheet_dates(found.amounts))
         times = dates.read_column(only(cells, np.isnan(found.amounts)))
         if found.digits.null_count < len(cells):
             times = pc.coalesce(self._instants(table, column, found), times)
@@ -115,9 +116,9 @@ class Cells:
     def _units(self, table: Table, column: Column, found: _Numbers) -> NDArray[np.int64]:
         """Each cell's own unit, else its column's. Only 0 needs none."""
         unit = column.unit or self._sink.options.units.get("*")
-        if unit is None and (lacking := (np.abs(found.amounts) > 0) & (found.unit_ns == 0)).any():
+        if unit not in NS_PER_UNIT and (lacking := (np.abs(found.amounts) > 0) & (found.unit_ns == 0)).any():
             raise ask_unit(column, table.columns[column.name][lacking.argmax()].as_py(), self._sink.name)
-        return np.where(found.unit_ns > 0, found.unit_ns, NS_PER_UNIT[unit or "s"])
+        return np.where(found.unit_ns > 0, found.unit_ns, NS_PER_UNIT.get(unit or "", 0))
 
     def _instants(self, table: Table, column: Column, found: _Numbers) -> pa.Array:
         """Whole numbers keep every digit."""
@@ -135,21 +136,28 @@ class Cells:
         counted = pc.coalesce(exact, pa.array(whole.astype(np.int64))).to_numpy()
         return pa.array(counted * unit_ns + np.rint(fraction * unit_ns).astype(np.int64), mask=~valid)
 
-    def _spreadsheet_dates(self, found: _Numbers, column: Column) -> pa.Array | None:
-        """A spreadsheet counts days. Such numbers are told from seconds by how close together they lie."""
-        days = found.amounts
-        is_day = (days >= _SPREADSHEET_DAYS[0]) & (days < _SPREADSHEET_DAYS[1]) & (found.unit_ns == 0)
-        if not is_day[len(days) // 2] or 2 * is_day.sum() < len(days):
-            return None
-        gaps = np.diff(np.unique(days[is_day]))
-        if not gaps.size or np.median(gaps) > _MAX_DAYS_APART:
-            return None
+    def _counts_days(self, found: _Numbers, column: Column) -> bool:
+        """A spreadsheet's dates look like the seconds of a clock that started half a day ago."""
+        if column.unit is not None:
+            return column.unit == SPREADSHEET_DAYS
+        amounts, usual = found.amounts, self._sink.options.units.get("*")
+        is_day = (amounts >= _LIKELY_DAYS[0]) & (amounts < _LIKELY_DAYS[1]) & (found.unit_ns == 0)
+        if not is_day.any() or 2 * is_day.sum() < len(amounts):
+            return False
+        gaps = np.diff(np.unique(amounts[is_day]))
+        apart = float(np.median(gaps)) if gaps.size else np.inf
+        if usual == "s" and apart > _SURELY_SECONDS_APART:
+            return False
+        if usual == "s" or not gaps.size or apart > _SURELY_DAYS_APART:
+            example = found.digits[int(is_day.argmax())].as_py()
+            raise ask_unit(
+                column, example, self._sink.name, " A spreadsheet's dates count days.", [SPREADSHEET_DAYS]
+            )
         self._sink.note(
             f"column {column.name!r} was read as a spreadsheet's dates; "
             f"if it counts seconds, give --unit '{column.name}=s'."
         )
-        times_ms = np.rint(np.where(is_day, days, 0) * 86_400_000).astype(np.int64) + _SPREADSHEET_EPOCH_MS
-        return pa.array(times_ms, pa.timestamp("ms"), mask=~is_day).cast(pa.string())  # they have no zone
+        return True
 
     def _across_midnight(self, times: pa.Array, name: str) -> pa.Array:
         """Puts each time of day on the day that brings it nearest to the one before."""
@@ -160,6 +168,13 @@ class Cells:
         moved = given + np.cumsum(np.rint(-steps / DAY_NS).astype(np.int64)) * DAY_NS
         self._last_time[name] = int(moved[-1])
         return pc.replace_with_mask(times, times.is_valid(), pa.array(moved))
+
+
+def _spreadsheet_dates(days: NDArray[np.float64]) -> pa.Array:
+    """As text, since they have no zone."""
+    valid = (days >= 0) & (days < 2 * _LIKELY_DAYS[1])
+    times_ms = np.rint(np.where(valid, days, 0) * 86_400_000).astype(np.int64) + _SPREADSHEET_EPOCH_MS
+    return pa.array(times_ms, pa.timestamp("ms"), mask=~valid).cast(pa.string())
 
 
 def _floats(digits: pa.Array) -> NDArray[np.float64]:

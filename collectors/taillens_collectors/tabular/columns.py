@@ -151,15 +151,18 @@ def mapping(names: Sequence[str], file: str, options: ReadOptions) -> dict[str, 
         chosen["finish"] = chosen.pop("arrival")  # it stamps the last chunk
     known = {name: unit for group, unit in _PRODUCERS if set(group) <= set(names) for name in group}
     return {
-        field: Column(name, _unit(name, field, options) or known.get(name)) for field, name in chosen.items()
+        field: Column(name, stated_unit(name, field, options) or _parsed(name)[1] or known.get(name))
+        for field, name in chosen.items()
     }
 
 
-def _unit(name: str, field: str, options: ReadOptions) -> str | None:
+def stated_unit(name: str, field: str, options: ReadOptions) -> str | None:
     key = _find(name, list(options.units))
-    return options.units.get(key or field) or _parsed(name)[1]
+    return options.units.get(key or field)
 
 
-def ask_unit(column: Column, example: str, file: str) -> AmbiguityError:
-    question = f"{file}: in what unit is column {column.name!r}, with values such as {example[:30]}?"
-    return AmbiguityError(question, "units", tuple(NS_PER_UNIT), column.name)
+def ask_unit(
+    column: Column, example: str, file: str, doubt: str = "", more: Sequence[str] = ()
+) -> AmbiguityError:
+    question = f"{file}: in what unit is column {column.name!r}, with values such as {example[:30]}?{doubt}"
+    return AmbiguityError(question, "units", (*more, *NS_PER_UNIT), column.name)

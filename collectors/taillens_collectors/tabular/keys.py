@@ -31,6 +31,9 @@ class Unkeyed(NamedTuple):
     constants: Mapping[str, object]
     durations: Mapping[str, Durations]
     labels: Mapping[str, pa.Array]  # their attributes
+    unhashed: Mapping[
+        str, pa.Array
+    ]  # columns that replace those above, and leave the keys as they were stored
 
 
 def derived_keys(requests: Unkeyed, sink: Sink) -> tuple[pa.Array, pa.Array]:
@@ -50,7 +53,7 @@ def derived_keys(requests: Unkeyed, sink: Sink) -> tuple[pa.Array, pa.Array]:
 
 
 def _pieces(requests: Unkeyed) -> Iterator[Piece]:
-    columns, constants, durations, labels = requests
+    columns, constants, durations, labels, _ = requests
     yield encode(Request()).partition(encode("trace_id"))[0]  # the number of fields
     for name, constant in (msgspec.structs.asdict(Request()) | dict(constants)).items():
         yield encode(name)

@@ -19,7 +19,8 @@ from taillens_collectors.tabular.date_columns import unnamed_arrival, with_dates
 from taillens_collectors.tabular.keys import Unkeyed, derived_keys
 from taillens_collectors.tabular.labels import attributes_of, label_columns
 from taillens_collectors.tabular.latencies import Durations, timings
-from taillens_collectors.tabular.outcomes import endings, outcome_columns
+from taillens_collectors.tabular.outcomes import endings, evident_columns, outcome_columns
+from taillens_collectors.tabular.plausibility import require_plausible
 from taillens_collectors.tabular.stamps import Stamps
 from taillens_collectors.tabular.summary_rows import SummaryRows
 from taillens_collectors.tabular.table import Table, in_chunks, mask, matching, only
@@ -46,6 +47,7 @@ def add_requests(parts: Iterable[Table], usual_mark: str | None, sink: Sink) -> 
             sink.column_names = list(chunk.columns)
             if sink.names_only:
                 return
+            sink.budget.spend("cells", len(chunk) * len(chunk.columns))
             requests = _read_chunk(with_dates_joined(chunk, sink), cells, summaries, sink)
             if adding:
                 adding.result()
@@ -62,6 +64,7 @@ def _add(requests: Unkeyed, sink: Sink) -> None:
         **requests.columns,
         **{name: pa.repeat(value, rows) for name, value in requests.constants.items()},
         **{name: each.array() for name, each in requests.durations.items()},
+        **requests.unhashed,
         "trace_id": trace_ids,
         "span_id": span_ids,
         "request_id": pc.coalesce(requests.columns["request_id"], span_ids),
@@ -80,6 +83,7 @@ def _read_chunk(table: Table, cells: Cells, summaries: SummaryRows, sink: Sink) 
             table.rows(~left_out),
             {field: each.filter(~left_out) for field, each in values.items()},
         )
+    require_plausible(table, columns, values, sink)
     stated = {}
     for field, column in columns.items():
         if field in _READ_AS:
@@ -153,8 +157,13 @@ def _requests(
     sink: Sink,
 ) -> Unkeyed:
     outcomes = outcome_columns(table, columns, sink)
-    outcome, reason = endings(table, outcomes, sink)
-    labels = label_columns(table, {*outcomes, *(column.name for column in columns.values())}, sink)
+    taken = {*outcomes, *(column.name for column in columns.values())}
+    ending, unhashed = endings(table, outcomes, sink), {}
+    if evident := evident_columns(table, taken, sink):
+        unhashed = endings(table, outcomes | evident, sink) | {
+            "failures_visible": pa.repeat(True, len(table))
+        }
+    labels = label_columns(table, taken, sink)
     on_server = bool(_SERVER_FIELDS & columns.keys())
     owners = table.columns.get(sink.options.replica_from or "", values.get("replica"))
     sink.has_replica_key |= sink.options.replica_from in table.columns
@@ -163,22 +172,21 @@ def _requests(
         "request_id": _names(values.get("request_id"), table),
         "replica": _names(owners, table).fill_null("server" if on_server else CLIENT_REPLICA),
         "model": _names(values.get("model"), table),
-        "outcome": outcome,
-        "finish_reason": reason,
+        **ending,
         "arrival_ns": arrival,
         **{field: values[field] for field in COUNT_FIELDS if field in values},
     }
     boundary = Boundary.SERVER if on_server else Boundary.CLIENT
     constants = {"boundary": boundary.value, "part": Part.WHOLE.value, "failures_visible": bool(outcomes)}
     kept = durations["e2e_ns"].known | durations["ttft_ns"].known
-    kept |= mask(pc.not_equal(outcome, Outcome.COMPLETED.value))
+    kept |= mask(pc.not_equal((ending | unhashed)["outcome"], Outcome.COMPLETED.value))
     if not kept.all():
         sink.reject("row without a latency", table.place(kept.argmin()), int((~kept).sum()))
-        fields, labels = (
-            {name: cells.filter(kept) for name, cells in each.items()} for each in (fields, labels)
+        fields, labels, unhashed = (
+            {name: cells.filter(kept) for name, cells in each.items()} for each in (fields, labels, unhashed)
         )
         durations = {name: each.rows(kept) for name, each in durations.items()}
-    return Unkeyed(fields, constants, durations, labels)
+    return Unkeyed(fields, constants, durations, labels, unhashed)
 
 
 def _names(cells: pa.Array | None, table: Table) -> pa.Array:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
 
+MAX_COLUMNS = 1000
 CHUNK_ROWS = 100_000
 MIN_LAST_CHUNK = 1000
 _CHUNK_BYTES = 64 * 2**20  # rows may hold long prompts

@@ -53,13 +53,40 @@ def test_arrays_of_unequal_length_are_refused():
         ({**AIPERF, "error": {"code": 499}}, "cancelled"),
         ({**AIPERF, "error": {"code": 503}}, "refused"),
         (guidellm({"errored": [{"request_id": "x"}]}), "failed"),
-        (guidellm({"incomplete": [GUIDELLM_REQUEST]}), "cancelled"),
         ({**LLMPERF, "error_code": -100}, "failed"),
         ({**SGLANG_LOG, "finish_reason": {"type": "abort"}}, "cancelled"),
     ],
 )
 def test_a_benchmarks_errors_become_outcomes(content, outcome):
     assert only(read(content))["outcome"] == outcome
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {**BENCH, "ttfts": [0.0], "itls": [[]]},
+        {**BENCH, "output_lens": [0], "itls": [[]]},
+        {**AIPERF, "metrics": {"output_sequence_length": {"value": 0, "unit": "tokens"}}},
+        guidellm({"successful": [{"request_id": "x", "request_latency": 0.1, "output": ""}]}),
+        {**LLMPERF, "ttft_s": 0, "number_output_tokens": 1},
+    ],
+)
+def test_a_success_without_a_token_has_failed(content):
+    rows = read(content)
+    assert (only(rows)["outcome"], "returned no token" in rows.warnings[0]) == ("failed", True)
+
+
+def test_guidellms_unmeasured_requests_are_left_out_and_counted():
+    def sent(start):
+        times = {"request_start_time": start, "request_end_time": start + 2}
+        return GUIDELLM_REQUEST | times | {"response_id": str(start)}
+
+    stage = {"successful": [sent(start) for start in (5, 9, 15, 19, 21)], "incomplete": [sent(18)]}
+    measured = {"measure_start_time": 10, "measure_end_time": 20}
+    rows = read(guidellm(stage, scheduler_metrics=measured, metrics={"request_totals": {"total": 4}}))
+    assert [row["request_id"] for row in requests(rows)] == ["9", "15", "19"]
+    kinds = ("1 × warm-up", "1 × cool-down", "1 × request that GuideLLM cut off")
+    assert all(kind in warning for kind, warning in zip(kinds, rows.warnings, strict=True))
 
 
 def test_aiperfs_warm_up_is_left_out():

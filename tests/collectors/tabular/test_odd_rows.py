@@ -137,9 +137,11 @@ def test_statuses_in_another_language_are_asked_about(good, bad):
     assert rows.requests["outcome"].to_pylist() == ["completed"] * 9 + ["failed"]
 
 
-def test_an_error_column_that_fails_every_row_says_so():
+def test_an_error_column_that_fails_every_row_is_asked_about():
     text = "error,latency_ms\nkeiner,5\nZeitlimit,6\n"
-    assert "every row has an error" in said(read(text))
+    with pytest.raises(AmbiguityError, match="--success CHOICE, one of 'keiner', 'zeitlimit', 'none'"):
+        read(text)
+    assert read(text, success=["none"]).requests["outcome"].to_pylist() == ["failed", "failed"]
     assert read(text, success=["keiner"]).requests["outcome"].to_pylist() == ["completed", "failed"]
 
 
