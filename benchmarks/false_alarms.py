@@ -1,6 +1,6 @@
 """False alarms and time to detect, of `taillens compare` and of the default alert rules.
 
-    python -m benchmarks.false_alarms [compare] [detection] [quiet] [fleet] [--pairs N] [--days N] ...
+    python -m benchmarks.false_alarms [compare] [detection] [quiet] [fleet] [--rounds N] [--days N] ...
 
 All traffic is simulated: Poisson chats with log-normal lengths, long prompts and bursts, on a model of
 a chunked-prefill engine. The code under test is the product's own. Exits 1 if a target is missed.
@@ -8,7 +8,6 @@ a chunked-prefill engine. The code under test is the product's own. Exits 1 if a
 
 import argparse
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from benchmarks.false_verdicts import comparisons
 from taillens.base.alert_settings import Alerts
 from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
@@ -23,9 +23,6 @@ from taillens_diagnosis.alerts.findings import Diagnose
 from taillens_diagnosis.alerts.playback import play
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.states import Alert, State
-from taillens_diagnosis.compare.compare import against, compare
-from taillens_diagnosis.compare.results import Comparison, Verdict
-from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis
 from tests.diagnosis.pipeline import analyze
@@ -33,8 +30,6 @@ from tests.diagnosis.simulated import COSTS, START_NS, served, slowdown_of, toge
 from tests.diagnosis.steady import Mix, nameless, slower, timings, traffic
 
 SETTINGS = Alerts()
-SIDE_REQUESTS = 2000
-SIDE = Mix(burst_requests=(40, 200))
 STEADY = {
     "30/s, 1% long, a burst in 3 min": Mix(),
     "30/s, 3% long, a burst a minute": Mix(long_share=0.03, long_tokens=(2000, 8000), burst_every_s=60),
@@ -43,46 +38,6 @@ STEADY = {
 CALM_S, INCIDENT_S = 1800, 600
 
 Columns = dict[str, np.ndarray]
-
-
-def side(seed: int, times_slower: float = 1, base: Side | None = None) -> Side:
-    """2,000 requests, with three to five bursts among them."""
-    for attempt in range(100):
-        requests = traffic(SIDE, seed * 100 + attempt, 54, bursts=3 + seed % 3)
-        if 0 <= len(requests.entry) - SIDE_REQUESTS < 150:
-            break
-    rows = served(
-        requests.take(np.arange(len(requests.entry)) < SIDE_REQUESTS), slower(times_slower), seed=seed
-    )
-    return Side.of(analyze(rows, against(base, AnalysisOptions()) if base else AnalysisOptions()))
-
-
-def comparisons(pairs: int, seed: int) -> bool:
-    """Each run is compared with the one before it, as in a CI gate."""
-    same: list[Comparison] = []
-    slowed: list[Comparison] = []
-    base, random = side(seed), np.random.default_rng(seed)
-    for pair in range(pairs):
-        candidate = side(int(random.integers(10**9)), base=base)
-        same.append(compare(base, candidate))
-        if pair % 5 == 0:
-            slowed.append(compare(base, side(int(random.integers(10**9)), 1.5, base)))
-        base = candidate
-    verdicts = Counter(each.verdict for each in same)
-    false = (verdicts[Verdict.REGRESSION] + verdicts[Verdict.IMPROVEMENT]) / len(same)
-    found = [each for each in slowed if each.verdict is Verdict.REGRESSION]
-    named = sum((each.cause, each.origin) == ("slow_steps", "engine") for each in found)
-    figures = [figure for each in same for figure in each.percentiles]
-    missed = sum(
-        (f.change_low or -1) > 0 or (f.change_high is not None and f.change_high < 0) for f in figures
-    )
-    print(
-        f"compare, {len(same)} no-change pairs: {', '.join(f'{verdicts[each]} {each}' for each in Verdict)}"
-    )
-    print(f"  false: {false:.1%} (at most 2%); 95% intervals that hold: {1 - missed / len(figures):.1%}")
-    print(f"compare, {len(slowed)} engines 50% slower: {len(found) / len(slowed):.1%} found (at least 90%)")
-    print(f"  put down to slow steps and the engine: {named} of {len(found)}", flush=True)
-    return false <= 0.02 and len(found) >= 0.9 * len(slowed)
 
 
 def fired(pieces: Iterator[pa.Table], diagnose: Diagnose | None = None) -> Iterator[tuple[float, Alert]]:
@@ -208,7 +163,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help="compare, detection, quiet or fleet; by default all")
-    parser.add_argument("--pairs", type=int, default=500)
+    parser.add_argument("--rounds", type=int, default=200, help="for compare: each has six unchanged pairs")
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--days", type=int, default=7)
     parser.add_argument("--mix", type=int, action="append", choices=range(len(STEADY)), help="for quiet")
@@ -216,7 +171,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=10_000)
     asked = parser.parse_args()
     parts = {
-        "compare": lambda: comparisons(asked.pairs, asked.seed),
+        "compare": lambda: comparisons(asked.rounds, asked.seed),
         "detection": lambda: detection(asked.trials, asked.seed),
         "quiet": lambda: quiet(asked.days, asked.seed, asked.mix or list(range(len(STEADY)))),
         "fleet": lambda: fleet(asked.hours, asked.seed),

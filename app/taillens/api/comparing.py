@@ -49,6 +49,7 @@ def compare(
         return compare_scrapes(
             scraped_side(old, asked(old), "base", base_conditions),
             scraped_side(new, asked(new), "candidate", candidate_conditions),
+            asked(new).slo,
             min_effect,
         )
     before = side_of(old, asked(old), "base", base_conditions)

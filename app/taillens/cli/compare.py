@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass, fields, replace
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,18 +11,12 @@ from taillens.base.config import data_folder
 from taillens.base.times import parse_duration_s
 from taillens.cli import options
 from taillens.cli.options import FileOptions, Json, SourceOptions, analysis_flag, source_flag
-from taillens.cli.output import print_json
+from taillens.cli.output import Format, print_json
 
 if TYPE_CHECKING:
     from taillens.query.loading import Trace
 
-_STATUS = {"regression": 1, "inconclusive": 3}
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    MARKDOWN = "markdown"
+_STATUS = {"regression": 1, "trade_off": 3, "inconclusive": 3}
 
 
 @dataclass(frozen=True)
@@ -113,7 +106,9 @@ def compare(
     form: Annotated[Format, typer.Option("--format", help="Markdown suits a pull request.")] = Format.TEXT,
     as_json: Json = False,
 ) -> None:
-    """Say whether the candidate is slower than the base, and why. Exits 1 if so, and 3 if it cannot tell.
+    """Say whether the candidate is worse than the base, and why.
+
+    Exits 1 if so, and 3 on a trade-off or if it cannot tell. With --slo, its attainment decides first.
 
     Example: taillens compare run:v1 candidate/ --warmup 10s --format markdown
     """

@@ -1,13 +1,28 @@
 """`taillens diagnose`."""
 
+import sys
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taillens.base.escaping import for_terminal
 from taillens.cli.options import AnalysisFlags, FileOptions, Json, Paths, SourceOptions
-from taillens.cli.output import opened, print_result
-from taillens.cli.startup import keep_arrow_from_importing_pandas
+from taillens.cli.output import Format, opened, print_json
+from taillens_data.errors import InputError, NoDataError
+
+if TYPE_CHECKING:
+    from taillens.query.loading import Trace
+    from taillens_diagnosis.core.options import AnalysisOptions
+    from taillens_diagnosis.core.results import AnyDiagnosis
+
+_STATUS = {"passed": 0, "failed": 1, "undecided": 3}
+
+
+class FailOn(StrEnum):
+    SLO = "slo"
+    FAULT = "fault"
 
 
 def diagnose(
@@ -16,7 +31,12 @@ def diagnose(
     source: SourceOptions,
     analysis_options: AnalysisFlags,
     files: FileOptions,
+    form: Annotated[Format, typer.Option("--format", help="Markdown suits a pull request.")] = Format.TEXT,
     as_json: Json = False,
+    fail_on: Annotated[
+        FailOn | None,
+        typer.Option(help="Exit 1 if the run misses --slo, or shows a fault; 3 if the evidence cannot tell."),
+    ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a self-contained report.")
     ] = None,
@@ -27,21 +47,49 @@ def diagnose(
 
     Or from metrics alone: taillens diagnose --prometheus http://localhost:9090 --since 2h
     """
-    if paths and html is None:
-        keep_arrow_from_importing_pandas()
+    if fail_on is FailOn.SLO and analysis_options.slo is None:
+        raise InputError("--fail-on slo needs an SLO, such as --slo ttft=200ms,target=99%.")
     from taillens.api import diagnosing
+    from taillens.query import pipeline
+    from taillens.render.markdown import diagnosis_markdown
     from taillens.render.terminal.diagnosis import diagnosis_report
+    from taillens.render.terminal.layout import show
+    from taillens_diagnosis.compare.gate import if_all_failed, on_fault, on_slo
 
     trace = source.load(paths, files)
-    if html is None:
-        result = diagnosing.diagnose(trace, **vars(analysis_options))
+    options = diagnosing.options_for(trace, **vars(analysis_options))
+    try:
+        result = _diagnosed(trace, options, html)
+    except NoDataError:
+        if not fail_on or not (gate := if_all_failed(pipeline.selection(trace.dataset, options).traffic)):
+            raise
     else:
-        from taillens.api.view import DiagnosisView
-        from taillens.base.zones import Zone
+        gate = on_fault(result) if fail_on is FailOn.FAULT else None
+        if fail_on is FailOn.SLO and options.slo:
+            gate = on_slo(result, options.slo)
+        if as_json or form is Format.JSON:
+            print_json(result, source=trace.origin, **({"gate": gate} if gate else {}))
+        elif form is Format.MARKDOWN:
+            sys.stdout.buffer.write(diagnosis_markdown(result, trace.origin.label, gate).encode())
+        else:
+            show(diagnosis_report(result, trace.origin.label))
+    if gate:
+        sys.stdout.flush()  # so that the gate's line comes last in a CI log
+        print(for_terminal(str(gate)), file=sys.stderr)
+        raise typer.Exit(_STATUS[gate.status])
 
-        view = DiagnosisView(trace, diagnosing.options_for(trace, **vars(analysis_options)))
-        result = view.of_metrics or view.diagnosis
-        page = view.html(Zone(), trace.markers)
-        with opened(html) as file:
-            file.write(page.encode(errors="replace"))
-    print_result(result, diagnosis_report, trace.origin, as_json)
+
+def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) -> "AnyDiagnosis":
+    from taillens.query import evidence
+
+    if html is None:
+        return evidence.diagnosis(trace.dataset, options)
+    from taillens.api.view import DiagnosisView
+    from taillens.base.zones import Zone
+
+    view = DiagnosisView(trace, options)
+    result = view.of_metrics or view.diagnosis
+    page = view.html(Zone(), trace.markers)
+    with opened(html) as file:
+        file.write(page.encode(errors="replace"))
+    return result

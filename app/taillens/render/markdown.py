@@ -1,36 +1,70 @@
-"""A comparison as a comment for a pull request."""
+"""A comparison or a diagnosis as a comment for a pull request."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from taillens.base.escaping import for_terminal
-from taillens.render import phrases
+from taillens.base.zones import Zone
+from taillens.render import phrases, remedies
 from taillens.render.table import Table
+from taillens.render.tables import diagnosis, fleet, scrapes
 from taillens.render.tables.comparison import VERDICTS, headline, tables
+from taillens_diagnosis.compare.gate import Gate
 from taillens_diagnosis.compare.results import Comparison
+from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis
+from taillens_diagnosis.core.words import count
 
-_OPEN_TABLES = 2  # the rest are folded away
+_MOST_INCIDENTS = 8
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!]")
 # A forge makes mentions, links and emoji of these even when they are escaped.
 _AUTOMATIC = re.compile(r"(?<=[@#])|(?<=:)(?=[^\s\d])|(?<=www)(?=\.)|(?<=gh)(?=-\d)", re.IGNORECASE)
 
 
 def markdown(result: Comparison) -> str:
-    lines = [f"## taillens: {VERDICTS[result.verdict].lower()}", "", f"**{_text(result.summary)}**", ""]
     sides = {"Base": result.base, "Candidate": result.candidate}
-    facts = [
-        *headline(result),
-        *((role, f"{s.label}, {phrases.period(s.period)}") for role, s in sides.items()),
-    ]
-    lines += [f"- **{label}:** {_text(text)}" for label, text in facts]
-    for position, table in enumerate(tables(result)):
-        if position < _OPEN_TABLES:
-            lines += ["", f"### {table.title}", "", *_table(table)]
-        else:
-            lines += ["", f"<details><summary>{table.title}</summary>", "", *_table(table), "", "</details>"]
-    if result.warnings:
-        lines += ["", "### Warnings", "", *(f"- {_text(text)}" for text in result.warnings)]
-    return "\n".join(lines) + "\n"
+    sources = [f"{role}: {side.label}, {phrases.period(side.period)}" for role, side in sides.items()]
+    opening = _opening(VERDICTS[result.verdict].lower(), result.summary, headline(result))
+    return opening + _folded(sources, result.warnings, tables(result))
+
+
+def diagnosis_markdown(result: AnyDiagnosis, source: str, gate: Gate | None = None) -> str:
+    finding, cards = result.finding, remedies.cards(result)
+    met = result.scraped and phrases.bounded_attainment(result.scraped)
+    facts = {
+        "Gate": gate and gate.reason != finding.text and gate.reason,
+        "SLO": phrases.attainment(result.goodput) if result.goodput else met,
+        "Requests": phrases.outcomes(result.requests),
+        "Evidence": f"{finding.evidence}. {finding.record_next or ''}",
+    }
+    if cards and finding.fault:
+        flag = f" ({cards[0].flag})" if cards[0].flag else ""
+        gain = f" Predicted: {cards[0].gain}." if cards[0].gain else ""
+        facts["What to try"] = f"{cards[0].action}{flag}{gain} Cost: {result.remedies[0].cost}"
+    shown = [fleet.incidents(result.incidents, Zone(), _MOST_INCIDENTS), scrapes.histograms(result.scraped)]
+    if isinstance(result, Diagnosis):
+        shown += [
+            diagnosis.latencies(result, result.boundary).without("Definition"),
+            diagnosis.causes(result),
+        ]
+    title = f"gate {gate.status}" if gate else "diagnosis"
+    opening = _opening(title, finding.text, [(label, text) for label, text in facts.items() if text])
+    return opening + _folded([f"Source: {source}, {phrases.period(result.period)}"], result.warnings, shown)
+
+
+def _opening(title: str, summary: str, facts: Iterable[tuple[str, str]]) -> str:
+    lines = [f"## taillens: {title}", "", f"**{_text(summary)}**", ""]
+    return "\n".join([*lines, *(f"- **{label}:** {_text(text)}" for label, text in facts), ""])
+
+
+def _folded(sources: Sequence[str], warnings: Sequence[str], shown: Iterable[Table]) -> str:
+    title = f"Figures, and {count(len(warnings), 'warning')}" if warnings else "Figures"
+    lines = ["", f"<details><summary>{title}</summary>", "", *(f"- {_text(text)}" for text in sources)]
+    if warnings:
+        lines += ["", "### Warnings", "", *(f"- {_text(text)}" for text in warnings)]
+    for table in shown:
+        if table.rows:
+            lines += ["", f"### {_text(table.title)}", "", *_table(table)]
+    return "\n".join([*lines, "", "</details>", ""])
 
 
 def _table(table: Table) -> Iterator[str]:

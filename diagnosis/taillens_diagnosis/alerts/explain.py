@@ -90,7 +90,7 @@ def _cause(
     result = compare(before, now) if before else None
     if (
         result
-        and result.verdict is Verdict.REGRESSION
+        and result.verdict in (Verdict.REGRESSION, Verdict.TRADE_OFF)
         and result.cause
         and known_cause in (None, result.cause)
     ):
@@ -106,7 +106,10 @@ def _cause(
         return known_cause, None, f"The mean request lost {duration(lost)} to {NAMES[known_cause]}."
     if rule.kind is Kind.GPU_MEMORY and not finding.fault:
         return None, None, "The requests show no fault so far."
-    return finding.cause, None, finding.text.replace("Nothing is wrong", "No fault shows")
+    if not finding.fault and finding.cause is not Cause.UNEXPLAINED:
+        why = f"No fault shows; the slowest requests' time is mostly {NAMES[finding.cause]}."
+        return finding.cause, None, why
+    return finding.cause, None, finding.text
 
 
 def _culprits(cause: Cause | None, found: Diagnosis, selection: Selection) -> Iterator[str]:

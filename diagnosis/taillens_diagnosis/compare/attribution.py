@@ -55,10 +55,14 @@ def leading_cause(
 
 
 def origin_of(
-    moved: Sequence[Percentile], cause: Cause | None, base: Side, candidate: Side, replays: Replays | None
+    moved: Sequence[Percentile],
+    better: bool,
+    cause: Cause | None,
+    base: Side,
+    candidate: Side,
+    replays: Replays | None,
 ) -> tuple[Origin, str]:
     """`moved` are all worse or all better, or none if only the failures changed."""
-    better = bool(moved) and moved[0].change < 0
     work = _more_work(base, candidate, better)
     if replays is None or not moved:
         how = "No replay can tell, so this goes by the traffic alone"

@@ -1,24 +1,29 @@
 """What two runs' scrapes say of a change in latency: in its mean, and in the buckets of its percentiles."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
 from taillens_data.tables import Signal
+from taillens_diagnosis.compare.clusters import Shares
 from taillens_diagnosis.compare.outcomes import MAX_P_VALUE
 from taillens_diagnosis.compare.results import HistogramChange, Outcome
-from taillens_diagnosis.core.arrays import SECOND, Floats
+from taillens_diagnosis.core.arrays import SECOND, Floats, Ints
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.scrapes.figures import LATENCIES, bounds_ms
+from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.scrapes.figures import LATENCIES, attainment, bounds_ms
 from taillens_diagnosis.scrapes.history import Histogram
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _PERCENTILES = (50, 95, 99)
 # Neighbouring requests share their delays, so chance is judged between blocks of time.
-_BLOCK_LIFETIMES, _FEWEST_BLOCKS, _MOST_BLOCKS = 2, 4, 30
+_BLOCK_LIFETIMES = 2  # a block lasts at least this many times the usual request
+_FEWEST_BLOCKS = 4  # fewer do not show how a mean varies
+_MOST_BLOCKS = 30  # longer blocks are closer to independent, and more add little
 _IN_THE_TAIL = 5  # requests, for a percentile to be compared
 _SPILL = 3  # times the share that is due above a percentile: less can be one that sits on a bucket's edge
 
@@ -45,6 +50,26 @@ def histogram_changes(base: Scrapes, candidate: Scrapes, min_effect: float) -> I
                 yield HistogramChange(latency, percentile, *sides, outcome)
 
 
+def attainment_shares(scrapes: Scrapes, slo: Slo) -> tuple[Shares, Shares]:
+    """The least and the most that the buckets allow, with their variance between blocks of time."""
+    blocks = [scrapes.between(start + 1, end) for start, end in pairwise(_block_edges(scrapes).tolist())]
+    judged = [(met, each.requests) for each in blocks if each and (met := attainment(each, slo))]
+    requests = np.array([max(number, 1) for _, number in judged])
+    bounds = np.array([[met.low, met.high] for met, _ in judged])
+    shares = Shares.of(bounds * requests[:, None], requests)
+    return shares.at(np.array([0])), shares.at(np.array([1]))
+
+
+def _block_edges(scrapes: Scrapes) -> Ints:
+    period = scrapes.period
+    if period.start_ns is None or not period.duration_s:
+        return np.array([], dtype=np.int64)
+    lifetime_s = float(np.median([each.lifetime_s for each in scrapes.loads]))
+    blocks = period.duration_s // max(scrapes.spacing_s, _BLOCK_LIFETIMES * lifetime_s)
+    edges = np.linspace(0, period.duration_s * SECOND, int(np.clip(blocks, 1, _MOST_BLOCKS)) + 1)
+    return period.start_ns + edges.astype(np.int64)
+
+
 def _of_means(before: _Mean, after: _Mean, min_effect: float) -> Outcome:
     """The same only if a doubling would have shown."""
     change, blocks = np.log(after.ms / before.ms), min(before.blocks, after.blocks)
@@ -68,14 +93,9 @@ def _rose(old: Histogram, new: Histogram, percentile: int, min_effect: float) ->
 
 
 def _mean(scrapes: Scrapes, latency: str) -> _Mean | None:
-    period = scrapes.period
-    if period.start_ns is None or period.end_ns is None or not period.duration_s:
+    edges = _block_edges(scrapes)
+    if not len(edges):
         return None
-    least_s = max(
-        scrapes.spacing_s, _BLOCK_LIFETIMES * float(np.median([e.lifetime_s for e in scrapes.loads]))
-    )
-    blocks = int(np.clip(period.duration_s // least_s, 1, _MOST_BLOCKS))
-    edges = period.start_ns + np.linspace(0, period.duration_s * SECOND, blocks + 1).astype(np.int64)
     seconds, counts = np.sum(
         [
             [

@@ -1,12 +1,13 @@
 """Every percentile of both sides, overall and by length class."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from taillens_diagnosis.compare.faults import usual_faults, with_fault
-from taillens_diagnosis.compare.pairs import same_requests
+from taillens_diagnosis.compare.pairs import Pairs
 from taillens_diagnosis.compare.percentiles import (
     BEYOND_CHANCE,
     BEYOND_CHANCE_IN_CLASS,
@@ -16,14 +17,21 @@ from taillens_diagnosis.compare.percentiles import (
     compare_percentile,
 )
 from taillens_diagnosis.compare.replays import Replays
-from taillens_diagnosis.compare.results import ClassChange
+from taillens_diagnosis.compare.results import ClassChange, Outcome, Percentile
 from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.verdict import Change
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.measure.lengths import long_above
 
 METRICS = (Metric.TTFT, Metric.TPOT, Metric.E2E)
+CLASS_NAMES = {
+    Lengths.SHORT: "short requests",
+    Lengths.LONG_PROMPT: "long prompts",
+    Lengths.LONG_OUTPUT: "long answers",
+}
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,21 @@ class Table:
     classes: tuple[ClassChange, ...]
     long_prompt_tokens: int | None
     long_output_tokens: int | None
-    paired_requests: int
+
+    @property
+    def changes(self) -> list[Change]:
+        """Overall percentiles first, and of those the largest change."""
+        found = [_change(each.figure, each.figure.name, each) for each in self.overall]
+        for group in self.classes:
+            whose = CLASS_NAMES[group.length_class]
+            found += [_change(each, f"{each.name} of {whose}") for each in group.percentiles]
+        return sorted(found, key=lambda each: (each.of_a_class, -abs(math.log1p(each.change))))
 
 
-def latency_table(base: Side, candidate: Side, min_effect: float, replays: Replays | None) -> Table:
-    sides, pairs = (base, candidate), same_requests(base.traffic, candidate.traffic)
+def latency_table(
+    base: Side, candidate: Side, pairs: Pairs | None, min_effect: float, replays: Replays | None
+) -> Table:
+    sides = (base, candidate)
 
     def paired(metric: Metric, who: Sequence[Mask | slice]) -> tuple[Floats, Floats, Ints] | None:
         if pairs is None:
@@ -79,13 +97,19 @@ def latency_table(base: Side, candidate: Side, min_effect: float, replays: Repla
         if (old[name].any() or new[name].any()) and not (old[name].all() and new[name].all()):
             found = tuple(each.figure for each in tests([old[name], new[name]], False))
             classes.append(ClassChange(name, int(old[name].sum()), int(new[name].sum()), found))
-    return Table(
-        overall,
-        tuple(classes) if len(classes) > 1 and overall else (),
-        prompt,
-        output,
-        len(pairs.base) if pairs else 0,
-    )
+    return Table(overall, tuple(classes) if len(classes) > 1 and overall else (), prompt, output)
+
+
+def _change(figure: Percentile, name: str, test: PercentileTest | None = None) -> Change:
+    """A class's percentile comes without its test."""
+    ends = f"from {duration(figure.base_ms)} to {duration(figure.candidate_ms)}"
+    text = f"{name} {'rose' if figure.change > 0 else 'fell'} {ends} ({figure.change:+,.0%})"
+    change = Change(name, text, figure.metric, figure.change, figure.outcome, figure=figure)
+    if test is None:
+        return replace(change, of_a_class=True)
+    moved = figure.outcome in (Outcome.WORSE, Outcome.BETTER)
+    unjudged = figure.percentile == 99 and not moved and test.z_if_doubled < BEYOND_CHANCE
+    return replace(change, z=max(test.z, test.z_if_doubled) if unjudged else test.z, unjudged=unjudged)
 
 
 def _long(tokens: Sequence[Floats]) -> int | None:

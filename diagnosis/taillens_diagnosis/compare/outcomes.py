@@ -1,4 +1,4 @@
-"""What latencies leave out: failures, answers cut short, and missed objectives."""
+"""What latencies leave out: failures, and answers cut short."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,12 @@ from taillens_diagnosis.compare.clusters import Shares, standard_error, z_score
 from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, Z_95, Latencies, compare_percentile
 from taillens_diagnosis.compare.results import Outcome, Proportion
 from taillens_diagnosis.compare.side import Side
-from taillens_diagnosis.core.arrays import Mask, known
+from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.measure.metrics import meets
 
 MAX_P_VALUE = 0.002  # about that of BEYOND_CHANCE
+UNKNOWN = Proportion(None, None, None, None, None)
+MANY_FAILED = 0.01  # of the requests: more than the slowest 1% holds
 _SHORTER = 0.1  # the least drop in the median answer that counts
 
 
@@ -30,10 +31,10 @@ def failures(base: Side, candidate: Side) -> Failures:
 
 def failures_between(before: Shares | None, after: Shares | None) -> Failures:
     if before is None or after is None:
-        return Failures(_proportion(before, after), 1.0)
+        return Failures(proportion(before, after), 1.0)
     rose, fell = _p_value_of_more(before, after), _p_value_of_more(after, before)
     outcome = Outcome.WORSE if rose < MAX_P_VALUE else Outcome.BETTER if fell < MAX_P_VALUE else None
-    return Failures(_proportion(before, after, outcome), rose)
+    return Failures(proportion(before, after, outcome), rose)
 
 
 def truncated(base: Side, candidate: Side) -> Proportion:
@@ -43,41 +44,32 @@ def truncated(base: Side, candidate: Side) -> Proportion:
     """
     sides = (base, candidate)
     if any(np.isnan(side.traffic.output_tokens[side.traffic.completed]).all() for side in sides):
-        return _proportion(None, None)
+        return UNKNOWN
     longest = [np.nanmax(side.traffic.output_tokens[side.traffic.completed]) for side in sides]
     before, after = (_of_completed(side, side.traffic.output_tokens == longest[1]) for side in sides)
-    if longest[1] < longest[0] and (piled := _proportion(before, after)).outcome is Outcome.WORSE:
+    if longest[1] < longest[0] and (piled := proportion(before, after)).outcome is Outcome.WORSE:
         return piled
     tables = [side.traffic.table for side in sides]
     if not all("finish_reason" in t.column_names and t["finish_reason"].null_count < len(t) for t in tables):
-        return _proportion(None, None)
+        return UNKNOWN
     before, after = (_of_completed(side, side.traffic.where("finish_reason", "length")) for side in sides)
-    return _proportion(before, after)
+    return proportion(before, after)
 
 
-def answers_got_shorter(base: Side, candidate: Side) -> bool:
-    """The median answer, which long requests coming or going do not move."""
+def shorter_answers(base: Side, candidate: Side, cut_off: Proportion) -> str | None:
+    """By those cut off, or by the median answer, which long requests coming or going do not move."""
+    if cut_off.outcome is Outcome.WORSE:
+        return f"answers cut off at a length limit rose from {cut_off.base:.1%} to {cut_off.candidate:.1%}"
     before, after = (
         Latencies.of(np.where(side.traffic.completed, side.traffic.output_tokens, np.nan), side.block)
         for side in (base, candidate)
     )
     if before is None or after is None:
-        return False
-    return compare_percentile(Metric.E2E, 50, before, after, _SHORTER).figure.outcome is Outcome.BETTER
-
-
-def median_output(side: Side) -> float:
-    return float(np.median(known(side.traffic.output_tokens[side.traffic.completed])))
-
-
-def attainment(base: Side, candidate: Side) -> Proportion:
-    def met(side: Side) -> Shares | None:
-        if side.options.slo is None:
-            return None
-        flags, judged = meets(side.traffic, side.options.slo)
-        return Shares.of_flags(flags[judged], side.block[judged]) if judged.any() else None
-
-    return _proportion(met(base), met(candidate), more_is=Outcome.BETTER)
+        return None
+    if compare_percentile(Metric.E2E, 50, before, after, _SHORTER).figure.outcome is not Outcome.BETTER:
+        return None
+    old, new = before.percentiles_ms[50], after.percentiles_ms[50]
+    return f"the median answer shrank from {old:,.0f} to {new:,.0f} tokens"
 
 
 def _failed(side: Side) -> Shares | None:
@@ -87,7 +79,7 @@ def _failed(side: Side) -> Shares | None:
         return None
     if failed == flags.sum():
         return Shares.of_flags(flags, side.block)
-    return counted(failed, counts.completed)
+    return counted(failed, counts.completed or 0)
 
 
 def counted(failed: int, completed: int) -> Shares:
@@ -111,12 +103,7 @@ def _p_value_of_more(usual: Shares, other: Shares) -> float:
     return float(betainc(theirs, mine + 1, other.requests / (usual.requests + other.requests)))
 
 
-def _proportion(
-    before: Shares | None,
-    after: Shares | None,
-    outcome: Outcome | None = None,
-    more_is: Outcome = Outcome.WORSE,
-) -> Proportion:
+def proportion(before: Shares | None, after: Shares | None, outcome: Outcome | None = None) -> Proportion:
     base, candidate = (None if side is None else float(side.share[0]) for side in (before, after))
     if before is None or after is None:
         return Proportion(base, candidate, None, None, None)
@@ -124,7 +111,6 @@ def _proportion(
     # With no case on either side, the rule of three.
     margin = Z_95 * float(standard_error(before, after)[0]) or 3 / min(before.requests, after.requests)
     if outcome is None and abs(z) >= BEYOND_CHANCE:
-        less_is = Outcome.BETTER if more_is is Outcome.WORSE else Outcome.WORSE
-        outcome = more_is if z > 0 else less_is
+        outcome = Outcome.WORSE if z > 0 else Outcome.BETTER
     outcome = outcome or (Outcome.UNPROVEN if difference else Outcome.SAME)
     return Proportion(base, candidate, max(difference - margin, -1), min(difference + margin, 1), outcome)

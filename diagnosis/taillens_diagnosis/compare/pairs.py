@@ -6,14 +6,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri, stdtr
 
-from taillens_diagnosis.core.arrays import Floats, Ints
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.traffic import Traffic
 
 _SAME = 0.9  # of each side's requests must have a partner
 _ON_TIME = 0.002  # of the run's length: how far the usual pair's arrivals may differ, after a common shift
 _MOST_REQUESTS = 200_000  # with more, pairs add nothing
 _MIN_BLOCKS = 5  # fewer do not show how the change varies
-_BAND = 2  # times the share beyond a percentile: the pairs that stand for it lie on both sides of it
+
+Records = tuple[Floats, Floats]  # their times, and a value that each holds
 
 
 class Pairs(NamedTuple):
@@ -39,20 +40,23 @@ def same_requests(base: Traffic, candidate: Traffic) -> Pairs | None:
     return Pairs(both["row_x"].to_numpy()[on_time], both["row_y"].to_numpy()[on_time])
 
 
-def paired_z(
-    before: Floats, after: Floats, block: Ints, percentile: int, change: float, drift: float
-) -> float:
-    """How far beyond chance, and beyond `drift`, the pairs at a percentile moved the way of `change`.
+def same_records(base: Records, candidate: Records) -> bool:
+    """Whether most of the smaller side's records are the other's own: one run, or windows that overlap."""
+    old, new = (np.nan_to_num(time) + 1j * np.nan_to_num(value) for time, value in (base, candidate))
+    if not (old.real.any() and new.real.any()):  # without times, equal latencies can be chance
+        return np.array_equal(old, new)
+    fewer, more = sorted((old, new), key=len)
+    return bool(np.isin(fewer, more[np.isin(more.real, fewer.real)]).mean() > 0.5)
 
-    A t-test on the blocks' mean log ratios, as a z-score. Both sides count alike in choosing the pairs.
+
+def paired_z(quick: Floats, slow: Floats, block: Ints, chosen: Mask, drift: float) -> float:
+    """How far beyond chance, and beyond `drift`, the chosen pairs are slower on the slow side.
+
+    A t-test on the blocks' mean log ratios, as a z-score. Both sides must count alike in the choice.
     """
-    measured = (before > 0) & (after > 0)
-    if not measured.any():
-        return 0.0
-    old, new, block = np.log(before[measured]), np.log(after[measured]), block[measured]
-    near = old + new >= np.percentile(old + new, max(100 - _BAND * (100 - percentile), 0))
-    _, place = np.unique(block[near], return_inverse=True)
-    moved = np.sign(change) * np.bincount(place, (new - old)[near]) / np.bincount(place) - np.log1p(drift)
+    chosen = chosen & (np.minimum(quick, slow) > 0) & np.isfinite(quick + slow)
+    _, place = np.unique(block[chosen], return_inverse=True)
+    moved = np.bincount(place, np.log(slow[chosen] / quick[chosen])) / np.bincount(place) - np.log1p(drift)
     if len(moved) < _MIN_BLOCKS:
         return 0.0
     # Neighbouring blocks that move together count as fewer.

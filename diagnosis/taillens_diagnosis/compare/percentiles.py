@@ -12,7 +12,7 @@ import numpy as np
 from taillens_diagnosis.compare.clusters import Shares, z_score
 from taillens_diagnosis.compare.pairs import paired_z
 from taillens_diagnosis.compare.results import Outcome, Percentile
-from taillens_diagnosis.core.arrays import Floats, Ints
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.measure.percentiles import Ranked
 
@@ -22,6 +22,7 @@ BEYOND_CHANCE_IN_CLASS = 4.0  # up to 27 more tests, some of too few requests to
 Z_95 = 1.96
 _MIN_CLUSTERS = 3  # beyond a percentile; with fewer, the true one may lie above all that was seen
 _DRIFT = 0.05  # of an engine's speed from one run to the next
+_LATENCY_DRIFT = 0.1  # what that makes of a latency, since slower steps also make larger batches
 _MANY = 200  # requests on each side, to test the median between bursts too
 _STEP = 0.01  # between thresholds, as a logarithm
 _LEAST_MS = 1e-3
@@ -88,7 +89,7 @@ def compare_percentile(
     before, after = (max(side.percentiles_ms[percentile], _LEAST_MS) for side in (base, candidate))
     low, high = _steps(np.array([before, after])).tolist()
     ratio = after / before
-    drift = round(np.log1p(min(min_effect / 2, _DRIFT)) / _STEP)
+    drift = round(np.log1p(speed_drift(min_effect)) / _STEP)
     z, z_if_doubled = _z_scores(base, candidate, low, high, drift)
     if percentile == 50 and min(base.count, candidate.count) >= _MANY:
         # Bursts can hold enough requests to blur even the median. A shift between them is evidence too.
@@ -97,10 +98,15 @@ def compare_percentile(
         agrees = np.sign(high - low) * (new_median - old_median) * _STEP > np.log1p(min_effect)
         z, z_if_doubled = max(z, even_z * agrees), max(z_if_doubled, even_if_doubled)
     if paired:
-        # Near saturation a small drift in speed moves every slow request alike, so pairs are allowed more.
-        z = max(z, paired_z(*paired, percentile, ratio - 1, min_effect / 2))
-        doubling = (paired[0], paired[1] * 2 / ratio, paired[2])
-        z_if_doubled = max(z_if_doubled, paired_z(*doubling, percentile, 1, min_effect / 2))
+        old_ms, new_ms, block = paired
+        quick, slow = (old_ms, new_ms) if ratio > 1 else (new_ms, old_ms)
+        allowed = latency_drift(min_effect)
+        # Either test will do: of the pairs around the percentile, or of all that pass its lower value.
+        for chosen in (_around(old_ms * new_ms, percentile), np.maximum(old_ms, new_ms) > min(before, after)):
+            z = max(z, paired_z(quick, slow, block, chosen, allowed))
+        doubled = new_ms * 2 / ratio
+        chosen = np.maximum(old_ms, doubled) > before
+        z_if_doubled = max(z_if_doubled, paired_z(old_ms, doubled, block, chosen, allowed))
     if min(1 / (1 + min_effect), max(1 - min_effect, 0.5)) <= ratio <= 1 + min_effect:
         outcome = Outcome.SAME
     elif z < min_z or min(base.count, candidate.count) < FEWEST[percentile]:
@@ -113,6 +119,19 @@ def compare_percentile(
     most = ratio * math.exp(above) - 1 if math.isfinite(above) else None
     figure = Percentile(metric, percentile, *ms, ratio - 1, least, most, outcome, None)
     return PercentileTest(figure, z, z_if_doubled)
+
+
+def speed_drift(min_effect: float) -> float:
+    return min(min_effect / 2, _DRIFT)
+
+
+def latency_drift(min_effect: float) -> float:
+    return min(min_effect / 2, _LATENCY_DRIFT)
+
+
+def _around(values: Floats, percentile: int) -> Mask:
+    """Twice as many as lie above the percentile, so that they lie on both sides of it."""
+    return values >= (np.percentile(known(values), 2 * percentile - 100) if len(known(values)) else np.inf)
 
 
 def _z_scores(base: Latencies, candidate: Latencies, low: int, high: int, drift: int) -> tuple[float, float]:

@@ -7,13 +7,22 @@ from enum import StrEnum
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.results import Counts, Goodput, Period, Remedy, Throughput, Watermark
+from taillens_diagnosis.core.results import (
+    Counts,
+    Goodput,
+    Period,
+    Remedy,
+    ScrapedCounts,
+    Throughput,
+    Watermark,
+)
 from taillens_diagnosis.core.slo import Metric
 
 
 class Verdict(StrEnum):
     REGRESSION = "regression"
     IMPROVEMENT = "improvement"
+    TRADE_OFF = "trade_off"
     NO_CHANGE = "no_change"
     INCONCLUSIVE = "inconclusive"
 
@@ -84,12 +93,22 @@ class Proportion:
 
 
 @dataclass(frozen=True)
+class SloAttainment:
+    """The share of each side's requests that met the SLO. The bounds are equal, except from histograms."""
+
+    text: str  # as --slo takes it
+    target: float
+    base: Bounds | None  # None is unknown
+    candidate: Bounds | None
+
+
+@dataclass(frozen=True)
 class Figures:
     """What one side shows by itself."""
 
     label: str
     period: Period
-    requests: Counts
+    requests: Counts | ScrapedCounts
     throughput: Throughput | None
     goodput: Goodput | None
     prompt_tokens_per_request: float | None
@@ -128,6 +147,7 @@ class Condition:
     base: str | None  # None is unknown
     candidate: str | None
     differs: bool
+    change: float | None = None  # of a measured length or rate
 
 
 @dataclass(frozen=True)
@@ -149,6 +169,7 @@ class Comparison:
     failures: Proportion
     truncated: Proportion
     attainment: Proportion
+    slo: SloAttainment | None
     long_prompt_tokens: int | None
     long_output_tokens: int | None
     classes: tuple[ClassChange, ...]

@@ -1,14 +1,18 @@
 """The comparison of two runs by their scrapes alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.compare import outcomes
-from taillens_diagnosis.compare.conditions import SIMILAR_RATIO, incomparable, side_by_side
+from taillens_diagnosis.compare import attainment, outcomes
+from taillens_diagnosis.compare.clusters import Shares
+from taillens_diagnosis.compare.conditions import Measure, measured, side_by_side, unlike
 from taillens_diagnosis.compare.histograms import histogram_changes
+from taillens_diagnosis.compare.next_step import next_step, warnings_of
+from taillens_diagnosis.compare.pairs import Records, same_records
 from taillens_diagnosis.compare.results import (
     Comparison,
     Condition,
@@ -16,14 +20,15 @@ from taillens_diagnosis.compare.results import (
     HistogramChange,
     Origin,
     Outcome,
-    Proportion,
     Verdict,
 )
+from taillens_diagnosis.compare.verdict import Change, Differences, decide
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import MetricsDiagnosis
-from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.findings.remedies import unpredicted
+from taillens_diagnosis.findings.sentences import sentence
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes.figures import bounds_text
 from taillens_diagnosis.scrapes.load import quantile
@@ -31,16 +36,8 @@ from taillens_diagnosis.scrapes.prompts import fell_from
 from taillens_diagnosis.scrapes.selection import Scrapes
 from taillens_diagnosis.scrapes.speed import slower_than
 
-_UNKNOWN = Proportion(None, None, None, None, None)
-_MIN_REQUESTS = 100  # on each side, to say that nothing changed
 _MOST_REPLICAS = 8  # whose speed is compared
 _OF_THE_TRAFFIC = (Cause.MIXED_BATCH, Cause.OVERLOAD, Cause.LONG_INPUT, Cause.LONG_OUTPUT, Cause.BATCHING)
-_NEXT_STEPS = {
-    Verdict.REGRESSION: "Roll back, or apply a remedy.",
-    Verdict.IMPROVEMENT: "Ship.",
-    Verdict.NO_CHANGE: "Ship, unless a change within a bucket matters: spans would show one.",
-    Verdict.INCONCLUSIVE: "Compare longer windows, or record the engine's spans on both sides.",
-}
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,20 @@ class ScrapedSide:
             self.label, found.period, found.requests, found.throughput, None, prompt, output, found.watermarks
         )
 
+    @property
+    def records(self) -> Records:
+        """The time that requests spent in the engine up to each scrape, where there were any."""
+        busy = [(load, self.scrapes.chosen(load) & (load.spent_s > 0)) for load in self.scrapes.loads]
+        times = np.concatenate([load.history.time_ns[1:][rows] for load, rows in busy])
+        return times.astype(np.float64), np.concatenate([load.spent_s[rows] for load, rows in busy])
+
+    @property
+    def failed(self) -> Shares | None:
+        completed, failed = self.diagnosis.requests.completed, self.diagnosis.requests.failed_in_scrapes
+        if completed is None or failed is None or not completed + failed:
+            return None
+        return outcomes.counted(failed, completed)
+
     def per_request(self, signal: Signal) -> float | None:
         total, completed = self.scrapes.gained(signal), self.diagnosis.requests.completed
         return total / completed if total is not None and completed else None
@@ -69,46 +80,51 @@ class ScrapedSide:
         return own.cause if own.fault and could_show and own.cause not in shown else None
 
 
-def compare_scrapes(base: ScrapedSide, candidate: ScrapedSide, min_effect: float) -> Comparison:
-    changes = tuple(histogram_changes(base.scrapes, candidate.scrapes, min_effect))
-    counts = [each.diagnosis.requests for each in (base, candidate)]
-    failures = outcomes.failures_between(
-        *(
-            outcomes.counted(each.failed_in_scrapes, each.completed)
-            if each.failed_in_scrapes is not None and each.failed_in_scrapes + each.completed
-            else None
-            for each in counts
-        )
-    ).proportion
-    verdict, summary, most = _verdict(base, candidate, changes, failures, min_effect)
-    traffic = [each for each, _ in _measured(base, candidate)]
-    found = (*side_by_side(*map(_stated, (base, candidate))), *traffic)
-    unlike, cause, origin, reason = list(incomparable(found)), None, None, None
-    slow, quick = (candidate, base) if verdict is Verdict.REGRESSION else (base, candidate)
-    if verdict in (Verdict.REGRESSION, Verdict.IMPROVEMENT) and failures.outcome is not Outcome.WORSE:
+def compare_scrapes(
+    base: ScrapedSide, candidate: ScrapedSide, slo: Slo | None, min_effect: float
+) -> Comparison:
+    histograms = tuple(histogram_changes(base.scrapes, candidate.scrapes, min_effect))
+    traffic = _measured(base, candidate)
+    # Means first, since they are exact.
+    ranked = sorted(histograms, key=lambda each: (each.percentile is not None, -abs(np.log(_ratio(each)))))
+    found = Differences(
+        changes=[*map(_change, ranked), *_faults(base, candidate)],
+        failures=outcomes.failures_between(base.failed, candidate.failed),
+        attainment=attainment.of_scrapes(base.scrapes, candidate.scrapes, slo, min_effect) if slo else None,
+        conditions=(*side_by_side(*map(_stated, (base, candidate))), *traffic),
+        requests=round(min(base.scrapes.requests, candidate.scrapes.requests)),
+        same_run=same_records(base.records, candidate.records),
+        min_effect=min_effect,
+        doubt=_doubt(base, candidate),
+    )
+    decision = decide(found)
+    verdict, cause, origin, reason = decision.verdict, None, None, None
+    slow, quick = (base, candidate) if verdict is Verdict.IMPROVEMENT else (candidate, base)
+    if decision.moved or decision.by_slo:
         cause = slow.fault_unlike(quick) or _by_contrast(slow, quick, min_effect)
         origin, reason = _origin(cause, any(each.differs for each in traffic))
-    metric = Metric(most.latency.replace("itl", "tpot")) if most else slow.diagnosis.finding.metric
+    metric = next((each.metric for each in decision.moved if each.metric), slow.diagnosis.finding.metric)
+    replicas = slow.diagnosis.finding.replicas if cause is slow.diagnosis.finding.cause else ()
     treated = cause if verdict is Verdict.REGRESSION and cause is not Cause.UNEXPLAINED else None
-    sides = {"Base": base, "Candidate": candidate}
     return Comparison(
         verdict=verdict,
         cause=cause,
         origin=origin,
         metric=metric if cause else None,
-        summary=summary,
+        summary=decision.summary,
         origin_reason=reason,
-        replicas=slow.diagnosis.finding.replicas if cause is slow.diagnosis.finding.cause else (),
+        replicas=replicas,
         paired_requests=0,
-        next_step=_NEXT_STEPS[verdict],
-        more_requests=None,
+        next_step=next_step(found, decision, origin, replicas),
+        more_requests=decision.more_requests,
         min_effect=min_effect,
         base=base.figures,
         candidate=candidate.figures,
         percentiles=(),
-        failures=failures,
-        truncated=_UNKNOWN,
-        attainment=_UNKNOWN,
+        failures=found.failures.proportion,
+        truncated=outcomes.UNKNOWN,
+        attainment=found.attainment.proportion if found.attainment else outcomes.UNKNOWN,
+        slo=found.attainment.figures if found.attainment else None,
         long_prompt_tokens=None,
         long_output_tokens=None,
         classes=(),
@@ -117,53 +133,35 @@ def compare_scrapes(base: ScrapedSide, candidate: ScrapedSide, min_effect: float
         remedies=unpredicted(treated, slow.diagnosis.conditions, bool(slow.diagnosis.fleet))
         if treated
         else (),
-        conditions=found,
-        comparable=not unlike,
-        warnings=(
-            *unlike,
-            *(f"{name}: {text}" for name, each in sides.items() for text in each.diagnosis.warnings),
-        ),
-        histograms=changes,
+        conditions=tuple(found.conditions),
+        comparable=not unlike(found.conditions),
+        warnings=tuple(warnings_of(found, base.diagnosis.warnings, candidate.diagnosis.warnings)),
+        histograms=histograms,
     )
 
 
-def _verdict(
-    base: ScrapedSide,
-    candidate: ScrapedSide,
-    changes: tuple[HistogramChange, ...],
-    failures: Proportion,
-    min_effect: float,
-) -> tuple[Verdict, str, HistogramChange | None]:
-    if failures.outcome is Outcome.WORSE:
-        return (
-            Verdict.REGRESSION,
-            f"Failures rose from {failures.base:.2%} to {failures.candidate:.2%}.",
-            None,
-        )
-    for verdict, outcome, slow, quick, who in (
-        (Verdict.REGRESSION, Outcome.WORSE, candidate, base, "candidate"),
-        (Verdict.IMPROVEMENT, Outcome.BETTER, base, candidate, "base"),
-    ):
-        if shifted := [each for each in changes if each.outcome is outcome]:
-            most = max(shifted, key=lambda each: (each.percentile is None, abs(np.log(_ratio(each)))))
-            return verdict, moved(most), most
-        if fault := slow.fault_unlike(quick):
-            return verdict, f"Only the {who} shows a fault: {NAMES[fault]}.", None
-    if unproven := [each for each in changes if each.outcome is Outcome.UNPROVEN]:
-        return (
-            Verdict.INCONCLUSIVE,
-            f"{moved(unproven[0])} The scrapes do not decide whether that counts.",
-            None,
-        )
-    if not changes or min(base.scrapes.requests, candidate.scrapes.requests) < _MIN_REQUESTS:
-        return Verdict.INCONCLUSIVE, "The scrapes hold too few requests to compare.", None
-    if candidate.diagnosis.finding.cause is Cause.UNEXPLAINED:
-        return (
-            Verdict.INCONCLUSIVE,
-            f"No mean moved. Of the candidate: {candidate.diagnosis.finding.text}",
-            None,
-        )
-    return Verdict.NO_CHANGE, f"No mean moved by more than {min_effect:.0%}, and no fault is new.", None
+def _doubt(base: ScrapedSide, candidate: ScrapedSide) -> str | None:
+    finding = candidate.diagnosis.finding
+    if not (base.scrapes.counted and candidate.scrapes.counted):
+        return "no mean moved, but gauges alone do not count requests or show their tail"
+    if finding.cause is Cause.UNEXPLAINED:
+        return f"no mean moved. Of the candidate: {finding.text.rstrip('.')}"
+    return None
+
+
+def _change(found: HistogramChange) -> Change:
+    """One that is unproven either rose, or varies so much that it could have doubled."""
+    metric, change = Metric(found.latency.replace("itl", "tpot")), _ratio(found) - 1
+    return Change(
+        found.name, _text(found), metric, change, found.outcome, unjudged=found.outcome is Outcome.UNPROVEN
+    )
+
+
+def _faults(base: ScrapedSide, candidate: ScrapedSide) -> Iterator[Change]:
+    if fault := candidate.fault_unlike(base):
+        yield Change(fault, f"only the candidate shows a fault: {NAMES[fault]}", None, 0, Outcome.WORSE)
+    if fault := base.fault_unlike(candidate):
+        yield Change(fault, f"only the base shows a fault: {NAMES[fault]}", None, 0, Outcome.BETTER)
 
 
 def _ratio(change: HistogramChange) -> float:
@@ -171,11 +169,15 @@ def _ratio(change: HistogramChange) -> float:
 
 
 def moved(change: HistogramChange) -> str:
+    return sentence(_text(change))
+
+
+def _text(change: HistogramChange) -> str:
     sides = (change.base_ms, change.candidate_ms)
     if change.percentile:
-        return f"{change.name} was {bounds_text(sides[0])}, and is now {bounds_text(sides[1])}."
+        return f"{change.name} was {bounds_text(sides[0])}, and is now {bounds_text(sides[1])}"
     before, after = (duration(each.low) for each in sides)
-    return f"The {change.name} went from {before} to {after} ({_ratio(change) - 1:+.0%})."
+    return f"the {change.name} went from {before} to {after} ({_ratio(change) - 1:+.0%})"
 
 
 def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float) -> Cause:
@@ -190,7 +192,7 @@ def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float) -> Ca
     if slow.diagnosis.finding.fault or slow.diagnosis.finding.cause is Cause.UNEXPLAINED:
         return Cause.UNEXPLAINED
     more = zip((Cause.LONG_INPUT, Cause.LONG_OUTPUT, Cause.BATCHING), _measured(quick, slow), strict=True)
-    return next((cause for cause, (_, times) in more if times > SIMILAR_RATIO), Cause.UNEXPLAINED)
+    return next((cause for cause, each in more if each.differs and (each.change or 0) > 0), Cause.UNEXPLAINED)
 
 
 def _miss_rate(scrapes: Scrapes) -> float:
@@ -214,21 +216,17 @@ def _stated(side: ScrapedSide) -> dict[str, str]:
     return seen | dict(side.diagnosis.conditions)
 
 
-def _measured(base: ScrapedSide, candidate: ScrapedSide) -> list[tuple[Condition, float]]:
-    """Of the prompts, the answers and the load, each with the candidate's figure over the base's."""
-
-    def figures(side: ScrapedSide) -> dict[str, float | None]:
+def _measured(base: ScrapedSide, candidate: ScrapedSide) -> list[Condition]:
+    def load(side: ScrapedSide) -> dict[str, Measure]:
         throughput = side.diagnosis.throughput
         return {
-            "prompt_tokens": side.per_request(Signal.PROMPT_TOKENS),
-            "output_tokens": side.per_request(Signal.OUTPUT_TOKENS),
-            "arrival_rate": throughput.requests_per_s if throughput else None,
+            "prompt_tokens": measure("mean {:,.0f}", side.per_request(Signal.PROMPT_TOKENS)),
+            "output_tokens": measure("mean {:,.0f}", side.per_request(Signal.OUTPUT_TOKENS)),
+            "arrival_rate": measure("{:,.1f} requests/s", throughput.requests_per_s if throughput else None),
         }
 
-    found = []
-    for (name, old), new in zip(figures(base).items(), figures(candidate).values(), strict=True):
-        form = "{:,.1f} requests/s" if name == "arrival_rate" else "mean {:,.0f}"
-        differs = bool(old and new and max(old, new) > SIMILAR_RATIO * min(old, new))
-        before, after = (None if each is None else form.format(each) for each in (old, new))
-        found.append((Condition(name, before, after, differs), new / old if old and new else 1))
-    return found
+    def measure(form: str, value: float | None) -> Measure:
+        return (None, []) if value is None else (form.format(value), [value])
+
+    before, after = load(base), load(candidate)
+    return [measured(name, before[name], after[name]) for name in before]

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from taillens_data.tables import SAMPLES, Signal
 from taillens_diagnosis.compare.clusters import blocks_of
+from taillens_diagnosis.compare.pairs import Records
 from taillens_diagnosis.compare.results import Figures
-from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, known
+from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, floats, known
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.merge import Analysis
@@ -44,6 +45,10 @@ class Side:
     @cached_property
     def block(self) -> Ints:
         return blocks_of(self.traffic.arrival, self.traffic.e2e)
+
+    @property
+    def records(self) -> Records:
+        return floats(self.traffic.table["arrival_ns"]), self.traffic.e2e
 
     @cached_property
     def readings(self) -> pa.Table:

@@ -1,183 +1,239 @@
-"""From the statistics to one verdict, the sentence that says why, and a next step."""
+"""One verdict from any kind of evidence. Failures decide first, then the SLO, then the latencies."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from taillens_diagnosis.compare import outcomes
-from taillens_diagnosis.compare.latencies import Table
+from taillens_diagnosis.compare.attainment import Attainment
+from taillens_diagnosis.compare.conditions import OTHER_MEASURE, unlike, unlike_text
 from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE
-from taillens_diagnosis.compare.results import Outcome, Percentile, Proportion, Verdict
-from taillens_diagnosis.compare.side import Side
-from taillens_diagnosis.core.options import Lengths
-from taillens_diagnosis.core.words import count, duration
+from taillens_diagnosis.compare.results import Condition, Outcome, Percentile, Proportion, Verdict
+from taillens_diagnosis.core.partial_results import Bounds
+from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.words import count, share
 
 ENOUGH = 100  # requests on each side, below which a P99 is just the slowest one
-CLASS_NAMES = {
-    Lengths.SHORT: "short requests",
-    Lengths.LONG_PROMPT: "long prompts",
-    Lengths.LONG_OUTPUT: "long answers",
-}
 _TARGET_Z = BEYOND_CHANCE + 0.84  # a change of this many standard errors is proven four times in five
 _SUSPECT_P_VALUE = 0.25  # a p-value of more failures, up to which more requests are asked for
 _MOST_TIMES = 20  # times the requests at hand: the most that are asked for
+_VERDICTS = {Outcome.WORSE: Verdict.REGRESSION, Outcome.BETTER: Verdict.IMPROVEMENT}
+_OPPOSITE = {Outcome.WORSE: Outcome.BETTER, Outcome.BETTER: Outcome.WORSE}
 
-Named = tuple[Percentile, Lengths | None]
+
+@dataclass(frozen=True)
+class Change:
+    """In one figure of latency: a percentile, a mean, or a fault that only one side shows."""
+
+    name: str
+    text: str
+    metric: Metric | None
+    change: float
+    outcome: Outcome
+    z: float = BEYOND_CHANCE / 2  # in standard errors; the default asks for several times the requests
+    unjudged: bool = False  # it stands for the tail, and even a doubling of it could go unseen
+    of_a_class: bool = False
+    figure: Percentile | None = None
+
+    @property
+    def may_have_risen(self) -> bool:
+        return self.outcome is Outcome.UNPROVEN and self.change > 0 and not self.of_a_class
+
+
+@dataclass(frozen=True)
+class Differences:
+    """All that a verdict rests on."""
+
+    changes: Sequence[Change]  # the most telling first
+    failures: outcomes.Failures
+    attainment: Attainment | None  # None without an SLO
+    conditions: Sequence[Condition]
+    requests: int  # completed, on the side with fewer
+    same_run: bool  # most of one side's records are also the other's
+    min_effect: float
+    unpaired: bool = False  # the runs hold different requests
+    shorter_answers: str | None = None  # how the candidate's answers were cut short
+    doubt: str | None = None  # why the evidence could miss a change, beyond its number of requests
+
+    def having(self, outcome: Outcome) -> list[Change]:
+        return [each for each in self.changes if each.outcome is outcome]
 
 
 @dataclass(frozen=True)
 class Decision:
     verdict: Verdict
-    summary: str
-    moved: tuple[Percentile, ...] = ()  # the percentiles behind the verdict
-    more_requests: int | None = None
-    instead: str | None = None  # the next step, where it is none of the usual three
+    reason: str  # a sentence, without its capital letter and full stop
+    moved: Sequence[Change] = ()  # those behind the verdict; of a trade-off, the worse ones
+    by_slo: bool = False
+    outweighs: bool = False  # what decided counts for more than any latency that rose
+    more_requests: int | None = None  # on each side, if more would settle it
+    to_settle: str | None = None  # what to do where more requests would not
+
+    @property
+    def summary(self) -> str:
+        return f"{self.reason[0].upper()}{self.reason[1:]}."
 
 
-def decide(
-    base: Side,
-    candidate: Side,
-    table: Table,
-    failures: outcomes.Failures,
-    truncated: Proportion,
-    effect: float,
-) -> Decision:
-    worse, better = _with_outcome(table, Outcome.WORSE), _with_outcome(table, Outcome.BETTER)
-    failed = failures.proportion
-    if worse or failed.outcome is Outcome.WORSE:
-        said = [_failures(failed)] * (failed.outcome is Outcome.WORSE) + [_moved(each) for each in worse[:1]]
-        gain = f", while {_moved(better[0])}" if better else ""
-        return Decision(Verdict.REGRESSION, _sentence(" and ".join(said) + gain), _percentiles(worse))
+def decide(found: Differences) -> Decision:
+    failed, met = found.failures.proportion, found.attainment
+    if failed.outcome is Outcome.WORSE:
+        return _decided(found, Outcome.WORSE, _failures(failed))
+    if other := [each for each in unlike(found.conditions) if each.name in OTHER_MEASURE]:
+        return _not_comparable(other[0])
+    # A failed request misses the SLO, so attainment that fell has already counted any fall in failures.
+    if met and met.moved and (met.moved is Outcome.WORSE or failed.outcome is not Outcome.BETTER):
+        decision = replace(_decided(found, met.moved, _attainment(met)), by_slo=True)
+    elif failed.outcome is Outcome.BETTER:
+        decision = _decided(found, Outcome.BETTER, _failures(failed))
+    else:
+        decision = _by_latencies(found)
+    passes = decision.verdict in (Verdict.IMPROVEMENT, Verdict.NO_CHANGE)
+    return (passes and (_unfair(found, decision) or _unjudged(found, decision))) or decision
 
-    fewer = min(side.figures.requests.completed for side in (base, candidate))
-    if better or failed.outcome is Outcome.BETTER:
-        gain = _moved(better[0]) if better else _failures(failed)
-        withheld = _withheld(gain, base, candidate, failures, truncated, fewer)
-        return withheld or Decision(Verdict.IMPROVEMENT, _sentence(gain), _percentiles(better))
 
-    if not table.overall:
-        return Decision(
-            Verdict.INCONCLUSIVE,
-            "The two sides have no latency in common to compare.",
-            instead="Record both sides the same way, with requests that complete.",
+def _decided(found: Differences, direction: Outcome, reason: str) -> Decision:
+    """By something that counts for more than the latencies that went the other way."""
+    against = found.having(_OPPOSITE[direction])
+    reason += f", while {against[0].text}" if against else ""
+    return Decision(_VERDICTS[direction], reason, found.having(direction), outweighs=True)
+
+
+def _by_latencies(found: Differences) -> Decision:
+    met = found.attainment
+    directions = [each for each in _VERDICTS if found.having(each)]
+    if met and met.likely and met.likely not in directions and (directions or met.likely is Outcome.WORSE):
+        if met.may_be_drift:
+            reason = f"{_attainment(met)}, but the buckets cannot tell that from the drift between runs"
+            return _inconclusive(reason, "Record spans on both sides.")
+        reason = f"{_attainment(met)}, but that may be chance"
+        return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_more(found.requests, met.z))
+    if not directions:
+        slo = ", nor did attainment of the SLO" if met else ""
+        reason = f"no latency moved by more than {found.min_effect:.0%} and by more than chance{slo}"
+        return Decision(Verdict.NO_CHANGE, reason)
+    e2e = _e2e_change(found)
+    if len(directions) == 1:
+        moved = found.having(directions[0])
+        return Decision(_VERDICTS[directions[0]], moved[0].text, moved, outweighs=e2e is not None)
+    if met and met.likely:
+        reason = f"{found.having(met.likely)[0].text} and {_attainment(met)}"
+        return _decided(found, met.likely, reason)
+    if e2e:
+        return _decided(found, e2e.outcome, e2e.text)
+    worse, better = found.having(Outcome.WORSE), found.having(Outcome.BETTER)
+    return Decision(Verdict.TRADE_OFF, f"{better[0].text}, but {worse[0].text}", worse)
+
+
+def _e2e_change(found: Differences) -> Change | None:
+    """Of all requests, unless another figure of E2E went the other way: overall, or proven in a class."""
+    e2e = [each for each in found.changes if each.metric is Metric.E2E and each.outcome is not Outcome.SAME]
+    rose = {each.change > 0 for each in e2e if each.outcome in _VERDICTS or not each.of_a_class}
+    proven = [each for each in e2e if each.outcome in _VERDICTS and not each.of_a_class]
+    return proven[0] if proven and len(rose) == 1 else None
+
+
+def _unfair(found: Differences, passing: Decision) -> Decision | None:
+    """Dropping the slow requests, cutting them short or sending less makes a candidate look fast."""
+    failed, reason = found.failures.proportion, passing.reason
+    if found.shorter_answers:
+        return _inconclusive(
+            f"{reason}, but {found.shorter_answers}",
+            "Check the output limit and the answers, and compare again at equal answer lengths.",
         )
-    best_z = max(each.z_if_doubled for each in table.overall)
-    if fewer < ENOUGH or best_z < BEYOND_CHANCE:
-        more = _about(max(ENOUGH - fewer, _more(fewer, best_z)))
-        uneven = " and latencies that swing so much over time" * (fewer >= ENOUGH)
-        summary = f"With {count(fewer, 'completed request')} on one side{uneven}, a doubling could go unseen."
-        return Decision(Verdict.INCONCLUSIVE, summary, more_requests=more)
-    if doubled := [each for each in table.overall if each.figure.change >= max(1, effect)]:
-        nearest = max(doubled, key=lambda each: each.z)
-        summary = f"{_moved((nearest.figure, None))}, but in so few bunches that it may be chance."
-        return Decision(Verdict.INCONCLUSIVE, summary, more_requests=_about(_more(fewer, nearest.z)))
-    return _no_change(table, fewer, effect)
-
-
-def _no_change(table: Table, fewer: int, effect: float) -> Decision:
-    """It is a reason to ship only if the tail could be judged too."""
-    tails = [each for each in table.overall if each.figure.percentile == 99]
-    blind = [each for each in tails if each.z_if_doubled < BEYOND_CHANCE]
-    risen = [each for each in blind if each.figure.change > effect]
-    summary = f"No percentile moved by more than {effect:.0%} and by more than chance."
-    if not risen and len(blind) < len(tails):
-        return Decision(Verdict.NO_CHANGE, summary)
-    if risen:
-        worst = max(risen, key=lambda each: each.figure.change).figure
-        summary += f" But {_moved((worst, None))}, with too few slow requests to tell if that is chance."
-    more = _about(_more(fewer, max(each.z_if_doubled for each in risen or blind)))
-    instead = f"The tail could not be judged: collect about {more:,} more requests on each side."
-    return Decision(Verdict.NO_CHANGE, summary, more_requests=more, instead=instead)
-
-
-def warnings_of(table: Table, decision: Decision) -> Iterator[str]:
-    """What a verdict that lets the candidate pass does not rule out."""
-    if decision.verdict not in (Verdict.NO_CHANGE, Verdict.IMPROVEMENT):
-        return
-    overall = [each.figure for each in table.overall]
-    if unproven := [each for each in overall if each.outcome is Outcome.UNPROVEN]:
-        listed = ", ".join(f"{each.name} {each.change:+.0%}" for each in unproven)
-        yield f"Beyond the minimum effect, but not beyond chance: {listed}. A longer run would tell."
-    if weak := [each.figure.name for each in table.overall if each.z_if_doubled < BEYOND_CHANCE]:
-        yield f"The slow requests are too few or too bunched to show even a doubling of {', '.join(weak)}."
-
-
-def _withheld(
-    gain: str, base: Side, candidate: Side, failures: outcomes.Failures, truncated: Proportion, fewer: int
-) -> Decision | None:
-    """Dropping or cutting off the slow requests makes the rest look fast."""
-    failed = failures.proportion
-    cut = "Check the output limit and the answers, and compare again at equal answer lengths."
-    if truncated.outcome is Outcome.WORSE:
-        shares = f"{_percent(truncated.base)} to {_percent(truncated.candidate)}"
-        return _inconclusive(f"{gain}, but answers cut off at a length limit rose from {shares}", cut)
-    if outcomes.answers_got_shorter(base, candidate):
-        tokens = f"{outcomes.median_output(base):,.0f} to {outcomes.median_output(candidate):,.0f} tokens"
-        return _inconclusive(f"{gain}, but the median answer shrank from {tokens}", cut)
+    if passing.verdict is Verdict.NO_CHANGE:
+        if found.same_run:
+            return _inconclusive("both sides are the same run", "Compare two runs, or two separate windows.")
+        # Under a heavier load, no change is still good news.
+        if other := [each for each in unlike(found.conditions) if (each.change or 0) <= 0]:
+            return _not_comparable(other[0])
     if failed.candidate and failed.base is None:
         return _inconclusive(
-            f"{gain}, but {_percent(failed.candidate)} failed, and the base's failures are not visible",
+            f"{reason}, but {_percent(failed.candidate)} failed, and the base's failures are not visible",
             "Record the base's failures too, with a /metrics scrape or the client's file.",
         )
-    if failed.candidate and failed.base is not None and failed.candidate > failed.base:
-        summary = _sentence(f"{gain}, but {_failures(failed)}, so it is not counted as an improvement")
-        if failures.chance <= _SUSPECT_P_VALUE:
-            return Decision(
-                Verdict.INCONCLUSIVE, summary, more_requests=_about(_more_for(fewer, failures.chance))
-            )
-        return Decision(Verdict.NO_CHANGE, summary)
+    if passing.verdict is Verdict.IMPROVEMENT and found.failures.chance <= _SUSPECT_P_VALUE:
+        # The logarithm of a binomial chance grows in proportion to the count.
+        more = found.requests * (math.log(outcomes.MAX_P_VALUE) / math.log(found.failures.chance) - 1)
+        reason += f", but {_failures(failed)}, which may be chance"
+        return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_rounded_up(more))
     return None
 
 
-def _inconclusive(summary: str, instead: str) -> Decision:
-    return Decision(Verdict.INCONCLUSIVE, _sentence(summary), instead=instead)
+def _unjudged(found: Differences, passing: Decision) -> Decision | None:
+    """A candidate passes only on evidence that could have shown harm."""
+    met, unchanged = found.attainment, passing.verdict is Verdict.NO_CHANGE
+    if unchanged and not found.changes:
+        return _inconclusive(
+            "the two sides have no latency in common",
+            "Record both sides the same way, with requests that complete.",
+        )
+    if met and met.candidate is None:
+        return _inconclusive(
+            "the candidate does not record the latencies that the SLO bounds",
+            "Record them with spans or a streaming client, or leave them out of --slo.",
+        )
+    if unchanged and found.doubt:
+        return _inconclusive(found.doubt, "Compare longer windows, or record spans on both sides.")
+    if unchanged and found.requests < ENOUGH:
+        reason = f"with {count(found.requests, 'completed request')} on one side, a doubling could go unseen"
+        more = max(
+            [ENOUGH - found.requests, *(_more(found.requests, e.z) for e in found.changes if e.unjudged)]
+        )
+        return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_rounded_up(more))
+    doubled = max(1, found.min_effect)
+    risen = [
+        each for each in found.changes if each.may_have_risen and (each.unjudged or each.change >= doubled)
+    ]
+    if risen and not passing.outweighs:
+        gain = "" if unchanged else f"{passing.reason}, but "
+        reason = f"{gain}{risen[0].text}, which may be chance"
+        return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_more(found.requests, risen[0].z))
+    if unchanged and (blind := [each for each in found.changes if each.unjudged]):
+        reason = f"the slow requests are too few, or too close together, to judge {names_of(blind)}"
+        more = _more(found.requests, min(each.z for each in blind))
+        return Decision(Verdict.INCONCLUSIVE, reason, more_requests=more)
+    return None
 
 
-def _with_outcome(table: Table, outcome: Outcome) -> list[Named]:
-    """Overall percentiles first, and of those the largest change."""
-    named: list[Named] = [(each.figure, None) for each in table.overall]
-    named += [(figure, each.length_class) for each in table.classes for figure in each.percentiles]
-    found = [each for each in named if each[0].outcome is outcome]
-    return sorted(found, key=lambda each: (each[1] is not None, -abs(math.log1p(each[0].change))))
+def names_of(changes: Sequence[Change]) -> str:
+    *first, last = (each.name for each in changes)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
-def _percentiles(named: Sequence[Named]) -> tuple[Percentile, ...]:
-    overall = tuple(figure for figure, length_class in named if length_class is None)
-    return overall or tuple(figure for figure, _ in named)
+def share_between(met: Bounds | None) -> str:
+    if met is None:
+        return "unknown"
+    low, high = share(met.low), share(met.high or 0)
+    return low if low == high else f"between {low} and {high}"
 
 
-def _moved(named: Named) -> str:
-    figure, length_class = named
-    whose = f" of {CLASS_NAMES[length_class]}" if length_class else ""
-    ends = f"from {duration(figure.base_ms)} to {duration(figure.candidate_ms)}"
-    return f"{figure.name}{whose} {'rose' if figure.change > 0 else 'fell'} {ends} ({figure.change:+,.0%})"
+def _not_comparable(condition: Condition) -> Decision:
+    return _inconclusive(unlike_text(condition), "Compare runs that differ only in the change under test.")
+
+
+def _inconclusive(reason: str, to_settle: str) -> Decision:
+    return Decision(Verdict.INCONCLUSIVE, reason, to_settle=to_settle)
+
+
+def _attainment(met: Attainment) -> str:
+    verb = "fell" if met.direction is Outcome.WORSE else "rose"
+    return f"attainment of the SLO {verb} from {share_between(met.base)} to {share_between(met.candidate)}"
 
 
 def _failures(failed: Proportion) -> str:
-    rose = (failed.candidate or 0) > (failed.base or 0)
-    return (
-        f"failures {'rose' if rose else 'fell'} from {_percent(failed.base)} to {_percent(failed.candidate)}"
-    )
+    verb = "rose" if (failed.candidate or 0) > (failed.base or 0) else "fell"
+    return f"failures {verb} from {_percent(failed.base)} to {_percent(failed.candidate)}"
 
 
-def _percent(share: float | None) -> str:
-    return f"{(share or 0) * 100:.3g}%"
+def _percent(fraction: float | None) -> str:
+    return f"{(fraction or 0) * 100:.3g}%"
 
 
-def _sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."
-
-
-def _more(requests: int, z: float) -> float:
+def _more(requests: int, z: float) -> int:
     """Standard errors shrink with the square root of the count."""
-    return requests * (min((_TARGET_Z / max(z, 1e-9)) ** 2, _MOST_TIMES) - 1)
+    return _rounded_up(requests * (min((_TARGET_Z / max(z, 1e-9)) ** 2, _MOST_TIMES) - 1))
 
 
-def _more_for(requests: int, chance: float) -> float:
-    """The logarithm of a binomial chance grows in proportion to the count."""
-    return requests * (math.log(outcomes.MAX_P_VALUE) / math.log(chance) - 1)
-
-
-def _about(requests: float) -> int:
+def _rounded_up(requests: float) -> int:
     scale = 10 ** max(len(str(int(requests))) - 2, 1)
     return int(max(math.ceil(requests / scale), 1) * scale)

@@ -38,6 +38,16 @@ def test_two_runs_are_compared_by_their_metrics(saved, candidate, expected):
     assert (result.verdict, result.cause, result.origin) == expected
 
 
+def test_the_slo_decides_for_metrics_too(saved):
+    base, drifted, slower = (saved(to_text(chats(2, slower=times))) for times in (1, 1.05, 1.1))
+    assert library.compare(base, slower).verdict != "regression"  # no mean rose by the minimum effect
+    result = library.compare(base, slower, slo="e2e=2s")
+    assert (result.verdict, result.summary[:26]) == ("regression", "Attainment of the SLO fell")
+    assert library.compare(slower, base, slo="e2e=2s").verdict == "improvement"
+    assert library.compare(base, drifted, slo="e2e=2s").verdict == "no_change"
+    assert library.compare(base, base).summary == "Both sides are the same run."
+
+
 def test_options_that_need_requests_are_not_ignored_in_silence(saved):
     trace = library.load(saved(text_of(None)))
     assert library.diagnose(trace).warnings == ()

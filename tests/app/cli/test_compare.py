@@ -13,6 +13,7 @@ from tests.diagnosis.alerts.flow import flow
 
 SAMPLES = Path(recordings.__file__).parent
 HEALTHY, STALL = SAMPLES / "healthy-a", SAMPLES / "engine-stall"
+MODEL = "@team <b>|[x](http://a)"
 PAST_NS = 1_700_000_000 * 10**9  # 2023-11-14T22:13:20
 
 
@@ -21,8 +22,10 @@ def stored(store):
     """A run that doubles at its marker, one that is slow only at first, and one that only fails."""
     store.import_rows(Rows(flow(0, 120, lambda at: np.where(at < 60, 1, 2), start_ns=PAST_NS)), "deploy")
     store.mark("deploy", "v2", PAST_NS + 60 * 10**9)
-    store.import_rows(Rows(flow(0, 60, model="@team <b>|[x](http://a)")), "calm")
-    store.import_rows(Rows(pa.concat_tables([flow(0, 40, 5), flow(40, 61)])), "cold")
+    store.import_rows(Rows(flow(0, 60, model=MODEL)), "calm")
+    store.import_rows(
+        Rows(pa.concat_tables([flow(0, 40, 5, model=MODEL), flow(40, 61, model=MODEL)])), "cold"
+    )
     store.import_rows(Rows(flow(0, 60, outcome="failed")), "broken")
     store.close()
     return "--data-dir", store.path.parent
@@ -32,7 +35,8 @@ def test_a_regression_exits_1_with_its_cause(taillens):
     done = taillens("compare", HEALTHY, STALL, "--slo", "ttft=200ms")
     assert done.status == 1
     for expected in (
-        "Regression: P99 TTFT rose from 84 ms to 998 ms",
+        "Regression: Attainment of the SLO fell from 100% to 94.3%",
+        "TTFT 84 ms → 998 ms",
         "engine stall",
         "Roll back.",
         "Goodput",
@@ -44,6 +48,31 @@ def test_a_regression_exits_1_with_its_cause(taillens):
 def test_the_library_gives_the_same_answer():
     result = package.compare(STALL, HEALTHY, candidate_conditions={"hardware": "A100"})
     assert (result.verdict, result.cause, result.comparable) == ("improvement", "stall", False)
+
+
+@pytest.mark.slow
+def test_the_slo_settles_a_trade_off_as_tune_does(taillens):
+    # Real recordings of the same requests, under token budgets of 512 and 8,192.
+    small, large = Path(__file__).with_name("mixed-512.jsonl.gz"), SAMPLES / "mixed-8192"
+    slo = "tpot=20ms,target=99%"
+    done = taillens("compare", small, large)
+    assert (done.status, "Trade-off: P95 TTFT fell" in done.out) == (3, True)
+    assert int(package.tune(large, slo=slo).best.changes["max_num_batched_tokens"]) <= 512
+    assert package.compare(large, small, slo=slo).verdict == "improvement"
+
+    done = taillens("compare", small, large, "--slo", slo, "--format", "markdown")
+    opening, _, folded = done.out.partition("<details>")
+    assert done.status == 1
+    assert len(opening.splitlines()) <= 12
+    for expected in ("regression", "512 → 8192", "100% → 93.8%", "others' long requests", "Roll back."):
+        assert expected in opening
+    assert folded.endswith("</details>\n")
+
+
+def test_e2e_settles_a_gain_in_ttft_against_a_loss_in_tpot():
+    result = package.compare(SAMPLES / "slot-limit", HEALTHY)
+    assert (result.verdict, result.cause, result.next_step) == ("improvement", "slot_limit", "Ship.")
+    assert "while P99 TPOT rose" in result.summary
 
 
 def test_two_halves_of_one_file(taillens):

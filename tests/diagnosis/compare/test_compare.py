@@ -2,6 +2,7 @@ import functools
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from taillens_data.errors import InputError
@@ -11,7 +12,7 @@ from taillens_diagnosis.compare.results import Outcome
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.compare.speed import observed_slowdown
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.slo import parse_slo
+from taillens_diagnosis.core.slo import Metric, parse_slo
 from tests.diagnosis.pipeline import analyze
 from tests.diagnosis.simulated import SETTINGS, chats, documents, load, served, slowdown_of, together
 from tests.diagnosis.steady import Mix, slower, traffic
@@ -33,6 +34,22 @@ def healthy():
 def versus(rows, base=None):
     base = base or healthy()
     return compare(base, side(rows, base))
+
+
+def judged(base, candidate, slo):
+    sides = (
+        replace(each, options=replace(each.options, slo=slo and parse_slo(slo))) for each in (base, candidate)
+    )
+    return compare(*sides)
+
+
+@functools.cache
+def rerun(times_slower=1):
+    return side(served(CHATS, slower(times_slower)))
+
+
+def bound(metric, percentile):
+    return f"{metric}={np.percentile(healthy().traffic.metric_ms(Metric(metric)), percentile):.2f}ms"
 
 
 def failing(every):
@@ -132,11 +149,11 @@ def test_a_first_outage_counts_though_it_struck_once():
     assert versus(served(CHATS, outcome=outcome)).verdict == "regression"
 
 
-@pytest.mark.parametrize(("every", "verdict"), [(10_000, "no_change"), (250, "inconclusive")])
-def test_a_few_more_failures_keep_a_gain_from_being_an_improvement(every, verdict):
+@pytest.mark.parametrize(("every", "verdict"), [(10_000, "improvement"), (250, "inconclusive")])
+def test_a_few_more_failures_keep_a_gain_from_being_an_improvement_but_one_does_not(every, verdict):
     result = versus(served(CHATS, slower(0.5), outcome=failing(every)))
     assert result.verdict == verdict
-    assert "failures rose" in result.summary
+    assert ("failures rose" in result.summary) == (verdict == "inconclusive")
 
 
 @pytest.mark.parametrize("cap", [80, 30])
@@ -159,26 +176,101 @@ def test_a_gain_for_one_class_at_anothers_cost_is_shown_as_that():
             settings=SETTINGS._replace(max_num_batched_tokens=8192.0, long_prefill_token_threshold=budget),
         )
 
-    result = versus(mixed(2, 200.0), side(mixed(1, np.inf)))
+    base = side(mixed(1, np.inf))
+    candidate = side(mixed(2, 200.0), base)
+    result = judged(base, candidate, None)
     outcomes = {(c.length_class, f.name): f.outcome for c in result.classes for f in c.percentiles}
     assert outcomes["long-prompt", "P50 TTFT"] is Outcome.WORSE
     assert outcomes["short", "P95 TTFT"] is Outcome.BETTER
-    assert result.verdict == "regression"
-    assert ", while " in result.summary
+    assert result.verdict == "trade_off"
+    assert judged(base, candidate, "ttft=200ms").verdict == "improvement"
+    assert judged(candidate, base, "ttft=200ms").verdict == "regression"
 
 
-def test_unlike_conditions_warn_but_settings_and_notes_do_not():
-    def stated(**conditions):
-        return replace(healthy(), conditions=conditions)
+def test_unlike_conditions_do_not_pass_but_settings_and_notes_may_differ():
+    def stated(before, after, candidate=None):
+        return compare(replace(healthy(), conditions=before), replace(candidate or rerun(), conditions=after))
 
-    result = compare(
-        stated(precision="bf16", note="a", max_num_seqs="8"),
-        stated(precision="fp8", note="b", max_num_seqs="9"),
-    )
-    assert (result.verdict, result.comparable) == ("no_change", False)
+    settings = {"note": "a", "max_num_seqs": "8"}, {"note": "b", "max_num_seqs": "9"}
+    assert stated(*settings).next_step == "Ship."
+    result = stated({"precision": "bf16"} | settings[0], {"precision": "fp8"} | settings[1])
+    assert (result.verdict, result.comparable) == ("inconclusive", False)
     assert [each.name for each in result.conditions if each.differs] == ["precision", "max_num_seqs"]
-    assert sum("Unlike" in text for text in result.warnings) == 1
-    assert compare(stated(hardware="H100"), stated()).comparable
+    assert stated({"hardware": "H100"}, {}).comparable
+
+    quicker = stated({"precision": "bf16"}, {"precision": "fp8"}, rerun(0.5))
+    assert quicker.verdict == "improvement"
+    assert "answer quality" in quicker.next_step
+    for name in ("model", "boundary"):
+        for times in (0.5, 1.16):
+            assert stated({name: "a"}, {name: "b"}, rerun(times)).verdict == "inconclusive"
+
+
+def test_an_adapter_that_one_side_served_once_is_not_another_model():
+    assert versus(served(CHATS, model=["adapter"] + ["model"] * (COUNT - 1))).next_step == "Ship."
+
+
+def test_an_engine_16_percent_slower_breaks_a_tight_slo():
+    slo = bound("tpot", 95)
+    result = judged(healthy(), rerun(1.16), slo)
+    assert (result.verdict, result.cause, result.origin) == ("regression", "slow_steps", "engine")
+    assert result.summary.startswith("Attainment of the SLO fell")
+    assert judged(rerun(1.16), healthy(), slo).next_step == "Ship."
+
+
+@pytest.mark.parametrize("metric", list(Metric))
+@pytest.mark.parametrize("percentile", [50, 90, 99])
+def test_a_drift_of_four_percent_passes_under_any_slo_but_ships_only_if_it_is_met(metric, percentile):
+    result = judged(healthy(), rerun(1.04), f"{bound(metric, percentile)},target=90%")
+    assert result.verdict == "no_change"
+    assert (result.next_step == "Ship.") == (result.attainment.candidate >= 0.9)
+
+
+def test_a_gain_that_still_misses_the_slo_does_not_ship():
+    result = judged(healthy(), rerun(0.5), "ttft=18ms,target=99%")
+    assert result.verdict == "improvement"
+    assert "misses the SLO" in result.next_step
+
+
+def test_one_bunch_of_misses_that_breaks_the_slo_may_be_chance_but_does_not_pass():
+    def with_documents(seed, at_s):
+        return side(served(together(chats(seed, 30), documents(at_s, 16_000))))
+
+    base, candidate = with_documents(1, [15]), with_documents(2, [15, 15.2, 15.4])
+    result = judged(base, candidate, "ttft=600ms,target=99%")
+    assert (result.verdict, result.attainment.outcome) == ("inconclusive", Outcome.UNPROVEN)
+    assert result.summary.startswith("Attainment of the SLO fell")
+
+
+def test_an_slo_that_cannot_be_judged_is_not_passed():
+    def unstreamed(seed):
+        requests = served(chats(seed, 30)).requests
+        place = requests.schema.get_field_index("ttft_ns")
+        return side(Rows(requests.set_column(place, "ttft_ns", pa.nulls(len(requests), pa.int64()))))
+
+    base, candidate = unstreamed(1), unstreamed(2)
+    assert judged(base, candidate, "ttft=200ms").verdict == "inconclusive"
+    assert judged(base, candidate, "e2e=5s").next_step == "Ship."
+
+
+def test_fewer_failures_outweigh_latency_but_not_a_fall_in_attainment():
+    base = side(served(chats(1, 30), outcome=(failing(20) * 2)[: len(healthy().traffic)]))
+    assert judged(base, rerun(1.5), None).verdict == "improvement"
+    assert judged(base, rerun(1.5), bound("tpot", 99)).verdict == "regression"
+    assert "requests failed" in versus(served(CHATS, outcome=failing(20)), base).next_step
+
+
+def test_an_easier_load_does_not_ship_and_a_heavier_one_is_no_obstacle():
+    lighter = side(served(chats(2, 40, 22)))
+    result = compare(healthy(), lighter)
+    assert (result.verdict, result.comparable) == ("inconclusive", False)
+    assert "arrival rate" in result.summary
+    assert compare(lighter, healthy()).verdict == "no_change"
+
+
+def test_a_run_against_itself_is_inconclusive_under_any_name():
+    result = compare(healthy(), replace(healthy(), label="a copy"))
+    assert (result.verdict, result.summary) == ("inconclusive", "Both sides are the same run.")
 
 
 @pytest.mark.parametrize("effect", [0, -1, float("nan"), 11])

@@ -1,4 +1,4 @@
-"""The view against a base: another run, the stretch before it, or the two sides of a deploy."""
+"""The view against a base: another run, the period before it, or the two sides of a deploy."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from taillens.base.escaping import for_markdown
 from taillens.dashboard import browser, time_range, url, widgets
 from taillens.dashboard.context import Context
 from taillens.query.loading import Trace, make_window
+from taillens.render import phrases
 from taillens.render.charts import changes
 from taillens.render.markdown import markdown
 from taillens.render.table import Table
@@ -20,11 +21,12 @@ from taillens_data.runs import run_named
 from taillens_diagnosis.compare.compare import MIN_EFFECT
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
 
-_AGAINST = {"run": "Another run", "before": "The stretch before", "deploy": "Around a deploy"}
+_AGAINST = {"run": "Another run", "before": "The period before", "deploy": "Around a deploy"}
 _REMEDIES = "Remedies"
 _LOOKS = {
     Verdict.REGRESSION: ("red", "trending_up"),
     Verdict.IMPROVEMENT: ("green", "trending_down"),
+    Verdict.TRADE_OFF: ("orange", "swap_vert"),
     Verdict.NO_CHANGE: ("blue", "trending_flat"),
     Verdict.INCONCLUSIVE: ("gray", "help"),
 }
@@ -121,7 +123,7 @@ def _what_is_missing(context: Context, against: str) -> str:
     if against == "deploy":
         return "This run has no deploy marker. Add one on the Data page, or with: taillens runs mark LABEL"
     if sum(bool(run.requests) for run in context.runs) < 2:
-        return "There is no other run. Import one on the Data page, or compare with the stretch before."
+        return "There is no other run. Import one on the Data page, or compare with the period before."
     return "Choose a base. A run that is pinned on the Data page is chosen for you."
 
 
@@ -145,9 +147,7 @@ def _sides(context: Context, data: DiagnosisView, against: str, base: str) -> tu
             base, make_window(since, until, view.model, replica, url.filters(view.where))
         ), data.trace
     if period.start_ns is None or period.end_ns is None or period.start_ns <= (context.run.first_ns or 0):
-        raise InputError(
-            "Nothing came before this range. Drag across the slow stretch on the Overview first."
-        )
+        raise InputError("Nothing came before this range. Drag across the slow period on the Overview first.")
     before = replace(
         data.options.window, since_ns=2 * period.start_ns - period.end_ns, until_ns=period.start_ns
     )
@@ -193,9 +193,7 @@ def _result(context: Context, result: Comparison) -> None:
             )
     _remedies(result)
     every = comparison.tables(result)
-    widgets.tabs(
-        {table.title.partition(",")[0]: partial(_table, table) for table in every if table.title != _REMEDIES}
-    )
+    widgets.tabs({table.title: partial(_table, table) for table in every if table.title != _REMEDIES})
     widgets.download(
         "Markdown for a pull request", partial(markdown, result), "comparison.md", "text/markdown"
     )
@@ -217,7 +215,7 @@ def _remedies(result: Comparison) -> None:
 def _side(context: Context, side: Figures) -> str:
     start, end = side.period.start_ns, side.period.end_ns
     when = "" if start is None or end is None else f", {context.zone.range(start, end)}"
-    return f"{side.label}{when}, n = {side.requests.completed:,}"
+    return f"{side.label}{when}, {phrases.completed(side.requests)}"
 
 
 def _table(table: Table) -> None:

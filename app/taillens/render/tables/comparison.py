@@ -5,38 +5,73 @@ from collections.abc import Callable, Iterator
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds
 from taillens.render.table import Table
+from taillens_diagnosis.compare.conditions import INFERRED
+from taillens_diagnosis.compare.latencies import CLASS_NAMES
 from taillens_diagnosis.compare.results import Comparison, Figures, Outcome, Percentile, Proportion, Verdict
-from taillens_diagnosis.compare.verdict import CLASS_NAMES
+from taillens_diagnosis.compare.verdict import share_between
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Remedy
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.core.words import duration, share
 from taillens_diagnosis.ledger.causes import NAMES
 
 VERDICTS = {
     Verdict.REGRESSION: "Regression",
     Verdict.IMPROVEMENT: "Improvement",
+    Verdict.TRADE_OFF: "Trade-off",
     Verdict.NO_CHANGE: "No change",
     Verdict.INCONCLUSIVE: "Inconclusive",
 }
 _OUTCOMES = {Outcome.WORSE: "worse", Outcome.BETTER: "better", Outcome.UNPROVEN: "may be chance"}
 _SIDES = ["base", "candidate", "change", "95% interval", ""]
 _UNKNOWN = "unknown"
+_MOST_CHANGES = 4  # in the headline; the table of conditions has them all
 
 
 def headline(result: Comparison) -> list[tuple[str, str]]:
     """What follows the verdict and its summary."""
-    lines = []
-    if result.cause:
-        lines.append(("Cause", NAMES[result.cause]))
-    if result.origin:
-        lines.append(("Origin", f"{result.origin}. {result.origin_reason}"))
-    if result.onsets:
-        first = [each.signal for each in result.onsets if each.after_s == result.onsets[0].after_s]
-        lines.append(("Moved first", f"{', '.join(first)} ({_when(result.onsets[0].after_s)})"))
-    if result.paired_requests:
-        lines.append(("Paired", f"Both runs hold {result.paired_requests:,} of the same requests."))
-    return [*lines, ("Next step", result.next_step)]
+    first = [each.signal for each in result.onsets if each.after_s == result.onsets[0].after_s]
+    lines = {
+        "Changed": _changed(result),
+        "SLO": _slo(result),
+        "P99": _p99s(result),
+        "Cause": result.cause and NAMES[result.cause],
+        "Origin": result.origin and f"{result.origin}. {result.origin_reason}",
+        "Moved first": f"{', '.join(first)} ({_when(result.onsets[0].after_s)})" if first else None,
+        "Next step": result.next_step,
+    }
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def _changed(result: Comparison) -> str:
+    """A limit is inferred only from a run that reached it."""
+    changed = []
+    for each in result.conditions:
+        sides = [each.base, each.candidate]
+        inferred = INFERRED if any(INFERRED in (side or "") for side in sides) else ""
+        if each.differs and each.change is not None:
+            changed.append(f"{each.name.replace('_', ' ')} {_change(each.change)}")
+        elif each.differs or (inferred and None in sides):
+            old, new = ((side or "not reached").removesuffix(INFERRED) for side in sides)
+            changed.append(f"{each.name} {old} → {new}{inferred}")
+    more = f"; and {len(changed) - _MOST_CHANGES} more" if len(changed) > _MOST_CHANGES else ""
+    return "; ".join(changed[:_MOST_CHANGES]) + more or "no setting or load that the runs record"
+
+
+def _slo(result: Comparison) -> str:
+    if not (slo := result.slo):
+        return "none given; with --slo, its attainment decides first"
+    bounds = slo.text.rpartition(",target=")[0].replace(",", ", ")
+    met = f"{share_between(slo.base)} → {share_between(slo.candidate)}"
+    return f"{met} met {bounds}; the target is {share(slo.target)}"
+
+
+def _p99s(result: Comparison) -> str:
+    return "; ".join(
+        f"{each.metric.upper()} {duration(each.base_ms)} → {duration(each.candidate_ms)}"
+        for each in result.percentiles
+        if each.percentile == 99
+    )
 
 
 def tables(result: Comparison) -> list[Table]:
@@ -45,9 +80,11 @@ def tables(result: Comparison) -> list[Table]:
 
 
 def _latencies(result: Comparison) -> Table:
-    return Table(
-        "Latency, in ms", ["", *_SIDES], [[each.name, *_cells(each)] for each in result.percentiles], 1
+    rows = [[each.name, *_cells(each)] for each in result.percentiles]
+    paired = (
+        f"Both runs hold {result.paired_requests:,} of the same requests, and each is compared with itself."
     )
+    return Table("Latency, in ms", ["", *_SIDES], rows, 1, paired if result.paired_requests else None)
 
 
 def _histograms(result: Comparison) -> Table:
@@ -116,7 +153,7 @@ def _load(result: Comparison) -> Table:
         *row("Goodput, requests/s", lambda side: side.goodput.requests_per_s if side.goodput else None, rate),
     ]
     optional = {"Met the SLO": result.attainment, "Cut off at a length limit": result.truncated}
-    rows += [_proportion(name, each, _UNKNOWN) for name, each in optional.items() if each.outcome]
+    rows += [_proportion(name, each, _UNKNOWN) for name, each in optional.items() if each.base is not None]
     rows += row("Prompt tokens a request", lambda side: side.prompt_tokens_per_request, whole)
     rows += row("Output tokens a request", lambda side: side.output_tokens_per_request, whole)
     for signal, name in phrases.WATERMARKS.items():
@@ -195,7 +232,7 @@ def _conditions(result: Comparison) -> Table:
         for each in known
     ]
     missing = ", ".join(each.name for each in result.conditions if each not in known)
-    note = f"Unknown on both sides: {missing}. --base-condition and --candidate-condition state them."
+    note = f"Unknown on both sides: {missing}. State them with --base-condition and --candidate-condition."
     return Table("Conditions", ["", "base", "candidate", ""], rows, 4, note if missing else None)
 
 
