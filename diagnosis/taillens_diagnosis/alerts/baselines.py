@@ -26,22 +26,22 @@ class Baselines:
     def __init__(self) -> None:
         self._rolling: dict[Key, tuple[int, Reference | None]] = {}  # with the slot it was learned at
         self._pinned: dict[str, Mapping[Scope, Reference]] = {}
-        self._spoiled: dict[Key, list[tuple[int, int]]] = {}
+        self._excluded_ranges: dict[Key, list[tuple[int, int]]] = {}
         self._incidents: list[tuple[Scope, int, int]] = []  # that are over, of every rule about latency
 
     def pin(self, rule: Rule, references: Mapping[Scope, Reference]) -> None:
         self._pinned[rule.name] = references
 
     def excluded_ranges(self, rule: Rule, scope: Scope) -> list[tuple[int, int]]:
-        return self._spoiled.get((rule.name, scope), [])
+        return self._excluded_ranges.get((rule.name, scope), [])
 
     def remember(self, over: Alert, until_ns: int) -> None:
         """A resolved alert's time is never learned. If it was accepted, nothing before it is."""
         key, accepted = (over.rule, over.scope), over.ending == ACCEPTED
         if over.reference is None and not accepted:
             return
-        kept = [each for each in self._spoiled.get(key, ()) if each[1] > until_ns - _KEPT_NS]
-        self._spoiled[key] = [*kept, (0 if accepted else over.reading.since_ns, until_ns)]
+        kept = [each for each in self._excluded_ranges.get(key, ()) if each[1] > until_ns - _KEPT_NS]
+        self._excluded_ranges[key] = [*kept, (0 if accepted else over.reading.since_ns, until_ns)]
         self._rolling[key] = (0, None if accepted else over.reference)
 
     def remember_incident(self, over: Alert, until_ns: int) -> None:
@@ -60,7 +60,7 @@ class Baselines:
         learned, reference = self._rolling.get((rule.name, scope), (0, None))
         if slots.stop - learned >= slots_in(_RELEARN_S):
             # After a long incident little calm is left in memory, and the old normal stands.
-            excluded = [*self.excluded_ranges(rule, scope), *self._past_incidents(scope)]
+            excluded = [*self.excluded_ranges(rule, scope), *self._excluded_ranges(scope)]
             reference = _rolling(rule, slots, _merged(excluded)) or reference
             self._rolling[rule.name, scope] = (slots.stop, reference)
         return reference
@@ -78,11 +78,11 @@ class Baselines:
         usual = alert.reference or max(learned, default=None, key=lambda reference: reference.until_ns)
         if usual is None:
             return []
-        over = self._past_incidents(alert.scope)
+        over = self._excluded_ranges(alert.scope)
         going_on = [(a.reading.since_ns, usual.until_ns) for a in firing if overlap(a.scope, alert.scope)]
         return list(dict.fromkeys(_outside(usual, incidents) for incidents in (over + going_on, over)))
 
-    def _past_incidents(self, scope: Scope) -> list[tuple[int, int]]:
+    def _excluded_ranges(self, scope: Scope) -> list[tuple[int, int]]:
         return [(since, until) for other, since, until in self._incidents if overlap(scope, other)]
 
     def forget(self, alive: set[Key]) -> None:

@@ -25,11 +25,11 @@ _CHRONIC = Reading(
     False, "The harm goes on, but is usual for this traffic; from now on only more is reported."
 )
 
-Spoiled = Sequence[tuple[int, int]]  # the stretches of past incidents
+PastIncidents = Sequence[tuple[int, int]]  # start and end, in nanoseconds
 
 
 def regression(
-    rule: Rule, slots: Slots, usual: Reference, firing: Alert | None, excluded_ranges: Spoiled
+    rule: Rule, slots: Slots, usual: Reference, firing: Alert | None, excluded_ranges: PastIncidents
 ) -> Reading | None:
     """A lasting shift shows in the short window. One that comes and goes needs the long one."""
     if firing is None:
@@ -117,7 +117,7 @@ def failing(
 
 
 def _slower(
-    rule: Rule, slots: Slots, usual: Reference, excluded_ranges: Spoiled, *, long: bool, strict: bool
+    rule: Rule, slots: Slots, usual: Reference, excluded_ranges: PastIncidents, *, long: bool, strict: bool
 ) -> Reading | None:
     window = _last(slots, rule.long_window_s if long else rule.window_s)
     if rule.baseline is None:
