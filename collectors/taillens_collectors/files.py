@@ -21,6 +21,7 @@ from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.overlaps import without_repeats
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import distinct
+from taillens_data.privacy.rows import DroppedKeys
 from taillens_data.tables import ROW_GROUP_ROWS, Rows
 
 Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
@@ -239,13 +240,17 @@ def _reading(
 ) -> Reading:
     every, remarks, accounts, problems, local = list[Part](), [], [], [], []
     tables_read: list[list[Part]] = []
+    dropped_keys = DroppedKeys()
     for sink, outcome in zip(sinks, outcomes, strict=True):
         if isinstance(outcome, UnusableError):
             problems.append(str(outcome))
             remarks.append(Rows(warnings=(f"Left out: {outcome}",)))
             accounts.append(FileAccount(sink.name, None, notes=(str(outcome),)))
             continue
-        parts, said = sink.parts(), sink.remarks()
+        parts = sink.parts()
+        if note := dropped_keys.note(sink.privacy.dropped):
+            sink.note(note)
+        said = sink.remarks()
         if sink.column_names:
             tables_read.append(parts := without_repeats(parts, tables_read, hold))
         counts = _counts(parts)

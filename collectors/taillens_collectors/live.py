@@ -1,6 +1,6 @@
 """OTLP exports as a receiver gets them, to rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -12,11 +12,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.spans import Span
+from taillens_collectors.dialects.gateway import inheritable
 from taillens_collectors.dialects.registry import read_trees
+from taillens_collectors.dialects.waiting import without_text
 from taillens_collectors.formats import otlp_json, otlp_metrics, otlp_proto
 from taillens_collectors.formats.json_stream import Json, json_object
 from taillens_collectors.formats.protobuf_repair import parsed
 from taillens_data.errors import InputError
+from taillens_data.privacy.rows import Filter
 from taillens_data.tables import PENDING_SPANS, Rows
 
 Lookup = Callable[[list[str]], pa.Table]  # the pending spans of these traces
@@ -31,6 +34,7 @@ class Decoded:
     rejected: int = 0  # of those, the malformed ones, for OTLP's partial success
     message: str = ""
     unassembled: tuple[Span, ...] = ()  # for `assemble_traces`
+    dropped: frozenset[str] = frozenset()  # the keys whose values were not kept
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,15 @@ class Assembled:
     rows: Rows
     keep: pa.Table  # pending spans to add
     drop: pa.Table  # trace_id and span_id of the pending spans to delete
+    dropped: frozenset[str]
 
 
 def decoded_from(sink: Sink, received: int) -> Decoded:
     message = " ".join(sink.notes()) if sink.rejected else ""
-    return Decoded(sink.rows(), max(received, sink.rejected), sink.rejected, message, tuple(sink.unassembled))
+    rows, received = sink.rows(), max(received, sink.rejected)
+    return Decoded(
+        rows, received, sink.rejected, message, tuple(sink.unassembled), frozenset(sink.privacy.dropped)
+    )
 
 
 def decode_traces(body: bytes, *, json: bool = False, options: ReadOptions = DEFAULTS) -> Decoded:
@@ -89,22 +97,21 @@ def assemble_traces(
     sink = Sink(_NAME, options)
     stored = lookup(list(dict.fromkeys(span.trace_id for span in unassembled)))
     keep, ancestry, used = read_trees(unassembled, map(_PENDING.decode, stored["span"].to_pylist()), sink)
-    return Assembled(sink.rows(), _pending(keep, ancestry), _pending(used).select(["trace_id", "span_id"]))
+    waiting = list(without_text([*keep, *ancestry], sink.privacy))
+    for given, kept in zip(ancestry, waiting[len(keep) :], strict=True):
+        sink.privacy.drop(key for key, _ in inheritable(given) if key not in kept.attributes)
+    ends = [max(span.start_ns, span.end_ns) for span in keep] + [None] * len(ancestry)
+    pending = pa.table(
+        [*_keys(waiting), ends, list(map(msgspec.msgpack.encode, waiting))], PENDING_SPANS.names
+    )
+    drop = pa.table(_keys(used), ["trace_id", "span_id"])
+    return Assembled(sink.rows(), pending.cast(PENDING_SPANS), drop, frozenset(sink.privacy.dropped))
 
 
-def _pending(own: Sequence[Span], ancestry: Sequence[Span] = ()) -> pa.Table:
-    spans = [*own, *ancestry]
-    columns = [
-        [span.trace_id for span in spans],
-        [span.span_id for span in spans],
-        [max(span.start_ns, span.end_ns) for span in own] + [None] * len(ancestry),
-        [msgspec.msgpack.encode(_without_log_lines(span)) for span in spans],
-    ]
-    return pa.table(columns, schema=PENDING_SPANS)
+def filtered_pending(spans: Iterable[bytes], privacy: Filter) -> list[bytes]:
+    """For the spans that an earlier release left waiting."""
+    return list(map(msgspec.msgpack.encode, without_text(map(_PENDING.decode, spans), privacy)))
 
 
-def _without_log_lines(span: Span) -> Span:
-    """Drops events named by a log line, which may quote the prompt. Dialects need only one-word names."""
-    if not span.events:
-        return span
-    return msgspec.structs.replace(span, events=tuple(e for e in span.events if e.name.isidentifier()))
+def _keys(spans: Sequence[Span]) -> list[pa.Array]:
+    return [pa.array([getattr(span, key) for span in spans], pa.string()) for key in ("trace_id", "span_id")]

@@ -131,6 +131,7 @@ class Scraper:
             rejected=sum(export.rejected for export in exports),
             message=" ".join(export.message for export in exports if export.message),
             unassembled=tuple(span for export in exports for span in export.unassembled),
+            dropped=frozenset(key for export in exports for key in export.dropped),
         )
 
     def _with_replica(self, rows: Rows) -> Rows:

@@ -3,6 +3,7 @@ import io
 import random
 import tarfile
 import zipfile
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 
 import openpyxl
@@ -52,7 +53,8 @@ def workbook(**sheets):
 def test_an_archive_reads_like_its_folder(pack, folder):
     litter = {f"__MACOSX/{folder}._spans": b"x", f"{folder}.DS_Store": b"x"}
     rows = read(pack({folder + name: data for name, data in FILES.items()} | litter))
-    assert rows == read(*FILES.values())
+    assert replace(rows, warnings=()) == replace(read(*FILES.values()), warnings=())
+    assert [warning for warning in rows.warnings if "were not kept" not in warning] == []
 
 
 @pytest.mark.parametrize("pack", [zipped, tarred])

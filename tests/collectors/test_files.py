@@ -31,8 +31,9 @@ def test_a_folder_is_its_own_files_found_by_content(folder):
         (None, 0, 0),
     ]
     assert reading.rows.requests.num_rows == 1
-    subfolders, warning = reading.rows.warnings
+    subfolders, dropped, warning = reading.rows.warnings
     assert "subfolders were not read ('sub')" in subfolders
+    assert "values under 'gen_ai.prompt.0.content', 'llm.inputMessages', 'note' were not kept" in dropped
     assert "notes.md is in no known format" in warning
     assert seen == sorted(seen)
     assert seen[0][0] < seen[-1][0] == seen[-1][1]
@@ -55,7 +56,7 @@ def test_what_is_no_path_is_not_looked_up(path, cause):
 
 
 def test_a_name_that_is_not_unicode_can_be_stored_in_a_warning():
-    (warning,) = read_uploads([("caf\udce9", lines(OTLP) + b'{"res')]).rows.warnings
+    warning, _ = read_uploads([("caf\udce9", lines(OTLP) + b'{"res')]).rows.warnings
     assert warning.startswith("caf?: it is cut off")
 
 

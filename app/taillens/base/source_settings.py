@@ -6,6 +6,7 @@ from taillens.base.sections import Seconds, Section
 class Sources(Section, frozen=True):
     run: str = "live"
     replica_from: str | None = None
+    labels: tuple[str, ...] = ()
     scrape: tuple[str, ...] = ()
     scrape_interval_s: Seconds = 1.0
     prometheus: str | None = None

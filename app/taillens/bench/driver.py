@@ -14,6 +14,8 @@ from taillens.bench.exchange import Exchange, now_ns
 from taillens.bench.folder import Folder
 from taillens_collectors.formats.bench import Line
 from taillens_data.errors import TaillensError
+from taillens_data.privacy.rows import Filter
+from taillens_data.privacy.text import as_id
 from taillens_data.tables import Outcome
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE
 from taillens_probe.lab.driver import Answer
@@ -130,9 +132,9 @@ def _line(request: Planned, due_ns: int, exchange: Exchange) -> Line:
     if request.offline:
         attributes[CLASS_ATTRIBUTE] = "offline"
     return Line(
-        id=exchange.id or request.id,
+        id=as_id(exchange.id or request.id),
         outcome=exchange.outcome,
-        reason=exchange.reason,
+        reason=exchange.reason and as_id(exchange.reason),
         sent_ns=exchange.sent_ns,
         late_ms=ms(max(exchange.sent_ns - due_ns, 0)),
         e2e_ms=ms(exchange.end_ns - exchange.sent_ns),
@@ -141,7 +143,7 @@ def _line(request: Planned, due_ns: int, exchange: Exchange) -> Line:
         planned_prompt_tokens=request.prompt_tokens,
         planned_output_tokens=request.output_tokens,
         reported=exchange.reported,
-        attributes=attributes,
+        attributes=Filter().attributes(attributes),
     )
 
 

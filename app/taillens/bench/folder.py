@@ -10,9 +10,11 @@ import msgspec
 
 from taillens_collectors.core.signals import is_known
 from taillens_data.errors import InputError
+from taillens_data.privacy.rows import Filter
 
 REQUESTS, SCRAPES = "requests.jsonl", "metrics.prom.gz"
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:.]*)(\{.*\})?[ \t]+(\S+)", re.MULTILINE)
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
 def check_unused(path: Path) -> None:
@@ -28,6 +30,10 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{path} cannot be written ({error.strerror}): give another --out.") from None
+
+
+def _stored_label(pair: re.Match[str]) -> str:
+    return f'{pair[1]}="{Filter().label(pair[1], pair[2])}"'
 
 
 class Folder:
@@ -47,7 +53,7 @@ class Folder:
         """Keeps the metrics that taillens reads. Returns whether there were any."""
         samples = _SAMPLE.findall(page.decode(errors="replace"))
         kept = [
-            f"{name}{labels} {value} {time_ns // 10**6}\n"
+            f"{name}{_LABEL.sub(_stored_label, labels)} {value} {time_ns // 10**6}\n"
             for name, labels, value in samples
             if is_known(name)
         ]

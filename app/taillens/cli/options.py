@@ -39,6 +39,7 @@ Replica = Annotated[str | None, source_flag(metavar="NAME", help="Only this repl
 Where = Annotated[
     list[str] | None, source_flag(metavar="KEY=VALUE", help="Only requests with this attribute. Repeats.")
 ]
+LABEL_HELP = "An attribute or column whose text is kept, whatever it looks like. Repeats."
 SELECTOR_HELP = "Only Prometheus's series with these labels: namespace=prod,pod=~vllm.*"
 Prometheus = Annotated[
     str | None,
@@ -82,6 +83,7 @@ class FileOptions:
         list[str] | None, _file_flag(metavar="STATUS", help="A table's status that means success. Repeats.")
     ] = None
     sheet: Annotated[str | None, _file_flag(metavar="NAME", help="The sheet of a workbook to read.")] = None
+    label: Annotated[list[str] | None, _file_flag(metavar="KEY", help=LABEL_HELP)] = None
 
     def parsed(self) -> "ReadOptions":
         from taillens_collectors.core.options import ReadOptions
@@ -97,6 +99,7 @@ class FileOptions:
             encoding=self.encoding,
             success=tuple(self.success or ()),
             sheet=self.sheet,
+            labels=tuple(self.label or ()),
         )
 
 

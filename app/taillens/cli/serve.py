@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from taillens.base.config import load_config
-from taillens.cli.options import SELECTOR_HELP, Cluster, DataDir
+from taillens.cli.options import LABEL_HELP, SELECTOR_HELP, Cluster, DataDir
 from taillens.server.compiling import compiling_replay
 
 
@@ -46,6 +46,7 @@ class LiveOptions:
     replica_from: Annotated[
         str | None, typer.Option(metavar="ATTRIBUTE", help="The attribute that tells replicas apart.")
     ] = None
+    labels: Annotated[list[str] | None, typer.Option("--label", metavar="KEY", help=LABEL_HELP)] = None
 
 
 def serve(

@@ -108,8 +108,10 @@ class Form:
             encoding = self._text("encoding", placeholder="From the file", help="Such as gbk or cp1251.")
             success = self._text("success", help="The statuses that mean success, separated by commas.")
             sheet = self._text("sheet", placeholder="From the file", help="Of a workbook.")
+            label = self._text("label", help="The keys or columns whose text is kept, separated by commas.")
         return ReadOptions(
             replica_from=replica_from,
+            labels=tuple(key.strip() for key in label.split(",")) if label else (),
             columns=self._mapping(
                 self._column_names(encoding, sheet) if encoding or sheet else self._columns
             ),

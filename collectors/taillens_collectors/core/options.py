@@ -32,6 +32,7 @@ class ReadOptions:
     encoding: str | None = None
     success: Sequence[str] = ()  # the statuses of a table that mean success
     sheet: str | None = None  # of a workbook
+    labels: Sequence[str] = ()  # the keys and columns whose text is kept, whatever it looks like
 
     def __post_init__(self) -> None:
         for name in self.columns:
@@ -43,6 +44,8 @@ class ReadOptions:
         self.zone()
         if isinstance(self.success, str):
             raise InputError(f"{self.success!r} is not a list of statuses; write success=[{self.success!r}].")
+        if isinstance(self.labels, str):
+            raise InputError(f"{self.labels!r} is not a list of keys; write labels=[{self.labels!r}].")
         if self.encoding is not None:
             try:
                 codecs.getincrementaldecoder(self.encoding)

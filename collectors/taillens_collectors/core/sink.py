@@ -12,6 +12,8 @@ from taillens_collectors.core.parts import Hold, Part, in_memory
 from taillens_collectors.core.records import Request, Sample, Step, plain_table, requests_table
 from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, placeholder
 from taillens_data.conditions import merged_conditions
+from taillens_data.privacy.rows import Filter
+from taillens_data.privacy.text import without_addresses
 from taillens_data.tables import SAMPLES, STEPS, Outcome, Rows
 
 TRACE_ID_BYTES = 16
@@ -23,6 +25,7 @@ class Sink:
     def __init__(self, name: str, options: ReadOptions, hold: Hold = in_memory) -> None:
         self.name = name
         self.options = options
+        self.privacy = Filter(options.labels, options.replica_from)
         self.budget = Budget(name)  # without a limit, until a file is opened
         self.conditions: dict[str, str] = {}
         self.unassembled: list[Span] = []  # spans that can be read only with the rest of their trace
@@ -86,7 +89,8 @@ class Sink:
     def add_rows(self, rows: Rows) -> None:
         """For a reader that makes whole columns."""
         self.budget.spend("rows", len(rows.requests) + len(rows.steps) + len(rows.samples))
-        self._parts.append(Part.of(rows, self._hold))
+        kept = self.privacy.rows(rows, from_table=bool(self.column_names))
+        self._parts.append(Part.of(kept, self._hold))
 
     def skip(self, what: str, place: str = "", count: int = 1) -> None:
         """Leave records out. `what` completes "Skipped 3 × ..."."""
@@ -107,7 +111,7 @@ class Sink:
             place = self._first_skipped[what]
             where = f" ({'first at' if times > 1 else 'at'} {place})" if place else ""
             skips.append(f"skipped {times:,} × {what}{where}.")
-        return [*self._notes, *skips]
+        return [without_addresses(note) for note in (*self._notes, *skips)]
 
     def parts(self) -> list[Part]:
         """All rows so far."""
@@ -117,7 +121,8 @@ class Sink:
     def remarks(self) -> Rows:
         """What `rows` has but the tables."""
         warnings = tuple(f"{self.name}: {note}" for note in self.notes())
-        return Rows(skipped=self._skipped.total(), warnings=warnings, conditions=self.conditions)
+        conditions = self.privacy.conditions(self.conditions)
+        return Rows(skipped=self._skipped.total(), warnings=warnings, conditions=conditions)
 
     def rows(self) -> Rows:
         return Rows.concat([*(part.read() for part in self.parts()), self.remarks()])

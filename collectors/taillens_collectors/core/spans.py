@@ -10,14 +10,14 @@ import msgspec
 
 from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.records import LONGEST_NS, Request
-from taillens_collectors.core.values import MAX_TEXT, count, finish_reason, outcome_of, storable, text
+from taillens_collectors.core.values import MAX_TEXT, count, finish_reason, outcome_of, text
 from taillens_data.tables import GATEWAY_MARK, HARDWARE_KEYS
 
 Value = str | int | float | bool
 Attributes = dict[str, Value]
 INTERNAL, SERVER, CLIENT = 1, 2, 3
 _HEX = re.compile(r"[0-9a-fA-F]{0,32}")
-MAX_ATTRIBUTES = 32
+THRESHOLD = re.compile(r"\bot=(?:[^,]*;)?(th:[0-9a-f]{1,14})")  # a sampler's, in a trace state
 PACKED_STEPS = "taillens.steps"  # the probe's step records, which are long by design
 PLACEHOLDER = "taillens.placeholder"  # the name of a span that stands for a stored request
 
@@ -52,14 +52,13 @@ class Span(msgspec.Struct, array_like=True, gc=False):
 
 
 def clean(pairs: Iterable[tuple[str, object]]) -> Attributes:
-    """Attributes without prompts, answers or long values. A list keeps its first item."""
+    """Attributes without lists and maps, and with text cut to length. It is filtered once it is read."""
     kept: Attributes = {}
     for key, value in pairs:
-        if isinstance(value, list):
-            value = value[0] if value and key.endswith("finish_reasons") else None
+        if key.endswith("finish_reasons"):
+            value = finish_reason(value)
         if isinstance(value, str):
-            if storable(key, value) or key == PACKED_STEPS:
-                kept[key] = value
+            kept[key] = value if key == PACKED_STEPS else value[:MAX_TEXT]
         elif isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
             kept[key] = value
     return kept
@@ -169,9 +168,7 @@ def placeholder(request: Request, span: Span) -> Span:
 
 def _sampling(span: Span, origin: ResourceInfo) -> str | None:
     """Evidence that only some requests were traced."""
-    if span.trace_state and (
-        threshold := re.search(r"\bot=(?:[^,]*;)?(th:[0-9a-f]{1,14})", span.trace_state)
-    ):
+    if span.trace_state and (threshold := THRESHOLD.search(span.trace_state)):
         return threshold[1] if threshold[1].rstrip("0") != "th:" else None
     sampler = span.attributes.get("sampler.type", origin.sampler)
     if sampler is None or sampler in ("const", "always_on", "parentbased_always_on"):
@@ -183,7 +180,7 @@ def request_of(span: Span, origin: ResourceInfo, engine: str | None) -> Request:
     """What the GenAI conventions and the span itself say. A dialect adds its timings."""
     values = span.attributes
     get = values.get
-    labels = labels_of(span)[:MAX_ATTRIBUTES]
+    labels = labels_of(span)
     if sampling := _sampling(span, origin):
         labels.append(("sampling", sampling))
     # A run has one set of conditions, but a fleet's replicas can differ in this one.
@@ -206,7 +203,7 @@ def request_of(span: Span, origin: ResourceInfo, engine: str | None) -> Request:
     if cached is not None:
         request.cached_tokens = count(cached)
     if span.error or "gen_ai.response.finish_reasons" in values:
-        request.finish_reason = finish_reason(get("gen_ai.response.finish_reasons"))
+        request.finish_reason = text(get("gen_ai.response.finish_reasons"))
         request.outcome = outcome_of(request.finish_reason, span.error)
     return request
 

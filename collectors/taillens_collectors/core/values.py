@@ -2,58 +2,12 @@
 
 import json
 import math
-import re
-from functools import lru_cache
 
+from taillens_data.privacy.text import MAX_TEXT as MAX_TEXT
 from taillens_data.tables import Outcome
 
-MAX_TEXT = 256
 MAX_COUNT = 10**9
 LAST_NS = 2**62  # the year 2116, which leaves room to add a duration
-
-_CONTENT_WORDS = frozenset(
-    """answer answers args arguments auth authorization bearer body chat choice choices cmd command completion
-    completions content contents conversation cookie cookies credential credentials description dialog
-    dialogue document documents error errors exception generation history input inputs instruction
-    instructions jwt key keys message messages msg msgs output outputs parameters params passphrase passwd
-    password payload prompt prompts pwd queries query question questions reasoning reply response responses
-    result results secret secrets stacktrace statement stop suffix system target text texts thinking token
-    traceback transcript url utterance""".split()  # noqa: SIM905
-)
-# Words may be run together, as in "systemprompt" and "promptraw". A "subsystem" is no content.
-_CONTENT_ENDINGS = tuple(_CONTENT_WORDS - {"stop", "system"})
-_CONTENT_BEGINNINGS = ("apikey", "completion", "message", "password", "prompt", "secret")
-_HARMLESS_ENDINGS = frozenset(
-    ["class", "code", "count", "id", "len", "length", "model", "reason", "reasons", "type"]
-)
-_TIMED = ("time", "token", "chunk")
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-
-
-def words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
-
-
-@lru_cache(maxsize=4096)
-def names_content(key: str) -> bool:
-    """Whether text under this key may be a prompt, an answer or a secret."""
-    parts = words(key)
-    if not parts or key.startswith("taillens.condition.") or ("time" in parts and parts[-1] in _TIMED):
-        return False
-    if parts[-1] in ("request", "tokens"):
-        return True
-    return parts[-1] not in _HARMLESS_ENDINGS and any(map(_is_content_word, parts))
-
-
-def _is_content_word(word: str) -> bool:
-    begins = word.startswith(_CONTENT_BEGINNINGS) and not word.endswith(tuple(_HARMLESS_ENDINGS))
-    return word in _CONTENT_WORDS or word.endswith(_CONTENT_ENDINGS) or begins
-
-
-def storable(key: str, value: str) -> bool:
-    if len(value) > MAX_TEXT or len(key) > MAX_TEXT:
-        return False
-    return not names_content(key) or (key.endswith("tokens") and value.isdigit())
 
 
 def number(value: object) -> float | None:

@@ -9,15 +9,7 @@ from collections.abc import Iterator
 
 from taillens_collectors.core.records import Request
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.spans import (
-    MAX_ATTRIBUTES,
-    PLACEHOLDER,
-    SERVER,
-    Span,
-    SpanTree,
-    first,
-    labels_of,
-)
+from taillens_collectors.core.spans import PLACEHOLDER, SERVER, Span, SpanTree, first, labels_of
 from taillens_collectors.core.values import count, text
 from taillens_data.tables import GATEWAY_MARK, GATEWAY_SPAN_KEYS, Boundary, Outcome, Part
 
@@ -36,7 +28,7 @@ def keeps(span: Span) -> bool:
         return True
     if span.scope == "sglang server" or service.startswith("text-generation-inference"):
         return False
-    return bool(span.parent_id or _inheritable(span))
+    return bool(span.parent_id or inheritable(span))
 
 
 def above_requests(trace: SpanTree) -> set[str]:
@@ -49,7 +41,7 @@ def write_rows(trace: SpanTree, before: SpanTree, sink: Sink) -> None:
     for span in _placeholders(trace):
         ancestors = trace.ancestors(span)
         known = before.ancestors(span) if span.span_id in before.spans else []
-        if any(above.kind == SERVER or _inheritable(above) for above in ancestors[len(known) :]):
+        if any(above.kind == SERVER or inheritable(above) for above in ancestors[len(known) :]):
             sink.add_request(_row_for(span, ancestors))
     for span in trace.spans.values():
         if (
@@ -93,13 +85,13 @@ def _row(ancestors: list[Span]) -> Request:
     """The nearest ancestor's attributes win, and the outermost server span is the client's side."""
     labels: dict[str, str] = {}
     for span in ancestors:
-        for key, value in _inheritable(span):
+        for key, value in inheritable(span):
             labels.setdefault(key, value)
     row = Request(
         trace_id=ancestors[0].trace_id,
         boundary=Boundary.CLIENT,
         part=Part.GATEWAY,
-        attributes=list(labels.items())[:MAX_ATTRIBUTES],
+        attributes=list(labels.items()),
     )
     if outermost := next((span for span in reversed(ancestors) if span.kind == SERVER), None):
         row.outcome, row.finish_reason = _outcome(outermost), text(_status(outermost))
@@ -108,7 +100,7 @@ def _row(ancestors: list[Span]) -> Request:
     return row
 
 
-def _inheritable(span: Span) -> list[tuple[str, str]]:
+def inheritable(span: Span) -> list[tuple[str, str]]:
     return [pair for pair in labels_of(span) if not _TRANSPORT.match(pair[0])]
 
 

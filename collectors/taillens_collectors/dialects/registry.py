@@ -12,6 +12,7 @@ from taillens_collectors.core.spans import PLACEHOLDER, Span, SpanTree, placehol
 from taillens_collectors.core.values import LAST_NS
 from taillens_collectors.dialects import gateway, genai, phases, probe, sglang, tgi, trtllm, vllm
 from taillens_collectors.dialects.base import Found
+from taillens_data.privacy.text import quotable
 from taillens_data.tables import REVISION_MARK, Boundary, Part
 
 # In both lists the first dialect to recognise a span reads it.
@@ -40,8 +41,8 @@ def add_span(span: Span, sink: Sink) -> None:
     for take in SINGLE_SPAN:
         if take(span, sink):
             return
-    if span.name in sink.span_names or len(sink.span_names) < _MAX_NAMES:
-        sink.span_names[span.name] += 1
+    if (name := quotable(span.name)) in sink.span_names or len(sink.span_names) < _MAX_NAMES:
+        sink.span_names[name] += 1
     sink.unassembled.append(span)
 
 

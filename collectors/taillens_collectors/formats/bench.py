@@ -6,7 +6,7 @@ import msgspec
 
 from taillens_collectors.core.records import Request, client_request
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.values import count, instant, nanoseconds, storable, text
+from taillens_collectors.core.values import count, instant, nanoseconds, text
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, converted
 from taillens_collectors.formats.replies import Reported
 from taillens_data.tables import Boundary, Outcome
@@ -49,7 +49,7 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
         if "taillens_bench" in record:
             _add_all(requests, header, sink)
             header, requests = converted(record, Header, place, sink) or header, []
-            sink.conditions.update({k: v for k, v in header.conditions.items() if storable(k, v)})
+            sink.conditions.update(header.conditions)
         elif "doubts" in record:
             whole = True
             for doubt in (converted(record, Footer, place, sink) or Footer([])).doubts:
@@ -62,8 +62,10 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
 
 
 def _request(line: Line, header: Header) -> Request:
-    labels = [pair for pair in line.attributes.items() if storable(*pair)]
-    request, reported = client_request(text(line.id), text(header.model), labels), line.reported
+    request, reported = (
+        client_request(text(line.id), text(header.model), line.attributes.items()),
+        line.reported,
+    )
     request.outcome, request.finish_reason = line.outcome, text(line.reason)
     request.engine = text(reported.engine)
     request.arrival_ns = instant(line.sent_ns, 1)

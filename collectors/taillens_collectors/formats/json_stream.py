@@ -12,6 +12,7 @@ import msgspec
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import CUT_OFF, Source
 from taillens_data.errors import InputError
+from taillens_data.privacy.text import without_quotes
 
 Json = dict[str, Any]
 Record = tuple[str, Json]  # with its place in the file
@@ -44,7 +45,7 @@ def converted(value: object, shape: type[T], place: str, sink: Sink) -> T | None
     try:
         return msgspec.convert(value, shape, strict=False)
     except (msgspec.ValidationError, OverflowError, RecursionError) as error:
-        sink.reject("malformed record", f"{place}: {str(error)[:200]}")
+        sink.reject("malformed record", f"{place}: {without_quotes(str(error)[:200])}")
         return None
 
 

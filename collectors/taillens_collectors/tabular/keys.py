@@ -30,7 +30,7 @@ class Unkeyed(NamedTuple):
     columns: Mapping[str, pa.Array]
     constants: Mapping[str, object]
     durations: Mapping[str, Durations]
-    labels: Mapping[str, pa.Array]  # their attributes
+    labels: Mapping[str, pa.Array]  # they stand for the attributes in a key
     unhashed: Mapping[
         str, pa.Array
     ]  # columns that replace those above, and leave the keys as they were stored

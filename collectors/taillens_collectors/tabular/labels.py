@@ -1,5 +1,6 @@
 """The columns that hold no field: labels such as a tenant are kept, and the others are named."""
 
+import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -8,38 +9,51 @@ import pyarrow.compute as pc
 
 from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.spans import MAX_ATTRIBUTES
-from taillens_collectors.core.values import MAX_TEXT, names_content, storable, words
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import field_of
 from taillens_collectors.tabular.table import Table, known, mask, matching, only
-from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS, REQUESTS
+from taillens_data.privacy.keys import LABELS, Kind, names_content, words
+from taillens_data.privacy.text import MAX_TEXT, quotable
+from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS, REQUESTS, SESSION_KEYS, TENANT_KEYS
 
+Labels = Mapping[str, pa.Array]
+
+_MAX_KEYED = 32
 _MAX_WORDS = 4
 _MAX_LISTED = 8
 _EXAMPLES = 50
 _NUMBER = r"(?i)^[-+]?(?:(?:\d(?:_?\d)*\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity|nan)$"
+_KNOWN_KEYS = (*TENANT_KEYS, *SESSION_KEYS, *PRIORITY_KEYS, *MAX_TOKENS_KEYS, "route", "class", "stage")
 
 
-def label_columns(table: Table, taken: Collection[str], sink: Sink) -> dict[str, pa.Array]:
-    """Each label's cells, with null for those that are not kept."""
+def label_columns(table: Table, taken: Collection[str], sink: Sink) -> tuple[Labels, Labels]:
+    """The columns that go into a row's key, and those that the sink's filter is offered as attributes.
+
+    The first depend on no option and never change, so that a file that was stored before adds nothing.
+    """
     free = [name for name in table.columns if name and name not in taken]
-    labels = [name for name in free if _holds_labels(table.given(name))]
     numeric = [name for name in free if _holds_numbers(table.given(name))]
     if unread := [name for name in numeric if not _is_no_measure(name, sink.options)]:
         sink.note(
             f"the numbers in {_listed(unread)} were not read as times or token counts; "
             "to use a column, give --column FIELD=COLUMN."
         )
-    kept = labels[:MAX_ATTRIBUTES]
-    if dropped := [name for name in free if name not in (*kept, *numeric) and not names_content(name)]:
-        sink.note(
-            f"the text in {_listed(dropped)} was not kept: only {MAX_ATTRIBUTES} columns of short labels are."
-        )
-    return {name: _storable(name, table.given(name)) for name in kept}
+    short = [name for name in free if _holds_labels(table.given(name))]
+    keyed = {name: _keyed(name, table.given(name)) for name in short[:_MAX_KEYED]}
+    offered: dict[str, pa.Array] = {}
+    for name in free:
+        kind = sink.privacy.kind(name)
+        if name in short or kind is Kind.LISTED or (kind in LABELS and name not in numeric):
+            key = _usual_key(name)
+            offered[name if key in (*table.columns, *offered) else key] = pc.replace_substring(
+                table.given(name), "\xa0", " "
+            )
+        elif name not in numeric:
+            sink.privacy.drop([name])
+    return keyed, offered
 
 
-def attributes_of(labels: Mapping[str, pa.Array], rows: int) -> pa.Array:
+def attributes_of(labels: Labels, rows: int) -> pa.Array:
     """A map for each row."""
     present = np.array([known(cells) for cells in labels.values()], np.bool_).reshape(len(labels), rows).T
     row, label = np.nonzero(present)
@@ -49,10 +63,16 @@ def attributes_of(labels: Mapping[str, pa.Array], rows: int) -> pa.Array:
     return pa.MapArray.from_arrays(offsets, keys, items, REQUESTS.field("attributes").type)
 
 
-def _storable(name: str, cells: pa.Array) -> pa.Array:
-    kept = mask(pc.less_equal(pc.utf8_length(cells), MAX_TEXT))
-    if not storable(name, "text"):
-        kept = kept & mask(pc.utf8_is_digit(cells)) & storable(name, "1")
+def _usual_key(name: str) -> str:
+    """As diagnosis looks for it: tenant for TENANT, and tenant_id for "Tenant ID" or tenantId."""
+    spellings = (name.lower(), "_".join(words(name)) if re.fullmatch("[A-Za-z _-]+", name) else name)
+    return next((key for key in spellings if key in _KNOWN_KEYS), name)
+
+
+def _keyed(name: str, cells: pa.Array) -> pa.Array:
+    kept = mask(pc.less_equal(pc.utf8_length(cells), MAX_TEXT)) & (len(name) <= MAX_TEXT)
+    if names_content(name):
+        kept = kept & mask(pc.utf8_is_digit(cells)) & name.endswith("tokens")
     return pc.replace_substring(only(cells, kept), "\xa0", " ")
 
 
@@ -73,7 +93,9 @@ def _holds_numbers(cells: pa.Array) -> bool:
 
 
 def _is_no_measure(name: str, options: ReadOptions) -> bool:
-    if name in (options.replica_from, *PRIORITY_KEYS, *MAX_TOKENS_KEYS) or words(name)[-1:] == ["id"]:
+    if name in (options.replica_from, *options.labels) or _usual_key(name) in _KNOWN_KEYS:
+        return True
+    if words(name)[-1:] == ["id"]:
         return True
     return field_of(name, options) in ("tpot", "status", "error")  # TPOT is worked out from the rest
 
@@ -81,4 +103,4 @@ def _is_no_measure(name: str, options: ReadOptions) -> bool:
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
     noun = "columns" if len(names) > 1 else "column"
-    return f"{noun} {', '.join(repr(name[:40]) for name in names[:_MAX_LISTED])}{more}"
+    return f"{noun} {', '.join(repr(quotable(name)) for name in names[:_MAX_LISTED])}{more}"

@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 
 from taillens_collectors.core.options import AmbiguityError
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.values import outcome_of, words
+from taillens_collectors.core.values import outcome_of
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column, recognised
 from taillens_collectors.tabular.table import Table, by_spelling, known, mask
+from taillens_data.privacy.keys import words
+from taillens_data.privacy.text import is_identifier
 from taillens_data.tables import Outcome
 
 _FIELDS = ("status", "error")
@@ -146,7 +148,7 @@ def _meanings(cells: pa.Array, name: str, field: str, sink: Sink) -> dict[str, _
         question = f"{sink.name}: which value in column {name!r} means that a request succeeded?"
         raise AmbiguityError(question, "success", [*unknown[:_MAX_CHOICES], _NONE_OF_THEM])
     if unknown and field == "status":
-        reasons = [reason for word in unknown if (reason := meanings[word].reason)][:_MAX_EXAMPLES]
+        reasons = [word for word in unknown if meanings[word].reason and is_identifier(word)][:_MAX_EXAMPLES]
         sink.note(
             f"statuses in column {name!r} that are not known to mean success count as failures"
             + (f" ({', '.join(map(repr, reasons))})" if reasons else "")

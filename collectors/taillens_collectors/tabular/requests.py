@@ -68,7 +68,6 @@ def _add(requests: Unkeyed, sink: Sink) -> None:
         "trace_id": trace_ids,
         "span_id": span_ids,
         "request_id": pc.coalesce(requests.columns["request_id"], span_ids),
-        "attributes": attributes_of(requests.labels, rows),
     }
     sink.add_rows(Rows(table_from_columns(fields)))
 
@@ -163,7 +162,8 @@ def _requests(
         unhashed = endings(table, outcomes | evident, sink) | {
             "failures_visible": pa.repeat(True, len(table))
         }
-    labels = label_columns(table, taken, sink)
+    labels, attributes = label_columns(table, taken, sink)
+    unhashed["attributes"] = attributes_of(attributes, len(table))
     on_server = bool(_SERVER_FIELDS & columns.keys())
     owners = table.columns.get(sink.options.replica_from or "", values.get("replica"))
     sink.has_replica_key |= sink.options.replica_from in table.columns

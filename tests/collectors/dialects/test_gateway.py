@@ -57,7 +57,8 @@ def test_its_own_attributes_win_and_then_the_nearest_ancestors():
     engine = served(parent="POST", extra={"class": "own"})
     for rows in in_every_order(call(outer), routing, hop, engine):
         assert only(rows)["attributes"] == {"class": "own", "priority": "2", "tenant.id": "a"}
-        assert (rows.warnings, rows.skipped) == ((), 0)
+        assert rows.skipped == 0
+        assert all("values under 'prompt' were not kept" in warning for warning in rows.warnings)
 
 
 def test_nothing_else_of_the_request_changes():

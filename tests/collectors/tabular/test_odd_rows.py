@@ -110,7 +110,8 @@ def test_a_stray_quote_in_an_earlier_column_leaves_its_row_whole():
 
 def test_a_quoted_cell_may_still_hold_lines():
     rows = read(f'latency_ms,prompt,tenant\n5,"{SECRET}\n\n3 apples, 2 pears, or ""none""\n",a\n6,x,b\n')
-    assert (latencies(rows), rows.warnings) == ([5, 6], ())
+    [dropped] = rows.warnings
+    assert (latencies(rows), "values under 'prompt' were not kept" in dropped) == ([5, 6], True)
     assert [row["attributes"] for row in requests(rows)] == [{"tenant": "a"}, {"tenant": "b"}]
 
 
@@ -124,7 +125,7 @@ def test_columns_that_are_not_read_are_named():
     rows = read(f"latency_ms,gpu_wait,Eingabe,user_id,q,prompt\n5,0.5,12,7,a b c d e {SECRET},{SECRET}\n")
     numbers, text = rows.warnings
     assert "numbers in columns 'gpu_wait', 'Eingabe' were not read" in numbers
-    assert ("text in column 'q' was not kept" in text, SECRET in said(rows)) == (True, False)
+    assert ("values under 'prompt', 'q' were not kept" in text, SECRET in said(rows)) == (True, False)
 
 
 @pytest.mark.parametrize(("good", "bad"), [("erfolgreich", "Fehler"), ("成功", "失败"), ("1", "0")])

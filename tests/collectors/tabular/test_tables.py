@@ -234,7 +234,7 @@ def test_quoted_lines_may_cross_the_blocks_that_are_read(monkeypatch):
     monkeypatch.setattr("taillens_collectors.formats.delimited._BLOCK_CHARACTERS", 1)
     monkeypatch.setattr("taillens_collectors.core.source._HEAD", 64)
     monkeypatch.setattr("taillens_collectors.core.source._CHUNK", 7)
-    assert (len(whole.requests), "line 162" in whole.warnings[0]) == (80, True)
+    assert (len(whole.requests), "line 162" in whole.warnings[-1]) == (80, True)
     assert (requests(read(text)), read(text).warnings) == (requests(whole), whole.warnings)
 
 
