@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from taillens.cli import main
+from taillens_data import database
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,9 @@ def streamed(monkeypatch):
     """Has a small window streamed like a large one, with its first pass in several slices."""
     monkeypatch.setattr("taillens.query.streamed.LARGE_ROWS", 0)
     monkeypatch.setattr("taillens.query.first_pass.SLICE_ROWS", 300)
+
+
+@pytest.fixture
+def uncompressed(monkeypatch):
+    """DuckDB would compress text, and a search of the file's bytes would then miss it."""
+    monkeypatch.setitem(database._SETTINGS, "force_compression", "uncompressed")

@@ -1,5 +1,6 @@
 """Live data's way into the store: one writer thread, which commits together whatever is queued."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from taillens.base.config import Config
+from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
 from taillens.server.decoders import Decoders
 from taillens.server.monitoring import Monitor
@@ -16,6 +18,7 @@ from taillens_collectors import live
 from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.receivers.exports import MIB, Export, Reason, Receipt, RefusedError, Telemetry
 from taillens_data.errors import StoreWriteError, TaillensError
+from taillens_data.privacy.rows import DroppedKeys
 from taillens_data.store import Store
 from taillens_data.tables import Rows
 
@@ -23,6 +26,7 @@ COMMIT_WAIT_S = 4.0  # leaves an SDK time to retry within its 10 s deadline
 GATHER_S = 0.1  # how long a commit may wait for exports that are still being decoded
 PENDING_LIFE_NS = 3600 * SECOND
 
+_log = logging.getLogger(__name__)
 _SLOW = "The store is behind; retry shortly."
 
 
@@ -34,7 +38,8 @@ class _Job:
 
 class Ingest:
     def __init__(self, store: Store, config: Config, monitor: Monitor) -> None:
-        self.options = ReadOptions(replica_from=config.sources.replica_from)
+        self.options = ReadOptions(replica_from=config.sources.replica_from, labels=config.sources.labels)
+        self._dropped_keys = DroppedKeys()
         self._store, self._config, self._monitor = store, config, monitor
         self.replicas = ReplicaLimit(config.limits.max_replicas)
         self._jobs: list[_Job] = []
@@ -148,11 +153,16 @@ class Ingest:
     def _store_batches(self, batches: Sequence[live.Decoded]) -> None:
         self._check_disk()
         parts = [batch.rows for batch in batches]
+        dropped = {key for batch in batches for key in batch.dropped}
         with self._store.live_commit(self._config.sources.run) as commit:
             if unassembled := [span for batch in batches for span in batch.unassembled]:
                 assembled = live.assemble_traces(unassembled, commit.pending, self.options)
                 commit.update_pending(keep=assembled.keep, drop=assembled.drop)
                 parts.append(self.replicas.admit(assembled.rows)[0])
+                dropped |= assembled.dropped
+            if note := self._dropped_keys.note(dropped):
+                _log.warning("%s", for_terminal(warning := f"OTLP export: {note}"))
+                parts.append(Rows(warnings=(warning,)))
             rows = Rows.concat(parts)
             added = commit.add(rows)
         self._monitor.committed(rows, added)
