@@ -9,7 +9,8 @@ from taillens.base.times import parse_time_ns
 from taillens_data.recordings import FOLDER
 from taillens_data.runs import run_named
 from tests.app.dashboard.pages import button, figures, query, text
-from tests.collectors.test_archives import zipped
+from tests.collectors.tabular.test_misreads import BODY, NAMES, SUMMARY, stamped
+from tests.collectors.test_archives import workbook, zipped
 from tests.data.rows import request, rows
 
 LOG = b"request_id,e2e_ms\na,20\n"
@@ -124,3 +125,21 @@ def test_an_archive_of_a_folder_becomes_a_run_of_its_name(site, tmp_path, kind):
     archive = Path(shutil.make_archive(tmp_path / "monday", kind, tmp_path, "monday"))
     button(with_files(site, {archive.name: archive.read_bytes()}), "Import").click().run()
     assert held(site) == {"monday": 1}
+
+
+def test_a_sheet_and_then_its_columns_are_asked_for(site):
+    book = workbook(Summary=SUMMARY, Daten=[["Model", "llama"], NAMES, *BODY])
+    app = with_files(site, {"test.xlsx": book})
+    assert set(NAMES) <= set(app.selectbox(key="column-e2e").options)
+    button(app, "Import").click().run()
+    for name, answer in {"sheet-": "Daten", "columns-e2e": "Round trip", "units-Round trip": "ms"}.items():
+        questions(app)[name].select(answer).run()
+    button(app, "Import").click().run()
+    assert held(site) == {"test": len(BODY)}
+
+
+def test_an_end_stamp_is_asked_about(site):
+    app = with_files(site, {"test.csv": stamped(500, "start_s,latency_s").encode()})
+    button(app, "Import").click().run()
+    questions(app)["columns-latency_s"].select("finish").run()
+    assert figures(button(app, "Import").click().run())["P99 E2E"].startswith("2,9")
