@@ -34,6 +34,10 @@ _SUCCESS_FLAG_NAME = re.compile(rf"{_SUBJECT}({_SUCCESS}|{_NO_FAILURE})( flag)?"
 _ERROR_NAME = re.compile(rf"(\w+ )*({_FAILURE})( ({_DETAIL}))?")
 _SETTING_NAME = re.compile(r"\b(on|if|ignore|allow|expect|expected|retry|raise|skip|max|log|no|not)\b")
 _STATUS_NAME = re.compile(rf"{_SUBJECT}(status|state|result|outcome|code|(status|result|return) code)")
+# Enough to tell that a column holds outcomes. The user is asked which of its words means success.
+_FOREIGN_FAILURE = re.compile(
+    "fehler|fehlgeschlagen|erreur|échec|fallido|fallo|falha|erro|errore|fout|błąd|ошибка|失败|错误|失敗|エラー|실패|오류"
+)
 _STOPS = frozenset(
     """stop length eos eos_token stop_sequence end_turn max_tokens tool_calls tool_use function_call
     content_filter""".split()  # noqa: SIM905
@@ -88,6 +92,8 @@ def _judged(table: Table, name: str) -> str | None:
         return (
             "status" if 2 * sum(counts[w] for w in counts if _status(w).is_known) > counts.total() else None
         )
+    if 1 < len(counts) <= _MAX_CHOICES and any(map(_FOREIGN_FAILURE.fullmatch, counts)):
+        return "status"
     # With no hint in the name, the values must leave no doubt.
     good = {word for word in counts if re.fullmatch(_SUCCESS, word)}
     bad = {word for word in counts if re.fullmatch(_FAILURE, word)}

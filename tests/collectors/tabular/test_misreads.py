@@ -172,6 +172,13 @@ def test_a_status_that_only_holds_a_failures_word_is_asked_about(status):
     assert outcomes(answered(with_column("status", status, "error"), status))["completed"] == 30
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"), [("Ergebnis", "erfolgreich", "Fehler"), ("结果", "成功", "失败")]
+)
+def test_outcomes_in_another_language_are_asked_about_under_any_name(name, good, bad):
+    assert outcomes(answered(with_column(name, good, bad), good)) == {"completed": 30, "failed": 10}
+
+
 def stamped(first, names="send_time,total_time", end=lambda start, took: start + took):
     starts = [first + 0.7 * row for row in range(len(TOOK))]
     return (
