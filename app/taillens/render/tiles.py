@@ -134,10 +134,9 @@ def _throughput(result: Summary | MetricsDiagnosis) -> Tile:
         return Tile(
             "Throughput", "unknown", ("The source lacks times, or a count of all requests.",), _THROUGHPUT
         )
-    tokens = [text.replace("prompt + output", "all") for text in phrases.rates(result.throughput)[1:]]
+    tokens = phrases.rates(result.throughput)[1:]
     value = f"{rate(result.throughput.requests_per_s)} req/s"
-    meaning = f"{_THROUGHPUT} All tokens are prompt plus output."
-    return Tile("Throughput", value, tuple(tokens) or ("Token counts are not recorded.",), meaning)
+    return Tile("Throughput", value, tuple(tokens) or ("Token counts are not recorded.",), _THROUGHPUT)
 
 
 def _goodput(result: Summary) -> Tile:
