@@ -2,12 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from taillens.query import pipeline
+from taillens.query.dataset import Dataset
+from taillens_data.tables import Rows
 from taillens_diagnosis.compare.compare import compare
-from taillens_diagnosis.compare.results import Comparison, Verdict
+from taillens_diagnosis.compare.results import Comparison, Outcome, Verdict
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric, Slo
@@ -34,7 +38,20 @@ FALSE = (Verdict.REGRESSION, Verdict.IMPROVEMENT, Verdict.TRADE_OFF)
 MOST_FALSE = 1 / 500
 
 
-def run(load: str, seed: int, times_slower: float, noise: int = 0) -> Side:
+@dataclass
+class Run:
+    rows: Rows
+
+    @cached_property
+    def measured(self) -> Side:
+        return Side("", AnalysisOptions(), pipeline.selection(Dataset(self.rows), AnalysisOptions()), None)
+
+    @cached_property
+    def fitted(self) -> Side:
+        return Side.of(analyze(self.rows, AnalysisOptions()))
+
+
+def run(load: str, seed: int, times_slower: float, noise: int = 0) -> Run:
     """The seed gives the requests."""
     mix, seconds, bursts = LOADS[load]
     for attempt in range(100):
@@ -42,10 +59,10 @@ def run(load: str, seed: int, times_slower: float, noise: int = 0) -> Side:
         if 0 <= len(requests.entry) - REQUESTS < 150:
             break
     first = requests.take(np.arange(len(requests.entry)) < REQUESTS)
-    return Side.of(analyze(served(first, slower(times_slower), seed=[seed, noise]), AnalysisOptions()))
+    return Run(served(first, slower(times_slower), seed=[seed, noise]))
 
 
-def pairs(load: str, rounds: int, seed: int) -> Iterator[tuple[str, Side, Side]]:
+def pairs(load: str, rounds: int, seed: int) -> Iterator[tuple[str, Run, Run]]:
     """Each run is compared with the one before it, as in a CI gate, and with a rerun of its requests."""
     random = np.random.default_rng([seed, list(LOADS).index(load)])
 
@@ -69,7 +86,7 @@ def pairs(load: str, rounds: int, seed: int) -> Iterator[tuple[str, Side, Side]]
 
 
 def slos(load: str) -> Iterator[tuple[str, Slo | None]]:
-    reference = [run(load, seed, 1).traffic for seed in range(3)]
+    reference = [run(load, seed, 1).measured.traffic for seed in range(3)]
     pooled = {metric: np.concatenate([each.metric_ms(metric) for each in reference]) for metric in Metric}
     for name, setting in SLOS.items():
         if setting is None:
@@ -90,8 +107,12 @@ def comparisons(rounds: int, seed: int) -> bool:
     for load in LOADS:
         settings, results = dict(slos(load)), defaultdict[tuple[str, str], list[Comparison]](list)
         for kind, base, candidate in pairs(load, rounds, seed):
+            sides = base.measured, candidate.measured
+            # The slow fit changes a verdict only by finding a new fault behind a P99 that may be chance.
+            if any(e.percentile == 99 and e.outcome is Outcome.UNPROVEN for e in compare(*sides).percentiles):
+                sides = base.fitted, candidate.fitted
             for name, slo in settings.items():
-                results[kind, name].append(judged(base, candidate, slo))
+                results[kind, name].append(judged(*sides, slo))
         print(f"compare, {load}:")
         for (kind, name), found in results.items():
             verdicts = Counter(each.verdict for each in found)

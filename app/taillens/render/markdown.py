@@ -9,7 +9,7 @@ from taillens.render import phrases, remedies
 from taillens.render.table import Table
 from taillens.render.tables import diagnosis, fleet, scrapes
 from taillens.render.tables.comparison import VERDICTS, headline, tables
-from taillens_diagnosis.compare.gate import Gate
+from taillens_diagnosis.compare.gate import Gate, Status
 from taillens_diagnosis.compare.results import Comparison
 from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis
 from taillens_diagnosis.core.words import count
@@ -31,7 +31,9 @@ def diagnosis_markdown(result: AnyDiagnosis, source: str, gate: Gate | None = No
     finding, cards = result.finding, remedies.cards(result)
     met = result.scraped and phrases.bounded_attainment(result.scraped)
     facts = {
-        "Gate": gate and gate.reason != finding.text and gate.reason,
+        "Gate": gate.reason
+        if gate and gate.status is Status.UNDECIDED and gate.reason != finding.text
+        else None,
         "SLO": phrases.attainment(result.goodput) if result.goodput else met,
         "Requests": phrases.outcomes(result.requests),
         "Evidence": f"{finding.evidence}. {finding.record_next or ''}",

@@ -12,6 +12,7 @@ from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, share
 
+_UNEXPLAINED = 0.25  # of the tail's time: this much could hide a fault
 _MODELLED = 0.95  # of the requests must have a model of their engine, to rule a fault out
 
 
@@ -66,7 +67,9 @@ def on_fault(found: AnyDiagnosis) -> Gate:
         if completed < ENOUGH:
             return Gate(Status.UNDECIDED, f"a fault could go unseen in {count(completed, 'request')}.")
         modelled = sum(each.requests for each in found.replicas if each.fit_error is not None)
-        if finding.record_next or modelled < _MODELLED * sum(each.requests for each in found.replicas):
+        tail = found.tail
+        unclear = tail is not None and tail.causes_ms[Cause.UNEXPLAINED] >= _UNEXPLAINED * tail.mean_ms
+        if unclear or modelled < _MODELLED * sum(each.requests for each in found.replicas):
             reason = f"no fault shows, but this evidence could miss one. {finding.record_next or ''}"
             return Gate(Status.UNDECIDED, reason.strip())
     return Gate(Status.PASSED, "no fault shows.")

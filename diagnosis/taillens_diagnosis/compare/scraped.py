@@ -150,11 +150,10 @@ def _doubt(base: ScrapedSide, candidate: ScrapedSide) -> str | None:
 
 
 def _change(found: HistogramChange) -> Change:
-    """One that is unproven either rose, or varies so much that it could have doubled."""
+    """Unproven is a mean that varies too much to tell, or a percentile that changed its bucket."""
     metric, change = Metric(found.latency.replace("itl", "tpot")), _ratio(found) - 1
-    return Change(
-        found.name, _text(found), metric, change, found.outcome, unjudged=found.outcome is Outcome.UNPROVEN
-    )
+    unjudged = found.outcome is Outcome.UNPROVEN and (found.percentile is None or change > 0)
+    return Change(found.name, _text(found), metric, change, found.outcome, unjudged=unjudged)
 
 
 def _faults(base: ScrapedSide, candidate: ScrapedSide) -> Iterator[Change]:

@@ -180,9 +180,12 @@ def _unjudged(found: Differences, passing: Decision) -> Decision | None:
             [ENOUGH - found.requests, *(_more(found.requests, e.z) for e in found.changes if e.unjudged)]
         )
         return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_rounded_up(more))
-    doubled = max(1, found.min_effect)
+    # A rise beyond the minimum effect counts if it is a doubling, or if even that could not be proven.
     risen = [
-        each for each in found.changes if each.may_have_risen and (each.unjudged or each.change >= doubled)
+        each
+        for each in found.changes
+        if each.may_have_risen
+        and each.change > (found.min_effect if each.unjudged else max(1, found.min_effect))
     ]
     if risen and not passing.outweighs:
         gain = "" if unchanged else f"{passing.reason}, but "
