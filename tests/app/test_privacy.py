@@ -18,6 +18,7 @@ from taillens.server.monitoring import Monitor
 from taillens_collectors.receivers.exports import Export, Telemetry
 from taillens_data import recordings
 from taillens_data.store import Store
+from tests.app.bench.fake_server import serving, write_workload
 from tests.collectors import examples
 from tests.collectors.builders import DATA, any_value, export, lines, pairs, protobuf, span, vllm_span
 from tests.collectors.dialects import test_tgi
@@ -159,4 +160,17 @@ def test_no_report_or_notice_names_private_text_as_the_culprit(taillens, tmp_pat
     report = taillens("diagnose", spans, "--html", tmp_path / "report.html")
     notices = taillens("alerts", "replay", spans)
     for said in (report.out + report.err, (tmp_path / "report.html").read_text(), notices.out + notices.err):
-        assert (found_in(said), LABEL in said) == ([], True)
+        assert (found_in(said), LABEL in said) == ([], True), said[-2000:]
+
+
+def test_bench_writes_nothing_private_that_the_server_says(taillens, tmp_path):
+    def answer(call):
+        call.start()
+        call.event({"id": ADDRESSES[0], "choices": [{"text": SENTENCES[0], "finish_reason": SENTENCES[1]}]})
+
+    labels = f'instance="10.0.0.5:8000",client="{ADDRESSES[2]}",q="{SENTENCES[0]}"'
+    workload, out = write_workload(tmp_path / "load.jsonl", [(0, 30, 5)]), tmp_path / "out"
+    with serving(answer, pages={"/metrics": f"vllm:num_requests_running{{{labels}}} 3\n"}) as server:
+        assert taillens("bench", server.url, "--workload", workload, "--out", out).status == 0
+    written = (out / "requests.jsonl").read_bytes() + gzip.decompress((out / "metrics.prom.gz").read_bytes())
+    assert (found_in(written), b'"id":"email-' in written, b"10.0.0.5:8000" in written) == ([], True, True)

@@ -9,7 +9,7 @@ from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.files import read_uploads
 from taillens_data.errors import InputError
 from taillens_data.privacy.rows import Filter
-from tests.collectors.builders import LiveStore, export, lines, only, read, requests, span, vllm_span
+from tests.collectors.builders import LiveStore, export, lines, ns, only, read, requests, span, vllm_span
 from tests.private_text import ADDRESSES, CREDENTIALS, SENTENCES
 
 IDENTIFIERS = [
@@ -137,6 +137,17 @@ def test_many_other_attributes_do_not_displace_a_label():
     rows = read(export(vllm_span(extra={f"flag{n:02}": "on" for n in range(33)} | {"tenant": "acme"})))
     assert (len(kept := only(rows)["attributes"]), kept["tenant"]) == (33, "acme")
     assert "values under 'flag32' were not kept" in rows.warnings[0]
+
+
+def test_many_attributes_of_a_gateway_do_not_displace_its_times():
+    call = span("POST", -9, 510, {f"flag{n:02}": "on" for n in range(40)}, id="call", trace="r", kind=2)
+    rows = read(export(call, vllm_span() | {"parentSpanId": call["spanId"]}))
+    assert rows.gateway_calls["start_ns"].to_pylist() == [ns(-9)]
+
+
+def test_a_column_of_ip_addresses_is_named_as_dropped_and_not_as_numbers():
+    [warning] = read(table(client=["203.0.113.7", "198.51.100.123"])).warnings
+    assert "values under 'client' were not kept" in warning
 
 
 def test_a_column_may_hold_a_few_phrases_but_no_sentence():

@@ -9,7 +9,20 @@ from typing import Annotated
 import typer
 
 from taillens.base.escaping import for_terminal
-from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, serve, sql, whatif
+from taillens.cli import (
+    alerts,
+    backup,
+    bench,
+    compare,
+    diagnose,
+    lab,
+    requests,
+    runs,
+    scrub,
+    serve,
+    sql,
+    whatif,
+)
 from taillens.cli.options import with_groups
 from taillens.cli.startup import collect_garbage_rarely
 from taillens_data.errors import NoDataError, TaillensError
@@ -35,6 +48,7 @@ app.command("tune")(with_groups(whatif.tune))
 app.command("import")(with_groups(runs.import_files))
 app.command("export")(backup.export)
 app.command("restore")(backup.restore)
+app.command("scrub")(scrub.scrub)
 app.command("lab")(lab.lab)
 app.command("bench")(with_groups(bench.bench))
 app.add_typer(alerts.app, name="alerts")

@@ -13,7 +13,7 @@ from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import field_of
 from taillens_collectors.tabular.table import Table, known, mask, matching, only
 from taillens_data.privacy.keys import LABELS, Kind, names_content, words
-from taillens_data.privacy.text import MAX_TEXT, quotable
+from taillens_data.privacy.text import MAX_TEXT, quotable, without_addresses
 from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS, REQUESTS, SESSION_KEYS, TENANT_KEYS
 
 Labels = Mapping[str, pa.Array]
@@ -32,7 +32,9 @@ def label_columns(table: Table, taken: Collection[str], sink: Sink) -> tuple[Lab
     The first depend on no option and never change, so that a file that was stored before adds nothing.
     """
     free = [name for name in table.columns if name and name not in taken]
-    numeric = [name for name in free if _holds_numbers(table.given(name))]
+    numeric = [
+        name for name in free if _holds_numbers(cells := table.given(name)) and not _holds_addresses(cells)
+    ]
     if unread := [name for name in numeric if not _is_no_measure(name, sink.options)]:
         sink.note(
             f"the numbers in {_listed(unread)} were not read as times or token counts; "
@@ -90,6 +92,12 @@ def _holds_labels(cells: pa.Array) -> bool:
 def _holds_numbers(cells: pa.Array) -> bool:
     given = cells.drop_null()[:: len(cells) // _EXAMPLES + 1].to_pylist()
     return 2 * sum(numbers.split(text) is not None for text in given) > len(given)
+
+
+def _holds_addresses(cells: pa.Array) -> bool:
+    """An IPv4 address looks like a number with separators."""
+    first = cells.drop_null()[0].as_py()
+    return bool(without_addresses(first) != first)
 
 
 def _is_no_measure(name: str, options: ReadOptions) -> bool:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from taillens_data.privacy.text import is_phrase
-from taillens_data.tables import HARDWARE_KEYS, TENANT_KEYS
+from taillens_data.tables import GATEWAY_SPAN_KEYS, HARDWARE_KEYS, MAX_TOKENS_KEYS, PRIORITY_KEYS, TENANT_KEYS
 
 
 class Kind(Enum):
@@ -24,6 +24,8 @@ LABELS = (Kind.LISTED, Kind.MACHINE, Kind.NAME, Kind.ID)
 _BY_KEY = {
     **dict.fromkeys(("service.name", "service.instance.id", "host.name", "instance"), Kind.MACHINE),
     **dict.fromkeys((*TENANT_KEYS, *HARDWARE_KEYS, "hardware", "thread_label"), Kind.NAME),
+    # Diagnosis reads these, so other attributes must not displace them.
+    **dict.fromkeys((*GATEWAY_SPAN_KEYS, *PRIORITY_KEYS, *MAX_TOKENS_KEYS, "sampling"), Kind.ID),
 }
 _BY_LAST_WORD = {
     **dict.fromkeys(("replica", "pod", "version"), Kind.MACHINE),  # 1.2.0.1 is no address

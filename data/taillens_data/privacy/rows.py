@@ -122,6 +122,7 @@ class Filter:
             request_id=_each(text.as_id),
             replica=_each(text.as_machine),
             model=_each(text.as_name),
+            engine=_each(text.as_id),
             finish_reason=_each(text.as_id),
             attributes=lambda maps: self._maps(maps, from_table),
         )
@@ -146,7 +147,7 @@ class Filter:
         self.drop(names[code] for code in np.unique(codes[~kept]))
         offsets = np.cumsum(np.concatenate([[0], kept]), dtype=np.int32)[offsets]
         return pa.MapArray.from_arrays(
-            offsets, maps.keys[entries].filter(kept), values.filter(kept), maps.type
+            offsets, maps.keys[entries].filter(kept), values.filter(kept), maps.type, mask=maps.is_null()
         )
 
 

@@ -10,7 +10,8 @@ MAX_IDENTIFIER = 64
 _MAX_PHRASE_WORDS = 3  # "Data Science", but not "Summarise my divorce papers"
 _MAX_NAME_WORDS = 8  # "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
 
-_EMAIL = re.compile(r"[^\s@/\\:=,;<>()\[\]\"'?&|]{1,64}(?:@|%40|\uff20)(?:[\w-]{1,63}\.)+[^\W\d_]{2,}")
+_AT = re.compile(r"(?:@|%40|\uff20)")
+_EMAIL = re.compile(r"[^\s@/\\:=,;<>()\[\]\"'?&|]{1,64}" + _AT.pattern + r"(?:[\w-]{1,63}\.)+[^\W\d_]{2,}")
 _OCTET = r"(?:25[0-5]|2[0-4]\d|[01]?\d?\d)"
 _IPV4 = rf"(?<!\d)(?!0\.)(?:{_OCTET}\.){{3}}{_OCTET}(?!\d)"
 _IPV6 = r"(?<![0-9a-z])(?:(?:H:){7}H|(?:H:){1,7}(?::H){1,6})(?![0-9a-z])".replace("H", "[0-9a-f]{1,4}")
@@ -23,8 +24,8 @@ _CREDENTIAL_FORMS = (
     r"eyJ[\w-]{8,}[\w.-]*",  # a JSON Web Token
     r"\b[Bb]earer [\w.+/=~-]+|\bBasic [A-Za-z0-9+/]{16,}=*",
     r"(?i:api.?key|access.?token|secret|passw\w*)=[^\s&,]+",
-    r"[^\s/:@]+:[^\s/@]+@",  # a URL's user and password
 )
+_LOGIN = re.compile(r"[^\s/:@]+:[^\s/@]+@")  # a URL's user and password
 # Arrow runs this pattern and the next too, so they have no look-around.
 CREDENTIAL = re.compile("|".join(_CREDENTIAL_FORMS))
 RANDOM = re.compile(r"[A-Za-z0-9]{20}|(?:[a-z][A-Z].*){4}")  # with a digit, it may be a credential too
@@ -39,6 +40,7 @@ _UNSPACED = (
     (re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u30a0-\u30ff\uff66-\uff9f]"), 5.5),  # Thai to Khmer; katakana
 )
 _QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)(?:\1(?!\w)|\Z)""", re.DOTALL)
+_HEX_ID = re.compile(r"[0-9a-f-]{1,64}")
 _URL_QUERY = re.compile(r"^(\S*?/\S*?)\?.*", re.DOTALL)
 
 
@@ -50,7 +52,11 @@ def pseudonym(text: str, prefix: str = "text", size: int = 6) -> str:
 def without_addresses(text: str, *, keep_ip: bool = False) -> str:
     """With a pseudonym in place of each credential, e-mail address and IP address."""
     text = CREDENTIAL.sub(lambda found: pseudonym(found[0], "credential"), text)
-    text = _EMAIL.sub(lambda found: pseudonym(found[0], "email"), text)
+    if "." not in text and ":" not in text:  # as in most ids, on which the other patterns would be slow
+        return text
+    if _AT.search(text):
+        text = _LOGIN.sub(lambda found: pseudonym(found[0], "credential"), text)
+        text = _EMAIL.sub(lambda found: pseudonym(found[0], "email"), text)
     # Anyone can hash all IPv4 addresses, so this pseudonym is short enough for 256 of them to share it.
     return text if keep_ip else _IP.sub(lambda found: pseudonym(found[0], "ip", size=3), text)
 
@@ -82,6 +88,8 @@ def is_identifier(text: str) -> bool:
 @lru_cache(maxsize=4096)
 def as_id(text: str) -> str:
     """What is stored of the id of a request, a session or a user."""
+    if _HEX_ID.fullmatch(text):  # the commonest by far, and each is new to the cache
+        return text
     return without_addresses(text) if _is_few_words(text) else pseudonym(text)
 
 

@@ -17,13 +17,13 @@ from taillens_data.query import texts
 
 ARCHIVE = "archive"
 
-_COPIES, _DRAFT = "copies", "unfinished"
+COPIES, _DRAFT = "copies", "unfinished"
 _ABANDONED_S = 86400
 
 
 def copy_database(database: Database) -> str:
     """Writes go on meanwhile. The copy lies below the store's folder: a server writes nowhere else."""
-    name = f"{_COPIES}/{secrets.token_hex(8)}"
+    name = f"{COPIES}/{secrets.token_hex(8)}"
     folder, alias = database.path.parent / name, f"copy_{name[-16:]}"
     try:
         permissions.make_folder(folder)
@@ -68,7 +68,7 @@ def restore(backup: Path, home: Path) -> None:
 
 def remove_abandoned(home: Path) -> None:
     """Deletes the copies that an interrupted export left behind."""
-    for folder in (home / _COPIES).glob("*"):
+    for folder in (home / COPIES).glob("*"):
         if folder.stat().st_mtime < time.time() - _ABANDONED_S:
             shutil.rmtree(folder, ignore_errors=True)
 
