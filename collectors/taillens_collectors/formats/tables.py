@@ -173,5 +173,4 @@ def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:
 
 
 def read_parquet(source: Source, sink: Sink) -> None:
-    pa.array([]).to_pandas()  # Arrow needs pandas for nested nanosecond times, and may think there is none
     add_requests(_parquet_tables(source.content, sink), ".", sink)
