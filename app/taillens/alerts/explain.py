@@ -17,7 +17,7 @@ from taillens.query.dataset import Dataset
 from taillens.query.loading import Trace
 from taillens.render import phrases
 from taillens.render.tables.comparison import advice
-from taillens_data.errors import TaillensError
+from taillens_data.errors import NoDataError, TaillensError
 from taillens_data.joins.arrays import with_column
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.explain import (
@@ -126,7 +126,9 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
         seen = Fault(alone.finding.cause, alone.finding.text, alone)
         return _of_scrapes(explain_rule(rule), seen) if alone.finding.fault else explain_rule(rule)
     if rule.kind is Kind.ERRORS:
-        return explain_failures(rule, pipeline.selection(trace.dataset, options))
+        with suppress(NoDataError):
+            return explain_failures(rule, pipeline.selection(trace.dataset, options))
+        return replace(explain_rule(rule), why="Only the engine's counters see these failures: no span came.")
 
     summary, selection = pipeline.summary(trace.dataset, options)
     if (replica := replica_to_model(summary, selection)) is not None:

@@ -27,7 +27,7 @@ from taillens_diagnosis.measure.selection import select
 @dataclass(frozen=True)
 class Replayed:
     period: Period
-    requests: int
+    requests: int | None  # None from gauges alone
     rules: tuple[str, ...]
     history: tuple[Entry, ...]  # in order of time
     notifications: tuple[Notice, ...]
@@ -74,7 +74,7 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     never = {name: note for name, note in rule_engine.notes.items() if name not in rule_engine.judged}
     return Replayed(
         period,
-        round(alone.requests) if alone else len(requests),
+        (round(alone.requests) if alone.counted else None) if alone else len(requests),
         tuple(r.name for r in rules),
         tuple(history),
         tuple(notices),

@@ -79,13 +79,14 @@ def test_files_that_overlap_across_batches_count_each_request_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("arrivals_s", "repeats"),
-    [((2, 3, 9), 2), ((11, 12, 13, 14), 4), ((11, 12, 13), 0), ((1.5, 2, 2.5), 0)],
-    ids=["the same times", "all, at other times", "later ones", "one by chance"],
+    [((2, 3, 9), 2), ((11, 12, 13), 0), ((1.5, 2, 2.5), 0)],
+    ids=["the same times", "later ones", "one by chance"],
 )
-def test_the_same_requests_under_other_keys_are_warned_of(store, arrivals_s, repeats):
-    store.import_rows(rows([request(n, n) for n in (1, 2, 3, 4)]), "run")
+def test_the_same_requests_under_other_keys_are_left_out(store, arrivals_s, repeats):
+    store.import_rows(rows([request(n, n, request_id=None) for n in (1, 2, 3, 4)]), "run")
     done = store.import_rows(rows([request(10 + n, at) for n, at in enumerate(arrivals_s)]), "run")
     assert [text.partition(" of the requests")[0] for text in done.warnings] == [str(repeats)] * bool(repeats)
+    assert store.runs()[0].requests == 7 - repeats
 
 
 def test_a_file_that_fails_late_leaves_no_store(tmp_path):
