@@ -26,22 +26,22 @@ class Baselines:
     def __init__(self) -> None:
         self._rolling: dict[Key, tuple[int, Reference | None]] = {}  # with the slot it was learned at
         self._pinned: dict[str, Mapping[Scope, Reference]] = {}
-        self._excluded_ranges: dict[Key, list[tuple[int, int]]] = {}
+        self._alert_ranges: dict[Key, list[tuple[int, int]]] = {}
         self._incidents: list[tuple[Scope, int, int]] = []  # that are over, of every rule about latency
 
     def pin(self, rule: Rule, references: Mapping[Scope, Reference]) -> None:
         self._pinned[rule.name] = references
 
     def excluded_ranges(self, rule: Rule, scope: Scope) -> list[tuple[int, int]]:
-        return self._excluded_ranges.get((rule.name, scope), [])
+        return self._alert_ranges.get((rule.name, scope), [])
 
     def remember(self, over: Alert, until_ns: int) -> None:
         """A resolved alert's time is never learned. If it was accepted, nothing before it is."""
         key, accepted = (over.rule, over.scope), over.ending == ACCEPTED
         if over.reference is None and not accepted:
             return
-        kept = [each for each in self._excluded_ranges.get(key, ()) if each[1] > until_ns - _KEPT_NS]
-        self._excluded_ranges[key] = [*kept, (0 if accepted else over.reading.since_ns, until_ns)]
+        kept = [each for each in self._alert_ranges.get(key, ()) if each[1] > until_ns - _KEPT_NS]
+        self._alert_ranges[key] = [*kept, (0 if accepted else over.reading.since_ns, until_ns)]
         self._rolling[key] = (0, None if accepted else over.reference)
 
     def remember_incident(self, over: Alert, until_ns: int) -> None:
