@@ -18,7 +18,7 @@ from taillens_diagnosis.findings.sentences import sentence
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.findings.tails import Tail
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
-from taillens_diagnosis.measure.metrics import standstill_above
+from taillens_diagnosis.measure.metrics import leaves_out_queue, standstill_above
 from taillens_diagnosis.measure.selection import Selection
 
 MATERIAL = 0.15  # of a tail's time
@@ -238,7 +238,8 @@ def _without_a_fault(facts: Facts, in_doubt: bool) -> Finding:
     doubt, unsure = _doubt(facts)
     modelled = sum(shard.total.count for shard in facts.shards if not shard.unmodelled)
     sure = modelled >= max(_MIN_REQUESTS, _MIN_MODELLED * sum(shard.total.count for shard in facts.shards))
-    sure &= not (doubt or in_doubt or (goodput and goodput.attainment < goodput.target))
+    unmet = goodput.attainment < goodput.target if goodput else facts.options.slo is not None
+    sure &= not (doubt or in_doubt or unmet or leaves_out_queue(facts.selection.traffic).any())
     verdict = "Nothing is wrong" if sure else "No fault shows in the latencies"
     text = f"{verdict}: {sentences.ordinary(tail, cause, facts.selection, facts.summary.tail)}."
     found = _found(tail, _with_slo(facts, f"{text} But {doubt}." if doubt else text), cause)

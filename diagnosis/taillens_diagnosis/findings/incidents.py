@@ -78,11 +78,12 @@ def _incident(joined: _Joined, fleet: int, estimated: bool) -> Incident:
     requests, lost_ms = sum(each.requests for each in episodes), sum(each.lost_ms for each in episodes)
     culprits = culprit_groups([each.tally for each in episodes if each.tally])[:_MOST_CULPRITS]
     name, where = NAMES[cause], f" {on_replicas(replicas, fleet)}" * (fleet > 1)
+    who = f"{about}{count(requests, 'request')}" if requests else "requests"  # gauges cannot count them
     text = (
         f"{name[0].upper()}{name[1:]}{where}, {between(start, end)} ({duration((end - start) / MS)}): "
-        f"{about}{count(requests, 'request')} lost {about}{duration(lost_ms)} in all."
+        f"{who} lost {about}{duration(lost_ms)} in all."
     )
     if culprits and culprits[0].share_of_delay - culprits[0].share_of_requests >= _NAMED_CULPRIT:
         worst = culprits[0]
         text += f" Requests with {worst.attribute}={worst.value} caused {worst.share_of_delay:.0%} of it."
-    return Incident(start, end, cause, replicas, requests, lost_ms, text, culprits)
+    return Incident(start, end, cause, replicas, requests or None, lost_ms, text, culprits)

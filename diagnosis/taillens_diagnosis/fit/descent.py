@@ -3,9 +3,9 @@
 from functools import lru_cache
 
 import numpy as np
+from scipy.optimize import nnls
 
 from taillens_diagnosis.core.arrays import Floats
-from taillens_diagnosis.core.nonnegative import solve_nonnegative
 from taillens_diagnosis.fit.problem import Problem, Trial
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Settings
@@ -107,5 +107,6 @@ def _least_absolute(slopes: Floats, residuals: Floats, room: Floats) -> Floats:
     for _ in range(_IRLS_ROUNDS):
         weighted = slopes / np.maximum(np.abs(residuals + move @ slopes), _MIN_RESIDUAL)
         normal = weighted @ slopes.T + _RIDGE * np.eye(len(room))
-        move = solve_nonnegative(normal, normal @ room - weighted @ residuals, move + room > 0) - room
+        factor = np.linalg.cholesky(normal)  # a square system, with the same solution as all the residuals
+        move = nnls(factor.T, np.linalg.solve(factor, normal @ room - weighted @ residuals))[0] - room
     return move

@@ -1,7 +1,6 @@
 """Compares fitted engines on the same work."""
 
 from dataclasses import dataclass, replace
-from inspect import unwrap
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,7 @@ from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.search import Start
-from taillens_diagnosis.simulator import costs as cost_model
-from taillens_diagnosis.simulator.costs import Costs
+from taillens_diagnosis.simulator.costs import Costs, gpu_time, launch_time, step_time
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
 
 SLOWER = 1.2  # times as long for the same work; identical engines differ by up to 9%
@@ -21,9 +19,6 @@ _MIN_REQUESTS, _MAX_ERROR = 20, 0.1  # fewer requests or a rougher fit do not gi
 _MOMENTS = 1000  # at which the usual batch is measured
 # Cached tokens are often inferred, so a prefill's cost may count only this far beyond a decode's.
 _PREFILL_LEEWAY = 1.1
-# As plain Python: only compiled code can call them otherwise.
-gpu_time, launch_time = unwrap(cost_model.gpu_time), unwrap(cost_model.launch_time)
-step_time = unwrap(cost_model.step_time)
 
 
 class Work(NamedTuple):

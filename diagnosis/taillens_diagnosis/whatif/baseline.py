@@ -29,6 +29,7 @@ class Baseline:
     replicas: int
     selected: int  # completed requests in the whole run
     engine_name: str | None
+    names: tuple[str, ...] = ()  # of all the replicas
 
     @property
     def engine(self) -> Engine:
@@ -42,9 +43,10 @@ class Baseline:
     def usual_batch_size(self) -> float:
         return self.usual.sequences
 
-    @property
+    @cached_property
     def profile(self) -> Profile:
-        return profile_of(self.engine_name)
+        main, names = self.cases[0], self.names or [case.replica for case in self.cases]
+        return profile_of(self.engine_name).serving(self.requests, main.engine.settings, main.model, names)
 
     @property
     def requests(self) -> RequestTimeline:

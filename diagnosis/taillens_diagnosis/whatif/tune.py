@@ -63,7 +63,7 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
         best_curve=search.curve(best, current, chosen),
         trials=tuple(sorted(_distinct(trials.values()), key=rank, reverse=True)),
         prediction=prediction,
-        warnings=(*far_capacity(baseline, chosen), *prediction.warnings),
+        warnings=(*baseline.profile.caveats_for(best), *far_capacity(baseline, chosen), *prediction.warnings),
     )
 
 
