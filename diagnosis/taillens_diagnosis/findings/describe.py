@@ -1,5 +1,8 @@
 """A replica's model, as it is reported."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Mask, known
@@ -7,6 +10,7 @@ from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.results import ReplicaModel, Stretch
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
+from taillens_diagnosis.fit.slow_factor import slow_factor
 from taillens_diagnosis.fit.stated import describe_costs, describe_settings
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 
@@ -32,7 +36,9 @@ def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
         costs_ms=describe_costs(model.fitted) if model else {},
         settings=describe_settings(model.fitted) if model else {},
         stalls=_stretches(model, model.stalls, chosen) if model else (),
-        slow_steps=_stretches(model, union(*model.slow), chosen) if model else (),
+        slow_steps=_stretches(model, union(*model.slow), chosen, partial(slow_factor, model))
+        if model
+        else (),
         scheduler=model.fitted.settings.scheduler if model and not model.batches else None,
         tokens_per_step=_tokens_per_step(model.fitted) if model else None,
         cache_hit_rate=_hit_rate(ledger, chosen),
@@ -61,16 +67,14 @@ def _hit_rate(ledger: ReplicaLedger, chosen: Mask) -> float | None:
     return float(1 - computed / asked) if asked > computed or (recorded and asked) else None
 
 
-def _stretches(model: Model, found: Intervals, chosen: Mask) -> tuple[Stretch, ...]:
+def _stretches(
+    model: Model, found: Intervals, chosen: Mask, slower: Callable[[float, float], float | None] | None = None
+) -> tuple[Stretch, ...]:
     """Those that a selected request was in flight for."""
-    timeline, slowdown = model.fitted.timeline, model.fitted.slowdown
+    timeline = model.fitted.timeline
     mine = chosen[timeline.row]
     felt = union(timeline.arrival[mine], timeline.end[mine]).covered(*found) > 0
-    stretches = []
-    for start, end in zip(found.start[felt], found.end[felt], strict=True):
-        factors = slowdown.factor[
-            (slowdown.since >= start) & (slowdown.since < end) & np.isfinite(slowdown.factor)
-        ]
-        slower = float(np.median(factors)) if len(factors) else None
-        stretches.append(Stretch(timeline.clock.epoch_ns(start), timeline.clock.epoch_ns(end), slower))
-    return tuple(stretches)
+    return tuple(
+        Stretch(timeline.clock.epoch_ns(start), timeline.clock.epoch_ns(end), slower and slower(start, end))
+        for start, end in zip(found.start[felt], found.end[felt], strict=True)
+    )

@@ -48,20 +48,18 @@ def find_slow(
     for _ in range(_MAX_REFITS):
         if (length := (stretches.end - stretches.start).sum()) <= _STILL_GROWING * before:
             break
-        # Where it has just grown, more of it may be hidden, so a wide margin is worth fewer requests.
-        enough = min(_MIN_OUTSIDE * len(fitted.timeline), _ENOUGH_OUTSIDE if before else np.inf)
-        around = _widened(stretches, fitted.timeline, enough)
+        around = _widened(stretches, fitted.timeline)
         before, costs = length, _costs_outside(slowed, around, reliable)
         slowed, stretches = _detect(replace(fitted, costs=costs), stalls, reliable, horizon)
     return slowed, stretches
 
 
-def _widened(stretches: Intervals, timeline: RequestTimeline, enough: float) -> Intervals:
-    """With a margin, if that leaves enough requests to fit to."""
+def _widened(stretches: Intervals, timeline: RequestTimeline) -> Intervals:
+    """With a margin, where more of it may be hidden, if that leaves enough requests to fit to."""
     start, end = union(*stretches)
     around = union(start - _MARGIN * (end - start), end + _MARGIN * (end - start))
     outside = around.covered(timeline.arrival, timeline.finish) == 0
-    return around if outside.sum() > enough else stretches
+    return around if outside.sum() > min(_MIN_OUTSIDE * len(timeline), _ENOUGH_OUTSIDE) else stretches
 
 
 def _costs_outside(fitted: FittedReplay, stretches: Intervals, reliable: Mask) -> Costs:
