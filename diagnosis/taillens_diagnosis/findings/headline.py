@@ -24,12 +24,16 @@ from taillens_diagnosis.measure.selection import Selection
 MATERIAL = 0.15  # of a tail's time
 _SURE_UNEXPLAINED = 0.25  # of it, up to which nothing is wrong
 _MAX_UNEXPLAINED = 0.4  # of it, from which no cause is named
-# Requests, and their share with a model, to say that nothing is wrong.
-_MIN_REQUESTS, _MIN_MODELLED = 100, 0.95
-# Times the misses, for a fault to be why an SLO is missed; or a percentile, for unknown time to lead.
-_DOUBLED = 2
+_MIN_REQUESTS = 100  # to say that nothing is wrong; fewer have no P99
+_MIN_MODELLED = 0.95  # of the requests must have a model for that, or a fault could hide among the rest
+_TIMES_THE_MISSES = 2  # a fault explains a missed SLO only if it at least doubled the misses
+_TIMES_BY_UNEXPLAINED = (
+    2  # unexplained time leads only if it doubled a percentile, as it holds the fit's error
+)
 # What matters most is what raised a percentile most. These weigh the log of that ratio.
-_ONE_REPLICA, _UNKNOWN, _BOUND_MISSED = 0.5, 0.5, 3
+_ONE_REPLICA = 0.5  # its own tail holds fewer requests than the run's
+_UNKNOWN = 0.5  # a named cause is of more use than unexplained time
+_BOUND_MISSED = 3  # the user has said that this latency matters
 _HELD = 0.9  # of a fault's time: the fewest replicas with this much hold it, if they are at most half
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
 
@@ -127,10 +131,14 @@ def _of_the_latencies(facts: Facts, in_doubt: bool) -> tuple[Finding, float]:
     faulty = [tail for tail in facts.tails if _shows_a_fault(facts, tail)]
     unknown = [tail for tail in facts.tails if _is_unknown(facts, tail) and tail not in faulty]
     worst = max(faulty, key=lambda tail: _weight(facts, tail, tail.by_faults), default=None)
-    darkest = max(unknown, key=lambda tail: _weight(facts, tail, tail.by_unexplained), default=None)
+    least_explained = max(unknown, key=lambda tail: _weight(facts, tail, tail.by_unexplained), default=None)
     weight = _weight(facts, worst, worst.by_faults) if worst else 0.0
-    if darkest and (not worst or _UNKNOWN * _weight(facts, darkest, darkest.by_unexplained) > weight):
-        return _found(darkest, sentence(sentences.unexplained(darkest)), Cause.UNEXPLAINED), 0.0
+    if least_explained and (
+        not worst or _UNKNOWN * _weight(facts, least_explained, least_explained.by_unexplained) > weight
+    ):
+        return _found(
+            least_explained, sentence(sentences.unexplained(least_explained)), Cause.UNEXPLAINED
+        ), 0.0
     if worst:
         return _of_a_fault(facts, worst), weight
     if facts.incidents:
@@ -143,7 +151,7 @@ def _shows_a_fault(facts: Facts, tail: Tail) -> bool:
     if not names_a_fault(tail):
         return False
     if tail.percentile is None:
-        return tail.by_faults >= _DOUBLED and share(tail.fault) >= MATERIAL
+        return tail.by_faults >= _TIMES_THE_MISSES and share(tail.fault) >= MATERIAL
     # The tail that is shown counts even where a fault struck too few requests to move its percentile.
     shown = tail is facts.run_tails[0] and share(tail.fault) >= MATERIAL
     return shown or tail.by_faults >= MIN_EFFECT
@@ -154,7 +162,9 @@ def _is_unknown(facts: Facts, tail: Tail) -> bool:
     unexplained, main = tail.group.robust_share(Cause.UNEXPLAINED), tail.most()
     if tail is facts.run_tails[0]:
         return unexplained >= (MATERIAL if main.unmodelled or main.undecided else _MAX_UNEXPLAINED)
-    return unexplained >= _MAX_UNEXPLAINED and (tail.percentile is None or tail.by_unexplained >= _DOUBLED)
+    return unexplained >= _MAX_UNEXPLAINED and (
+        tail.percentile is None or tail.by_unexplained >= _TIMES_BY_UNEXPLAINED
+    )
 
 
 def _weight(facts: Facts, tail: Tail, ratio: float) -> float:

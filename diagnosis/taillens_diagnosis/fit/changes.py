@@ -138,16 +138,16 @@ def _step_between_limits(waits: Admissions, name: str) -> int | None:
     cut = int(np.abs(np.cumsum(held - held.mean())).argmax()) + 1
     if min(cut, len(held) - cut) < _MIN_WAITS:
         return None
-    flat, steps = {}, {}
-    for each, ratio in _OTHER_LIMIT.items():
+    flat, ratios = {}, {}
+    for each in _OTHER_LIMIT:
         sides = np.split(waits.held(each), [cut])
         low, high = sorted(np.median(side) for side in sides)
         flat[each] = [np.quantile(np.abs(side / np.median(side) - 1), 0.75) <= _MAX_SPREAD for side in sides]
-        steps[each] = high > ratio * low
+        ratios[each] = high / low
     # Behind one KV cache, longer prompts also lower the count; behind one cap, they raise the tokens.
-    one_limit = any(all(flat[each]) and not steps[each] for each in _OTHER_LIMIT)
+    one_limit = any(all(flat[each]) and ratios[each] < 1 + 2 * _MAX_SPREAD for each in _OTHER_LIMIT)
     both_limited = np.any(list(flat.values()), axis=0).all()
-    return cut if steps[name] and both_limited and not one_limit else None
+    return cut if ratios[name] > _OTHER_LIMIT[name] and both_limited and not one_limit else None
 
 
 def _budget_change(model: Model) -> tuple[str, float] | None:

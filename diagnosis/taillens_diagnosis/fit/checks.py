@@ -26,7 +26,7 @@ _SOME_OVERTAKING, _MUCH_OVERTAKING = 0.002, 0.05  # of the requests; preemption 
 # Steps between tokens: the same step, the front end's jitter, two fractions of a step, and about one.
 _GAP_BINS = (0, 0.05, 0.2, 0.4, 0.55, 1.6)
 _MAX_BASE_STEPS = 1.5  # under a flood the usual step is long, and the last ones are a fraction of it
-_SHARP = 1  # gaps within one step for each fractional one: a blurred clock has fewer
+_SHARP = 1  # gaps within one step for each fractional one; with fewer, the times are too noisy to judge
 _MIN_FRACTIONAL, _FRACTIONAL_RATIO = 8, 0.1  # fractional gaps: their count, and per gap of a whole step
 _LONG_WAIT_STEPS = 1.5  # before the queue; an arrival ordinarily waits for up to one step
 _MIN_UNSEEN, _UNSEEN_FRACTION = 6, 0.3  # long waits with no prefill in the trace: their count and fraction
@@ -51,6 +51,7 @@ def inconsistent(
     """What the timing shows, given the model and its error."""
     timeline = fitted.timeline
     step = min(timeline.step, _MAX_BASE_STEPS * max(fitted.costs.step, fitted.costs.decode_launch))
+    step = step or timeline.step  # the fit can put a step's whole cost into its sequences
     overtaking = 0.0 if one_engine else _overtaking(timeline)
     frequent = overtaking > _MUCH_OVERTAKING and error > _POOR_ERROR and not preempts
     # Under preemption a good fit accounts for the overtaking, and the steps may be blurred by two clocks.

@@ -271,7 +271,7 @@ def _with_requests_refined(
     if observed.token_cost:
         cached = prefix_cache.hits_by_fit(fitted, stalls, observed.token_cost)
         fitted = replace(fitted, timeline=prefix_cache.with_hits(fitted.timeline, cached))
-    # Differences in acceptance had drowned those between the settings.
+    # The settings are searched again: until now, the error from unknown acceptance hid their effect.
     fitted = replace(fit(fitted), loss=fitted.loss) if speculates else refit(fitted)
     return replace(fitted, slowdown=NO_SLOWDOWN)
 

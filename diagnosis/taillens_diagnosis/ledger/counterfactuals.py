@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, rolling_median
+from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.fit.cache_misses import Misses
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
@@ -16,6 +17,7 @@ from taillens_diagnosis.ledger.peers import AgainstPeers
 from taillens_diagnosis.simulator.replay import alone, replay
 from taillens_diagnosis.simulator.workload import Times
 
+_CAUGHT_UP = 9  # arrivals in a row, of which most must have lost under a step for a backlog to be over
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly between 0 and 1
 
 
@@ -51,6 +53,17 @@ class Counterfactuals:
         self.current = fitted
         # Static batches regroup at the slightest change, so they keep their real members.
         return self._as_change(self._engine_time(fitted.times) if fitted.settings.static else self._free())
+
+    def in_backlog(self, pauses: Intervals, without: EngineTime) -> Mask:
+        """Who was in flight in a pause, or before arrivals were again served as quickly as without it.
+
+        After that, two replays differ only in how their steps fall.
+        """
+        timeline = self.model.fitted.timeline
+        saved = rolling_median(self.modelled.last - without.last, _CAUGHT_UP)
+        calm = np.r_[timeline.arrival[(saved <= timeline.step) & (self.model.held.earlier_by == 0)], np.inf]
+        until = np.minimum(calm[np.searchsorted(calm, pauses.end)], timeline.end.max())
+        return union(pauses.start, until).covered(timeline.arrival, timeline.finish) > 0
 
     def without_long_requests(self) -> EngineTime:
         """Behind a cap they keep their slots, with ordinary prompts: any request less shortens a queue."""

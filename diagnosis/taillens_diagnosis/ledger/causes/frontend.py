@@ -23,6 +23,7 @@ class Frontend(Explanation):
         if len(held.gaps.start):
             even = replace(fitted, timeline=fitted.timeline.later_by(-held.earlier_by))
             self._even = self.replays.with_fault_removed(even)
+            self._delayed = self.replays.in_backlog(held.gaps, self._even)
         return True
 
     def claim(self, time: Remainder) -> Floats:
@@ -31,8 +32,8 @@ class Frontend(Explanation):
         held = self.model.held
         if not len(held.gaps.start):
             return lost
-        gap, backlog = held.gaps.holding(time.requests.finish), time.saved_by(self._even)
-        backlog *= (backlog > time.noise) & (gap >= 0)
+        gap = held.gaps.holding(time.requests.finish)
+        backlog = time.saved_by(self._even) * self._delayed[time.rows]
         time.leave_unexplained(backlog * self._unknown[gap])
         return lost + time.take(backlog * held.in_frontend[gap])
 

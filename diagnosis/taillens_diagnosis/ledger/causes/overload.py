@@ -40,7 +40,8 @@ class Overload(Explanation):
 
     def detect(self) -> bool:
         long = self.replays.long
-        self._by_short, self._by_all = self._overloaded(~long, ~long), self._overloaded(long | ~long, long)
+        self._by_short = self._overloaded(~long, ~long)
+        self._by_all = self._overloaded(np.ones_like(long), long)
         return True
 
     def claim(self, time: Remainder) -> Floats:

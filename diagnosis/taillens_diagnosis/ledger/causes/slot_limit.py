@@ -18,6 +18,7 @@ _CAP_OR_MEMORY = (
     "Requests wait behind a limit: either the cap on running requests, or KV memory that is reserved up to "
     "max_tokens. To tell which, state max_num_seqs or kv_cache_tokens for this run."
 )
+_MOSTLY_KEPT = 0.9  # of the gain from a higher cap; under overload the others lose most of it
 _BINDING = 0.25  # of the prompts must need several steps, for a budget to hold the traffic back
 
 
@@ -70,11 +71,14 @@ class SlotLimit(Explanation):
             return False
         before = self.replays.quickest
         self._lifted = self.replays.with_limits_lifted(*limits)
-        self._gain = self._net(before - self._lifted.last, behind)
+        self._gain = np.maximum(before - self._lifted.last, 0)
+        self._kept = self._net_share(before - self._lifted.last, behind)
         return True
 
     def claim(self, time: Remainder) -> Floats:
-        lost = np.minimum(time.saved_by(self._lifted), self._gain[time.rows])
+        saved, kept = time.saved_by(self._lifted), self._kept[time.rows]
+        # Where a higher cap costs the others next to nothing, the GPU had room, and no wait was overload.
+        lost = np.where(kept >= _MOSTLY_KEPT, saved, np.minimum(saved, self._gain[time.rows] * kept))
         if self.model.ambiguous_limit:
             time.leave_unexplained(lost)
         return time.take(lost * (not self.model.ambiguous_limit))
@@ -83,8 +87,8 @@ class SlotLimit(Explanation):
     def undecided(self) -> str | None:
         return _CAP_OR_MEMORY if self.model.ambiguous_limit else None
 
-    def _net(self, gain: Floats, behind: Mask) -> Floats:
-        """Each waiting request's gain, less its share of what the requests around it would lose.
+    def _net_share(self, gain: Floats, behind: Mask) -> Floats:
+        """For each waiting request, what is left of the gain around it after what others would lose.
 
         Under overload a higher cap only moves the wait from the queue into everyone's decode.
         """
@@ -95,7 +99,7 @@ class SlotLimit(Explanation):
             np.bincount(wait, each[request], len(waits.start)) for each in (gain, np.maximum(gain, 0))
         )
         kept = np.clip(net / np.maximum(gross, 1e-12), 0, 1)
-        return np.where(behind, np.maximum(gain, 0) * kept[waits.holding(timeline.queued)], 0)
+        return np.where(behind, kept[waits.holding(timeline.queued)], 0)
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:

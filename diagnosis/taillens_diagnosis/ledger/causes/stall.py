@@ -27,11 +27,12 @@ class Stall(Explanation):
         fitted = self.replays.current
         only_slow = fitted.slowdown.with_stalls(self.replays.peers.held)
         self._without = self.replays.with_fault_removed(replace(fitted, slowdown=only_slow))
+        self._delayed = self.replays.in_backlog(self.model.stalls, self._without)
         return True
 
     def claim(self, time: Remainder) -> Floats:
         stood_still = self.model.stalls.covered(time.since, time.until)
-        return time.take(np.maximum(stood_still, time.saved_by(self._without)))
+        return time.take(np.maximum(stood_still, time.saved_by(self._without) * self._delayed[time.rows]))
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:
