@@ -6,6 +6,7 @@ from dataclasses import replace
 from taillens.api.diagnosing import Source, as_trace, options_for
 from taillens.query import pipeline
 from taillens.query.loading import Trace
+from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
 from taillens_diagnosis.findings.shard import baseline_of
@@ -52,4 +53,11 @@ def tune(
 def fit_baseline(trace: Trace, options: AnalysisOptions, current: Values | None = None) -> Baseline:
     """The slow part, a fit of the engine. Any number of predictions can then be made on it."""
     stated = replace(options, settings=texts(parse_changes(current or {}, current=True)))
-    return baseline_of(pipeline.analyze(trace.dataset, stated).shards)
+    analysis = pipeline.analyze(trace.dataset, stated)
+    baseline = baseline_of(analysis.shards)
+    if options.slo and not analysis.diagnosis.goodput:
+        raise NoDataError(
+            "The SLO bounds a latency that these requests do not show whole, so its attainment cannot be "
+            "predicted. Bound only TPOT, or add a client's file."
+        )
+    return baseline

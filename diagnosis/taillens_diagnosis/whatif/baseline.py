@@ -20,6 +20,7 @@ from taillens_diagnosis.whatif.scenario import Scenario, on_one_clock, peers_of,
 from taillens_diagnosis.whatif.stats import Runs
 
 REPLAYS = 24
+_TOGETHER = 0.8  # of the time; a replica that gets few requests seems to start late and stop early
 _STANDS_OUT = 2  # times the usual replica's slowing
 
 
@@ -69,6 +70,12 @@ class Baseline:
         """Most of the prompts are cached, and no session says on which replica."""
         requests = self.requests
         return bool(requests.cached.sum() > requests.prompt.sum() / 2 and not requests.session.any())
+
+    @property
+    def ran_together(self) -> bool:
+        """Whether the replayed replicas were all up throughout, as a replay that moves requests assumes."""
+        since, until = np.array([case.arrival_ns[[0, -1]] for case in self.cases]).T
+        return bool(until.min() - since.max() >= _TOGETHER * (until.max() - since.min()))
 
     @property
     def replayed_replicas(self) -> int:

@@ -47,13 +47,13 @@ class CapacitySearch:
     def replicas_needed(self, changes: Changes) -> int | None:
         """The fewest that hold the target at the recorded rate."""
         low, high = 0, self._baseline.replicas
-        while not self._holds({**changes, "replicas": high}):
+        while not self.holds({**changes, "replicas": high}):
             low, high = high, 2 * high
             if high > _MOST_REPLICAS * self._baseline.replicas:
                 return None
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if self._holds({**changes, "replicas": middle}) else (middle, high)
+            low, high = (low, middle) if self.holds({**changes, "replicas": middle}) else (middle, high)
         return high
 
     def curve(self, changes: Changes, *trials: Trial) -> tuple[Point, ...]:
@@ -70,7 +70,7 @@ class CapacitySearch:
 
     def _highest_rate(self, changes: Changes) -> float:
         def holds(scale: float) -> bool:
-            return self._holds({**changes, "rate_scale": scale})
+            return self.holds({**changes, "rate_scale": scale})
 
         rising = holds(1.0)
         edge, factor = 1.0, 2.0 if rising else 0.5
@@ -84,7 +84,7 @@ class CapacitySearch:
             low, high = (middle, high) if holds(middle) else (low, middle)
         return low
 
-    def _holds(self, changes: Changes) -> bool:
+    def holds(self, changes: Changes) -> bool:
         """A queue that keeps growing would break any bound in the end, however loose."""
         runs = self._runs(changes)
         busier = changes.get("rate_scale", 1) > 1 or changes.get("replicas", np.inf) < self._baseline.replicas

@@ -1,17 +1,19 @@
 """What each remedy would gain, and what it would make worse."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from taillens_data.errors import InputError
-from taillens_diagnosis.core.arrays import known
+from taillens_diagnosis.core.arrays import MS, Floats, Mask, known
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Effect, Gain
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.ledger.explanation import Changes
-from taillens_diagnosis.measure.metrics import goodput
+from taillens_diagnosis.measure.metrics import goodput, meets
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.changes import texts
@@ -19,32 +21,57 @@ from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share
 
 _REPLAYS = 3
-_NEARLY_ALL = 0.95  # of the requests: a replay of so many stands for the whole
+_MOST_MAPPED = 200_000  # latencies; evenly spaced ranks stand for more
+_LEVELS = 1 - np.geomspace(
+    1, 1e-4, 161
+)  # quantiles, ever closer towards the tail; P90 and P99 are among them
 # Identical runs differ by up to 9%, and one held result doubles a worst gap.
 _MIN_RATIO = dict.fromkeys(KEYS, 1.12) | {"worst_gap_ms": 2.1}
 
 
-class Gains:
-    """`traffic` is all that was selected, of which the baseline may be only the worst part."""
+Served = tuple[str, int | None, int | None]  # a replica, with its first and last arrival
 
-    def __init__(self, baseline: Baseline, options: AnalysisOptions, traffic: Traffic) -> None:
+
+class _Reach(NamedTuple):
+    """The selected requests, by whether a remedy for one cause can help them."""
+
+    affected_ms: Floats  # the slowest first
+    other_ms: Floats
+    still_missed: int  # of the SLO: the failed requests, and the others' misses
+
+
+class Gains:
+    """`traffic` is all that was selected, of which the baseline may be only the worst part.
+
+    `affected` says where else a cause is at work.
+    """
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        options: AnalysisOptions,
+        traffic: Traffic,
+        affected: Callable[[Cause], Iterable[Served]] | None = None,
+    ) -> None:
         self._baseline, self._options, self._key = baseline, options, f"{options.metric}_ms"
         self._perturbations = perturbations(_REPLAYS, 0)
         self._observed_runs, self._as_is_runs = Runs(baseline.requests, [baseline.observed]), self._runs({})
         self._observed, self._as_is = map(self._percentiles, (self._observed_runs, self._as_is_runs))
         whole = Ranked.of(traffic.metric_ms(options.metric))
         self._before_ms = whole.percentile(options.percentile) if len(whole) else 0.0
-        self._partial = len(baseline.requests) < _NEARLY_ALL * traffic.completed.sum()
-        self._goodput, self._failed = goodput(traffic, options.slo, None), int((~traffic.completed).sum())
+        self._traffic, self._goodput = traffic, goodput(traffic, options.slo, None)
+        self._affected, self._reaches = affected, dict[Cause, _Reach]()
+        timed = ((case.replica, case.arrival_ns[case.requests.timed]) for case in baseline.cases)
+        self._replayed = [(name, int(own[0]), int(own[-1])) for name, own in timed]
 
-    def best(self, options: Iterable[Changes]) -> Gain | None:
+    def best(self, options: Iterable[Changes], cause: Cause = Cause.UNEXPLAINED) -> Gain | None:
         gains = []
         for changes in options:
             with suppress(InputError):  # another replica batches in a way that the change does not apply to
-                gains.append(self._of(changes))
+                gains.append(self._of(changes, self._reach(cause)))
         return min(filter(None, gains), key=lambda gain: gain.after_ms, default=None)
 
-    def _of(self, changes: Changes) -> Gain | None:
+    def _of(self, changes: Changes, reach: _Reach) -> Gain | None:
         """Of all requests, wherever the change sends them, so that remedies can be ranked."""
         effects, runs = {}, self._runs(changes)
         for name, after in self._percentiles(runs).items():
@@ -54,8 +81,7 @@ class Gains:
                 effects[name] = Effect(
                     *name, before, float(corrected(*map(np.array, (after, replayed, before))))
                 )
-        main = effects.pop(("all", self._key), None)
-        if main is None or not self._before_ms:
+        if effects.pop(("all", self._key), None) is None or not self._before_ms:
             return None
         by_class = [each for each in effects.values() if each.requests != "all"] or list(effects.values())
         by_class.sort(key=lambda each: -each.after_ms / each.before_ms)
@@ -65,7 +91,7 @@ class Gains:
             changes=texts(changes),
             requests=len(self._baseline.requests),
             before_ms=self._before_ms,
-            after_ms=self._after_ms(main, runs),
+            after_ms=self._after_ms(runs, reach),
             better=tuple(
                 each for each in by_class[::-1] if each.after_ms * _MIN_RATIO[each.metric] < each.before_ms
             ),
@@ -74,42 +100,58 @@ class Gains:
             ),
             metric=self._options.metric,
             attainment_before=self._goodput.attainment if self._goodput else None,
-            attainment_after=self._attainment(runs),
+            attainment_after=self._attainment(runs, reach),
             answers_cut=float(np.mean(requests.output > changes.get("max_output_tokens", np.inf))),
             prompts_cut=float(shorter or np.mean(requests.prompt > changes.get("max_prompt_tokens", np.inf))),
         )
 
-    def _after_ms(self, main: Effect, runs: Runs) -> float:
+    def _reach(self, cause: Cause) -> _Reach:
+        if cause not in self._reaches:
+            traffic = self._traffic
+            affected = np.ones(len(traffic), dtype=np.bool_)
+            if self._affected:
+                affected = _during(traffic, [*self._replayed, *self._affected(cause)])
+            values = traffic.metric_ms(self._options.metric)
+            step = len(values) // _MOST_MAPPED + 1
+            sides = (np.sort(known(values[who]))[::-step] for who in (affected, ~affected))
+            still_missed = 0
+            if self._options.slo:
+                met, judged = meets(traffic, self._options.slo)
+                still_missed = int(np.count_nonzero(judged & ~met & ~(affected & traffic.completed)))
+            self._reaches[cause] = _Reach(next(sides), next(sides), still_missed)
+        return self._reaches[cause]
+
+    def _after_ms(self, runs: Runs, reach: _Reach) -> float:
         """The whole selection's percentile. A replay of its worst part only bounds it, so take the middle.
 
-        At best, every request as slow as that percentile gains what such requests gain in the replay.
-        At worst, the whole is as slow as its worst part will be.
+        At best, each affected request gains what one as slow gains in the replay.
+        At worst, they will be as slow as the replayed ones, rank for rank. The others stay as they are.
         """
-        if not self._partial:
-            return self._before_ms * main.after_ms / main.before_ms
-        seen = known(getattr(self._baseline.observed, self._options.metric))
-        level = min(100 * float(np.mean(seen <= self._before_ms)), self._options.percentile)
-        best = (
-            self._before_ms
-            * runs.percentile(self._key, level)
-            / self._as_is_runs.percentile(self._key, level)
+        after, replayed, seen = (
+            each.quantiles(self._key, _LEVELS) for each in (runs, self._as_is_runs, self._observed_runs)
         )
-        worst = min(main.after_ms, self._before_ms * max(main.after_ms / main.before_ms, 1))
-        return float(np.sqrt(best * max(best, worst)))
+        after, before = corrected(after, replayed, seen), reach.affected_ms
+        best = np.interp(before, seen, after) * before / np.clip(before, max(seen[0], 1e-9), seen[-1])
+        by_rank = np.interp(np.linspace(1, 0, len(before)), _LEVELS, after)
+        worst = np.clip(by_rank, best, np.maximum(before, best))
+        was, low, high = (
+            Ranked(np.r_[each, reach.other_ms]).percentile(self._options.percentile)
+            for each in (before, best, worst)
+        )
+        return float(self._before_ms * np.sqrt(low * high) / was)
 
-    def _attainment(self, runs: Runs) -> float | None:
-        """Failed requests still miss the SLO. Of the other misses, the same share goes as in the replay."""
+    def _attainment(self, runs: Runs, reach: _Reach) -> float | None:
+        """Of the affected requests' misses, the same share goes as in the replay."""
         if not (self._goodput and (slo := self._options.slo)):
             return None
         after, replayed, seen = (
             float(np.median(each.attainment(slo))) for each in (runs, self._as_is_runs, self._observed_runs)
         )
         change, before = corrected_share(after, replayed, seen) - seen, self._goodput.attainment
-        most = 1 - self._failed / self._goodput.judged
+        most = 1 - reach.still_missed / self._goodput.judged
         found = before + (
             change / (1 - seen) * (most - before) if change > 1e-9 else change / (seen or 1) * before
         )
-
         return round(found, 3)  # a replay cannot tell finer
 
     def _runs(self, changes: Changes) -> Runs:
@@ -126,3 +168,13 @@ class Gains:
             for key in KEYS
         }
         return {name: ms for name, ms in found.items() if not np.isnan(ms)}
+
+
+def _during(traffic: Traffic, periods: Iterable[Served]) -> Mask:
+    """The requests that arrived on one of these replicas in its period."""
+    found = np.zeros(len(traffic), dtype=np.bool_)
+    for replica, start_ns, end_ns in periods:
+        if (rows := traffic.rows_by_replica.get(replica)) is not None and start_ns and end_ns:
+            arrival = traffic.arrival[rows] + traffic.origin_ns
+            found[rows[(arrival > start_ns - MS) & (arrival < end_ns + MS)]] = True
+    return found

@@ -6,7 +6,7 @@ from statistics import NormalDist, median
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.arrays import Floats, Mask, known
 from taillens_diagnosis.core.results import Distribution, Metrics
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.fit.timeline import RequestTimeline
@@ -44,6 +44,10 @@ class Runs:
         """The median over the replays; NaN where the metric is undefined."""
         values = [Ranked.of(run[KEYS.index(key)]) for run in self.latencies]
         return median(each.percentile(level) for each in values) if len(values[0]) else np.nan
+
+    def quantiles(self, key: str, levels: Floats) -> Floats:
+        """The median of each over the replays."""
+        return np.median([np.quantile(known(run[KEYS.index(key)]), levels) for run in self.latencies], axis=0)
 
     def metrics(self) -> Metrics:
         found = {key: self.stats(key) for key in KEYS}

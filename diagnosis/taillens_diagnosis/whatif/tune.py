@@ -49,8 +49,11 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
     settings = {name: value for name, value in texts(best).items() if name != "routing"}
     flags = (baseline.profile.flags_for({name: value}, None) for name, value in settings.items())
     prediction = predict(baseline, best, slo)
+    text = _verdict(baseline, slo, current, chosen, needed)
+    if not meets and search.holds({**best, "stalls": False, "slow_steps": False}):
+        text += " But first diagnose the run: without its stalls or slow steps, these replicas would meet it."
     return Tuning(
-        text=_verdict(baseline, slo, current, chosen, needed),
+        text=text,
         slo=str(slo),
         offered_per_s=baseline.offered_per_s,
         meets_slo=meets,
@@ -99,8 +102,9 @@ def _powers(low: float, high: float, now: float) -> list[int]:
 
 
 def _routings(baseline: Baseline, _: Changes) -> list[Changes]:
-    """Not where requests that move might lose cache hits that the replay would keep."""
-    return even_routings(baseline) if len(baseline.cases) > 1 and not baseline.hits_may_not_move else []
+    """Only where the replay can tell what moving requests would do."""
+    movable = len(baseline.cases) > 1 and baseline.ran_together and not baseline.hits_may_not_move
+    return even_routings(baseline) if movable else []
 
 
 def _policies(baseline: Baseline, best: Changes) -> Iterator[Changes]:

@@ -76,6 +76,9 @@ def _routing(baseline: Baseline, changes: Changes) -> Iterator[Caveat]:
         return
     if len(baseline.cases) < baseline.replicas:
         yield Caveat(f"Requests move only among the {count(len(baseline.cases), 'replica')} replayed.", 0.15)
+    if not baseline.ran_together:
+        text = "Replicas came and went, and are replayed as if all were up throughout. Narrow the window."
+        yield Caveat(text, 0.5)
     if baseline.hits_may_not_move:
         text = "Cache hits are assumed to follow a request to another replica. Send session.id to know."
         yield Caveat(text, 0.2)
