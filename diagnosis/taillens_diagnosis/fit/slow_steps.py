@@ -48,18 +48,24 @@ def find_slow(
     for _ in range(_MAX_REFITS):
         if (length := (stretches.end - stretches.start).sum()) <= _STILL_GROWING * before:
             break
-        around = _widened(stretches, fitted.timeline)
+        # Where it has just grown, more of it may be hidden, so a wide margin is worth fewer requests.
+        enough = min(_MIN_OUTSIDE * len(fitted.timeline), _ENOUGH_OUTSIDE if before else np.inf)
+        around = _widened(stretches, fitted.timeline, enough)
         before, costs = length, _costs_outside(slowed, around, reliable)
         slowed, stretches = _detect(replace(fitted, costs=costs), stalls, reliable, horizon)
     return slowed, stretches
 
 
-def _widened(stretches: Intervals, timeline: RequestTimeline) -> Intervals:
-    """With a margin, where more of it may be hidden, if that leaves enough requests to fit to."""
+def _widened(stretches: Intervals, timeline: RequestTimeline, enough: float) -> Intervals:
+    """With a margin, if that leaves enough requests to fit to; else only with the gaps between near ones."""
     start, end = union(*stretches)
     around = union(start - _MARGIN * (end - start), end + _MARGIN * (end - start))
     outside = around.covered(timeline.arrival, timeline.finish) == 0
-    return around if outside.sum() > min(_MIN_OUTSIDE * len(timeline), _ENOUGH_OUTSIDE) else stretches
+    if outside.sum() > enough:
+        return around
+    # A biased fit can hide the middle of one slow stretch, and show its two ends.
+    opens = np.diff(around.holding(start), prepend=-1) > 0
+    return Intervals(start[opens], end[np.roll(opens, -1)])
 
 
 def _costs_outside(fitted: FittedReplay, stretches: Intervals, reliable: Mask) -> Costs:
