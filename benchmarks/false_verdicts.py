@@ -7,14 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from taillens.query import pipeline
-from taillens.query.dataset import Dataset
 from taillens_data.tables import Rows
 from taillens_diagnosis.compare.compare import compare
 from taillens_diagnosis.compare.results import Comparison, Outcome, Verdict
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.measure.selection import select
 from tests.diagnosis.pipeline import analyze
 from tests.diagnosis.simulated import served
 from tests.diagnosis.steady import Mix, slower, traffic
@@ -44,7 +43,7 @@ class Run:
 
     @cached_property
     def measured(self) -> Side:
-        return Side("", AnalysisOptions(), pipeline.selection(Dataset(self.rows), AnalysisOptions()), None)
+        return Side("", AnalysisOptions(), select(self.rows, AnalysisOptions()), None)
 
     @cached_property
     def fitted(self) -> Side:

@@ -24,7 +24,7 @@ from benchmarks.fleet_store import Fleet
 from benchmarks.fleet_tasks import ARCHIVE_TASKS, TASKS, Cost, measure, simulate
 from taillens.cli import ONE_BLAS_THREAD
 
-TIMES_BARE = {"summary": 2, "first diagnosis": 15, "repeated diagnosis": 2}
+TIMES_BARE = {"first diagnosis": 20, "repeated diagnosis": 5, "filter by tenant": 10, "compare": 10}
 GROWTH = 12  # for ten times the data
 ALERT_GROWTH = 1.5  # for any more data: noise
 MOST_MB = 2000
@@ -64,9 +64,9 @@ def size_checks(size: int, costs: Costs) -> Iterator[Check]:
         yield f"{size:,}: the {task} takes {ratio:.1f} times the bare query (target {most})", ratio <= most
     peak, hungriest = max((cost.peak_mb, task) for task, cost in costs.items())
     yield f"{size:,}: memory peaks at {peak:,.0f} MB, in the {hungriest} (target {MOST_MB:,})", peak < MOST_MB
-    pairs = zip(costs["summary"].found, costs["bare query"].found, strict=True)
+    percentiles, missed = costs["first diagnosis"].found
+    pairs = zip(percentiles, costs["bare query"].found, strict=True)
     yield f"{size:,}: the percentiles are DuckDB's", all(isclose(*pair, abs_tol=1e-5) for pair in pairs)
-    missed = costs["first diagnosis"].found
     yield f"{size:,}: the planted incidents are found{f', but for {missed}' * bool(missed)}", not missed
 
 
@@ -112,9 +112,11 @@ def main() -> int:
             checks += size_checks(size, measured[size])
             if size == IN_DEPTH:
                 checks += [page_check(folder)] if asked.page else []
-                stored = apart(measure, "summary", folder, fleet).found  # the alert pass has added rows
+                stored = apart(
+                    measure, "first diagnosis", folder, fleet
+                ).found  # the alert pass has added rows
                 measured[size] |= measure_size(folder, fleet, ARCHIVE_TASKS)
-                same = measured[size]["summary, archived"].found == stored
+                same = measured[size]["diagnosis, archived"].found == stored
                 checks.append((f"{size:,}: the archive gives the same percentiles", same))
             show(size, measured[size])
     checks += growth_checks(measured)

@@ -16,7 +16,6 @@ from taillens.alerts.evaluator import Evaluator
 from taillens.api import comparing, diagnosing
 from taillens.base.config import load_config
 from taillens.base.times import SECOND, moment_of
-from taillens.query import pipeline
 from taillens.query.loading import load
 from taillens_data.archive import moves
 from taillens_data.database import FILE_NAME
@@ -89,21 +88,22 @@ def bare(folder: Path, _: Fleet) -> Cost:
     return median([timed(query) for _ in range(_ROUNDS)])
 
 
-def _summary(folder: Path, _: Fleet) -> Cost:
-    def summarize() -> list[float]:
-        trace = load(run=RUN, data_dir=folder)
-        e2e = pipeline.summary(trace.dataset, diagnosing.options_for(trace))[0].metrics.e2e_ms
-        return [e2e.p50, e2e.p95, e2e.p99]
-
-    return median([timed(summarize) for _ in range(_ROUNDS)])
-
-
 def _first(folder: Path, fleet: Fleet) -> Cost:
-    return timed(lambda: missed_incidents(diagnosing.diagnose(load(run=RUN, data_dir=folder)), fleet))
+    """It finds the percentiles of E2E, and the planted incidents that it missed."""
+    cost = timed(lambda: diagnosing.diagnose(load(run=RUN, data_dir=folder)))
+    e2e = cost.found.metrics.e2e_ms
+    return replace(cost, found=([e2e.p50, e2e.p95, e2e.p99], missed_incidents(cost.found, fleet)))
 
 
 def _repeated(folder: Path, fleet: Fleet) -> Cost:
     return median([_first(folder, fleet) for _ in range(_ROUNDS)])
+
+
+def _filtered(folder: Path, _: Fleet) -> Cost:
+    def diagnose() -> int:
+        return diagnosing.diagnose(load(run=RUN, data_dir=folder, where="tenant=team-1")).requests.completed
+
+    return median([timed(diagnose) for _ in range(_ROUNDS)])
 
 
 def _compare(folder: Path, fleet: Fleet) -> Cost:
@@ -166,10 +166,10 @@ def missed_incidents(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:
 TASKS: dict[str, Callable[[Path, Fleet], Cost]] = {
     "import": _import,
     "bare query": bare,
-    "summary": _summary,
     "first diagnosis": _first,
     "repeated diagnosis": _repeated,
+    "filter by tenant": _filtered,
     "compare": _compare,
     "alert pass": _alert_pass,
 }
-ARCHIVE_TASKS = {"move to the archive": _flush, "summary, archived": _summary}
+ARCHIVE_TASKS = {"move to the archive": _flush, "diagnosis, archived": _repeated}

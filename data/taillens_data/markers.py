@@ -8,6 +8,8 @@ from taillens_data.database import Cursor
 from taillens_data.errors import InputError
 from taillens_data.runs import Run, check_name, list_runs, live_run, require_run
 
+ACCEPTED = "accepted"  # a marker with this label says that the engines' speed since then is the usual one
+
 
 @dataclass(frozen=True)
 class Marker:

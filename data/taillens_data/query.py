@@ -10,14 +10,14 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from taillens_data import projection
 from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import ArchiveError
 from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Part
 from taillens_data.window import Window
 
 EARLIEST, LATEST = -(2**63) + 1, 2**63 - 1
-FINISH = "arrival_ns::HUGEINT + coalesce(e2e_ns, 0)"
+FINISH = f"arrival_ns + least(coalesce(e2e_ns, 0), {LATEST} - greatest(arrival_ns, 0))"  # cannot overflow
+MINUTE_NS = 60 * 10**9
 _MOST_BY_ID_PART = 100
 IS_REQUEST = f"part IS DISTINCT FROM '{Part.GATEWAY}'"  # a gateway's rows are not counted as requests
 
@@ -59,7 +59,8 @@ class Query:
     signals: tuple[str, ...] | None = None
     times_ns: tuple[int, ...] | None = None  # exact times of the clock
     request: str | None = None  # a request id or a trace id
-    projected: bool = False  # only the narrow columns of requests or steps
+    projected: bool = False  # of steps, only the narrow columns
+    counted: bool = False  # in place of the rows, how many each `minute` and `replica` have
     id_part: str | None = None  # of a request id or a trace id, in any case; gives only the first few found
 
     def within(self, times: Window) -> "Query":
@@ -87,7 +88,7 @@ class Query:
             rest += f" AND {self.table.clock} IN ({', '.join(map(str, map(int, self.times_ns))) or 'NULL'})"
         if self.request is not None:
             text = texts([self.request])
-            rest += f" AND {projection.hash32(text)} IN (id_mark, trace_mark)"
+            rest += f" AND {hash32(text)} IN (id_mark, trace_mark)"
             rest += f" AND {text} IN (request_id, trace_id)"
         if self.id_part is not None:
             part = f"lower({texts([self.id_part])})"
@@ -118,14 +119,12 @@ class Fetched:
                     except duckdb.Error as error:
                         raise unreadable(paths, error) from error
         rows = pa.concat_tables([*parts, self.stored])
-        return _distinct(rows, self.query) if self.peer_files else rows
+        return _distinct(rows, self.query) if self.peer_files and not self.query.counted else rows
 
 
 def _distinct(rows: pa.Table, query: Query) -> pa.Table:
     """A sender that retries may reach a second collector, and each then stores the row."""
     key = query.table.key
-    if query.projected and query.table is Table.REQUESTS:
-        key = (*projection.ID_HASHES, *projection.NUMBERS)
     times = rows[query.table.clock].fill_null(0).to_numpy()
     in_order = np.sort(times)
     suspects = np.flatnonzero(np.isin(times, in_order[1:][in_order[1:] == in_order[:-1]]))
@@ -139,22 +138,33 @@ def _distinct(rows: pa.Table, query: Query) -> pa.Table:
 def select(cursor: Cursor, query: Query, rows: str) -> pa.Table:
     """`rows` is SQL's FROM and a WHERE."""
     each = [f"{rows} AND {condition}" for condition in query.conditions()]
-    if query.projected and query.table is Table.REQUESTS:
-        return pa.concat_tables(projection.read_projected(cursor, some) for some in each)
-    columns = _PROJECTED_STEPS if query.projected else ", ".join(query.table.schema.names)
+    if query.counted:
+        clock, end = query.table.clock, FINISH if query.table is Table.REQUESTS else "NULL"
+        columns = f"""({clock} // {MINUTE_NS}) - ({clock} % {MINUTE_NS} < 0)::BIGINT AS minute, replica,
+            count(*) AS rows, sum({clock} % 1000003)::BIGINT AS checksum, max({end})::BIGINT AS end_ns"""
+        each = [f"{some} GROUP BY ALL" for some in each]
+    else:
+        columns = _PROJECTED_STEPS if query.projected else ", ".join(query.table.schema.names)
     table = cursor.sql(
         " UNION ALL ".join(f"(SELECT {columns} FROM {some})" for some in each)
     ).to_arrow_table()
-    return table if query.projected else table.cast(query.table.schema)
+    return table if query.projected or query.counted else table.cast(query.table.schema)
 
 
-def project(requests: pa.Table) -> pa.Table:
-    """The same projection as a query gives, of requests that are in memory."""
+def select_in_memory(rows: pa.Table, query: Query) -> pa.Table:
     with _scratch().cursor() as cursor:
-        cursor.register("whole", requests)
-        return projection.read_projected(
-            cursor, f"(SELECT *, {projection.hash_columns(requests)} FROM whole) WHERE true"
-        )
+        cursor.register("given", rows)
+        hashed = f"(SELECT *, {ID_HASHES} FROM given)" if query.request is not None else "given"
+        return select(cursor, query, f"{hashed} WHERE true")
+
+
+def clamp(time_ns: int) -> int:
+    return max(EARLIEST, min(LATEST, int(time_ns)))
+
+
+def hash32(text: str) -> str:
+    """SQL for a 32-bit hash of a text. MD5, because every version of DuckDB gives the same one."""
+    return f"(md5_number({text}) >> 96)::UINTEGER"
 
 
 def parquet(paths: Iterable[str]) -> str:
@@ -174,6 +184,8 @@ def unreadable(paths: Sequence[str], error: Exception) -> ArchiveError:
     return ArchiveError(f"The archive cannot be read ({first_line(error)}); restore it from a backup.")
 
 
+# Text is slow to scan, so a stored request is found by these.
+ID_HASHES = f"{hash32('request_id')} AS id_mark, {hash32('trace_id')} AS trace_mark"
 _PROJECTED_STEPS = (
     "replica, step_id, start_ns, end_ns, gpu_ns, len(request_ids) AS members, waiting, kv_usage"
 )

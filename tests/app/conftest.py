@@ -29,9 +29,14 @@ def taillens(capsys, monkeypatch):
 
 @pytest.fixture
 def streamed(monkeypatch):
-    """Has a small window streamed like a large one, with its first pass in several slices."""
-    monkeypatch.setattr("taillens.query.streamed.LARGE_ROWS", 0)
-    monkeypatch.setattr("taillens.query.first_pass.SLICE_ROWS", 300)
+    """Has a small window read like a large one: from a ledger in Parquet, which is still one partition."""
+    monkeypatch.setattr("taillens.query.dataset.LARGE_ROWS", 0)
+
+
+@pytest.fixture
+def partitioned(streamed, monkeypatch):
+    """And has that ledger cut into the shortest partitions."""
+    monkeypatch.setattr("taillens.query.layout.MOST_ROWS", 1)
 
 
 @pytest.fixture

@@ -15,7 +15,18 @@ from taillens_data.store import Store
 from taillens_data.store.writes import Counts
 from taillens_data.window import Window
 from tests.data.rows import EPOCH, FULL, SECOND, ids, request, rows, sample
-from tests.data.upkeep import ARCHIVING, DAY, add_live, after, contents, counts, flush, listed_files, traffic
+from tests.data.upkeep import (
+    ARCHIVING,
+    DAY,
+    add_live,
+    after,
+    contents,
+    counts,
+    flush,
+    listed_files,
+    requests_so_far,
+    traffic,
+)
 
 ODD = "../ä b/'*[x]?" + "y" * 300
 
@@ -76,7 +87,7 @@ def test_the_archive_has_an_age_and_a_size_of_its_own(store, caplog):
 def test_a_snapshot_is_the_same_while_rows_come_move_and_merge(store, tmp_path):
     root = tmp_path / "archive"
     add_live(store, rows([request(0)]))
-    query = store.window_stats("live", Window()).scan_range.query(Table.REQUESTS)
+    query = requests_so_far(store)
     fetched = None
     for number in range(1, 13):
         add_live(store, rows([request(number, number)]))
@@ -145,7 +156,7 @@ def test_a_run_that_is_deleted_while_the_archive_is_missing_goes_once_that_is_ba
 
 def test_reading_a_run_that_was_deleted_meanwhile_is_an_error(store):
     add_live(store, traffic([0]))
-    query = store.window_stats("live", Window()).scan_range.query(Table.REQUESTS)
+    query = requests_so_far(store)
     store.delete_run("live")
     with pytest.raises(InputError, match="was deleted"):
         store.fetch(query)

@@ -3,54 +3,85 @@ import stat
 
 import pytest
 
+from taillens_data.errors import TaillensError
 from taillens_data.store import derived
-from taillens_data.store.derived import Derived
+from taillens_data.store.derived import Name
 from tests.data.upkeep import DELETING, add_live, after, traffic
 
 
 @pytest.fixture
-def files(store):
+def folder(store):
     add_live(store, traffic([0, 1]))
-    return Derived(store.folder, store.runs()[0])
+    return derived.folder_of(store.folder, store.runs()[0])
 
 
-def test_a_file_is_private_and_any_damage_makes_it_a_miss(files):
-    files.write("0_a", b"head", b"", b"tail")
-    assert [files.read("0_a", section) for section in range(3)] == [b"head", b"", b"tail"]
-    path = files.folder / "0_a"
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (path, files.folder)] == [0o600, 0o700]
-    whole = path.read_bytes()
-    for damaged in (b"", whole[:20], whole[:-1], whole[:-1] + b"!", b"\xff" * len(whole)):
-        path.write_bytes(damaged)
-        assert files.read("0_a", 2) is None
-    assert files.read("0_missing", 0) is None
+@pytest.fixture
+def add(folder, tmp_path):
+    def added(name, used_at=None):
+        path = derived.add(
+            folder, tmp_path / "scratch", name, lambda draft: (draft / "a").write_bytes(bytes(10**5))
+        )
+        if used_at is not None:
+            os.utime(path, (used_at, used_at))
+        return path
+
+    return added
 
 
-def test_the_oldest_go_beyond_the_limit_and_all_when_the_disk_is_short(files, monkeypatch):
-    for age, name in enumerate("abc"):
-        files.write(name, bytes(1000))
-        os.utime(files.folder / name, (age, age))
-    derived.trim(files.home, 2500)
-    assert sorted(files.names()) == ["b", "c"]
+def names(folder):
+    return sorted(map(Name.of, folder.glob("*")))
+
+
+def test_a_partition_is_private_and_is_there_whole_or_not_at_all(folder, add, tmp_path):
+    path = add(Name(0, 1, "kind", "v"))
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (path, folder)] == [0o700, 0o700]
+
+    def fail(draft):
+        (draft / "a").write_text("half")
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(TaillensError, match=r"No space left on device.*TMPDIR"):
+        derived.add(folder, tmp_path / "scratch", Name(1, 2, "kind", "v"), fail)
+    assert list(folder.glob("*")) == [path]
+
+
+def test_a_new_version_replaces_those_of_its_kind_that_nobody_is_reading(folder, add):
+    others = [Name(0, 2, "other kind", "v1"), Name(2, 4, "kind", "v1")]
+    for name in (*others, Name(0, 2, "kind", "v1")):
+        add(name, used_at=1)
+    add(in_use := Name(0, 2, "kind", "v2"))
+    add(newest := Name(0, 1, "kind", "v3"))
+    assert names(folder) == sorted([*others, in_use, newest])
+
+
+def test_the_least_used_go_beyond_the_limit_and_all_when_the_disk_is_short(store, folder, add, monkeypatch):
+    first, second, third = (Name(at, at + 1, "kind", "v") for at in range(3))
+    for age, name in enumerate((first, second, third)):
+        add(name, used_at=age)
+    derived.use(folder, first)
+    derived.trim(store.folder, 250_000)
+    assert names(folder) == [first, third]
+    derived.trim(store.folder, 1)
+    assert names(folder) == [first]  # a diagnosis may still be reading it
     monkeypatch.setattr(derived, "MIN_FREE_BYTES", 2**60)
-    derived.trim(files.home)
-    files.write("d", b"")
-    assert files.names() == []
+    derived.trim(store.folder)
+    assert add(second).parent.name == "scratch"
+    assert names(folder) == []
 
 
-def test_they_go_with_their_requests_and_with_their_run(store, files):
-    run = files.run
-    files.write(f"{run.first_ns}_early", b"")
+def test_they_go_with_their_requests_and_with_their_run(store, folder, add):
+    first_ns = store.runs()[0].first_ns
+    add(Name(first_ns, first_ns + 1, "kind", "v"))
     add_live(store, traffic([2]))
-    files.write(late := f"{store.runs()[0].last_ns}_late", b"")
+    add(late := Name(store.runs()[0].last_ns, 2**62, "kind", "v"))
     after(store, 1, DELETING)
-    assert len(files.names()) == 2
+    assert len(names(folder)) == 2
     with store.database.writing() as cursor:
-        cursor.execute("UPDATE requests SET stored_ns = 0 WHERE arrival_ns = ?", [run.first_ns]).fetchall()
+        cursor.execute("UPDATE requests SET stored_ns = 0 WHERE arrival_ns = ?", [first_ns]).fetchall()
     after(store, 1, DELETING)
-    assert files.names() == [late]
+    assert names(folder) == [late]
     store.delete_run("live")
-    assert not files.folder.exists()
-    files.write(late, b"")  # by a diagnosis that was still running
+    assert not folder.exists()
+    add(late)  # by a diagnosis that was still running
     after(store, 1, DELETING)
-    assert not files.folder.exists()
+    assert not folder.exists()

@@ -6,11 +6,11 @@ import pytest
 
 from taillens_data.archive import manifests, moves
 from taillens_data.errors import ArchiveError, InputError
-from taillens_data.query import LATEST, Table
+from taillens_data.query import LATEST
 from taillens_data.store import Store, alerts
 from taillens_data.window import Window
 from tests.data.rows import EPOCH, ids, request, rows
-from tests.data.upkeep import DAY, add_live, contents, counts, flush, traffic
+from tests.data.upkeep import DAY, add_live, contents, counts, flush, requests_so_far, traffic
 
 
 @pytest.fixture
@@ -48,18 +48,17 @@ def test_each_collector_reads_what_all_have_flushed_and_its_own_newest_rows(stor
 
 def test_a_snapshot_outlasts_a_peers_flush_and_merge(store, peer, root):
     store.peers.sync(str(root))
-    before = store.window_stats("live", Window())
+    before = requests_so_far(store)
     add_live(peer, rows([request("late", 1, replica="b")]))
     flush(peer, root)
     moves.merge(peer.database, str(root), LATEST)
     flush(peer, root)
     store.peers.sync(str(root))
-    assert sorted(store.fetch(before.scan_range.query(Table.REQUESTS)).table()["request_id"].to_pylist()) == [
+    assert sorted(store.fetch(before).table()["request_id"].to_pylist()) == [
         "0",
         "1",
     ]
     assert ids(store.read("live", Window())) == ["0", "1", "late"]
-    assert store.window_stats("live", Window()).fingerprint != before.fingerprint
 
 
 def test_a_span_that_is_sent_again_to_another_collector_counts_once(store, peer, root):
@@ -73,7 +72,7 @@ def test_rows_that_two_collectors_took_before_either_had_flushed_are_read_once(s
     for _ in ("in its store", "in its files"):
         store.peers.sync(str(root))
         assert [len(table) for table in contents(store)] == [4, 3, 3]
-        query = store.window_stats("live", Window()).scan_range.query(Table.REQUESTS, projected=True)
+        query = requests_so_far(store)
         assert len(store.fetch(query).table()) == 4
         with store.database.reading() as cursor:
             ended = alerts.ended(cursor, store.runs()[0], EPOCH, EPOCH + DAY, ids=False, attributes=())

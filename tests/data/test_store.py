@@ -171,15 +171,3 @@ def test_mistakes_about_runs_are_named(store):
         store.import_rows(rows(), "empty")
     store.rename_run("one", "first")
     assert [run.name for run in store.runs()] == ["two", "first"]
-
-
-@pytest.mark.parametrize(
-    "labels", [{}, {"discarded": []}, {"discarded": ["ttft_ns"]}, {"attributes": [("class", "offline")]}]
-)
-def test_a_stored_kind_is_the_same_whatever_else_its_batch_holds(store, labels):
-    unusual = request(3, discarded=["e2e_ns"], attributes=[("class", "a"), ("stage", "b")])
-    store.import_rows(rows([request(1, **labels)]), "run")
-    store.import_rows(rows([request(2, **labels), unusual]), "run")
-    with store.database.reading() as cursor:
-        alone, mixed, other = cursor.sql("SELECT kind FROM requests ORDER BY request_id").fetchall()
-    assert alone == mixed != other

@@ -3,7 +3,7 @@
 import time
 
 from taillens_data.archive import catalog, manifests, moves
-from taillens_data.query import LATEST, Table
+from taillens_data.query import LATEST, Query, Table
 from taillens_data.store.retention import ArchivePolicy, Policy, enforce
 from taillens_data.window import Window
 from tests.data.rows import SECOND, request, rows, sample, step
@@ -53,3 +53,9 @@ def counts(store, run="live"):
 def listed_files(store):
     with store.database.reading() as cursor:
         return {entry.location(store.folder) for entry in catalog.entries(cursor, catalog.OWN)}
+
+
+def requests_so_far(store):
+    """A query that goes on giving the requests that the run has now."""
+    [run] = store.runs()
+    return Query(Table.REQUESTS, run.run_id, run.updated_ns)

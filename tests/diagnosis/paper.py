@@ -11,9 +11,7 @@ import pyarrow as pa
 
 from taillens_data.tables import STEPS, Rows
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.ledger.ledger import build_ledger
-from taillens_diagnosis.ledger.table import request_table
-from taillens_diagnosis.measure.selection import select
+from tests.diagnosis.pipeline import request_table
 from tests.diagnosis.simulated import START_NS, nanoseconds, requests_table
 
 STEP, TOKEN = 10.0, 0.1
@@ -124,5 +122,5 @@ def _steps(log, static):
 def ledger_of(rows, **asked):
     """Each request's row of the ledger, by its id."""
     options = AnalysisOptions(**asked)
-    table = request_table(build_ledger(rows, select(rows, options), options), rows.steps, options.metric)
+    table = request_table(rows, options)
     return {row["request_id"]: row for row in table.to_pylist()}

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from taillens_data.errors import InputError, NoDataError
 from taillens_data.tables import Rows
 from taillens_data.window import Window
+from taillens_diagnosis import diagnose
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
 from taillens_diagnosis.core.slo import Metric, parse_slo
-from taillens_diagnosis.measure.selection import select
-from taillens_diagnosis.measure.summary import summarize
+from taillens_diagnosis.table.dataset import Dataset
 from tests.diagnosis.simulated import START_NS, nanoseconds, requests_table
 
 
@@ -21,7 +21,7 @@ def summary_of(count, options=None, **columns):
         values = nanoseconds(np.broadcast_to(columns.pop(name), count))
         columns[name.replace("_ms", "_ns")] = values + START_NS * (name == "arrival_ms")
     rows, options = Rows(requests_table(count, **columns)), options or AnalysisOptions()
-    return summarize(rows, select(rows, options), options)
+    return diagnose.summary(Dataset(rows), options)[0]
 
 
 def test_tpot_leaves_out_the_first_token():

@@ -124,10 +124,12 @@ def test_a_shift_in_time_changes_nothing(case):
     assert matrix(ledger_of(shifted), names) == pytest.approx(expected, abs=1e-9)
 
 
-def test_a_second_replica_changes_nothing(case):
+def test_a_replica_of_another_model_changes_nothing(case):
     rows, names, expected = case
     other = served(
-        together(chats(9, seconds=10, prompt=3000, rate=3), documents([3], 90_000)), replica="other"
+        together(chats(9, seconds=10, prompt=3000, rate=3), documents([3], 90_000)),
+        replica="other",
+        model="other",
     )
     assert matrix(ledger_of(Rows.concat([other, rows])), names) == pytest.approx(expected, abs=1e-9)
 

@@ -1,4 +1,4 @@
-"""What a program can use of a release keeps working. surface.toml lists it, and may only grow."""
+"""What a release's docs showed (surface.toml) keeps working, unless CHANGELOG.md says how to upgrade."""
 
 import ast
 import gzip
@@ -23,6 +23,7 @@ from tests.release.test_stored_files import FILES, unpack
 
 HERE = Path(__file__).parent
 RELEASED = tomllib.loads((HERE / "surface.toml").read_text())
+CHANGELOG = (HERE.parents[1] / "CHANGELOG.md").read_text()
 RECORDINGS = HERE.parents[1] / "data/taillens_data/recordings"
 PROBE_FILE = FILES / "probe.jsonl.gz"
 MIXED, HEALTHY = RECORDINGS / "mixed-8192", RECORDINGS / "healthy-a"
@@ -49,10 +50,23 @@ RUNS = {
 }
 
 
-def missing(released, present):
+def withdrawn(changelog):
+    """The names in backticks that start an entry under "Removed". The upgrade step follows a colon."""
+    sections = re.findall(r"^### Removed\n(.*?)(?=^#|\Z)", changelog, re.M | re.S)
+    entries = re.findall(r"^- (.*?`): +\S", "".join(sections), re.M)
+    return {name for entry in entries for name in re.findall(r"`([^`]+)`", entry)}
+
+
+def missing(released, present, changelog=CHANGELOG):
     """`released` is text with a name in each word."""
     assert released.split()
-    return sorted(set(released.split()) - set(present))
+    gone = set(released.split()) - set(present)
+    return sorted(name for name in gone if name.removesuffix("=") not in withdrawn(changelog))
+
+
+def test_a_name_may_go_only_with_an_upgrade_step_in_the_changelog():
+    changelog = "### Changed\n- `--a`: so.\n### Removed\n- `--b`: use `--c`.\n- `--d`:\n## 0\n- `--e`: new."
+    assert missing("--a --b= --c --d --e --f", ["--f"], changelog) == ["--a", "--c", "--d", "--e"]
 
 
 def key_paths(value, path=""):

@@ -12,14 +12,15 @@ from statistics import median
 import pyarrow as pa
 
 from taillens.api.comparing import scraped_side, side_of
-from taillens.query import evidence, pipeline
-from taillens.query.dataset import Dataset
+from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
+from taillens.query.source import InMemory
 from taillens.render import phrases
 from taillens.render.tables.comparison import advice
 from taillens_data.errors import NoDataError, TaillensError
 from taillens_data.joins.arrays import with_column
 from taillens_data.window import Window
+from taillens_diagnosis import diagnose as diagnosis
 from taillens_diagnosis.alerts.explain import (
     explain_failures,
     explain_latency,
@@ -50,7 +51,7 @@ Reader = Callable[[Window, str | None], Trace]  # a window of the named baseline
 def diagnose(read: Reader, window: Window) -> Diagnosis:
     """From the spans alone: where those are a sample, `scraped_fault` reads the scrapes."""
     options = AnalysisOptions(window=window, any_metric=True)
-    return pipeline.analyze(read(window, None).dataset, options).diagnosis
+    return diagnosis.of_requests(read(window, None).dataset, options).diagnosis
 
 
 def read_scrapes(read: Reader, window: Window) -> ScrapedSide:
@@ -122,15 +123,15 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
     length = Lengths(labels["length"]) if "length" in labels else None
     options = AnalysisOptions(reading.metric or Metric.E2E, slo=rule.slo, window=window, length_class=length)
     trace = read(window, None)
-    if alone := rule.kind is not Kind.ERRORS and evidence.of_scrapes_alone(trace.dataset, options):
+    if alone := rule.kind is not Kind.ERRORS and diagnosis.of_scrapes_alone(trace.dataset, options):
         seen = Fault(alone.finding.cause, alone.finding.text, alone)
         return _of_scrapes(explain_rule(rule), seen) if alone.finding.fault else explain_rule(rule)
     if rule.kind is Kind.ERRORS:
         with suppress(NoDataError):
-            return explain_failures(rule, pipeline.selection(trace.dataset, options))
+            return explain_failures(rule, trace.dataset.select(options))
         return replace(explain_rule(rule), why="Only the engine's counters see these failures: no span came.")
 
-    summary, selection = pipeline.summary(trace.dataset, options)
+    summary, selection = diagnosis.summary(trace.dataset, options)
     if (replica := replica_to_model(summary, selection)) is not None:
         options = replace(options, window=replace(window, replica=replica))
     before = _baseline(engine, read, rule, alert, options)
@@ -148,7 +149,7 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
 def _read_labelled(read: Reader, lacking: Sequence[str], window: Window, run: str | None) -> Trace:
     """Gives `NO_VALUE` to the requests that lack these labels, so that a window can select them."""
     trace = read(Window(window.since_ns, window.until_ns), run)
-    requests = trace.rows.requests
+    requests = (rows := trace.dataset.rows).requests
     if "model" in lacking:
         requests = with_column(requests, "model", requests["model"].fill_null(NO_VALUE))
     if defaults := {label: NO_VALUE for label in lacking if label != "model"}:
@@ -156,7 +157,7 @@ def _read_labelled(read: Reader, lacking: Sequence[str], window: Window, run: st
             list((defaults | dict(pairs or ())).items()) for pairs in requests["attributes"].to_pylist()
         ]
         requests = with_column(requests, "attributes", pa.array(filled, requests["attributes"].type))
-    dataset = Dataset(replace(trace.rows, requests=requests), trace.dataset.cluster)
+    dataset = dataset_of(InMemory(replace(rows, requests=requests)), window, trace.dataset.cluster)
     return replace(trace, dataset=dataset, origin=replace(trace.origin, window=window))
 
 

@@ -95,7 +95,7 @@ class RuleFeed:
             )
             if in_parts:
                 requests, joins = join_requests(requests, Window())
-                self._prefilling |= {one for one, other in joins.handovers if one != other}
+                self._prefilling |= joins.prefilling
                 requests = joins.under_engines(_without_waiting_halves(requests, self._prefilling))
             names = frozenset(pc.unique(requests["replica"]).to_pylist())
             self._unpaired |= joins.unpaired(names) if in_parts else names

@@ -10,17 +10,17 @@ from taillens.alerts.explain import diagnose, explain, read_scrapes
 from taillens.alerts.feed import is_static, pin_baseline
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.status import Entry, Notice
-from taillens.query.dataset import Dataset
-from taillens.query.evidence import scrapes_alone
+from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
-from taillens_data.window import MARGIN_NS, Window
+from taillens_data.window import Window
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.playback import play, play_scrapes
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import SELF_CHECKS, Kind, Rule
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Period
+from taillens_diagnosis.diagnose import scrapes_alone
 from taillens_diagnosis.measure.selection import select
 
 
@@ -83,16 +83,5 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
 
 
 def _within(trace: Trace, window: Window) -> Trace:
-    """With the traffic around the window only: a model of a whole day would be slow, and blurred."""
-    rows = trace.rows
-    if window.since_ns is not None and window.until_ns is not None:
-        low, high = window.since_ns - MARGIN_NS, window.until_ns + MARGIN_NS
-
-        def near(column: str) -> pc.Expression:
-            return (pc.field(column) >= low) & (pc.field(column) <= high)
-
-        requests, steps = rows.requests.filter(near("arrival_ns")), rows.steps.filter(near("start_ns"))
-        rows = replace(rows, requests=requests, steps=steps, samples=rows.samples.filter(near("time_ns")))
-    return replace(
-        trace, dataset=Dataset(rows, trace.dataset.cluster), origin=replace(trace.origin, window=window)
-    )
+    dataset = dataset_of(trace.dataset.source, window, trace.dataset.cluster)
+    return replace(trace, dataset=dataset, origin=replace(trace.origin, window=window))

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from taillens.api.diagnosing import Source, as_trace, options_for
 from taillens.base.times import SECOND, format_time
-from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace, Where, load_stored, parse_where
 from taillens_data.errors import NoDataError
 from taillens_data.markers import marker_labelled
 from taillens_data.store import StoreAccess
 from taillens_data.tables import Rows
 from taillens_data.window import Window
+from taillens_diagnosis import diagnose as diagnosis
 from taillens_diagnosis.compare import compare as comparison
 from taillens_diagnosis.compare.cache_baseline import options_if_base_misses
 from taillens_diagnosis.compare.results import Comparison
@@ -45,7 +45,7 @@ def compare(
         return options_for(trace, slo=slo, warmup=warmup, long_prompt=long_prompt, long_output=long_output)
 
     old, new = as_trace(base), as_trace(candidate)
-    if any(evidence.scrapes_alone(each.dataset, asked(each)) for each in (old, new)):
+    if any(diagnosis.scrapes_alone(each.dataset, asked(each)) for each in (old, new)):
         return compare_scrapes(
             scraped_side(old, asked(old), "base", base_conditions),
             scraped_side(new, asked(new), "candidate", candidate_conditions),
@@ -64,10 +64,10 @@ def side_of(
 ) -> Side:
     label, readings = trace.origin.label, trace.dataset.samples(SIGNALS)
     try:
-        side = Side.of(evidence.analyze(trace.dataset, options, afresh=True), label, readings)
+        side = Side.of(diagnosis.analyze(trace.dataset, options), label, readings)
     except NoDataError:
         try:
-            selection = pipeline.selection(trace.dataset, options)
+            selection = trace.dataset.select(options)
         except NoDataError as error:
             raise NoDataError(f"The {role} ({label}) cannot be compared. {error}") from error
         side = Side(label, options, selection, None, trace.dataset.conditions, readings)

@@ -8,15 +8,15 @@ import pyarrow as pa
 
 from taillens.base.config import data_folder
 from taillens.base.times import parse_duration_s
-from taillens.query import evidence, pipeline
 from taillens.query.access import open_store
 from taillens.query.loading import PathLike, Trace, load
 from taillens.render.request_files import flat_frame
 from taillens_data.errors import InputError
+from taillens_diagnosis import diagnose as diagnosis
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
 from taillens_diagnosis.core.results import AnyDiagnosis
 from taillens_diagnosis.core.slo import Metric, parse_slo
-from taillens_diagnosis.ledger.table import request_table
+from taillens_diagnosis.table import export
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,7 +47,7 @@ def diagnose(
     analysis_options = options_for(
         trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class, group_by, sample_rate
     )
-    return evidence.diagnosis(trace.dataset, analysis_options)
+    return diagnosis.diagnose(trace.dataset, analysis_options)
 
 
 def requests(
@@ -62,13 +62,12 @@ def requests(
     """The ledger: a row for each request, with `metric` divided by phase and by cause."""
     trace = as_trace(source)
     analysis_options = options_for(trace, metric, 99, None, warmup, long_prompt, long_output, length_class)
-    return flat_frame(pa.concat_tables(request_tables(trace, analysis_options)).sort_by("arrival_ns"))
+    return flat_frame(pa.concat_tables(request_tables(trace, analysis_options)))
 
 
 def request_tables(trace: Trace, analysis_options: AnalysisOptions) -> Iterator[pa.Table]:
-    for ledger in pipeline.ledgers(trace.dataset, analysis_options):
-        steps = pa.concat_tables({replica.name: replica.rows.steps for replica in ledger.replicas}.values())
-        yield request_table(ledger, steps, analysis_options.metric)
+    ledger = trace.dataset.ledger(trace.dataset.select(analysis_options), analysis_options)
+    return export.request_tables(ledger, analysis_options.metric)
 
 
 def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None = None) -> "pd.DataFrame":
@@ -77,7 +76,7 @@ def timeline(source: Source = (), *, slo: str | None = None, warmup: str | None 
 
     trace = as_trace(source)
     analysis_options = options_for(trace, slo=slo, warmup=warmup)
-    selection = pipeline.selection(trace.dataset, analysis_options)
+    selection = trace.dataset.select(analysis_options)
     return requests_over_time(selection, analysis_options.slo, request_bucket_ns(selection))
 
 

@@ -12,13 +12,10 @@ import pyarrow.compute as pc
 
 from taillens.api.diagnosing import Source, as_trace, options_for, request_tables
 from taillens.query.loading import Trace
-from taillens.query.streamed import StreamedDataset
 from taillens.render.request_files import WRITERS, frame_of
 from taillens_data.database import Cursor, scratch_database
 from taillens_data.errors import InputError
-from taillens_data.joins.fragments import with_whole_steps
-from taillens_data.query import Table
-from taillens_data.tables import STEPS, Signal
+from taillens_data.tables import Signal
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 
@@ -75,7 +72,7 @@ def result_tables(query: str, trace: Trace, options: AnalysisOptions) -> Iterato
     """The result of a checked query, in batches. The first is there even if it has no row."""
     views: Views = {
         "requests": lambda: map(_with_plain_columns, request_tables(trace, options)),
-        "steps": lambda: (_within(each, "start_ns", options.window) for each in _steps(trace)),
+        "steps": lambda: (_within(each, "start_ns", options.window) for each in trace.dataset.whole_steps()),
         "samples": lambda: (
             _within(trace.dataset.samples([signal]), "time_ns", options.window) for signal in Signal
         ),
@@ -122,18 +119,6 @@ def _with_plain_columns(requests: pa.Table) -> pa.Table:
         for part, column in zip(requests[record].type, requests[record].flatten(), strict=True):
             requests = requests.append_column(f"{part.name}_ms", column)
     return requests
-
-
-def _steps(trace: Trace) -> Iterator[pa.Table]:
-    if not isinstance(dataset := trace.dataset, StreamedDataset):
-        yield dataset.rows.steps
-        return
-    yield STEPS.empty_table()
-    starts = pc.unique(dataset.steps()["start_ns"]).sort()
-    for first in range(0, len(starts), _BATCH_ROWS):
-        some = starts[first : first + _BATCH_ROWS]
-        query = dataset.stored.stats.scan_range.query(Table.STEPS, some[0].as_py(), some[-1].as_py())
-        yield with_whole_steps(dataset.stored.read(query))
 
 
 def _within(table: pa.Table, clock: str, window: Window) -> pa.Table:

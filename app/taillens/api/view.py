@@ -1,6 +1,7 @@
 """A diagnosis with the evidence that pages and reports draw. Each part is computed on first use."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar, cast
 
@@ -11,7 +12,6 @@ import pyarrow.compute as pc
 
 from taillens.base.times import SECOND
 from taillens.base.zones import Zone
-from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.html_report import html_report
@@ -24,6 +24,7 @@ from taillens_data.tables import REQUESTS, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, MetricsDiagnosis, MixedBatch, Period
 from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
 from taillens_diagnosis.drilldown import contrast, one_request, tracks
 from taillens_diagnosis.drilldown import over_time as timeline
 from taillens_diagnosis.drilldown.waterfall import Waterfall, batch_waterfall
@@ -52,11 +53,11 @@ class DiagnosisView:
         self.why_no_diagnosis: str | None = None  # there may still be samples to draw
         self.of_metrics: MetricsDiagnosis | None = None  # where there are scrapes and no requests
         try:
-            self.of_metrics = evidence.of_scrapes_alone(trace.dataset, options)
+            self.of_metrics = of_scrapes_alone(trace.dataset, options)
             if self.of_metrics:
                 self.why_no_diagnosis = _NEEDS_SPANS
             else:
-                self._analysis = evidence.analyze(trace.dataset, options)
+                self._analysis = analyze(trace.dataset, options)
         except NoDataError as error:
             self.why_no_diagnosis = str(error)
         self._cached: dict[Hashable, object] = {}
@@ -191,13 +192,16 @@ class DiagnosisView:
         for asked_ns, found, (first_ns, last_ns) in self._ledgers:
             if found.name == replica and (around_ns == asked_ns or first_ns <= (around_ns or 0) <= last_ns):
                 return found
-        ledger = pipeline.ledger(self.trace.dataset, self.options, replica, around_ns)
-        sides = [(each, ledger.selection.chosen[rows] & each.own) for each, rows in ledger.each()]
+        scope = self.analysis.selection.scope
+        scope = replace(scope, window=replace(scope.window, replica=replica))
+        sides = list(self.trace.dataset.replica_ledgers(self.options, scope, around_ns or 0))
+        if not sides:
+            raise NoDataError(f"No selected request has the replica {replica!r}; choose another.")
         spans = [pc.min_max(each.traffic.table["arrival_ns"].filter(own)).as_py() for each, own in sides]
         side = max(sum((span["min"] or 0) <= (around_ns or 0) for span in spans) - 1, 0)
-        entry = (around_ns, ledger.replicas[side], (spans[side]["min"] or 0, spans[side]["max"] or 0))
+        entry = (around_ns, sides[side][0], (spans[side]["min"] or 0, spans[side]["max"] or 0))
         self._ledgers = [entry, *self._ledgers[: _MOST_LEDGERS - 1]]
-        return ledger.replicas[side]
+        return sides[side][0]
 
     def waterfall(self, batch: MixedBatch) -> Waterfall:
         return batch_waterfall(self.ledger(batch.replica, batch.start_ns), batch)

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.api.diagnosing import options_for
-from taillens.query import evidence, pipeline
 from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_data.tables import SESSION_KEYS, TENANT_KEYS
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE
 from taillens_diagnosis.core.words import count
+from taillens_diagnosis.diagnose import scrapes_alone
 from taillens_probe.lab.load import Planned
 
 _PREFIX = "prefix"
@@ -28,7 +28,7 @@ class Replay:
 
 
 def plan_replay(trace: Trace) -> Replay:
-    if evidence.scrapes_alone(trace.dataset, options_for(trace)):
+    if scrapes_alone(trace.dataset, options_for(trace)):
         raise NoDataError(f"{trace.origin.label} has only metrics; a replay needs spans, or a client's file.")
     requests, doubts = _recorded(trace)
     usable = requests.filter(pc.field("arrival_ns").is_valid() & pc.field("prompt_tokens").is_valid())
@@ -78,17 +78,13 @@ def warm_up(planned: list[Planned]) -> Planned | None:
 
 def _recorded(trace: Trace) -> tuple[pa.Table, list[str]]:
     """The window's requests, each with its `hit`: the cached tokens, as recorded or as the fit infers."""
-    tables, doubts = [], []
-    for ledger in pipeline.ledgers(trace.dataset, options_for(trace)):
-        table = ledger.selection.traffic.table.select(_COLUMNS)
-        computed = pa.array(ledger.computed_tokens[ledger.selection.chosen], from_pandas=True)
-        tables.append(table.append_column("hit", pc.subtract(table["prompt_tokens"], computed)))
-        for replica in ledger.replicas:
-            if replica.unmodelled:
-                doubts.append(
-                    f"The replay has only the requests and cache hits recorded. {replica.unmodelled}"
-                )
-    return pa.concat_tables(tables), list(dict.fromkeys(doubts))
+    options = options_for(trace)
+    ledger = trace.dataset.ledger(trace.dataset.select(options), options)
+    table = ledger.table(
+        f"SELECT {', '.join(_COLUMNS)}, prompt_tokens - computed_tokens AS hit FROM requests"
+    )
+    reasons = dict.fromkeys(fit.unmodelled for fit in ledger.fits if fit.unmodelled)
+    return table, [f"The replay has only the requests and cache hits recorded. {each}" for each in reasons]
 
 
 def _pieces(name: str, row: dict[str, Any], last_turn: Planned | None) -> tuple[tuple[str, int], ...]:

@@ -50,7 +50,6 @@ def diagnose(
     if fail_on is FailOn.SLO and analysis_options.slo is None:
         raise InputError("--fail-on slo needs an SLO, such as --slo ttft=200ms,target=99%.")
     from taillens.api import diagnosing
-    from taillens.query import pipeline
     from taillens.render.markdown import diagnosis_markdown
     from taillens.render.terminal.diagnosis import diagnosis_report
     from taillens.render.terminal.layout import show
@@ -61,7 +60,7 @@ def diagnose(
     try:
         result = _diagnosed(trace, options, html)
     except NoDataError:
-        if not fail_on or not (gate := if_all_failed(pipeline.selection(trace.dataset, options).traffic)):
+        if not fail_on or not (gate := if_all_failed(trace.dataset.select(options).traffic)):
             raise
     else:
         gate = on_fault(result) if fail_on is FailOn.FAULT else None
@@ -80,10 +79,10 @@ def diagnose(
 
 
 def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) -> "AnyDiagnosis":
-    from taillens.query import evidence
+    from taillens_diagnosis.diagnose import diagnose as diagnosis_of
 
     if html is None:
-        return evidence.diagnosis(trace.dataset, options)
+        return diagnosis_of(trace.dataset, options)
     from taillens.api.view import DiagnosisView
     from taillens.base.zones import Zone
 

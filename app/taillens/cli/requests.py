@@ -46,10 +46,10 @@ def requests(
     trace = load_for_output(paths, source, files, form, out)
     asked = diagnosing.options_for(trace, **vars(analysis_options))
     if form is Format.PERFETTO:
-        from taillens.query.pipeline import ledgers
         from taillens.render.perfetto import perfetto_trace
 
-        text = perfetto_trace(ledgers(trace.dataset, asked))
+        selection = trace.dataset.select(asked)
+        text = perfetto_trace(len(selection.traffic), trace.dataset.replica_ledgers(asked, selection.scope))
         with opened(out) as sink:
             sink.write(text.encode())
     else:

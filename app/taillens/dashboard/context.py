@@ -18,7 +18,6 @@ from taillens.dashboard import browser, url
 from taillens.dashboard.cache import PAGE_COOLDOWN, REFRESH_COOLDOWN, REFRESH_S, Cache
 from taillens.dashboard.url import Changes, View
 from taillens.query.loading import Trace, load_stored, make_window
-from taillens.query.streamed import StreamedDataset
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.server.services import Services
 from taillens_data.errors import InputError, TaillensError
@@ -94,8 +93,8 @@ class Context:
         trace = load_stored(self.services.store, run, window, config.fleet.cluster, as_of_ns)
         recent = run == config.sources.run and not as_of_ns and monitor.backlog_s() < MOST_BEHIND_S
         covered = (trace.origin.window.since_ns or 0) + MARGIN_NS < (monitor.diagnosed_ns or 0)
-        if recent and covered and isinstance(trace.dataset, StreamedDataset):
-            # The background diagnosis has kept every stretch of that snapshot, the open ones too.
+        if recent and covered and trace.dataset.is_large:
+            # The background diagnosis has made every partition of that snapshot.
             return load_stored(self.services.store, run, window, config.fleet.cluster, monitor.diagnosed_ns)
         return trace
 

@@ -1,75 +1,296 @@
-"""The rows that an analysis reads, whether they come from files or from the store."""
+"""A window of a source, as the diagnosis reads it: in memory if it is small, and from Parquet if not."""
 
+import shutil
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from taillens.base.times import format_range
+from taillens.query import layout
+from taillens.query.earlier import earlier_speeds
 from taillens.query.executor import Executor, executor_for
-from taillens.query.stored import StoredWindow
+from taillens.query.partitions import Partitions, Stored
+from taillens.query.slim import read_slim
+from taillens.query.source import InMemory, Source, reach
+from taillens_data.joins import assemble, join_requests
 from taillens_data.joins.arrays import distinct
+from taillens_data.joins.fragments import with_whole_projected_steps, with_whole_steps
+from taillens_data.joins.gateways import GATEWAY_COLUMNS, with_inherited
+from taillens_data.joins.misdated import with_dates_checked
+from taillens_data.joins.owners import replicas_of, with_owner
+from taillens_data.joins.stats import JoinStats
+from taillens_data.query import EARLIEST, LATEST, Table
 from taillens_data.tables import Rows, Signal
-from taillens_diagnosis.measure.shards import Shard
+from taillens_data.window import MARGIN_NS, Window
+from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.fit.speed import Speed
+from taillens_diagnosis.ledger.peers import Peers
+from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.measure import summary
+from taillens_diagnosis.measure.metrics import Gaps
+from taillens_diagnosis.measure.selection import Scope, Selection, select
+from taillens_diagnosis.table.dataset import Dataset
+from taillens_diagnosis.table.ledger import Ledger, LedgerGoneError
+from taillens_diagnosis.table.past import Served, against_past, misses_cache
+from taillens_diagnosis.table.survey import Map
 
-ShardRows = Callable[[], Rows]  # can be pickled, and called on any machine of a cluster
+LARGE_ROWS = 50_000  # of requests and steps; fewer are quicker to diagnose at once
+
+_ALL = Window()
+_STEPS_AT_ONCE = 50_000
 
 
-@dataclass(frozen=True)
-class Scan:
-    """What the two passes of an analysis read."""
+def dataset_of(source: Source, window: Window = _ALL, cluster: str | None = None) -> "SmallWindow":
+    if source.extent.rows <= LARGE_ROWS and window.since_ns is None and window.until_ns is None:
+        return SmallWindow(source, window, cluster, None)
+    requests, steps = (source.count(table, window) for table in (Table.REQUESTS, Table.STEPS))
+    is_large = (
+        requests and sum(pc.sum(each["rows"], min_count=0).as_py() for each in (requests, steps)) > LARGE_ROWS
+    )
+    return (LargeWindow if is_large else SmallWindow)(source, window, cluster, requests)
 
-    rows: Rows  # the first pass: every request, with at least the columns that a summary needs
-    shard: Callable[[Shard], ShardRows]  # the second pass: all columns, a shard at a time
-    has_gaps: bool  # whether the gaps between tokens are recorded
-    executor: Executor
 
-
-class Dataset:
-    """Reads its rows once, and holds them. `StreamedDataset` is for windows that are too large for that."""
-
-    def __init__(self, source: Rows | StoredWindow, cluster: str | None = None) -> None:
-        self._source = source
-        self.cluster = cluster  # the address of a Dask scheduler
+class SmallWindow(Dataset):
+    def __init__(self, source: Source, window: Window, cluster: str | None, counts: pa.Table | None) -> None:
+        """`counts` are those of the window's requests. `cluster` is the address of a Dask scheduler."""
+        self.source, self.window, self.cluster, self._counts = source, window, cluster, counts
+        self.reach = (EARLIEST, LATEST) if counts is None else reach(window, counts)
         self.most_threads: int | None = None
+        self.pause: Callable[[], None] = lambda: (
+            None
+        )  # called between shards, so that other work can go first
+        self._notes = source.notes(window)
+        first_ns, last_ns, *_ = source.extent
+        if counts is not None and not counts.num_rows and first_ns is not None and last_ns is not None:
+            held = f"The run has arrivals from {format_range(first_ns, last_ns)}, none of them"
+            self._notes = replace(
+                self._notes, warnings=(f"{held} in the window asked for; widen it.", *self._notes.warnings)
+            )
 
     @cached_property
     def rows(self) -> Rows:
-        return self._source if isinstance(self._source, Rows) else self._source.read_all()
+        return assemble(self.unjoined(), self.window.replica)
+
+    @cached_property
+    def loaded(self) -> Rows:
+        """All that was read, which of files is more than the window."""
+        if isinstance(self.source, InMemory) and self.reach != (EARLIEST, LATEST):
+            return assemble(self.source.rows, self.window.replica)
+        return self.rows
+
+    def unjoined(self) -> Rows:
+        return replace(
+            self._notes, **{each.value: self.source.in_flight(each, *self.reach) for each in Table}
+        )
 
     @property
     def conditions(self) -> Mapping[str, str]:
-        return self.rows.conditions
+        return self._notes.conditions
 
     @contextmanager
-    def scan(self, attributes: Sequence[str] = ()) -> Iterator[Scan]:
-        """The first pass has at least these attributes of every request."""
+    def workers(self) -> Iterator[Map]:
         with executor_for(self.cluster, self.most_threads) as executor:
-            rows = self.rows
-            yield Scan(rows, lambda shard: partial(replace, shard.own(rows)), has_gaps(rows), executor)
+            yield lambda work, items: executor.spread(work, items, self.pause)
 
-    def samples(self, signals: Sequence[Signal]) -> pa.Table:
-        return self.rows.samples.filter(pc.field("name").isin(list(map(str, signals))))
+    def earlier_speeds(
+        self, paces_ms: Mapping[Served, float], options: AnalysisOptions, spread: Map
+    ) -> Mapping[Served, Speed]:
+        return earlier_speeds(self.source, self.window, paces_ms, options, spread)
+
+    def whole_steps(self) -> Iterator[pa.Table]:
+        yield self.rows.steps
 
     def steps(self) -> pa.Table:
         """With a count of `members` in place of their ids and tokens."""
-        steps = self.rows.steps.append_column("members", pc.list_value_length(self.rows.steps["request_ids"]))
-        return steps.select(["replica", "start_ns", "end_ns", "gpu_ns", "members", "waiting", "kv_usage"])
-
-    def requests_at(self, arrivals_ns: Sequence[int]) -> pa.Table:
-        """All columns of the requests that arrived at just these times."""
-        return self.rows.requests.filter(pc.field("arrival_ns").isin(pa.array(arrivals_ns, pa.int64())))
+        return with_whole_projected_steps(self.source.in_flight(Table.STEPS, *self.reach, projected=True))
 
     def find(self, text: str) -> pa.Table:
         """The requests with this request id or trace id, in the window or out of it."""
         found = self.rows.requests.filter((pc.field("request_id") == text) | (pc.field("trace_id") == text))
-        if isinstance(self._source, StoredWindow):  # the window's own come first: their replicas are merged
-            return distinct(pa.concat_tables([found, self._source.find(text)]), ["trace_id", "span_id"])
-        return found
+        # The window's own come first: their replicas are merged.
+        return distinct(pa.concat_tables([found, self._find_anywhere(text)]), ["trace_id", "span_id"])
+
+    def _find_anywhere(self, text: str) -> pa.Table:
+        """A plug-in's record has a trace of its own, so it is found by its request's id."""
+        found = self.source.fetch(Table.REQUESTS, request=text)
+        if len(ids := pc.unique(found["request_id"]).to_pylist()) == 1 and ids != [text]:
+            found = self.source.fetch(Table.REQUESTS, request=ids[0])
+        requests, joins = join_requests(found, Window())
+        return joins.under_engines(requests)
 
 
-def has_gaps(rows: Rows) -> bool:
-    chunks = rows.requests["chunk_gaps_ns"]
-    return bool(rows.steps.num_rows or chunks.null_count < len(chunks))
+class LargeWindow(SmallWindow):
+    """It holds only its requests' numbers and labels, unless `rows` is asked for."""
+
+    is_large = True
+
+    def __init__(self, source: Source, window: Window, cluster: str | None, counts: pa.Table) -> None:
+        super().__init__(source, window, cluster, counts)
+        self._scratch = TemporaryDirectory(prefix="taillens-")
+        self._partitions = Partitions(source, self.conditions, Path(self._scratch.name))
+        self._lock = threading.RLock()
+        self._stored: dict[str, list[Stored]] = {}  # by the options of their fits
+        self._slim: tuple[tuple[str, ...], Rows] | None = None  # with the attributes that it has
+
+    def select(self, options: AnalysisOptions) -> Selection:
+        return select(self._slim_rows(options), options)
+
+    def ledger(self, selection: Selection, options: AnalysisOptions) -> Ledger:
+        stored = self._built(options)
+        partitions, folders = [each.partition for each in stored], [each.folder for each in stored]
+        return Ledger(selection, options.slo, partitions, folders, self._joins.aliases(), keeps=self._scratch)
+
+    def discard_ledger(self) -> None:
+        with self._lock:
+            for each in (each for stored in self._stored.values() for each in stored):
+                shutil.rmtree(each.folder, ignore_errors=True)
+            self._stored, self._slim = {}, None
+
+    def gaps(self, selection: Selection, options: AnalysisOptions) -> Gaps:
+        """They are not kept by request, so those of a part of a partition are read again."""
+        scope, gaps = selection.scope, Gaps()
+        for each in self._built(options):
+            own = Gaps.from_table(_read(each, "gaps"))
+            if len(own.counts) and not _selects_all(scope, each.interval.window):
+                builder, _ = self._partitions.builder(each.interval, options, {}, map)
+                own = builder.gaps(self._as_fitted(scope, each).selects)
+            gaps += own
+        return gaps
+
+    def replica_ledgers(
+        self, options: AnalysisOptions, scope: Scope, around_ns: int | None = None
+    ) -> Iterator[tuple[ReplicaLedger, Mask]]:
+        stored = self._built(options)
+        if around_ns is not None:
+            stored = [each for each in stored if (each.interval.window.since_ns or 0) <= around_ns][
+                -1:
+            ] or stored[:1]
+        with self.workers() as spread:
+            for each in stored:
+                fitted = self._for_fit(options, each.interval, each.partition.usual_cached_tokens)
+                builder, _ = self._partitions.builder(each.interval, fitted, each.partition.past, spread)
+                yield from builder.replica_ledgers(self._as_fitted(scope, each), around_ns)
+
+    def samples(self, signals: Sequence[Signal]) -> pa.Table:
+        samples = self.source.in_flight(Table.SAMPLES, *self.reach, signals=tuple(map(str, signals)))
+        if not samples.num_rows:
+            return samples
+        replicas = replicas_of(self._slim_rows().requests)  # only the requests show whose the samples are
+        return with_owner(self._joins.under_engines(samples), replicas)
+
+    def requests_at(self, arrivals_ns: Sequence[int]) -> pa.Table:
+        found = self.source.fetch(Table.REQUESTS, untimed=False, times_ns=tuple(arrivals_ns))
+        return self._joins.under_engines(with_inherited(found))
+
+    def whole_steps(self) -> Iterator[pa.Table]:
+        yield Table.STEPS.schema.empty_table()
+        starts = pc.unique(self.steps()["start_ns"]).sort()
+        for first in range(0, len(starts), _STEPS_AT_ONCE):
+            some = starts[first : first + _STEPS_AT_ONCE]
+            yield with_whole_steps(self.source.in_flight(Table.STEPS, some[0].as_py(), some[-1].as_py()))
+
+    def find(self, text: str) -> pa.Table:
+        return self._joins.under_engines(self._find_anywhere(text))
+
+    @property
+    def _joins(self) -> JoinStats:
+        stored = next(iter(self._stored.values()), None) or self._built(AnalysisOptions())
+        return sum((each.joins for each in stored), JoinStats()).preferring(self.window.replica)
+
+    def _slim_rows(self, options: AnalysisOptions | None = None) -> Rows:
+        """The figures of a request do not depend on how it was fitted, so any options' files will do."""
+        keys = ("stage", *(options.attributes if options else ()))
+        with self._lock:
+            if self._slim and set(keys) <= set(self._slim[0]):
+                return self._slim[1]
+            stored, joins = self._built(options or AnalysisOptions()), self._joins
+            with _ledger_errors():
+                requests = read_slim(stored, self.reach, keys, joins.aliases())
+            samples = self.source.in_flight(
+                Table.SAMPLES, *self.reach, signals=tuple(map(str, summary.SIGNALS))
+            )
+            samples = with_owner(joins.under_engines(samples), replicas_of(requests))
+            refused = pa.concat_tables(_read(each, "refused") for each in stored)
+            if requests[GATEWAY_COLUMNS[0]].null_count == len(requests) and not refused:
+                requests = requests.drop_columns(list(GATEWAY_COLUMNS))
+            rows = replace(self._notes, requests=requests, samples=samples, gateway_calls=refused)
+            self._slim = keys, with_dates_checked(joins.noted(rows))
+            return self._slim[1]
+
+    def _built(self, options: AnalysisOptions) -> list[Stored]:
+        """A partition is made a second time if the others, or the time before, show it slow or cold."""
+        key = repr((options.for_fit(), options.usual_cached_tokens))
+        with self._lock:
+            if key not in self._stored:
+                with self.workers() as spread:
+                    self._stored[key] = self._build(options, spread)
+            return self._stored[key]
+
+    def _build(self, options: AnalysisOptions, spread: Map) -> list[Stored]:
+        def first(interval: layout.Interval) -> Stored:
+            return self._partitions.get(interval, self._for_fit(options, interval), {}, spread)
+
+        def again(stored: Stored, past: Mapping[str, Peers]) -> Stored:
+            usual = (
+                options.usual_cached_tokens
+                if misses_cache(stored.partition, options.usual_cached_tokens)
+                else 0
+            )
+            if not (past or usual):
+                return stored
+            return self._partitions.get(
+                stored.interval, self._for_fit(options, stored.interval, usual), past, spread
+            )
+
+        # Two at a time: one is read or written while the other is fitted.
+        pair = Executor(min(2, self.most_threads or 2))
+        stored = list(pair.map(first, layout.intervals(self.source, self.window, self._counts)))
+        pasts = against_past(
+            [each.partition for each in stored], lambda paces: self.earlier_speeds(paces, options, spread)
+        )
+        return list(pair.map(lambda both: again(*both), zip(stored, pasts, strict=True)))
+
+    def _for_fit(
+        self, options: AnalysisOptions, interval: layout.Interval, usual: float = 0
+    ) -> AnalysisOptions:
+        """The newest rows of a live run are fitted as if read just now, so that a snapshot has one ledger."""
+        extent = self.source.extent
+        last_ns = min(interval.end_ns, (extent.last_ns or 0) + extent.longest_ns + MARGIN_NS)
+        is_open = options.now_ns is not None and options.now_ns < last_ns
+        return replace(options.for_fit(), now_ns=0 if is_open else None, usual_cached_tokens=usual)
+
+    def _as_fitted(self, scope: Scope, stored: Stored) -> Scope:
+        """With the name that the replica has in this partition."""
+        names, asked = self._joins.aliases(), scope.window.replica
+        own = (each for each in stored.partition.peer_groups if names.get(each, each) == asked)
+        return replace(scope, window=replace(scope.window, replica=next(own, asked)))
+
+
+def _selects_all(scope: Scope, interval: Window) -> bool:
+    window = scope.window
+    if window.model or window.replica or window.where or scope.length_class:
+        return False
+    starts_before = window.since_ns is None or window.since_ns <= (interval.since_ns or EARLIEST)
+    return starts_before and (window.until_ns is None or window.until_ns >= (interval.until_ns or LATEST))
+
+
+def _read(stored: Stored, table: str) -> pa.Table:
+    with _ledger_errors(), pq.ParquetFile(stored.folder / f"{table}.parquet") as file:
+        return file.read()
+
+
+@contextmanager
+def _ledger_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise LedgerGoneError(f"The ledger cannot be read ({error}); ask again.") from error

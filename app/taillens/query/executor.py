@@ -1,4 +1,4 @@
-"""A thread pool whose threads read the store, and send what they `run` to Dask if there is a cluster."""
+"""A thread pool, whose threads send their work to Dask if there is a cluster."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -19,7 +19,6 @@ from taillens_data.errors import InputError, TaillensError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_Arguments = ParamSpec("_Arguments")
 
 TIMEOUT_S = 10.0  # for a scheduler to answer, and for a cluster without workers to get one
 
@@ -41,7 +40,7 @@ class Executor:
         try:
             for item in items:
                 begun.append(pool.submit(_releasing_memory, work, item))
-                if len(begun) > 2 * self.threads:
+                if len(begun) > self.threads:
                     yield begun.popleft().result()
             while begun:
                 yield begun.popleft().result()
@@ -49,20 +48,24 @@ class Executor:
             pool.shutdown(cancel_futures=True)
             pa.default_memory_pool().release_unused()
 
-    def pair(self) -> ThreadPoolExecutor:
-        """For work on arrays of every request, of which more at once would take too much memory."""
-        return ThreadPoolExecutor(min(self.threads, 2), "executor")
+    def spread(
+        self, work: Callable[[_Item], _Result], items: Iterable[_Item], pause: Callable[[], None]
+    ) -> Iterator[_Result]:
+        """As `map`, on the cluster if there is one. Each thread calls `pause` after an item."""
 
-    def run(
-        self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
-    ) -> _Result:
+        def run(item: _Item) -> _Result:
+            result = self._on_cluster(functools.partial(work, item)) if self.client else work(item)
+            pause()
+            return result
+
+        return self.map(run, items)
+
+    def _on_cluster(self, work: "functools.partial[_Result]") -> _Result:
         """Dask runs a task again if its worker dies, so `work` must change nothing."""
-        if self.client is None:
-            return work(*args, **kwargs)
         from distributed import KilledWorker
 
-        task = functools.partial(_checked, code_hash(), functools.partial(work, *args, **kwargs))
-        future = self.client.submit(task, key=f"taillens-{work.__name__}-{os.urandom(8).hex()}")
+        task = functools.partial(_checked, code_hash(), work)
+        future = self.client.submit(task, key=f"taillens-{work.func.__name__}-{os.urandom(8).hex()}")
         try:
             while True:
                 try:

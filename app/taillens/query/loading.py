@@ -13,19 +13,17 @@ import pyarrow.compute as pc
 
 from taillens.base.config import data_folder
 from taillens.base.frames import to_frame
-from taillens.base.times import SECOND, format_range, format_time, parse_time_ns
+from taillens.base.times import SECOND, format_time, parse_time_ns
 from taillens.query.access import open_store
-from taillens.query.dataset import Dataset
+from taillens.query.dataset import SmallWindow, dataset_of
 from taillens.query.prometheus import Prometheus, merged, prometheus_source
-from taillens.query.stored import StoredWindow
-from taillens.query.streamed import dataset_of
+from taillens.query.source import InMemory, StoredRun
 from taillens_collectors.core.options import DEFAULTS
 from taillens_collectors.core.options import ReadOptions as ReadOptions
 from taillens_collectors.files import Progress, read_paths
 from taillens_data.errors import InputError, NoDataError
-from taillens_data.joins import assemble
-from taillens_data.joins.owners import replicas_of, with_owner
-from taillens_data.markers import Marker
+from taillens_data.markers import ACCEPTED, Marker
+from taillens_data.query import LATEST
 from taillens_data.runs import Run, RunKind, run_named
 from taillens_data.store import StoreAccess
 from taillens_data.tables import Boundary, Rows
@@ -60,7 +58,7 @@ class Trace:
     A stored run is read when it is needed, as it was when it was loaded.
     """
 
-    dataset: Dataset = field(repr=False)
+    dataset: SmallWindow = field(repr=False)
     origin: Origin
     now_ns: int | None = None  # when a live run was read
     markers: tuple[Marker, ...] = ()
@@ -69,7 +67,7 @@ class Trace:
     @property
     def rows(self) -> Rows:
         """All of it, in memory. An analysis of a large window needs less."""
-        return self.dataset.rows
+        return self.dataset.loaded
 
     def find(self, text: str) -> pa.Table:
         """The latest requests with this request id or trace id, in the window or out of it."""
@@ -118,13 +116,13 @@ def load(
         raise InputError("Give either a PATH or --run, not both; `taillens import` puts files in a run.")
     if names:
         label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        dataset = Dataset(assemble(read_paths(names, options, progress).rows, window.replica), cluster)
+        dataset = dataset_of(InMemory(read_paths(names, options, progress).rows), window, cluster)
         trace = Trace(dataset, Origin(label + _filters(window), tuple(names), None, window))
     elif run is None and source is not None:
         if options != DEFAULTS:
             raise InputError("Options for reading files do not apply to Prometheus; leave them out.")
-        rows = assemble(source.read(window, Rows(), progress), window.replica)
-        return Trace(Dataset(rows, cluster), Origin(source.label + _filters(window), (), None, window))
+        dataset = dataset_of(InMemory(source.read(window, Rows(), progress)), window, cluster)
+        return Trace(dataset, Origin(source.label + _filters(window), (), None, window))
     elif options != DEFAULTS:
         raise InputError("Options for reading files do not apply to a stored run; give them when importing.")
     else:
@@ -137,13 +135,9 @@ def with_scrapes(trace: Trace, source: Prometheus | None, progress: Progress | N
     """The trace's rows are then held in memory."""
     if source is None:
         return trace
-    rows, origin = trace.rows, trace.origin
-    scrapes = source.read(origin.window, rows, progress)
-    if replicas := replicas_of(rows.requests):
-        scrapes = replace(scrapes, samples=with_owner(scrapes.samples, replicas))
-    else:
-        scrapes = assemble(scrapes)
-    dataset = Dataset(merged(rows, scrapes), trace.dataset.cluster)
+    rows, origin = trace.dataset.unjoined(), trace.origin
+    rows = merged(rows, source.read(origin.window, trace.dataset.rows, progress))
+    dataset = dataset_of(InMemory(rows), origin.window, trace.dataset.cluster)
     return replace(
         trace, dataset=dataset, origin=replace(origin, label=f"{origin.label}, with {source.label}")
     )
@@ -167,19 +161,21 @@ def load_stored(
         label += (
             ", its last hour" if window.until_ns is None else f", the hour before {format_time(end_ns)} UTC"
         )
-    window_stats = store.window_stats(run.name, window)
-    if as_of_ns is not None:
-        window_stats = window_stats.as_of(as_of_ns)
-    if not window_stats.requests and run.first_ns is not None and run.last_ns is not None:
-        held = f"Run {run.name!r} has arrivals from {format_range(run.first_ns, run.last_ns)}, none of them"
-        warnings = (f"{held} in the window asked for.", *window_stats.scan_range.warnings)
-        window_stats = replace(window_stats, scan_range=replace(window_stats.scan_range, warnings=warnings))
+    run, markers = (
+        replace(run, updated_ns=min(as_of_ns or LATEST, run.updated_ns)),
+        tuple(store.markers(run.name)),
+    )
+    accepted = [
+        each.time_ns
+        for each in markers
+        if each.label == ACCEPTED and each.time_ns < (window.until_ns or LATEST)
+    ]
     return Trace(
-        dataset_of(StoredWindow(store, window_stats, window), cluster),
+        dataset_of(StoredRun(store, run, max(accepted, default=None)), window, cluster),
         Origin(label + _filters(window), (), run.name, window),
         (as_of_ns or time.time_ns()) if live else None,
-        tuple(store.markers(run.name)),
-        window_stats.scan_range.run.updated_ns,
+        markers,
+        run.updated_ns,
     )
 
 

@@ -17,7 +17,6 @@ from taillens_diagnosis.core.arrays import MS, Ints, Mask
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.drilldown.waterfall import placed_phases, step_frame
 from taillens_diagnosis.ledger.causes import NAMES
-from taillens_diagnosis.ledger.ledger import Ledger
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure.samples import each_series
 
@@ -38,17 +37,14 @@ _STEPS_ROW = 1
 Event = dict[str, Any]
 
 
-def perfetto_trace(ledgers: Iterable[Ledger]) -> str:
+def perfetto_trace(requests: int, ledgers: Iterable[tuple[ReplicaLedger, Mask]]) -> str:
     """The selected requests. Each replica is a process, and requests that overlap get rows of their own."""
-    parts, count = [], 0
-    for ledger in ledgers:
-        parts += [(replica, np.flatnonzero(ledger.selection.chosen[rows])) for replica, rows in ledger.each()]
-        if (count := count + len(ledger.selection.traffic)) > MOST_REQUESTS:
-            raise InputError(
-                f"Perfetto is too slow with over {MOST_REQUESTS:,} requests; narrow the window with --since, "
-                "--until or --replica."
-            )
-    return _document(parts)
+    if requests > MOST_REQUESTS:
+        raise InputError(
+            f"Perfetto is too slow with over {MOST_REQUESTS:,} requests; narrow the window with --since, "
+            "--until or --replica."
+        )
+    return _document((replica, np.flatnonzero(own)) for replica, own in ledgers)
 
 
 def trace_around(replica: ReplicaLedger, window: Window, moment_ns: int) -> str:

@@ -1,30 +1,30 @@
-"""Diagnoses the live run's latest traffic in the background, which keeps its stretches and feeds /metrics."""
+"""Diagnoses the live run's latest traffic in the background, which keeps its ledger and feeds /metrics."""
 
 import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
 
+import pyarrow.compute as pc
+
 from taillens.base.config import Config
 from taillens.base.times import SECOND
-from taillens.query import evidence, kept, pipeline
-from taillens.query.stored import StoredWindow
-from taillens.query.streamed import background_dataset
+from taillens.query.loading import load_stored
+from taillens.query.source import StoredRun
 from taillens.server.exporter import Exporter, Round
 from taillens.server.monitoring import Monitor
 from taillens_data.errors import NoDataError
+from taillens_data.query import MINUTE_NS, Table
 from taillens_data.runs import Run
 from taillens_data.store import Store
-from taillens_data.store.derived import Derived
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
-from taillens_diagnosis.findings.record import LedgerRecord
-from taillens_diagnosis.findings.running import Completed
+from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
 
 ROUND_S = 30
 SETTLE_NS = 20 * SECOND  # after a request's end: most of those that ran beside it have reported by then
-LONGEST_NS, SHORTEST_NS = 1800 * SECOND, 480 * SECOND  # of a round's window, which must hold a stretch
+LONGEST_NS, SHORTEST_NS = 1800 * SECOND, 480 * SECOND  # of a round's window
 MOST_REQUESTS = 1_000_000  # a window with more is shortened
 
 _YIELD_RATIO = 3  # to ingest, at most so many times as long as the work took
@@ -35,19 +35,13 @@ class _StoppedError(Exception):
     pass
 
 
-class _Collecting:
-    """Takes what the counters need of each record, and then lets ingest go first."""
+class _Yielding:
+    """Lets ingest go first, between the shards of a diagnosis."""
 
     def __init__(self, monitor: Monitor, stopping: threading.Event) -> None:
-        self._monitor, self._stopping = monitor, stopping
-        self.begin()
+        self._monitor, self._stopping, self._worked_from_s = monitor, stopping, time.monotonic()
 
-    def begin(self) -> None:
-        self.completed: list[Completed] = []
-        self._worked_from_s = time.monotonic()
-
-    def see(self, record: LedgerRecord) -> None:
-        self.completed.append(Completed.of(record))
+    def __call__(self) -> None:
         now = time.monotonic()
         until = now + _YIELD_RATIO * (now - self._worked_from_s)
         while self._monitor.exports_waiting() and time.monotonic() < until and not self._stopping.is_set():
@@ -93,10 +87,7 @@ class BackgroundDiagnosis:
             self.exporter.publish(replace(found, ended_by_ns=now_ns), count=False)
             self._earlier = None
         self.exporter.publish(found := self._diagnose(run := self._run(), now_ns))
-        if run is not None:
-            # A page may still be reading those of the round before.
-            kept.remove_open(Derived(self._store.folder, run), self._monitor.diagnosed_ns or run.updated_ns)
-        self._monitor.diagnosed_ns = run.updated_ns if run and found.completed else None
+        self._monitor.diagnosed_ns = run.updated_ns if run and found.ledger else None
         return found.busy
 
     def _run(self) -> Run | None:
@@ -108,21 +99,30 @@ class BackgroundDiagnosis:
         found = Round(now_ns, since_ns, now_ns - SETTLE_NS - lag_ns)
         if run is None or run.updated_ns < now_ns - LONGEST_NS:
             return found
-        crowded_ns = self._store.window_stats(run.name, Window(since_ns)).start_of_last(MOST_REQUESTS)
-        behind_ns = round(self._monitor.backlog_s() * SECOND)
+        counts = (
+            StoredRun(self._store, run)
+            .count(Table.REQUESTS, Window(since_ns))
+            .sort_by([("minute", "descending")])
+        )
+        beyond = counts["minute"].filter(pc.greater(pc.cumulative_sum(counts["rows"]), MOST_REQUESTS))
+        crowded_ns, behind_ns = (
+            (pc.max(beyond).as_py() or 0) * MINUTE_NS,
+            round(self._monitor.backlog_s() * SECOND),
+        )
         found = replace(found, since_ns=max(since_ns, min(crowded_ns, now_ns - SHORTEST_NS - behind_ns)))
         window = Window(found.since_ns)
-        stats = self._store.window_stats(run.name, window).as_of(run.updated_ns)
-        dataset = background_dataset(StoredWindow(self._store, stats, window))
-        options = AnalysisOptions(slo=self._slo, window=window, now_ns=now_ns - lag_ns, any_metric=True)
-        watch = _Collecting(self._monitor, self._stopping)
+        dataset = load_stored(self._store, run.name, window, as_of_ns=run.updated_ns).dataset
+        dataset.most_threads, dataset.pause = 1, _Yielding(self._monitor, self._stopping)
+        options = AnalysisOptions(
+            slo=self._slo, window=window, now_ns=now_ns - lag_ns, any_metric=True, predicts=False
+        )
         try:
-            if scraped := evidence.of_scrapes_alone(dataset, options):
+            if scraped := of_scrapes_alone(dataset, options):
                 return replace(found, incidents=scraped.incidents, busy=True)
-            analysis = evidence.analyze(dataset, options, watch=watch)
+            analysis = analyze(dataset, options)
         except NoDataError:
             with suppress(NoDataError):  # if every request failed, that still shows in the attainment
-                found = replace(found, traffic=pipeline.selection(dataset, options).traffic)
-            return replace(found, busy=bool(stats.requests or run.samples))
+                found = replace(found, traffic=dataset.select(options).traffic)
+            return replace(found, busy=bool(counts or run.samples))
         traffic, incidents = analysis.selection.traffic, analysis.diagnosis.incidents
-        return replace(found, completed=watch.completed, traffic=traffic, incidents=incidents, busy=True)
+        return replace(found, ledger=analysis.ledger, traffic=traffic, incidents=incidents, busy=True)

@@ -20,8 +20,10 @@ from taillens_diagnosis.core.results import Incident
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings import running
-from taillens_diagnosis.findings.running import Completed, Recent, Source, Total
+from taillens_diagnosis.findings.running import Source, Total
 from taillens_diagnosis.ledger.causes import FAULTS
+from taillens_diagnosis.measure.groups import Figures, figures_of
+from taillens_diagnosis.table.ledger import Ledger
 
 FILE_NAME = "counters.msgpack"
 MOST_SOURCES = 300  # pairs of a model and a replica, of 36 series each
@@ -57,7 +59,7 @@ class Round:
     now_ns: int
     since_ns: int
     ended_by_ns: int  # requests that ended later wait for their neighbours' spans
-    completed: Sequence[Completed] = ()
+    ledger: Ledger | None = None
     traffic: Traffic | None = None
     incidents: Sequence[Incident] = ()
     busy: bool = False  # whether its window held anything
@@ -80,7 +82,9 @@ class Exporter(Collector):
     def publish(self, found: Round, *, count: bool = True) -> None:
         """Without `count`, its requests are only marked as counted."""
         counted = self._saved.counted_ns[self._saved.counted_ns >= found.since_ns]
-        added, counted = running.not_yet_counted(found.completed, counted, found.ended_by_ns)
+        added = dict[Source, Total]()
+        if found.ledger:
+            added, counted = running.not_yet_counted(found.ledger, counted, found.ended_by_ns)
         traffic = found.traffic
         if traffic is not None:
             traffic = traffic.take(running.ended_since(traffic, found.now_ns - RECENT_NS))
@@ -92,7 +96,7 @@ class Exporter(Collector):
             more = added.get(source, Total()) if count else Total()
             counters[shown] = _Counter(shown, total + more, found.now_ns)
         self._save(_Saved(tuple(counters.values()), found.since_ns, counted))
-        recent = running.recent(traffic, _groups(rows, counters), self._slo) if traffic else {}
+        recent = figures_of(traffic, _groups(rows, counters), self._slo) if traffic else {}
         incidents = [each for each in found.incidents if each.end_ns >= found.now_ns - OPEN_NS]
         self._families = [
             *_counter_families(self._saved.counters),
@@ -147,7 +151,7 @@ def _counter_families(counters: Sequence[_Counter]) -> Iterator[Family]:
     yield from (requests, seconds)
 
 
-def _recent_families(recent: Mapping[Source, Recent]) -> Iterator[Family]:
+def _recent_families(recent: Mapping[Source, Figures]) -> Iterator[Family]:
     latency = GaugeMetricFamily(
         "taillens_latency_seconds",
         "Exact percentiles of the requests that ended in the last 5 minutes.",
@@ -158,7 +162,7 @@ def _recent_families(recent: Mapping[Source, Recent]) -> Iterator[Family]:
     )
     for source, each in recent.items():
         for metric, found in each.latencies.items():
-            for level, ms in (("50", found.p50), ("95", found.p95), ("99", found.p99)):
+            for level, ms in (("50", found.p50), ("95", found.p95), ("99", found.p99)) if found else ():
                 latency.add_metric([*source, metric, level], ms / 1000)
         if each.attainment is not None:
             attainment.add_metric(source, each.attainment)

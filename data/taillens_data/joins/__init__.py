@@ -5,12 +5,12 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.joins.arrays import arriving
-from taillens_data.joins.checks import checked
 from taillens_data.joins.clients import with_bench_as_client, with_server_ids
 from taillens_data.joins.fragments import with_revisions, with_whole_steps
 from taillens_data.joins.gateways import gateway_calls, with_gateways_as_clients, with_inherited
 from taillens_data.joins.halves import with_halves_joined
+from taillens_data.joins.impossible import without_impossible
+from taillens_data.joins.misdated import with_dates_checked, without_misdated
 from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.joins.processes import shared_engines
 from taillens_data.joins.scheduler import with_scheduler_records
@@ -24,20 +24,27 @@ def assemble(rows: Rows, asked_replica: str | None = None) -> Rows:
 
     If `asked_replica` is one of an engine's API-server processes, that engine gets its name.
     """
-    requests, found = join_requests(rows.requests, Window())
-    requests, checks = checked(with_bench_as_client(with_gateways_as_clients(requests)))
+    rows, found = joined(rows, Window(), asked_replica)
+    return with_dates_checked(found.noted(rows))
+
+
+def joined(rows: Rows, counted: Window, asked_replica: str | None = None) -> tuple[Rows, JoinStats]:
+    """`assemble` for one of several partitions, whose warnings are of the `counted` arrivals alone."""
+    requests, found = join_requests(rows.requests, counted)
+    requests, misdated = without_misdated(with_bench_as_client(with_gateways_as_clients(requests)), counted)
+    requests, impossible = without_impossible(requests, counted)
+    found += misdated + impossible
     found += shared_engines(requests, found.unpaired(replicas_of(requests)), asked_replica)
     requests = with_server_ids(found.under_engines(requests))
     samples = with_owner(found.under_engines(rows.samples), replicas_of(requests))
     steps, calls = with_whole_steps(rows.steps), gateway_calls(rows.requests)
-    rows = replace(rows, requests=requests, steps=steps, samples=samples, gateway_calls=calls)
-    return checks.noted(found.noted(rows))
+    return replace(rows, requests=requests, steps=steps, samples=samples, gateway_calls=calls), found
 
 
-def join_requests(requests: pa.Table, stretch: Window) -> tuple[pa.Table, JoinStats]:
-    """The joins that need only a time range and a margin around it. Returns the range's requests."""
+def join_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
+    """Of a request's parts. It warns only of the `counted` arrivals: the others may not be read whole."""
     if pc.any(pc.equal(requests["part"], Part.SCHEDULER)).as_py():
         requests = with_revisions(requests)
     requests, of_records = with_scheduler_records(with_inherited(requests))
-    requests, of_halves = with_halves_joined(requests, stretch)
-    return arriving(requests, stretch), of_records + of_halves
+    requests, of_halves = with_halves_joined(requests, counted)
+    return requests, of_records + of_halves

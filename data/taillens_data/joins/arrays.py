@@ -30,13 +30,6 @@ def sampled(table: pa.Table) -> pa.Table:
     return table if step == 1 else table.take(np.arange(0, table.num_rows, step))
 
 
-def describe_requests(requests: pa.Table) -> str:
-    """How many they are, and the first: by its id, or in a projection by its replica."""
-    has_ids = "request_id" in requests.column_names
-    first = f"{requests['request_id'][0].as_py()!r}" if has_ids else f"on {requests['replica'][0].as_py()!r}"
-    return f"1 request ({first})" if len(requests) == 1 else f"{len(requests):,} requests (first {first})"
-
-
 def with_column(table: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
     field = table.schema.field(name)
     return table.set_column(table.schema.get_field_index(name), field, values.cast(field.type))

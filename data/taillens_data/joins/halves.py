@@ -18,13 +18,10 @@ from taillens_data.joins.arrays import (
     without,
 )
 from taillens_data.joins.stats import JoinStats
-from taillens_data.projection import ID_HASHES
 from taillens_data.tables import Outcome, Part
 from taillens_data.window import Window
 
 _LONGEST_HANDOVER_NS = 600 * 10**9
-_CHUNK_ROWS = 100_000  # hashes, which stay in the CPU's cache
-_BITMAP_BITS = 22
 _UNLABELLED_ENGINES = pa.array(["vllm", "trtllm"])
 
 
@@ -34,8 +31,9 @@ def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, J
         prefill, decode = _by_room(requests) if key == "room" else _by_first_token(requests, key)
         if len(prefill):
             merged, skewed = _merged(requests.take(prefill), requests.take(decode), key == "room")
+            pairs = distinct_pairs(requests["replica"].take(prefill), merged["replica"])
             found += JoinStats(
-                handovers=distinct_pairs(requests["replica"].take(prefill), merged["replica"]),
+                prefilling=frozenset(one for one, other in pairs if one != other),
                 skewed=arriving(merged.filter(skewed), counted).num_rows,
             )
             requests = pa.concat_tables([without(requests, np.concatenate([prefill, decode])), merged])
@@ -47,31 +45,6 @@ def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, J
     found += JoinStats(lone=arriving(requests.take(lone), counted).num_rows)
     requests = without(requests, lone)
     return with_column(requests, "part", pa.repeat(Part.WHOLE.value, requests.num_rows)), found
-
-
-def may_hold_halves(projected: pa.Table) -> bool:
-    """Whether a request of one token shares an id and its prompt's length with one near it.
-
-    It compares the ids' hashes, after a bitmap filter, so it can give a false yes but never a false no.
-    """
-    single = positions(pc.less_equal(projected["output_tokens"], 1))
-    for name in ID_HASHES if len(single) else ():
-        hashes = projected[name].fill_null(0).to_numpy()
-        seen = np.zeros(2**_BITMAP_BITS, np.bool_)
-        seen[hashes[single] >> 32 - _BITMAP_BITS] = True
-        parts = np.array_split(hashes, len(hashes) // _CHUNK_ROWS + 1)
-        rows = np.flatnonzero(np.concatenate([seen.take(part >> 32 - _BITMAP_BITS) for part in parts]))
-        prompt, arrival = (
-            projected[each].take(rows).fill_null(0).to_numpy() for each in ("prompt_tokens", "arrival_ns")
-        )
-        order = np.lexsort((arrival, prompt, hashes[rows]))
-        rows, one_token = rows[order], np.isin(rows[order], single)
-        alike = (
-            (np.diff(hashes[rows]) == 0) & (np.diff(prompt[order]) == 0) & (one_token[1:] | one_token[:-1])
-        )
-        if (np.diff(arrival[order])[alike] < 2 * _LONGEST_HANDOVER_NS).any():
-            return True
-    return False
 
 
 def _by_room(requests: pa.Table) -> tuple[Positions, Positions]:

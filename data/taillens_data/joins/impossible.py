@@ -7,8 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from taillens_data.joins.arrays import describe_requests, sampled, with_column
+from taillens_data.joins.arrays import arriving, holds, sampled, with_column
+from taillens_data.joins.stats import JoinStats
 from taillens_data.tables import Boundary, Outcome
+from taillens_data.window import Window
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -24,7 +26,6 @@ _MAX_TOKENS_PER_STEP = 4  # with speculative decoding, this many tokens can arri
 # A reply that was not streamed has its first token stamped at its end. Both of these must hold:
 _AT_END_SHARE = 0.02  # the time after the first token is at most this share of E2E
 _AT_END_NS_PER_TOKEN = 5e5  # and the later tokens came faster than 2,000 a second
-_BATCH = 2**18
 
 _WARNINGS = {
     "output_tokens": "The output length of {} is impossible in so little time, and was treated as unknown.",
@@ -46,7 +47,7 @@ _COMPARED = [
 
 @dataclass(frozen=True)
 class Limits:
-    """Computed once from all requests, so that every partition uses the same limits."""
+    """What the other requests show to be possible."""
 
     min_ns_per_token: float = _MIN_NS_PER_OUTPUT_TOKEN
     long_prompt_tokens: float = np.inf  # a longer prompt cannot be prefilled within `short_prefill_ns`
@@ -66,24 +67,20 @@ class Limits:
         return cls(min_ns, _TIMES_LONGER * longest, 2 * float(np.median(prefill[timed])))
 
 
-def without_impossible(requests: pa.Table, limits: Limits) -> tuple[pa.Table, list[str]]:
-    batches = [_impossible(requests[at : at + _BATCH], limits) for at in range(0, len(requests), _BATCH)]
-    warnings = []
-    for column in batches[0] if batches else ():
-        mask = np.concatenate([found[column] for found in batches])
+def without_impossible(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
+    found = JoinStats()
+    for column, mask in _impossible(requests, Limits.of(requests)).items():
         if mask.any():
             if column in _WARNINGS:
-                warnings.append(_WARNINGS[column].format(describe_requests(requests.filter(mask))))
-            kind = requests[column].type
-            unknown = pa.scalar(np.nan if pa.types.is_floating(kind) else None, kind)  # NaN in a projection
-            requests = with_column(requests, column, pc.if_else(mask, unknown, requests[column]))
-    return requests, warnings
+                found += JoinStats.about(arriving(requests.filter(mask), counted), _WARNINGS[column])
+            requests = with_column(requests, column, pc.if_else(mask, None, requests[column]))
+    return requests, found
 
 
 def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
     e2e, ttft, prefill, decode, prompt, cached, output = (_floats(requests[name]) for name in _COMPARED)
     completed, served = (
-        _is(requests[name], value)
+        holds(requests[name], value).to_numpy()
         for name, value in (("outcome", Outcome.COMPLETED), ("boundary", Boundary.SERVER))
     )
     pace = _ns_per_token(e2e, ttft, output)
@@ -109,13 +106,6 @@ def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
         "prefill_ns": no_decode,  # both were measured to that first token
         "decode_ns": no_decode,
     }
-
-
-def _is(column: pa.ChunkedArray, value: str) -> Mask:
-    """Arrow would compare a dictionary's text row by row."""
-    encoded = column.dictionary_encode().combine_chunks()
-    found = np.r_[pc.equal(encoded.dictionary, str(value)).to_numpy(zero_copy_only=False), False]
-    return np.asarray(found[encoded.indices.fill_null(-1).to_numpy()])
 
 
 def _ns_per_token(e2e: Floats, ttft: Floats, output: Floats) -> Floats:

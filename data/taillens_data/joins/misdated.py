@@ -1,7 +1,6 @@
 """Rows whose time is far from all the others', as from a faulty clock. One would lengthen the whole run."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -9,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.clocks import DAY_NS, FIRST_DATE_NS, last_date_ns
-from taillens_data.joins.arrays import describe_requests, sampled
-from taillens_data.tables import Boundary
+from taillens_data.joins.arrays import arriving, sampled
+from taillens_data.joins.stats import JoinStats
+from taillens_data.tables import Boundary, Rows
+from taillens_data.window import Window
 
 _MIN_DATED_SHARE = 0.1  # if fewer rows have a real date, the times count from the run's start
 _OUTER_SHARE = 0.02  # of the rows, at each end, that are left out of the main range
@@ -63,17 +64,28 @@ def bulks_of(requests: pa.Table) -> Bulks:
     return {side: bulk for side, bulk in found.items() if bulk}
 
 
-def without_misdated(requests: pa.Table, bulks: Bulks) -> tuple[pa.Table, list[str]]:
-    warnings = []
-    for side, bulk in bulks.items():
+def with_dates_checked(rows: Rows) -> Rows:
+    """Without its misdated rows, and with a warning of the requests that stretch it."""
+    requests, found = without_misdated(rows.requests, Window())
+    steps, of_steps = without_misdated_rows(rows.steps, "start_ns", "steps")
+    samples, of_samples = without_misdated_rows(rows.samples, "time_ns", "samples")
+    found += _strays(requests) + JoinStats(warnings=(*of_steps, *of_samples))
+    return found.noted(replace(rows, requests=requests, steps=steps, samples=samples))
+
+
+def without_misdated(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
+    found = JoinStats()
+    for side, bulk in bulks_of(requests).items():
         far = bulk.excludes(requests["arrival_ns"])
         if pc.any(far).as_py() and pc.any(far := pc.and_(far, _at(requests, side))).as_py():
             misdated, requests = requests.filter(far), requests.filter(pc.invert(far))
-            warnings.append(
-                f"Set aside {describe_requests(misdated)} dated {_day(misdated['arrival_ns'][0].as_py())}, "
+            warning = (
+                f"Set aside {{}} dated {_day(misdated['arrival_ns'][0].as_py())}, "
                 f"far from the rest ({_day(bulk.last_ns)}). That is a clock fault; check the sender's clock."
             )
-    return requests, warnings
+            own = arriving(misdated, counted)
+            found += JoinStats.about(own, warning) + JoinStats(set_aside=own.num_rows)
+    return requests, found
 
 
 def without_misdated_rows(table: pa.Table, clock: str, what: str) -> tuple[pa.Table, list[str]]:
@@ -86,19 +98,21 @@ def without_misdated_rows(table: pa.Table, clock: str, what: str) -> tuple[pa.Ta
     return table.filter(pc.invert(far)), [warning]
 
 
-def stray_warnings(requests: pa.Table, bulks: Bulks) -> Iterator[str]:
+def _strays(requests: pa.Table) -> JoinStats:
     """Names the requests that may be real, but make the run much longer than its traffic."""
+    bulks, found = bulks_of(requests), JoinStats()
     side = next((side for side in map(str, Boundary) if side in bulks), None)
     if side is None or (bulk := bulks[side]).rows < _MIN_ROWS:
-        return
+        return found
     latencies = sampled(requests.select(["e2e_ns"]))["e2e_ns"]
     longest_ns = pc.quantile(latencies, 1 - _OUTER_SHARE, interpolation="lower")[0].as_py() or 0
     span_ns = bulk.last_ns - bulk.first_ns
     if bulk.longest_gap_ns > max(_HOUR_NS, span_ns / 2):
-        yield (
+        warning = (
             f"No request arrived for {bulk.longest_gap_ns / _HOUR_NS:,.0f} h, most of the run, so the "
             "throughput is too low. Check the senders' clocks, or narrow it with --since and --until."
         )
+        found = JoinStats(warnings=(warning,))
     reach = int(max(_STRAY_NS, _STRAY_SHARE * span_ns, _STRAY_GAPS * span_ns / bulk.rows, longest_ns))
     times, low, high = requests["arrival_ns"], bulk.first_ns - reach, min(bulk.last_ns + reach, 2**63 - 1)
     far = pc.or_(pc.less(times, low), pc.greater(times, high))
@@ -107,11 +121,11 @@ def stray_warnings(requests: pa.Table, bulks: Bulks) -> Iterator[str]:
     starts = suspects["arrival_ns"].to_numpy().astype(np.float64)
     ends = starts + np.nan_to_num(suspects["e2e_ns"].to_numpy().astype(np.float64))
     strays = suspects.filter((starts < low) | (ends > high + longest_ns))
-    if strays.num_rows:
-        yield (
-            f"The run is stretched by {describe_requests(strays)} that began or ended far from the rest, "
-            "so the throughput is too low. Check the sender's clock, or narrow it with --since and --until."
-        )
+    return found + JoinStats.about(
+        strays,
+        "The run is stretched by {} that began or ended far from the rest, "
+        "so the throughput is too low. Check the sender's clock, or narrow it with --since and --until.",
+    )
 
 
 def _at(requests: pa.Table, side: str) -> pa.ChunkedArray:

@@ -1,7 +1,8 @@
-"""Statistics of the joins. Those of a run's time slices add up to the run's."""
+"""What the joins found. That of a window's partitions adds up to the window's."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -12,19 +13,47 @@ from taillens_data.tables import Rows
 @dataclass(frozen=True)
 class JoinStats:
     front_ends: frozenset[tuple[str, str]] = frozenset()  # each with an engine that it serves
-    handovers: frozenset[tuple[str, str]] = frozenset()  # from a prefill replica to a decode replica
+    prefilling: frozenset[str] = frozenset()  # the replicas that handed a request over to another
     lone: int = 0  # prefill halves without a decode half
     skewed: int = 0
+    set_aside: int = 0
     warnings: tuple[str, ...] = ()
+    # For each warning about some requests, which go in its `{}`: how many they are, and the first.
+    flawed: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+
+    @classmethod
+    def about(cls, requests: pa.Table, warning: str) -> "JoinStats":
+        if not requests.num_rows:
+            return cls()
+        has_ids = "request_id" in requests.column_names
+        first = (
+            f"{requests['request_id'][0].as_py()!r}" if has_ids else f"on {requests['replica'][0].as_py()!r}"
+        )
+        return cls(flawed={warning: (requests.num_rows, first)})
 
     def __add__(self, other: "JoinStats") -> "JoinStats":
+        flawed = dict(self.flawed)
+        for warning, (count, first) in other.flawed.items():
+            before, earliest = flawed.get(warning, (0, first))
+            flawed[warning] = before + count, earliest
         return JoinStats(
             self.front_ends | other.front_ends,
-            self.handovers | other.handovers,
+            self.prefilling | other.prefilling,
             self.lone + other.lone,
             self.skewed + other.skewed,
+            self.set_aside + other.set_aside,
             self.warnings + other.warnings,
+            flawed,
         )
+
+    def preferring(self, name: str | None) -> "JoinStats":
+        """If that is the name of a front end, its engine takes it."""
+        aliases = self.aliases()
+        if name not in aliases or name is None:
+            return self
+        engine = aliases[name]
+        pairs = {(old, name if new == engine else new) for old, new in aliases.items() if old != name}
+        return replace(self, front_ends=frozenset({*pairs, (engine, name)}))
 
     def aliases(self) -> dict[str, str]:
         """Each front end that serves a single engine, and that engine."""
@@ -41,15 +70,14 @@ class JoinStats:
         """The replicas that no record of the plug-in links to an engine."""
         return replicas - {name for pair in self.front_ends for name in pair}
 
-    def linked(self, *replicas: str) -> tuple[str, ...]:
-        """The replicas that may have stored a part of these replicas' requests."""
-        names, links = set(replicas), self.front_ends | self.handovers
-        while more := {name for link in links if names.intersection(link) for name in link} - names:
-            names |= more
-        return tuple(sorted(names))
-
     def noted(self, rows: Rows) -> Rows:
         warnings = [*rows.warnings, *dict.fromkeys(self.warnings)]
+        for warning, (count, first) in self.flawed.items():
+            warnings.append(
+                warning.format(
+                    f"1 request ({first})" if count == 1 else f"{count:,} requests (first {first})"
+                )
+            )
         if self.skewed:
             warnings.append(
                 f"In {self.skewed:,} disaggregated requests decode seems to start before prefill ends, so "
@@ -60,4 +88,4 @@ class JoinStats:
                 f"{self.lone:,} requests have a prefill half but no decode half, and are left out. "
                 "They may still be running; if not, collect the decode servers' spans too."
             )
-        return replace(rows, skipped=rows.skipped + self.lone, warnings=tuple(warnings))
+        return replace(rows, skipped=rows.skipped + self.lone + self.set_aside, warnings=tuple(warnings))

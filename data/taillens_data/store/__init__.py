@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -15,7 +16,6 @@ from taillens_data.runs import LIVE_NAME, Run, RunKind, Traffic
 from taillens_data.store import backup, baselines, derived, imports, live, reads
 from taillens_data.store.imports import Batches, Imported
 from taillens_data.store.spool import Uploads
-from taillens_data.store.window_stats import LateWrite, WindowStats, late_writes, stats_of
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 
@@ -32,11 +32,9 @@ class StoreAccess(Protocol):
     @property
     def read_only(self) -> bool: ...
     def runs(self) -> list[Run]: ...
-    def window_stats(self, run: str, window: Window) -> WindowStats: ...
+    def notes(self, run: Run, window: Window) -> Rows: ...
     def fetch(self, query: Query) -> Fetched: ...
-    def late_writes(self, run: Run, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]: ...
     def copy_database(self) -> str: ...
-    def read(self, run: str, window: Window) -> Rows: ...
     def import_rows(self, rows: Rows, run: str | None, suggestion: str) -> Imported: ...
     def upload_rows(self, upload: str, number: int, rows: Rows) -> None: ...
     def import_upload(self, upload: str, notes: Rows, run: str | None, suggestion: str) -> Imported: ...
@@ -99,20 +97,20 @@ class Store:
     def read(self, run: str, window: Window) -> Rows:
         """The window's requests and their neighbours; diagnosis applies the window itself."""
         with self.database.reading() as cursor:
-            return reads.read_window(cursor, runs.require_run(cursor, run), window)
+            found = runs.require_run(cursor, run)
+            tables = {
+                each.table.value: reads.fetch(cursor, each).table()
+                for each in reads.window_queries(cursor, found, window)
+            }
+            return replace(reads.notes_of(cursor, found, window), **tables)
 
-    def window_stats(self, run: str, window: Window) -> WindowStats:
-        """Estimates what `read` would return, to plan reading it in pieces with `fetch`."""
+    def notes(self, run: Run, window: Window) -> Rows:
         with self.database.reading() as cursor:
-            return stats_of(cursor, runs.require_run(cursor, run), window)
+            return reads.notes_of(cursor, run, window)
 
     def fetch(self, query: Query) -> Fetched:
         with self.database.reading() as cursor:
             return reads.fetch(cursor, query)
-
-    def late_writes(self, run: Run, times: Window, after_ns: int, late_ns: int) -> list[LateWrite]:
-        with self.database.reading() as cursor:
-            return late_writes(cursor, run, times, after_ns, late_ns)
 
     def try_write(self) -> None:
         """Raises StoreWriteError unless a commit of an export's size reaches the disk."""
@@ -202,7 +200,7 @@ class Store:
     def delete_run(self, run: str) -> None:
         with self.database.writing() as cursor:
             runs.delete_run(cursor, found := runs.require_run(cursor, run))
-        derived.Derived(self.folder, found).remove_all()
+        derived.remove_expired(self.folder, self.runs())
         self.peers.forget()
         if self.shared_archive() is None:  # else a peer may be reading its files, and a sweep comes later
             moves.sweep(self.database, LATEST, f"run_id = {found.run_id}")

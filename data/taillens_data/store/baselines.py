@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import InputError
-from taillens_data.query import EARLIEST, LATEST, Table
+from taillens_data.query import MINUTE_NS, Table
 from taillens_data.runs import (
     Run,
     RunKind,
@@ -15,8 +18,7 @@ from taillens_data.runs import (
     require_unused,
     state_conditions,
 )
-from taillens_data.store.reads import fetch
-from taillens_data.store.window_stats import WindowStats, stats_of
+from taillens_data.store.reads import fetch, notes_of, window_queries
 from taillens_data.store.writes import add_rows
 from taillens_data.tables import Rows
 from taillens_data.window import Window
@@ -37,7 +39,7 @@ def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
     """Commits slice by slice, so that a long copy does not block ingest. The last commit pins it."""
     with database.writing() as cursor:
         require_unused(cursor, name)
-        found = stats_of(cursor, require_run(cursor, run), window)
+        found = require_run(cursor, run)
         copy = create_run(cursor, name, RunKind.IMPORT)
     try:
         for rows in _slices(database, found, window):
@@ -46,7 +48,7 @@ def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
         with database.writing() as cursor:
             if not require_run(cursor, name).requests:
                 raise InputError(f"Run {run!r} has no requests in that stretch; widen it.")
-            state_conditions(cursor, copy, found.scan_range.run.stated)
+            state_conditions(cursor, copy, found.stated)
             pin(cursor, copy, True)
             return require_run(cursor, name)
     except BaseException:
@@ -55,16 +57,17 @@ def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
         raise
 
 
-def _slices(database: Database, found: WindowStats, window: Window) -> Iterator[Rows]:
+def _slices(database: Database, run: Run, window: Window) -> Iterator[Rows]:
     """The window's requests without those around it, and the steps and samples of their time."""
-    scan_range = found.scan_range
-    yield replace(scan_range.rows(), conditions=scan_range.run.conditions)
-    for arrivals in found.slices(window, _SLICE_ROWS):
-        inside = (
-            (window.since_ns or EARLIEST) <= (arrivals.since_ns or EARLIEST) < (window.until_ns or LATEST)
-        )
-        for table in Table:
-            if inside or table is not Table.REQUESTS:
-                with database.reading() as cursor:
-                    fetched = fetch(cursor, scan_range.query(table).within(arrivals))
-                yield Rows(**{table.value: fetched.table()})
+    with database.reading() as cursor:
+        notes, queries = notes_of(cursor, run, window), window_queries(cursor, run, window)
+    yield replace(notes, conditions=run.conditions)
+    for query in (each.within(window) if each.table is Table.REQUESTS else each for each in queries):
+        with database.reading() as cursor:
+            counts = fetch(cursor, replace(query, counted=True, untimed=False)).table().sort_by("minute")
+        full = np.flatnonzero(np.diff(np.cumsum(counts["rows"].to_numpy()) // _SLICE_ROWS)) + 1
+        cuts = np.unique(counts["minute"].to_numpy()[full] * MINUTE_NS).tolist()
+        for since_ns, until_ns in pairwise([None, *cuts, None]):
+            with database.reading() as cursor:
+                fetched = fetch(cursor, query.within(Window(since_ns, until_ns)))
+            yield Rows(**{query.table.value: fetched.table()})

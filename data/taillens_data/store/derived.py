@@ -1,101 +1,134 @@
-"""Results that can be computed again, as files in a folder beside the store. Any may be deleted at any time.
+"""The ledger's partitions, as folders beside the store. Any may be deleted: it is then made again.
 
 They are not in DuckDB, so keeping one never holds up a commit, and a command that only reads can keep them.
 """
 
 import os
 import shutil
-import zlib
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from taillens_data import permissions
 from taillens_data.database import FILE_NAME
+from taillens_data.errors import TaillensError
 from taillens_data.runs import Run
 
 FOLDER = "derived"
-MAX_BYTES = 2 * 2**30
+MAX_BYTES = 4 * 2**30  # which holds the ledger of ten million requests
 MIN_FREE_BYTES = 2**30  # of the disk, which the store's own rows need more
 
-# A file starts with a table that has, for each of its sections, the length and the CRC-32.
-_SECTIONS, _ENTRY = 3, np.dtype("<u8")
-_TABLE_BYTES = _SECTIONS * 2 * _ENTRY.itemsize
+_REPLACED_S = 120  # after which no page is still reading a partition that has a newer version
+_IN_USE_S = 900  # which is longer than the largest diagnosis takes
 
 
-@dataclass(frozen=True)
-class Derived:
-    """Those of one run. A name starts with the earliest arrival that its file speaks of, and then `_`."""
+class Name(NamedTuple):
+    first_ns: int  # the earliest arrival that it can answer for
+    until_ns: int
+    kind: str  # a partition replaces those of its kind that it overlaps
+    version: str
 
-    home: Path  # the store's folder
-    run: Run
+    def __str__(self) -> str:
+        return "_".join(map(str, self))
 
-    @property
-    def folder(self) -> Path:
-        return self.home / FOLDER / f"{self.run.run_id}-{self.run.created_ns}"
+    @classmethod
+    def of(cls, path: Path) -> "Name | None":
+        with suppress(ValueError):
+            first_ns, until_ns, kind, version = path.name.split("_")
+            return cls(int(first_ns), int(until_ns), kind, version)
+        return None
 
-    def names(self) -> list[str]:
-        try:
-            return os.listdir(self.folder)  # noqa: PTH208 (there can be thousands)
-        except OSError:
-            return []
 
-    def read(self, name: str, section: int) -> bytes | None:
-        """None if it is gone or damaged."""
-        try:
-            with (self.folder / name).open("rb") as file:
-                lengths, sums = np.frombuffer(file.read(_TABLE_BYTES), _ENTRY).reshape(2, _SECTIONS).tolist()
-                if _TABLE_BYTES + sum(lengths) != os.fstat(file.fileno()).st_size:
-                    return None
-                file.seek(_TABLE_BYTES + sum(lengths[:section]))
-                data = file.read(lengths[section])
-        except (OSError, ValueError):
-            return None
-        return data if zlib.crc32(data) == sums[section] else None
+def folder_of(home: Path, run: Run) -> Path | None:
+    """A shared archive opens as a store too, but only collectors write there."""
+    return home / FOLDER / f"{run.run_id}-{run.created_ns}" if (home / FILE_NAME).exists() else None
 
-    def write(self, name: str, *sections: bytes) -> None:
-        """If it cannot be written, the result is only computed again next time."""
-        parts = [*sections, *[b""] * (_SECTIONS - len(sections))]
-        table = np.array([list(map(len, parts)), list(map(zlib.crc32, parts))], _ENTRY)
-        with suppress(OSError):
-            # A shared archive opens as a store too, but only collectors write there.
-            if (self.home / FILE_NAME).exists() and shutil.disk_usage(self.home).free > MIN_FREE_BYTES:
-                permissions.make_folder(self.folder)
-                permissions.replace_file(self.folder / name, table.tobytes(), *parts)
 
-    def remove(self, name: str) -> None:
-        with suppress(OSError):
-            (self.folder / name).unlink()
+def use(folder: Path, name: Name) -> Path:
+    with suppress(OSError):
+        os.utime(folder / str(name))
+    return folder / str(name)
 
-    def remove_all(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+
+def add(folder: Path | None, scratch: Path, name: Name, write: Callable[[Path], None]) -> Path:
+    """Has `write` fill a partition's folder: in the run's `folder` if it can, and else in `scratch`."""
+    with suppress(OSError):
+        if folder and shutil.disk_usage(folder.parents[1]).free > MIN_FREE_BYTES:
+            path = _add(folder, name, write)
+            _remove_replaced(folder, name)
+            trim(folder.parents[1])
+            return path
+    try:
+        return _add(scratch, name, write)
+    except OSError as error:
+        raise TaillensError(
+            f"The ledger could not be written to {scratch} ({error.strerror}); make room, or set TMPDIR."
+        ) from error
 
 
 def remove_expired(home: Path, runs: Sequence[Run]) -> None:
-    """The files of deleted runs, and those that speak of a request that has expired."""
-    known = [Derived(home, run) for run in runs]
-    for folder in set((home / FOLDER).glob("*")) - {each.folder for each in known}:
-        shutil.rmtree(folder, ignore_errors=True)
-    for each in known:
-        first_ns = (each.run.first_ns or 0) if each.run.requests else np.inf
-        for name in each.names():
-            if (since := name.partition("_")[0]).isdecimal() and int(since) < first_ns:
-                each.remove(name)
+    """The partitions of deleted runs, and those that speak of a request that has expired."""
+    known = {folder_of(home, run): run for run in runs}
+    for folder in (home / FOLDER).glob("*"):
+        if not ((run := known.get(folder)) and run.requests):
+            _remove(folder)
+            continue
+        for path in folder.glob("*"):
+            name = Name.of(path)
+            if name.first_ns < (run.first_ns or 0) if name else not _used_within(path, _IN_USE_S):
+                _remove(path)
 
 
 def trim(home: Path, max_bytes: int | None = None) -> None:
-    """The files that were written first go, until the rest fit the limit and leave the disk its room."""
-    files = []
+    """Those that were used longest ago go, until the rest fit the limit and leave the disk its room."""
+    found = []
     for path in (home / FOLDER).glob("*/*"):
         with suppress(OSError):
-            files.append(((found := path.stat()).st_mtime_ns, found.st_size, path))
-    size = sum(each for _, each, _ in files)
-    limit = min(MAX_BYTES, max_bytes or MAX_BYTES, size + shutil.disk_usage(home).free - MIN_FREE_BYTES)
-    for _, each, path in sorted(files):
-        if size > limit:
+            found.append(
+                (path.stat().st_mtime, sum(each.stat().st_size for each in (path, *path.glob("*"))), path)
+            )
+    size = sum(each for _, each, _ in found)
+    room = size + shutil.disk_usage(home).free - MIN_FREE_BYTES
+    for _, each, path in sorted(found):
+        if size > room or (
+            size > min(MAX_BYTES, max_bytes or MAX_BYTES) and not _used_within(path, _IN_USE_S)
+        ):
             size -= each
-            with suppress(OSError):
-                path.unlink()
+            _remove(path)
+
+
+def _add(folder: Path, name: Name, write: Callable[[Path], None]) -> Path:
+    """A reader sees all of a partition or none of it."""
+    path, draft = folder / str(name), folder / f"{os.urandom(8).hex()}.draft"
+    permissions.make_folder(draft)
+    try:
+        write(draft)
+        with suppress(OSError):  # another thread or process was quicker
+            draft.rename(path)
+    finally:
+        _remove(draft)
+    return path
+
+
+def _remove_replaced(folder: Path, new: Name) -> None:
+    for path in folder.glob("*"):
+        old = Name.of(path)
+        overlaps = (
+            old and old.kind == new.kind and old.first_ns < new.until_ns and new.first_ns < old.until_ns
+        )
+        if overlaps and not _used_within(path, _REPLACED_S):
+            _remove(path)
+
+
+def _used_within(path: Path, seconds: float) -> bool:
+    with suppress(OSError):
+        return path.stat().st_mtime > time.time() - seconds
+    return False
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

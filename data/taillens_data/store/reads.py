@@ -1,11 +1,9 @@
 """Reading a window of a run, with the traffic around it, from the DuckDB file and the archive."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import duckdb
-import pyarrow as pa
 
 from taillens_data.archive import catalog
 from taillens_data.database import Cursor
@@ -18,6 +16,7 @@ from taillens_data.query import (
     Fetched,
     Query,
     Table,
+    clamp,
     parquet,
     select,
     unreadable,
@@ -29,37 +28,12 @@ from taillens_data.window import MARGIN_NS, Window
 MAX_WARNINGS = 20
 
 
-@dataclass(frozen=True)
-class ScanRange:
-    """The time range to scan, which is a window plus its margins, in a snapshot of a run."""
-
-    run: Run
-    start_ns: int
-    end_ns: int
-    skipped: int
-    warnings: tuple[str, ...]
-
-    def query(self, table: Table, start_ns: int = EARLIEST, end_ns: int = LATEST, **more: Any) -> Query:
-        """The query for what was in flight between two times, clipped to this range."""
-        start, end = max(self.start_ns, start_ns), min(self.end_ns, end_ns)
-        query = Query(table, self.run.run_id, self.run.updated_ns, start, end, table is not Table.STEPS)
-        if table is Table.REQUESTS:
-            query = replace(query, since_ns=clamp(start - self.run.longest_ns), finish_ns=start)
-        return replace(query, **more)
-
-    def rows(self, *tables: pa.Table) -> Rows:
-        notes = Rows(skipped=self.skipped, warnings=self.warnings, conditions=self.run.known_conditions)
-        return replace(notes, **{name.value: table for name, table in zip(Table, tables, strict=False)})
-
-
-def read_window(cursor: Cursor, run: Run, window: Window) -> Rows:
-    """Everything that was in flight within the margin of the window's requests, on every replica.
-
-    The window's model and replica filter nothing here: halves of one request can lie on two replicas,
-    and the owner of a sample without a replica depends on how many replicas there are.
-    """
-    scan_range = scan_range_of(cursor, run, window)
-    return scan_range.rows(*(fetch(cursor, scan_range.query(table)).table() for table in Table))
+def window_queries(cursor: Cursor, run: Run, window: Window) -> list[Query]:
+    """For everything that was in flight within the margin of the window's requests, on every replica."""
+    since, until = _edges(window)
+    start, end = clamp(since - MARGIN_NS), clamp(_last_finish(cursor, run, since, until) + MARGIN_NS)
+    requests, steps, samples = (Query(table, run.run_id, run.updated_ns, start, end) for table in Table)
+    return [replace(requests, since_ns=clamp(start - run.longest_ns), finish_ns=start), steps, samples]
 
 
 def fetch(cursor: Cursor, query: Query) -> Fetched:
@@ -106,20 +80,14 @@ def list_traffic(cursor: Cursor, run: Run) -> list[Traffic]:
     return [Traffic(*row) for row in found]
 
 
-def clamp(time_ns: int) -> int:
-    return max(EARLIEST, min(LATEST, int(time_ns)))
-
-
 def stored_rows(query: Query) -> str:
     """SQL's FROM and WHERE for the rows that are in the store's own file."""
     return f"{query.table} WHERE run_id = {query.run_id} AND stored_ns <= {query.as_of_ns}"
 
 
-def scan_range_of(cursor: Cursor, run: Run, window: Window) -> ScanRange:
-    since = EARLIEST if window.since_ns is None else clamp(window.since_ns)
-    until = LATEST if window.until_ns is None else clamp(window.until_ns)
-    end = clamp(_last_finish(cursor, run, since, until) + MARGIN_NS)
-    return ScanRange(run, clamp(since - MARGIN_NS), end, *_notes(cursor, run, since, until))
+def _edges(window: Window) -> tuple[int, int]:
+    since, until = window.since_ns, window.until_ns
+    return EARLIEST if since is None else clamp(since), LATEST if until is None else clamp(until)
 
 
 def _last_finish(cursor: Cursor, run: Run, since: int, until: int) -> int:
@@ -130,7 +98,9 @@ def _last_finish(cursor: Cursor, run: Run, since: int, until: int) -> int:
     return until if finish is None else max(until, int(finish))
 
 
-def _notes(cursor: Cursor, run: Run, since: int, until: int) -> tuple[int, tuple[str, ...]]:
+def notes_of(cursor: Cursor, run: Run, window: Window) -> Rows:
+    """What is known of a window but its rows."""
+    since, until = _edges(window)
     notes = cursor.sql(
         f"""SELECT warning, sum(skipped) FROM notes
             WHERE run_id = {run.run_id} AND (time_ns IS NULL OR time_ns >= {since} AND time_ns < {until})
@@ -140,4 +110,5 @@ def _notes(cursor: Cursor, run: Run, since: int, until: int) -> tuple[int, tuple
     warnings = [text for text, _ in notes if text is not None]
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = ["More warnings were recorded; a shorter window shows its own."]
-    return sum(int(count) for _, count in notes), tuple(warnings)
+    skipped = sum(int(count) for _, count in notes)
+    return Rows(skipped=skipped, warnings=tuple(warnings), conditions=run.known_conditions)

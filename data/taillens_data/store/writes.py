@@ -17,8 +17,7 @@ from taillens_data.archive import catalog
 from taillens_data.clocks import is_date
 from taillens_data.conditions import merged_conditions
 from taillens_data.database import Cursor
-from taillens_data.projection import hash_columns
-from taillens_data.query import Query, Table, parquet
+from taillens_data.query import ID_HASHES, Query, Table, parquet
 from taillens_data.runs import Run, RunKind, require_unpinned
 from taillens_data.tables import ROW_GROUP_ROWS, Rows, is_gateway
 
@@ -132,7 +131,7 @@ def _insert(cursor: Cursor, run: Run, table: Table, batch: pa.Table, stamp_ns: i
         # DuckDB writes chunks in parallel only if each fills a row group.
         with incoming(cursor, pa.Table.from_batches(batch.combine_chunks().to_batches(ROW_GROUP_ROWS))):
             more = f"{run.run_id} AS run_id, {stamp_ns} AS stored_ns"
-            more += f", {hash_columns(batch)}" if table is Table.REQUESTS else ""
+            more += f", {ID_HASHES}" if table is Table.REQUESTS else ""
             cursor.execute(f"INSERT INTO {table} BY NAME SELECT *, {more} FROM incoming").fetchall()
 
 

@@ -25,7 +25,7 @@ class AnalysisOptions:
     window: Window = field(default_factory=Window)
     length_class: Lengths | None = None
     group_by: str | None = None  # an attribute; by default the tenant's, if there is one
-    warmup_s: float = 0.0  # left out at the start of the run
+    warmup_s: float = 0.0  # left out, from the window's first arrival on
     # Token counts above which a request is long. By default they follow from each replica's traffic.
     long_prompt_tokens: int | None = None
     long_output_tokens: int | None = None
@@ -34,11 +34,27 @@ class AnalysisOptions:
     now_ns: int | None = None  # set for a live source, whose newest requests are provisional
     sample_rate: float | None = None  # the share of the requests that have a span, as the user states it
     any_metric: bool = False  # the user chose no metric, so the finding weighs all three
+    sampled: bool = False  # the spans were found to be a sample
+    predicts: bool = True  # otherwise there are no remedies, and nothing to predict with
+
+    @property
+    def is_sample(self) -> bool:
+        return self.sampled or (self.sample_rate or 1) < 1
 
     @property
     def attributes(self) -> tuple[str, ...]:
-        """Those that selecting requests and judging them against the SLO read."""
-        return tuple(sorted({key for key, _ in self.window.where} | ({self.slo.by} if self.slo else set())))
+        """Those that selecting requests, grouping them and judging them against the SLO read."""
+        others = self.group_by, self.slo.by if self.slo and self.slo.class_limits_ms else None
+        return tuple(sorted({*dict(self.window.where), *filter(None, others)}))
+
+    def for_fit(self) -> "AnalysisOptions":
+        """Only what shapes the ledger of any window."""
+        return AnalysisOptions(
+            long_prompt_tokens=self.long_prompt_tokens,
+            long_output_tokens=self.long_output_tokens,
+            settings=self.settings,
+            sampled=self.is_sample,
+        )
 
     def __post_init__(self) -> None:
         if not 1 <= self.percentile < 100:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from taillens_data.tables import Outcome
+from taillens_data.tables import TENANT_KEYS, Outcome
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, mask
 from taillens_diagnosis.core.attributes import Attributes
 from taillens_diagnosis.core.slo import Metric
@@ -26,7 +26,7 @@ class Traffic:
     """Times are float nanoseconds, NaN where unknown.
 
     Moments count from `origin_ns`, because a double cannot hold epoch nanoseconds.
-    The table of a large stored window is slim: see `taillens_data.projection`.
+    The table of a large window is slim: it has no ids, and only the attributes that were asked for.
     """
 
     table: pa.Table
@@ -92,9 +92,22 @@ class Traffic:
         return {name: int(count) for name, count in sorted(zip(names, counts, strict=False)) if count}
 
     def attribute(self, key: str) -> pa.ChunkedArray:
-        if self.slim and (values := self.table[f"attributes.{key}"]).null_count < len(self):
-            return values.cast(pa.string())
+        if f"attributes.{key}" in self.table.column_names:
+            return self.table[f"attributes.{key}"].cast(pa.string())
         return pa.chunked_array([pa.nulls(len(self), pa.string()) if self.slim else self.attributes.of(key)])
+
+    def attribute_codes(self, keys: Sequence[str]) -> tuple[NDArray[np.signedinteger], list[str]]:
+        """As `codes`, of `first_attribute`."""
+        column = "tenant" if keys == TENANT_KEYS else f"attributes.{keys[0]}"
+        if column in self.table.column_names:
+            return self.codes(column)
+        return Traffic(pa.table({column: self.first_attribute(keys)}), 0).codes(column)
+
+    @cached_property
+    def numbers(self) -> "Traffic":
+        """Without the columns that are slow to copy."""
+        kept = [each.name for each in self.table.schema if pa.types.is_primitive(each.type)]
+        return Traffic(self.table.select([*kept, "outcome"]), self.origin_ns)
 
     @cached_property
     def attributes(self) -> Attributes:
@@ -150,10 +163,6 @@ class Traffic:
     @cached_property
     def arrival(self) -> Floats:
         return self.moments(self.table["arrival_ns"])
-
-    def forget_arrivals(self) -> None:
-        """Frees their memory until they are asked for again."""
-        vars(self).pop("arrival", None)
 
     @cached_property
     def e2e(self) -> Floats:

@@ -1,20 +1,23 @@
-"""The stretches of time in which one cause hurt many of a shard's requests. Incidents are made of them."""
+"""The intervals in which one cause hurt many of a replica's requests. Incidents are made of them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Ints, Mask
+from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Ints, Mask, floats, known
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Stretch
+from taillens_diagnosis.core.results import ReplicaModel, Stretch
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.culprits import Tally, tally
-from taillens_diagnosis.findings.impact import MIN_EFFECT, Latencies, noticed
-from taillens_diagnosis.findings.record import LedgerRecord
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
+from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.percentiles import Ranked
+from taillens_diagnosis.table.ledger import Ledger
 
 _HICCUP_MS = 200  # of stalls in all: healthy engines pause for less now and then, and no reader notices
 # Ordinary traffic always loses a little to the other causes. These are found only where they were seen.
@@ -27,7 +30,7 @@ _QUIET_BINS = 2  # between two that are part of one episode
 _MIN_HURT, _MIN_COST = 8, 10
 # A stall is plain at once. A few requests with poor draft acceptance can pass for slow steps.
 _LEAST = {Cause.STALL: (_MIN_HURT, 3), Cause.SLOW_STEPS: (25, _MIN_COST)}
-_MOST_EPISODES, _MOST_TALLIED = 100, 10  # of a shard, the worst
+_MOST_EPISODES = 100  # of one fit, the worst
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,16 @@ class Episode:
     requests: int
     lost_ms: float
     stands_alone: bool  # otherwise it counts only as a part of a larger one
-    tally: Tally | None = None
+    requests_sql: str | None = None  # a condition on the ledger, for those that arrived in it
+
+
+class _Latency(NamedTuple):
+    """One metric of a fit's selected requests. It is NaN where a request lacks it."""
+
+    values: Floats
+    without_faults: Floats
+    noise_ms: float
+    ordinary_ms: float  # the tail that it has anyway
 
 
 def stands_alone(cause: Cause, hurt: float, lost: float, usual: float) -> bool:
@@ -53,78 +65,85 @@ def is_hiccup(stalls: Iterable[Stretch]) -> bool:
     return sum(each.end_ns - each.start_ns for each in stalls) < _HICCUP_MS * MS
 
 
-def episodes(record: LedgerRecord, latencies: Mapping[Metric, Latencies]) -> tuple[Episode, ...]:
-    """Worst first."""
-    e2e = latencies.get(Metric.E2E)
-    if record.unmodelled or e2e is None or not len(e2e.rows):
-        return ()
-    ordinary = {metric: _ordinary_ms(each) for metric, each in latencies.items() if len(each.rows)}
-    usual_ms = Ranked(e2e.without_faults).percentile(50)
-    found = [each for cause in FAULTS for each in _of_cause(record, latencies, ordinary, usual_ms, cause)]
-    found.sort(key=lambda each: (not each[0].stands_alone, -each[0].lost_ms))
-    return tuple(
-        replace(episode, tally=_tally(record, rows))
-        if place < _MOST_TALLIED and episode.cause is Cause.MIXED_BATCH
-        else episode
-        for place, (episode, rows) in enumerate(found[:_MOST_EPISODES])
-    )
+def episodes(ledger: Ledger, shards: Sequence[ShardResult]) -> Iterator[tuple[str, Episode]]:
+    """Each with its replica."""
+    struck = {
+        shard.key: shard
+        for shard in shards
+        if not shard.unmodelled and any(any(each.noticed_ms.values()) for each in shard.impacts.values())
+    }
+    columns = [
+        *(f"{metric}_ms, {ledger.sum_of(metric, FAULTS)} AS {metric}_faults" for metric in Metric),
+        *(f"{metric}_{cause}" for cause in _noticed(struck.values()) for metric in Metric),
+    ]
+    query = f"""
+        SELECT fit, arrival_ns, e2e_ns, {", ".join(columns)} FROM requests
+        WHERE $fits AND e2e_ms IS NOT NULL AND arrival_ns IS NOT NULL"""
+    for key, table in ledger.by_fit(query, struck):
+        shard, table = struck[key], table.sort_by("arrival_ns")
+        latencies = {
+            metric: _latency(table, metric, each.noise_ms)
+            for metric, each in shard.impacts.items()
+            if table[f"{metric}_ms"].null_count < len(table)
+        }
+        traffic = Traffic.of(table)
+        found = [each for cause in _noticed([shard]) for each in _of_cause(shard, traffic, latencies, cause)]
+        found.sort(key=lambda each: (not each.stands_alone, -each.lost_ms))
+        yield from ((shard.model.replica, each) for each in found[:_MOST_EPISODES])
 
 
-def _ordinary_ms(latencies: Latencies) -> float:
-    """The tail that it has anyway. A fault leaves larger batches too, so its victims are left out."""
-    values = latencies.without_faults
-    unaffected = latencies.values - values <= np.maximum((MIN_EFFECT - 1) * values, latencies.noise_ms)
-    sides = [values, values[unaffected]] if unaffected.sum() >= _MIN_UNAFFECTED else [values]
-    return min(Ranked(each).percentile(_ORDINARY_PERCENTILE) for each in sides)
+def _noticed(shards: Iterable[ShardResult]) -> list[Cause]:
+    impacts = [each for shard in shards for each in shard.impacts.values()]
+    return [cause for cause in FAULTS if any(each.noticed_ms[cause] for each in impacts)]
+
+
+def _latency(table: pa.Table, metric: Metric, noise_ms: float) -> _Latency:
+    values = floats(table[f"{metric}_ms"])
+    without = values - floats(table[f"{metric}_faults"])
+    # A fault leaves larger batches too, so the ordinary tail is also taken without its victims.
+    unaffected = values - without <= np.maximum((MIN_EFFECT - 1) * without, noise_ms)
+    sides = [known(without), without[unaffected]] if unaffected.sum() >= _MIN_UNAFFECTED else [known(without)]
+    ordinary_ms = min(Ranked(each).percentile(_ORDINARY_PERCENTILE) for each in sides)
+    return _Latency(values, without, noise_ms, ordinary_ms)
 
 
 def _of_cause(
-    record: LedgerRecord,
-    latencies: Mapping[Metric, Latencies],
-    ordinary: Mapping[Metric, float],
-    usual_ms: float,
-    cause: Cause,
-) -> Iterator[tuple[Episode, Ints]]:
-    """Each with the requests that arrived in it."""
-    traffic = record.traffic
-    delayed, hurt = np.zeros((2, len(traffic)), dtype=np.bool_)
-    for metric, tail_ms in ordinary.items():
-        each = latencies[metric]
-        felt = noticed(each, cause)
-        beyond = each.values[felt] > max(MIN_EFFECT * tail_ms, tail_ms + each.noise_ms)
-        delayed[each.rows[felt]] = True
-        hurt[each.rows[felt[beyond | (cause in _NEVER_ORDINARY)]]] = True
+    shard: ShardResult, traffic: Traffic, latencies: Mapping[Metric, _Latency], cause: Cause
+) -> Iterator[Episode]:
+    """The traffic is in order of arrival."""
+    (delayed, hurt), lost_ms = np.zeros((2, len(traffic)), dtype=np.bool_), np.zeros(len(traffic))
+    for metric, each in latencies.items():
+        ms = floats(traffic.table[f"{metric}_{cause}"])
+        felt = ms > np.maximum(FAULT_SHARE * each.values, each.noise_ms)
+        beyond = each.values > max(MIN_EFFECT * each.ordinary_ms, each.ordinary_ms + each.noise_ms)
+        delayed |= felt
+        hurt |= felt & (beyond | (cause in _NEVER_ORDINARY))
+        lost_ms = lost_ms if metric is Metric.TPOT else np.maximum(lost_ms, ms)
     if not hurt.any():
         return
-    lost_ms = np.zeros(len(traffic))
-    for each in (latencies[metric] for metric in ordinary if metric is not Metric.TPOT):
-        lost_ms[each.rows] = np.maximum(lost_ms[each.rows], each.sum_of(cause))
     # The requests that are counted are those whose loss is summed, so that the two give a true mean.
     delayed |= lost_ms > latencies[Metric.E2E].noise_ms
     lost_ms *= delayed
-    rows = latencies[Metric.E2E].rows
-    rows = rows[~np.isnan(traffic.arrival[rows])]
-    rows = rows[np.argsort(traffic.arrival[rows], kind="stable")]
+    usual_ms, arrivals = Ranked(latencies[Metric.E2E].without_faults).percentile(50), traffic.arrival
     width = max(_BIN_S * SECOND, _BIN_REQUESTS * usual_ms * MS)
-    arrivals = traffic.arrival[rows]
-    for first, stop in _dense(arrivals, hurt[rows], width):
-        victims = rows[first:stop][hurt[rows[first:stop]]]
+    for first, stop in _dense(arrivals, hurt, width):
+        victims = first + np.flatnonzero(hurt[first:stop])
         # Its edges seldom fall on a bin's.
-        low, high = np.searchsorted(arrivals, [arrivals[first] - width, arrivals[stop - 1] + width])
-        inside = rows[low:high]
-        lost = float(lost_ms[inside].sum())
-        start_ns, end_ns, pauses = _edges(record, cause, victims, lost_ms[victims] * MS)
+        since, until = arrivals[first] - width, arrivals[stop - 1] + width
+        inside = slice(*np.searchsorted(arrivals, [since, until]))
+        requests, lost = int(delayed[inside].sum()), float(lost_ms[inside].sum())
+        start_ns, end_ns, pauses = _edges(shard.model, traffic, cause, victims, lost_ms[victims] * MS)
         alone = stands_alone(cause, len(victims), lost, usual_ms)
         alone &= not (cause is Cause.STALL and is_hiccup(pauses))
-        slack_ns = round(_QUIET_BINS * width)
-        yield Episode(cause, start_ns, end_ns, slack_ns, int(delayed[inside].sum()), lost, alone), inside
+        times = f"{traffic.epoch_ns(since)} AND {traffic.epoch_ns(until)}"
+        sql = f"fit = {shard.key} AND arrival_ns BETWEEN {times}"
+        yield Episode(cause, start_ns, end_ns, round(_QUIET_BINS * width), requests, lost, alone, sql)
 
 
 def _edges(
-    record: LedgerRecord, cause: Cause, victims: Ints, delay: Floats
+    model: ReplicaModel, traffic: Traffic, cause: Cause, victims: Ints, delay: Floats
 ) -> tuple[int, int, list[Stretch]]:
     """When the cause began and ended, with the pauses of that time if it is one that pauses."""
-    traffic, model = record.traffic, record.model
     # Each victim lost its time between its arrival and its end, which bounds the cause from both sides.
     arrival, longest = traffic.arrival[victims], delay.max()
     end = (arrival + delay).max()
@@ -146,10 +165,3 @@ def _dense(arrival: Floats, hurt: Mask, width: float) -> Iterator[tuple[int, int
     opens = np.flatnonzero(np.diff(bins[dense], prepend=-np.inf) > _QUIET_BINS + 1)
     for low, high in pairwise([*opens, len(dense)]):
         yield int(first[dense[low]]), int(stop[dense[high - 1]])
-
-
-def _tally(record: LedgerRecord, rows: Ints) -> Tally:
-    inside = np.zeros(len(record.traffic), dtype=np.bool_)
-    inside[rows] = True
-    whole = tally(record, inside)
-    return replace(whole, by_value={name: sums for name, sums in whole.by_value.items() if sums[1]})

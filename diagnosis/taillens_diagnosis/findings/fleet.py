@@ -1,59 +1,58 @@
 """A row for each replica against its peers, and replicas by time."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-import numpy as np
+import pyarrow as pa
 
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Fleet, FleetHeatMap, FleetRow, Incident
-from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.findings import tails
 from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.episodes import is_hiccup
 from taillens_diagnosis.findings.impact import MIN_EFFECT, Group
-from taillens_diagnosis.findings.replica_figures import ReplicaFigures
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.findings.tails import Tail
 from taillens_diagnosis.fit.speed import SLOWER, Speed
 from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.measure.peer_groups import PeerGroup
+from taillens_diagnosis.measure.groups import figures_of
+from taillens_diagnosis.table.ledger import Ledger
 
 _METRICS = Metric.TTFT, Metric.TPOT, Metric.E2E
+_CELL_QUANTILE = 0.95  # a cell of the heat map has too few requests for a P99
 
 
 def fleet(
-    figures: Mapping[str, ReplicaFigures],
-    buckets: Buckets | None,
-    options: AnalysisOptions,
-    groups: Sequence[PeerGroup],
-    shards: Sequence[ShardResult],
-    incidents: Sequence[Incident],
+    ledger: Ledger, run_tails: Sequence[Tail], incidents: Sequence[Incident], slo: Slo | None
 ) -> Fleet | None:
-    """The shards are in the replicas' order."""
-    own = {name: list(each) for name, each in groupby(shards, lambda shard: shard.model.replica)}
-    if sum(name in own for name in figures) < 2:
+    """Replicas that share a pool have no row."""
+    traffic, shards = ledger.selection.traffic, run_tails[0].shards
+    by_name = groupby(shards, lambda shard: shard.model.replica)
+    own = {name: list(each) for name, each in by_name if name in traffic.rows_by_replica}
+    if len(own) < 2:
         return None
-    table = []
-    for group in groups:
-        names = [name for name in group.rows if name in own and name in figures]
+    figures = figures_of(traffic, {name: traffic.rows_by_replica[name] for name in own}, slo)
+    faults, sizes, table = _faults(run_tails, incidents), Counter(ledger.peer_groups.values()), []
+    for group in sizes:
+        names = [name for name in own if ledger.peer_groups[name] == group]
         slower = _slower({name: own[name] for name in names})
         requests = sum(figures[name].requests for name in names)
         for name in names:
             table.append(
                 FleetRow(
                     name,
-                    group.name,
-                    len(group.rows) - 1,
+                    group,
+                    sizes[group] - 1,
                     figures[name].requests,
                     figures[name].requests / requests,
-                    figures[name].p99_ms[Metric.TTFT],
-                    figures[name].p99_ms[Metric.TPOT],
-                    figures[name].p99_ms[Metric.E2E],
+                    figures[name].p99_ms(Metric.TTFT),
+                    figures[name].p99_ms(Metric.TPOT),
+                    figures[name].p99_ms(Metric.E2E),
                     attainment=figures[name].attainment,
                     slower=slower.get(name),
-                    fault=_fault(own[name], options, incidents),
+                    fault=faults.get(name),
                     fault_share=Group.total(shard.total for shard in own[name]).share(*FAULTS),
                 )
             )
@@ -65,17 +64,32 @@ def fleet(
             row.replica,
         )
     )
-    if not buckets:
-        return Fleet(tuple(table), None)
-    names = [row.replica for row in table]
-    heat_map = FleetHeatMap(
-        buckets.start_ns,
-        buckets.width_ns,
-        tuple(figures[name].arrivals for name in names),
-        tuple(_fault_shares(own[name]) for name in names),
-        *(tuple(figures[name].cells_ms[metric] for name in names) for metric in _METRICS),
+    buckets = Buckets.of(ledger.selection.period)
+    return Fleet(tuple(table), buckets and _heat_map(ledger, buckets, [own[row.replica] for row in table]))
+
+
+def _heat_map(ledger: Ledger, buckets: Buckets, lines: Sequence[Sequence[ShardResult]]) -> FleetHeatMap:
+    column = f"least((arrival_ns - {buckets.start_ns}) // {buckets.width_ns}, {buckets.columns - 1})"
+    percentiles = (
+        f"round(quantile_cont({each}_ms::FLOAT, {_CELL_QUANTILE})::DOUBLE, 3)" for each in _METRICS
     )
-    return Fleet(tuple(table), heat_map)
+    places = [{"fit": shard.key, "line": line} for line, shards in enumerate(lines) for shard in shards]
+    found = ledger.sql(
+        f"""SELECT line, {column}, count(*),
+                round(sum({ledger.sum_of(Metric.E2E, FAULTS)}) / nullif(sum(e2e_ms), 0), 4),
+                {", ".join(percentiles)}
+            FROM requests JOIN places USING (fit) WHERE arrival_ns IS NOT NULL GROUP BY ALL""",
+        places=pa.Table.from_pylist(places),
+    )
+    cells, empty = {(line, place): figures for line, place, *figures in found}, [0, None, None, None, None]
+    grids = (
+        tuple(
+            tuple(cells.get((line, at), empty)[kind] for at in range(buckets.columns))
+            for line in range(len(lines))
+        )
+        for kind in range(len(empty))
+    )
+    return FleetHeatMap(buckets.start_ns, buckets.width_ns, *grids)
 
 
 def unlike_peers(found: Fleet | None) -> str | None:
@@ -116,19 +130,9 @@ def _slower(own: Mapping[str, Sequence[ShardResult]]) -> dict[str, float]:
     }
 
 
-def _fault(
-    shards: Sequence[ShardResult], options: AnalysisOptions, incidents: Sequence[Incident]
-) -> Cause | None:
-    """The one that raised its own tail most, or else that of its worst incident."""
-    own = [
-        tail for metric in shards[0].tail if (tail := tails.of_replica(shards, metric, options.percentile))
-    ]
-    worst = max(filter(names_a_fault, own), key=lambda tail: tail.by_faults, default=None)
-    if worst and worst.by_faults >= MIN_EFFECT:
-        return worst.fault
-    return next((each.cause for each in incidents if shards[0].model.replica in each.replicas), None)
-
-
-def _fault_shares(shards: Sequence[ShardResult]) -> tuple[float | None, ...]:
-    lost, whole = np.sum([shard.by_bucket_ms for shard in shards], axis=0).tolist()
-    return tuple(round(part / ms, 4) if ms else None for part, ms in zip(lost, whole, strict=True))
+def _faults(run_tails: Sequence[Tail], incidents: Sequence[Incident]) -> dict[str | None, Cause]:
+    """For each replica, the one that raised its own tail most, or else that of its worst incident."""
+    own = [each for run in run_tails for each in tails.of_replicas(run) if names_a_fault(each)]
+    raised = sorted((each for each in own if each.by_faults >= MIN_EFFECT), key=lambda each: each.by_faults)
+    struck = {name: each.cause for each in reversed(incidents) for name in each.replicas}
+    return {**struck, **{each.replica: each.fault for each in raised}}  # type: ignore[dict-item]

@@ -46,10 +46,7 @@ class Facts:
     shards: Sequence[ShardResult]  # in the order of their replicas
     incidents: Sequence[Incident]
     fleet: Fleet | None
-
-    @cached_property
-    def run_tails(self) -> list[Tail]:
-        return tails.of_the_run(self.shards, self.options)
+    run_tails: Sequence[Tail]  # of the metrics that the finding weighs, the chosen one first
 
     @cached_property
     def missed(self) -> list[Tail]:
@@ -62,7 +59,7 @@ class Facts:
 
     @cached_property
     def tails(self) -> list[Tail]:
-        on_replicas = [each for run in self.run_tails for each in tails.of_replicas(run)]
+        on_replicas = [each for run in self.run_tails for each in tails.of_slow_replicas(run)]
         return [*self.run_tails, *on_replicas, *self.missed]
 
     @property

@@ -1,30 +1,26 @@
-"""What faults did to one latency on one shard, in a form that adds up over shards."""
+"""What the causes did to groups of requests: the slowest, the typical ones, and those that missed a bound."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.culprits import culprits_of
-from taillens_diagnosis.findings.record import LedgerRecord
-from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.remainder import NOISE_STEPS
-from taillens_diagnosis.measure.metrics import limits_ms
 from taillens_diagnosis.measure.percentiles import Ranked
+from taillens_diagnosis.table.ledger import Ledger
+from taillens_diagnosis.table.partition import Fit
 
 MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%
 FAULT_SHARE = 1 - 1 / MIN_EFFECT  # of a latency, which then is that much longer
 _NOTICED_MS = 30.0  # a shorter wait is not worth a page, whatever its ratio. An SLO can still ask for it
 _OWN_TAIL = 10  # requests at least, in one replica's tail: among many replicas, some have an unlucky few
 _MIN_TRIMMED = 3  # requests: of two, neither is the odd one
-_SKETCH_RANKS, _MOST_EXACT = 400, 20_000
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,10 @@ class Group:
 
     @classmethod
     def total(cls, groups: Iterable["Group"]) -> "Group":
-        every = list(groups)
-        sums = {cause: sum(each.causes_ms[cause] for each in every) for cause in Cause}
-        slowest = max((each.slowest_ms for each in every), key=lambda ms: sum(ms.values()), default=sums)
+        if len(every := [each for each in groups if each.count]) < 2:
+            return every[0] if every else _NOBODY
+        sums = {cause: float(sum(each.causes_ms[cause] for each in every)) for cause in Cause}
+        slowest = max((each.slowest_ms for each in every), key=lambda ms: sum(ms.values()))
         return cls(sum(each.count for each in every), sums, slowest)
 
     def mean_ms(self, *causes: Cause) -> float:
@@ -55,125 +52,124 @@ class Group:
         return min(self.share(cause), rest[cause] / (sum(rest.values()) or 1))
 
 
-class Sketch(NamedTuple):
-    """The largest values exactly, and the others to within a few percent of their rank from the top."""
+_NOBODY = Group(0, dict.fromkeys(Cause, 0.0), dict.fromkeys(Cause, 0.0))
 
-    values: Floats
-    counts: Ints
 
-    @classmethod
-    def of(cls, values: Floats) -> "Sketch":
-        if not len(values):
-            return cls(values, np.empty(0, dtype=np.int64))
-        stop = np.unique(np.geomspace(1, len(values), _SKETCH_RANKS).round().astype(np.int64))
-        counts = np.diff(stop, prepend=0)
-        # Single precision sorts twice as fast, and a sketch only gives ratios.
-        in_order = np.sort(values.astype(np.float32) if len(values) > _MOST_EXACT else values)
-        return cls(in_order[::-1][stop - 1 - counts // 2].astype(np.float64), counts)
+class Percentiles(NamedTuple):
+    """One percentile of a latency, as it was and with causes taken out of every request."""
+
+    percentile: float
+    observed_ms: float
+    without_faults_ms: float
+    explained_ms: float  # without the unexplained time
+    ordinary_ms: float  # without either
 
     @classmethod
-    def percentile(cls, sketches: Iterable["Sketch"], percentile: float) -> float:
-        values, counts = map(np.concatenate, zip(*sketches, strict=True))
-        if not len(values):
-            return 0.0
-        order = np.argsort(values, kind="stable")
-        ranks = np.cumsum(counts[order]) - (counts[order] + 1) / 2
-        return float(np.interp(percentile / 100 * (counts.sum() - 1), ranks, values[order]))
+    def of(cls, percentile: float, values: Floats, faults: Floats, unexplained: Floats) -> "Percentiles":
+        taken_out = (0.0, faults, unexplained, faults + unexplained)
+        return cls(percentile, *(Ranked(values - ms).percentile(percentile) for ms in taken_out))
 
 
-@dataclass(frozen=True)
-class Latencies:
-    """One metric of a shard's selected requests, divided among the causes. It does not leave the shard."""
+class Levels(NamedTuple):
+    """Where the tail of one latency begins."""
 
-    metric: Metric
-    rows: Ints  # in the record
-    values: Floats
-    causes_ms: Mapping[Cause, Floats]  # without those that took no time
-    noise_ms: float  # a smaller difference says nothing
-
-    @classmethod
-    def of(cls, record: LedgerRecord, metric: Metric) -> "Latencies":
-        noise = max(_NOTICED_MS, NOISE_STEPS * record.step_ms) * (metric is not Metric.TPOT)
-        return cls(metric, *record.measured(metric), record.causes_ms[metric], noise)
-
-    @cached_property
-    def felt_above(self) -> Floats:
-        """For each request, the delay that it would notice."""
-        return np.maximum(FAULT_SHARE * self.values, self.noise_ms)
-
-    @cached_property
-    def without_faults(self) -> Floats:
-        return self.values - self.sum_of(*FAULTS)
-
-    def sum_of(self, *causes: Cause) -> Floats:
-        total = np.zeros(len(self.rows))
-        for cause in causes:
-            if cause in self.causes_ms:
-                total += self.causes_ms[cause]
-        return total
-
-    def group(self, who: Mask) -> Group:
-        rows = slice(None) if who.all() else np.flatnonzero(who)
-        slowest = np.flatnonzero(who)[[self.values[rows].argmax()]] if who.any() else rows
-        sums = (
-            dict.fromkeys(Cause, 0.0)
-            | {cause: float(ms[each].sum(dtype=np.float64)) for cause, ms in self.causes_ms.items()}
-            for each in (rows, slowest)
-        )
-        return Group(int(np.count_nonzero(who)), *sums)
+    run: Percentiles
+    typical_ms: tuple[float, float]
+    replicas: Mapping[str, Percentiles]  # each at the percentile that leaves it a tail of its own
 
 
 @dataclass(frozen=True)
 class Impact:
-    observed: Sketch
-    without_faults: Sketch
-    explained: Sketch  # without the unexplained time
-    ordinary: Sketch  # without either
-    noise_ms: float
-    noticed_ms: Mapping[Cause, float]  # summed over the requests that a fault delayed noticeably
-    own_tail: Group  # the slowest here, whether or not they are among the run's
-    culprits: Culprits  # of both tails, and of those that missed
+    """On one latency, among one fit's selected requests."""
+
+    everyone: Group
+    tail: Group
+    typical: Group
+    own_tail: Group  # the slowest on its replica, whether or not they are among the run's
     missed: Group  # their SLO's bound on this metric
     missed_without_faults: int
     missed_alone: int  # by their own work
+    noise_ms: float  # a smaller difference says nothing
+    noticed_ms: Mapping[Cause, float]  # summed over the requests that a fault delayed noticeably
 
 
-def own_percentile(percentile: float, requests: int) -> float:
-    return max(min(percentile, 100 * (1 - _OWN_TAIL / max(requests, 1))), 0)
+def noise_ms(fit: Fit, metric: Metric) -> float:
+    return 0.0 if metric is Metric.TPOT else max(_NOTICED_MS, NOISE_STEPS * fit.step_ms)
 
 
-def noticed(latencies: Latencies, cause: Cause) -> Ints:
-    """The places of the requests that a cause delayed noticeably."""
-    if cause not in latencies.causes_ms:
-        return np.empty(0, dtype=np.int64)
-    return np.flatnonzero(latencies.causes_ms[cause] > latencies.felt_above)
+def levels(ledger: Ledger, metric: Metric, percentile: float) -> Levels | None:
+    """None if no selected request has the metric. numpy finds exact percentiles quicker than DuckDB."""
+    found = ledger.table(f"""
+        SELECT fit, {metric}_ms, {ledger.sum_of(metric, FAULTS)}, {metric}_{Cause.UNEXPLAINED}
+        FROM requests WHERE {metric}_ms IS NOT NULL""")
+    if not found.num_rows:
+        return None
+    keys, *columns = (each.to_numpy() for each in found.columns)
+    rows: dict[str, list[slice]] = {}
+    for fit in ledger.fits:
+        if (own := slice(*np.searchsorted(keys, [fit.key, fit.key + 1]))).start < own.stop:
+            rows.setdefault(fit.model.replica, []).append(own)
+    replicas = {}
+    for name, parts in rows.items():
+        values, faults, unexplained = (np.concatenate([each[part] for part in parts]) for each in columns)
+        own_percentile = max(min(percentile, 100 * (1 - _OWN_TAIL / len(values))), 0)
+        replicas[name] = Percentiles.of(own_percentile, values, faults, unexplained)
+    return Levels(Percentiles.of(percentile, *columns), Ranked(columns[0]).middle_tenth(), replicas)
 
 
-def impact(record: LedgerRecord, latencies: Latencies, tail_ms: float, options: AnalysisOptions) -> Impact:
-    values, without_faults, traffic = latencies.values, latencies.without_faults, record.traffic
-    cut = (
-        Ranked(values).percentile(own_percentile(options.percentile, len(values))) if len(values) else np.inf
+def impacts(ledger: Ledger, metric: Metric, found: Levels) -> dict[int, Impact]:
+    """By the key of each fit."""
+    fits = [fit for fit in ledger.fits if fit.model.replica in found.replicas]
+    thresholds = {
+        "fit": [fit.key for fit in fits],
+        "own_tail_ms": [found.replicas[fit.model.replica].observed_ms for fit in fits],
+        "noise_ms": [noise_ms(fit, metric) for fit in fits],
+    }
+    causes, ms, limit = ledger.causes(metric), f"{metric}_ms", f"{metric}_limit_ms"
+    faults, (low, high) = ledger.causes(metric, FAULTS), found.typical_ms
+
+    def of_each(aggregate: str, wanted: Sequence[Cause]) -> str:
+        return f"[{', '.join(aggregate.replace('$', f'{metric}_{cause}') for cause in wanted)}]::DOUBLE[]"
+
+    rows = ledger.table(
+        f"""SELECT fit, {ms} >= {exact(found.run.observed_ms)} AS tail, {ms} >= own_tail_ms AS own_tail,
+                {ms} BETWEEN {exact(low)} AND {exact(high)} AS typical, {ms} > {limit} AS missed,
+                count(*) AS count, {of_each("sum($)", causes)} AS sums,
+                {of_each(f"arg_max($, {ms})", causes)} AS slowest,
+                {of_each(f"sum(if($ > greatest({FAULT_SHARE} * {ms}, noise_ms), $, 0))", faults)} AS noticed,
+                count_if({ms} - {ledger.sum_of(metric, FAULTS)} > {limit})::BIGINT AS missed_without_faults,
+                count_if({ledger.sum_of(metric, OWN_WORK)} > {limit})::BIGINT AS missed_alone
+            FROM requests JOIN thresholds USING (fit) WHERE {ms} IS NOT NULL GROUP BY ALL ORDER BY ALL""",
+        thresholds=pa.table(thresholds),
     )
-    limits = limits_ms(traffic, options.slo, latencies.metric) if options.slo else np.array(np.inf)
-    limits = limits[latencies.rows] if limits.ndim else limits
-    victims = np.zeros(len(traffic), dtype=np.bool_)
-    victims[latencies.rows[values >= np.minimum(min(cut, tail_ms), limits)]] = True
-    unexplained = latencies.causes_ms.get(Cause.UNEXPLAINED, 0.0)
+    by_fit: dict[int, list[dict[str, Any]]] = {fit.key: [] for fit in ledger.fits}
+    for row in rows.to_pylist():
+        row["group"] = Group(row["count"], *(_by_cause(causes, row[name]) for name in ("sums", "slowest")))
+        by_fit[row["fit"]].append(row)
+    return {fit.key: _impact(by_fit[fit.key], faults, noise_ms(fit, metric)) for fit in ledger.fits}
+
+
+def exact(value: float) -> str:
+    """As an SQL literal. DuckDB would read a bare one as a decimal, and could change its last digit."""
+    return f"'{value!r}'::DOUBLE"
+
+
+def _impact(rows: Sequence[Mapping[str, Any]], faults: Sequence[Cause], noise: float) -> Impact:
+    def group(flag: str) -> Group:
+        return Group.total(row["group"] for row in rows if row[flag])
+
     return Impact(
-        observed=Sketch.of(values),
-        without_faults=Sketch.of(without_faults),
-        explained=Sketch.of(values - unexplained),
-        ordinary=Sketch.of(without_faults - unexplained),
-        noise_ms=latencies.noise_ms,
-        noticed_ms=dict.fromkeys(FAULTS, 0.0)
-        | {
-            cause: float(ms[noticed(latencies, cause)].sum())
-            for cause, ms in latencies.causes_ms.items()
-            if cause in FAULTS
-        },
-        own_tail=latencies.group(values >= cut),
-        culprits=culprits_of(record, victims),
-        missed=latencies.group(values > limits),
-        missed_without_faults=int(np.count_nonzero(without_faults > limits)),
-        missed_alone=int(np.count_nonzero(latencies.sum_of(*OWN_WORK) > limits)) if options.slo else 0,
+        everyone=Group.total(row["group"] for row in rows),
+        tail=group("tail"),
+        typical=group("typical"),
+        own_tail=group("own_tail"),
+        missed=group("missed"),
+        missed_without_faults=sum(row["missed_without_faults"] or 0 for row in rows),
+        missed_alone=sum(row["missed_alone"] or 0 for row in rows),
+        noise_ms=noise,
+        noticed_ms=_by_cause(faults, [sum(row["noticed"][k] for row in rows) for k in range(len(faults))]),
     )
+
+
+def _by_cause(causes: Sequence[Cause], values: Sequence[float]) -> dict[Cause, float]:
+    return dict.fromkeys(Cause, 0.0) | dict(zip(causes, values, strict=True))

@@ -9,15 +9,17 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Incident
 from taillens_diagnosis.core.words import between, count, duration, on_replicas
 from taillens_diagnosis.findings.culprits import culprit_groups
-from taillens_diagnosis.findings.episodes import Episode
+from taillens_diagnosis.findings.episodes import Episode, episodes
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.causes import NAMES
+from taillens_diagnosis.table.ledger import Ledger
 
 MOST_INCIDENTS = 100
 # Traffic reaches all replicas at once. These causes are one engine's, and shared only if they keep time.
 _OF_ONE_ENGINE = (Cause.STALL, Cause.SLOW_STEPS, Cause.IMBALANCE)
 _SAME_TIME = 0.5  # of the longer of two
 _MOST_CULPRITS = 3
+_MOST_TRACED = 20  # incidents, the worst, whose culprits are looked up; each takes a query
 _NAMED_CULPRIT = 0.6  # of the delay, and this much more than of the requests
 
 
@@ -47,13 +49,16 @@ class _Joined:
             )
 
 
-def incidents(shards: Sequence[ShardResult]) -> tuple[Incident, ...]:
-    episodes = [(shard.model.replica, episode) for shard in shards for episode in shard.episodes]
-    return incidents_of(episodes, len({shard.model.replica for shard in shards}))
+def incidents(ledger: Ledger, shards: Sequence[ShardResult]) -> tuple[Incident, ...]:
+    replicas = len({shard.model.replica for shard in shards})
+    return incidents_of(list(episodes(ledger, shards)), replicas, ledger=ledger)
 
 
 def incidents_of(
-    episodes: Sequence[tuple[str, Episode]], replicas: int, estimated: bool = False
+    episodes: Sequence[tuple[str, Episode]],
+    replicas: int,
+    estimated: bool = False,
+    ledger: Ledger | None = None,
 ) -> tuple[Incident, ...]:
     """Worst first. Each episode comes with its replica."""
     episodes = sorted(episodes, key=lambda each: (not each[1].stands_alone, each[1].start_ns))
@@ -68,15 +73,23 @@ def incidents_of(
     found = sorted(
         (each for known in by_cause.values() for each in known), key=lambda each: -each.replicas.total()
     )
-    return tuple(_incident(each, replicas, estimated) for each in found[:MOST_INCIDENTS])
+    return tuple(
+        _incident(each, replicas, estimated, ledger if place < _MOST_TRACED else None)
+        for place, each in enumerate(found[:MOST_INCIDENTS])
+    )
 
 
-def _incident(joined: _Joined, fleet: int, estimated: bool) -> Incident:
+def _incident(joined: _Joined, fleet: int, estimated: bool, ledger: Ledger | None) -> Incident:
     episodes, about = joined.parts, "about " * estimated
     cause, replicas = episodes[0].cause, tuple(name for name, _ in joined.replicas.most_common())
     start, end = min(each.start_ns for each in episodes), max(each.end_ns for each in episodes)
     requests, lost_ms = sum(each.requests for each in episodes), sum(each.lost_ms for each in episodes)
-    culprits = culprit_groups([each.tally for each in episodes if each.tally])[:_MOST_CULPRITS]
+    victims = " OR ".join(f"({each.requests_sql})" for each in episodes)
+    culprits = (
+        culprit_groups(ledger, f"({victims})")[:_MOST_CULPRITS]
+        if ledger and cause is Cause.MIXED_BATCH
+        else ()
+    )
     name, where = NAMES[cause], f" {on_replicas(replicas, fleet)}" * (fleet > 1)
     who = f"{about}{count(requests, 'request')}" if requests else "requests"  # gauges cannot count them
     text = (

@@ -1,31 +1,30 @@
-"""Merges a run's summary and its shards' results into the diagnosis."""
+"""Puts the summary and the answers from the ledger together as the diagnosis."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import pairwise
-from typing import NamedTuple
 
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Evidence, LengthClass, Summary
+from taillens_diagnosis.core.results import Diagnosis, Evidence, Summary
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.buckets import Buckets
+from taillens_diagnosis.findings import impact
 from taillens_diagnosis.findings.culprits import culprit_groups
 from taillens_diagnosis.findings.fleet import fleet, unlike_peers
 from taillens_diagnosis.findings.headline import MATERIAL, Facts, finding
 from taillens_diagnosis.findings.impact import Group
 from taillens_diagnosis.findings.incidents import MOST_INCIDENTS, incidents
-from taillens_diagnosis.findings.length_classes import with_slowdowns
-from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, worst_first
+from taillens_diagnosis.findings.length_classes import length_classes
+from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batches
 from taillens_diagnosis.findings.remedies import remedies
-from taillens_diagnosis.findings.replica_figures import ReplicaFigures
-from taillens_diagnosis.findings.shard import ShardResult
-from taillens_diagnosis.findings.tenants import tenant_warnings, tenants, unserved_tally
+from taillens_diagnosis.findings.shard import ShardResult, most_affected, shard_results, with_cases
+from taillens_diagnosis.findings.tails import of_the_run
+from taillens_diagnosis.findings.tenants import tenants
 from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.measure.peer_groups import PeerGroup
-from taillens_diagnosis.measure.selection import Selection
+from taillens_diagnosis.measure.selection import Selection, no_such_attribute
+from taillens_diagnosis.table.ledger import Ledger
 
 _MOST_CHANGES = 5  # named in warnings; a rollout changes every replica
 _WARN_ERROR = 0.1  # a larger fit error gets a warning
@@ -37,8 +36,12 @@ class Analysis:
 
     options: AnalysisOptions
     diagnosis: Diagnosis
-    selection: Selection
+    ledger: Ledger
     shards: tuple[ShardResult, ...]
+
+    @property
+    def selection(self) -> Selection:
+        return self.ledger.selection
 
     def tail_causes(self, metric: Metric) -> dict[Cause, float]:
         """The mean ms in the tail of any metric, at the chosen percentile. Empty if it is unknown."""
@@ -49,37 +52,29 @@ class Analysis:
         return _mean(shard.total for shard in self.shards)
 
 
-class Measured(NamedTuple):
-    """The figures that need no shard."""
-
-    summary: Summary
-    classes: tuple[LengthClass, ...]  # without their slowdowns
-    replicas: Mapping[str, ReplicaFigures]
-
-
-def merge_shards(
-    options: AnalysisOptions,
-    selection: Selection,
-    measured: Measured,
-    shards: Sequence[ShardResult],
-    groups: Sequence[PeerGroup],
-) -> Analysis:
-    metric, summary = options.metric, measured.summary
+def analysis_of(ledger: Ledger, summary: Summary, options: AnalysisOptions) -> Analysis:
+    selection, metric = ledger.selection, options.metric
+    levels = {each: level for each in Metric if (level := impact.levels(ledger, each, options.percentile))}
+    shards = shard_results(ledger, levels)
     tail = replace(summary.tail, causes_ms=_mean(shard.tail[metric] for shard in shards))
     typical = replace(summary.typical, causes_ms=_mean(shard.typical[metric] for shard in shards))
-    listed = incidents(shards)
-    table = fleet(measured.replicas, Buckets.of(selection.period), options, groups, shards, listed)
-    found = finding(Facts(options, selection, replace(summary, tail=tail), shards, listed, table))
+    listed, run_tails = incidents(ledger, shards), of_the_run(ledger, shards, levels, options)
+    table = fleet(ledger, run_tails, listed, options.slo)
+    weighed = run_tails if options.any_metric else run_tails[:1]
+    found = finding(Facts(options, selection, replace(summary, tail=tail), shards, listed, table, weighed))
     led = Group.total(shard.tail[found.metric] for shard in shards if found.metric in shard.tail)
     others = sorted((cause for cause in FAULTS if led.share(cause) >= MATERIAL), key=led.share, reverse=True)
-    causes = dict.fromkeys([found.cause, *others])
-    batches = worst_first(batch for shard in shards for batch in shard.batches)
+    causes = list(dict.fromkeys([found.cause, *others])) if options.predicts else []
+    about = replace(options, metric=found.metric if found.fault else metric)
+    if causes:
+        shards = with_cases(ledger, shards, levels, options, most_affected(shards, causes[0], about.metric))
+    batches = mixed_batches(ledger)
+    group_by, by_tenant = tenants(ledger, shards, options)
     warnings = [*summary.warnings, *_model_warnings(shards), *_changes(shards)]
     if len(batches) == MOST_BATCHES:
         warnings.append(f"Only the {MOST_BATCHES:,} worst mixed batches are listed.")
-    tallies = [shard.tenants for shard in shards]
-    group_by, by_tenant = tenants([*tallies, unserved_tally(selection.unserved, options)])
-    warnings += tenant_warnings(tallies, selection.traffic, options.group_by)
+    if options.group_by and not group_by:
+        warnings.append(no_such_attribute(selection.traffic, options.group_by))
     if len(listed) == MOST_INCIDENTS:
         warnings.append(f"Only the {MOST_INCIDENTS:,} worst incidents are listed.")
     if (unlike := unlike_peers(table)) and unlike not in found.text:
@@ -87,26 +82,19 @@ def merge_shards(
     diagnosis = Diagnosis(
         **vars(replace(summary, tail=tail, typical=typical, warnings=tuple(warnings))),
         finding=found,
-        remedies=remedies(
-            causes,
-            shards,
-            replace(options, metric=found.metric if found.fault else metric),
-            selection.traffic,
-        ),
+        remedies=remedies(causes, shards, about, selection.traffic),
         mixed_batches=batches,
-        culprits=culprit_groups([shard.tally for shard in shards]),
+        culprits=culprit_groups(ledger),
         group_by=group_by,
         tenants=by_tenant,
         long_prompt_tokens=selection.scope.long_prompt_tokens,
         long_output_tokens=selection.scope.long_output_tokens,
-        classes=tuple(
-            with_slowdowns(each, [shard.slowdowns for shard in shards]) for each in measured.classes
-        ),
+        classes=length_classes(ledger),
         replicas=tuple(shard.model for shard in shards),
         incidents=listed,
         fleet=table,
     )
-    return Analysis(options, diagnosis, selection, tuple(shards))
+    return Analysis(options, diagnosis, ledger, tuple(shards))
 
 
 def _mean(groups: Iterable[Group]) -> dict[Cause, float]:
@@ -142,6 +130,8 @@ def _changes(shards: Sequence[ShardResult]) -> Iterator[str]:
     for before, after in changed[:_MOST_CHANGES]:
         if after.changed and before.replica == after.replica:
             was, now = (each.settings.get(after.changed.setting, "not reached") for each in (before, after))
+            if was == now or None in (before.fit_error, after.fit_error):
+                continue
             when = datetime.fromtimestamp(after.changed.time_ns / SECOND, UTC)
             who = "The engine" if alone else f"Replica {after.replica}"
             yield (

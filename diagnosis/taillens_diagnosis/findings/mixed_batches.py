@@ -1,70 +1,35 @@
-"""Mixed batches: the stretches in which long requests did harm."""
+"""Mixed batches: the intervals in which long requests did harm."""
 
-from collections.abc import Iterable, Iterator
-
-import numpy as np
-
-from taillens_diagnosis.core.arrays import Ints, Mask
-from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.results import MixedBatch
-from taillens_diagnosis.ledger.attribution import Attribution
-from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.table.ledger import Ledger
+from taillens_diagnosis.whatif.changes import STATIC_POLICIES
 
 MOST_BATCHES = 1000
-_MIN_DELAY_STEPS = 5  # a shorter delay is within the replay's noise, and nobody feels it
+
+_WORST = f"""
+    WITH pairs AS MATERIALIZED (
+        SELECT fit, batch, row, request_id, arrival_ns, culprit, ms FROM delays WHERE batch IS NOT NULL),
+    short AS (
+        SELECT fit, batch, list(request_id ORDER BY ms DESC, arrival_ns) AS short,
+            list(ms ORDER BY ms DESC) AS delays_ms, sum(ms) AS delay_ms
+        FROM (SELECT fit, batch, row, request_id, arrival_ns, sum(ms) AS ms FROM pairs GROUP BY ALL)
+        GROUP BY ALL ORDER BY delay_ms DESC, fit, batch LIMIT {MOST_BATCHES}),
+    long AS (
+        SELECT fit, batch, min(held_from_ns) AS start_ns, max(held_until_ns) AS end_ns,
+            list(request_id ORDER BY ms DESC, arrival_ns) AS long, max(prompt_tokens) AS prompt_tokens,
+            max(output_tokens) AS output_tokens, arg_max(idle_share, ms) AS idle_share
+        FROM (SELECT fit, batch, culprit AS row, sum(ms) AS ms FROM pairs GROUP BY ALL)
+        JOIN (FROM everyone WHERE held_from_ns IS NOT NULL) USING (fit, row) GROUP BY ALL)
+    SELECT fit, start_ns, end_ns, long, short, delays_ms, delay_ms, prompt_tokens, output_tokens, idle_share
+    FROM short JOIN long USING (fit, batch) ORDER BY delay_ms DESC, start_ns"""
 
 
-def mixed_batches(replica: ReplicaLedger, chosen: Mask) -> tuple[MixedBatch, ...]:
-    return worst_first(_batches(replica, replica.attribution, chosen) if replica.attribution else ())
-
-
-def worst_first(batches: Iterable[MixedBatch]) -> tuple[MixedBatch, ...]:
-    return tuple(sorted(batches, key=lambda batch: (-batch.delay_ms, batch.start_ns))[:MOST_BATCHES])
-
-
-def _batches(replica: ReplicaLedger, attribution: Attribution, chosen: Mask) -> Iterator[MixedBatch]:
-    model, holds, blame = attribution.model, attribution.exposure.holds, attribution.blame
-    timeline = model.fitted.timeline
-    began, ended = np.full(len(timeline), np.inf), np.full(len(timeline), -np.inf)
-    np.minimum.at(began, holds.culprit, holds.start)
-    np.maximum.at(ended, holds.culprit, holds.end)
-    holders = np.unique(holds.culprit)
-    start, end = began[holders], ended[holders]
-    # Static batches follow each other without a gap, and must not merge for that.
-    stretches = union(start, np.maximum(end - timeline.step / 2, start + 1e-9))
-    stretch_of = np.zeros(len(timeline), dtype=np.int64)
-    stretch_of[holders] = stretches.holding(start)
-
-    stretch, victim, culprit = stretch_of[blame.culprit], blame.victim, blame.culprit
-    _, same = np.unique(stretch * len(timeline) + victim, return_inverse=True)
-    noticeable = np.bincount(same, blame.delay)[same] >= _MIN_DELAY_STEPS * timeline.step
-    pairs = np.flatnonzero(noticeable & chosen[timeline.row[victim]])
-    worst, _ = _ranked(stretch[pairs], blame.delay[pairs])
-    pairs = pairs[np.isin(stretch[pairs], worst[:MOST_BATCHES])]
-    pairs = pairs[np.argsort(stretch[pairs], kind="stable")]
-    delay_ms = blame.delay * timeline.clock.unit_ms
-    ids = replica.traffic.table["request_id"].combine_chunks()
-
-    for part in np.split(pairs, np.flatnonzero(np.diff(stretch[pairs])) + 1) if len(pairs) else ():
-        (short, delays), (long, _) = (_ranked(who[part], delay_ms[part]) for who in (victim, culprit))
-        yield MixedBatch(
-            evidence=replica.evidence,
-            kind="static" if model.batches else "prefill",
-            replica=replica.name,
-            start_ns=timeline.clock.epoch_ns(began[long].min()),
-            end_ns=timeline.clock.epoch_ns(ended[long].max()),
-            long=tuple(ids.take(timeline.row[long]).to_pylist()),
-            short=tuple(ids.take(timeline.row[short]).to_pylist()),
-            delays_ms=tuple(delays),
-            delay_ms=sum(delays),
-            longest_prompt_tokens=int(timeline.prompt[long].max()),
-            longest_output_tokens=int(timeline.output[long].max()),
-            idle_share=model.batches.idle_share(timeline, long[0]) if model.batches else None,
-        )
-
-
-def _ranked(who: Ints, delay: np.ndarray) -> tuple[Ints, list[float]]:
-    each, index = np.unique(who, return_inverse=True)
-    sums = np.bincount(index, delay)
-    order = np.argsort(-sums, kind="stable")
-    return each[order], sums[order].tolist()
+def mixed_batches(ledger: Ledger) -> tuple[MixedBatch, ...]:
+    """Worst first."""
+    models, found = {fit.key: fit.model for fit in ledger.fits}, []
+    for key, start_ns, end_ns, long, short, delays_ms, *figures in ledger.sql(_WORST):
+        model = models[key]
+        kind = "static" if model.settings.get("policy") in STATIC_POLICIES else "prefill"
+        members = tuple(long), tuple(short), tuple(delays_ms)
+        found.append(MixedBatch(model.evidence, kind, model.replica, start_ns, end_ns, *members, *figures))
+    return tuple(found)

@@ -6,13 +6,14 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Gain, Remedy
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.shard import ShardResult, baseline_of
+from taillens_diagnosis.findings.shard import ShardResult, baseline_of, most_affected
 from taillens_diagnosis.ledger.causes import EXPLANATIONS
 from taillens_diagnosis.ledger.explanation import COSTS_NOTHING, Advice
 from taillens_diagnosis.simulator.profiles import profile_of
 from taillens_diagnosis.whatif.changes import STATIC_POLICIES, texts
-from taillens_diagnosis.whatif.gains import Gains
+from taillens_diagnosis.whatif.gains import Gains, Served
 
+_AFFECTED = 0.01  # of some requests' time: where a cause took less, its remedy has nothing to act on
 _UNPREDICTED = 0.95  # a remedy without a prediction ranks as one that leaves this share of the latency
 _LEAST_GAIN, _LEAST_ATTAINMENT = 0.03, 0.01  # smaller ones are within the replay's noise
 
@@ -23,11 +24,11 @@ def remedies(
     """For the tail of `options.metric` in the selected `traffic`. Values suit the first cause's replica."""
     if not (causes := list(causes)):
         return ()
-    main = max(shards, key=lambda shard: _lost(shard, causes[0], options))
+    main = most_affected(shards, causes[0], options.metric)
     static = main.model.settings.get("policy") in STATIC_POLICIES
     fleet = len({shard.model.replica for shard in shards}) > 1
     baseline = baseline_of(shards, main) if main.case and main.case.requests.timed.any() else None
-    gains = baseline and Gains(baseline, options, traffic)
+    gains = baseline and Gains(baseline, options, traffic, lambda cause: _affected(shards, cause))
     profile = baseline.profile if baseline else profile_of(main.engine)
     if traffic.table["transfer_ns"].null_count < len(traffic):
         profile = profile.disaggregated()
@@ -41,7 +42,7 @@ def remedies(
             values = [own for each in proposed if (own := profile.allowed(each, baseline.engine.settings))]
             if not values and (proposed or advice.needs_values):
                 continue
-        gain = gains.best(values) if gains and advice.predictable else None
+        gain = gains.best(values, cause) if gains and advice.predictable else None
         if gain and not _helps(gain):
             if advice.cost != COSTS_NOTHING:
                 continue
@@ -71,9 +72,9 @@ def unpredicted(cause: Cause, conditions: Mapping[str, str], fleet: bool) -> tup
     return _ranked(found)
 
 
-def _lost(shard: ShardResult, cause: Cause, options: AnalysisOptions) -> tuple[float, float]:
-    tail = shard.tail.get(options.metric)
-    return tail.causes_ms[cause] if tail else 0.0, shard.total.causes_ms[cause]
+def _affected(shards: Sequence[ShardResult], cause: Cause) -> list[Served]:
+    models = (shard.model for shard in shards if shard.total.share(cause) >= _AFFECTED)
+    return [(model.replica, model.start_ns, model.end_ns) for model in models]
 
 
 def _helps(gain: Gain) -> bool:

@@ -1,17 +1,15 @@
-"""Running totals and recent figures of a live source, for each model and replica."""
+"""Running totals of a live source, for each model and replica."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.arrays import Ints, Mask
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Distribution
-from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.record import LedgerRecord
-from taillens_diagnosis.measure.metrics import distribution, meets
+from taillens_diagnosis.table.ledger import Ledger
 
 Source = tuple[str, str]  # a model and a replica; an unknown model is ""
 
@@ -26,60 +24,29 @@ class Total:
         return Total(self.requests + other.requests, sums)
 
 
-@dataclass(frozen=True)
-class Recent:
-    latencies: Mapping[Metric, Distribution]
-    attainment: float | None
-
-
-@dataclass(frozen=True)
-class Completed:
-    """The completed requests of one record, with their E2E divided among the causes."""
-
-    replica: str
-    models: Sequence[str]
-    model: Ints  # each request's place among `models`
-    arrival_ns: Ints
-    end_ns: Ints
-    causes_ms: Mapping[Cause, Floats]
-
-    @classmethod
-    def of(cls, record: LedgerRecord) -> "Completed":
-        traffic, rows = record.traffic, record.measured(Metric.E2E)[0]
-        codes, models = traffic.codes("model")
-        arrival = traffic.table["arrival_ns"].fill_null(0).to_numpy()[rows]
-        end = arrival + traffic.e2e[rows].astype(np.int64)
-        model = codes[rows].astype(np.int64) + 1
-        return cls(record.model.replica, ["", *models], model, arrival, end, record.causes_ms[Metric.E2E])
-
-
-def not_yet_counted(
-    parts: Sequence[Completed], counted_ns: Ints, ended_by_ns: int
-) -> tuple[dict[Source, Total], Ints]:
-    """The totals of the requests that are new, and the arrivals of all that are then counted, in order.
+def not_yet_counted(ledger: Ledger, counted_ns: Ints, ended_by_ns: int) -> tuple[dict[Source, Total], Ints]:
+    """The totals of the completed requests that are new, and the arrivals of all that are then counted.
 
     A request is known by its arrival, which neither a resent span nor a late part of it changes.
     Of those that share one, as many are new as there are more than before: those that ended last.
     """
-    if not parts:
-        return {}, counted_ns
-    arrival, end = (
-        np.concatenate([getattr(each, name) for each in parts]) for name in ("arrival_ns", "end_ns")
+    every = ledger.table("""
+        SELECT fit, row, arrival_ns, arrival_ns + e2e_ns AS end_ns FROM requests
+        WHERE e2e_ms IS NOT NULL AND arrival_ns IS NOT NULL ORDER BY arrival_ns, end_ns""")
+    arrival = every["arrival_ns"].to_numpy()
+    place_in_tie = np.arange(len(arrival)) - np.searchsorted(arrival, arrival)
+    before = np.searchsorted(counted_ns, arrival, "right") - np.searchsorted(counted_ns, arrival)
+    new = every.filter((place_in_tie >= before) & (every["end_ns"].to_numpy() <= ended_by_ns))
+    rows = ledger.sql(
+        f"""SELECT coalesce(model, ''), fit, count(*), {", ".join(f"sum(e2e_{cause})" for cause in Cause)}
+            FROM requests SEMI JOIN new USING (fit, row) GROUP BY ALL ORDER BY ALL""",
+        new=pa.table({"fit": new["fit"], "row": new["row"]}),
     )
-    order = np.lexsort((end, arrival))
-    rising = arrival[order]
-    place_in_tie = np.arange(len(rising)) - np.searchsorted(rising, rising)
-    before = np.searchsorted(counted_ns, rising, "right") - np.searchsorted(counted_ns, rising)
-    new = np.zeros(len(arrival), dtype=np.bool_)
-    new[order] = place_in_tie >= before
-    new &= end <= ended_by_ns
-    totals: dict[Source, Total] = {}
-    for part, own in zip(parts, np.split(new, np.cumsum([len(e.end_ns) for e in parts])), strict=False):
-        for code in np.unique(part.model[own]):
-            rows, source = own & (part.model == code), (part.models[code], part.replica)
-            sums = {cause: float(ms[rows].sum(dtype=np.float64)) for cause, ms in part.causes_ms.items()}
-            totals[source] = totals.get(source, Total()) + Total(int(rows.sum()), sums)
-    return totals, np.sort(np.concatenate([counted_ns, arrival[new]]))
+    replicas, totals = {fit.key: fit.model.replica for fit in ledger.fits}, dict[Source, Total]()
+    for model, key, requests, *sums in rows:
+        source, more = (model, replicas[key]), Total(requests, dict(zip(Cause, sums, strict=True)))
+        totals[source] = totals.get(source, Total()) + more
+    return totals, np.sort(np.concatenate([counted_ns, new["arrival_ns"].to_numpy()]))
 
 
 def by_source(traffic: Traffic) -> Iterator[tuple[Source, Ints]]:
@@ -94,15 +61,3 @@ def by_source(traffic: Traffic) -> Iterator[tuple[Source, Ints]]:
 
 def ended_since(traffic: Traffic, time_ns: int) -> Mask:
     return np.asarray(traffic.arrival + np.nan_to_num(traffic.e2e) >= time_ns - traffic.origin_ns)
-
-
-def recent(traffic: Traffic, groups: Mapping[Source, Ints], slo: Slo | None) -> dict[Source, Recent]:
-    values = {metric: traffic.metric_ms(metric) for metric in Metric}
-    met, judged = meets(traffic, slo) if slo else np.zeros((2, len(traffic)), dtype=np.bool_)
-    return {
-        source: Recent(
-            {metric: found for metric, ms in values.items() if (found := distribution(ms[rows]))},
-            float(met[rows].sum() / judged[rows].sum()) if judged[rows].any() else None,
-        )
-        for source, rows in groups.items()
-    }

@@ -10,7 +10,6 @@ from taillens_diagnosis.core.results import Goodput, Incident, Period, Split
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import between, count, duration, on_replicas
 from taillens_diagnosis.findings.tails import Tail
-from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import EXPLANATIONS, OWN_WORK
 from taillens_diagnosis.ledger.explanation import TailFacts
 from taillens_diagnosis.measure.selection import Selection
@@ -38,8 +37,7 @@ def took(tail: Tail) -> str:
 
 
 def lost(tail: Tail, cause: Cause) -> str:
-    culprits = Culprits(*map(np.concatenate, zip(*(each.culprits for each in tail.impacts), strict=True)))
-    facts = TailFacts(tail.most(cause).model, [each.model for each in tail.shards], culprits)
+    facts = TailFacts(tail.most(cause).model, [each.model for each in tail.shards], tail.culprits)
     to = EXPLANATIONS[cause].lost_to(facts)
     return f"{took(tail)}, and lost {duration(tail.group.mean_ms(cause))} of that {to}"
 

@@ -1,185 +1,159 @@
-"""What one shard adds to a diagnosis. It is small, so a run of any size can be done shard by shard."""
+"""Each fit with the sums over its selected requests, and the requests that predictions replay."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from taillens_data.errors import NoDataError
-from taillens_data.tables import Rows
-from taillens_data.window import Window
-from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.arrays import mask
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import MixedBatch
+from taillens_diagnosis.core.results import ReplicaModel, Stretch
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
-from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.buckets import Buckets
-from taillens_diagnosis.findings.culprits import Tally, tally
-from taillens_diagnosis.findings.episodes import Episode, episodes
-from taillens_diagnosis.findings.impact import Group, Impact, Latencies, impact
-from taillens_diagnosis.findings.length_classes import Slowdowns, slowdowns
-from taillens_diagnosis.findings.record import Fitted, LedgerRecord, record_of
-from taillens_diagnosis.findings.tenants import TenantTally, tenant_tally
-from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.ledger.peers import Peers
-from taillens_diagnosis.ledger.replica import replica_ledgers
-from taillens_diagnosis.measure.percentiles import Ranked
-from taillens_diagnosis.measure.selection import Scope, Selection, arriving
+from taillens_diagnosis.findings.impact import Group, Impact, Levels, exact, impacts
+from taillens_diagnosis.measure.shards import MOST_REQUESTS
+from taillens_diagnosis.measure.short_lived import TOO_FEW
+from taillens_diagnosis.table import replays
+from taillens_diagnosis.table.ledger import Ledger, attribute
+from taillens_diagnosis.table.partition import Fit
 from taillens_diagnosis.whatif.baseline import Baseline
-from taillens_diagnosis.whatif.replay_case import (
-    MOST_REPLAYED,
-    ReplayCase,
-    for_tail,
-    replay_case,
-    within_limit,
-)
+from taillens_diagnosis.whatif.replay_case import MOST_REPLAYED, for_tail, within_limit
+
+_INTERVALS = ("stalls", "slow_steps", "frontend_pauses")  # the fields of a model that list some
 
 
 @dataclass(frozen=True)
-class TailThresholds:
-    """All that a shard must know of the whole: who is selected, and where the tail begins."""
-
-    scope: Scope
-    tail_ms: Mapping[Metric, float]
-    typical_ms: Mapping[Metric, tuple[float, float]]
-    buckets: Buckets | None
-
-    @classmethod
-    def of(cls, selection: Selection, percentile: float) -> "TailThresholds":
-        tail, typical = {}, {}
-        for metric in Metric:
-            if len(ranked := Ranked.of(selection.traffic.metric_ms(metric))):
-                tail[metric], typical[metric] = ranked.percentile(percentile), ranked.middle_tenth()
-        return cls(selection.scope, tail, typical, Buckets.of(selection.period))
-
-    def in_tail(self, traffic: Traffic, options: AnalysisOptions) -> Mask:
-        """Of any metric that the finding weighs."""
-        metrics = self.tail_ms if options.any_metric else (options.metric,)
-        return np.asarray(np.any([traffic.metric_ms(each) >= self.tail_ms[each] for each in metrics], axis=0))
-
-
-@dataclass(frozen=True)
-class ShardResult(Fitted):
-    tail: Mapping[Metric, Group]
-    typical: Mapping[Metric, Group]
-    total: Group  # E2E, of every selected request
+class ShardResult(Fit):
     impacts: Mapping[Metric, Impact]
-    episodes: tuple[Episode, ...]
-    by_bucket_ms: Floats  # two rows: the time lost to faults, and all of it
-    batches: tuple[MixedBatch, ...]
-    tally: Tally
-    tenants: TenantTally | None
-    slowdowns: Slowdowns  # by prompt class and output class
-    case: ReplayCase | None
+
+    @property
+    def tail(self) -> dict[Metric, Group]:
+        return {metric: each.tail for metric, each in self.impacts.items()}
+
+    @property
+    def typical(self) -> dict[Metric, Group]:
+        return {metric: each.typical for metric, each in self.impacts.items()}
+
+    @property
+    def total(self) -> Group:
+        """Of E2E."""
+        return self.impacts[Metric.E2E].everyone if Metric.E2E in self.impacts else Group.total([])
 
 
-class Recorded(NamedTuple):
-    record: LedgerRecord
-    case: ReplayCase | None  # of the whole ledger
-
-
-def record_shard(
-    rows: Rows, options: AnalysisOptions, scope: Scope, stretch: Window, peers: Peers
-) -> list[Recorded]:
-    """`rows` are one replica's, with a margin around the `stretch` of arrivals that this shard covers.
-
-    There is a record for each side of a change in its settings that has a selected request.
-    """
-    traffic = Traffic.of(rows.requests)
-    traffic = traffic.take(traffic.where("boundary", scope.boundary))
-    chosen = scope.selects(traffic) & arriving(traffic, stretch.since_ns, stretch.until_ns)
-    if not chosen.any():
-        return []
-    attributes = (*options.attributes, *filter(None, [options.group_by]))
-    return [
-        Recorded(
-            record_of(ledger, chosen & ledger.own, attributes),
-            replay_case(ledger.attribution.replays, traffic, rows.steps) if ledger.attribution else None,
+def shard_results(ledger: Ledger, levels: Mapping[Metric, Levels]) -> list[ShardResult]:
+    """Of the fits that have a selected request, by replica and then by time."""
+    found = {metric: impacts(ledger, metric, each) for metric, each in levels.items()}
+    selected = ledger.sql("""
+        SELECT fit, count(*), min(arrival_ns), max(arrival_ns), max(arrival_ns + coalesce(e2e_ns, 0))
+        FROM requests GROUP BY fit""")
+    fits = {fit.key: fit for fit in ledger.fits}
+    shards = [
+        ShardResult(
+            **vars(replace(fits[key], model=_of_selected(fits[key].model, *figures))),
+            impacts={metric: each[key] for metric, each in found.items()},
         )
-        for ledger in replica_ledgers(rows, traffic, options, chosen, peers)
+        for key, *figures in selected
     ]
+    shards.sort(key=lambda shard: (shard.model.replica, shard.key))
+    return shards[:1] + [_after(before.model, shard) for before, shard in pairwise(shards)]
 
 
-def shard_result(record: LedgerRecord, options: AnalysisOptions, thresholds: TailThresholds) -> ShardResult:
-    """Without its `case`."""
-    latencies = {metric: Latencies.of(record, metric) for metric in thresholds.tail_ms}
-    e2e = latencies.get(Metric.E2E) or Latencies.of(record, Metric.E2E)
-    return ShardResult(
-        **{each.name: getattr(record, each.name) for each in fields(Fitted)},
-        tail={
-            metric: each.group(each.values >= thresholds.tail_ms[metric])
-            for metric, each in latencies.items()
-        },
-        typical={
-            metric: latencies[metric].group(
-                (latencies[metric].values >= low) & (latencies[metric].values <= high)
+def _of_selected(
+    model: ReplicaModel, requests: int, first_ns: int | None, last_ns: int | None, end_ns: int | None
+) -> ReplicaModel:
+    def felt(every: Sequence[Stretch]) -> tuple[Stretch, ...]:
+        return tuple(
+            each for each in every if each.end_ns > (first_ns or 0) and each.start_ns < (end_ns or 0)
+        )
+
+    model = replace(model, requests=requests, start_ns=first_ns, end_ns=last_ns)
+    return replace(model, **{name: felt(getattr(model, name)) for name in _INTERVALS})  # type: ignore[arg-type]
+
+
+def _after(before: ReplicaModel, shard: ShardResult) -> ShardResult:
+    """Two neighbouring fits both see what happened at their border. The first keeps it."""
+    model = shard.model
+    for name in _INTERVALS if before.replica == model.replica else ():
+        if seen_ns := max((each.end_ns for each in getattr(before, name)), default=None):
+            rest = (
+                each
+                for each in getattr(model, name)
+                if (each.end_ns if each.slower else each.start_ns) > seen_ns
             )
-            for metric, (low, high) in thresholds.typical_ms.items()
-        },
-        total=e2e.group(e2e.rows >= 0),
-        impacts={
-            metric: impact(record, each, thresholds.tail_ms[metric], options)
-            for metric, each in latencies.items()
-        },
-        episodes=episodes(record, latencies),
-        by_bucket_ms=_by_bucket(record.traffic, e2e, thresholds.buckets),
-        batches=record.batches,
-        tally=tally(record, record.columns.chosen),
-        tenants=tenant_tally(record, options),
-        slowdowns=slowdowns(record, thresholds.scope),
-        case=None,
-    )
+            cut = tuple(replace(each, start_ns=max(each.start_ns, seen_ns)) for each in rest)
+            model = replace(model, **{name: cut})  # type: ignore[arg-type]
+    return replace(shard, model=model)
 
 
-def case_of(recorded: Recorded, options: AnalysisOptions, thresholds: TailThresholds) -> ReplayCase | None:
-    record, case = recorded
-    if case is None:
-        return None
-    columns, scope, requests = record.columns, thresholds.scope, case.requests
-    place = np.full(max(requests.row.max(), columns.row.max()) + 1, -1)
-    place[columns.row[columns.chosen]] = np.flatnonzero(columns.chosen)
-    long = requests.prompt > (scope.long_prompt_tokens or np.inf)
-    long |= requests.output > (scope.long_output_tokens or np.inf)
-    return for_tail(
-        replace(case, requests=replace(requests, long=long)),
-        record.traffic,
-        place[requests.row],
-        thresholds.in_tail(record.traffic, options),
-        options.slo.by if options.slo else CLASS_ATTRIBUTE,
-    )
+def most_affected(shards: Sequence[ShardResult], cause: Cause, metric: Metric) -> ShardResult:
+    """The one whose tail lost most to the cause; failing that, whose requests did."""
+
+    def lost(shard: ShardResult) -> tuple[float, float]:
+        tail = shard.tail.get(metric)
+        return tail.causes_ms[cause] if tail else 0.0, shard.total.causes_ms[cause]
+
+    return max(shards, key=lost)
 
 
-def _by_bucket(traffic: Traffic, e2e: Latencies, buckets: Buckets | None) -> Floats:
-    if buckets is None:
-        return np.zeros((2, 0))
-    column = buckets.holding(traffic, e2e.rows)
-    return np.array([buckets.sums(column, ms) for ms in (e2e.sum_of(*FAULTS), e2e.values)])
-
-
-def drop_unused_workloads(shards: Sequence[ShardResult]) -> list[ShardResult]:
-    """Only the cases that hold most of the tail are ever replayed. The others keep just their engine."""
-    kept, room = list(shards), MOST_REPLAYED
-    cases = [(place, shard.case) for place, shard in enumerate(shards) if shard.case]
-    for place, case in sorted(cases, key=lambda each: -each[1].in_tail):
-        if room < 0 and len(case.requests):
-            empty = case.requests.take(np.zeros(len(case.requests), dtype=np.bool_))
-            kept[place] = replace(shards[place], case=replace(case, requests=empty, pinned=empty.timed))
-        room -= len(case.requests)
-    return kept
+def with_cases(
+    ledger: Ledger,
+    shards: Sequence[ShardResult],
+    levels: Mapping[Metric, Levels],
+    options: AnalysisOptions,
+    main: ShardResult,
+) -> list[ShardResult]:
+    """Reads the requests of `main`, of those that ran beside it, and of the fits with most of the tail."""
+    metrics = [metric for metric in levels if options.any_metric or metric == options.metric]
+    ranked = [shard for shard in shards if shard.case]
+    ranked.sort(key=lambda shard: -sum(shard.tail[metric].count for metric in metrics))
+    ranked.sort(key=lambda shard: (shard is not main, not _beside(shard, main)))
+    before = np.cumsum([0, *(shard.model.requests for shard in ranked)])
+    cases = {
+        shard.key: shard.case
+        for shard, read in zip(ranked, before, strict=False)
+        if shard.case and read < (MOST_REPLAYED if _beside(shard, main) else MOST_REQUESTS)
+    }
+    in_tail = " OR ".join(f"{metric}_ms >= {exact(levels[metric].run.observed_ms)}" for metric in metrics)
+    slo_class = attribute(options.slo.by if options.slo else CLASS_ATTRIBUTE)
+    query = f"""
+        FROM (FROM replays WHERE $fits) LEFT JOIN (
+            SELECT fit, row, true AS chosen, {in_tail} AS in_tail, {slo_class} AS slo_class
+            FROM requests WHERE $fits) USING (fit, row)
+        ORDER BY fit, place"""
+    scope = ledger.selection.scope
+    for key, table in ledger.by_fit(query, cases):
+        case = replays.with_requests(cases[key], table)
+        requests, chosen = case.requests, mask(table["chosen"])
+        long = requests.prompt > (scope.long_prompt_tokens or np.inf)
+        long |= requests.output > (scope.long_output_tokens or np.inf)
+        requests = replace(requests, long=long, slo_class=table["slo_class"].to_numpy())
+        cases[key] = for_tail(replace(case, requests=requests), chosen, mask(table["in_tail"]))
+    return [replace(shard, case=cases.get(shard.key)) for shard in shards]
 
 
 def baseline_of(shards: Sequence[ShardResult], main: ShardResult | None = None) -> Baseline:
-    """All of a small run. Of a large one, the stretches that hold most of its tail, with `main`'s first."""
+    """All of a small run. Of a large one, the time that holds most of its tail, or else `main`'s time."""
     modelled = [(shard.case, shard) for shard in shards if shard.case and shard.case.requests.timed.any()]
     if not modelled:
         reason = next((shard.unmodelled for shard in shards if shard.unmodelled), "")
         raise NoDataError(f"There is no model of the engine to predict with. {reason}".strip())
     modelled.sort(key=lambda each: (each[1] is not main, -each[0].in_tail))
-    replicas = len({shard.model.replica for shard in shards})
+    first = modelled[0][1]
+    modelled.sort(key=lambda each: not _beside(each[1], first))  # rerouting needs them all at one time
+    # Short-lived pods came and went, so they are no measure of the fleet's size.
+    names = tuple(sorted({shard.model.replica for shard in shards if shard.unmodelled != TOO_FEW}))
     return Baseline(
-        within_limit([case for case, _ in modelled], replicas),
-        replicas,
+        within_limit([case for case, _ in modelled], len(names)),
+        len(names),
         sum(shard.total.count for shard in shards),
-        modelled[0][1].engine,
+        first.engine,
+        names,
     )
+
+
+def _beside(shard: ShardResult, other: ShardResult) -> bool:
+    """Whether it is that one, or ran on another replica in the middle of its time."""
+    middle_ns = ((other.model.start_ns or 0) + (other.model.end_ns or 0)) // 2
+    return shard is other or (shard.model.start_ns or 0) <= middle_ns <= (shard.model.end_ns or 0)

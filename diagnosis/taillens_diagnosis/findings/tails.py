@@ -1,6 +1,6 @@
 """The groups of slow requests that a finding can be about, and how much faults cost each of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -10,9 +10,20 @@ import numpy as np
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT, Group, Impact, Sketch, own_percentile
+from taillens_diagnosis.findings.culprits import culprits_of
+from taillens_diagnosis.findings.impact import (
+    FAULT_SHARE,
+    MIN_EFFECT,
+    Group,
+    Impact,
+    Levels,
+    Percentiles,
+    exact,
+)
 from taillens_diagnosis.findings.shard import ShardResult
+from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS
+from taillens_diagnosis.table.ledger import Ledger, among
 
 _RIVAL = 0.75  # of the unexplained time: a smaller fault may be only a part of what that is
 _MIN_OWN_PERCENTILE = 50  # a replica with too few requests for this is not judged by itself
@@ -26,6 +37,8 @@ class Tail:
     percentile: float | None  # None for those that missed
     shards: Sequence[ShardResult]
     groups: Sequence[Group]  # on each of the shards
+    ledger: Ledger
+    levels: Levels
     replica: str | None = None
 
     @cached_property
@@ -52,9 +65,16 @@ class Tail:
             int(np.argmax([each.causes_ms[cause] if cause else each.count for each in self.groups]))
         ]
 
-    @cached_property
-    def observed_ms(self) -> float:
-        return self._ms(lambda each: each.observed)
+    @property
+    def culprits(self) -> Culprits:
+        """Of its requests, and of any others that missed the bound."""
+        ms, fits = f"{self.metric}_ms", among([shard.key for shard in self.shards])
+        victims = f"({ms} >= {exact(self.figures.observed_ms)} OR {ms} > {self.metric}_limit_ms)"
+        return culprits_of(self.ledger, f"{fits} AND {victims}")
+
+    @property
+    def figures(self) -> Percentiles:
+        return self.levels.run if self.replica is None else self.levels.replicas[self.replica]
 
     @cached_property
     def by_faults(self) -> float:
@@ -62,49 +82,47 @@ class Tail:
         if self.percentile is None:
             return self.group.count / max(sum(each.missed_without_faults for each in self.impacts), 1)
         # Unexplained time can hold a percentile up by itself, and so hide what the faults add.
-        return max(
-            self._ratio(self.observed_ms, self._ms(lambda each: each.without_faults)),
-            self._ratio(self._ms(lambda each: each.explained), self._ms(lambda each: each.ordinary)),
-        )
+        _, observed, without_faults, explained, ordinary = self.figures
+        return max(self._ratio(observed, without_faults), self._ratio(explained, ordinary))
 
     @cached_property
     def by_unexplained(self) -> float:
         """Likewise for the unexplained time, once the faults are gone."""
-        return self._ratio(self._ms(lambda each: each.without_faults), self._ms(lambda each: each.ordinary))
-
-    def _ms(self, sketch: Callable[[Impact], Sketch]) -> float:
-        return (
-            0.0 if self.percentile is None else Sketch.percentile(map(sketch, self.impacts), self.percentile)
-        )
+        if self.percentile is None:
+            return 1.0
+        return self._ratio(self.figures.without_faults_ms, self.figures.ordinary_ms)
 
     def _ratio(self, more_ms: float, less_ms: float) -> float:
         noise_ms = float(np.median([each.noise_ms for each in self.impacts]))
         return more_ms / max(less_ms, more_ms / 1000) if more_ms - less_ms > noise_ms else 1.0
 
 
-def of_the_run(shards: Sequence[ShardResult], options: AnalysisOptions) -> list[Tail]:
-    """That of the chosen metric comes first."""
-    others = [metric for metric in shards[0].tail if options.any_metric and metric is not options.metric]
+def of_the_run(
+    ledger: Ledger, shards: Sequence[ShardResult], levels: Mapping[Metric, Levels], options: AnalysisOptions
+) -> list[Tail]:
+    """Of every metric that is known. That of the chosen one comes first."""
     return [
-        Tail(metric, options.percentile, shards, [shard.tail[metric] for shard in shards])
-        for metric in (options.metric, *others)
+        Tail(
+            metric, options.percentile, shards, [each.tail[metric] for each in shards], ledger, levels[metric]
+        )
+        for metric in sorted(levels, key=lambda metric: metric != options.metric)
     ]
 
 
-def of_replica(shards: Sequence[ShardResult], metric: Metric, percentile: float) -> Tail | None:
-    impacts = [shard.impacts[metric] for shard in shards]
-    percentile = own_percentile(percentile, sum(int(each.observed.counts.sum()) for each in impacts))
-    if percentile < _MIN_OWN_PERCENTILE:
-        return None
-    return Tail(metric, percentile, shards, [each.own_tail for each in impacts], shards[0].model.replica)
-
-
 def of_replicas(run: Tail) -> Iterator[Tail]:
-    """Of those that are clearly slower than the usual replica. The shards are in the replicas' order."""
-    replicas = groupby(run.shards, lambda shard: shard.model.replica)
-    tails = [tail for _, own in replicas if (tail := of_replica(list(own), run.metric, run.percentile or 0))]
-    usual_ms = np.quantile([each.observed_ms for each in tails] or [0], 0.5, method="lower")
-    return (each for each in tails if each.observed_ms >= MIN_EFFECT * usual_ms)
+    """Of each one that has enough requests. The shards are in the replicas' order."""
+    for name, members in groupby(run.shards, lambda shard: shard.model.replica):
+        if (own := run.levels.replicas.get(name)) and own.percentile >= _MIN_OWN_PERCENTILE:
+            shards = list(members)
+            groups = [each.impacts[run.metric].own_tail for each in shards]
+            yield replace(run, percentile=own.percentile, shards=shards, groups=groups, replica=name)
+
+
+def of_slow_replicas(run: Tail) -> Iterator[Tail]:
+    """Of those that are clearly slower than the usual replica."""
+    tails = list(of_replicas(run))
+    usual_ms = np.quantile([each.figures.observed_ms for each in tails] or [0], 0.5, method="lower")
+    return (each for each in tails if each.figures.observed_ms >= MIN_EFFECT * usual_ms)
 
 
 def that_missed(run: Tail) -> Tail:

@@ -17,7 +17,7 @@ _KEPT_PREFIX = 0.2  # of its prompt: a miss that still hit this much was evicted
 _MIN_EVICTED = 3  # with fewer, a prompt was more likely edited
 _USUAL_QUANTILE = 0.25  # of the computed tokens: a turn that hit
 _USUAL_SHARE = 1 / 3  # of the requests so far: hits that lasted for fewer were a spell, and not the usual
-_SIMILAR_PROMPTS = (0.25, 1.25)  # the usual hit, as a share of the prompts, for them to be the same traffic
+SIMILAR_PROMPTS = (0.25, 1.25)  # the usual hit, as a share of the prompts, for them to be the same traffic
 _MIN_RISE, _MIN_RATE, _BY_CHANCE = 3.0, 0.06, 1e-5  # for a rise in the share of misses to count
 _USUAL_LENGTHS = (0.02, 0.98)  # quantiles: prompts outside those of the earlier hits are new traffic
 
@@ -72,7 +72,7 @@ def _while_most_miss(timeline: RequestTimeline, usual_tokens: float) -> Floats:
     so_far = np.cumsum(timeline.cached) / np.arange(1, len(timeline) + 1)
     held, so_far = np.maximum.accumulate([held, so_far], axis=1)
     usual = np.maximum(held * (so_far > _USUAL_SHARE * held), usual_tokens)
-    low, high = _SIMILAR_PROMPTS
+    low, high = SIMILAR_PROMPTS
     lost = (recent < usual / 2) & (usual >= low * prompts) & (usual <= high * prompts)
     return np.where(lost, np.clip(np.floor(usual), timeline.cached, timeline.prompt - 1), timeline.cached)
 
@@ -96,5 +96,5 @@ def _after_a_rise(timeline: RequestTimeline, noticeable: float) -> Floats:
 
     if bdtrc(after.sum() - 1, missed.sum(), len(after) / len(missed)) > _BY_CHANCE * len(missed) ** 0.5:
         return timeline.cached
-    lost = heavy & (np.arange(len(timeline)) >= cut) & (timeline.prompt <= longest * _SIMILAR_PROMPTS[1])
+    lost = heavy & (np.arange(len(timeline)) >= cut) & (timeline.prompt <= longest * SIMILAR_PROMPTS[1])
     return np.where(lost, np.maximum(np.floor(timeline.prompt - usual), timeline.cached), timeline.cached)

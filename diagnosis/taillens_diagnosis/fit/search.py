@@ -15,6 +15,7 @@ from taillens_diagnosis.fit.candidates import CANDIDATES
 from taillens_diagnosis.fit.descent import FULL_ROUNDS, descend, refine
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.problem import Problem, Trial, first_guess
+from taillens_diagnosis.fit.sampling import WHOLE
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Settings
@@ -28,6 +29,7 @@ _TRY_RATIO, _TRY_GRAPH_RATIO = 1.1, 1.15  # times the best loss: a worse candida
 _MIN_EAGER_PROMPTS, _MIN_EAGER_JUMP = 10, 0.5  # on each side of a capture size; and of a launch, between them
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
 _AS_WELL = 1.15  # times a start's own loss: stretches of one healthy engine differ by about this much
+_LONGER_PROMPT = 2  # times the longest that a fit saw: beyond it, attention or a budget may show
 _LIMITS = (
     "long_prefill_token_threshold",
     "max_num_batched_tokens",
@@ -42,12 +44,15 @@ class Start(NamedTuple):
     costs_ms: Costs
     settings: Settings
     loss: float  # on those requests
+    longest_prompt: float = 0.0  # that it computed; it says nothing of much longer ones
 
 
 def fit(fitted: FittedReplay, starts: Sequence[Start] = ()) -> FittedReplay:
     """Fits the costs, and those settings that shape a step and are not stated."""
     problem = Problem.of(fitted)
     unknown = [] if fitted.settings.static else [name for name in CANDIDATES if name not in fitted.stated]
+    if len(fitted.timeline) > WHOLE and (same := _unchanged(problem, starts, unknown)):
+        return replace(fitted, costs=same.costs, settings=same.settings, loss=same.loss)
     best = _from_starts(problem, starts, unknown) or _from_a_guess(problem, unknown)
     loss, best = best.loss, _with_rare_eager_steps(problem, refine(problem, best), unknown)
     return replace(fitted, costs=best.costs, settings=best.settings, loss=loss)
@@ -78,6 +83,17 @@ def _from_a_guess(problem: Problem, unknown: list[str]) -> Trial:
     if "max_num_batched_tokens" in unknown and "max_cudagraph_capture_size" in unknown:
         best = _without_budget(problem, best)
     return best
+
+
+def _unchanged(problem: Problem, starts: Sequence[Start], unknown: list[str]) -> Trial | None:
+    """A start that one replay shows to fit these requests as well as it did its own. It needs no search."""
+    longest = problem.fitted.timeline.computed.max()
+    for start in starts if not problem.fitted.settings.static else ():
+        if not start.settings.static and longest <= _LONGER_PROMPT * start.longest_prompt:
+            trial = _borrowed(problem, start, unknown)
+            if trial.loss <= _AS_WELL * start.loss:
+                return trial
+    return None
 
 
 def _from_starts(problem: Problem, starts: Sequence[Start], unknown: list[str]) -> Trial | None:

@@ -1,11 +1,15 @@
 """Compares fitted engines on the same work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.search import Start
@@ -13,6 +17,8 @@ from taillens_diagnosis.simulator.costs import Costs, gpu_time, launch_time, ste
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
 
 SLOWER = 1.2  # times as long for the same work; identical engines differ by up to 9%
+SAME_SPEED = 1.1  # and so those within this ratio are alike
+_PACE_QUANTILE = 0.25  # of TPOT: below it, load adds little
 # Fits of one engine disagree more the further apart their batches are: by this power of the ratio, past 2.
 _LIKE_BATCHES, _EXTRAPOLATION = 2, 0.1
 _MIN_REQUESTS, _MAX_ERROR = 20, 0.1  # fewer requests or a rougher fit do not give a speed
@@ -38,6 +44,7 @@ class Speed:
     steps_per_token: float
     work: Work
     loss: float = 0.0  # of its fit
+    longest_prompt: float = 0.0
 
     @classmethod
     def of(cls, model: Model) -> "Speed | None":
@@ -55,11 +62,12 @@ class Speed:
             float(requests.cached.mean()),
         )
         costs_ms = fitted.in_units_of(requests.clock.unit_ms).costs
-        return cls(costs_ms, fitted.settings, float(steps.sum() / requests.output.sum()), work, fitted.loss)
+        per_token, longest = float(steps.sum() / requests.output.sum()), float(requests.computed.max())
+        return cls(costs_ms, fitted.settings, per_token, work, fitted.loss, longest)
 
     @property
     def start(self) -> Start:
-        return Start(self.costs_ms, self.settings, self.loss)
+        return Start(self.costs_ms, self.settings, self.loss, self.longest_prompt)
 
     def slower_than(self, other: "Speed") -> float:
         """How many times as long it takes. A fit is sure only near its own work, so this is the ratio
@@ -87,6 +95,16 @@ class Speed:
         launch = launch_time(self.costs_ms, tokens, False)
         gpu = _gpu_time(self.costs_ms, self.settings, work, tokens)
         return max(float(step_time(launch, gpu, self.settings.async_scheduling)), 1e-9)
+
+
+def pace_ms(traffic: Traffic, fewest: int = 1) -> float | None:
+    """About the time of a step, without a fit. None unless so many requests show it."""
+    tpot = known(traffic.metric_ms(Metric.TPOT))
+    return float(np.quantile(tpot, _PACE_QUANTILE)) if len(tpot) >= fewest else None
+
+
+def quickest_first(speeds: Sequence[Speed]) -> list[Speed]:
+    return sorted(speeds, key=lambda each: each.mean_step_ms(speeds[(len(speeds) - 1) // 2].work))
 
 
 def as_slowed(fitted: FittedReplay, work: Work, factor: float) -> FittedReplay:

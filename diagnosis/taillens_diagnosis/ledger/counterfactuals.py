@@ -46,8 +46,8 @@ class Counterfactuals:
         )
         self.modelled = self._engine_time(fitted.times)
         self.quickest = self.modelled.last  # in any replay so far
-        prefill = self.own.prefill + self.recomputing
-        self.exposure = Exposure.of(model, long, prefill, prefill + self.own.decode)
+        self.prefill_work = self.own.prefill + self.recomputing
+        self.exposure = Exposure.of(model, long, self.prefill_work, self.prefill_work + self.own.decode)
 
     def with_fault_removed(self, fitted: FittedReplay) -> EngineTime:
         self.current = fitted

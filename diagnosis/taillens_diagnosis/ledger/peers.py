@@ -9,6 +9,7 @@ from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.cache_misses import Misses, find_misses
 from taillens_diagnosis.fit.model import Model
+from taillens_diagnosis.fit.search import Start
 from taillens_diagnosis.fit.speed import SLOWER, Speed, Work, as_slowed
 from taillens_diagnosis.ledger.lockstep import LongPrefills, with_lockstep
 from taillens_diagnosis.measure.routing import HotStretch
@@ -24,6 +25,7 @@ class Peers:
 
     speeds: tuple[Speed, ...] = ()  # one for each kind of hardware that seems to be among them
     usual_work: Work | None = None
+    starts: tuple[Start, ...] = ()  # the engine as it was fitted once for its group
     hot: tuple[HotStretch, ...] = ()  # of this replica
     prefills: LongPrefills = field(default_factory=LongPrefills)
     moved: MovedTurns = field(default_factory=MovedTurns)

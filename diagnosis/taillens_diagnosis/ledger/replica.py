@@ -71,15 +71,6 @@ class ReplicaLedger:
             )
         return computed
 
-    @property
-    def delayed_by_peers_ms(self) -> Floats:
-        """The part of each request's `mixed_batch` that went to prompts on a rank that it steps with."""
-        delay = np.zeros(len(self.traffic))
-        if self.attribution:
-            timeline = self.attribution.model.fitted.timeline
-            delay[timeline.row] = self.attribution.to_peers * timeline.clock.unit_ms
-        return delay
-
     def blame(self, victims: Mask) -> Blame:
         """Every pair of one of these victims and a culprit, by their rows, with the delay in ms."""
         if not self.attribution:
@@ -103,7 +94,7 @@ def replica_ledgers(
         return [replace(_ledger(rows, traffic, options, everyone, TOO_FEW), name=peers.pool)]
     if traffic.where("boundary", Boundary.CLIENT).all():
         return [_ledger(rows, traffic, options, everyone, _CLIENT_ONLY)]
-    if (options.sample_rate or 1) < 1:
+    if options.is_sample:
         return [_ledger(rows, traffic, options, everyone, f"Its spans are a sample. {RECORD_ALL}")]
     try:
         observed = observe(rows, traffic)
@@ -111,7 +102,7 @@ def replica_ledgers(
         return [_ledger(rows, traffic, options, everyone, str(error))]
     clock, ledgers = observed.timeline.clock, []
     arrival = np.nan_to_num(clock.moments(traffic.table["arrival_ns"]))
-    starts = [each.start for each in peers.speeds]
+    starts = [*peers.starts, *(each.start for each in peers.speeds)]
     for since, until, model, changed in stretches(observed, options.now_ns, arrival[wanted], starts):
         change = SettingChange(changed, clock.epoch_ns(since)) if changed else None
         own = (arrival >= since) & (arrival < until)

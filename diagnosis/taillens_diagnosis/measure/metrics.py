@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.tables import Rows
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, known, mask
 from taillens_diagnosis.core.results import Distribution, Goodput, Metrics, Throughput
 from taillens_diagnosis.core.slo import Metric, Slo
@@ -45,6 +46,15 @@ class Gaps:
             float(chunks[both].sum()),
         )
 
+    def table(self) -> pa.Table:
+        """A single row, for `from_table`."""
+        return pa.table({name: [np.atleast_1d(each)] for name, each in vars(self).items()})
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> "Gaps":
+        values, counts, worst, tokens, chunks = (pc.list_flatten(each).to_numpy() for each in table.columns)
+        return cls(values, counts, worst, float(tokens[0]), float(chunks[0]))
+
     def __add__(self, other: "Gaps") -> "Gaps":
         values, place = np.unique(np.r_[self.values_ms, other.values_ms], return_inverse=True)
         return Gaps(
@@ -54,6 +64,11 @@ class Gaps:
             self.between_tokens + other.between_tokens,
             self.between_chunks + other.between_chunks,
         )
+
+
+def has_gaps(rows: Rows) -> bool:
+    chunks = rows.requests["chunk_gaps_ns"]
+    return bool(rows.steps.num_rows or chunks.null_count < len(chunks))
 
 
 def distribution(values: Floats) -> Distribution | None:
@@ -145,8 +160,6 @@ def meets(traffic: Traffic, slo: Slo) -> tuple[Mask, Mask]:
 
 def leaves_out_queue(traffic: Traffic) -> Mask:
     """The requests whose clock starts at their prefill, as in llama.cpp's log and replies."""
-    if "prefill_ns" not in traffic.table.column_names:  # a ledger's record has no phases
-        return np.zeros(len(traffic), dtype=np.bool_)
     ttft, prefill, queue = (traffic.table[f"{name}_ns"] for name in ("ttft", "prefill", "queue"))
     return mask(pc.and_(pc.equal(ttft, prefill), pc.is_null(queue, nan_is_null=True)))
 

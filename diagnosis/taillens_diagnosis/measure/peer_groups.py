@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from taillens_data.tables import HARDWARE_KEYS, SESSION_KEYS, Part
+from taillens_data.tables import HARDWARE_KEYS, SESSION_KEYS
 from taillens_diagnosis.core.arrays import Ints
 from taillens_diagnosis.core.traffic import Traffic
 
-_EXAMPLES = 3  # of each replica's requests, which are read whole for their attributes
+_EXAMPLES = 3  # of each replica's requests, whose attributes stand for all
 
 
 @dataclass(frozen=True)
@@ -21,28 +21,24 @@ class PeerGroup:
     rows: Mapping[str, Ints]  # each replica's, in the run's traffic
 
 
-def example_arrivals_ns(traffic: Traffic) -> list[int]:
-    """Of a few requests of each replica, whatever order the rows are in."""
-    arrivals: list[int] = []
-    for own in traffic.rows_by_replica.values():
-        times = traffic.table["arrival_ns"].take(own).drop_null().to_numpy()
-        places = np.arange(1, _EXAMPLES + 1) * len(times) // (_EXAMPLES + 1)
-        arrivals += np.partition(times, places)[places].tolist() if len(times) else []
-    return arrivals
-
-
-def peer_groups(traffic: Traffic, examples: Traffic) -> list[PeerGroup]:
-    """`examples` have all their attributes, which a large run's `traffic` lacks."""
+def peer_groups(traffic: Traffic, examples: Traffic | None = None) -> list[PeerGroup]:
+    """`examples` have all their attributes, which slim traffic lacks."""
     rows = traffic.rows_by_replica
+    if len(rows) < 2:
+        return [PeerGroup("", False, False, rows)]
+    places = np.arange(1, _EXAMPLES + 1) / (_EXAMPLES + 1)
+    by_time = (own[np.argsort(traffic.arrival[own], kind="stable")] for own in rows.values())
+    examples = examples or traffic.take(
+        np.concatenate([own[(places * len(own)).astype(int)] for own in by_time])
+    )
     hardware, sessions = (_by_replica(examples, keys) for keys in (HARDWARE_KEYS, SESSION_KEYS))
-    models, parts = (_commonest(traffic, column, rows) for column in ("model", "part"))
+    models = _commonest(traffic, "model", rows)
     # A service is a role, such as a canary or a pool for long prompts, unless each replica has its own.
     services = {name: name.partition("/")[0] for name in rows}
     sizes = Counter(services.values())
     members: dict[tuple[str | None, ...], list[str]] = {}
     for name, service in services.items():
-        half = parts[name] if parts[name] in (Part.PREFILL, Part.DECODE) else None
-        key = (models[name], service if sizes[service] > 1 else None, half, hardware.get(name))
+        key = (models[name], service if sizes[service] > 1 else None, hardware.get(name))
         members.setdefault(key, []).append(name)
     return [
         PeerGroup(

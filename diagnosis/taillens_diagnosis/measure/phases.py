@@ -10,17 +10,12 @@ from taillens_diagnosis.core.results import Split
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 
-_DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns", "transfer_ns")
-
 
 def split(
     traffic: Traffic, boundary: Boundary, metric: Metric, percentile: float, value_ms: float, group: Mask
 ) -> Split:
     """Percentiles do not add, so a split is of the group's mean."""
-    needed = [
-        name for name in traffic.table.column_names if name in (*_DURATIONS, "output_tokens", "outcome")
-    ]
-    members = Traffic(traffic.table.select(needed), traffic.origin_ns).take(np.flatnonzero(group))
+    members = traffic.numbers.take(np.flatnonzero(group))
     means = {
         phase: None if np.isnan(ms).all() else float(np.nansum(ms)) / len(ms)
         for phase, ms in phases_ms(members, boundary, metric).items()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
@@ -21,7 +22,7 @@ from taillens_diagnosis.measure.samples import watermarks
 
 @dataclass(frozen=True)
 class Scope:
-    """The filters, resolved on the whole run, so that any shard can apply them alone."""
+    """The filters, resolved on the whole window."""
 
     boundary: Boundary
     window: Window  # without the warm-up
@@ -52,6 +53,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Selection:
+    rows: Rows  # that it was made from
     scope: Scope
     everything: Traffic  # all requests at that boundary: the ledger needs the unselected ones too
     chosen: Mask
@@ -66,32 +68,19 @@ class Selection:
     def boundary(self) -> Boundary:
         return self.scope.boundary
 
-    def on_replica(self, name: str) -> "Selection":
-        _require(self.traffic, "replica", name)
-        mine = self.traffic.where("replica", name)
-        return replace(
-            self,
-            chosen=self.chosen & self.everything.where("replica", name),
-            traffic=self.traffic.take(mine),
-            long_prompt=self.long_prompt[mine],
-            long_output=self.long_output[mine],
-        )
-
 
 def select(rows: Rows, options: AnalysisOptions) -> Selection:
     if not rows.requests.num_rows:
         reasons = [*rows.warnings, *_peaks(rows)]
         raise NoDataError(" ".join(["There are no requests to diagnose.", *reasons]))
-    both = Traffic.of(rows.requests)
-    served = both.where("boundary", Boundary.SERVER)
-    everything = both.take(served) if served.any() else both
+    everything, clients = sides(rows.requests)
     for column, wanted in (("model", options.window.model), ("replica", options.window.replica)):
         if wanted is not None:
             _require(everything, column, wanted)
     for key, value in options.window.where:
         _require_attribute(everything, key, value)
     scope = Scope(
-        Boundary.SERVER if served.any() else Boundary.CLIENT,
+        Boundary.SERVER if everything.where("boundary", Boundary.SERVER).any() else Boundary.CLIENT,
         _after_warm_up(everything, options),
         options.length_class,
         options.long_prompt_tokens or _long_above(everything.prompt_tokens),
@@ -101,23 +90,25 @@ def select(rows: Rows, options: AnalysisOptions) -> Selection:
     if not chosen.any():
         raise NoDataError(f"None of the {len(everything):,} requests read lies in the selection; widen it.")
     traffic = everything.take(chosen)
-    clients = both.take(~served) if served.any() and not served.all() else None
     period = _period(everything, traffic, *_moments(everything, scope.window), rows)
     return Selection(
-        scope, everything, chosen, traffic, *scope.long(traffic), clients, period, _unserved(rows, scope)
+        rows,
+        scope,
+        everything,
+        chosen,
+        traffic,
+        *scope.long(traffic),
+        clients,
+        period,
+        _unserved(rows, scope),
     )
 
 
-def select_piece(rows: Rows, scope: Scope, stretch: Window) -> Selection:
-    """What a whole run's scope selects in one stretch of it."""
-    both = Traffic.of(rows.requests)
-    everything = both.take(both.where("boundary", scope.boundary))
-    chosen = scope.selects(everything) & arriving(everything, stretch.since_ns, stretch.until_ns)
-    traffic = everything.take(chosen)
-    period = _period(everything, traffic, -np.inf, np.inf, rows)
-    return Selection(
-        scope, everything, chosen, traffic, *scope.long(traffic), None, period, _unserved(rows, scope)
-    )
+def sides(requests: pa.Table) -> tuple[Traffic, Traffic | None]:
+    """The requests that the figures are of, which are the server's if it has any; and then the client's."""
+    both = Traffic.of(requests)
+    served = both.where("boundary", Boundary.SERVER)
+    return (both.take(served), both.take(~served)) if served.any() and not served.all() else (both, None)
 
 
 def arriving(traffic: Traffic, since_ns: int | None, until_ns: int | None) -> Mask:
@@ -169,8 +160,10 @@ def _after_warm_up(traffic: Traffic, options: AnalysisOptions) -> Window:
         )
     if not options.warmup_s:
         return window
-    warm_ns = traffic.epoch_ns(np.nanmin(traffic.arrival) + options.warmup_s * SECOND)
-    return replace(window, since_ns=warm_ns if window.since_ns is None else max(window.since_ns, warm_ns))
+    arrivals = traffic.arrival[arriving(traffic, window.since_ns, window.until_ns)]
+    if not len(arrivals):
+        return window
+    return replace(window, since_ns=traffic.epoch_ns(np.nanmin(arrivals) + options.warmup_s * SECOND))
 
 
 def _require(traffic: Traffic, column: str, wanted: str) -> None:

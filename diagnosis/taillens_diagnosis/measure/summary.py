@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import of_traced_engines
-from taillens_data.tables import Rows, Signal
+from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Counts, GatewaySide, Summary
@@ -29,10 +29,8 @@ from taillens_diagnosis.measure.warnings import chunk_warnings, warnings_of
 SIGNALS = (*samples.WATERMARKS, Signal.GPU_MEMORY_CAPACITY, Signal.FAILED, Signal.PROBE_DROPPED)
 
 
-def summarize(
-    rows: Rows, selection: Selection, options: AnalysisOptions, gaps: Gaps | None = None
-) -> Summary:
-    """Slim rows lack the `gaps`, which then come from their shards."""
+def summarize(selection: Selection, options: AnalysisOptions, gaps: Gaps) -> Summary:
+    rows = selection.rows
     traffic, period, boundary = selection.traffic, selection.period, selection.boundary
     values = traffic.metric_ms(options.metric)
     if not len(ranked := Ranked.of(values)):
@@ -51,7 +49,7 @@ def summarize(
         boundary=boundary,
         period=period,
         requests=counts(traffic, clients, readings, rows.skipped, gateway),
-        metrics=metrics.latencies(traffic, {options.metric: asked}),
+        metrics=metrics.with_gaps(metrics.latencies(traffic, {options.metric: asked}), gaps),
         throughput=metrics.throughput(traffic, period.duration_s),
         goodput=metrics.goodput(traffic, options.slo, period.duration_s),
         tail=tail,
@@ -66,14 +64,9 @@ def summarize(
         *summary.warnings,
         *_sample_warnings(rows.samples, traced, readings),
         *warnings_of(summary, traffic, options),
+        *chunk_warnings(gaps),
     )
-    summary = replace(summary, warnings=warnings)
-    return with_gaps(summary, gaps or Gaps.of(selection.everything, selection.chosen, rows.steps))
-
-
-def with_gaps(summary: Summary, gaps: Gaps) -> Summary:
-    warnings = (*summary.warnings, *chunk_warnings(gaps))
-    return replace(summary, metrics=metrics.with_gaps(summary.metrics, gaps), warnings=warnings)
+    return replace(summary, warnings=warnings)
 
 
 def counts(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taillens_data.tables import SESSION_KEYS
-from taillens_diagnosis.core.arrays import Ints, Mask, hashed, mask
+from taillens_diagnosis.core.arrays import Ints, hashed, mask
 from taillens_diagnosis.core.traffic import Traffic
 
 _NONE = np.empty(0, dtype=np.int64)
@@ -22,10 +22,10 @@ class Turns(NamedTuple):
     output: Ints
 
     @classmethod
-    def of(cls, traffic: Traffic, chosen: Mask) -> "Turns":
+    def of(cls, traffic: Traffic) -> "Turns":
         sessions = traffic.first_attribute(SESSION_KEYS)
         complete = ~np.isnan(traffic.arrival + traffic.e2e + traffic.prompt_tokens + traffic.output_tokens)
-        usable = chosen & traffic.completed & complete & mask(sessions.is_valid())
+        usable = traffic.completed & complete & mask(sessions.is_valid())
         arrival_ns, e2e_ns, prompt, output = (
             traffic.table[name].filter(usable).to_numpy()
             for name in ("arrival_ns", "e2e_ns", "prompt_tokens", "output_tokens")

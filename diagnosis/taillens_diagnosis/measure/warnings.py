@@ -68,7 +68,7 @@ def _failures(summary: Summary) -> Iterator[str]:
 
 
 def _missing_values(summary: Summary, traffic: Traffic) -> Iterator[str]:
-    for column, requests in sorted(_discarded(traffic).items()):
+    for column, requests in sorted(Counter(pc.list_flatten(traffic.table["discarded"]).to_pylist()).items()):
         name = column.removesuffix("_ns")
         hint = " A negative queue time usually means that the request was preempted and queued again."
         yield (
@@ -81,15 +81,6 @@ def _missing_values(summary: Summary, traffic: Traffic) -> Iterator[str]:
         yield f"Not every phase is reported: {', '.join(lacking)} of {count(completed, 'request')}."
 
 
-def _discarded(traffic: Traffic) -> Counter[str]:
-    if not traffic.slim:
-        return Counter(pc.list_flatten(traffic.table["discarded"]).to_pylist())
-    found: Counter[str] = Counter()
-    for names, requests in traffic.tally("discarded").items():
-        found.update(dict.fromkeys(names.split(","), requests))
-    return found
-
-
 def chunk_warnings(gaps: Gaps) -> Iterator[str]:
     if gaps.between_chunks and (ratio := gaps.between_tokens / gaps.between_chunks) > 1.1:
         yield f"A chunk carries {ratio:.1f} tokens on average: ITL is per chunk here, and TPOT per token."
@@ -97,11 +88,7 @@ def chunk_warnings(gaps: Gaps) -> Iterator[str]:
 
 def _sweep(traffic: Traffic) -> Iterator[str]:
     """Only one that the source declares: real load goes up and down all day."""
-    stages = (
-        len(traffic.tally("attributes.stage"))
-        if traffic.slim
-        else pc.count_distinct(traffic.attribute("stage")).as_py()
-    )
+    stages = pc.count_distinct(traffic.attribute("stage")).as_py()
     if stages > 1:
         yield (
             f"This run is a sweep of {stages} load levels, so its percentiles are of a mixture. "

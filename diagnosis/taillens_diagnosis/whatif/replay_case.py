@@ -75,21 +75,12 @@ def replay_case(replays: Counterfactuals, traffic: Traffic, steps: pa.Table) -> 
     )
 
 
-def for_tail(case: ReplayCase, traffic: Traffic, place: Ints, tail: Mask, slo_by: str) -> ReplayCase:
-    """Of a long trace, the stretch that holds most of the tail.
-
-    `place` is each request's row in `traffic` and `tail`, or -1 if it is not selected.
-    """
-    chosen = place >= 0
-    tail = tail[place] & chosen
+def for_tail(case: ReplayCase, chosen: Mask, tail: Mask) -> ReplayCase:
+    """Of a long trace, the interval that holds most of the tail. Only the `chosen` requests count."""
     rows = _densest(tail, chosen)
-    requests, selected = case.requests.take(rows), pa.array(place[rows], mask=~chosen[rows])
-    slo_class = traffic.attribute(slo_by).take(selected).cast(pa.string()).to_numpy(zero_copy_only=False)
+    requests = replace(case.requests, timed=case.requests.timed & chosen).take(rows)
     return replace(
-        case,
-        requests=replace(requests, timed=requests.timed & chosen[rows], slo_class=slo_class),
-        pinned=case.pinned[rows],
-        tail_ns=traffic.table["arrival_ns"].take(place[rows][tail[rows]]).to_numpy(),
+        case, requests=requests, pinned=case.pinned[rows], tail_ns=case.arrival_ns[rows][tail[rows]]
     )
 
 

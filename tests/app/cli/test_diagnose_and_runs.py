@@ -99,7 +99,7 @@ def test_a_live_run_is_read_for_its_last_hour_unless_told(taillens, data):
     ]
     assert counts == [3, 4, 1]
     empty = taillens("diagnose", *data, "--since", "5m")
-    assert (empty.status, "Run 'live' has arrivals from" in empty.err) == (3, True)
+    assert (empty.status, "The run has arrivals from" in empty.err) == (3, True)
 
 
 @pytest.mark.parametrize(

@@ -87,10 +87,12 @@ def test_json_has_no_infinity(taillens):
 
 def test_text_from_a_trace_stays_text(taillens, tmp_path):
     (path := tmp_path / "requests.jsonl").write_text(
-        json.dumps({"request_id": "=1+1\x1b[2J\nforged", "e2e_ms": 5}) + "\n"
+        json.dumps({"note": "=1+1\x1b[2J\nforged", "e2e_ms": 5}) + "\n"
     )
-    query = "SELECT request_id, [request_id] AS ids FROM requests"
-    text, table = (taillens("sql", query, path, "--format", form).out for form in ("text", "csv"))
+    query = "SELECT attributes['note'] AS note, [note] AS notes FROM requests"
+    text, table = (
+        taillens("sql", query, path, "--label", "note", "--format", form).out for form in ("text", "csv")
+    )
     assert text.splitlines()[1].startswith(r"=1+1\x1b[2J\nforged")
     assert list(csv.reader(io.StringIO(table)))[1][0] == r"'=1+1\x1b[2J\nforged"
     assert "\x1b" not in text + table

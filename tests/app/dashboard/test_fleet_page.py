@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 import taillens
+from taillens.api import view
 from taillens.dashboard import url
-from taillens.query import pipeline
 from taillens_data.recordings import FOLDER
 from tests.app.dashboard.pages import Site, button, chart, figures, query, text
 from tests.app.fleets import fleet_of
@@ -23,7 +23,7 @@ def test_one_replica_is_no_fleet(demo):
 
 
 def test_200_replicas_are_paged_whatever_the_replica_filter(demo, monkeypatch):
-    names, analyze = [f"pod-{number}" for number in range(200)], pipeline.analyze
+    names, analyze = [f"pod-{number}" for number in range(200)], view.analyze
 
     def with_a_fleet(dataset, options, **how):
         assert options.window.replica is None
@@ -31,7 +31,7 @@ def test_200_replicas_are_paged_whatever_the_replica_filter(demo, monkeypatch):
         fleet = fleet_of(names, found.diagnosis.period.start_ns)
         return replace(found, diagnosis=replace(found.diagnosis, fleet=fleet))
 
-    monkeypatch.setattr(pipeline, "analyze", with_a_fleet)
+    monkeypatch.setattr(view, "analyze", with_a_fleet)
     app = Site(demo.store).open("fleet", run="healthy-a", replica="pod-3")
     assert "Of 200 replicas, only pod-0 has a fault" in text(app)
     assert list(table(app, "Fault")["Replica"]) == names

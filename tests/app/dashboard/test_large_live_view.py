@@ -24,7 +24,7 @@ def test_it_shows_the_latest_background_round_unless_that_is_far_behind(store, s
 
     assert shown() == 2
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("taillens.query.streamed.LARGE_ROWS", 100)
+        patch.setattr("taillens.query.dataset.LARGE_ROWS", 100)
         assert shown() == 3
     monkeypatch.setattr(monitor, "backlog_s", lambda: 600)
     assert shown() == 3

@@ -156,7 +156,7 @@ def test_a_mistake_in_a_link_is_a_sentence(demo, page, name, value):
 @pytest.mark.slow
 def test_no_page_of_a_crowded_store_sends_two_megabytes(site, monkeypatch):
     """More devices and batches than a chart or a table shows, and long names, read as a large store is."""
-    monkeypatch.setattr("taillens.query.streamed.LARGE_ROWS", 0)
+    monkeypatch.setattr("taillens.query.dataset.LARGE_ROWS", 0)
     busy = served(
         together(chats(seconds=1200, rate=15), documents(np.arange(2, 1200, 4.0))), replica="r" * 200
     )

@@ -162,14 +162,16 @@ def untimed():
 
 
 def plain(answer):
-    """Sums depend on the order of rows in their last digits."""
+    """A ledger in Parquet has its causes in single precision."""
 
     def loosened(value):
         if isinstance(value, dict):
             return {key: loosened(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [loosened(each) for each in value]
-        return pytest.approx(value, rel=1e-9, abs=1e-9) if isinstance(value, float) else value
+        if isinstance(value, int) and value > START_NS / 2:
+            return pytest.approx(value, abs=10**4, rel=0)
+        return pytest.approx(value, rel=1e-6, abs=1e-6) if isinstance(value, float) else value
 
     return loosened(exact(answer))
 

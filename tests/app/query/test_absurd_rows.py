@@ -8,13 +8,14 @@ import pyarrow as pa
 import pytest
 
 from taillens.api import diagnosing
-from taillens.query import evidence
-from taillens.query.dataset import Dataset
 from taillens.query.loading import Origin, Trace, load_stored
 from taillens_collectors.files import read_uploads
+from taillens_data.errors import InputError
 from taillens_data.joins import assemble
 from taillens_data.tables import Rows
 from taillens_data.window import Window
+from taillens_diagnosis.diagnose import diagnose
+from taillens_diagnosis.table.dataset import Dataset
 from tests.app.query import runs
 from tests.collectors.builders import export, lines, read, vllm_span
 from tests.diagnosis.simulated import chats, served
@@ -67,7 +68,7 @@ def as_table(requests):
 
 
 def diagnosed(trace):
-    return evidence.diagnosis(trace.dataset, diagnosing.options_for(trace))
+    return diagnose(trace.dataset, diagnosing.options_for(trace))
 
 
 def of_file(content):
@@ -146,18 +147,29 @@ def test_a_large_window_is_checked_like_a_small_one(store, streamed):
     report = diagnosed(load_stored(store, "run", Window()))
     whole = diagnosed(Trace(Dataset(assemble(rows)), Origin("", (), None, Window())))
     assert (report.requests.skipped, report.throughput) == (2, whole.throughput)
-    assert report.tail.causes_ms == pytest.approx(whole.tail.causes_ms)
-    assert sum("on 'a'" in warning for warning in report.warnings) == 3
+    assert report.tail.causes_ms == pytest.approx(whole.tail.causes_ms, rel=1e-6, abs=1e-6)
+    named = [each for each in whole.warnings if "is impossible in so little time" in each]
+    assert len(named) == 2
+    assert set(named) < set(report.warnings)
+    assert sum("clock fault" in each for each in report.warnings) == 2
 
 
 @pytest.mark.parametrize("change", ["cut", "mapped", "timed"])
-def test_importing_the_same_requests_in_another_way_gets_a_warning(store, change):
+def test_importing_the_same_requests_in_another_way_doubles_none(store, change):
     def imported(names, rows):
         body = "".join(f"{1_800_000_000 + n},{500 + n},{n}\n" for n in rows)
         return store.import_rows(read_uploads([("file", f"{names}\n{body}".encode())]).rows, "run")
 
     first = {"timed": "when,e2e_ms,size"}.get(change, "start,e2e_ms,size")
-    assert "twice" not in " ".join(imported(first, range(40)).warnings)
-    again = imported("start,e2e_ms,isl", range(20, 60) if change == "cut" else range(40))
-    assert f"{20 if change == 'cut' else 40} of the requests imported" in " ".join(again.warnings)
-    assert "twice" not in " ".join(imported("start,e2e_ms,isl", range(100, 140)).warnings)
+    imported(first, range(40))
+    if change == "cut":
+        assert "20 of the requests have the times" in " ".join(
+            imported("start,e2e_ms,isl", range(20, 60)).warnings
+        )
+    else:
+        with pytest.raises(InputError, match="holds these requests already"):
+            imported("start,e2e_ms,isl", range(40))
+    assert not any(
+        "have the times" in each for each in imported("start,e2e_ms,isl", range(100, 140)).warnings
+    )
+    assert store.runs()[0].requests == (100 if change == "cut" else 80)

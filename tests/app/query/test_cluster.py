@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 import pytest
 
-from taillens.query import evidence, executor
+from taillens.query import executor
 from taillens.query.loading import load
+from taillens.query.source import StoredRun
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.store import Store
-from taillens_data.store.derived import Derived
 from taillens_data.tables import Rows
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.diagnose import diagnose
 from tests.app.dashboard import pages
 from tests.app.query import runs
 from tests.app.servers import wait_for
@@ -37,7 +38,7 @@ class Cluster:
 
 @pytest.fixture
 def no_cache(monkeypatch):
-    monkeypatch.setattr(Derived, "write", lambda *_: None)
+    monkeypatch.setattr(StoredRun, "derived", None)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    return evidence.diagnosis(load(data_dir=folder).dataset, AnalysisOptions())
+    return diagnose(load(data_dir=folder).dataset, AnalysisOptions())
 
 
 @pytest.mark.slow
@@ -93,14 +94,14 @@ def test_the_command_gives_the_answer_of_one_process(cluster, folder, expected, 
     del found["source"]
     assert found == runs.plain(expected)
     assert found["metrics"]["e2e_ms"]["p99"] == expected.metrics.e2e_ms.p99
-    workers = [task["worker"] for task in stream.data if "_diagnose_shard" in task["key"]]
+    workers = [task["worker"] for task in stream.data if "_fit_shard" in task["key"]]
     assert (len(workers), len(set(workers))) == (3, 2)
 
 
 @pytest.mark.slow
 def test_compare_and_the_dashboard_use_the_cluster(cluster, folder, expected, taillens):
     def used(stream):
-        return any("_diagnose_shard" in task["key"] for task in stream.data)
+        return any("_fit_shard" in task["key"] for task in stream.data)
 
     command = ("compare", "run:live", "run:live", "--data-dir", folder, "--json")
     with distributed.get_task_stream(cluster.client) as stream:
@@ -126,15 +127,12 @@ def test_a_worker_with_other_code_is_refused(cluster, monkeypatch):
 def test_the_answer_is_the_same_when_a_worker_is_killed_part_way(cluster, folder, expected, monkeypatch):
     def running():
         return [
-            key
-            for keys in cluster.client.processing(["a"]).values()
-            for key in keys
-            if "_diagnose_shard" in key
+            key for keys in cluster.client.processing(["a"]).values() for key in keys if "_fit_shard" in key
         ]
 
     with ThreadPoolExecutor() as pool, distributed.get_task_stream(cluster.client) as stream:
         answer = pool.submit(
-            evidence.diagnosis, load(data_dir=folder, cluster=cluster.address).dataset, AnalysisOptions()
+            diagnose, load(data_dir=folder, cluster=cluster.address).dataset, AnalysisOptions()
         )
         while True:
             wait_for(lambda: running() or answer.done())

@@ -6,10 +6,11 @@ import pyarrow as pa
 import pytest
 
 from taillens.api import diagnosing
-from taillens.query import evidence, pipeline
-from taillens.query.dataset import Dataset
+from taillens.api.view import DiagnosisView
+from taillens.query import dataset as datasets
+from taillens.query.dataset import SmallWindow
 from taillens.query.loading import Origin, Trace, load, load_stored
-from taillens.query.streamed import StreamedDataset
+from taillens.query.source import InMemory
 from taillens_data.archive import catalog, moves
 from taillens_data.errors import NoDataError
 from taillens_data.joins import assemble
@@ -17,11 +18,11 @@ from taillens_data.query import LATEST, Table
 from taillens_data.store import Store, retention
 from taillens_data.tables import Rows, Signal
 from taillens_data.window import Window
+from taillens_diagnosis import diagnose as diagnosis
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.findings import shard
 from taillens_diagnosis.measure import shards
-from taillens_diagnosis.measure.selection import select
-from taillens_diagnosis.measure.summary import summarize
+from taillens_diagnosis.table.dataset import Dataset
 from tests.app.query import runs
 from tests.app.query.runs import exact, percentiles, plain
 from tests.diagnosis.pipeline import diagnose
@@ -44,7 +45,7 @@ def stored(store, rows, window=ALL):
 
 
 def in_memory(rows, window=ALL):
-    return Trace(Dataset(assemble(rows)), Origin("", (), None, window))
+    return Trace(SmallWindow(InMemory(rows), window, None, None), Origin("", (), None, window))
 
 
 def unread(trace):
@@ -59,11 +60,10 @@ JOINED = [runs.halves, runs.plug_in, runs.clients, runs.classed_by_gateway]
 def test_the_diagnosis_is_that_of_the_rows_read_whole(store, run):
     trace = stored(store, run())
     options = diagnosing.options_for(trace, percentile=95, slo=SLO)
-    found, whole = evidence.diagnosis(trace.dataset, options), diagnose(assemble(run()), options)
+    found, whole = diagnosis.diagnose(trace.dataset, options), diagnose(assemble(run()), options)
     assert percentiles(found) == percentiles(whole)
     assert exact(found) == plain(whole)
     assert unread(trace)
-    assert bool(trace.dataset.first_pass.joined) == (run in JOINED)
 
 
 def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(store):
@@ -71,9 +71,9 @@ def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(sto
     window = replace(MIDDLE, where=(("tenant.id", "shop"),))
     trace = stored(store, rows, window)
     options = diagnosing.options_for(trace, slo="e2e=1ms,shop.e2e=1min", group_by="tenant.id")
-    found = evidence.diagnosis(trace.dataset, options)
+    found = diagnosis.diagnose(trace.dataset, options)
     assert unread(trace)
-    assert exact(found) == plain(diagnose(trace.rows, options))
+    assert exact(found) == plain(diagnosis.diagnose(datasets.dataset_of(InMemory(rows), window), options))
     calls = [
         row for row in rows.requests.to_pylist() if MIDDLE.since_ns <= row["arrival_ns"] < MIDDLE.until_ns
     ]
@@ -86,8 +86,7 @@ def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(sto
 
 def test_a_shard_has_what_its_requests_inherit_and_the_samples_that_name_its_pod(store):
     trace = stored(store, runs.behind_gateway(), MIDDLE)
-    with trace.dataset.scan() as scan:
-        rows = scan.shard(shards.Shard("vllm/pod-1", ALL, None, None))()
+    rows = DiagnosisView(trace, diagnosing.options_for(trace)).ledger("vllm/pod-1", None).rows
     named = trace.dataset.requests_at(rows.requests["arrival_ns"].to_pylist()[:3])
     assert named["attributes"].to_pylist() == [[("tenant.id", "shop")]] * 3
     assert rows.requests["attributes"].to_pylist() == [[("tenant.id", "shop")]] * len(rows.requests)
@@ -107,14 +106,19 @@ def test_a_gateways_rows_are_not_counted_as_requests(store):
     assert not store.import_rows(rows, "run").added.total
 
 
-@pytest.mark.parametrize("kind", [Dataset, StreamedDataset])
-def test_any_process_of_an_engine_selects_all_of_it(store, kind):
+@pytest.mark.parametrize("large_rows", [0, 10**6])
+def test_any_process_of_an_engine_selects_all_of_it(store, large_rows, monkeypatch):
+    monkeypatch.setattr(datasets, "LARGE_ROWS", large_rows)
     rows, window = runs.api_servers(), Window(replica="vllm/node:102")
-    dataset = kind(stored(store, rows, window).dataset.stored, None)
-    selected = pipeline.selection(dataset, AnalysisOptions(window=window))
+    dataset = stored(store, rows, window).dataset
+    selected = dataset.select(AnalysisOptions(window=window))
     assert len(selected.traffic) == len(rows.requests) - rows.requests["replica"].to_pylist().count(
         "vllm/node:200"
     )
+    found = diagnosis.diagnose(dataset, AnalysisOptions(window=window))
+    assert [(each.replica, each.requests) for each in found.replicas] == [
+        (window.replica, len(selected.traffic))
+    ]
     assert dataset.find("1-0")["replica"].to_pylist() == ["vllm/node:102"]
 
 
@@ -127,13 +131,12 @@ def test_any_process_of_an_engine_selects_all_of_it(store, kind):
     ],
 )
 @pytest.mark.slow
-def test_the_summary_of_a_window_is_that_of_its_rows_read_whole(store, run, asked, monkeypatch):
-    monkeypatch.setattr(shards, "MOST_REQUESTS", 150)
+def test_the_summary_of_a_window_is_that_of_its_rows_read_whole(store, run, asked, partitioned):
     trace = stored(store, run(), MIDDLE)
     options = diagnosing.options_for(trace, slo=SLO, **asked)
     rows = assemble(store.read("run", MIDDLE))
-    whole = summarize(rows, select(rows, options), options)
-    found, _ = pipeline.summary(trace.dataset, options)
+    whole = diagnosis.summary(Dataset(rows), options)[0]
+    found, _ = diagnosis.summary(trace.dataset, options)
     assert percentiles(found) == percentiles(whole)
     assert exact(found) == plain(whole)
 
@@ -144,9 +147,9 @@ def test_a_replica_cut_into_stretches_counts_each_request_once(store, monkeypatc
     trace, options = stored(store, rows), AnalysisOptions(percentile=95)
     uncut = diagnose(rows, options)
     monkeypatch.setattr(shards, "MOST_REQUESTS", 250)
-    found = pipeline.analyze(trace.dataset, options)
+    found = diagnosis.analyze(trace.dataset, options)
     assert (len(uncut.replicas), len(found.shards)) == (1, 2)
-    assert exact(found.diagnosis) == plain(evidence.diagnosis(in_memory(rows).dataset, options))
+    assert exact(found.diagnosis) == plain(diagnosis.diagnose(in_memory(rows).dataset, options))
     assert percentiles(found.diagnosis) == percentiles(uncut)
     assert found.diagnosis.tail.causes_ms == pytest.approx(
         uncut.tail.causes_ms, abs=0.05 * uncut.tail.mean_ms
@@ -155,8 +158,9 @@ def test_a_replica_cut_into_stretches_counts_each_request_once(store, monkeypatc
 
     tables = list(diagnosing.request_tables(trace, options))
     assert pa.concat_tables(tables)["request_id"] == rows.requests["request_id"]
-    late = pipeline.ledger(trace.dataset, options, "a", START_NS + 390 * 10**9)
-    assert late.selection.traffic.table.sort_by("arrival_ns")["request_id"] == tables[1]["request_id"]
+    late = DiagnosisView(trace, options).ledger("a", START_NS + 390 * 10**9)
+    assert rows.requests["request_id"][-1] in late.traffic.table["request_id"]
+    assert len(late.traffic) < len(rows.requests)
     assert unread(trace)
 
 
@@ -167,19 +171,19 @@ def test_a_trace_stays_as_it_was_loaded_even_after_its_store_is_closed(tmp_path)
     trace = load(data_dir=tmp_path)
     with Store(tmp_path) as store:
         store.import_rows(rows, "run")
-    assert len(pipeline.selection(trace.dataset, AnalysisOptions()).traffic) == len(trace.requests) == 500
+    assert len(trace.dataset.select(AnalysisOptions()).traffic) == len(trace.requests) == 500
 
 
-def test_requests_that_expire_between_the_passes_leave_no_wrong_sum(store):
+def test_requests_that_expire_after_they_were_read_leave_no_wrong_sum(store):
     rows = runs.untimed()
     store.import_rows(Rows(rows.requests[:100]), "run")
     [early] = store.runs()
     store.import_rows(rows, "run")
     trace = load_stored(store, "run", Window())
-    pipeline.selection(trace.dataset, AnalysisOptions())
-    retention._delete(store.database, early, Table.REQUESTS, early.updated_ns)
-    found = evidence.diagnosis(trace.dataset, AnalysisOptions())
-    assert found.requests.completed == rows.requests.num_rows - 100
+    trace.dataset.select(AnalysisOptions())
+    retention._delete(store.database, early, Table.REQUESTS, early.updated_ns, "a test")
+    found = diagnosis.diagnose(trace.dataset, AnalysisOptions())
+    assert found.requests.completed == rows.requests.num_rows
     assert sum(found.tail.causes_ms.values()) == pytest.approx(found.tail.mean_ms)
 
 
@@ -204,29 +208,34 @@ def test_samples_steps_and_single_requests_come_without_reading_the_window(store
 def test_mistakes_are_named_as_they_are_for_files(store):
     trace = stored(store, runs.stock())
     with pytest.raises(NoDataError, match="No request has the replica 'c'; there is 'a', 'b'"):
-        evidence.diagnosis(trace.dataset, AnalysisOptions(window=Window(replica="c")))
+        diagnosis.diagnose(trace.dataset, AnalysisOptions(window=Window(replica="c")))
     failed = runs.changed(runs.stock().requests, outcome="failed")
     store.import_rows(Rows(failed), "failed")
     with pytest.raises(NoDataError, match=r"None of the \d+ requests completed"):
-        evidence.diagnosis(load_stored(store, "failed", Window()).dataset, AnalysisOptions())
+        diagnosis.diagnose(load_stored(store, "failed", Window()).dataset, AnalysisOptions())
 
 
 def test_a_window_in_a_gap_of_an_archived_file_is_empty(store):
     requests = runs.stock().requests.sort_by("arrival_ns")
     trace = stored(store, Rows(pa.concat_tables([requests[:4], requests[-4:]])), MIDDLE)
-    assert isinstance(trace.dataset, StreamedDataset)
+    assert not trace.dataset.is_large
     with pytest.raises(NoDataError, match="no requests to diagnose"):
-        evidence.diagnosis(trace.dataset, diagnosing.options_for(trace))
+        diagnosis.diagnose(trace.dataset, diagnosing.options_for(trace))
 
 
 @pytest.mark.slow
-def test_a_large_analysis_keeps_the_traffic_of_only_the_shards_with_most_of_the_tail(monkeypatch):
+def test_a_large_analysis_keeps_the_traffic_of_only_the_shards_that_it_replays(monkeypatch):
     monkeypatch.setattr(shards, "MOST_REQUESTS", 100)
     trace = in_memory(runs.stock())
-    whole = pipeline.analyze(trace.dataset, AnalysisOptions(percentile=90))
+    whole = diagnosis.analyze(trace.dataset, AnalysisOptions(percentile=90))
     monkeypatch.setattr(shard, "MOST_REPLAYED", 1)
-    light = pipeline.analyze(trace.dataset, AnalysisOptions(percentile=90))
-    [kept] = [each.case for each in light.shards if len(each.case.requests)]
+    monkeypatch.setattr(shard, "MOST_REQUESTS", 1)
+    light = diagnosis.analyze(trace.dataset, AnalysisOptions(percentile=90))
+    [kept] = [each.case for each in light.shards if each.case]
     assert len(light.shards) > 2
-    assert kept.in_tail == max(each.case.in_tail for each in whole.shards)
+    assert (
+        kept.in_tail
+        == next(a.case.in_tail for a, b in zip(whole.shards, light.shards, strict=True) if b.case)
+        > 0
+    )
     assert light.diagnosis.tail == whole.diagnosis.tail

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from taillens.api import diagnosing
-from taillens.query import pipeline
+from taillens.api.view import DiagnosisView
 from taillens.query.loading import load_stored
 from taillens_data.tables import Rows
 from taillens_data.window import Window
@@ -43,7 +43,7 @@ def test_many_share_one_ledger_with_no_fit_and_a_slow_one_is_not_called_healthy(
     options = diagnosing.options_for(trace)
     ledger = pa.concat_tables(diagnosing.request_tables(trace, options))
     assert (len(ledger), len(ledger["replica"].unique())) == (200, 40)
-    [one] = pipeline.ledger(trace.dataset, options, "vllm/short-7", None).replicas
+    one = DiagnosisView(trace, options).ledger("vllm/short-7", None)
     assert (one.name, len(one.traffic)) == ("vllm/short-7", 5)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from taillens import load
 from taillens.api import diagnosing
-from taillens.query.pipeline import ledgers
 from taillens.render import perfetto
 from taillens_data.errors import InputError, NoDataError
 from taillens_data.recordings import FOLDER
@@ -14,9 +13,9 @@ from taillens_data.recordings import FOLDER
 
 def exported(path, **window):
     trace = load(path, **window)
-    return json.loads(perfetto.perfetto_trace(ledgers(trace.dataset, diagnosing.options_for(trace))))[
-        "traceEvents"
-    ]
+    selection = trace.dataset.select(options := diagnosing.options_for(trace))
+    ledgers = trace.dataset.replica_ledgers(options, selection.scope)
+    return json.loads(perfetto.perfetto_trace(len(selection.traffic), ledgers))["traceEvents"]
 
 
 def test_a_perfetto_trace_has_each_request_once_in_slices_that_nest():

@@ -10,8 +10,8 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.drilldown.one_request import find_row, request_detail
 from taillens_diagnosis.drilldown.waterfall import batch_waterfall, placed_phases
-from taillens_diagnosis.ledger.ledger import build_ledger
 from taillens_diagnosis.measure.selection import select
+from taillens_diagnosis.table.dataset import Dataset
 from tests.data.rows import EPOCH, SECOND, request, rows, step
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.simulated import chats, documents, served, together
@@ -20,7 +20,7 @@ MS = 10**6
 
 
 def replica_of(given):
-    return build_ledger(given, select(given, AnalysisOptions()), AnalysisOptions()).replicas[0]
+    return next(Dataset(given).replica_ledgers(AnalysisOptions(), select(given, AnalysisOptions()).scope))[0]
 
 
 def laid_out(**columns):

@@ -12,7 +12,6 @@ from taillens_data.tables import GATEWAY_CALLS
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import between
-from taillens_diagnosis.findings.impact import Sketch
 from tests.diagnosis.findings.fleets import chats, diagnosed, documents, e2e_ms, fleet, pauses, run, seconds
 from tests.diagnosis.plain.inputs import Slowdown
 
@@ -111,14 +110,6 @@ def test_time_at_a_gateway_leads_when_it_is_the_problem():
     assert "spent 5.0 s of that outside the model server" in finding.text
     assert "Nothing is wrong" not in finding.text
     assert diagnosed(with_gateway(rows, held_ms=[2] * 200)).finding.text.startswith("Nothing is wrong")
-
-
-@pytest.mark.parametrize("percentile", [50, 90, 99, 99.9])
-def test_sketches_of_parts_give_the_percentile_of_the_whole(percentile):
-    rng = np.random.default_rng(0)
-    parts = [rng.lognormal(mean, 0.5, size) for mean, size in ((0, 50_000), (1, 300), (0.3, 7))]
-    exact = np.percentile(np.concatenate(parts), percentile)
-    assert Sketch.percentile(map(Sketch.of, parts), percentile) == pytest.approx(exact, rel=0.01)
 
 
 def test_times_name_their_day():

@@ -5,15 +5,11 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
-from taillens.query import pipeline
-from taillens.query.dataset import Dataset
 from taillens_data.window import Window
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.ledger.table import request_table
 from tests.diagnosis.findings.fleets import (
     always,
     chats,
@@ -26,6 +22,7 @@ from tests.diagnosis.findings.fleets import (
     pauses,
     run,
 )
+from tests.diagnosis.pipeline import request_table
 from tests.diagnosis.plain.inputs import Slowdown
 
 
@@ -40,8 +37,7 @@ def slowed(seed):
 
 
 def ledger_rows(rows):
-    ledgers = pipeline.ledgers(Dataset(rows), AnalysisOptions())
-    return pa.concat_tables(request_table(each, rows.steps) for each in ledgers).to_pylist()
+    return request_table(rows, AnalysisOptions()).to_pylist()
 
 
 def claimed(rows, cause):

@@ -1,57 +1,64 @@
-"""Diagnoses with whatever a window has: every span, a sample of them, or only scrapes."""
+"""From rows to a diagnosis, with whatever they hold: every span, a sample of them, or only scrapes."""
 
 from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from taillens.query import pipeline
-from taillens.query.dataset import Dataset
-from taillens.query.result_cache import ResultCache
-from taillens.query.second_pass import Watch
-from taillens.query.streamed import StreamedDataset
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import unmatched_warning
-from taillens_data.tables import Boundary, Signal
+from taillens_data.tables import Boundary
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, MetricsDiagnosis
+from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, MetricsDiagnosis, Summary
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.merge import Analysis, analysis_of
 from taillens_diagnosis.measure.selection import Selection, arriving
+from taillens_diagnosis.measure.summary import summarize
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
 from taillens_diagnosis.scrapes.history import SIGNALS
 from taillens_diagnosis.scrapes.sampled import with_partial_evidence
 from taillens_diagnosis.scrapes.sampling import sampling_of
 from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
+from taillens_diagnosis.table.dataset import Dataset
+from taillens_diagnosis.table.ledger import LedgerGoneError
 
 _EXAMPLES = 500  # requests, whose ids and attributes are read
-_UNKNOWN_RATE = 0.5  # any sample rate below 1 rules out a fit
 
 
-def diagnosis(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
-    """One that was asked for before comes without reading any request."""
-    if alone := of_scrapes_alone(dataset, options):
-        return alone
-    cache = ResultCache.of(dataset, options)
-    if cache and (found := cache.get()):
-        return found
-    found = analyze(dataset, options).diagnosis
-    if cache:
-        cache.put(found)
-    return found
+def diagnose(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
+    return of_scrapes_alone(dataset, options) or analyze(dataset, options).diagnosis
 
 
-def analyze(
-    dataset: Dataset, options: AnalysisOptions, *, afresh: bool = False, watch: Watch | None = None
-) -> Analysis:
-    done = pipeline.analyze(dataset, options, afresh=afresh, watch=watch)
+def analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
+    """Of a window that has requests."""
+    done = of_requests(dataset, options)
     if _lacks_models(done.diagnosis):
         done = _with_other_evidence(done, dataset, options)
     sole = _sole_replica(done.selection)
-    if sole is not None and (warning := unmatched_warning(dataset.samples([Signal.RUNNING]), sole)):
+    if sole is not None and (warning := unmatched_warning(done.selection.rows.samples, sole)):
         done = replace(done, diagnosis=replace(done.diagnosis, warnings=(*done.diagnosis.warnings, warning)))
     return done
+
+
+def of_requests(dataset: Dataset, options: AnalysisOptions) -> Analysis:
+    """What the ledger says by itself."""
+
+    def attempt() -> Analysis:
+        found, selection = summary(dataset, options)
+        return analysis_of(dataset.ledger(selection, options), found, options)
+
+    try:
+        return attempt()
+    except LedgerGoneError:
+        dataset.discard_ledger()
+        return attempt()
+
+
+def summary(dataset: Dataset, options: AnalysisOptions) -> tuple[Summary, Selection]:
+    """The figures that need no model of the engine."""
+    selection = dataset.select(options)
+    return summarize(selection, options, dataset.gaps(selection, options)), selection
 
 
 def _with_other_evidence(done: Analysis, dataset: Dataset, options: AnalysisOptions) -> Analysis:
@@ -63,16 +70,14 @@ def _with_other_evidence(done: Analysis, dataset: Dataset, options: AnalysisOpti
     sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
     if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
         # A replica with few spans cannot show by itself that they are a sample.
-        done = pipeline.analyze(
-            dataset, replace(options, sample_rate=sampling.rate or _UNKNOWN_RATE), afresh=True
-        )
+        done = of_requests(dataset, replace(options, sampled=True))
     found = with_partial_evidence(done.diagnosis, selection, examples, scrapes, sampling, options)
     return replace(done, diagnosis=found)
 
 
 def scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Scrapes | None:
     """None if any request arrived in the window, or no engine was scraped."""
-    if isinstance(dataset, StreamedDataset):
+    if dataset.is_large:
         return None
     rows, window = dataset.rows, options.window
     if not rows.samples.num_rows:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints
-from taillens_diagnosis.fit.timeline import RequestTimeline
 
 _TINY = 1e-9
 
@@ -11,22 +10,24 @@ _TINY = 1e-9
 class EngineUse:
     """At any moment, prefills take what they would need alone, and decodes share the rest equally."""
 
-    def __init__(self, timeline: RequestTimeline, own_prefill: Floats) -> None:
-        moments = np.array([timeline.arrival, timeline.admitted, timeline.first, timeline.finish])
+    def __init__(
+        self, arrival: Floats, admitted: Floats, first: Floats, finish: Floats, own_prefill: Floats
+    ) -> None:
+        moments = np.array([arrival, admitted, first, finish])
         edges = np.unique(moments)
         self._arrival, self._admitted, self._first, self._finish = np.searchsorted(edges, moments)
         self._widths = np.r_[np.diff(edges), 0]
-        self._density = own_prefill / np.maximum(timeline.first - timeline.admitted, own_prefill + _TINY)
+        self._density = own_prefill / np.maximum(first - admitted, own_prefill + _TINY)
         prefills = self._summed(self._admitted, self._first, self._density)
-        decodes = self._summed(self._first, self._finish, np.ones(len(timeline)))
+        decodes = self._summed(self._first, self._finish, np.ones(len(arrival)))
         to_prefills = np.where(decodes > 0, np.minimum(prefills, 1), 1) * (prefills > _TINY)
         self._per_prefill = to_prefills / np.maximum(prefills, _TINY)
         self._per_decode = (1 - to_prefills) * (decodes > 0) / np.maximum(decodes, 1)
-        in_flight = self._summed(self._arrival, self._finish, np.ones(len(timeline)))
+        in_flight = self._summed(self._arrival, self._finish, np.ones(len(arrival)))
         self._crowding = in_flight * ((prefills > _TINY) | (decodes > 0))
 
     def times(self, weights: Floats | float = 1.0) -> Floats:
-        """Each request's part. `weights` count some stretches between the edges more than others."""
+        """Each request's part. `weights` count some intervals between the edges more than others."""
         prefill = self._integral(self._admitted, self._first, self._per_prefill * weights)
         return self._density * prefill + self._integral(self._first, self._finish, self._per_decode * weights)
 
@@ -36,7 +37,7 @@ class EngineUse:
         return self.times(self._summed(self._arrival, self._finish, delays / met) * self._crowding)
 
     def _summed(self, since: Ints, until: Ints, values: Floats) -> Floats:
-        """In each stretch, the sum over the requests that span it."""
+        """In each interval, the sum over the requests that span it."""
         size = len(self._widths)
         sums = np.cumsum(np.bincount(since, values, size) - np.bincount(until, values, size))
         return np.where(sums > _TINY, sums, 0.0)

@@ -1,0 +1,98 @@
+"""Cuts a large window into the intervals of the ledger's partitions.
+
+An interval is a power of two of minutes, and starts on a multiple of its length. It is halved while it holds
+too many rows. So the cuts follow from the rows alone, and every window and process finds the same ones.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens.query.source import Source, reach
+from taillens_data.query import EARLIEST, MINUTE_NS, Table, clamp
+from taillens_data.window import Window
+from taillens_diagnosis.table.survey import FITTED_REQUESTS
+
+MOST_ROWS = (
+    250_000  # more would be fitted sooner, but a live run's newest partition is made anew in every round
+)
+SHORTEST = 2  # minutes: the margins on its two sides are then half of what is read
+
+_MOST_TIMES_OVER = 2  # `MOST_ROWS`, so that each replica of a wide fleet still has enough for a fit
+_WEIGHTS = {Table.REQUESTS: 1, Table.STEPS: 0.1, Table.SAMPLES: 0.1}  # the others cost less to diagnose
+_QUIETER = 8  # times the window's mean: where traffic is thinner than that, partitions are not full
+_LONGEST = 2**26  # minutes, which hold any run
+_BESIDE = 2  # minutes on each side, whose rows can change a partition
+
+
+class Interval(NamedTuple):
+    window: Window
+    start_ns: int  # with the margins, between which its rows are read
+    end_ns: int
+    digest: str  # the same only for the same rows
+    has_steps: bool
+
+
+def intervals(source: Source, window: Window, requests: pa.Table) -> list[Interval]:
+    """Those with a request of the window, of which `requests` are the counts. The earliest comes first."""
+    minutes = requests["minute"].drop_null().to_numpy()
+    untimed = Window(None, EARLIEST)
+    own = requests.filter(pc.field("minute").is_null())
+    found = [Interval(untimed, EARLIEST, EARLIEST, _digest({Table.REQUESTS: own}), False)] if own else []
+    if not len(minutes):
+        return found
+    first, last, longest = int(minutes.min()), int(minutes.max()), _LONGEST
+    if window.since_ns is not None or window.until_ns is not None:
+        full = _QUIETER * MOST_ROWS * (last + 1 - first) // pc.sum(requests["rows"]).as_py()
+        longest = min(max(1 << full.bit_length(), SHORTEST), _LONGEST)
+    starts = np.unique(minutes // longest * longest).tolist()
+    around = _between(starts[0] - _BESIDE, starts[-1] + longest + _BESIDE)
+    counts = {
+        table: requests if table is Table.REQUESTS and longest == _LONGEST else source.count(table, around)
+        for table in Table
+    }
+    for start, stop in (each for top in starts for each in _halved(counts, top, longest)):
+        if ((minutes >= start) & (minutes < stop)).any():
+            own, near = _of(counts, start, stop), _of(counts, start - _BESIDE, stop + _BESIDE)
+            between = _between(start, stop)
+            found.append(
+                Interval(
+                    between, *reach(between, own[Table.REQUESTS]), _digest(near), bool(near[Table.STEPS])
+                )
+            )
+    return found
+
+
+def _halved(counts: Mapping[Table, pa.Table], start: int, length: int) -> Iterator[tuple[int, int]]:
+    own, half = _of(counts, start, start + length), length // 2
+    if not (requests := own[Table.REQUESTS]):
+        return
+    rows = sum(pc.sum(own[table]["rows"], min_count=0).as_py() * _WEIGHTS[table] for table in Table)
+    replicas = pc.count_distinct(requests["replica"]).as_py()
+    first, last = pc.min_max(requests["minute"]).as_py().values()
+    is_full = rows > np.clip(replicas * FITTED_REQUESTS, MOST_ROWS, _MOST_TIMES_OVER * MOST_ROWS)
+    if length > SHORTEST and (is_full or last < start + half or first >= start + half):
+        yield from (*_halved(own, start, half), *_halved(own, start + half, half))
+    else:
+        yield start, start + length
+
+
+def _of(counts: Mapping[Table, pa.Table], start: int, stop: int) -> dict[Table, pa.Table]:
+    def between(each: pa.Table) -> pa.Table:
+        return each.filter(pc.and_(pc.greater_equal(each["minute"], start), pc.less(each["minute"], stop)))
+
+    return {table: between(each) for table, each in counts.items()}
+
+
+def _between(start: int, stop: int) -> Window:
+    return Window(clamp(start * MINUTE_NS), clamp(stop * MINUTE_NS))
+
+
+def _digest(counts: Mapping[Table, pa.Table]) -> str:
+    """Sums, so that it stays the same when rows move to the archive. A stored row never changes."""
+    sums = [pc.sum(each[name]).as_py() for each in counts.values() for name in ("rows", "checksum")]
+    return hashlib.sha256(repr(sums).encode()).hexdigest()

@@ -1,0 +1,144 @@
+"""A large window's ledger: a folder of Parquet files for each partition, made again when its rows change."""
+
+import hashlib
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from taillens.query import packing
+from taillens.query.code_hash import code_hash
+from taillens.query.layout import Interval
+from taillens.query.source import Source
+from taillens_data import permissions
+from taillens_data.joins import joined
+from taillens_data.joins.arrays import arriving
+from taillens_data.joins.fragments import with_whole_steps
+from taillens_data.joins.gateways import unserved
+from taillens_data.joins.stats import JoinStats
+from taillens_data.query import EARLIEST, MINUTE_NS, Table
+from taillens_data.store import derived
+from taillens_data.tables import GATEWAY_CALLS, Rows, Signal
+from taillens_data.window import Window
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.fit.stated import stated_queues, stated_settings
+from taillens_diagnosis.ledger.peers import Peers
+from taillens_diagnosis.measure.shards import Shard
+from taillens_diagnosis.table.columns import CAUSE_COLUMNS
+from taillens_diagnosis.table.partition import Builder, Partition
+from taillens_diagnosis.table.survey import Map
+
+_NOTES = "fits.msgpack"
+_FITTED_SIGNALS = tuple(signal.value for signal in Signal if not signal.endswith("_bucket"))
+_QUIET = 500  # requests: a replica with fewer in a partition is fitted together with earlier ones
+_EARLIER_LENGTHS = 16  # of the partition, which is how far back those are looked for
+_MOST_EARLIER = 20_000  # rows of them
+_ROW_GROUP = 32_768  # so that both cores share a partition, and a query for one fit skips most of it
+_LABELS = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
+_LABELS += ["gateway_failure", "attributes.key_value.key", "attributes.key_value.value"]
+_SINGLE = (*CAUSE_COLUMNS, "alone_ms", "engine_ms")  # half the size, and still far finer than the model
+
+
+class Stored(NamedTuple):
+    folder: Path
+    interval: Interval
+    partition: Partition
+    joins: JoinStats
+
+
+@dataclass(frozen=True)
+class Partitions:
+    source: Source
+    conditions: Mapping[str, str]
+    scratch: Path  # for those that cannot be kept beside a store
+
+    def get(
+        self, interval: Interval, options: AnalysisOptions, past: Mapping[str, Peers], spread: Map
+    ) -> Stored:
+        """`options` hold only what shapes a fit."""
+        conditions = {**self.conditions, **options.settings}
+        stated = sorted(stated_settings(conditions, 1.0).items()), stated_queues(conditions)
+        kind = _hash(
+            code_hash(), stated, conditions.get("engine_version"), replace(options, now_ns=None), bool(past)
+        )
+        version = _hash(interval.digest, options.now_ns, packing.encode(past))
+        since_ns, until_ns = interval.window.since_ns or EARLIEST, interval.window.until_ns or 0
+        name = derived.Name(max(since_ns, self.source.extent.first_ns or 0), until_ns, kind, version)
+        for home in filter(None, (self.source.derived, self.scratch)):
+            folder = derived.use(home, name)
+            try:
+                notes = packing.decode((folder / _NOTES).read_bytes(), tuple[Partition, JoinStats])
+                return Stored(folder, interval, *notes)
+            except (OSError, packing.DamagedError):
+                shutil.rmtree(folder, ignore_errors=True)
+        builder, joins = self.builder(interval, options, past, spread)
+        partition, tables = builder.build()
+        refused = arriving(unserved(builder.rows.gateway_calls), interval.window).select(GATEWAY_CALLS.names)
+
+        def write(folder: Path) -> None:
+            for table, rows in {**tables._asdict(), "refused": refused}.items():
+                _write(folder / f"{table}.parquet", rows)
+            permissions.replace_file(folder / _NOTES, packing.encode((partition, joins)))
+
+        return Stored(derived.add(self.source.derived, self.scratch, name, write), interval, partition, joins)
+
+    def builder(
+        self, interval: Interval, options: AnalysisOptions, past: Mapping[str, Peers], spread: Map
+    ) -> tuple[Builder, JoinStats]:
+        _, start_ns, end_ns, _, has_steps = interval
+        requests = self.source.in_flight(Table.REQUESTS, start_ns, end_ns, untimed=start_ns == EARLIEST)
+        earlier = self._before(interval, requests)
+        samples = self.source.in_flight(Table.SAMPLES, start_ns, end_ns, signals=_FITTED_SIGNALS)
+        rows = Rows(pa.concat_tables([earlier, requests]), samples=samples, conditions=self.conditions)
+        rows, joins = joined(rows, interval.window)
+        steps_of = partial(self._steps, interval, earlier) if has_steps else None
+        return Builder(rows, options, interval.window, past, spread, steps_of), joins
+
+    def _before(self, interval: Interval, requests: pa.Table) -> pa.Table:
+        """The earlier requests of the replicas that are too quiet to be fitted on these alone."""
+        counts, (since_ns, until_ns) = pc.value_counts(requests["replica"]), _edges(interval.window)
+        quiet = tuple(counts.field("values").filter(pc.less(counts.field("counts"), _QUIET)).to_pylist())
+        if not quiet or since_ns == EARLIEST:
+            return requests[:0]
+        before = Window(since_ns - _EARLIER_LENGTHS * (until_ns - since_ns), interval.start_ns)
+        found = self.source.count(Table.REQUESTS, before, replicas=quiet).sort_by([("minute", "descending")])
+        wanted = pc.less_equal(pc.cumulative_sum(found["rows"]), min(_MOST_EARLIER, _QUIET * len(quiet)))
+        if (minute := pc.min(found["minute"].filter(wanted)).as_py()) is None:
+            return requests[:0]
+        rows = self.source.fetch(
+            Table.REQUESTS, minute * MINUTE_NS, interval.start_ns, untimed=False, replicas=quiet
+        )
+        return rows.filter(pc.field("arrival_ns") + pc.coalesce(pc.field("e2e_ns"), 0) < interval.start_ns)
+
+    def _steps(self, interval: Interval, earlier: pa.Table, shard: Shard) -> pa.Table:
+        own = earlier.filter(pc.field("replica").isin(shard.replicas))
+        start_ns = shard.start_ns or pc.min(own["arrival_ns"]).as_py() or interval.start_ns
+        end_ns = shard.end_ns or interval.end_ns
+        return with_whole_steps(self.source.in_flight(Table.STEPS, start_ns, end_ns, replicas=shard.replicas))
+
+
+def _edges(window: Window) -> tuple[int, int]:
+    return EARLIEST if window.since_ns is None else window.since_ns, window.until_ns or 0
+
+
+def _write(path: Path, table: pa.Table) -> None:
+    fields = [each.with_type(pa.float32()) if each.name in _SINGLE else each for each in table.schema]
+    with permissions.create_file(path) as file:
+        pq.write_table(
+            table.cast(pa.schema(fields)),
+            file,
+            row_group_size=_ROW_GROUP,
+            compression="lz4",
+            use_dictionary=_LABELS,
+            write_statistics=["fit", "arrival_ns", "held_from_ns"],
+        )
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,187 @@
+"""SQL on the ledger of one window.
+
+| View       | A row is                                                                               |
+|------------|----------------------------------------------------------------------------------------|
+| `requests` | a selected request, with its `fit`, and its bounds from the SLO, as in `ttft_limit_ms`  |
+| `everyone` | a request as one fit saw it: `own` if that fit answers for it, `matches` if selected   |
+| `delays`   | a selected request's delay (`ms`) by one `culprit`, which is a `row` of the same `fit` |
+| `replays`  | a request as the simulator takes it                                                    |
+
+The rows of `requests` are in order of `fit`.
+"""
+
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens_data.database import first_line, scratch_database
+from taillens_data.errors import TaillensError
+from taillens_data.query import parquet, texts
+from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.options import Lengths
+from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.measure.selection import Scope, Selection
+from taillens_diagnosis.table.partition import Fit, Partition, Tables
+
+
+class LedgerGoneError(TaillensError):
+    """A file of the ledger was deleted or damaged while it was in use. Asking again makes it anew."""
+
+
+class Ledger:
+    def __init__(
+        self,
+        selection: Selection,
+        slo: Slo | None,
+        partitions: Sequence[Partition],
+        tables: Tables | Sequence[Path],
+        names: Mapping[str, str] | None = None,
+        keeps: object = None,
+    ) -> None:
+        """`tables` are in memory, or a folder of Parquet files for each partition.
+
+        `names` rename replicas. It holds on to `keeps`, such as the temporary folder that the files are in.
+        """
+        self.selection, self.partitions, self._keeps = selection, partitions, keeps
+        self.fits = [_renamed(fit, names or {}) for each in partitions for fit in each.fits]
+        self.attributes = {key for each in partitions for key in each.attributes}
+        renamed = ((names or {}).get(name, name) for each in partitions for name in each.peer_groups)
+        groups = (group for each in partitions for group in each.peer_groups.values())
+        self.peer_groups = dict(zip(renamed, groups, strict=True))
+        self._columns = {name for fit in self.fits for name in fit.causes}
+        self._lock, self._database = threading.Lock(), scratch_database()
+        for name in ("ledger", "context", "replays"):
+            if isinstance(tables, Tables):
+                self._database.register(name, getattr(tables, name))
+            else:
+                files = parquet(str(folder / f"{name}.parquet") for folder in tables)
+                self.sql(f"SET parquet_metadata_cache = true; CREATE VIEW {name} AS FROM {files}")
+        if isinstance(tables, Tables):
+            self.sql("SET threads = 1")  # so that sums have the same last digit in every process
+        pairs = ", ".join(f"{texts([old])}: {texts([new])}" for old, new in (names or {}).items())
+        replica = f"coalesce(MAP {{{pairs}}}[replica], replica)" if pairs else "replica"
+        matches = _matches(selection, replica)
+        self.sql(f"""
+            CREATE VIEW requests AS
+                SELECT * REPLACE ({replica} AS replica), {_limits(slo)} FROM ledger WHERE {matches};
+            CREATE VIEW everyone AS SELECT *, coalesce({matches}, false) AS matches FROM (
+                SELECT *, true AS own FROM ledger UNION ALL SELECT *, false FROM context);
+            CREATE VIEW delays AS SELECT *, unnest(delayed_by, recursive := true)
+                FROM requests WHERE e2e_{Cause.MIXED_BATCH} > 0""")
+
+    def sql(self, query: str, **tables: pa.Table) -> list[tuple[Any, ...]]:
+        """The query can also read the `tables`, by their names."""
+        found = self.table(query, **tables)
+        return list(zip(*(column.to_pylist() for column in found.columns), strict=True))
+
+    def table(self, query: str, **tables: pa.Table) -> pa.Table:
+        with self._lock:
+            try:
+                for name, table in tables.items():
+                    self._database.register(name, table)
+                found = self._database.sql(query)
+                return pa.table({}) if found is None else found.to_arrow_table()
+            except (duckdb.IOException, duckdb.InvalidInputException) as error:
+                raise LedgerGoneError(
+                    f"The ledger cannot be read ({first_line(error)}); ask again."
+                ) from error
+
+    def by_fit(self, query: str, keys: Collection[int]) -> Iterator[tuple[int, pa.Table]]:
+        """Runs a query that keeps each fit's rows together, a partition at a time. `$fits` selects them."""
+        for partition in self.partitions:
+            if own := [fit.key for fit in partition.fits if fit.key in keys]:
+                found = self.table(query.replace("$fits", among(own)))
+                fit = found["fit"].to_numpy()
+                for first, stop in pairwise([*np.flatnonzero(np.diff(fit, prepend=fit[:1] - 1)), len(fit)]):
+                    yield int(fit[first]), found[first:stop]
+
+    def causes(self, metric: Metric, wanted: Iterable[Cause] = Cause) -> list[Cause]:
+        """Those that took any of this metric's time. The others' columns need not be read."""
+        return [cause for cause in wanted if f"{metric}_{cause}" in self._columns]
+
+    def sum_of(self, metric: Metric, causes: Iterable[Cause]) -> str:
+        """An SQL expression."""
+        return f"({' + '.join(f'{metric}_{cause}' for cause in self.causes(metric, causes)) or '0::DOUBLE'})"
+
+
+def among(keys: Collection[int]) -> str:
+    """An SQL condition on `fit`. The range lets DuckDB skip the other partitions."""
+    return f"(fit BETWEEN {min(keys)} AND {max(keys)} AND fit IN ({', '.join(map(str, keys))}))"
+
+
+def attribute(key: str) -> str:
+    """An SQL expression."""
+    return f"attributes[{texts([key])}]"
+
+
+def long_lengths(scope: Scope) -> tuple[str, str]:
+    """SQL for whether a request's prompt is long, and its output."""
+    prompt, output = (
+        f"coalesce({column} > {tokens}, false)" if tokens else "false"
+        for column, tokens in (
+            ("prompt_tokens", scope.long_prompt_tokens),
+            ("output_tokens", scope.long_output_tokens),
+        )
+    )
+    return prompt, output
+
+
+def arrived(selection: Selection) -> str:
+    """An SQL condition: from the first selected arrival to the last."""
+    arrivals = selection.traffic.table["arrival_ns"]
+    first, last = pc.min_max(arrivals).as_py().values()
+    between = "false" if first is None else f"arrival_ns BETWEEN {first} AND {last}"
+    return f"({between} OR arrival_ns IS NULL)" if arrivals.null_count else between
+
+
+def _matches(selection: Selection, replica: str) -> str:
+    """`Scope.selects`, in SQL."""
+    scope, window = selection.scope, selection.scope.window
+    conditions = [arrived(selection)]
+    if selection.clients is not None:
+        conditions.append(f"boundary = {texts([scope.boundary])}")
+    for column, wanted in (("model", window.model), (replica, window.replica)):
+        if wanted is not None:
+            conditions.append(f"{column} = {texts([wanted])}")
+    for key in dict(window.where):
+        conditions.append(
+            f"{attribute(key)} IN ({texts(value for name, value in window.where if name == key)})"
+        )
+    if scope.length_class is not None:
+        prompt, output = long_lengths(scope)
+        classes = {Lengths.LONG_PROMPT: prompt, Lengths.LONG_OUTPUT: output}
+        conditions.append(classes.get(scope.length_class, f"NOT ({prompt} OR {output})"))
+    return " AND ".join(conditions)
+
+
+def _limits(slo: Slo | None) -> str:
+    """`metrics.limits_ms`, in SQL. No bound is null."""
+
+    def bound(limits_ms: Mapping[Metric, float], metric: Metric) -> str:
+        return f"'{limits_ms[metric]!r}'::DOUBLE" if metric in limits_ms else "NULL::DOUBLE"
+
+    def column(metric: Metric) -> str:
+        usual = bound(slo.limits_ms if slo else {}, metric)
+        if not (slo and slo.class_limits_ms):
+            return usual
+        cases = (
+            f"WHEN {texts([name])} THEN {bound(own, metric)}" for name, own in slo.class_limits_ms.items()
+        )
+        return f"CASE {attribute(slo.by)} {' '.join(cases)} ELSE {usual} END"
+
+    return ", ".join(f"{column(metric)} AS {metric}_limit_ms" for metric in Metric)
+
+
+def _renamed(fit: Fit, names: Mapping[str, str]) -> Fit:
+    name = names.get(fit.model.replica, fit.model.replica)
+    return replace(
+        fit, model=replace(fit.model, replica=name), case=fit.case and replace(fit.case, replica=name)
+    )

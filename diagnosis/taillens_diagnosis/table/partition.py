@@ -1,0 +1,223 @@
+"""Builds one partition of the ledger: every replica's requests that arrived in one interval."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from taillens_data.joins.gateways import GATEWAY_COLUMNS, with_gateway_columns
+from taillens_data.tables import REQUESTS, TENANT_KEYS, Rows
+from taillens_data.window import Window
+from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.results import ReplicaModel
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.fit.speed import Speed, pace_ms
+from taillens_diagnosis.ledger.peers import Peers
+from taillens_diagnosis.ledger.replica import ReplicaLedger, replica_ledgers
+from taillens_diagnosis.measure.metrics import Gaps, has_gaps
+from taillens_diagnosis.measure.selection import Scope, arriving, sides
+from taillens_diagnosis.measure.shards import Shard, shards_of
+from taillens_diagnosis.table import replays
+from taillens_diagnosis.table.columns import CAUSE_COLUMNS, LEDGER, ledger_columns
+from taillens_diagnosis.table.describe import describe
+from taillens_diagnosis.table.survey import Map, Survey, survey
+from taillens_diagnosis.whatif.replay_case import ReplayCase, replay_case
+
+_GATEWAY = zip(GATEWAY_COLUMNS, (pa.int64(), pa.string()), strict=True)
+SCHEMA = pa.schema([*REQUESTS, *_GATEWAY, *LEDGER])
+_MOST_FITS = 2**20  # of a partition; their keys count on from its first minute times this
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What was learned of one replica's engine, over one shard or one side of a change in its settings."""
+
+    key: int  # the ledger's column `fit`
+    model: ReplicaModel
+    served_model: str | None
+    engine: str | None
+    engine_version: str | None
+    unmodelled: str | None  # why there is no model
+    undecided: str | None  # what the evidence leaves open, and what would settle it
+    speed: Speed | None
+    step_ms: float
+    causes: tuple[str, ...]  # the ledger's columns in which it has any time
+    case: ReplayCase | None  # without its requests, which are in `Tables.replays`
+
+
+@dataclass(frozen=True)
+class Partition:
+    interval: Window
+    fits: tuple[Fit, ...]
+    peer_groups: Mapping[str, str]  # of each replica
+    attributes: tuple[str, ...]  # the keys that any request has
+    boundaries: tuple[str, ...]
+    # What it was fitted with: the usual state of the replicas that were slower or colder than that,
+    past: Mapping[str, Peers]
+    usual_cached_tokens: float  # and what the cache held in another run
+
+
+class Tables(NamedTuple):
+    ledger: pa.Table  # the requests that arrived in the interval
+    context: pa.Table  # those before and after it that ran beside them, as each fit saw them
+    replays: pa.Table
+    gaps: pa.Table
+
+
+@dataclass(frozen=True)
+class Builder:
+    """`rows` are joined, and reach a margin beyond the interval."""
+
+    rows: Rows
+    options: AnalysisOptions
+    interval: Window = field(default_factory=Window)
+    past: Mapping[str, Peers] = field(default_factory=dict)
+    map: Map = map
+    steps_of: Callable[[Shard], pa.Table] | None = None  # where there are too many to hold in `rows`
+
+    @cached_property
+    def _sides(self) -> tuple[Traffic, Traffic | None]:
+        traffic, clients = sides(self.rows.requests)
+        return Traffic(traffic.table.combine_chunks(), traffic.origin_ns), clients
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._sides[0]
+
+    def build(self, wanted: Mask | None = None) -> tuple[Partition, Tables]:
+        """With `wanted`, only the shards that hold one of those requests are fitted."""
+        traffic, clients = self._sides
+        fleet, work = self._plan(traffic, wanted)
+        fits, parts, gaps = list[Fit](), list[list[pa.Table]](), Gaps()
+        first_key = (self.interval.since_ns or 0) // (60 * 10**9) * _MOST_FITS
+        for found, own_gaps in self.map(partial(_fit_shard, self.options), work):
+            gaps += own_gaps
+            for fit, tables in found:
+                fits.append(replace(fit, key=first_key + len(fits)))
+                parts.append([_with_key(each, fits[-1].key) for each in tables])
+        if clients is not None:
+            own = clients.take(_within(clients, self.interval))
+            parts.append([_conformed(own.table, {}), SCHEMA.empty_table(), replays.SCHEMA.empty_table()])
+        ledger, context, replayed = (
+            pa.concat_tables([schema.empty_table(), *(each[place] for each in parts)])
+            for place, schema in enumerate((SCHEMA, SCHEMA, replays.SCHEMA))
+        )
+        groups = {name: group.name for group in fleet.groups for name in group.rows}
+        keys = tuple(traffic.attributes.commonest_first())
+        boundaries = tuple(sorted(pc.unique(ledger["boundary"]).to_pylist()))
+        usual = self.past, self.options.usual_cached_tokens
+        partition = Partition(self.interval, tuple(fits), groups, keys, boundaries, *usual)
+        return partition, Tables(self._with_gateway(ledger), context, replayed, gaps.table())
+
+    def replica_ledgers(self, scope: Scope, around_ns: int | None) -> Iterator[tuple[ReplicaLedger, Mask]]:
+        """The models behind the selected rows, each with those that it answers for.
+
+        With `around_ns`, only that of the selected request that arrived nearest to then.
+        """
+        traffic = self.traffic
+        wanted = scope.selects(traffic) & _within(traffic, self.interval)
+        if around_ns is not None and wanted.any():
+            distance = np.nan_to_num(np.abs(traffic.arrival - (around_ns - traffic.origin_ns)))
+            wanted &= distance == distance[wanted].min()
+        for work in self._plan(traffic, wanted)[1]:
+            for ledger, own in _replica_ledgers(self.options, work):
+                if (own := own & scope.selects(ledger.traffic)).any():
+                    yield ledger, own
+
+    def gaps(self, chosen: Callable[[Traffic], Mask]) -> Gaps:
+        traffic, gaps = self.traffic, Gaps()
+        for shard in self._shards(traffic, chosen(traffic)):
+            own = Traffic.of((rows := self._rows_of(shard)).requests)
+            gaps += Gaps.of(own, chosen(own) & _within(own, shard.interval), rows.steps)
+        return gaps
+
+    def _plan(self, traffic: Traffic, wanted: Mask | None) -> tuple[Survey, Iterator["_Work"]]:
+        shards = self._shards(traffic, wanted)
+        fleet = survey(traffic, shards, self._rows_of, self.options, self.map)
+        work = (
+            _Work(self._rows_of(each), each, fleet.peers(each, self.past), each.replica in self.past)
+            for each in shards
+        )
+        return fleet, work
+
+    def _shards(self, traffic: Traffic, wanted: Mask | None) -> list[Shard]:
+        own = _within(traffic, self.interval)
+        by_token = self.steps_of is not None or has_gaps(self.rows)
+        return shards_of(traffic, self.interval, own if wanted is None else own & wanted, by_token)
+
+    def _rows_of(self, shard: Shard) -> Rows:
+        every = self.traffic.rows_by_replica
+        own = self.traffic.table.take(np.sort(np.concatenate([every[name] for name in shard.replicas])))
+        rows = shard.own(replace(self.rows, requests=own))
+        return replace(rows, steps=self.steps_of(shard)) if self.steps_of else rows
+
+    def _with_gateway(self, ledger: pa.Table) -> pa.Table:
+        if not self.rows.gateway_calls.num_rows:
+            return ledger
+        joined = with_gateway_columns(ledger.drop_columns(list(GATEWAY_COLUMNS)), self.rows.gateway_calls)
+        return joined.select(SCHEMA.names).cast(SCHEMA)
+
+
+class _Work(NamedTuple):
+    rows: Rows
+    shard: Shard
+    peers: Peers
+    against_past: bool  # `peers` hold its own usual speed
+
+
+def _within(traffic: Traffic, interval: Window) -> Mask:
+    """Requests without a time count as the earliest."""
+    own = arriving(traffic, interval.since_ns, interval.until_ns)
+    return own | np.isnan(traffic.arrival) if interval.since_ns is None else own
+
+
+def _replica_ledgers(options: AnalysisOptions, work: _Work) -> list[tuple[ReplicaLedger, Mask]]:
+    traffic = Traffic.of(work.rows.requests)
+    own = _within(traffic, work.shard.interval)
+    return [(each, own & each.own) for each in replica_ledgers(work.rows, traffic, options, own, work.peers)]
+
+
+def _fit_shard(options: AnalysisOptions, work: _Work) -> tuple[list[tuple[Fit, Sequence[pa.Table]]], Gaps]:
+    found, gaps = list[tuple[Fit, Sequence[pa.Table]]](), Gaps()
+    for ledger, own in _replica_ledgers(options, work):
+        traffic, attribution = ledger.traffic, ledger.attribution
+        columns = ledger_columns(ledger, own) | {"tenant": traffic.first_attribute(TENANT_KEYS)}
+        case = replay_case(attribution.replays, traffic, work.rows.steps) if attribution else None
+        model = describe(ledger, own)
+        fit = Fit(
+            key=0,
+            model=replace(model, slower_than_peers=None) if work.against_past else model,
+            served_model=next(iter(traffic.tally("model")), None),
+            engine=next(iter(traffic.tally("engine")), None),
+            engine_version=ledger.rows.conditions.get("engine_version"),
+            unmodelled=ledger.unmodelled,
+            undecided=attribution.undecided if attribution else None,
+            speed=attribution.replays.peers.speed if attribution else None,
+            step_ms=pace_ms(traffic) or 0.0,
+            causes=tuple(name for name in CAUSE_COLUMNS if pc.max(columns[name]).as_py()),
+            case=case and replays.without_requests(case),
+        )
+        replayed = np.zeros(len(traffic), dtype=np.bool_)
+        replayed[case.requests.row if case else []] = True
+        table = _conformed(traffic.table, columns)
+        tables = table.filter(own), table.filter(replayed & ~own), replays.table_of(case, attribution)
+        found.append((fit, tables))
+        gaps += Gaps.of(traffic, own, work.rows.steps)
+    return found, gaps
+
+
+def _conformed(requests: pa.Table, more: Mapping[str, pa.Array]) -> pa.Table:
+    given = dict(zip(requests.column_names, requests.columns, strict=True)) | dict(more)
+    columns = [
+        given[each.name] if each.name in given else pa.nulls(len(requests), each.type) for each in SCHEMA
+    ]
+    return pa.table(columns, schema=SCHEMA)
+
+
+def _with_key(table: pa.Table, key: int) -> pa.Table:
+    return table.set_column(table.column_names.index("fit"), "fit", pa.repeat(key, len(table)))
