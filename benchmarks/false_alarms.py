@@ -163,7 +163,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help="compare, detection, quiet or fleet; by default all")
-    parser.add_argument("--rounds", type=int, default=120, help="for compare: each has six unchanged pairs")
+    parser.add_argument("--rounds", type=int, default=90, help="for compare: each has six unchanged pairs")
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--days", type=int, default=7)
     parser.add_argument("--mix", type=int, action="append", choices=range(len(STEADY)), help="for quiet")

@@ -11,6 +11,7 @@ from taillens_diagnosis.compare.pairs import Pairs
 from taillens_diagnosis.compare.percentiles import (
     BEYOND_CHANCE,
     BEYOND_CHANCE_IN_CLASS,
+    BEYOND_CHANCE_UNPAIRED,
     FEWEST,
     Latencies,
     PercentileTest,
@@ -54,7 +55,7 @@ class Table:
 def latency_table(
     base: Side, candidate: Side, pairs: Pairs | None, min_effect: float, replays: Replays | None
 ) -> Table:
-    sides = (base, candidate)
+    sides, overall_z = (base, candidate), BEYOND_CHANCE if pairs else BEYOND_CHANCE_UNPAIRED
 
     def paired(metric: Metric, who: Sequence[Mask | slice]) -> tuple[Floats, Floats, Ints] | None:
         if pairs is None:
@@ -65,7 +66,7 @@ def latency_table(
         return before[pairs.base], after[pairs.candidate], base.block[pairs.base]
 
     def tests(who: Sequence[Mask | slice], everyone: bool) -> list[PercentileTest]:
-        found, min_z = [], BEYOND_CHANCE if everyone else BEYOND_CHANCE_IN_CLASS
+        found, min_z = [], overall_z if everyone else BEYOND_CHANCE_IN_CLASS
         for metric in METRICS:
             before, after = (
                 Latencies.of(side.traffic.metric_ms(metric)[rows], side.block[rows])

@@ -18,6 +18,7 @@ from taillens_diagnosis.measure.percentiles import Ranked
 
 FEWEST = {50: 10, 95: 20, 99: 50}  # requests on each side, for each percentile
 BEYOND_CHANCE = 3.0  # standard errors; well above the usual 2, as nine percentiles are tested at once
+BEYOND_CHANCE_UNPAIRED = 3.5  # at 3, one in 125 simulated pairs with a few long prompts differed by chance
 BEYOND_CHANCE_IN_CLASS = 4.0  # up to 27 more tests, some of too few requests to show their clustering
 Z_95 = 1.96
 _MIN_CLUSTERS = 3  # beyond a percentile; with fewer, the true one may lie above all that was seen
