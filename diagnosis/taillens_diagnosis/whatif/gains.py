@@ -51,7 +51,7 @@ class Gains:
         baseline: Baseline,
         options: AnalysisOptions,
         traffic: Traffic,
-        affected: Callable[[Cause], Iterable[Served]] | None = None,
+        affected: Callable[[Cause], Iterable[Served]],
     ) -> None:
         self._baseline, self._options, self._key = baseline, options, f"{options.metric}_ms"
         self._perturbations = perturbations(_REPLAYS, 0)
@@ -64,7 +64,7 @@ class Gains:
         timed = ((case.replica, case.arrival_ns[case.requests.timed]) for case in baseline.cases)
         self._replayed = [(name, int(own[0]), int(own[-1])) for name, own in timed]
 
-    def best(self, options: Iterable[Changes], cause: Cause = Cause.UNEXPLAINED) -> Gain | None:
+    def best(self, options: Iterable[Changes], cause: Cause) -> Gain | None:
         gains = []
         for changes in options:
             with suppress(InputError):  # another replica batches in a way that the change does not apply to
@@ -108,9 +108,7 @@ class Gains:
     def _reach(self, cause: Cause) -> _Reach:
         if cause not in self._reaches:
             traffic = self._traffic
-            affected = np.ones(len(traffic), dtype=np.bool_)
-            if self._affected:
-                affected = _during(traffic, [*self._replayed, *self._affected(cause)])
+            affected = _during(traffic, [*self._replayed, *self._affected(cause)])
             values = traffic.metric_ms(self._options.metric)
             step = len(values) // _MOST_MAPPED + 1
             sides = (np.sort(known(values[who]))[::-step] for who in (affected, ~affected))

@@ -96,6 +96,33 @@ def test_a_hot_replica_is_still_found_among_pods_that_come_and_go():
     assert found == {"a": [pytest.approx(1.8, abs=0.1)]}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("names", "caps"),
+    [
+        (("slot-limit", "healthy-a"), ["13", None]),
+        (("slot-limit", "healthy-a", "slot-limit"), ["13", None, "13"]),
+    ],
+)
+def test_a_remedy_leaves_the_uncapped_part_of_a_window_as_it_was(names, caps):
+    result = diagnosed(one_after_another(*names))
+    assert [model.settings.get("max_num_seqs") for model in result.replicas] == caps
+    assert {result.finding.cause, *(each.cause for each in result.incidents)} == {Cause.SLOT_LIMIT}
+    uncapped_ms = np.percentile(recorded("healthy-a")["ttft_ns"], 99) / 1e6
+    assert result.remedies[0].gain.after_ms == pytest.approx(uncapped_ms, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_remedy_for_one_fault_leaves_another_in_the_same_window():
+    result = diagnosed(one_after_another("kv-pressure", "slot-limit"), slo="ttft=200ms")
+    capped_ms = recorded("slot-limit")["ttft_ns"].to_numpy() / 1e6
+    gain = next(each.gain for each in result.remedies if "kv_cache_tokens" in each.gain.changes)
+    assert gain.after_ms == pytest.approx(np.percentile(capped_ms, 99), rel=0.1)
+    assert gain.attainment_after == pytest.approx(
+        1 - np.sum(capped_ms > 200) / result.requests.completed, abs=0.02
+    )
+
+
 def capped(*caps):
     """Alike requests, so that the tokens in flight step with the cap."""
     parts = [
