@@ -20,7 +20,7 @@ from taillens.query.executor import Executor, executor_for
 from taillens.query.partitions import Partitions, Stored
 from taillens.query.slim import read_slim
 from taillens.query.source import InMemory, Source, reach
-from taillens_data.joins import assemble, join_requests
+from taillens_data.joins import assemble, join_requests, joined
 from taillens_data.joins.arrays import distinct
 from taillens_data.joins.fragments import with_whole_projected_steps, with_whole_steps
 from taillens_data.joins.gateways import GATEWAY_COLUMNS, with_inherited
@@ -77,8 +77,17 @@ class SmallWindow(Dataset):
             )
 
     @cached_property
+    def _joined(self) -> tuple[Rows, JoinStats]:
+        rows, joins = joined(self.unjoined(), _ALL, self.window.replica)
+        return with_dates_checked(joins.noted(rows)), joins
+
+    @property
     def rows(self) -> Rows:
-        return assemble(self.unjoined(), self.window.replica)
+        return self._joined[0]
+
+    @property
+    def joins(self) -> JoinStats:
+        return self._joined[1]
 
     @cached_property
     def loaded(self) -> Rows:
@@ -147,7 +156,7 @@ class LargeWindow(SmallWindow):
     def ledger(self, selection: Selection, options: AnalysisOptions) -> Ledger:
         stored = self._built(options)
         partitions, folders = [each.partition for each in stored], [each.folder for each in stored]
-        return Ledger(selection, options.slo, partitions, folders, self._joins.aliases(), keeps=self._scratch)
+        return Ledger(selection, options.slo, partitions, folders, self.joins.aliases(), keeps=self._scratch)
 
     def discard_ledger(self) -> None:
         with self._lock:
@@ -185,11 +194,11 @@ class LargeWindow(SmallWindow):
         if not samples.num_rows:
             return samples
         replicas = replicas_of(self._slim_rows().requests)  # only the requests show whose the samples are
-        return with_owner(self._joins.under_engines(samples), replicas)
+        return with_owner(self.joins.under_engines(samples), replicas)
 
     def requests_at(self, arrivals_ns: Sequence[int]) -> pa.Table:
         found = self.source.fetch(Table.REQUESTS, untimed=False, times_ns=tuple(arrivals_ns))
-        return self._joins.under_engines(with_inherited(found))
+        return self.joins.under_engines(with_inherited(found))
 
     def whole_steps(self) -> Iterator[pa.Table]:
         yield Table.STEPS.schema.empty_table()
@@ -199,10 +208,10 @@ class LargeWindow(SmallWindow):
             yield with_whole_steps(self.source.in_flight(Table.STEPS, some[0].as_py(), some[-1].as_py()))
 
     def find(self, text: str) -> pa.Table:
-        return self._joins.under_engines(self._find_anywhere(text))
+        return self.joins.under_engines(self._find_anywhere(text))
 
     @property
-    def _joins(self) -> JoinStats:
+    def joins(self) -> JoinStats:
         stored = next(iter(self._stored.values()), None) or self._built(AnalysisOptions())
         return sum((each.joins for each in stored), JoinStats()).preferring(self.window.replica)
 
@@ -212,7 +221,7 @@ class LargeWindow(SmallWindow):
         with self._lock:
             if self._slim and set(keys) <= set(self._slim[0]):
                 return self._slim[1]
-            stored, joins = self._built(options or AnalysisOptions()), self._joins
+            stored, joins = self._built(options or AnalysisOptions()), self.joins
             with _ledger_errors():
                 requests = read_slim(stored, self.reach, keys, joins.aliases())
             samples = self.source.in_flight(
@@ -265,12 +274,12 @@ class LargeWindow(SmallWindow):
         """The newest rows of a live run are fitted as if read just now, so that a snapshot has one ledger."""
         extent = self.source.extent
         last_ns = min(interval.end_ns, (extent.last_ns or 0) + extent.longest_ns + MARGIN_NS)
-        is_open = options.now_ns is not None and options.now_ns < last_ns
+        is_open = extent.written_ns is not None and extent.written_ns < last_ns
         return replace(options.for_fit(), now_ns=0 if is_open else None, usual_cached_tokens=usual)
 
     def _as_fitted(self, scope: Scope, stored: Stored) -> Scope:
         """With the name that the replica has in this partition."""
-        names, asked = self._joins.aliases(), scope.window.replica
+        names, asked = self.joins.aliases(), scope.window.replica
         own = (each for each in stored.partition.peer_groups if names.get(each, each) == asked)
         return replace(scope, window=replace(scope.window, replica=next(own, asked)))
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from taillens.query.access import reopened
 from taillens_data.query import EARLIEST, LATEST, Query, Table, clamp, select_in_memory
-from taillens_data.runs import Run
+from taillens_data.runs import Run, RunKind
 from taillens_data.store import StoreAccess
 from taillens_data.store.derived import folder_of
 from taillens_data.tables import Rows
@@ -23,6 +23,7 @@ class Extent(NamedTuple):
     last_ns: int | None
     longest_ns: int
     rows: int  # requests and steps
+    written_ns: int | None = None  # of a live run, its last write
     accepted_ns: int | None = None  # when a user last took the engines' speed for the usual one
 
 
@@ -87,7 +88,10 @@ class StoredRun(Source):
     @property
     def extent(self) -> Extent:
         run = self.run
-        return Extent(run.first_ns, run.last_ns, run.longest_ns, run.requests + run.steps, self.accepted_ns)
+        written_ns = run.updated_ns if run.kind is RunKind.LIVE else None
+        return Extent(
+            run.first_ns, run.last_ns, run.longest_ns, run.requests + run.steps, written_ns, self.accepted_ns
+        )
 
     @property
     def derived(self) -> Path | None:

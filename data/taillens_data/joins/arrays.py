@@ -93,14 +93,20 @@ def unique_keys(keys: pa.ChunkedArray) -> pa.Array:
 
 
 def with_entry(attributes: pa.ChunkedArray, key: str, values: pa.ChunkedArray) -> pa.Array:
-    """Each row's map with one more entry."""
-    maps = attributes.combine_chunks()
-    offsets = maps.offsets.to_numpy()
-    order = np.insert(
-        np.arange(offsets[0], offsets[-1]), offsets[1:] - offsets[0], len(maps.keys) + np.arange(len(maps))
-    )
-    keys = pa.concat_arrays([maps.keys, pa.repeat(key, len(maps))]).take(order)
-    items = pa.concat_arrays([maps.items, values.combine_chunks()]).take(order)
-    return pa.MapArray.from_arrays(
-        offsets - offsets[0] + np.arange(len(offsets), dtype=np.int32), keys, items
-    )
+    """Each row's map with one more entry, unless it has that key."""
+    offsets = np.arange(len(values) + 1, dtype=np.int32)
+    entry = pa.MapArray.from_arrays(offsets, pa.repeat(key, len(values)), values.combine_chunks())
+    return merged_maps([attributes, pa.chunked_array([entry])])
+
+
+def merged_maps(maps: Sequence[pa.ChunkedArray], without: Sequence[str] = ()) -> pa.Array:
+    """Row by row, the first value under each key."""
+    parts = []
+    for each in maps:
+        entries = each.cast(pa.list_(pa.struct([each.type.key_field, each.type.item_field])))
+        keys, values = pc.list_flatten(entries).flatten()
+        parts.append(pa.table({"owner": pc.list_parent_indices(entries), "key": keys, "value": values}))
+    every = pa.concat_tables(parts).filter(~pc.field("key").isin(pa.array(without, pa.string())))
+    every = distinct(every, ["owner", "key"]).sort_by("owner")
+    offsets = np.searchsorted(every["owner"].to_numpy(), np.arange(len(maps[0]) + 1)).astype(np.int32)
+    return pa.MapArray.from_arrays(offsets, every["key"].combine_chunks(), every["value"].combine_chunks())

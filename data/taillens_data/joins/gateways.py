@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.joins.arrays import codes, distinct, joined, text_before, with_column
+from taillens_data.joins.arrays import codes, distinct, joined, merged_maps, text_before, with_column
 from taillens_data.tables import GATEWAY_CALLS, GATEWAY_MARK, GATEWAY_SPAN_KEYS, Boundary, Outcome, is_gateway
 
 GATEWAY_COLUMNS = ("gateway_ns", "gateway_failure")  # how long the call took, and its status if it failed
@@ -17,7 +17,9 @@ def with_inherited(requests: pa.Table) -> pa.Table:
         return requests
     gateway, requests = _fullest(requests.filter(above)), requests.filter(pc.invert(above))
     inherited = gateway["attributes"].take(pc.index_in(_keys(requests), value_set=_keys(gateway)))
-    return with_column(requests, "attributes", _merged(requests["attributes"], inherited))
+    return with_column(
+        requests, "attributes", merged_maps([requests["attributes"], inherited], GATEWAY_SPAN_KEYS)
+    )
 
 
 def with_gateways_as_clients(requests: pa.Table) -> pa.Table:
@@ -47,7 +49,7 @@ def gateway_calls(requests: pa.Table) -> pa.Table:
         "start_ns": start.cast(pa.int64()),
         "end_ns": end.cast(pa.int64()),
         "status": rows["finish_reason"],
-        "attributes": _merged(rows["attributes"]),
+        "attributes": merged_maps([rows["attributes"]], GATEWAY_SPAN_KEYS),
     }
     return _without_repeated_failures(pa.table(columns, schema=GATEWAY_CALLS).filter(span_id.is_valid()))
 
@@ -96,16 +98,3 @@ def _fullest(gateway: pa.Table) -> pa.Table:
 
 def _keys(rows: pa.Table) -> pa.Array:
     return joined(rows["trace_id"], rows["span_id"]).combine_chunks()
-
-
-def _merged(*maps: pa.ChunkedArray) -> pa.Array:
-    """Row by row, the first value under each key, less the keys that hold the gateway's own span."""
-    parts = []
-    for each in maps:
-        entries = each.cast(pa.list_(pa.struct([each.type.key_field, each.type.item_field])))
-        keys, values = pc.list_flatten(entries).flatten()
-        parts.append(pa.table({"owner": pc.list_parent_indices(entries), "key": keys, "value": values}))
-    every = pa.concat_tables(parts).filter(~pc.field("key").isin(GATEWAY_SPAN_KEYS))
-    every = distinct(every, ["owner", "key"]).sort_by("owner")
-    offsets = np.searchsorted(every["owner"].to_numpy(), np.arange(len(maps[0]) + 1)).astype(np.int32)
-    return pa.MapArray.from_arrays(offsets, every["key"].combine_chunks(), every["value"].combine_chunks())

@@ -1,7 +1,7 @@
 """What the causes did to groups of requests: the slowest, the typical ones, and those that missed a bound."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ _MIN_TRIMMED = 3  # requests: of two, neither is the odd one
 class Group:
     count: int
     causes_ms: Mapping[Cause, float]  # summed over its requests
-    slowest_ms: Mapping[Cause, float]  # of the slowest one
+    slowest_ms: Mapping[Cause, float] = field(default_factory=dict)  # of the slowest one, in a tail
 
     @classmethod
     def total(cls, groups: Iterable["Group"]) -> "Group":
@@ -82,7 +82,6 @@ class Levels(NamedTuple):
 class Impact:
     """On one latency, among one fit's selected requests."""
 
-    everyone: Group
     tail: Group
     typical: Group
     own_tail: Group  # the slowest on its replica, whether or not they are among the run's
@@ -126,7 +125,8 @@ def impacts(ledger: Ledger, metric: Metric, found: Levels) -> dict[int, Impact]:
         "noise_ms": [noise_ms(fit, metric) for fit in fits],
     }
     causes, ms, limit = ledger.causes(metric), f"{metric}_ms", f"{metric}_limit_ms"
-    faults, (low, high) = ledger.causes(metric, FAULTS), found.typical_ms
+    faults, lost = ledger.causes(metric, FAULTS), ledger.sum_of(metric, FAULTS)
+    low, high = found.typical_ms
 
     def of_each(aggregate: str, wanted: Sequence[Cause]) -> str:
         return f"[{', '.join(aggregate.replace('$', f'{metric}_{cause}') for cause in wanted)}]::DOUBLE[]"
@@ -137,14 +137,16 @@ def impacts(ledger: Ledger, metric: Metric, found: Levels) -> dict[int, Impact]:
                 count(*) AS count, {of_each("sum($)", causes)} AS sums,
                 {of_each(f"arg_max($, {ms})", causes)} AS slowest,
                 {of_each(f"sum(if($ > greatest({FAULT_SHARE} * {ms}, noise_ms), $, 0))", faults)} AS noticed,
-                count_if({ms} - {ledger.sum_of(metric, FAULTS)} > {limit})::BIGINT AS missed_without_faults,
+                count_if({ms} - {lost} > {limit})::BIGINT AS missed_without_faults,
                 count_if({ledger.sum_of(metric, OWN_WORK)} > {limit})::BIGINT AS missed_alone
-            FROM requests JOIN thresholds USING (fit) WHERE {ms} IS NOT NULL GROUP BY ALL ORDER BY ALL""",
+            FROM requests JOIN thresholds USING (fit)
+            WHERE tail OR own_tail OR typical OR missed OR {lost} > greatest({FAULT_SHARE} * {ms}, noise_ms)
+            GROUP BY ALL ORDER BY ALL""",
         thresholds=pa.table(thresholds),
     )
     by_fit: dict[int, list[dict[str, Any]]] = {fit.key: [] for fit in ledger.fits}
     for row in rows.to_pylist():
-        row["group"] = Group(row["count"], *(_by_cause(causes, row[name]) for name in ("sums", "slowest")))
+        row["group"] = Group(row["count"], *(by_cause(causes, row[name]) for name in ("sums", "slowest")))
         by_fit[row["fit"]].append(row)
     return {fit.key: _impact(by_fit[fit.key], faults, noise_ms(fit, metric)) for fit in ledger.fits}
 
@@ -159,7 +161,6 @@ def _impact(rows: Sequence[Mapping[str, Any]], faults: Sequence[Cause], noise: f
         return Group.total(row["group"] for row in rows if row[flag])
 
     return Impact(
-        everyone=Group.total(row["group"] for row in rows),
         tail=group("tail"),
         typical=group("typical"),
         own_tail=group("own_tail"),
@@ -167,9 +168,9 @@ def _impact(rows: Sequence[Mapping[str, Any]], faults: Sequence[Cause], noise: f
         missed_without_faults=sum(row["missed_without_faults"] or 0 for row in rows),
         missed_alone=sum(row["missed_alone"] or 0 for row in rows),
         noise_ms=noise,
-        noticed_ms=_by_cause(faults, [sum(row["noticed"][k] for row in rows) for k in range(len(faults))]),
+        noticed_ms=by_cause(faults, [sum(row["noticed"][k] for row in rows) for k in range(len(faults))]),
     )
 
 
-def _by_cause(causes: Sequence[Cause], values: Sequence[float]) -> dict[Cause, float]:
+def by_cause(causes: Sequence[Cause], values: Sequence[float]) -> dict[Cause, float]:
     return dict.fromkeys(Cause, 0.0) | dict(zip(causes, values, strict=True))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.arrays import mask
@@ -12,7 +13,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import ReplicaModel, Stretch
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
-from taillens_diagnosis.findings.impact import Group, Impact, Levels, exact, impacts
+from taillens_diagnosis.findings.impact import Group, Impact, Levels, by_cause, exact, impacts
 from taillens_diagnosis.measure.shards import MOST_REQUESTS
 from taillens_diagnosis.measure.short_lived import TOO_FEW
 from taillens_diagnosis.table import replays
@@ -27,6 +28,7 @@ _INTERVALS = ("stalls", "slow_steps", "frontend_pauses")  # the fields of a mode
 @dataclass(frozen=True)
 class ShardResult(Fit):
     impacts: Mapping[Metric, Impact]
+    total: Group  # of E2E
 
     @property
     def tail(self) -> dict[Metric, Group]:
@@ -36,26 +38,18 @@ class ShardResult(Fit):
     def typical(self) -> dict[Metric, Group]:
         return {metric: each.typical for metric, each in self.impacts.items()}
 
-    @property
-    def total(self) -> Group:
-        """Of E2E."""
-        return self.impacts[Metric.E2E].everyone if Metric.E2E in self.impacts else Group.total([])
-
 
 def shard_results(ledger: Ledger, levels: Mapping[Metric, Levels]) -> list[ShardResult]:
     """Of the fits that have a selected request, by replica and then by time."""
     found = {metric: impacts(ledger, metric, each) for metric, each in levels.items()}
-    selected = ledger.sql("""
-        SELECT fit, count(*), min(arrival_ns), max(arrival_ns), max(arrival_ns + coalesce(e2e_ns, 0))
-        FROM requests GROUP BY fit""")
-    fits = {fit.key: fit for fit in ledger.fits}
-    shards = [
-        ShardResult(
-            **vars(replace(fits[key], model=_of_selected(fits[key].model, *figures))),
-            impacts={metric: each[key] for metric, each in found.items()},
-        )
-        for key, *figures in selected
-    ]
+    causes, fits, shards = ledger.causes(Metric.E2E), {fit.key: fit for fit in ledger.fits}, []
+    for key, measured, sums, *figures in ledger.sql(f"""
+        SELECT fit, count(e2e_ms), [{", ".join(f"sum(e2e_{cause})" for cause in causes)}]::DOUBLE[],
+            count(*), min(arrival_ns), max(arrival_ns), max(arrival_ns + coalesce(e2e_ns, 0))
+        FROM requests GROUP BY fit"""):
+        fit = replace(fits[key], model=_of_selected(fits[key].model, *figures))
+        own = {metric: each[key] for metric, each in found.items()}
+        shards.append(ShardResult(**vars(fit), impacts=own, total=Group(measured, by_cause(causes, sums))))
     shards.sort(key=lambda shard: (shard.model.replica, shard.key))
     return shards[:1] + [_after(before.model, shard) for before, shard in pairwise(shards)]
 
@@ -117,19 +111,22 @@ def with_cases(
     }
     in_tail = " OR ".join(f"{metric}_ms >= {exact(levels[metric].run.observed_ms)}" for metric in metrics)
     slo_class = attribute(options.slo.by if options.slo else CLASS_ATTRIBUTE)
-    query = f"""
-        FROM (FROM replays WHERE $fits) LEFT JOIN (
-            SELECT fit, row, true AS chosen, {in_tail} AS in_tail, {slo_class} AS slo_class
-            FROM requests WHERE $fits) USING (fit, row)
-        ORDER BY fit, place"""
+    selected = dict(
+        ledger.by_fit(
+            f"SELECT fit, row, {in_tail} AS in_tail, {slo_class} AS slo_class FROM requests WHERE $fits",
+            cases,
+        )
+    )
     scope = ledger.selection.scope
-    for key, table in ledger.by_fit(query, cases):
+    for key, table in ledger.by_fit("FROM replays WHERE $fits", cases):
         case = replays.with_requests(cases[key], table)
-        requests, chosen = case.requests, mask(table["chosen"])
+        own, requests = selected[key].take(pc.index_in(table["row"], selected[key]["row"])), case.requests
         long = requests.prompt > (scope.long_prompt_tokens or np.inf)
         long |= requests.output > (scope.long_output_tokens or np.inf)
-        requests = replace(requests, long=long, slo_class=table["slo_class"].to_numpy())
-        cases[key] = for_tail(replace(case, requests=requests), chosen, mask(table["in_tail"]))
+        requests = replace(requests, long=long, slo_class=own["slo_class"].to_numpy())
+        cases[key] = for_tail(
+            replace(case, requests=requests), mask(own["row"].is_valid()), mask(own["in_tail"])
+        )
     return [replace(shard, case=cases.get(shard.key)) for shard in shards]
 
 

@@ -108,7 +108,7 @@ def _crowding(ledger: Ledger, shards: Sequence[ShardResult], tenant: str) -> pa.
             SELECT fit, row, {tenant} AS value, if(own AND matches, {ledger.sum_of(Metric.E2E, _CROWDING)}, 0)
                 AS suffered_ms
             FROM everyone WHERE $fits) USING (fit, row)
-        ORDER BY fit, place"""
+        ORDER BY fit, row"""
     found = [pa.table({"value": pa.array([], pa.string()), "caused_ms": pa.array([], pa.float64())})]
     for _, table in ledger.by_fit(query, {each.key for each in shards if each.total.mean_ms(*_CROWDING)}):
         times: list[Floats] = [floats(each) for each in table.columns[1:6]]

@@ -7,9 +7,10 @@
 | `delays`   | a selected request's delay (`ms`) by one `culprit`, which is a `row` of the same `fit` |
 | `replays`  | a request as the simulator takes it                                                    |
 
-The rows of `requests` are in order of `fit`.
+The rows of `requests` are in order of `fit`, and those of `replays` then in the order of the replay.
 """
 
+import functools
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.database import first_line, scratch_database
+from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import TaillensError
 from taillens_data.query import parquet, texts
 from taillens_diagnosis.core.causes import Cause
@@ -57,24 +58,23 @@ class Ledger:
         groups = (group for each in partitions for group in each.peer_groups.values())
         self.peer_groups = dict(zip(renamed, groups, strict=True))
         self._columns = {name for fit in self.fits for name in fit.causes}
-        self._lock, self._database = threading.Lock(), scratch_database()
+        self._lock, self._in_files = threading.Lock(), not isinstance(tables, Tables)
+        self._database = scratch_database() if self._in_files else _one_thread().cursor()
         for name in ("ledger", "context", "replays"):
             if isinstance(tables, Tables):
                 self._database.register(name, getattr(tables, name))
             else:
                 files = parquet(str(folder / f"{name}.parquet") for folder in tables)
-                self.sql(f"SET parquet_metadata_cache = true; CREATE VIEW {name} AS FROM {files}")
-        if isinstance(tables, Tables):
-            self.sql("SET threads = 1")  # so that sums have the same last digit in every process
+                self.sql(f"SET parquet_metadata_cache = true; CREATE TEMP VIEW {name} AS FROM {files}")
         pairs = ", ".join(f"{texts([old])}: {texts([new])}" for old, new in (names or {}).items())
         replica = f"coalesce(MAP {{{pairs}}}[replica], replica)" if pairs else "replica"
         matches = _matches(selection, replica)
         self.sql(f"""
-            CREATE VIEW requests AS
+            CREATE TEMP VIEW requests AS
                 SELECT * REPLACE ({replica} AS replica), {_limits(slo)} FROM ledger WHERE {matches};
-            CREATE VIEW everyone AS SELECT *, coalesce({matches}, false) AS matches FROM (
+            CREATE TEMP VIEW everyone AS SELECT *, coalesce({matches}, false) AS matches FROM (
                 SELECT *, true AS own FROM ledger UNION ALL SELECT *, false FROM context);
-            CREATE VIEW delays AS SELECT *, unnest(delayed_by, recursive := true)
+            CREATE TEMP VIEW delays AS SELECT *, unnest(delayed_by, recursive := true)
                 FROM requests WHERE e2e_{Cause.MIXED_BATCH} > 0""")
 
     def sql(self, query: str, **tables: pa.Table) -> list[tuple[Any, ...]]:
@@ -90,6 +90,8 @@ class Ledger:
                 found = self._database.sql(query)
                 return pa.table({}) if found is None else found.to_arrow_table()
             except (duckdb.IOException, duckdb.InvalidInputException) as error:
+                if not self._in_files:
+                    raise
                 raise LedgerGoneError(
                     f"The ledger cannot be read ({first_line(error)}); ask again."
                 ) from error
@@ -110,6 +112,14 @@ class Ledger:
     def sum_of(self, metric: Metric, causes: Iterable[Cause]) -> str:
         """An SQL expression."""
         return f"({' + '.join(f'{metric}_{cause}' for cause in self.causes(metric, causes)) or '0::DOUBLE'})"
+
+
+@functools.cache
+def _one_thread() -> Cursor:
+    """For all ledgers in memory. With more threads, the last digit of a sum would differ from run to run."""
+    database = scratch_database()
+    database.execute("SET threads = 1").fetchall()
+    return database
 
 
 def among(keys: Collection[int]) -> str:

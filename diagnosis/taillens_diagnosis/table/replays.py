@@ -17,7 +17,6 @@ _TIMELINE = {name: _TYPES[kind] for name, kind in get_type_hints(RequestTimeline
 SCHEMA = pa.schema(
     [
         ("fit", pa.int64()),
-        ("place", pa.int64()),  # in the order of the replay
         ("pinned", pa.bool_()),
         ("session_key", pa.int64()),
         ("prefill_work_ms", pa.float64()),
@@ -31,8 +30,7 @@ def table_of(case: ReplayCase | None, attribution: Attribution | None) -> pa.Tab
         return SCHEMA.empty_table()
     requests = case.requests
     work_ms = attribution.replays.prefill_work * attribution.model.fitted.timeline.clock.unit_ms
-    places, keys = np.arange(len(requests)), case.session_keys[requests.session]
-    columns = [np.zeros_like(places), places, case.pinned, keys, work_ms]
+    columns = [np.zeros_like(requests.row), case.pinned, case.session_keys[requests.session], work_ms]
     return pa.table([*columns, *(getattr(requests, name) for name in _TIMELINE)], schema=SCHEMA)
 
 

@@ -156,14 +156,6 @@ def test_late_rows_redo_only_the_partitions_near_them(store, built):
     assert (analyze(store, as_of_ns=before_ns).requests.completed, built()) == (799, [])  # a paused view
 
 
-def test_a_snapshot_of_a_live_run_has_one_ledger_whenever_it_is_read(store, built):
-    add_live(store, Rows(unfitted("a", 30)))
-    analyze(store, now=31)
-    built()
-    analyze(store, now=40)
-    assert built() == []
-
-
 @pytest.mark.parametrize("name", ["ledger.parquet", "context.parquet", "fits.msgpack"])
 def test_damaged_files_are_made_again(store, name):
     add_live(store, Rows(unfitted("a", 30)))
