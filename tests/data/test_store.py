@@ -140,7 +140,10 @@ def test_pending_spans_are_kept_once_until_dropped_or_expired(store):
     assert store.expire_pending(0, keep_at_most=1) == 1
     with store.live_commit("live") as commit:
         assert commit.pending(["t", "u", "v"]) == spans(("v", "3"))
+    assert store.read("live", Window()).skipped == 1
     assert store.expire_pending(2**62, keep_at_most=10) == 0
+    noted = store.read("live", Window())
+    assert (noted.skipped, ["root span did not come" in each for each in noted.warnings]) == (2, [True])
 
 
 def test_a_failed_commit_leaves_rows_and_pending_spans_as_they_were(store):

@@ -6,8 +6,8 @@ Summed or interleaved, their counters would be wrong, so one of them is kept.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ from taillens_collectors.core.signals import Readings, is_known
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.formats.prometheus import own_labels, unexported
 from taillens_collectors.prometheus.client import Series
+from taillens_data.joins.arrays import translated, with_column
 from taillens_data.tables import Rows
 
 Target = tuple[tuple[str, str], ...]  # its labels
@@ -38,7 +39,7 @@ class Targets:
         self._sinks: dict[Target, tuple[Sink, Readings]] = {}
         # For each series' name and each target that gives it: the first and the last scrape.
         self._scraped = defaultdict[str, dict[Target, tuple[float, float]]](dict)
-        self._namespaces = defaultdict[str, set[str]](set)  # of each pod
+        self._pods: dict[tuple[str, Target], tuple[str, str]] = {}  # of each of those, with its namespace
 
     def add(self, found: Iterable[Series], target_labels: Collection[str]) -> None:
         """`found` has every series of a stretch of time, since a sample can be the sum of several."""
@@ -63,13 +64,14 @@ class Targets:
         before = scraped.get(target, (first, last))
         scraped[target] = min(first, before[0]), max(last, before[1])
         if "pod" in labels and "namespace" in labels:
-            self._namespaces[labels["pod"]].add(labels["namespace"])
+            self._pods[series[0].name, target] = labels["pod"], labels["namespace"]
         new = bisect_right(found.values, self._read_before.get((target, metric), 0), key=lambda pair: pair[0])
         for time_s, value in found.values[new:]:
             readings.add(series, round(time_s * 1000) * 10**6, float(value))
 
     def rows(self) -> Rows:
-        repeats = list(self._repeats())
+        renamed = self._renamed()
+        repeats = list(self._repeats(renamed))
         left_out = defaultdict[Target, list[str]](list)
         for name, _, target in repeats:
             left_out[target].append(name)
@@ -77,23 +79,34 @@ class Targets:
         for target, (sink, _) in sorted(self._sinks.items()):
             rows = sink.rows()
             kept = ~pc.field("series").isin(pa.array(left_out[target], pa.string()))
-            parts.append(replace(rows, samples=rows.samples.filter(kept)))
+            samples, own = rows.samples, {old: new for (old, each), new in renamed.items() if each == target}
+            if own:
+                series = translated(samples["series"], pa.array(list(own)), pa.array(list(own.values())))
+                samples = with_column(samples, "series", series)
+            parts.append(replace(rows, samples=samples.filter(kept)))
         warnings = [_repeat_warning(*repeats[0], len(repeats))] if repeats else []
-        if shared := sorted(pod for pod, namespaces in self._namespaces.items() if len(namespaces) > 1):
-            warnings.append(
-                f"Prometheus has a pod {shared[0]!r} in each of the namespaces "
-                f"{', '.join(sorted(self._namespaces[shared[0]]))}, and they count as one replica; "
-                "choose a namespace with --selector."
-            )
         rows = Rows.concat([*parts, Rows(warnings=tuple(warnings))])
         return replace(rows, samples=rows.samples.sort_by("time_ns"))
 
-    def _repeats(self) -> Iterator[tuple[str, Target, Target]]:
+    def _renamed(self) -> dict[tuple[str, Target], str]:
+        """Pods of one name in several namespaces are separate replicas, which are called POD.NAMESPACE."""
+        namespaces = Counter(pod for pod, _ in set(self._pods.values()))
+        return {
+            (name, target): name.replace(f"pod={pod}", f"pod={pod}.{namespace}", 1)
+            for (name, target), (pod, namespace) in self._pods.items()
+            if namespaces[pod] > 1
+        }
+
+    def _repeats(self, renamed: Mapping[tuple[str, Target], str]) -> Iterator[tuple[str, Target, Target]]:
         """A series' name, the target that is kept, and one that gives that series at the same time.
 
         Targets that follow one another, as when a pod gets a new label, are all kept.
         """
-        for name, scraped in sorted(self._scraped.items()):
+        by_name = defaultdict[str, dict[Target, tuple[float, float]]](dict)
+        for name, scraped in self._scraped.items():
+            for target, times in scraped.items():
+                by_name[renamed.get((name, target), name)][target] = times
+        for name, scraped in sorted(by_name.items()):
             kept: list[Target] = []
             order = sorted((-((last - first) // _LONGER_S), each) for each, (first, last) in scraped.items())
             for _, target in order:

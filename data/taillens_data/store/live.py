@@ -13,6 +13,10 @@ from taillens_data.tables import PENDING_SPANS, Rows
 _COLUMNS = ", ".join(PENDING_SPANS.names)
 # Of the limit, for a gateway's spans. Many wait in vain: they must not displace an engine's or slow commits.
 _ANCESTRY_SHARE = 0.1
+_NEVER_WHOLE = (
+    "Some requests were skipped: their root span did not come within an hour, or before "
+    "limits.max_pending_spans was reached."
+)
 
 
 class LiveCommit:
@@ -56,11 +60,15 @@ class LiveCommit:
 
 def expire_pending(cursor: Cursor, received_before_ns: int, keep_at_most: int) -> int:
     for which, most in (("end_ns IS NULL", int(keep_at_most * _ANCESTRY_SHARE)), ("true", keep_at_most)):
-        spans = f"pending_spans WHERE {which}"
+        every = f"pending_spans WHERE {which}"
+        spans = f"""{every} AND (received_ns < {received_before_ns} OR received_ns <= (
+            SELECT received_ns FROM {every} ORDER BY received_ns DESC LIMIT 1 OFFSET {most}))"""
         cursor.execute(
-            f"""DELETE FROM {spans} AND (received_ns < ? OR received_ns <= (
-                    SELECT received_ns FROM {spans} ORDER BY received_ns DESC LIMIT 1 OFFSET ?))""",
-            [received_before_ns, most],
+            f"""INSERT INTO notes (run_id, time_ns, skipped, warning)
+                SELECT run_id, max(end_ns), count(DISTINCT trace_id), ? FROM {spans} AND end_ns IS NOT NULL
+                GROUP BY run_id""",
+            [_NEVER_WHOLE],
         ).fetchall()
+        cursor.execute(f"DELETE FROM {spans}").fetchall()
     [(count,)] = cursor.execute("SELECT count(*) FROM pending_spans").fetchall()
     return int(count)

@@ -10,6 +10,7 @@ from taillens_collectors.prometheus.following import SETTLE_MS, Follower
 from taillens_collectors.prometheus.history import read_history, why_empty
 from taillens_collectors.prometheus.selectors import parse_selector
 from taillens_data.errors import InputError
+from taillens_data.joins.targets import target_of
 from tests.collectors.prometheus.fake import START_MS, URL, FakePrometheus, failure, length_ms
 
 RUNNING, DONE = "vllm:num_requests_running", "vllm:request_success_total"
@@ -186,10 +187,14 @@ def test_a_series_own_labels_win_over_its_targets(server, labels, series):
     assert read().samples["series"].to_pylist() == [series]
 
 
-def test_pods_of_one_name_in_two_namespaces_get_a_warning(server):
-    for namespace in ("prod", "staging"):
-        server.add(RUNNING, HOUR, pod="vllm-0", namespace=namespace, instance=namespace)
-    assert "prod, staging" in read().warnings[0]
+@pytest.mark.parametrize("instances", [("a", "b"), ("localhost:8000",) * 2])
+def test_pods_of_one_name_in_two_namespaces_are_two_replicas(server, instances):
+    for namespace, instance in zip(("prod", "staging"), instances, strict=True):
+        server.add(RUNNING, HOUR, pod="vllm-0", namespace=namespace, instance=instance)
+    server.add(RUNNING, HOUR, pod="vllm-1", namespace="prod", instance="c")
+    rows = read()
+    pods = {target_of(each) for each in rows.samples["series"].to_pylist()}
+    assert (pods, rows.warnings) == ({"vllm-0.prod", "vllm-0.staging", "vllm-1"}, ())
 
 
 @pytest.mark.parametrize(
