@@ -10,9 +10,9 @@ from taillens_data.joins.owners import unmatched_warning
 from taillens_data.tables import Boundary
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, MetricsDiagnosis, Summary
+from taillens_diagnosis.core.results import Diagnosis, Summary
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.merge import Analysis, analysis_of
+from taillens_diagnosis.findings.merge import Analysis, analysis_of, model_warnings
 from taillens_diagnosis.measure.selection import Selection, arriving
 from taillens_diagnosis.measure.summary import summarize
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
@@ -26,7 +26,7 @@ from taillens_diagnosis.table.ledger import LedgerGoneError
 _EXAMPLES = 500  # requests, whose ids and attributes are read
 
 
-def diagnose(dataset: Dataset, options: AnalysisOptions) -> AnyDiagnosis:
+def diagnose(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
     return of_scrapes_alone(dataset, options) or analyze(dataset, options).diagnosis
 
 
@@ -71,7 +71,11 @@ def _with_other_evidence(done: Analysis, dataset: Dataset, options: AnalysisOpti
     if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
         # A replica with few spans cannot show by itself that they are a sample.
         done = of_requests(dataset, replace(options, sampled=True))
-    found = with_partial_evidence(done.diagnosis, selection, examples, scrapes, sampling, options)
+    found = done.diagnosis
+    if sampling:  # which is why no replica has a model, and gets a warning of its own
+        needless = set(model_warnings(done.shards))
+        found = replace(found, warnings=tuple(each for each in found.warnings if each not in needless))
+    found = with_partial_evidence(found, selection, examples, scrapes, sampling, options)
     return replace(done, diagnosis=found)
 
 
@@ -94,7 +98,7 @@ def scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Scrapes | None:
         raise
 
 
-def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> MetricsDiagnosis | None:
+def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Diagnosis | None:
     scrapes = scrapes_alone(dataset, options)
     return diagnose_scrapes(scrapes, dataset.rows, options) if scrapes else None
 

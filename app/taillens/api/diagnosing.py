@@ -14,7 +14,7 @@ from taillens.render.request_files import flat_frame
 from taillens_data.errors import InputError
 from taillens_diagnosis import diagnose as diagnosis
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
-from taillens_diagnosis.core.results import AnyDiagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.slo import Metric, parse_slo
 from taillens_diagnosis.table import export
 
@@ -37,7 +37,7 @@ def diagnose(
     length_class: str | None = None,
     group_by: str | None = None,
     sample_rate: float | None = None,
-) -> AnyDiagnosis:
+) -> Diagnosis:
     """The result's fields are the keys of `taillens diagnose --json`.
 
     Without `metric` the finding weighs all three latencies, and `tail` is that of E2E.

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar, cast
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,13 +15,13 @@ from taillens.query.loading import Trace
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.html_report import html_report
 from taillens.render.series import TimeSeries
-from taillens.render.tiles import Tile, headline_tiles, metrics_tiles
+from taillens.render.tiles import Tile, headline_tiles
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import of_traced_engines
 from taillens_data.markers import Marker
 from taillens_data.tables import REQUESTS, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, MetricsDiagnosis, MixedBatch, Period
+from taillens_diagnosis.core.results import Diagnosis, MixedBatch, Period
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
 from taillens_diagnosis.drilldown import contrast, one_request, tracks
@@ -51,13 +50,14 @@ class DiagnosisView:
         self.trace, self.options = trace, options
         self._analysis: Analysis | None = None
         self.why_no_diagnosis: str | None = None  # there may still be samples to draw
-        self.of_metrics: MetricsDiagnosis | None = None  # where there are scrapes and no requests
+        self.result: Diagnosis | None = None  # from scrapes alone, there is one without an analysis
         try:
-            self.of_metrics = of_scrapes_alone(trace.dataset, options)
-            if self.of_metrics:
+            self.result = of_scrapes_alone(trace.dataset, options)
+            if self.result:
                 self.why_no_diagnosis = _NEEDS_SPANS
             else:
                 self._analysis = analyze(trace.dataset, options)
+                self.result = self._analysis.diagnosis
         except NoDataError as error:
             self.why_no_diagnosis = str(error)
         self._cached: dict[Hashable, object] = {}
@@ -71,12 +71,7 @@ class DiagnosisView:
 
     @property
     def diagnosis(self) -> Diagnosis:
-        return self.analysis.diagnosis
-
-    @property
-    def result(self) -> Diagnosis | MetricsDiagnosis | None:
-        """Whichever there is."""
-        return self._analysis.diagnosis if self._analysis else self.of_metrics
+        return self.result or self.analysis.diagnosis
 
     @property
     def size(self) -> int:
@@ -107,14 +102,12 @@ class DiagnosisView:
 
     @cached_property
     def heat_map(self) -> timeline.HeatMap | None:
-        return timeline.heat_map(self.analysis.selection, self.options.metric)
+        return timeline.heat_map(self._analysis.selection, self.options.metric) if self._analysis else None
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        slo = self.options.slo
-        if self.of_metrics:
-            return metrics_tiles(self.of_metrics, slo)
-        within_bounds = timeline.within_bounds(self.analysis.selection.traffic, slo) if slo else {}
+        slo, analysis = self.options.slo, self._analysis
+        within_bounds = timeline.within_bounds(analysis.selection.traffic, slo) if slo and analysis else {}
         return headline_tiles(self.diagnosis, slo, within_bounds)
 
     @cached_property
@@ -156,17 +149,16 @@ class DiagnosisView:
         drawn = self.trace.dataset.samples(_DRAWN)
         if self._analysis:
             return of_traced_engines(drawn, self._analysis.selection.everything.rows_by_replica)
-        return with_replica_names(drawn) if self.of_metrics else drawn
+        return with_replica_names(drawn) if self.result else drawn
 
     @property
     def _readings(self) -> pa.Table:
         return samples.within(self._samples, self.period, self.options.window.replica)
 
-    def contrast(self, band_ms: Band | None = None) -> contrast.Contrast:
-        """The requests in a band of the metric, or else the tail, against the rest."""
-        low, high = band_ms or (self.diagnosis.tail.value_ms, np.inf)
+    def contrast(self, band_ms: Band) -> contrast.Contrast:
+        """The requests in a band of the metric against the rest."""
         make = partial(
-            contrast.of_band, self.analysis.selection.traffic, self.options.metric, low, high, self._with_ids
+            contrast.of_band, self.analysis.selection.traffic, self.options.metric, *band_ms, self._with_ids
         )
         return self.cached(("contrast", band_ms), make)
 
@@ -208,7 +200,7 @@ class DiagnosisView:
 
     def html(self, zone: Zone, markers: Sequence[Marker]) -> str:
         """A report that needs no other file."""
-        result = self.of_metrics or self.diagnosis
+        result = self.diagnosis
         return html_report(
             self.trace.origin.label,
             result,
@@ -216,7 +208,7 @@ class DiagnosisView:
             TimeAxis.of(self.period, zone, markers, result),
             zone,
             tiles=self.tiles,
-            heat_map=None if self.of_metrics else self.heat_map,
-            slowest=pd.DataFrame() if self.of_metrics else self.slowest,
+            heat_map=self.heat_map,
+            slowest=self.slowest if self._analysis else pd.DataFrame(),
             worst_batch=self.waterfall(result.mixed_batches[0]) if result.mixed_batches else None,
         )

@@ -15,7 +15,7 @@ from taillens_data.errors import InputError, NoDataError
 if TYPE_CHECKING:
     from taillens.query.loading import Trace
     from taillens_diagnosis.core.options import AnalysisOptions
-    from taillens_diagnosis.core.results import AnyDiagnosis
+    from taillens_diagnosis.core.results import Diagnosis
 
 _STATUS = {"passed": 0, "failed": 1, "undecided": 3}
 
@@ -78,7 +78,7 @@ def diagnose(
         raise typer.Exit(_STATUS[gate.status])
 
 
-def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) -> "AnyDiagnosis":
+def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) -> "Diagnosis":
     from taillens_diagnosis.diagnose import diagnose as diagnosis_of
 
     if html is None:
@@ -87,8 +87,7 @@ def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) ->
     from taillens.base.zones import Zone
 
     view = DiagnosisView(trace, options)
-    result = view.of_metrics or view.diagnosis
     page = view.html(Zone(), trace.markers)
     with opened(html) as file:
         file.write(page.encode(errors="replace"))
-    return result
+    return view.diagnosis

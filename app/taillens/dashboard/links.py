@@ -11,10 +11,10 @@ from taillens.dashboard.context import Context
 from taillens.dashboard.url import OF_A_RANGE, Changes
 from taillens.render.charts.style import CAUSE_COLORS
 from taillens.render.table import Table
-from taillens.render.tables import diagnosis as tables
 from taillens.render.tables import fleet as fleet_tables
+from taillens.render.tables import requests as tables
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import AnyDiagnosis, Incident, MixedBatch, Period
+from taillens_diagnosis.core.results import Diagnosis, Incident, MixedBatch, Period
 from taillens_diagnosis.drilldown.waterfall import Lane
 
 
@@ -82,7 +82,7 @@ def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) 
     )
 
 
-def incident_table(context: Context, result: AnyDiagnosis) -> None:
+def incident_table(context: Context, result: Diagnosis) -> None:
     if not (incidents := result.incidents):
         return
     table = fleet_tables.incidents(incidents, context.zone)

@@ -11,16 +11,14 @@ from taillens_data.runs import Run
 from taillens_diagnosis.core.results import (
     CulpritGroup,
     Diagnosis,
-    MetricsDiagnosis,
     MixedBatch,
     Remedy,
-    Summary,
     Tenant,
     Watermark,
 )
 
 
-def tables(result: Summary | MetricsDiagnosis) -> dict[str, pd.DataFrame]:
+def tables(result: Diagnosis) -> dict[str, pd.DataFrame]:
     """A result's tables, under the names of their JSON keys, with its splits as phases and causes."""
     splits = {name: each for name, each in (("tail_ms", result.tail), ("typical_ms", result.typical)) if each}
     metrics = {key: asdict(figures) for key, figures in known_metrics(result.metrics).items()}
@@ -31,16 +29,15 @@ def tables(result: Summary | MetricsDiagnosis) -> dict[str, pd.DataFrame]:
         "watermarks": _records(Watermark, result.watermarks.values()).set_axis(
             pd.Index(list(result.watermarks), name="signal")
         ),
+        "mixed_batches": _records(MixedBatch, result.mixed_batches),
+        "culprits": _records(CulpritGroup, result.culprits),
+        "tenants": _records(Tenant, result.tenants),
+        "remedies": _records(Remedy, result.remedies),
     }
-    if isinstance(result, Diagnosis | MetricsDiagnosis):
-        if result.scraped:
-            histograms = result.scraped.histograms
-            frame = pd.json_normalize([asdict(each) for each in histograms.values()], sep="_")
-            found["histograms"] = frame.set_axis(pd.Index(list(histograms), name="metric"))
-        found["mixed_batches"] = _records(MixedBatch, result.mixed_batches)
-        found["culprits"] = _records(CulpritGroup, result.culprits)
-        found["tenants"] = _records(Tenant, result.tenants)
-        found["remedies"] = _records(Remedy, result.remedies)
+    if result.scraped:
+        histograms = result.scraped.histograms
+        frame = pd.json_normalize([asdict(each) for each in histograms.values()], sep="_")
+        found["histograms"] = frame.set_axis(pd.Index(list(histograms), name="metric"))
     return found
 
 

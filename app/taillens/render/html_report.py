@@ -16,14 +16,11 @@ from taillens.render import phrases, remedies
 from taillens.render.charts import fleet, heat, lanes, over_time, splits
 from taillens.render.charts.panels import panel_grid
 from taillens.render.charts.time_axis import TimeAxis
+from taillens.render.sections import sections
 from taillens.render.series import TimeSeries
-from taillens.render.tables import diagnosis as tables
-from taillens.render.tables import fleet as fleet_tables
-from taillens.render.tables import model as model_tables
-from taillens.render.tables import scrapes as scrape_tables
-from taillens.render.tables import tenants as tenant_tables
+from taillens.render.tables import requests
 from taillens.render.tiles import Tile
-from taillens_diagnosis.core.results import AnyDiagnosis, MetricsDiagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.drilldown.over_time import HeatMap
 from taillens_diagnosis.drilldown.waterfall import Waterfall
 
@@ -32,7 +29,7 @@ _ROWS = 10
 
 def html_report(
     source: str,
-    result: AnyDiagnosis,
+    result: Diagnosis,
     series: TimeSeries,
     time: TimeAxis | None,
     zone: Zone,
@@ -42,26 +39,10 @@ def html_report(
     slowest: pd.DataFrame,
     worst_batch: Waterfall | None,
 ) -> str:
-    needless = [] if result.fleet else ["Replica", "Replicas"]
-    listed = {
-        "batches": tables.batches(result.mixed_batches[:_ROWS], zone).without(*needless),
-        "culprits": tables.culprits(result.culprits[:_ROWS]),
-        "slowest": tables.requests(slowest.head(_ROWS), zone).without(*needless),
-        "incidents": fleet_tables.incidents(result.incidents, zone, 2 * _ROWS).without(*needless),
-        "fleet": fleet_tables.replicas(result.fleet, 5 * _ROWS),
-        "behaviour": model_tables.behaviour(result.replicas[: 5 * _ROWS], zone),
-        "replicas": model_tables.fitted(result.replicas[: 5 * _ROWS], zone),
-        "conditions": tables.conditions(result.conditions),
-        "histograms": scrape_tables.histograms(result.scraped),
-    }
-    if isinstance(result, MetricsDiagnosis):
-        listed |= {
-            "mean": scrape_tables.phases(result.scraped),
-            "losses": scrape_tables.losses(result.scraped),
-        }
-    else:
-        listed |= {"latencies": tables.latencies(result), "classes": tables.classes(result)}
-        listed |= {"tenants": tenant_tables.tenants(result), "gateway": tenant_tables.gateway(result)}
+    listed = sections(result, zone, brief=False)
+    listed["slowest"] = requests.requests(slowest.head(_ROWS), zone).without(
+        *([] if result.fleet else ["Replica"])
+    )
 
     def charts(narrow: bool) -> dict[str, object]:
         drawn = dict[str, go.Figure | None]()
@@ -90,7 +71,6 @@ def html_report(
         worst_batch=phrases.batch_sentence(result.mixed_batches[0]) if worst_batch else None,
         over_time=over_time.explanation(series, time) if time else "",
         tables=listed,
-        gateway_failures=result.gateway and tenant_tables.gateway_failures(result),
         most_replicas=fleet.MOST_ROWS,
         charts={name: (for_laptop[name], for_phone[name]) for name in for_laptop},
         plotly=Markup(get_plotlyjs()),

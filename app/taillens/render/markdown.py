@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from taillens.base.escaping import for_terminal
 from taillens.base.zones import Zone
 from taillens.render import phrases, remedies
+from taillens.render.sections import sections
 from taillens.render.table import Table
-from taillens.render.tables import diagnosis, fleet, scrapes
 from taillens.render.tables.comparison import VERDICTS, headline, tables
 from taillens_diagnosis.compare.gate import Gate, Status
 from taillens_diagnosis.compare.results import Comparison
-from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.words import count
 
-_MOST_INCIDENTS = 8
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!]")
 # A forge makes mentions, links and emoji of these even when they are escaped.
 _AUTOMATIC = re.compile(r"(?<=[@#])|(?<=:)(?=[^\s\d])|(?<=www)(?=\.)|(?<=gh)(?=-\d)", re.IGNORECASE)
@@ -27,14 +26,13 @@ def markdown(result: Comparison) -> str:
     return opening + _folded(sources, result.warnings, tables(result))
 
 
-def diagnosis_markdown(result: AnyDiagnosis, source: str, gate: Gate | None = None) -> str:
+def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None) -> str:
     finding, cards = result.finding, remedies.cards(result)
-    met = result.scraped and phrases.bounded_attainment(result.scraped)
     facts = {
         "Gate": gate.reason
         if gate and gate.status is Status.UNDECIDED and gate.reason != finding.text
         else None,
-        "SLO": phrases.attainment(result.goodput) if result.goodput else met,
+        "SLO": phrases.slo_met(result),
         "Requests": phrases.outcomes(result.requests),
         "Evidence": f"{finding.evidence}. {finding.record_next or ''}",
     }
@@ -42,12 +40,7 @@ def diagnosis_markdown(result: AnyDiagnosis, source: str, gate: Gate | None = No
         flag = f" ({cards[0].flag})" if cards[0].flag else ""
         gain = f" Predicted: {cards[0].gain}." if cards[0].gain else ""
         facts["What to try"] = f"{cards[0].action}{flag}{gain} Cost: {result.remedies[0].cost}"
-    shown = [fleet.incidents(result.incidents, Zone(), _MOST_INCIDENTS), scrapes.histograms(result.scraped)]
-    if isinstance(result, Diagnosis):
-        shown += [
-            diagnosis.latencies(result, result.boundary).without("Definition"),
-            diagnosis.causes(result),
-        ]
+    shown = sections(result, Zone(), brief=True).values()
     title = f"gate {gate.status}" if gate else "diagnosis"
     opening = _opening(title, finding.text, [(label, text) for label, text in facts.items() if text])
     return opening + _folded([f"Source: {source}, {phrases.period(result.period)}"], result.warnings, shown)
@@ -71,7 +64,7 @@ def _folded(sources: Sequence[str], warnings: Sequence[str], shown: Iterable[Tab
 
 def _table(table: Table) -> Iterator[str]:
     align = ["--:" if right else ":--" for right in table.right_aligned()]
-    for cells in (map(_text, table.header), align, *(map(_text, row) for row in table.texts())):
+    for cells in (map(_text, map(str, table.header)), align, *(map(_text, row) for row in table.texts())):
         yield f"| {' | '.join(cells)} |"
     if table.note:
         yield from ("", _text(table.note))

@@ -16,7 +16,7 @@ from taillens.render.terminal.diagnosis import diagnosis_report
 from taillens.render.terminal.layout import WIDTH, Report
 from taillens.render.terminal.whatif import prediction_report, tuning_report
 from taillens_diagnosis.compare.results import Comparison
-from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis, MetricsDiagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.whatif.results import Prediction, Tuning
 
@@ -24,9 +24,7 @@ T = TypeVar("T")
 
 
 def add_views() -> None:
-    diagnoses: list[type[AnyDiagnosis]] = [Diagnosis, MetricsDiagnosis]
-    for kind in diagnoses:
-        _add(kind, lambda each: each.finding.text, lambda each: diagnosis_report(each, "Diagnosis"))
+    _add(Diagnosis, lambda each: each.finding.text, lambda each: diagnosis_report(each, "Diagnosis"))
     _add(Comparison, lambda each: f"{each.verdict}. {each.summary}", comparison_report)
     _add(Prediction, _predicted, lambda each: prediction_report(each, "Prediction"))
     _add(Tuning, lambda each: each.text, lambda each: tuning_report(each, "Tuning"))

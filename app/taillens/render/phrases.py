@@ -8,16 +8,16 @@ from taillens_data.store.writes import Counts as StoredCounts
 from taillens_data.tables import Signal
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.partial_results import Bounds, Scraped
+from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.results import (
     Counts,
+    Diagnosis,
     Distribution,
     Effect,
     Goodput,
     Metrics,
     MixedBatch,
     Period,
-    ScrapedCounts,
     Split,
     Throughput,
     Watermark,
@@ -103,20 +103,35 @@ def period(covered: Period) -> str:
     return format_range(covered.start_ns, covered.end_ns) + (f" ({length})" if length else "")
 
 
-def completed(counts: Counts | ScrapedCounts) -> str:
+def completed(counts: Counts) -> str:
     return "completions not counted" if counts.completed is None else f"{counts.completed:,} completed"
 
 
-def outcomes(counts: Counts | ScrapedCounts) -> str:
+def outcomes(counts: Counts) -> str:
     failed = "failures not visible" if counts.failed is None else f"{counts.failed:,} failed"
     skipped = [f"{words.count(counts.skipped, 'record')} skipped"] if counts.skipped else []
     return ", ".join([completed(counts), failed, *skipped])
 
 
 def attainment(goodput: Goodput) -> str:
-    bounds = goodput.slo.rpartition(",target=")[0].replace(",", ", ")
-    counted = f"{share(goodput.attainment)} ({goodput.met:,} of {goodput.judged:,})"
-    return f"{counted} met {bounds}; the target is {share(goodput.target)}"
+    return _met(f"{share(goodput.attainment)} ({goodput.met:,} of {goodput.judged:,})", goodput.slo)
+
+
+def slo_met(result: Diagnosis) -> str | None:
+    """By the requests or, where they cannot say, by the histograms."""
+    if result.goodput:
+        return attainment(result.goodput)
+    scraped = result.scraped
+    return (
+        _met(shares(scraped.attainment), scraped.slo)
+        if scraped and scraped.slo and scraped.attainment
+        else None
+    )
+
+
+def _met(how_many: str, slo: str) -> str:
+    limits, _, target = slo.rpartition(",target=")
+    return f"{how_many} met {limits.replace(',', ', ')}; the target is {target}"
 
 
 def bounds(found: Bounds | None) -> str | None:
@@ -131,13 +146,6 @@ def bounds(found: Bounds | None) -> str | None:
 def shares(found: Bounds) -> str:
     low, high = share(found.low), share(found.high or 0)
     return low if low == high else f"{low} to {high}"
-
-
-def bounded_attainment(scraped: Scraped) -> str | None:
-    if not scraped.slo or not (met := scraped.attainment):
-        return None
-    limits, _, target = scraped.slo.rpartition(",target=")
-    return f"{shares(met)} met {limits.replace(',', ', ')}; the target is {target}"
 
 
 def watermark(signal: str, mark: Watermark) -> str:

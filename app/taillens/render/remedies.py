@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds
-from taillens_diagnosis.core.results import AnyDiagnosis, Gain, Remedy
+from taillens_diagnosis.core.results import Diagnosis, Gain, Remedy
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Card:
     changes: Mapping[str, str]  # that the prediction was made with
 
 
-def title(result: AnyDiagnosis) -> str:
+def title(result: Diagnosis) -> str:
     return "What to try" if result.finding.fault else "To make the slowest requests faster anyway"
 
 
-def cards(result: AnyDiagnosis) -> list[Card]:
+def cards(result: Diagnosis) -> list[Card]:
     return [_card(remedy, result) for remedy in result.remedies]
 
 
@@ -37,7 +37,7 @@ def _cuts(gain: Gain) -> str:
     return ", ".join(f"{phrases.share(share)} of {noun}" for noun, share in shares.items() if share)
 
 
-def _card(remedy: Remedy, result: AnyDiagnosis) -> Card:
+def _card(remedy: Remedy, result: Diagnosis) -> Card:
     gain, tail = remedy.gain, result.tail
     if gain is None or tail is None:
         return Card(remedy.action, remedy.flag, None, False, {"Cost": remedy.cost}, {})

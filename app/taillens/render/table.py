@@ -1,7 +1,7 @@
 """The one table model. The terminal, Markdown, the HTML report, the pages and their CSV files all show it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,9 +11,19 @@ Cell = str | float | None  # None is unknown
 
 
 @dataclass(frozen=True)
+class InMs:
+    """The heading of a column of milliseconds. A terminal is narrow, so it names the unit in the title."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, ms"
+
+
+@dataclass(frozen=True)
 class Table:
     title: str
-    header: Sequence[str]
+    header: Sequence[str | InMs]
     rows: Sequence[Sequence[Cell]]
     left: int | None = None  # where figures are written as text: how many columns come before them
     note: str | None = None
@@ -21,17 +31,13 @@ class Table:
     def known(self) -> "Table":
         """Without the columns that are unknown throughout."""
         columns = zip(self.header, *self.rows, strict=True)
-        return self.without(*(name for name, *cells in columns if cells and set(cells) == {None}))
+        return self.without(*(str(name) for name, *cells in columns if cells and set(cells) == {None}))
 
     def without(self, *names: str) -> "Table":
-        places = [place for place, name in enumerate(self.header) if name not in names]
-        header, *rows = ([row[place] for place in places] for row in (self.header, *self.rows))
+        places = [place for place, name in enumerate(self.header) if str(name) not in names]
+        rows = [[row[place] for place in places] for row in self.rows]
         left = self.left and sum(place < self.left for place in places)
-        return Table(self.title, list(map(str, header)), rows, left, self.note)
-
-    def compact(self, title: str) -> "Table":
-        """For a narrow screen, under a title that names the unit."""
-        return replace(self, title=title, header=[name.removesuffix(", ms") for name in self.header])
+        return Table(self.title, [self.header[place] for place in places], rows, left, self.note)
 
     def right_aligned(self) -> list[bool]:
         places = range(len(self.header))
@@ -46,7 +52,7 @@ class Table:
         import pandas as pd  # here, so that a command that only prints a table starts without it
 
         # A frame needs its untitled columns told apart.
-        columns = [name or " " * (place + 2) for place, name in enumerate(self.header)]
+        columns = [str(name) or " " * (place + 2) for place, name in enumerate(self.header)]
         return pd.DataFrame(self.rows, columns=columns)
 
 

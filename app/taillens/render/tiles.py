@@ -8,7 +8,7 @@ from taillens.render import phrases
 from taillens.render.phrases import milliseconds, rate
 from taillens.render.series import TRACKS, TimeSeries
 from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures
-from taillens_diagnosis.core.results import Distribution, MetricsDiagnosis, Summary
+from taillens_diagnosis.core.results import Diagnosis, Distribution
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.drilldown.tracks import Track, Trend
 
@@ -31,33 +31,16 @@ class Tile:
     good: bool | None = None
 
 
-def headline_tiles(result: Summary, slo: Slo | None, within_bounds: Mapping[Metric, float]) -> list[Tile]:
-    metrics = (Metric.TTFT, Metric.TPOT, Metric.E2E)
-    latencies = [_latency(result, metric, slo, within_bounds.get(metric)) for metric in metrics]
-    return [*latencies, _throughput(result), _goodput(result), _failures(result)]
-
-
-def metrics_tiles(result: MetricsDiagnosis, slo: Slo | None) -> list[Tile]:
-    """SGLang has no histogram of TPOT, so ITL stands in."""
-    histograms, met = result.scraped.histograms, result.scraped.attainment
-    keys = ("ttft_ms", "tpot_ms" if "tpot_ms" in histograms else "itl_ms", "e2e_ms")
-    tiles = [_bounded(key, histograms[key]) for key in keys if key in histograms]
-    tiles.append(_throughput(result))
-    if slo and met:
-        good = True if met.low >= slo.target else False if (met.high or 0) < slo.target else None
-        verdict = {True: "target met", False: "target missed", None: "the buckets do not decide"}[good]
-        meaning = f"The share of the requests that met the SLO: {phrases.bounded_attainment(result.scraped)}."
-        tiles.append(
-            Tile(
-                "In SLO",
-                phrases.shares(met),
-                (f"the target is {phrases.share(slo.target)}",),
-                meaning,
-                verdict,
-                good,
-            )
-        )
-    return [*tiles, _failures(result)]
+def headline_tiles(result: Diagnosis, slo: Slo | None, within_bounds: Mapping[Metric, float]) -> list[Tile]:
+    if result.scraped and not result.tail:
+        histograms = result.scraped.histograms
+        # SGLang has no histogram of TPOT, so ITL stands in.
+        keys = ("ttft_ms", "tpot_ms" if "tpot_ms" in histograms else "itl_ms", "e2e_ms")
+        latencies = [_bounded(key, histograms[key]) for key in keys if key in histograms]
+    else:
+        metrics = (Metric.TTFT, Metric.TPOT, Metric.E2E)
+        latencies = [_latency(result, metric, slo, within_bounds.get(metric)) for metric in metrics]
+    return [*latencies, _throughput(result), _goodput(result, slo), _failures(result)]
 
 
 def _bounded(key: str, figures: HistogramFigures) -> Tile:
@@ -105,7 +88,7 @@ def _basis(trend: Trend) -> str:
     return f"from {trend.readings:,} {trend.source}"
 
 
-def _latency(result: Summary, metric: Metric, slo: Slo | None, within: float | None) -> Tile:
+def _latency(result: Diagnosis, metric: Metric, slo: Slo | None, within: float | None) -> Tile:
     name, meaning = phrases.METRICS[f"{metric}_ms"]
     label, meaning = f"P99 {name}", f"{meaning} Measured at the {result.boundary}, of completed requests."
     figures: Distribution | None = getattr(result.metrics, f"{metric}_ms")
@@ -129,7 +112,7 @@ def _latency(result: Summary, metric: Metric, slo: Slo | None, within: float | N
     return Tile(label, f"{milliseconds(figures.p99)} ms", tuple(details), meaning, verdict, good)
 
 
-def _throughput(result: Summary | MetricsDiagnosis) -> Tile:
+def _throughput(result: Diagnosis) -> Tile:
     if result.throughput is None:
         return Tile(
             "Throughput", "unknown", ("The source lacks times, or a count of all requests.",), _THROUGHPUT
@@ -139,21 +122,28 @@ def _throughput(result: Summary | MetricsDiagnosis) -> Tile:
     return Tile("Throughput", value, tuple(tokens) or ("Token counts are not recorded.",), _THROUGHPUT)
 
 
-def _goodput(result: Summary) -> Tile:
-    goodput = result.goodput
-    if goodput is None:
+def _goodput(result: Diagnosis, slo: Slo | None) -> Tile:
+    if slo is None:
         return Tile("Goodput", "no SLO", ("Set one on a latency that is recorded.",), _GOODPUT)
+    goodput, target = result.goodput, f"the target is {phrases.share(slo.target)}"
+    if goodput is None and result.scraped and (met := result.scraped.attainment):
+        good = True if met.low >= slo.target else False if (met.high or 0) < slo.target else None
+        verdict = {True: "target met", False: "target missed", None: "the buckets do not decide"}[good]
+        meaning = f"The share of the requests that met the SLO: {phrases.slo_met(result)}."
+        return Tile("In SLO", phrases.shares(met), (target,), meaning, verdict, good)
+    if goodput is None:
+        return Tile("Goodput", "not judged", ("This evidence cannot judge the SLO.",), _GOODPUT)
     return Tile(
         "Goodput",
         "unknown" if goodput.requests_per_s is None else f"{rate(goodput.requests_per_s)} req/s",
-        (f"{goodput.met:,} of {goodput.judged:,} met it", f"the target is {phrases.share(goodput.target)}"),
+        (f"{goodput.met:,} of {goodput.judged:,} met it", target),
         f"{_GOODPUT} {phrases.attainment(goodput)}.",
         f"{phrases.share(goodput.attainment)} in SLO",
         goodput.attainment >= goodput.target,
     )
 
 
-def _failures(result: Summary | MetricsDiagnosis) -> Tile:
+def _failures(result: Diagnosis) -> Tile:
     counts = result.requests
     details = [
         phrases.completed(counts),
@@ -163,7 +153,5 @@ def _failures(result: Summary | MetricsDiagnosis) -> Tile:
         details.append(f"{result.gateway.failed:,} failed at the gateway")
     if counts.failed is None:
         return Tile("Errors", "not visible", tuple(details), _FAILURES)
-    verdict = None
-    if counts.failed and counts.completed is not None:
-        verdict = f"{counts.failed / (counts.failed + counts.completed):.2%} of requests"
+    verdict = f"{counts.failed_share:.2%} of requests" if counts.failed_share else None
     return Tile("Errors", f"{counts.failed:,}", tuple(details), _FAILURES, verdict, not counts.failed)

@@ -7,7 +7,7 @@ from taillens_diagnosis.compare.outcomes import MANY_FAILED
 from taillens_diagnosis.compare.verdict import ENOUGH, share_between
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds, SamplingKind
-from taillens_diagnosis.core.results import AnyDiagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, share
@@ -31,7 +31,7 @@ class Gate:
         return f"Gate {self.status}: {self.reason}"
 
 
-def on_slo(found: AnyDiagnosis, slo: Slo) -> Gate:
+def on_slo(found: Diagnosis, slo: Slo) -> Gate:
     met, requests = _attainment(found), (found.requests.completed or 0) + _failed(found)
     if met is None:
         why = (
@@ -55,7 +55,7 @@ def on_slo(found: AnyDiagnosis, slo: Slo) -> Gate:
     return Gate(Status.PASSED, figures)
 
 
-def on_fault(found: AnyDiagnosis) -> Gate:
+def on_fault(found: Diagnosis) -> Gate:
     finding, failed, completed = found.finding, _failed(found), found.requests.completed or 0
     if finding.fault:
         return Gate(Status.FAILED, finding.text)
@@ -82,7 +82,7 @@ def if_all_failed(traffic: Traffic) -> Gate | None:
     return None
 
 
-def _attainment(found: AnyDiagnosis) -> Bounds | None:
+def _attainment(found: Diagnosis) -> Bounds | None:
     """A request that lacks a bounded latency may have met the SLO or not. A failed one missed it."""
     goodput, completed = found.goodput, found.requests.completed or 0
     if goodput is None or (found.sampling and found.sampling.kind is not SamplingKind.HEAD):
@@ -92,7 +92,7 @@ def _attainment(found: AnyDiagnosis) -> Bounds | None:
     return Bounds(goodput.met / requests, (goodput.met + unjudged) / requests)
 
 
-def _failed(found: AnyDiagnosis) -> int:
+def _failed(found: Diagnosis) -> int:
     """Failures that have no span of the engine's count too, unless the spans are only a sample."""
     counts = found.requests
     elsewhere = (counts.failed_in_scrapes or 0, found.gateway.failed if found.gateway else 0)

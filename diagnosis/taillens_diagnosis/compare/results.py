@@ -12,7 +12,6 @@ from taillens_diagnosis.core.results import (
     Goodput,
     Period,
     Remedy,
-    ScrapedCounts,
     Throughput,
     Watermark,
 )
@@ -108,7 +107,7 @@ class Figures:
 
     label: str
     period: Period
-    requests: Counts | ScrapedCounts
+    requests: Counts
     throughput: Throughput | None
     goodput: Goodput | None
     prompt_tokens_per_request: float | None

@@ -24,7 +24,7 @@ from taillens_diagnosis.compare.results import (
 )
 from taillens_diagnosis.compare.verdict import Change, Differences, decide
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import MetricsDiagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.findings.remedies import unpredicted
@@ -44,7 +44,7 @@ _OF_THE_TRAFFIC = (Cause.MIXED_BATCH, Cause.OVERLOAD, Cause.LONG_INPUT, Cause.LO
 class ScrapedSide:
     label: str
     scrapes: Scrapes
-    diagnosis: MetricsDiagnosis
+    diagnosis: Diagnosis
 
     @property
     def figures(self) -> Figures:

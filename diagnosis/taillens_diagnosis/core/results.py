@@ -27,24 +27,19 @@ class Period:
 
 @dataclass(frozen=True)
 class Counts:
-    completed: int
+    completed: int | None  # None from gauges alone
     failed: int | None  # cancelled and refused ones too; None when the source cannot see failures
-    skipped: int
-    outcomes: Mapping[str, int]
-    with_phase: Mapping[str, int]  # completed requests that report each phase
+    skipped: int = 0
+    outcomes: Mapping[str, int] = field(default_factory=dict)
+    with_phase: Mapping[str, int] = field(default_factory=dict)  # completed requests that report each phase
     failed_in_scrapes: int | None = None  # by the engines' counters, which may miss clients' aborts
 
-
-@dataclass(frozen=True)
-class ScrapedCounts:
-    """As `Counts`, by the engines' counters."""
-
-    completed: int | None  # None from gauges alone
-    failed: int | None  # errors and refusals; None if none was counted, since counters can miss them
-    outcomes: Mapping[str, int]
-    failed_in_scrapes: int | None
-    skipped: int = 0
-    with_phase: Mapping[str, int] = field(default_factory=dict)
+    @property
+    def failed_share(self) -> float:
+        """0 where it is unknown."""
+        return (
+            self.failed / (self.failed + self.completed) if self.failed and self.completed is not None else 0
+        )
 
 
 @dataclass(frozen=True)
@@ -130,21 +125,31 @@ class GatewaySide:
     tail_held_ms: float | None  # the part of that which they were held
 
 
-@dataclass(frozen=True)
-class Summary:
-    boundary: Boundary
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """What needs no model of the engine. From scrapes alone, what needs requests is None."""
+
+    boundary: Boundary = Boundary.SERVER
     period: Period
     requests: Counts
-    metrics: Metrics
+    metrics: Metrics = Metrics(None, None, None, None, None)
     throughput: Throughput | None
-    goodput: Goodput | None
-    tail: Split
-    typical: Split
+    goodput: Goodput | None = None
+    tail: Split | None
+    typical: Split | None
     watermarks: Mapping[str, Watermark]
-    client: ClientSide | None
-    gateway: GatewaySide | None
+    client: ClientSide | None = None
+    gateway: GatewaySide | None = None
     conditions: Mapping[str, str]
     warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Measurements):
+    """Of a window that has requests."""
+
+    tail: Split
+    typical: Split
 
 
 @dataclass(frozen=True)
@@ -222,6 +227,11 @@ class CulpritGroup:
     delay_ms: float
     share_of_delay: float
     share_of_requests: float
+
+    @property
+    def excess(self) -> float:
+        """How much more of the delay it caused than its number of requests would."""
+        return self.share_of_delay - self.share_of_requests
 
 
 @dataclass(frozen=True)
@@ -350,55 +360,24 @@ class ReplicaModel:
     frontend_pauses: tuple[Stretch, ...] = ()  # in which the API server passed nothing on, either way
 
 
-@dataclass(frozen=True)
-class MetricsDiagnosis:
-    """From scrapes alone. It has the fields of `Diagnosis`; those that need requests are None or empty."""
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis(Measurements):
+    """From every span, a sample of them, or scrapes alone. What the evidence cannot show is None or empty."""
 
-    period: Period
-    requests: ScrapedCounts
-    throughput: Throughput | None
-    watermarks: Mapping[str, Watermark]
-    conditions: Mapping[str, str]
-    warnings: tuple[str, ...]
     finding: Finding
     remedies: tuple[Remedy, ...]
-    incidents: tuple[Incident, ...]
-    fleet: Fleet | None
-    scraped: Scraped
-    boundary: Boundary = Boundary.SERVER
-    metrics: Metrics = Metrics(None, None, None, None, None)
-    goodput: None = None
-    tail: None = None
-    typical: None = None
-    client: None = None
-    gateway: None = None
-    sampling: None = None
-    group_by: None = None
-    long_prompt_tokens: None = None
-    long_output_tokens: None = None
-    mixed_batches: tuple[MixedBatch, ...] = ()
+    mixed_batches: tuple[MixedBatch, ...] = ()  # worst first
     culprits: tuple[CulpritGroup, ...] = ()
-    tenants: tuple[Tenant, ...] = ()
+    group_by: str | None = None  # the attribute that `tenants` are the values of
+    tenants: tuple[Tenant, ...] = ()  # the one that used most engine time first
+    long_prompt_tokens: int | None = None  # above which a request is in a long class
+    long_output_tokens: int | None = None
     classes: tuple[LengthClass, ...] = ()
     replicas: tuple[ReplicaModel, ...] = ()
-
-
-@dataclass(frozen=True)
-class Diagnosis(Summary):
-    finding: Finding
-    remedies: tuple[Remedy, ...]
-    mixed_batches: tuple[MixedBatch, ...]  # worst first
-    culprits: tuple[CulpritGroup, ...]
-    group_by: str | None  # the attribute that `tenants` are the values of
-    tenants: tuple[Tenant, ...]  # the one that used most engine time first
-    long_prompt_tokens: int | None  # above which a request is in a long class
-    long_output_tokens: int | None
-    classes: tuple[LengthClass, ...]
-    replicas: tuple[ReplicaModel, ...]
     incidents: tuple[Incident, ...] = ()  # worst first
     fleet: Fleet | None = None  # None with one replica
     sampling: Sampling | None = None  # None where every request has its span
-    scraped: Scraped | None = None  # beside requests that got no model
+    scraped: Scraped | None = None  # where there are no requests, or they got no model
 
 
-AnyDiagnosis = Diagnosis | MetricsDiagnosis
+AnyDiagnosis = Diagnosis

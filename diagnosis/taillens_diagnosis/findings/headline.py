@@ -69,8 +69,11 @@ class Facts:
 
 def finding(facts: Facts) -> Finding:
     """Failures come first where there are more of them than the tail holds, then time at a gateway."""
-    failures, held = _failures(facts.summary), _held_at_gateway(facts.summary)
-    standstills = _standstills(facts.summary)
+    summary = facts.summary
+    failures = sentences.failures(
+        summary.requests, summary.gateway, max(100 - summary.tail.percentile, 1) / 100
+    )
+    held, standstills = _held_at_gateway(summary), _standstills(summary)
     found, weight = _of_the_latencies(facts, in_doubt=bool(failures or held or standstills))
     if standstills and not found.fault:
         found = replace(found, text=f"{standstills} {found.text}")
@@ -82,18 +85,6 @@ def finding(facts: Facts) -> Finding:
         if log(ratio) >= weight:
             found = Finding(found.text, Cause.FRONTEND, True, found.evidence, found.record_next)
     return replace(found, text=f"{failures} {found.text}") if failures else found
-
-
-def _failures(summary: Summary) -> str | None:
-    counts, gateway = summary.requests, summary.gateway
-    tail = max(100 - summary.tail.percentile, 1) / 100
-    if gateway and gateway.failed > tail * gateway.calls:
-        status = next(
-            (f", most often with status {each}" for each in gateway.failed_by_status if each.isdigit()), ""
-        )
-        return f"{gateway.failed / gateway.calls:.0%} of requests failed at the gateway{status}."
-    share = (counts.failed or 0) / ((counts.failed or 0) + counts.completed)
-    return f"{share:.0%} of requests failed." if share > tail else None
 
 
 def _standstills(summary: Summary) -> str | None:

@@ -96,7 +96,7 @@ def _incident(joined: _Joined, fleet: int, estimated: bool, ledger: Ledger | Non
         f"{name[0].upper()}{name[1:]}{where}, {between(start, end)} ({duration((end - start) / MS)}): "
         f"{who} lost {about}{duration(lost_ms)} in all."
     )
-    if culprits and culprits[0].share_of_delay - culprits[0].share_of_requests >= _NAMED_CULPRIT:
+    if culprits and culprits[0].excess >= _NAMED_CULPRIT:
         worst = culprits[0]
         text += f" Requests with {worst.attribute}={worst.value} caused {worst.share_of_delay:.0%} of it."
     return Incident(start, end, cause, replicas, requests or None, lost_ms, text, culprits)

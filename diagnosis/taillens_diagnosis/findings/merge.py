@@ -70,7 +70,7 @@ def analysis_of(ledger: Ledger, summary: Summary, options: AnalysisOptions) -> A
         shards = with_cases(ledger, shards, levels, options, most_affected(shards, causes[0], about.metric))
     batches = mixed_batches(ledger)
     group_by, by_tenant = tenants(ledger, shards, options)
-    warnings = [*summary.warnings, *_model_warnings(shards), *_changes(shards)]
+    warnings = [*summary.warnings, *model_warnings(shards), *_changes(shards)]
     if len(batches) == MOST_BATCHES:
         warnings.append(f"Only the {MOST_BATCHES:,} worst mixed batches are listed.")
     if options.group_by and not group_by:
@@ -102,7 +102,7 @@ def _mean(groups: Iterable[Group]) -> dict[Cause, float]:
     return {cause: total.mean_ms(cause) for cause in Cause} if total.count else {}
 
 
-def _model_warnings(shards: Sequence[ShardResult]) -> Iterator[str]:
+def model_warnings(shards: Sequence[ShardResult]) -> Iterator[str]:
     """One sentence for each reason, however many replicas share it."""
     replicas: dict[str, dict[str, None]] = {}
     worst = max(shard.model.fit_error or 0 for shard in shards)

@@ -6,7 +6,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask, known
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Goodput, Incident, Period, Split
+from taillens_diagnosis.core.results import Counts, GatewaySide, Goodput, Incident, Period, Split
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import between, count, duration, on_replicas
 from taillens_diagnosis.findings.tails import Tail
@@ -58,6 +58,16 @@ def where_and_when(replicas: Sequence[str], fleet: int, incidents: Sequence[Inci
         whole = end - start >= _THROUGHOUT * ((period.end_ns or 0) - (period.start_ns or 0))
         parts.append("throughout" if whole else between(start, end))
     return f"; this happened {', '.join(parts)}" if parts else ""
+
+
+def failures(counts: Counts, gateway: GatewaySide | None, tail: float) -> str | None:
+    """None unless more than the share `tail` of the requests failed."""
+    if gateway and gateway.failed > tail * gateway.calls:
+        status = next(
+            (f", most often with status {each}" for each in gateway.failed_by_status if each.isdigit()), ""
+        )
+        return f"{gateway.failed / gateway.calls:.0%} of requests failed at the gateway{status}."
+    return f"{counts.failed_share:.0%} of requests failed." if counts.failed_share > tail else None
 
 
 def attainment(goodput: Goodput) -> str:

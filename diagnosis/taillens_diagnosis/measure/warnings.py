@@ -32,7 +32,7 @@ def _few_requests(summary: Summary) -> Iterator[str]:
     tail = summary.tail
     if tail.count <= 2:
         enough = round(1000 / (100 - tail.percentile))
-        of_all = f" of {completed:,}" if (completed := summary.requests.completed) > tail.count else ""
+        of_all = f" of {completed:,}" if (completed := summary.requests.completed or 0) > tail.count else ""
         yield (
             f"The P{tail.percentile:g} rests on {count(tail.count, 'request')}{of_all}; "
             f"about {enough:,} would put ten in the tail."
@@ -49,7 +49,7 @@ def _unjudged_slo(traffic: Traffic) -> str:
 
 
 def _failures(summary: Summary) -> Iterator[str]:
-    failed, completed = summary.requests.failed, summary.requests.completed
+    failed, completed = summary.requests.failed, summary.requests.completed or 0
     if failed is None:
         missed = (
             "this source leaves no record of an aborted or refused request"
@@ -75,7 +75,7 @@ def _missing_values(summary: Summary, traffic: Traffic) -> Iterator[str]:
             f"An impossible {name} value was treated as unknown in {count(requests, 'request')}."
             + hint * (name == "queue")
         )
-    completed = summary.requests.completed
+    completed = summary.requests.completed or 0
     lacking = [f"{phase} by {n:,}" for phase, n in summary.requests.with_phase.items() if n < completed]
     if lacking and summary.boundary is Boundary.SERVER:
         yield f"Not every phase is reported: {', '.join(lacking)} of {count(completed, 'request')}."

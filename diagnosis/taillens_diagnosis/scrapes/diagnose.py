@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Rows, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import MetricsDiagnosis
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.findings.remedies import unpredicted
 from taillens_diagnosis.measure import samples
@@ -16,17 +16,19 @@ from taillens_diagnosis.scrapes.incidents import fleet, incidents
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 
-def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> MetricsDiagnosis:
+def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> Diagnosis:
     if options.window.where or options.length_class or options.group_by:
         raise NoDataError("Metrics cannot tell requests apart by an attribute or a length; that takes spans.")
     listed = incidents(scrapes)
     found = finding(scrapes, listed, options.slo)
     readings = with_replica_names(rows.samples) if options.window.replica else rows.samples
     several = any(len(group.loads) > 1 for group in scrapes.groups)
-    return MetricsDiagnosis(
+    return Diagnosis(
         period=scrapes.period,
         requests=figures.counts(scrapes),
         throughput=figures.throughput(scrapes),
+        tail=None,
+        typical=None,
         watermarks=samples.watermarks(samples.within(readings, scrapes.period, options.window.replica)),
         conditions=dict(rows.conditions),
         warnings=(*rows.warnings, *warnings_of(scrapes, options), *_unused(rows, scrapes, options)),

@@ -5,7 +5,7 @@ import numpy as np
 from taillens_data.tables import Outcome, Signal
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures, Scraped
-from taillens_diagnosis.core.results import ScrapedCounts, Throughput
+from taillens_diagnosis.core.results import Counts, Throughput
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.history import Histogram
@@ -60,7 +60,7 @@ def bounds_text(bounds: Bounds) -> str:
     )
 
 
-def counts(scrapes: Scrapes) -> ScrapedCounts:
+def counts(scrapes: Scrapes) -> Counts:
     gained = {
         Outcome.COMPLETED: scrapes.gained(Signal.COMPLETED, Signal.E2E_COUNT),
         Outcome.FAILED: scrapes.gained(Signal.FAILED),
@@ -68,8 +68,9 @@ def counts(scrapes: Scrapes) -> ScrapedCounts:
     }
     known = {str(outcome): round(each) for outcome, each in gained.items() if each is not None}
     completed, failed = known.get(Outcome.COMPLETED), known.get(Outcome.FAILED)
+    outcomes = {name: n for name, n in known.items() if n}
     # vLLM does not count a client's abort, so its 0 does not show that none failed.
-    return ScrapedCounts(completed, failed or None, {name: n for name, n in known.items() if n}, failed)
+    return Counts(completed, failed or None, outcomes=outcomes, failed_in_scrapes=failed)
 
 
 def throughput(scrapes: Scrapes) -> Throughput | None:

@@ -15,7 +15,7 @@ from taillens_diagnosis.core.words import count, duration, share
 from taillens_diagnosis.findings.episodes import stands_alone
 from taillens_diagnosis.findings.headline import holders
 from taillens_diagnosis.findings.impact import MIN_EFFECT
-from taillens_diagnosis.findings.sentences import sentence, where_and_when
+from taillens_diagnosis.findings.sentences import failures, sentence, where_and_when
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.account import Loss
@@ -37,7 +37,7 @@ _HISTOGRAMS = "Keep the engine's histograms in the scrapes: they show the tail, 
 
 def finding(scrapes: Scrapes, incidents: Sequence[Incident], slo: Slo | None) -> Finding:
     found = _of_one_scrape(scrapes) if scrapes.single else _of_the_losses(scrapes, incidents)
-    before, after = _failures(scrapes), _missed_slo(scrapes, slo)
+    before, after = failures(figures.counts(scrapes), None, _TAIL), _missed_slo(scrapes, slo)
     text = " ".join(filter(None, (before, found.text, after)))
     return replace(found, text=text)
 
@@ -177,14 +177,6 @@ def _of_one_scrape(scrapes: Scrapes) -> Finding:
         return Finding(text, Cause.KV_PRESSURE, True, Evidence.METRICS, again, Metric.TTFT, replicas)
     text = f"{queue}, and one moment does not say why." if waiting else "This shows too little for a cause."
     return Finding(text, Cause.UNEXPLAINED, False, Evidence.METRICS, again)
-
-
-def _failures(scrapes: Scrapes) -> str | None:
-    counts = figures.counts(scrapes)
-    if not counts.failed or counts.completed is None:
-        return None
-    failed = counts.failed / (counts.failed + counts.completed)
-    return f"{failed:.0%} of requests failed." if failed > _TAIL else None
 
 
 def _missed_slo(scrapes: Scrapes, slo: Slo | None) -> str | None:

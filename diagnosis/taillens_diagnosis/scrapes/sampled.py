@@ -55,7 +55,7 @@ def with_partial_evidence(
         found = replace(
             found,
             finding=replace(seen, record_next=RECORD_ALL if sampling else before.record_next),
-            tail=_with_losses(found.tail, selection.traffic, scrapes),
+            tail=found.tail and _with_losses(found.tail, selection.traffic, scrapes),
             incidents=listed,
             fleet=_with_scraped_rows(found.fleet, incidents.fleet(scrapes, listed)),
             scraped=figures.scraped(scrapes, options.slo),
@@ -91,19 +91,19 @@ def _of_a_sample(
     elif goodput := found.goodput:
         per_s = throughput.requests_per_s * goodput.attainment if throughput else None
         found = replace(found, goodput=replace(goodput, requests_per_s=per_s))
-    others = (each for each in found.warnings if RECORD_ALL not in each)
-    return replace(found, sampling=sampling, warnings=(*_warnings(found, sampling), *others))
+    return replace(found, sampling=sampling, warnings=(*_warnings(found, sampling), *found.warnings))
 
 
 def _from_phases(found: Diagnosis) -> Finding:
     """A sample's phases say where the time went. Why is in the requests that it lacks."""
     said, tail = replace(found.finding, record_next=_SCRAPE), found.tail
+    completed = found.requests.completed or 0
     if said.fault:
         return said
-    if said.cause is not Cause.UNEXPLAINED and found.requests.completed < _ENOUGH:
-        text = f"{said.text} But a sample of {count(found.requests.completed, 'request')} can miss a fault."
+    if said.cause is not Cause.UNEXPLAINED and completed < _ENOUGH:
+        text = f"{said.text} But a sample of {count(completed, 'request')} can miss a fault."
         return replace(said, text=text, cause=Cause.UNEXPLAINED)
-    if (queue := tail.phases_ms.get("queue") or 0) >= MATERIAL * tail.mean_ms:
+    if tail and (queue := tail.phases_ms.get("queue") or 0) >= MATERIAL * tail.mean_ms:
         why = "a cap, a full KV cache and overload look alike in a sample"
         return replace(said, text=f"{said.text} They waited {duration(queue)} in the queue: {why}.")
     return said

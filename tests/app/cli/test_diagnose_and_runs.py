@@ -46,7 +46,7 @@ def test_the_report_of_a_real_recording(taillens):
     done = taillens("diagnose", MIXED, "--slo", "ttft=200ms,tpot=50ms")
     lines = [line.split() for line in done.out.splitlines()]
     assert done.status == 0
-    assert ["E2E", "563", "1,920", "2,822", "3,775", "764", "1,182"] in lines
+    assert ["E2E", "server", "563", "1,920", "2,822", "3,775", "764", "1,182"] in lines
     assert ["decode", "3,018", "94%", "509", "90%"] in lines
     assert "84.2% (996 of 1,182)" in done.out
     assert "GPU memory 113.6 of 140.4 GiB" in done.out

@@ -34,9 +34,7 @@ TIME = TimeAxis(START, START + 40 * SECOND, PARIS, incidents=INCIDENTS)
 def view():
     trace = taillens.load(FOLDER / "emulated-fleet")
     found = DiagnosisView(trace, options_for(trace))
-    found._analysis = replace(
-        found.analysis, diagnosis=replace(found.diagnosis, fleet=FLEET, incidents=INCIDENTS)
-    )
+    found.result = replace(found.diagnosis, fleet=FLEET, incidents=INCIDENTS)
     return found
 
 

@@ -1,6 +1,6 @@
 """Scrapes of the plain simulator and of a real vLLM, with no span."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,7 +12,6 @@ from taillens_data.recordings import FOLDER
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, MetricsDiagnosis
 from taillens_diagnosis.core.slo import parse_slo
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.plain.scrapes import to_rows, to_text
@@ -127,10 +126,6 @@ def test_means_are_exact_and_bounds_hold():
     assert met.low < np.mean((ttft <= 400) & (e2e <= 2200)) < met.high < 0.9
     assert "At most" in found.finding.text
     assert found.throughput.requests_per_s == pytest.approx(len(results) / found.period.duration_s)
-
-
-def test_it_has_every_key_of_a_diagnosis():
-    assert {each.name for each in fields(MetricsDiagnosis)} == {each.name for each in fields(Diagnosis)}
 
 
 def test_a_restart_and_a_hole_are_told_and_are_no_stall():

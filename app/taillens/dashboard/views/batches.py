@@ -9,7 +9,7 @@ from taillens.render import phrases
 from taillens.render.charts import lanes
 from taillens.render.charts.style import CAUSE_COLORS
 from taillens.render.table import Table, rounded
-from taillens.render.tables import diagnosis as tables
+from taillens.render.tables import requests as tables
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Diagnosis, Evidence, MixedBatch

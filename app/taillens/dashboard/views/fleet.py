@@ -9,7 +9,7 @@ from taillens.render.charts.fleet import MOST_ROWS, fleet_figure
 from taillens.render.charts.style import RED
 from taillens.render.tables import fleet as tables
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import AnyDiagnosis, Fleet
+from taillens_diagnosis.core.results import Diagnosis, Fleet
 
 _FAULTS, _LATENCY = "faults", "latency"
 
@@ -44,7 +44,7 @@ def show(context: Context, data: DiagnosisView) -> None:
     links.incident_table(context, result)
 
 
-def _one_replica(context: Context, result: AnyDiagnosis) -> None:
+def _one_replica(context: Context, result: Diagnosis) -> None:
     names = sorted({model.replica for model in result.replicas})
     if len(names) == 1:
         widgets.sentence(

@@ -1,20 +1,23 @@
 """The first page: the finding, then its evidence, then what to try."""
 
+import math
+
 import streamlit as st
 
 from taillens.api.view import Band, DiagnosisView
 from taillens.base.escaping import for_markdown
-from taillens.dashboard import browser, links, scraped, upload, url, whatif_controls, widgets
+from taillens.dashboard import browser, links, upload, url, whatif_controls, widgets
 from taillens.dashboard.context import Context
 from taillens.dashboard.wording import finding_in_zone
 from taillens.render import phrases, remedies
 from taillens.render.charts import differences, heat, over_time, splits
 from taillens.render.charts.panels import panel_grid
 from taillens.render.charts.time_axis import TimeAxis
-from taillens.render.tables import by_time, model, tenants
-from taillens.render.tables import diagnosis as tables
+from taillens.render.table import Table
+from taillens.render.tables import by_time, model, requests
+from taillens.render.tables import latencies as tables
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import AnyDiagnosis, Diagnosis
+from taillens_diagnosis.core.results import Diagnosis, Split
 from taillens_diagnosis.ledger.causes import NAMES
 
 _SPLIT = (
@@ -31,41 +34,38 @@ _MOST_DIFFERENCES = 4
 def show(context: Context, data: DiagnosisView) -> None:
     upload.show_outcome(context.run.name)
     time, problems = context.time_axis(data), context.services.monitor.problems()
-    if of_metrics := data.of_metrics:
-        warnings = [*problems, *of_metrics.warnings]
-        _finding(context, data, of_metrics, warnings)
-        widgets.tiles(data.tiles)
-        widgets.warnings(warnings)
-        links.incident_table(context, of_metrics)
-        _remedies(context, of_metrics)
-        scraped.figures(of_metrics.scraped)
-        _over_time(data, time)
-        return
-    if data.why_no_diagnosis:
-        widgets.info(data.why_no_diagnosis)
+    if (result := data.result) is None:
+        widgets.info(data.why_no_diagnosis or "")
         widgets.warnings(problems)
         _over_time(data, time)
         return
-    result = data.diagnosis
     warnings = [*problems, *result.warnings]
     _finding(context, data, result, warnings)
     widgets.tiles(data.tiles)
     _splits(result)
     widgets.warnings(warnings)
     links.incident_table(context, result)
-    scraped.histograms(result.scraped)
+    _section(tables.histograms(result), "histograms")
     _heat_map(data, time)
-    if band := _band():
-        _differences(data, band)
+    if (band := _band()) and result.tail:
+        _differences(data, result.tail, band)
     _tenants(context, result)
     _remedies(context, result)
     _over_time(data, time)
-    if not band:
-        _differences(data, None)
-    _tables(context, data)
+    if result.tail:
+        if not band:
+            _differences(data, result.tail, None)
+        _tables(context, data)
 
 
-def _finding(context: Context, data: DiagnosisView, result: AnyDiagnosis, warnings: list[str]) -> None:
+def _section(table: Table, name: str) -> None:
+    if table.rows:
+        with st.container(gap="xxsmall"):
+            widgets.heading(table.title)
+            widgets.table(table, name)
+
+
+def _finding(context: Context, data: DiagnosisView, result: Diagnosis, warnings: list[str]) -> None:
     with st.container(gap="xxsmall"):
         widgets.sentence(finding_in_zone(result.finding, context.zone))
         with st.container(horizontal=True, vertical_alignment="center", gap="xxsmall"):
@@ -92,7 +92,7 @@ def _finding(context: Context, data: DiagnosisView, result: AnyDiagnosis, warnin
             widgets.caption(result.finding.record_next)
 
 
-def _leads(context: Context, result: AnyDiagnosis) -> None:
+def _leads(context: Context, result: Diagnosis) -> None:
     """Links that narrow the view to where the finding points."""
     if result.tail and (metric := result.finding.metric) is not result.tail.metric:
         context.link("overview", f"Split {metric.upper()}", {"metric": metric}, ":material/bar_chart:")
@@ -109,7 +109,7 @@ def _tenants(context: Context, result: Diagnosis) -> None:
     rows, key = result.tenants, result.group_by
     if len(rows) < 2 or key is None:
         return
-    table = tenants.tenants(result)
+    table = requests.tenants(result)
     with st.container(gap="xxsmall"):
         widgets.heading(f"Who uses the engine, and who waits: by {key}")
         widgets.table(
@@ -141,8 +141,14 @@ def _heat_map(data: DiagnosisView, time: TimeAxis | None) -> None:
 
 
 def _splits(result: Diagnosis) -> None:
-    by_phase, by_cause = splits.tail_bars(result.tail, result.typical, browser.is_narrow())
     where, why = st.columns(2, gap="medium")
+    if not (result.tail and result.typical):
+        with where:
+            _section(tables.phases(result), "mean-phases")
+        with why:
+            _section(tables.causes(result), "losses")
+        return
+    by_phase, by_cause = splits.tail_bars(result.tail, result.typical, browser.is_narrow())
     with where.container(gap=None):
         widgets.heading(f"Where the tail's {result.tail.metric.upper()} goes", _SPLIT)
         widgets.chart(by_phase, "phases", f"The tail by phase: {phrases.phase_list(result.tail)}")
@@ -152,7 +158,7 @@ def _splits(result: Diagnosis) -> None:
             widgets.chart(by_cause, "causes", "The tail by cause")
 
 
-def _remedies(context: Context, result: AnyDiagnosis) -> None:
+def _remedies(context: Context, result: Diagnosis) -> None:
     if not result.remedies:
         return
     predicted = any(each.gain for each in result.remedies)
@@ -179,7 +185,8 @@ def _remedies(context: Context, result: AnyDiagnosis) -> None:
 
 
 def _over_time(data: DiagnosisView, time: TimeAxis | None) -> None:
-    columns = (over_time.engine_columns if data.of_metrics else over_time.overview_columns)(data.series)
+    only_scrapes = data.result and not data.result.tail
+    columns = (over_time.engine_columns if only_scrapes else over_time.overview_columns)(data.series)
     if time is None or not any(columns):
         return
     with st.container(gap="xsmall"):
@@ -194,8 +201,8 @@ def _band() -> Band | None:
     return (url.to_number("band", low), url.to_number("band", high)) if low else None
 
 
-def _differences(data: DiagnosisView, band: Band | None) -> None:
-    found, tail = data.contrast(band), data.diagnosis.tail
+def _differences(data: DiagnosisView, tail: Split, band: Band | None) -> None:
+    found = data.contrast(band or (tail.value_ms, math.inf))
     if not (found.differences or band):
         return
     group = f"the {phrases.tail_name(tail)}"
@@ -220,16 +227,16 @@ def _tables(context: Context, data: DiagnosisView) -> None:
 
     def latencies() -> None:
         widgets.table(tables.latencies(result), "latencies")
-        if failures := tenants.gateway_failures(result):
+        if failures := tables.gateway_failures(result):
             widgets.caption(f"At the gateway, {failures}.")
-            widgets.table(tenants.gateway(result), "gateway")
+            widgets.table(tables.gateway(result), "gateway")
 
     def split() -> None:
         widgets.table(tables.phases(result), "phases")
         widgets.table(tables.causes(result), "causes", rows=len(NAMES))
 
     def lengths() -> None:
-        widgets.table(tables.classes(result), "length-classes")
+        widgets.table(requests.classes(result), "length-classes")
         st.caption("Lengths are in tokens. Slowdown is E2E over what the request would take alone.")
 
     def engine() -> None:
@@ -237,7 +244,7 @@ def _tables(context: Context, data: DiagnosisView) -> None:
             widgets.table(behaviour, "engine-behaviour")
         widgets.table(model.fitted(result.replicas, context.zone), "replicas")
         if result.conditions:
-            widgets.table(tables.conditions(result.conditions), "conditions")
+            widgets.table(model.conditions(result.conditions), "conditions")
 
     widgets.tabs(
         {

@@ -10,7 +10,7 @@ from taillens.base.zones import Zone
 from taillens.render.charts.style import GREEN, Spec, axis, label, note, vertical_line
 from taillens_data.markers import Marker
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import AnyDiagnosis, Incident, Period
+from taillens_diagnosis.core.results import Diagnosis, Incident, Period
 
 _MOST_EPISODES = 60
 _MOST_MARKERS = 12
@@ -28,7 +28,7 @@ class TimeAxis:
 
     @classmethod
     def of(
-        cls, period: Period, zone: Zone, markers: Sequence[Marker], diagnosis: AnyDiagnosis | None
+        cls, period: Period, zone: Zone, markers: Sequence[Marker], diagnosis: Diagnosis | None
     ) -> "TimeAxis | None":
         """None for requests without start times."""
         if period.start_ns is None or period.end_ns is None:
@@ -83,7 +83,7 @@ class TimeAxis:
         ]
 
 
-def _episodes(diagnosis: AnyDiagnosis) -> dict[Cause, list[tuple[int, int]]]:
+def _episodes(diagnosis: Diagnosis) -> dict[Cause, list[tuple[int, int]]]:
     """The worst batches, and the longest stalls and periods of slow steps."""
     found = {Cause.MIXED_BATCH: [(batch.start_ns, batch.end_ns) for batch in diagnosis.mixed_batches]}
     for cause, name in ((Cause.STALL, "stalls"), (Cause.SLOW_STEPS, "slow_steps")):

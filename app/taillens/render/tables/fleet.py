@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from taillens.base.zones import Zone
 from taillens.render import phrases
-from taillens.render.table import Cell, Table, rounded
+from taillens.render.table import Cell, InMs, Table, rounded
+from taillens.render.tables.requests import notable
 from taillens_diagnosis.core.results import CulpritGroup, Fleet, Incident
 from taillens_diagnosis.ledger.causes import NAMES
 
 _MOST_NAMES = 2
-_LEAST_EXCESS = 0.3  # of a group's share of the delay over its share of the requests, for it to be named
 _REPLICAS = (
     "Lost: the share of its requests' time that went to faults. Load: its share among its peers. "
     "Usual step: its time for the same work, where its peers take 1."
@@ -34,8 +34,16 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
         ]
         for row in every[:most]
     ]
-    header = ["Replica", "Peers", "Fault", "Lost, %", "Usual step, ×", "Load, %", "Requests"]
-    header += ["P99 TTFT, ms", "P99 TPOT, ms", "P99 E2E, ms", "Mean TTFT, ms", "Mean ITL, ms", "In SLO, %"]
+    header: list[str | InMs] = [
+        "Replica",
+        "Peers",
+        "Fault",
+        "Lost, %",
+        "Usual step, ×",
+        "Load, %",
+        "Requests",
+    ]
+    header += [*map(InMs, ("P99 TTFT", "P99 TPOT", "P99 E2E", "Mean TTFT", "Mean ITL")), "In SLO, %"]
     return Table(_title("Replicas", len(rows), len(every)), header, rows, note=_REPLICAS).known()
 
 
@@ -64,11 +72,7 @@ def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None) ->
 
 
 def culprit(incident: Incident) -> CulpritGroup | None:
-    """The requests that caused far more of it than their number would."""
-    groups = incident.culprits
-    return next(
-        (each for each in groups if each.share_of_delay - each.share_of_requests >= _LEAST_EXCESS), None
-    )
+    return next(iter(notable(incident.culprits)), None)
 
 
 def fleet_sentence(fleet: Fleet) -> str:

@@ -1,6 +1,6 @@
-"""The tables of the model that was fitted to each replica."""
+"""The tables of the model that was fitted to each replica, and of the run's conditions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from taillens.base.zones import Zone
 from taillens.render import phrases
@@ -52,6 +52,10 @@ def behaviour(models: Sequence[ReplicaModel], zone: Zone) -> Table:
     ]
     header = ["Replica", "Scheduling", "Found in the cache", "Speculative decoding", "Setting that changed"]
     return Table("How the engine works, as the model sees it", header, rows).known()
+
+
+def conditions(known: Mapping[str, str]) -> Table:
+    return Table("Conditions", ["Condition", "Value"], sorted(known.items()))
 
 
 def is_unusual(model: ReplicaModel) -> bool:

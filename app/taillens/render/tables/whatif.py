@@ -4,14 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from taillens.render.phrases import METRICS, assignments, milliseconds, percent
 from taillens.render.predictions import SHOWN_METRICS, PredictedP99
-from taillens.render.table import Cell, Table, rounded
+from taillens.render.table import Cell, InMs, Table, rounded
 from taillens_diagnosis.whatif.results import Point, Prediction, Trial
 
-_P99_TITLES = [f"P99 {METRICS[key][0]}, ms" for key in SHOWN_METRICS]
+_P99_TITLES = [InMs(f"P99 {METRICS[key][0]}") for key in SHOWN_METRICS]
 
 
-def p99s(figures: Iterable[PredictedP99]) -> Table:
-    header = ["Requests", "Count", "Metric, ms", "P99 observed", "P99 replayed", "P99 predicted", "Likely"]
+def p99s(figures: Iterable[PredictedP99], title: str = "All predicted figures") -> Table:
+    header: list[str | InMs] = [
+        "Requests",
+        "Count",
+        InMs("Metric"),
+        "P99 observed",
+        "P99 replayed",
+        "P99 predicted",
+        "Likely",
+    ]
     rows: list[list[Cell]] = [
         [
             each.group,
@@ -24,7 +32,7 @@ def p99s(figures: Iterable[PredictedP99]) -> Table:
         ]
         for each in figures
     ]
-    return Table("All predicted figures", [*header, "Change", "P50 before", "P50 predicted"], rows, left=3)
+    return Table(title, [*header, "Change", "P50 before", "P50 predicted"], rows, left=3)
 
 
 def settings(result: Prediction) -> Table:
@@ -39,7 +47,7 @@ def settings(result: Prediction) -> Table:
     return Table("The engine as modelled", ["Setting", "Value", "Source"], rows)
 
 
-def trials(tried: Iterable[Trial]) -> Table:
+def trials(tried: Iterable[Trial], title: str = "Settings tried") -> Table:
     rows: list[list[Cell]] = [
         [
             assignments(each.changes) or "as now",
@@ -49,17 +57,17 @@ def trials(tried: Iterable[Trial]) -> Table:
         ]
         for each in tried
     ]
-    return Table("Settings tried", ["Settings", "In SLO, %", "Capacity/s", *_P99_TITLES], rows)
+    return Table(title, ["Settings", "In SLO, %", "Capacity/s", *_P99_TITLES], rows)
 
 
-def curves(by_settings: Mapping[str, Sequence[Point]]) -> Table:
+def curves(by_settings: Mapping[str, Sequence[Point]], title: str = "Throughput against latency") -> Table:
     rows: list[list[Cell]] = []
     for name, points in by_settings.items():
         for point in points:
             rates = map(_rate, (point.offered_per_s, point.requests_per_s, point.goodput_per_s))
             rows.append([name, *rates, percent(point.attainment), *_p99_cells(point.p99_ms)])
-    header = ["Settings", "Offered/s", "Served/s", "Goodput/s", "In SLO, %", *_P99_TITLES]
-    return Table("Throughput against latency", header, rows)
+    header = ["Settings", "Offered/s", "Served/s", "Goodput/s", "In SLO, %"]
+    return Table(title, [*header, *_P99_TITLES], rows)
 
 
 def _p99_cells(p99_ms: Mapping[str, float]) -> list[Cell]:

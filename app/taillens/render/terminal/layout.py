@@ -8,7 +8,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from taillens.base.escaping import for_terminal
-from taillens.render.table import Table
+from taillens.render.table import InMs, Table
 
 WIDTH = 110
 
@@ -27,12 +27,14 @@ def table(content: Table) -> Report:
     """With its title and its note. A table without rows shows nothing."""
     if not content.rows:
         return
-    grid = Grid(box=None, header_style="dim", padding=(0, 0, 0, 2))
-    for name, right in zip(content.header, content.right_aligned(), strict=True):
+    names = [each.name if isinstance(each, InMs) else each for each in content.header]
+    title = content.title if names == list(content.header) else f"{content.title} (times in ms)"
+    grid = Grid(box=None, show_header=any(names), header_style="dim", padding=(0, 0, 0, 2))
+    for name, right in zip(names, content.right_aligned(), strict=True):
         grid.add_column(plain(name), justify="right" if right else "left", overflow="fold")
     for row in content.texts(unknown="-"):
         grid.add_row(*map(plain, row))
-    yield from [heading(content.title), grid] if content.title else [grid]
+    yield from [heading(title), grid] if title else [grid]
     if content.note:
         yield Padding(plain(content.note, "dim"), (0, 0, 0, 2))
 

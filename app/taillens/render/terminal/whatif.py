@@ -36,11 +36,9 @@ def tuning_report(result: Tuning, source: str) -> Report:
     shown = list(result.trials[:_BEST])
     for named in (result.best, result.current):
         shown += [named] * (named not in shown)
-    yield from table(
-        tables.trials(shown).compact(f"The best of {count(len(result.trials), 'outcome')}, with P99s in ms")
-    )
-    title = f"Throughput against latency in ms{', with the best settings' * bool(result.best.changes)}"
-    yield from table(tables.curves({"best": result.best_curve}).without("Settings").compact(title))
+    yield from table(tables.trials(shown, f"The best of {count(len(result.trials), 'outcome')}"))
+    title = f"Throughput against latency{', with the best settings' * bool(result.best.changes)}"
+    yield from table(tables.curves({"best": result.best_curve}, title).without("Settings"))
     if result.best.changes:
         yield from _latencies(result.prediction)
     yield from _fidelity(result.prediction)
@@ -50,10 +48,8 @@ def tuning_report(result: Tuning, source: str) -> Report:
 def _latencies(result: Prediction) -> Report:
     for group, members in groupby(predicted_p99s(result), lambda each: each.group):
         figures = list(members)
-        title = (
-            f"{group.capitalize()} requests ({(figures[-1].observed or figures[-1].replayed).count:,}), in ms"
-        )
-        yield from table(tables.p99s(figures).without("Requests", "Count").compact(title))
+        title = f"{group.capitalize()} requests ({(figures[-1].observed or figures[-1].replayed).count:,})"
+        yield from table(tables.p99s(figures, title).without("Requests", "Count"))
 
 
 def _load(result: Prediction) -> Report:

@@ -1,0 +1,59 @@
+"""The one list of a report's sections. Each is there if the diagnosis has something for it."""
+
+from dataclasses import replace
+
+from taillens.base.zones import Zone
+from taillens.render.table import Table
+from taillens.render.tables import fleet, latencies, model, requests
+from taillens_diagnosis.core.results import Diagnosis
+
+# The columns that do not fit in a terminal.
+_WIDE = {
+    "incidents": ("#",),
+    "fleet": ("Requests",),
+    "latencies": ("Definition",),
+    "batches": ("Rank", "Evidence", "Replica"),
+}
+
+
+def sections(result: Diagnosis, zone: Zone, brief: bool) -> dict[str, Table]:
+    """In the order of reading. A terminal or a comment gets fewer rows, and nothing that is ordinary."""
+    most_replicas, most_incidents, most_batches, most_ids = (8, 8, 3, 1) if brief else (50, 20, 10, 3)
+    culprits = requests.notable(result.culprits) if brief else result.culprits
+    found = {
+        "incidents": fleet.incidents(result.incidents, zone, most_incidents),
+        "fleet": fleet.replicas(result.fleet, most_replicas),
+        "latencies": latencies.latencies(result),
+        "gateway": latencies.gateway(result),
+        "histograms": latencies.histograms(result),
+        "load": latencies.load(result),
+        "phases": latencies.phases(result),
+        "causes": latencies.causes(result),
+        "batches": requests.batches(result.mixed_batches, zone, most_batches, most_ids),
+        "culprits": requests.culprits(culprits[:most_batches]) if result.mixed_batches or not brief else None,
+        "classes": requests.classes(result) if len(result.classes) > 1 or not brief else None,
+        "tenants": requests.tenants(result) if len(result.tenants) > 1 else None,
+        "behaviour": _behaviour(result, zone, most_replicas, brief),
+        "fitted": None if brief else model.fitted(result.replicas[:most_replicas], zone),
+        "conditions": None if brief else model.conditions(result.conditions),
+    }
+    if not result.fleet:
+        found |= {
+            name: table.without("Replica", "Replicas")
+            for name in ("incidents", "batches")
+            if (table := found[name])
+        }
+    return {
+        name: table.without(*_WIDE.get(name, ())) if brief else table
+        for name, table in found.items()
+        if table and table.rows
+    }
+
+
+def _behaviour(result: Diagnosis, zone: Zone, most: int, only_unusual: bool) -> Table:
+    models = [each for each in result.replicas if model.is_unusual(each) or not only_unusual]
+    models.sort(key=lambda each: each.changed is None)
+    more = len(models) - most
+    return replace(
+        model.behaviour(models[:most], zone), note=f"--json has {more:,} more." if more > 0 else None
+    )
