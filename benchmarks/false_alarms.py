@@ -16,15 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from benchmarks.false_verdicts import comparisons
+from taillens.alerts.rounds import SHORTEST_NS
 from taillens.base.alert_settings import Alerts
 from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
-from taillens_diagnosis.alerts.findings import Diagnose
-from taillens_diagnosis.alerts.playback import play
+from taillens_diagnosis.alerts.playback import Diagnose, play
+from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.states import Alert, State
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis
 from tests.diagnosis.pipeline import analyze
 from tests.diagnosis.simulated import COSTS, START_NS, served, slowdown_of, together
 from tests.diagnosis.steady import Mix, nameless, slower, timings, traffic
@@ -82,12 +82,14 @@ def healthy_fleet(seconds: float, seed: int) -> pa.Table:
 
 
 def fleet(hours: float, seed: int) -> bool:
-    """All the default rules, with a diagnosis a minute for those that read one."""
+    """All the default rules, with a round a minute for those that read one."""
     requests, arrival = healthy_fleet(hours * 3600, seed), pc.field("arrival_ns")
 
-    def diagnose(window: Window) -> Diagnosis:
+    def diagnose(now_ns: int) -> Round:
+        window = Window(now_ns - SHORTEST_NS, now_ns)
         near = (arrival >= window.since_ns - MARGIN_NS) & (arrival < window.until_ns + MARGIN_NS)
-        return analyze(Rows(requests.filter(near)), AnalysisOptions(window=window, any_metric=True)).diagnosis
+        options = AnalysisOptions(window=window, any_metric=True, predicts=False)
+        return Round(now_ns, window.since_ns, analyze(Rows(requests.filter(near)), options))
 
     alerts = list(fired(iter([requests]), diagnose))
     print(f"alerts, a healthy fleet for {hours:g} h, {len(requests):,} requests: {len(alerts)} (none wanted)")

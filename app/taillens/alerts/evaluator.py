@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from taillens.alerts import records
-from taillens.alerts.explain import diagnose, explain, read_scrapes
+from taillens.alerts.explain import explain
 from taillens.alerts.feed import RuleFeed, pin_baseline
 from taillens.alerts.formats import title
 from taillens.alerts.incidents import Incidents
@@ -24,6 +24,7 @@ from taillens_data.store import Store
 from taillens_data.store import alerts as tables
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.history import memory_s
+from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import SELF_CHECKS, Component, Rule
 from taillens_diagnosis.alerts.states import State
@@ -35,8 +36,6 @@ _HISTORY_S = 90 * 86400
 
 
 class Evaluator:
-    diagnosing_share = 0.2  # of the time, at most, so that ingest and the pages keep the rest
-
     def __init__(
         self,
         store: Store,
@@ -76,7 +75,6 @@ class Evaluator:
         self._silences: Sequence[Silence] = ()
         self._saved: Sequence[tables.Row] | None = None
         self._repeated_ns = self._pruned_ns = 0
-        self._rested = 0.0
         self.evaluated_ns: int | None = None
         self.problem: str | None = None
 
@@ -88,13 +86,10 @@ class Evaluator:
             raise
         self.problem = None
 
-    def diagnose(self) -> None:
-        """For the rules that read a diagnosis. It takes seconds, so it runs beside the passes."""
-        started = time.monotonic()
-        if started >= self._rested:
-            self.rule_engine.findings.refresh(self.rules, partial(diagnose, self._read))
-            self.rule_engine.scrapes.refresh(self.rules, partial(read_scrapes, self._read))
-            self._rested = started + (time.monotonic() - started) / self.diagnosing_share
+    def judge(self, found: Round) -> None:
+        """On the rounds' thread. The next pass acts on it."""
+        self._feed.joins = found.joins
+        self.rule_engine.rounds.judge(found)
 
     def _evaluate(self, now_ns: int) -> None:
         self._follow_pins()

@@ -11,7 +11,7 @@ from statistics import median
 
 import pyarrow as pa
 
-from taillens.api.comparing import scraped_side, side_of
+from taillens.api.comparing import side_of
 from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
 from taillens.query.source import InMemory
@@ -27,18 +27,17 @@ from taillens_diagnosis.alerts.explain import (
     explain_rule,
     replica_to_model,
 )
-from taillens_diagnosis.alerts.findings import Fault
 from taillens_diagnosis.alerts.results import Explanation
+from taillens_diagnosis.alerts.rounds import Fault
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import DIAGNOSING, GAUGES, NO_VALUE, SELF_CHECKS, Kind, Rule
 from taillens_diagnosis.alerts.scraped import KINDS, SEEN_IN_METRICS
 from taillens_diagnosis.alerts.states import Alert
 from taillens_diagnosis.compare.compare import against, remedies_for
 from taillens_diagnosis.compare.latencies import METRICS
-from taillens_diagnosis.compare.scraped import ScrapedSide
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
-from taillens_diagnosis.core.results import Diagnosis, Remedy, Summary
+from taillens_diagnosis.core.results import Diagnosis, Fleet, Remedy, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.findings.remedies import unpredicted
@@ -48,26 +47,14 @@ _MOST_NAMED = 3
 Reader = Callable[[Window, str | None], Trace]  # a window of the named baseline, or else of the watched run
 
 
-def diagnose(read: Reader, window: Window) -> Diagnosis:
-    """From the spans alone: where those are a sample, `scraped_fault` reads the scrapes."""
-    options = AnalysisOptions(window=window, any_metric=True)
-    return diagnosis.of_requests(read(window, None).dataset, options).diagnosis
-
-
-def read_scrapes(read: Reader, window: Window) -> ScrapedSide:
-    return scraped_side(read(window, None), AnalysisOptions(window=window), "window")
-
-
 def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Explanation:
     """A failure here must not cost the notice."""
     if rule.kind in SELF_CHECKS:
         return Explanation(why=f"The fault is in the monitoring on {socket.gethostname()}, not in an engine.")
     plain = explain_rule(rule)
     try:
-        if rule.kind in KINDS and SEEN_IN_METRICS in alert.scope:
-            return _of_scrapes(plain, engine.scrapes.fault(alert))
-        if rule.kind in DIAGNOSING:
-            return _of_fault(plain, engine.findings.fault(alert), dict(alert.scope)["replica"])
+        if rule.kind in DIAGNOSING or (rule.kind in KINDS and SEEN_IN_METRICS in alert.scope):
+            return _of_fault(plain, engine.rounds.fault(alert), dict(alert.scope).get("replica"))
         return plain if rule.kind in (Kind.SILENT, Kind.CLOCK_SKEW) else _explain(engine, read, rule, alert)
     except TaillensError as error:
         return replace(plain, why=f"The window's requests say no more. {error}")
@@ -76,26 +63,22 @@ def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expla
         return replace(plain, why="The diagnosis failed; the server's log says why.")
 
 
-def _of_scrapes(plain: Explanation, fault: Fault | None) -> Explanation:
+def _of_fault(plain: Explanation, fault: Fault | None, replica: str | None) -> Explanation:
     if fault is None:
-        return replace(plain, why="The metrics show no cause; the engine's spans would.")
+        why = None if plain.cause else "The metrics show no cause; the engine's spans would."
+        return replace(plain, why=why)
     found = fault.diagnosis
-    remedy = _advice(unpredicted(fault.cause, found.conditions, bool(found.fleet)), found.finding.metric)
-    return Explanation(cause=fault.cause, why=fault.text, remedy=remedy or plain.remedy)
-
-
-def _of_fault(plain: Explanation, fault: Fault | None, replica: str) -> Explanation:
-    if fault is None or not isinstance(fault.diagnosis, Diagnosis):
-        return plain
-    found = fault.diagnosis
-    remedies = [each for each in found.remedies if each.cause is fault.cause]
-    figures = tuple(_against_peers(found, replica)) or tuple(_figures(found, None))
+    predicted = [each for each in found.remedies if each.cause is fault.cause]
+    remedies = predicted or unpredicted(fault.cause, found.conditions, bool(found.fleet))
+    figures = tuple(_against_peers(found.fleet, replica))
+    if found.tail and not figures:
+        figures = tuple(_figures(found, None))
     remedy = _advice(remedies, found.finding.metric) or plain.remedy
     return Explanation(figures, fault.cause, why=fault.text, remedy=remedy)
 
 
-def _against_peers(found: Diagnosis, replica: str) -> Iterator[str]:
-    rows = found.fleet.rows if found.fleet else ()
+def _against_peers(fleet: Fleet | None, replica: str | None) -> Iterator[str]:
+    rows = fleet.rows if fleet else ()
     for own in (row for row in rows if row.replica == replica):
         peers = [row for row in rows if row.peer_group == own.peer_group and row is not own]
         for metric in METRICS:
@@ -125,7 +108,7 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
     trace = read(window, None)
     if alone := rule.kind is not Kind.ERRORS and diagnosis.of_scrapes_alone(trace.dataset, options):
         seen = Fault(alone.finding.cause, alone.finding.text, alone)
-        return _of_scrapes(explain_rule(rule), seen) if alone.finding.fault else explain_rule(rule)
+        return _of_fault(explain_rule(rule), seen, None) if alone.finding.fault else explain_rule(rule)
     if rule.kind is Kind.ERRORS:
         with suppress(NoDataError):
             return explain_failures(rule, trace.dataset.select(options))
@@ -164,21 +147,21 @@ def _read_labelled(read: Reader, lacking: Sequence[str], window: Window, run: st
 def _baseline(
     engine: RuleEngine, read: Reader, rule: Rule, alert: Alert, options: AnalysisOptions
 ) -> Side | None:
-    """The rule's pinned run, else the last healthy stretch, else another rule's pinned run."""
-    calm = engine.calm_stretches(alert)
+    """The rule's pinned run, else the last calm range, else another rule's pinned run."""
+    calm = engine.calm_ranges(alert)
     run = rule.baseline or (None if calm else next((r.baseline for r in engine.rules if r.baseline), None))
-    stretches: Sequence[tuple[int | None, int | None]] = calm if run is None else [(None, None)]
-    # A stretch before a restart may not know this replica, and a pinned run not even this model.
+    ranges: Sequence[tuple[int | None, int | None]] = calm if run is None else [(None, None)]
+    # A range before a restart may not know this replica, and a pinned run not even this model.
     own = options.window
     windows = dict.fromkeys([own, replace(own, replica=None), Window(where=own.where) if run else own])
-    for (since_ns, until_ns), window in product(stretches, windows):
+    for (since_ns, until_ns), window in product(ranges, windows):
         with suppress(TaillensError):
             trace = read(replace(window, since_ns=since_ns, until_ns=until_ns), run)
             return side_of(trace, replace(options, window=trace.origin.window), "baseline")
     return None
 
 
-def _figures(summary: Summary, before: Side | None) -> Iterator[str]:
+def _figures(summary: Summary | Diagnosis, before: Side | None) -> Iterator[str]:
     usual = before.analysis.diagnosis.metrics if before and before.analysis else None
     for metric in METRICS:
         now, then = (getattr(side, f"{metric}_ms", None) for side in (summary.metrics, usual))

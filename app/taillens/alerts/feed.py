@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens.alerts.api_servers import ApiServers
 from taillens.base.times import SECOND
 from taillens.query.loading import Trace
 from taillens_data.database import Cursor
 from taillens_data.errors import InputError
-from taillens_data.joins import join_requests
+from taillens_data.joins import checked_requests, join_requests
 from taillens_data.joins.processes import may_share_engines
+from taillens_data.joins.stats import JoinStats
 from taillens_data.runs import Run
 from taillens_data.store import alerts as tables
 from taillens_data.tables import Outcome
@@ -27,10 +27,11 @@ _AHEAD = slots_in(300)  # of an engine's clock
 _MARGIN = slots_in(15)  # a long request reports after those that it delayed
 _HALVES_APART_S = 300
 _MOST_ROWS = 500_000  # in one read
-_RELEARN, _LEARN_FROM = slots_in(60), slots_in(300)  # which processes are one engine
 
 
 class RuleFeed:
+    """It reads the store by itself, so that a slow or failed round delays no rule that needs none."""
+
     def __init__(self, rule_engine: RuleEngine, lag_s: float) -> None:
         self._rule_engine, self._late = rule_engine, slots_in(LATE_S + lag_s)
         self._samples_ns = round(
@@ -43,8 +44,8 @@ class RuleFeed:
         self._attributes = {name for rule in rule_engine.rules for name in rule.attributes}
         self._clocks_s = max((r.window_s for r in rule_engine.rules if r.kind is Kind.CLOCK_SKEW), default=0)
         self._clocks_s += lag_s * bool(self._clocks_s)
-        self._api_servers, self._learned_at = ApiServers(), 0
-        self._unpaired: set[str] = set()  # the replicas seen since then, of which no plug-in says more
+        self.joins = JoinStats()  # of the latest round, which has seen enough to link API servers
+        self._engines: dict[str, str] = {}  # of each API-server process, also after it has gone idle
         self._prefilling: set[str] = set()  # the replicas that have handed a request to another
 
     def refresh(self, cursor: Cursor, run: Run | None, now_ns: int) -> None:
@@ -53,40 +54,41 @@ class RuleFeed:
         if run is not None and self._clocks_s:
             since_ns = now_ns - round(self._clocks_s * SECOND)
             self._rule_engine.clock_offsets = tables.clock_offsets(cursor, run, since_ns, now_ns)
-        if run is not None and (run.run_id, run.revision, run.updated_ns) != self._revision:
+        prefilling, merged = set(self._prefilling), self._merge_api_servers()
+        if run is not None and (merged or (run.run_id, run.revision, run.updated_ns) != self._revision):
             since = now - self._memory
-            if self._read_at is not None and self._revision is not None:
+            if merged:
+                self._forget(merged)
+            elif self._read_at is not None and self._revision is not None:
                 since = max(since, min(self._read_at, now) - self._late)
-            self._read(
-                cursor, run, tables.endings(cursor, run, SLOT_NS, since, now + _AHEAD), now_ns, starting
-            )
-            if now - self._learned_at >= _RELEARN:
-                self._merge_api_servers(cursor, run, now_ns)
+            self._read(cursor, run, since, now_ns, starting)
+            # Until its first pair was seen, a replica's prefill halves were counted as whole requests.
+            if not starting and self._prefilling != prefilling:
+                self._forget(self._prefilling - prefilling)
+                self._read(cursor, run, since, now_ns, starting)
         self._read_at = now
 
-    def _merge_api_servers(self, cursor: Cursor, run: Run, now_ns: int) -> None:
-        """When processes turn out to be one engine, the past is read again under its name."""
-        now, names, self._unpaired = now_ns // SLOT_NS, self._unpaired, set()
-        since, self._learned_at = max(now - self._memory, self._learned_at - _LEARN_FROM), now
-        if not may_share_engines(names):
-            return
-        counts = tables.endings(cursor, run, SLOT_NS, now - self._memory, now + _AHEAD)
-        merged = set[str]()
-        for first, stop in _stretches(sorted(slot for slot in counts if slot >= since), counts):
-            requests = tables.ended(
-                cursor, run, first * SLOT_NS, stop * SLOT_NS, ids=False, attributes=self._attributes
-            )
-            merged |= self._api_servers.learn(requests.filter(pc.field("replica").isin(names)))
-        if merged:
-            self._rule_engine.history.drop_replicas(merged)
-            self._counts = {}
-            self._read(cursor, run, counts, now_ns, False)
+    def _merge_api_servers(self) -> set[str]:
+        """Returns the names that are no longer replicas of their own."""
+        before = dict(self._engines)
+        for process, first in sorted(filter(may_share_engines, self.joins.aliases().items())):
+            # An engine keeps the name that it has, since alerts and silences refer to it.
+            engine = self._engines.get(first) or self._engines.get(process) or first
+            merged = {self._engines.get(process), self._engines.get(first)}
+            self._engines |= {name: engine for name, old in self._engines.items() if old in merged}
+            self._engines |= {process: engine, first: engine}
+        return {name for name, engine in self._engines.items() if before.get(name, name) != engine}
 
-    def _read(
-        self, cursor: Cursor, run: Run, counts: dict[int, tuple[int, int]], now_ns: int, starting: bool
-    ) -> None:
+    def _forget(self, replicas: set[str]) -> None:
+        """The next read then counts every slot again."""
+        self._rule_engine.history.drop_replicas(replicas)
+        self._counts = {}
+
+    def _read(self, cursor: Cursor, run: Run, since: int, now_ns: int, starting: bool) -> None:
+        counts = tables.endings(cursor, run, SLOT_NS, since, now_ns // SLOT_NS + _AHEAD)
+        engines = JoinStats(frozenset(self._engines.items()))
         changed = sorted(slot for slot, count in counts.items() if count != self._counts.get(slot))
-        for first, stop in _stretches(changed, counts):
+        for first, stop in _ranges_to_read(changed, counts):
             in_parts = any(counts.get(slot, (0, 0))[1] for slot in range(first - _MARGIN, stop + _MARGIN))
             before = slots_in(min(run.longest_ns / SECOND, _HALVES_APART_S)) * in_parts + _MARGIN
             since_ns, until_ns = (first - before) * SLOT_NS, (stop + _MARGIN) * SLOT_NS
@@ -97,17 +99,11 @@ class RuleFeed:
                 requests, joins = join_requests(requests, Window())
                 self._prefilling |= joins.prefilling
                 requests = joins.under_engines(_without_waiting_halves(requests, self._prefilling))
-            names = frozenset(pc.unique(requests["replica"]).to_pylist())
-            self._unpaired |= joins.unpaired(names) if in_parts else names
-            self._rule_engine.history.add(
-                self._api_servers.under_engines(requests),
-                first,
-                stop,
-                None if starting else now_ns,
-                is_static(run.known_conditions),
-            )
+            requests = engines.under_engines(checked_requests(requests, Window())[0])
+            heard_ns, static = None if starting else now_ns, is_static(run.known_conditions)
+            self._rule_engine.history.add(requests, first, stop, heard_ns, static)
         samples = tables.sampled(cursor, run, SIGNALS, now_ns - self._samples_ns, now_ns)
-        self._rule_engine.gauges = Gauges(self._api_servers.under_engines(samples))
+        self._rule_engine.gauges = Gauges(engines.under_engines(samples))
         self._rule_engine.conditions = run.known_conditions
         self._counts, self._revision = counts, (run.run_id, run.revision, run.updated_ns)
 
@@ -125,7 +121,7 @@ def is_static(conditions: Mapping[str, str]) -> bool:
     return conditions.get("policy") in ("static", "bucketed")
 
 
-def _stretches(changed: Sequence[int], counts: dict[int, tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def _ranges_to_read(changed: Sequence[int], counts: dict[int, tuple[int, int]]) -> Iterator[tuple[int, int]]:
     first = stop = rows = 0
     for slot in changed:
         if rows and (slot - stop > 4 * _MARGIN or rows > _MOST_ROWS):

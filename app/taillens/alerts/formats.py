@@ -13,7 +13,8 @@ from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 
 VALID_S = 900  # Alertmanager resolves an alert that is not repeated within this time
-_MOST_TEXT, _MOST_HEADER = 2900, 150  # Slack refuses longer blocks
+_MOST_TEXT = 2900  # Slack refuses longer blocks
+_MOST_HEADER = 150
 # Chat tools and Alertmanager's templates pass text on into their own markup, so its marks become look-alikes.
 _LOOK_ALIKES = str.maketrans("<>@`[]&", "‹›＠ˋ［］＆")  # noqa: RUF001
 _NOT_IN_LABEL = re.compile(r"^\d|\W", re.ASCII)  # as in tenant.id
@@ -59,7 +60,7 @@ def _cause(notice: Notice) -> str:
     found = notice.explanation
     named = [NAMES[found.cause]] if found.cause else []
     named += [f"a change in the {found.origin}"] if found.origin else []
-    return " ".join(filter(None, [", ".join(named) + "." * bool(named), found.why]))
+    return " ".join(filter(None, [f"{', '.join(named)}." if named else "", found.why]))
 
 
 def _body(notice: Notice) -> str:

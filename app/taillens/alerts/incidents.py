@@ -180,7 +180,7 @@ def _related(rule: Rule, notice: Notice, now_ns: int) -> bool:
 
 
 def _same_cause(found: Explanation, notice: Notice, now_ns: int) -> bool:
-    """Not for ever: a chronic alert must not swallow next week's incident."""
+    """Only for a while, or an alert that never ends would keep later incidents from being told."""
     alike = found.cause is not None and found.cause is notice.explanation.cause
     return alike and now_ns - notice.started_ns <= _SAME_CAUSE_S * SECOND
 

@@ -6,9 +6,10 @@ from functools import partial
 
 import pyarrow.compute as pc
 
-from taillens.alerts.explain import diagnose, explain, read_scrapes
+from taillens.alerts.explain import explain
 from taillens.alerts.feed import is_static, pin_baseline
 from taillens.alerts.incidents import Incidents
+from taillens.alerts.rounds import SHORTEST_NS, diagnose_round
 from taillens.alerts.status import Entry, Notice
 from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
@@ -16,6 +17,7 @@ from taillens_data.errors import NoDataError
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.playback import play, play_scrapes
+from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import SELF_CHECKS, Kind, Rule
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -57,16 +59,17 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     def read(window: Window, baseline: str | None) -> Trace:
         return _within(trace if baseline is None else pinned[baseline], window)
 
+    def diagnose(now_ns: int) -> Round:
+        latest = AnalysisOptions(window=Window(now_ns - SHORTEST_NS, now_ns))
+        return diagnose_round(partial(_within, trace), latest, now_ns, rule_engine.rounds)
+
     explained = partial(explain, rule_engine, read)
     incidents = Incidents(rules, trace.origin.run or trace.origin.label, None, explained)
     history, notices = list[Entry](), list[Notice]()
-    scrapes = partial(read_scrapes, read)
     if alone:
-        passes = play_scrapes(rule_engine, period.start_ns, period.end_ns, interval_s, scrapes)
+        passes = play_scrapes(rule_engine, period.start_ns, period.end_ns, interval_s, diagnose)
     else:
-        passes = play(
-            rule_engine, [requests], interval_s, is_static(rows.conditions), partial(diagnose, read), scrapes
-        )
+        passes = play(rule_engine, [requests], interval_s, is_static(rows.conditions), diagnose)
     for _, changed in passes:
         moved, told = incidents.update(rule_engine.alerts.values(), changed, (), changed[0].since_ns)
         history += [record.entry(False) for record in moved]

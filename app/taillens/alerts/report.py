@@ -68,7 +68,7 @@ def entries_table(title: str, entries: Sequence[Entry], zone: Zone) -> Table:
     rows = [
         [
             zone.exact(each.time_ns)[:19],
-            str(each.state) + ", silenced" * each.silenced,
+            f"{each.state}, silenced" if each.silenced else str(each.state),
             each.notice.incident if each.notice else None,
             each.rule,
             phrases.assignments(each.labels) or "all requests",

@@ -15,10 +15,12 @@ from taillens.base.times import SECOND
 from taillens.query.access import open_store, require_store
 from taillens.query.rpc import Client
 from taillens_data.errors import InputError
+from taillens_data.markers import ACCEPTED, add_marker
 from taillens_data.store import Store
 from taillens_data.store import alerts as tables
 from taillens_diagnosis.alerts.rules import LABELS, Rule, Severity
 from taillens_diagnosis.alerts.states import State
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
 
 if TYPE_CHECKING:
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
 
 MATCHABLE = ("rule", "severity", *LABELS, "source", "device", "seen_in", "component")
 MOST_HISTORY = 200
-_MOST_SILENCE_S, _MOST_COMMENT = 366 * 86400, 500
+_MOST_SILENCE_S = 366 * 86400
+_MOST_COMMENT = 500
 _CHOICES: dict[str, Sequence[str]] = {
     "severity": list(Severity),
     "length": list(Lengths),
@@ -39,10 +42,10 @@ class AlertService:
     def __init__(
         self, store: Store, evaluator: "Evaluator | None" = None, why_none: str = _NO_SERVER
     ) -> None:
-        self._database, self._evaluator, self._why_none = store.database, evaluator, why_none
+        self._database, self.evaluator, self._why_none = store.database, evaluator, why_none
 
     def status(self) -> Status:
-        evaluator = self._evaluator
+        evaluator = self.evaluator
         with self._database.reading() as cursor:
             active = records.decoded(tables.active(cursor))
             past = records.decoded(tables.history(cursor, 0, MOST_HISTORY))
@@ -63,7 +66,7 @@ class AlertService:
 
     def labels(self) -> list[str]:
         """Those that a silence can match, with the attributes that rules filter or split by."""
-        rules = self._evaluator.rules if self._evaluator else ()
+        rules = self.evaluator.rules if self.evaluator else ()
         named = {name for rule in rules for name in (*rule.labels, *dict(rule.where))}
         with self._database.reading() as cursor:
             named |= {name for record in records.decoded(tables.active(cursor)) for name in record.labels()}
@@ -73,7 +76,7 @@ class AlertService:
         """With no matchers, it silences everything. Alerts go on being evaluated and recorded."""
         if unknown := sorted(matchers.keys() - set(labels := self.labels())):
             raise InputError(f"Alerts have no label {unknown[0]!r}; choose from {', '.join(labels)}.")
-        choices = _CHOICES | ({"rule": [r.name for r in self._evaluator.rules]} if self._evaluator else {})
+        choices = _CHOICES | ({"rule": [r.name for r in self.evaluator.rules]} if self.evaluator else {})
         matchers = {name: _chosen(name, value.strip(), choices.get(name)) for name, value in matchers.items()}
         if not 0 < seconds <= _MOST_SILENCE_S:
             raise InputError("A silence must last more than no time, and at most a year; write it like 2h.")
@@ -110,12 +113,15 @@ class AlertService:
                     f"Incident {incident} rests on no rolling baseline; silence it, or change its rule."
                 )
             tables.add_history(cursor, [tables.Row(incident, records.ACCEPTED, time.time_ns(), "null")])
+            # Otherwise diagnoses would go on comparing the engine with its earlier speed.
+            if (notice := own[0].notice) and notice.explanation.cause is Cause.SLOW_STEPS:
+                add_marker(cursor, notice.run, ACCEPTED, None)
 
     def send_test(self) -> list[Delivery]:
-        if self._evaluator is None:
+        if self.evaluator is None:
             raise InputError(f"{self._why_none} Give the file that names the receivers, with --config.")
-        notifiers = self._evaluator.notifiers
-        deliveries = notifier.send_test([each.receiver for each in notifiers], self._evaluator.url)
+        notifiers = self.evaluator.notifiers
+        deliveries = notifier.send_test([each.receiver for each in notifiers], self.evaluator.url)
         for each, delivery in zip(notifiers, deliveries, strict=True):
             each.report(delivery.problem)
         return deliveries

@@ -56,7 +56,4 @@ def start_alerts(store: Store, config: Config, url: str, monitor: Monitor) -> tu
     }
     for name, (meaning, read) in gauges.items():
         Gauge(f"taillens_server_{name}", meaning, registry=monitor.registry).set_function(read)
-    return AlertService(store, evaluator), [
-        *tasks,
-        Task("Diagnosing for the alert rules", interval_s, evaluator.diagnose),
-    ]
+    return AlertService(store, evaluator), tasks

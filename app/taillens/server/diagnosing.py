@@ -1,30 +1,28 @@
-"""Diagnoses the live run's latest traffic in the background, which keeps its ledger and feeds /metrics."""
+"""The server's rounds: the one background diagnosis of the live run, for its pages, /metrics and alerts."""
 
 import threading
 import time
-from contextlib import suppress
-from dataclasses import replace
 
 import pyarrow.compute as pc
 
+from taillens.alerts.evaluator import Evaluator
+from taillens.alerts.rounds import LONGEST_NS, SHORTEST_NS, diagnose_round
 from taillens.base.config import Config
 from taillens.base.times import SECOND
-from taillens.query.loading import load_stored
+from taillens.query.loading import Trace, load_stored
 from taillens.query.source import StoredRun
-from taillens.server.exporter import Exporter, Round
+from taillens.server.exporter import Exporter
 from taillens.server.monitoring import Monitor
-from taillens_data.errors import NoDataError
 from taillens_data.query import MINUTE_NS, Table
 from taillens_data.runs import Run
 from taillens_data.store import Store
 from taillens_data.window import Window
+from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
-from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
 
 ROUND_S = 30
 SETTLE_NS = 20 * SECOND  # after a request's end: most of those that ran beside it have reported by then
-LONGEST_NS, SHORTEST_NS = 1800 * SECOND, 480 * SECOND  # of a round's window
 MOST_REQUESTS = 1_000_000  # a window with more is shortened
 
 _YIELD_RATIO = 3  # to ingest, at most so many times as long as the work took
@@ -54,8 +52,11 @@ class _Yielding:
 class BackgroundDiagnosis:
     """It uses one thread, rests as long as it worked, and waits while exports queue for the store."""
 
-    def __init__(self, store: Store, config: Config, monitor: Monitor) -> None:
-        self._store, self._config, self._monitor = store, config, monitor
+    def __init__(
+        self, store: Store, config: Config, monitor: Monitor, alerts: Evaluator | None = None
+    ) -> None:
+        self._store, self._config, self._monitor, self._alerts = store, config, monitor, alerts
+        self._lag_ns = round(config.fleet.lag_s * SECOND)
         self._slo = parse_slo(config.slo) if config.slo else None
         self.exporter = Exporter(store.folder, self._slo)
         # Without saved counters, what is stored already may have been counted before.
@@ -83,46 +84,36 @@ class BackgroundDiagnosis:
     def run_once(self, now_ns: int) -> bool:
         """Returns whether there was anything to diagnose."""
         if self._earlier is not None:
-            found = self._diagnose(self._earlier, now_ns)
-            self.exporter.publish(replace(found, ended_by_ns=now_ns), count=False)
+            self.exporter.publish(self._diagnose(self._earlier, now_ns), now_ns, count=False)
             self._earlier = None
-        self.exporter.publish(found := self._diagnose(run := self._run(), now_ns))
-        self._monitor.diagnosed_ns = run.updated_ns if run and found.ledger else None
-        return found.busy
+        found = self._diagnose(run := self._run(), now_ns)
+        self._monitor.diagnosed_ns = run.updated_ns if run and found.analysis else None
+        try:
+            if self._alerts:
+                self._alerts.judge(found)
+        finally:
+            self.exporter.publish(found, now_ns - SETTLE_NS - self._lag_ns)
+        return bool(run and (run.samples or found.traffic is not None) and run.updated_ns >= found.since_ns)
 
     def _run(self) -> Run | None:
         return next((run for run in self._store.runs() if run.name == self._config.sources.run), None)
 
     def _diagnose(self, run: Run | None, now_ns: int) -> Round:
         since_ns = max(now_ns - LONGEST_NS, self.exporter.since_ns)
-        lag_ns = round(self._config.fleet.lag_s * SECOND)
-        found = Round(now_ns, since_ns, now_ns - SETTLE_NS - lag_ns)
         if run is None or run.updated_ns < now_ns - LONGEST_NS:
-            return found
-        counts = (
-            StoredRun(self._store, run)
-            .count(Table.REQUESTS, Window(since_ns))
-            .sort_by([("minute", "descending")])
-        )
+            return Round(now_ns, since_ns)
+
+        def read(window: Window) -> Trace:
+            trace = load_stored(self._store, run.name, window, as_of_ns=run.updated_ns)
+            trace.dataset.most_threads, trace.dataset.pause = 1, _Yielding(self._monitor, self._stopping)
+            return trace
+
+        counts = StoredRun(self._store, run).count(Table.REQUESTS, Window(since_ns))
+        counts = counts.sort_by([("minute", "descending")])
         beyond = counts["minute"].filter(pc.greater(pc.cumulative_sum(counts["rows"]), MOST_REQUESTS))
-        crowded_ns, behind_ns = (
-            (pc.max(beyond).as_py() or 0) * MINUTE_NS,
-            round(self._monitor.backlog_s() * SECOND),
-        )
-        found = replace(found, since_ns=max(since_ns, min(crowded_ns, now_ns - SHORTEST_NS - behind_ns)))
-        window = Window(found.since_ns)
-        dataset = load_stored(self._store, run.name, window, as_of_ns=run.updated_ns).dataset
-        dataset.most_threads, dataset.pause = 1, _Yielding(self._monitor, self._stopping)
-        options = AnalysisOptions(
-            slo=self._slo, window=window, now_ns=now_ns - lag_ns, any_metric=True, predicts=False
-        )
-        try:
-            if scraped := of_scrapes_alone(dataset, options):
-                return replace(found, incidents=scraped.incidents, busy=True)
-            analysis = analyze(dataset, options)
-        except NoDataError:
-            with suppress(NoDataError):  # if every request failed, that still shows in the attainment
-                found = replace(found, traffic=dataset.select(options).traffic)
-            return replace(found, busy=bool(counts or run.samples))
-        traffic, incidents = analysis.selection.traffic, analysis.diagnosis.incidents
-        return replace(found, ledger=analysis.ledger, traffic=traffic, incidents=incidents, busy=True)
+        crowded_ns = (pc.max(beyond).as_py() or 0) * MINUTE_NS
+        shortest_ns = SHORTEST_NS + round(self._monitor.backlog_s() * SECOND)
+        window = Window(max(since_ns, min(crowded_ns, now_ns - shortest_ns)))
+        options = AnalysisOptions(slo=self._slo, window=window, now_ns=now_ns - self._lag_ns)
+        check = self._alerts.rule_engine.rounds if self._alerts else None
+        return diagnose_round(read, options, now_ns, check)

@@ -1,4 +1,4 @@
-"""The findings on /metrics. A scrape reads what the latest background diagnosis left here."""
+"""The findings on /metrics. A scrape reads what the latest round left here."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +14,15 @@ from taillens.base.times import SECOND
 from taillens.query import packing
 from taillens_data import permissions
 from taillens_data.errors import StoreWriteError
+from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.core.arrays import Ints
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Incident
 from taillens_diagnosis.core.slo import Slo
-from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings import running
 from taillens_diagnosis.findings.running import Source, Total
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.groups import Figures, figures_of
-from taillens_diagnosis.table.ledger import Ledger
 
 FILE_NAME = "counters.msgpack"
 MOST_SOURCES = 300  # pairs of a model and a replica, of 36 series each
@@ -52,19 +51,6 @@ class _Saved:
     counted_ns: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))  # their arrivals
 
 
-@dataclass(frozen=True)
-class Round:
-    """What one background diagnosis found."""
-
-    now_ns: int
-    since_ns: int
-    ended_by_ns: int  # requests that ended later wait for their neighbours' spans
-    ledger: Ledger | None = None
-    traffic: Traffic | None = None
-    incidents: Sequence[Incident] = ()
-    busy: bool = False  # whether its window held anything
-
-
 class Exporter(Collector):
     def __init__(self, folder: Path, slo: Slo | None) -> None:
         self._path, self._slo = folder / FILE_NAME, slo
@@ -79,12 +65,12 @@ class Exporter(Collector):
     def collect(self) -> list[Family]:
         return self._families
 
-    def publish(self, found: Round, *, count: bool = True) -> None:
-        """Without `count`, its requests are only marked as counted."""
+    def publish(self, found: Round, ended_by_ns: int, *, count: bool = True) -> None:
+        """Requests that ended later wait. Without `count`, the others are only marked as counted."""
         counted = self._saved.counted_ns[self._saved.counted_ns >= found.since_ns]
         added = dict[Source, Total]()
-        if found.ledger:
-            added, counted = running.not_yet_counted(found.ledger, counted, found.ended_by_ns)
+        if found.analysis:
+            added, counted = running.not_yet_counted(found.analysis.ledger, counted, ended_by_ns)
         traffic = found.traffic
         if traffic is not None:
             traffic = traffic.take(running.ended_since(traffic, found.now_ns - RECENT_NS))

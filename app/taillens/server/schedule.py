@@ -1,4 +1,4 @@
-"""Everything that a server does in the background, apart from its alerts."""
+"""Everything that a server does in the background, apart from the passes of its alert rules."""
 
 from contextlib import ExitStack
 
@@ -27,5 +27,8 @@ def _diagnosis_tasks(services: Services) -> list[Task]:
     """Every collector of a fleet sees all of it, so only one may count its requests."""
     if not services.config.fleet.evaluates_alerts:
         return []
-    diagnosis, name = BackgroundDiagnosis(services.store, services.config, services.monitor), "Diagnosing"
+    name = "Diagnosing"
+    diagnosis = BackgroundDiagnosis(
+        services.store, services.config, services.monitor, services.alerts.evaluator
+    )
     return [Task(name, 2, services.monitor.reporting(name, diagnosis.run_if_due), diagnosis.stop)]

@@ -31,14 +31,20 @@ def assemble(rows: Rows, asked_replica: str | None = None) -> Rows:
 def joined(rows: Rows, counted: Window, asked_replica: str | None = None) -> tuple[Rows, JoinStats]:
     """`assemble` for one of several partitions, whose warnings are of the `counted` arrivals alone."""
     requests, found = join_requests(rows.requests, counted)
-    requests, misdated = without_misdated(with_bench_as_client(with_gateways_as_clients(requests)), counted)
-    requests, impossible = without_impossible(requests, counted)
-    found += misdated + impossible
+    requests, flaws = checked_requests(requests, counted)
+    found += flaws
     found += shared_engines(requests, found.unpaired(replicas_of(requests)), asked_replica)
     requests = with_server_ids(found.under_engines(requests))
     samples = with_owner(found.under_engines(rows.samples), replicas_of(requests))
     steps, calls = with_whole_steps(rows.steps), gateway_calls(rows.requests)
     return replace(rows, requests=requests, steps=steps, samples=samples, gateway_calls=calls), found
+
+
+def checked_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
+    """Each on its right side of the server, and without the dates and values that cannot be true."""
+    requests, misdated = without_misdated(with_bench_as_client(with_gateways_as_clients(requests)), counted)
+    requests, impossible = without_impossible(requests, counted)
+    return requests, misdated + impossible
 
 
 def join_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:

@@ -20,14 +20,14 @@ _RESTART_WINDOWS = 2.5  # a restart takes minutes to load a model, and is no out
 
 
 def usual_pause_s(slots: Slots) -> float:
-    """The longest silence that this source's own traffic explains. Infinite until it has shown a habit."""
+    """The longest silence that this source's own traffic explains. Infinite for a new source."""
     requests = slots.column(Column.REQUESTS)
     occupied = np.flatnonzero(requests)
     if requests.sum() < _FEWEST or (span_s := np.ptp(occupied) * SLOT_S) < LEARNS_IN_S:
         return np.inf
-    habitual = np.sort(np.diff(occupied))[-3:][0] * SLOT_S  # one or two long gaps were outages
-    lumps = min(requests.sum(), len(occupied))
-    return float(max(_GAPS * span_s / lumps, 3 * habitual, 2 * slots.column(Column.LONGEST_MS).max() / 1000))
+    usual_gap_s = np.sort(np.diff(occupied))[-3:][0] * SLOT_S  # one or two long gaps were outages
+    longest_s = slots.column(Column.LONGEST_MS).max() / 1000
+    return float(max(_GAPS * span_s / len(occupied), 3 * usual_gap_s, 2 * longest_s))
 
 
 def _replaced(heard: Mapping[Scope, tuple[Slots, int]], quiet_before_ns: int) -> set[Scope]:
@@ -103,8 +103,8 @@ class AbsenceCheck:
         for source, last_ns in gauges.last_samples(now_ns).items():
             self._sampled[source] = (self._sampled.get(source, (last_ns,))[0], last_ns)
         for source, (first_ns, last_ns) in self._sampled.items():
-            habit = last_ns - first_ns >= LEARNS_IN_S * SECOND
-            sources[(("source", source),)] = ("sample", last_ns, 0 if habit else np.inf)
+            is_established = last_ns - first_ns >= LEARNS_IN_S * SECOND
+            sources[(("source", source),)] = ("sample", last_ns, 0 if is_established else np.inf)
         forgotten_ns = now_ns - 2 * RETIRED_S * SECOND
         self._sampled = {source: seen for source, seen in self._sampled.items() if seen[1] > forgotten_ns}
         self._idle = {scope: at_ns for scope, at_ns in self._idle.items() if at_ns > forgotten_ns}

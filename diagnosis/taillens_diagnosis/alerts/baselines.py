@@ -1,4 +1,4 @@
-"""Each rule's idea of normal for each scope: pinned, or rolling and blind to incidents."""
+"""Each rule's baseline for each scope: a pinned run, or a rolling one that leaves out incidents."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -15,7 +15,8 @@ from taillens_diagnosis.alerts.tally import end_slots
 from taillens_diagnosis.core.traffic import Traffic
 
 _RELEARN_S = 60
-_ONSET_NS = _SHORTEST_NS = 60 * 10**9  # trouble begins before the window that shows it
+_ONSET_NS = 60 * 10**9  # trouble begins before the window that shows it
+_SHORTEST_NS = 60 * 10**9  # of a range to compare an alert with
 _KEPT_NS = 2 * 86400 * 10**9
 ACCEPTED = "It was accepted as the new normal."
 
@@ -45,7 +46,7 @@ class Baselines:
         self._rolling[key] = (0, None if accepted else over.reference)
 
     def remember_incident(self, over: Alert, until_ns: int) -> None:
-        """No other rule learns from it either. One that did not end by recovering may be the normal."""
+        """Keeps its time out of every rule's baseline, unless it ended without a recovery."""
         if over.ending is None:
             kept = [each for each in self._incidents if each[2] > until_ns - _KEPT_NS]
             self._incidents = [*kept, (over.scope, over.reading.since_ns, until_ns)]
@@ -65,10 +66,10 @@ class Baselines:
             self._rolling[rule.name, scope] = (slots.stop, reference)
         return reference
 
-    def calm_stretches(self, alert: Alert, firing: Iterable[Alert]) -> list[tuple[int, int]]:
-        """To set an alert against, best first: the latest that a rule took for normal, outside any incident.
+    def calm_ranges(self, alert: Alert, firing: Iterable[Alert]) -> list[tuple[int, int]]:
+        """The times to compare an alert with, best first: the latest baseline, outside any incident.
 
-        The second may lie within an alert that still fires, for one that has fired since the run began.
+        The second may overlap an alert that still fires, in case that has fired since the run began.
         """
         learned = [
             reference
@@ -113,11 +114,11 @@ def _rolling(rule: Rule, slots: Slots, excluded_ranges: list[tuple[int, int]]) -
     calm, numbers = calm_slots(slots, excluded_ranges), slots.numbers
     if not calm.any():
         return None
-    tainted = sum(
+    excluded = sum(
         max(min(until // SLOT_NS, slots.stop) - max(since // SLOT_NS, int(numbers[calm][0])), 0)
         for since, until in excluded_ranges
     )
-    enough = int(numbers[calm][0]) + slots_in(min(LEARNS_IN_S, rule.baseline_s)) + tainted
+    enough = int(numbers[calm][0]) + slots_in(min(LEARNS_IN_S, rule.baseline_s)) + excluded
     if enough > slots.stop:
         return None
     before = slots.stop + 2 * slots_in(rule.window_s) - slots_in(rule.long_window_s)
@@ -135,7 +136,7 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _outside(usual: Reference, incidents: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """The reference's stretch, cut short or moved back until no incident lies in it."""
+    """The reference's range, cut short or moved back until no incident lies in it."""
     since, until = usual.since_ns, usual.until_ns
     for began, ended in reversed(_merged(each for each in incidents if each[0] < each[1])):
         if began >= until or ended <= since:

@@ -16,10 +16,14 @@ from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.words import duration
 
 STAYS = 0.7  # of the threshold
-# Standard errors. The rules run some 60,000 times a week, on shares whose tails are heavier than normal.
-_OPENS, _HOLDS = 5.0, 2.0
-_GUARD, _HARM_GUARD = 0.8, 0.7  # a burst makes latencies bad for long, but not the harm from long prompts
-_FEWEST_REQUESTS, _FEWEST_SLOTS, _FEWEST_BAD = 20, 8, 5
+# In standard errors. It is high, since the rules run 60,000 times a week on shares with heavy tails.
+_OPENS = 5.0
+_HOLDS = 2.0  # for an alert that is firing
+_GUARD = 0.8  # see `excess`
+_HARM_GUARD = 0.7  # lower, since a burst raises latencies for long, but not the harm from long prompts
+_FEWEST_REQUESTS = 20
+_FEWEST_SLOTS = 8
+_FEWEST_BAD = 5  # requests that failed or missed the SLO
 _Z_99 = 2.33
 _CHRONIC = Reading(
     False, "The harm goes on, but is usual for this traffic; from now on only more is reported."
@@ -89,7 +93,8 @@ def slo_burn(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
         f"{missed[0] / judged[0]:.0%} of requests miss the SLO, whose target allows {allowed * 100:.3g}%: "
         f"{burns[0]:,.1f} times too many over {_length(short)}"
     )
-    text += f", and {burns[1]:,.1f} over {_length(long)}" * (judged[1] > judged[0])
+    if judged[1] > judged[0]:
+        text += f", and {burns[1]:,.1f} over {_length(long)}"
     return _breach(text, short, once=True)
 
 
@@ -129,7 +134,7 @@ def _slower(
     if timed.sum(axis=0).max() < _FEWEST_BAD:  # they all failed, which is no recovery
         return None
     watched = np.array([metric in rule.metrics for metric, _ in FIGURES]) & (np.array(usual.usual_ms) > 0)
-    # A percentile lies above the threshold just when more than its due of the requests do.
+    # A percentile lies above the threshold just when more requests do than that percentile allows.
     above = watched & (over.sum(axis=0) > TAILS * timed.sum(axis=0) * (1 if strict else STAYS))
     if not above.any():
         return CALM
@@ -150,7 +155,7 @@ def _last(slots: Slots, seconds: float) -> Slots:
 
 
 def _enough(window: Slots, chosen: Mask, share: float) -> bool:
-    """Of a default window's twelve slots, or of a shorter one's."""
+    """Whether that share of a minute's slots, or of a shorter window's, is chosen and holds enough."""
     fewest = min(share * _FEWEST_SLOTS * 1.5, max(share * len(chosen), 4))
     return bool(chosen.sum() >= fewest and window.column(Column.REQUESTS)[chosen].sum() >= _FEWEST_REQUESTS)
 

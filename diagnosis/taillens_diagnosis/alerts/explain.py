@@ -22,8 +22,8 @@ from taillens_diagnosis.measure.selection import Selection
 _MOST_REPLICAS = 3  # of more, only the worst is modelled, so that the notice does not wait for a whole fleet
 _MOST_CULPRITS = 3
 _LEAST_GROUP_SHARE = 0.5  # of the delay, for an attribute's value to be named
-# A replica is named if it has this much more than its share of the slow requests, and this much of them all.
-_LEAST_EXCESS, _LEAST_REPLICA_SHARE = 1.5, 0.2
+_LEAST_EXCESS = 1.5  # a replica is named if its share of the slow requests is this many times that of all
+_LEAST_REPLICA_SHARE = 0.2  # and at least this large
 _KNOWN_CAUSE = {
     Kind.MIXED_BATCH: Cause.MIXED_BATCH,
     Kind.KV_CACHE: Cause.KV_PRESSURE,
@@ -120,7 +120,7 @@ def _culprits(cause: Cause | None, found: Diagnosis, selection: Selection) -> It
                 f"from {group.share_of_requests:.0%} of the requests"
             )
         for batch in found.mixed_batches[:_MOST_CULPRITS]:
-            others = f" and {len(batch.long) - 1} more" * (len(batch.long) > 1)
+            others = f" and {len(batch.long) - 1} more" if len(batch.long) > 1 else ""
             yield (
                 f"{batch.long[0]}{others} (up to {batch.longest_prompt_tokens:,} prompt tokens) delayed "
                 f"{count(len(batch.short), 'request')} by {duration(batch.delay_ms)} in all"

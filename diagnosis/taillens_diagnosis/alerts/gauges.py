@@ -28,7 +28,8 @@ SIGNALS = (
 _HYSTERESIS = 0.03
 _COVERED = 0.4  # of the window
 _RESERVED_UP_TO = 0.98  # an engine that reserves all the memory it can passes a limit this high when healthy
-_RESTARTED_BELOW, _SCRAPE_S = 0.3, 15
+_RESTARTED_BELOW = 0.3  # a GPU with less memory in use holds no model
+_SCRAPE_S = 15
 _OTHERS_SHARE = 0.01  # more than a monitoring agent's context
 
 Device = tuple[str | None, str]  # its replica and label
@@ -114,7 +115,7 @@ class Gauges:
         """Stock vLLM sends no span for a request that fails. The probe does, and its counter adds aborts."""
         since_ns = now_ns - round(rule.window_s * SECOND)
         sums: dict[Scope, dict[Signal, float]] = {}
-        failed = self._engine_failures + self._probe_failures * (not spans_see_failures)
+        failed = self._engine_failures + ([] if spans_see_failures else self._probe_failures)
         sources = {(series.replica, series.label) for series in failed}
         unread = {(series.replica, series.label) for series in self._probe_failures} - sources
         completed = [s for s in self._series[Signal.COMPLETED] if (s.replica, s.label) not in unread]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.tables import Boundary, Part
+from taillens_data.tables import Boundary
 from taillens_diagnosis.alerts.rules import GAUGES, SELF_CHECKS, Kind, Rule, Scope
 from taillens_diagnosis.alerts.slots import SLOT_NS, Column, Series, Slots, slots_in
 from taillens_diagnosis.alerts.tally import Grouping, RecentLengths, Tally, end_slots
@@ -42,7 +42,7 @@ class History:
     def add(
         self, requests: pa.Table, first: int, stop: int, now_ns: int | None, static: bool = False
     ) -> None:
-        """Replaces the slots `[first, stop)`. Without `now_ns` this is the past, heard as it happened."""
+        """Replaces the slots `[first, stop)`. Without `now_ns` a request was received when it ended."""
         traffic = self._usable(requests)
         if not len(traffic):
             return
@@ -82,11 +82,9 @@ class History:
         series.write(new, min(new.first, series.newest - self._keep))
 
     def _usable(self, requests: pa.Table) -> Traffic:
-        """One row a request: the server's where there is one, and no half that still waits for the other."""
+        """Once a server has reported, the clients' rows would count its requests again."""
         served = pc.equal(requests["boundary"], Boundary.SERVER)
         self._server_seen |= bool(pc.any(served).as_py())
-        whole = pc.not_equal(requests["part"], Part.PREFILL).fill_null(True)
-        usable = pc.and_(
-            pc.is_valid(requests["arrival_ns"]), pc.and_(whole, served) if self._server_seen else whole
-        )
+        usable = pc.is_valid(requests["arrival_ns"])
+        usable = pc.and_(usable, served) if self._server_seen else usable
         return Traffic.of(requests if pc.all(usable).as_py() else requests.filter(usable))

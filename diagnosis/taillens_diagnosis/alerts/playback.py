@@ -1,20 +1,23 @@
-"""Plays recorded requests through a watch, on their own clock."""
+"""Plays recorded requests through the rules, on their own clock."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from taillens_diagnosis.alerts.findings import Diagnose
+from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
-from taillens_diagnosis.alerts.scraped import ReadScrapes
 from taillens_diagnosis.alerts.slots import SLOT_NS, slots_in
 from taillens_diagnosis.alerts.states import Alert
 from taillens_diagnosis.alerts.tally import end_slots
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
 from taillens_diagnosis.core.traffic import Traffic
 
-_CHUNK, _MARGIN = slots_in(600), slots_in(30)
+Diagnose = Callable[[int], Round]  # makes the round of a time
+
+_CHUNK = slots_in(600)
+_MARGIN = slots_in(30)
+_ROUND = slots_in(60)  # half as often as in a server, since each is a diagnosis
 
 
 def play(
@@ -23,23 +26,18 @@ def play(
     interval_s: float,
     static: bool = False,
     diagnose: Diagnose | None = None,
-    read_scrapes: ReadScrapes | None = None,
 ) -> Iterator[tuple[int, list[Alert]]]:
     """Each pass at which something changed, with the time at which a server would have made it.
 
     The pieces are requests with arrival times, in order of time. At the end the clock runs on until
     what is pending has fired, but not so long that the end of the recording counts as silence.
-    Without `diagnose`, the rules that read a diagnosis do not judge.
+    Without `diagnose`, the rules that read a round do not judge.
     """
     step, played = slots_in(interval_s), None
 
     def passes(first: int, stop: int) -> Iterator[tuple[int, list[Alert]]]:
         for slot in range(first + -first % step, stop, step):
-            if diagnose is not None:
-                rule_engine.findings.refresh(rule_engine.rules, diagnose)
-            if read_scrapes is not None:
-                rule_engine.scrapes.refresh(rule_engine.rules, read_scrapes)
-            if changed := rule_engine.evaluate((slot + 1) * SLOT_NS - 1):
+            if changed := _pass(rule_engine, (slot + 1) * SLOT_NS - 1, step, diagnose):
                 yield (slot + 1) * SLOT_NS + EXPORT_DELAY_NS, changed
 
     for requests, first, stop in _chunks(pieces):
@@ -54,13 +52,19 @@ def play(
 
 
 def play_scrapes(
-    rule_engine: RuleEngine, since_ns: int, until_ns: int, interval_s: float, read_scrapes: ReadScrapes
+    rule_engine: RuleEngine, since_ns: int, until_ns: int, interval_s: float, diagnose: Diagnose
 ) -> Iterator[tuple[int, list[Alert]]]:
     """As `play`, for a recording without requests."""
-    for now_ns in range(since_ns, until_ns + 1, slots_in(interval_s) * SLOT_NS):
-        rule_engine.scrapes.refresh(rule_engine.rules, read_scrapes)
-        if changed := rule_engine.evaluate(now_ns):
+    step = slots_in(interval_s)
+    for now_ns in range(since_ns, until_ns + 1, step * SLOT_NS):
+        if changed := _pass(rule_engine, now_ns, step, diagnose):
             yield now_ns, changed
+
+
+def _pass(rule_engine: RuleEngine, now_ns: int, step: int, diagnose: Diagnose | None) -> list[Alert]:
+    if diagnose and rule_engine.rounds.wanted and now_ns // SLOT_NS % _ROUND < step:
+        rule_engine.rounds.judge(diagnose(now_ns))
+    return rule_engine.evaluate(now_ns)
 
 
 def _chunks(pieces: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, int, int]]:

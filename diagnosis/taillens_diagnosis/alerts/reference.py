@@ -19,7 +19,8 @@ TAILS = np.array([1 - percentile / 100 for _, percentile in FIGURES])
 LEARNS_IN_S = 300
 
 _METRIC = np.repeat(np.arange(len(METRICS)), len(PERCENTILES))
-_CAP, _LEAST_CAP = 4, 3  # a slot counts up to 4 times its due of slow requests, or 3 of them
+_CAP = 4  # a slot counts up to this many times the slow requests that its percentile allows
+_LEAST_CAP = 3  # requests, so that a slot with few still counts
 _CROWDED = 1.5  # times the usual slot's requests
 _FEWEST = 100
 
@@ -35,7 +36,7 @@ class Level:
 
 @dataclass(frozen=True)
 class Reference:
-    since_ns: int  # its latest stretch of up to five minutes, to set an incident against
+    since_ns: int  # its latest five minutes or less, to compare an incident with
     until_ns: int
     crowd: float  # the most requests that a slot counts for
     usual_ms: tuple[float, ...]  # of each figure; 0 where the metric is not reported
@@ -57,16 +58,16 @@ def learn(slots: Slots, calm: Mask, above: float | None) -> Reference | None:
         return None
     crowd = max(_CROWDED * float(np.median(requests)), _LEAST_CAP)
     latest = numbers[numbers > numbers[-1] - slots_in(LEARNS_IN_S)]
-    stretch = int(latest[0]) * SLOT_NS, int(latest[-1] + 1) * SLOT_NS
+    edges = int(latest[0]) * SLOT_NS, int(latest[-1] + 1) * SLOT_NS
     if above is None:
-        return Reference(*stretch, crowd, (), (), level_of(*held(slots, calm, crowd)))
+        return Reference(*edges, crowd, (), (), level_of(*held(slots, calm, crowd)))
     places = percentile_places(slots, calm, crowd)
     bins = np.minimum(
         np.ceil(np.nan_to_num(places, nan=BINS) + np.log1p(above) / STEP - 0.5), BINS - 1
     ).astype(np.int64)
     capped, _, weights = slow(slots, calm, crowd, bins)
     usual = tuple(0.0 if np.isnan(place) else ms_at(place) for place in places)
-    return Reference(*stretch, crowd, usual, tuple(bins.tolist()), level_of(capped, weights))
+    return Reference(*edges, crowd, usual, tuple(bins.tolist()), level_of(capped, weights))
 
 
 def percentile_places(slots: Slots, chosen: Mask, crowd: float) -> Floats:

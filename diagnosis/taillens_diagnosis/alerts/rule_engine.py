@@ -11,9 +11,9 @@ from taillens_diagnosis.alerts import checks, scraped
 from taillens_diagnosis.alerts.absent import AbsenceCheck
 from taillens_diagnosis.alerts.baselines import ACCEPTED, Baselines, Key
 from taillens_diagnosis.alerts.clocks import clock_skew
-from taillens_diagnosis.alerts.findings import FindingCheck
 from taillens_diagnosis.alerts.gauges import Device, Gauges, reserves_all_memory
 from taillens_diagnosis.alerts.history import History, grouping_of
+from taillens_diagnosis.alerts.round_check import RoundCheck
 from taillens_diagnosis.alerts.rules import (
     DIAGNOSING,
     GAUGES,
@@ -24,6 +24,7 @@ from taillens_diagnosis.alerts.rules import (
     Kind,
     Rule,
     Scope,
+    overlap,
 )
 from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, Column, Series, Slots
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading, State, advance, resolved
@@ -31,7 +32,8 @@ from taillens_diagnosis.core.arrays import SECOND
 
 Readings = dict[Scope, Reading | None]
 
-_COUNTED_S, _TRACED = 120, 0.5  # spans for at most this share of the requests in that time are a sample
+_COUNTED_S = 120  # over which the spans are set against the engines' counters
+_TRACED = 0.5  # spans for at most this share of the requests are a sample
 
 
 class RuleEngine:
@@ -42,7 +44,7 @@ class RuleEngine:
     ) -> None:
         self.rules = rules
         self.history, self.baselines, self.gauges = History(rules), Baselines(), Gauges(SAMPLES.empty_table())
-        self.findings, self.scrapes = FindingCheck(lag_s), scraped.ScrapeCheck()
+        self.rounds = RoundCheck(lag_s)
         self.conditions: Mapping[str, str] = {}  # of the run
         self.clock_offsets: Sequence[ClockOffset] = ()
         self.problems: Mapping[Component, str] = {}  # of the server itself
@@ -60,7 +62,8 @@ class RuleEngine:
         names = {rule.name for rule in self.rules}
         for key in [key for key in self.alerts if key[0] not in names]:
             gone = self.alerts.pop(key)
-            changed += [resolved(gone, now_ns, "Its rule was removed.")] * (gone.state is State.FIRING)
+            if gone.state is State.FIRING:
+                changed.append(resolved(gone, now_ns, "Its rule was removed."))
         for rule in self.rules:
             own = {scope: alert for (name, scope), alert in self.alerts.items() if name == rule.name}
             firing = {scope: alert for scope, alert in own.items() if alert.state is State.FIRING}
@@ -91,10 +94,10 @@ class RuleEngine:
         if over.rule in self._slowing():
             self.baselines.remember_incident(over, until_ns)
 
-    def calm_stretches(self, alert: Alert) -> list[tuple[int, int]]:
+    def calm_ranges(self, alert: Alert) -> list[tuple[int, int]]:
         slowing = self._slowing()
         firing = [a for a in self.alerts.values() if a.state is State.FIRING and a.rule in slowing]
-        return self.baselines.calm_stretches(alert, firing)
+        return self.baselines.calm_ranges(alert, firing)
 
     def _slowing(self) -> set[str]:
         return {rule.name for rule in self.rules if rule.kind in SLOWING}
@@ -122,7 +125,9 @@ class RuleEngine:
             reserves_all = reserves_all_memory(self.history.engines, self.conditions)
             return dict(self.gauges.watermarks(rule, firing, now_ns, reserves_all, self._had_room))
         if rule.kind in DIAGNOSING:
-            return self.findings.read(rule, self.history.of(rule), firing, now_ns)
+            models = tuple(pair for pair in rule.match.items() if pair[0] == "model")
+            own = (series for scope, series in self.history.of(rule).items() if overlap(scope, models))
+            return self.rounds.read(rule, any(self._recent(rule, s, now_ns) for s in own), firing, now_ns)
         if rule.kind is Kind.SCRAPED_FAULT:
             return self._of_scrapes(rule, firing, now_ns, False)
         if rule.kind is Kind.CLOCK_SKEW:
@@ -156,18 +161,19 @@ class RuleEngine:
             counted is not None
             and sum(each.column(Column.REQUESTS).sum() for each in slots) <= _TRACED * counted
         )
-        return self.scrapes.read(rule, needed, firing, now_ns)
+        return self.rounds.read(rule, needed, firing, now_ns)
+
+    def _recent(self, rule: Rule, series: Series, now_ns: int) -> Slots | None:
+        """They end at the scope's newest request, so a source that is always late is still judged."""
+        slots = _until(series, now_ns)
+        is_quiet = now_ns - _heard_ns(series, slots, now_ns) > (rule.window_s + self._lag_s) * SECOND
+        is_too_late = now_ns - slots.stop * SLOT_NS > (LATE_S + self._lag_s) * SECOND
+        return None if is_quiet or is_too_late else slots
 
     def _check(
         self, rule: Rule, scope: Scope, series: Series, firing: Alert | None, now_ns: int
     ) -> Reading | None:
-        """Windows end at the scope's newest request, so a source that is always late is still judged."""
-        slots = _until(series, now_ns)
-        quiet_s = (now_ns - _heard_ns(series, slots, now_ns)) / SECOND
-        if (
-            quiet_s > rule.window_s + self._lag_s
-            or now_ns - slots.stop * SLOT_NS > (LATE_S + self._lag_s) * SECOND
-        ):
+        if (slots := self._recent(rule, series, now_ns)) is None:
             return None
         if rule.kind is Kind.ERRORS:
             return checks.errors(rule, slots, firing)
@@ -187,8 +193,8 @@ class RuleEngine:
             self.judged.add(rule.name)
             if grouping_of(rule) in self.history.crowded:
                 note = "It has too many scopes, and some are not watched; split it by fewer labels."
-        elif rule.kind in DIAGNOSING:
-            note = self.findings.notes.get(rule.name, "It waits for a diagnosis of the latest minutes.")
+        elif rule.kind in DIAGNOSING and rule.name in self.rounds.wanted:
+            note = self.rounds.notes.get(rule.name, "It waits for a diagnosis of the latest minutes.")
         elif rule.kind is Kind.SCRAPED_FAULT:
             note = "It judges only an engine that is scraped, and sends few spans or none."
         elif rule.kind in GAUGES:

@@ -1,18 +1,13 @@
-"""The rules that judge scrapes where spans are missing or a sample: faults, regressions and the SLO.
-
-As in `findings`, the caller diagnoses apart from the passes, and each pass reads the latest result.
-"""
+"""The rules that judge a round's scrapes, where spans are missing or a sample."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from taillens_data.errors import TaillensError
-from taillens_data.window import Window
 from taillens_diagnosis.alerts.checks import STAYS
-from taillens_diagnosis.alerts.findings import EVERY_S, Fault
+from taillens_diagnosis.alerts.rounds import Fault, Judgement, Round
 from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
-from taillens_diagnosis.alerts.states import CALM, NO_DATA_S, Alert, Reading
+from taillens_diagnosis.alerts.states import Reading
 from taillens_diagnosis.compare.histograms import histogram_changes
 from taillens_diagnosis.compare.results import Outcome
 from taillens_diagnosis.compare.scraped import ScrapedSide, moved
@@ -25,29 +20,13 @@ from taillens_diagnosis.scrapes.incidents import faults
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 
-ReadScrapes = Callable[[Window], ScrapedSide]
-
 KINDS = (Kind.SCRAPED_FAULT, Kind.REGRESSION, Kind.SLO_BURN)
 SEEN_IN_METRICS = ("seen_in", "metrics")
-_HISTORY_S, _MOST_HISTORY_S = 900, 7200  # read for what is usual; an open alert keeps what came before it
-_FEWEST_SCRAPES, _FEWEST_REQUESTS = 2, 20  # in a window
-_COMPARED_SCRAPES = 6  # for chance to be judged
-_IN_A_ROW = 2
-
-
-@dataclass(frozen=True)
-class _Judged:
-    strength: float  # 1 at the threshold
-    reading: Reading
-    fault: Fault | None = None
-    began_ns: int = 0  # of the first window in a row that breached
-    in_a_row: int = 0
-
-
-@dataclass(frozen=True)
-class _Latest:
-    until_ns: int = 0
-    scopes: Mapping[Scope, _Judged] = field(default_factory=dict)
+_HISTORY_S = 900  # the baseline, which ends where the trouble began
+_MOST_HISTORY_S = 7200  # read in one round
+_FEWEST_SCRAPES = 2  # in a window
+_FEWEST_REQUESTS = 20
+_COMPARED_SCRAPES = 6  # the fewest whose spread shows what chance can do
 
 
 def can_judge(rule: Rule) -> bool:
@@ -56,65 +35,28 @@ def can_judge(rule: Rule) -> bool:
     return rule.kind in KINDS and plain
 
 
-class ScrapeCheck:
-    """`refresh` may run on a thread of its own: it only replaces whole entries."""
-
-    def __init__(self) -> None:
-        self._wanted: dict[str, int] = {}  # each rule that needs it, with the time of its latest pass
-        self._latest: dict[str, _Latest] = {}
-
-    def read(
-        self, rule: Rule, needed: bool, firing: Mapping[Scope, Alert], now_ns: int
-    ) -> dict[Scope, Reading | None]:
-        if not needed:
-            self._wanted.pop(rule.name, None)
-            self._latest.pop(rule.name, None)
-            return {}
-        self._wanted[rule.name] = now_ns
-        latest = self._latest.get(rule.name, _Latest())
-        if now_ns - latest.until_ns > NO_DATA_S * SECOND:
-            return {}
-        return {
-            scope: each.reading
-            if (each.strength >= STAYS if scope in firing else each.in_a_row >= _IN_A_ROW)
-            else CALM
-            for scope, each in latest.scopes.items()
-        }
-
-    def fault(self, alert: Alert) -> Fault | None:
-        judged = self._latest.get(alert.rule, _Latest()).scopes.get(alert.scope)
-        return judged.fault if judged else None
-
-    def refresh(self, rules: Iterable[Rule], read: ReadScrapes) -> None:
-        wanted = dict(self._wanted)
-        before = {rule: self._latest.get(rule, _Latest()) for rule in wanted}
-        if all(now_ns - before[name].until_ns < EVERY_S * SECOND for name, now_ns in wanted.items()):
-            return
-        due, now_ns = [rule for rule in rules if rule.name in wanted], max(wanted.values())
-        began = [each.began_ns for own in before.values() for each in own.scopes.values() if each.began_ns]
-        history_s = max(_HISTORY_S, *(rule.long_window_s for rule in due))
-        since_ns = max(min([now_ns, *began]) - round(history_s * SECOND), now_ns - _MOST_HISTORY_S * 10**9)
-        try:
-            side = read(Window(since_ns, now_ns))
-        except TaillensError:
-            self._latest |= dict.fromkeys(wanted, _Latest(now_ns))
-            return
-        for rule in due:
-            self._latest[rule.name] = _Latest(now_ns, dict(_judge(rule, side, now_ns, before[rule.name])))
+def earliest_ns(rule: Rule, before: Mapping[Scope, Judgement], now_ns: int) -> int:
+    """The start of the scrapes that the rule needs."""
+    began_ns = min((each.began_ns for each in before.values() if each.began_ns), default=now_ns)
+    history_ns = round(max(_HISTORY_S, rule.long_window_s) * SECOND)
+    return max(began_ns - history_ns, now_ns - _MOST_HISTORY_S * 10**9)
 
 
-def _judge(rule: Rule, side: ScrapedSide, now_ns: int, before: _Latest) -> Iterator[tuple[Scope, _Judged]]:
+def judge(rule: Rule, latest: Round, before: Mapping[Scope, Judgement]) -> Iterator[tuple[Scope, Judgement]]:
+    side, now_ns = latest.scrapes, latest.now_ns
+    if side is None:
+        return
     groups = defaultdict[Scope, list[Load]](list)
     for load in side.scrapes.loads:
         labels = {name: value for name in rule.labels if (value := getattr(load.history, name))}
         groups[tuple(sorted([*labels.items(), SEEN_IN_METRICS]))].append(load)
     for scope, loads in groups.items():
-        whole, last = replace(side.scrapes, loads=loads), before.scopes.get(scope)
+        whole = replace(side.scrapes, loads=loads)
         scrapes = _COMPARED_SCRAPES if rule.kind is Kind.REGRESSION else _FEWEST_SCRAPES
         since_ns = now_ns - round(max(rule.window_s, scrapes * whole.spacing_s) * SECOND)
         if not (recent := whole.between(since_ns, now_ns)):
             continue
-        began_ns = last.began_ns if last and last.began_ns else since_ns
+        began_ns = before.get(scope, Judgement()).began_ns or since_ns
         found: tuple[float, str] | None
         if rule.kind is Kind.SCRAPED_FAULT:
             found = _fault(rule, side, recent)
@@ -126,11 +68,8 @@ def _judge(rule: Rule, side: ScrapedSide, now_ns: int, before: _Latest) -> Itera
             continue
         strength, text = found
         reading = Reading(True, text, since_ns, now_ns)
-        in_a_row = (last.in_a_row if last else 0) + 1 if strength >= 1 else 0
-        yield (
-            scope,
-            _Judged(strength, reading, _leading(side, recent), began_ns * (strength >= STAYS), in_a_row),
-        )
+        began_ns = began_ns if strength >= STAYS else 0
+        yield scope, Judgement(strength, reading, _leading(side, recent), began_ns=began_ns)
 
 
 def _leading(side: ScrapedSide, recent: Scrapes) -> Fault | None:

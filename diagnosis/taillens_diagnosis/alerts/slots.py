@@ -2,10 +2,10 @@
 
 A span is sent when its request ends. Counted by arrival, the newest slots would hold only the quick
 requests and hide an incident; counted by their end, a slot is a fair sample however full it is, and
-a span that comes late lands in its own past slot, where it cannot pass for news.
+a span that comes late lands in its own past slot, where it does not look like a new incident.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -18,7 +18,8 @@ SLOT_S = 5
 SLOT_NS = SLOT_S * 10**9
 LATE_S = 900  # a span may be so late, or its engine's clock so far behind, and still count
 METRICS = tuple(Metric)
-BINS, STEP = 170, 0.1  # of the logarithm: from 0.1 ms to 40 min
+BINS = 170  # from 0.1 ms to 40 min
+STEP = 0.1  # the width of a bin, in the logarithm of a latency
 _LEAST_MS = 0.1
 
 
@@ -84,7 +85,7 @@ class Series:
 
     slots: Slots
     heard_ns: int  # when its newest requests came in, by the server's clock
-    newest: int = field(default=0)  # the slot after its last request
+    newest: int = 0  # the slot after its last request
 
     def write(self, new: Slots, keep_from: int) -> None:
         old = self.slots

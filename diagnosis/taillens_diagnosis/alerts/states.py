@@ -23,7 +23,7 @@ class Reading:
 
     breached: bool
     text: str = ""
-    since_ns: int = 0  # the stretch that it rests on
+    since_ns: int = 0  # the time that was judged
     until_ns: int = 0
     metric: Metric | None = None
     over_long_window: bool = False

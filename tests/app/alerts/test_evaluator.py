@@ -13,6 +13,8 @@ from taillens.alerts.evaluator import Evaluator
 from taillens.alerts.service import AlertService
 from taillens.base.config import Config
 from taillens.base.times import parse_time_ns
+from taillens.server.diagnosing import BackgroundDiagnosis
+from taillens.server.monitoring import Monitor
 from taillens_data.errors import InputError
 from taillens_data.store import alerts as tables
 from taillens_data.tables import Rows
@@ -39,6 +41,10 @@ class Live:
     def restart(self):
         self.evaluator = Evaluator(self.store, self.config, "https://lens.example", self.now_ns)
         self.service = AlertService(self.store, self.evaluator)
+        self.rounds = BackgroundDiagnosis(self.store, self.config, Monitor(), self.evaluator)
+
+    def diagnose(self):
+        self.rounds.run_once(self.now_ns)
 
     def send(self, requests):
         moved = pc.add(requests["arrival_ns"], BEGIN_NS - START_NS)
@@ -105,6 +111,8 @@ def test_a_slower_engine_is_named_though_its_own_window_looks_healthy(store, inb
     live.run(requests, 600, step=600)
     assert live.run(requests, 780, step=90) == [FIRING]
     assert (inbox.bodies[0]["cause"], inbox.bodies[0]["origin"]) == ("slow_steps", "engine")
+    live.service.accept(inbox.bodies[0]["incident"])
+    assert [marker.label for marker in store.markers("live")] == ["accepted"]
 
 
 @pytest.mark.usefixtures("unexplained")
@@ -178,6 +186,7 @@ def test_an_accepted_incident_ends_and_stays_ended(store, inbox):
     live.service.accept(inbox.bodies[0]["incident"])
     assert live.run(flow(720, 780, 3), 780) == [FIRING, RESOLVED]
     assert "accepted" in inbox.bodies[1]["ending"]
+    assert store.markers("live") == []  # nothing showed that it was about the engine's speed
     live.restart()
     assert live.run(flow(780, 1500, 3), 1500, step=120) == [FIRING, RESOLVED]
 

@@ -28,10 +28,9 @@ def replica(name, requests, **how):
 
 def watch(live, requests, until):
     """As a server does, with a diagnosis between passes."""
-    live.evaluator.diagnosing_share = 1
     for second in range(live.second + 60, until + 1, 60):
         live.run(requests, second, step=60)
-        live.evaluator.diagnose()
+        live.diagnose()
         live.at(second)
     return live.told()
 
@@ -54,6 +53,17 @@ def test_a_replica_that_was_always_bad_is_told_with_the_diagnosis(store, inbox, 
     assert (body["labels"], body["cause"]) == ({"replica": "bad"}, cause)
     assert "bad" in body["why"]
     assert "(peers " in body["figures"][0]
+    assert "Predicted with" in body["remedy"] or cause == "slow_steps"  # no setting mends those
+
+
+def test_a_filtered_rule_reads_the_kept_ledger_of_a_large_window(store, inbox, monkeypatch):
+    monkeypatch.setattr("taillens.query.dataset.LARGE_ROWS", 1000)
+    requests = fleet(replica("bad", chats(9, 300, 4), slowdown=slowdown_of((0, 9999, 2))))
+    tenants = pa.array([[("tenant.id", "a")]] * len(requests), requests["attributes"].type)
+    rules = [{"name": name, "kind": "bad_replica", "where": {"tenant.id": name}} for name in "ab"]
+    live = Live(store, inbox, defaults=False, rules=rules)
+    assert watch(live, with_column(requests, "attributes", tenants), 180) == [("firing", "a")]
+    assert "b" not in live.evaluator.rule_engine.judged
 
 
 @pytest.mark.parametrize(
@@ -97,6 +107,7 @@ def test_an_api_server_that_gets_no_requests_is_not_a_silent_replica(store, inbo
     live.run(requests, 480, step=120)
     if restart:
         live.restart()
+    live.diagnose()
     assert live.run(requests, 960, step=120) == []
     assert live.at(1100) == [("firing", "silent")]
     assert len(live.service.status().alerts) == 1

@@ -9,9 +9,9 @@ from tests.data.rows import request, rows
 from tests.diagnosis.simulated import START_NS
 
 
-@pytest.mark.parametrize(("decode_s", "early"), [(2, 0), (25, 5)])
-def test_the_rules_count_a_request_once(store, inbox, decode_s, early):
-    """`early` halves ended long before the first pair showed which replica prefills."""
+@pytest.mark.parametrize("decode_s", [2, 25])
+def test_the_rules_count_a_request_once(store, inbox, decode_s):
+    """With a long decode, some halves end well before the first pair shows which replica prefills."""
 
     def half(number, replica, after_s, e2e, output_tokens):
         same = {"request_id": str(number), "engine": "vllm", "model": "m", "prompt_tokens": 100}
@@ -26,4 +26,4 @@ def test_the_rules_count_a_request_once(store, inbox, decode_s, early):
     live.run(pa.concat_tables([rows(prefill).requests, rows(decode).requests]), 240, step=10)
     engine = live.evaluator.rule_engine
     [series] = engine.history.of(next(rule for rule in engine.rules if rule.name == "regression")).values()
-    assert series.slots.column(Column.REQUESTS).sum() == 200 + early
+    assert series.slots.column(Column.REQUESTS).sum() == 200

@@ -16,7 +16,6 @@ def test_a_slow_pod_is_told_with_its_cause(store, inbox):
     samples = to_rows("".join(pods)).samples
     samples = with_column(samples, "time_ns", pc.add(samples["time_ns"], BEGIN_NS - START_NS))
     live = Live(store, inbox)
-    live.evaluator.diagnosing_share = float("inf")
     for second in range(60, 301, 60):
         since_ns, until_ns = live.now_ns, BEGIN_NS + second * 10**9
         with store.live_commit("live") as commit:
@@ -28,7 +27,7 @@ def test_a_slow_pod_is_told_with_its_cause(store, inbox):
                 )
             )
         live.at(second)
-        live.evaluator.diagnose()
+        live.diagnose()
     [notice] = inbox.bodies
     assert (notice["rule"], notice["cause"]) == ("scraped_fault", "slow_steps")
     assert notice["labels"] == {"replica": "pod-1", "seen_in": "metrics"}

@@ -130,7 +130,9 @@ def test_a_stall_is_counted_and_is_open_for_a_while_and_a_scrape_diagnoses_nothi
     waited = np.clip(np.minimum(arrival + e2e, 23) - np.maximum(arrival, 20), 0, None).sum()
     assert server.sum("taillens_cause_seconds_total", cause="stall") == pytest.approx(waited, rel=0.15)
     with monkeypatch.context() as patch:
-        patch.setattr(diagnosing, "analyze", lambda *_, **__: pytest.fail("a scrape started a diagnosis"))
+        patch.setattr(
+            diagnosing, "diagnose_round", lambda *_, **__: pytest.fail("a scrape started a diagnosis")
+        )
         assert [e.labels["cause"] for e in server.samples("taillens_open_incidents") if e.value] == ["stall"]
     assert server.at(120).sum("taillens_open_incidents") == 0
 
