@@ -163,6 +163,7 @@ class Finding:
     replicas: tuple[str, ...] = ()  # those that hold the fault; empty if it is the whole fleet's
     start_ns: int | None = None  # of the incident that it is about, if it is about one
     end_ns: int | None = None
+    doubt: str | None = None  # where no fault leads: what the text adds as a reason not to be sure of that
 
 
 @dataclass(frozen=True)
@@ -256,14 +257,14 @@ class FleetRow:
     peer_group: str  # the model, role and hardware that its peers share, as far as they are known
     peers: int  # the others in that group
     requests: int | None  # this and the next are None from gauges alone
-    load_share: float | None  # of its group's requests
-    ttft_p99_ms: float | None
-    tpot_p99_ms: float | None
-    e2e_p99_ms: float | None
-    attainment: float | None  # None without an SLO
-    slower: float | None  # how many times as long as its peers it takes for the same work
-    fault: Cause | None  # its leading one, if any is material
-    fault_share: float  # of its requests' time, lost to all faults
+    load_share: float | None = None  # of its group's requests
+    ttft_p99_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    e2e_p99_ms: float | None = None
+    attainment: float | None = None  # None without an SLO
+    slower: float | None = None  # how many times as long as its peers it takes for the same work
+    fault: Cause | None = None  # its leading one, if any is material
+    fault_share: float = 0.0  # of its requests' time, lost to all faults
     # From scrapes, which give exact means but no exact percentiles.
     mean_ttft_ms: float | None = None
     mean_itl_ms: float | None = None

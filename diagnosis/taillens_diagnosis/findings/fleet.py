@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
@@ -34,38 +35,49 @@ def fleet(
     if len(own) < 2:
         return None
     figures = figures_of(traffic, {name: traffic.rows_by_replica[name] for name in own}, slo)
-    faults, sizes, table = _faults(run_tails, incidents), Counter(ledger.peer_groups.values()), []
+    faults, sizes, rows = _faults(run_tails), Counter(ledger.peer_groups.values()), []
     for group in sizes:
-        names = [name for name in own if ledger.peer_groups[name] == group]
-        slower = _slower({name: own[name] for name in names})
-        requests = sum(figures[name].requests for name in names)
-        for name in names:
-            table.append(
-                FleetRow(
-                    name,
-                    group,
-                    sizes[group] - 1,
-                    figures[name].requests,
-                    figures[name].requests / requests,
-                    figures[name].p99_ms(Metric.TTFT),
-                    figures[name].p99_ms(Metric.TPOT),
-                    figures[name].p99_ms(Metric.E2E),
-                    attainment=figures[name].attainment,
-                    slower=slower.get(name),
-                    fault=faults.get(name),
-                    fault_share=Group.total(shard.total for shard in own[name]).share(*FAULTS),
-                )
+        peers = {name: each for name, each in own.items() if ledger.peer_groups[name] == group}
+        slower = _slower(peers)
+        rows += [
+            FleetRow(
+                name,
+                group,
+                sizes[group] - 1,
+                figures[name].requests,
+                ttft_p99_ms=figures[name].p99_ms(Metric.TTFT),
+                tpot_p99_ms=figures[name].p99_ms(Metric.TPOT),
+                e2e_p99_ms=figures[name].p99_ms(Metric.E2E),
+                attainment=figures[name].attainment,
+                slower=slower.get(name),
+                fault=faults.get(name),
+                fault_share=Group.total(shard.total for shard in own[name]).share(*FAULTS),
             )
-    table.sort(
-        key=lambda row: (
-            row.fault is None,
-            -row.fault_share * bool(row.fault),
-            -(row.e2e_p99_ms or 0),
-            row.replica,
+            for name in peers
+        ]
+    table, buckets = fleet_table(rows, incidents), Buckets.of(ledger.selection.period)
+    return Fleet(table, buckets and _heat_map(ledger, buckets, [own[row.replica] for row in table]))
+
+
+def fleet_table(rows: Sequence[FleetRow], incidents: Sequence[Incident]) -> tuple[FleetRow, ...]:
+    """Worst first, for any evidence. Each row gets its share of the load, and a fault from its incidents."""
+    struck = {name: each.cause for each in reversed(incidents) for name in each.replicas}
+    counted, totals = all(row.requests is not None for row in rows), Counter[str]()
+    for row in rows:
+        totals[row.peer_group] += row.requests or 0
+    rows = [
+        replace(
+            row,
+            load_share=(row.requests or 0) / total if counted and (total := totals[row.peer_group]) else None,
+            fault=row.fault or struck.get(row.replica),
         )
-    )
-    buckets = Buckets.of(ledger.selection.period)
-    return Fleet(tuple(table), buckets and _heat_map(ledger, buckets, [own[row.replica] for row in table]))
+        for row in rows
+    ]
+    return tuple(sorted(rows, key=_worst_first))
+
+
+def _worst_first(row: FleetRow) -> tuple[bool, float, float, str]:
+    return row.fault is None, -row.fault_share if row.fault else 0, -(row.e2e_p99_ms or 0), row.replica
 
 
 def _heat_map(ledger: Ledger, buckets: Buckets, lines: Sequence[Sequence[ShardResult]]) -> FleetHeatMap:
@@ -130,9 +142,8 @@ def _slower(own: Mapping[str, Sequence[ShardResult]]) -> dict[str, float]:
     }
 
 
-def _faults(run_tails: Sequence[Tail], incidents: Sequence[Incident]) -> dict[str | None, Cause]:
-    """For each replica, the one that raised its own tail most, or else that of its worst incident."""
+def _faults(run_tails: Sequence[Tail]) -> dict[str | None, Cause]:
+    """For each replica, the one that raised its own tail most."""
     own = [each for run in run_tails for each in tails.of_replicas(run) if names_a_fault(each)]
     raised = sorted((each for each in own if each.by_faults >= MIN_EFFECT), key=lambda each: each.by_faults)
-    struck = {name: each.cause for each in reversed(incidents) for name in each.replicas}
-    return {**struck, **{each.replica: each.fault for each in raised}}  # type: ignore[dict-item]
+    return {each.replica: each.fault for each in raised}

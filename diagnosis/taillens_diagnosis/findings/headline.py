@@ -240,7 +240,9 @@ def _without_a_fault(facts: Facts, in_doubt: bool) -> Finding:
     sure &= not (doubt or in_doubt or unmet or leaves_out_queue(facts.selection.traffic).any())
     verdict = "Nothing is wrong" if sure else "No fault shows in the latencies"
     text = f"{verdict}: {sentences.ordinary(tail, cause, facts.selection, facts.summary.tail)}."
-    found = _found(tail, _with_slo(facts, f"{text} But {doubt}." if doubt else text), cause)
+    found = replace(
+        _found(tail, _with_slo(facts, f"{text} But {doubt}." if doubt else text), cause), doubt=doubt
+    )
     return replace(found, record_next=_found(unsure, "", Cause.UNEXPLAINED).record_next) if unsure else found
 
 

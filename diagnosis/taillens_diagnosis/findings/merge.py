@@ -77,7 +77,7 @@ def analysis_of(ledger: Ledger, summary: Summary, options: AnalysisOptions) -> A
         warnings.append(no_such_attribute(selection.traffic, options.group_by))
     if len(listed) == MOST_INCIDENTS:
         warnings.append(f"Only the {MOST_INCIDENTS:,} worst incidents are listed.")
-    if (unlike := unlike_peers(table)) and unlike not in found.text:
+    if (unlike := unlike_peers(table)) and unlike != found.doubt:
         warnings.append(f"{unlike}.")
     diagnosis = Diagnosis(
         **vars(replace(summary, tail=tail, typical=typical, warnings=tuple(warnings))),

@@ -11,6 +11,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Fleet, FleetHeatMap, FleetRow, Incident
 from taillens_diagnosis.findings.buckets import Buckets
 from taillens_diagnosis.findings.episodes import Episode, stands_alone
+from taillens_diagnosis.findings.fleet import fleet_table
 from taillens_diagnosis.findings.incidents import incidents_of
 from taillens_diagnosis.scrapes.account import Loss
 from taillens_diagnosis.scrapes.figures import mean_ms
@@ -58,38 +59,32 @@ def _episodes(losses: Sequence[Loss]) -> Iterator[Episode]:
 def fleet(scrapes: Scrapes, found: Sequence[Incident]) -> Fleet | None:
     if len(scrapes.loads) < 2 or scrapes.single:
         return None
-    lost = {id(load): np.zeros(len(load.arrived)) for load in scrapes.loads}
+    loads = {load.history.replica: load for load in scrapes.loads}
+    lost = {name: np.zeros(len(load.arrived)) for name, load in loads.items()}
     for loss in faults(scrapes):
-        lost[id(loss.load)] += loss.lost_s
+        lost[loss.load.history.replica] += loss.lost_s
     rows = []
     for group in scrapes.groups:
-        own = [(load, scrapes.of(load)) for load in group.loads if id(load) in lost]
-        paces = [quantile(load.pace[scrapes.chosen(load)], 0.5) for load, _ in own]
-        usual, total = quantile(np.array(paces), 0.5), sum(each.requests for _, each in own)
-        for (load, alone), pace in zip(own, paces, strict=True):
-            name, spent = load.history.replica, alone.total(lambda each: each.spent_s)
+        own = {name: load for load in group.loads if (name := load.history.replica) in loads}
+        paces = {name: quantile(load.pace[scrapes.chosen(load)], 0.5) for name, load in own.items()}
+        usual = quantile(np.array(list(paces.values())), 0.5)
+        for name, load in own.items():
+            alone = scrapes.of(load)
+            spent = alone.total(lambda each: each.spent_s)
             row = FleetRow(
                 name,
                 group.name,
                 len(group.loads) - 1,
                 round(alone.requests) if load.counted else None,
-                alone.requests / total if total and scrapes.counted else None,
-                None,
-                None,
-                None,
-                attainment=None,
-                slower=pace / usual if len(own) > 1 and pace > 0 else None,
-                fault=next((each.cause for each in found if name in each.replicas), None),
-                fault_share=min(float(lost[id(load)].sum()) / spent, 1) if spent else 0.0,
+                slower=paces[name] / usual if len(own) > 1 and paces[name] > 0 else None,
+                fault_share=min(float(lost[name].sum()) / spent, 1) if spent else 0.0,
                 mean_ttft_ms=mean_ms(alone, "ttft"),
                 mean_itl_ms=mean_ms(alone, "itl"),
             )
-            rows.append((row, load))
-    rows.sort(
-        key=lambda each: (each[0].fault is None, -each[0].fault_share * bool(each[0].fault), each[0].replica)
-    )
-    loads = [load for _, load in rows]
-    return Fleet(tuple(row for row, _ in rows), _heat_map(scrapes, loads, [lost[id(each)] for each in loads]))
+            rows.append(row)
+    table = fleet_table(rows, found)
+    names = [row.replica for row in table]
+    return Fleet(table, _heat_map(scrapes, [loads[each] for each in names], [lost[each] for each in names]))
 
 
 def _heat_map(scrapes: Scrapes, loads: Sequence[Load], lost: Sequence[Floats]) -> FleetHeatMap | None:
