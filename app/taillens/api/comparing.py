@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from taillens.api.diagnosing import Source, as_trace, options_for
-from taillens.base.times import SECOND, format_time
-from taillens.query.loading import Trace, Where, load_stored, parse_where
+from taillens.base.arguments import Filters
+from taillens.base.times import SECOND, format_time, parse_duration_s
+from taillens.query.loading import Trace, default_run, load_stored, parse_where
 from taillens_data.errors import NoDataError
 from taillens_data.markers import marker_labelled
 from taillens_data.store import StoreAccess
@@ -93,27 +94,25 @@ def scraped_side(
 
 def around_marker(
     store: StoreAccess,
-    run: str,
+    filters: Filters,
     label: str,
-    span_s: float = SPAN_S,
-    model: str | None = None,
-    replica: str | None = None,
+    span: str | None = None,
     cluster: str | None = None,
-    where: Where = None,
     as_of_ns: int | None = None,
 ) -> tuple[Trace, Trace]:
     """The arrivals before a deploy marker and after it. Neither reaches past the next marker."""
+    span_ns = round((SPAN_S if span is None else parse_duration_s(span)) * SECOND)
+    run = filters.run or default_run(store.runs()).name
     markers = store.markers(run)
-    at, span = marker_labelled(markers, label).time_ns, round(span_s * SECOND)
+    at = marker_labelled(markers, label).time_ns
     if at > time.time_ns():
         raise NoDataError(f"The marker {label!r} lies in the future, at {format_time(at)} UTC; wait for it.")
-    since = max([at - span, *(each.time_ns for each in markers if each.time_ns < at)])
-    until = min([at + span, *(each.time_ns for each in markers if each.time_ns > at)])
+    since = max([at - span_ns, *(each.time_ns for each in markers if each.time_ns < at)])
+    until = min([at + span_ns, *(each.time_ns for each in markers if each.time_ns > at)])
 
-    def stretch(start: int, end: int, word: str) -> Trace:
-        trace = load_stored(
-            store, run, Window(start, end, model, replica, parse_where(where)), cluster, as_of_ns
-        )
+    def side(start: int, end: int, word: str) -> Trace:
+        window = Window(start, end, filters.model, filters.replica, parse_where(filters.where))
+        trace = load_stored(store, run, window, cluster, as_of_ns)
         return replace(trace, origin=replace(trace.origin, label=f"{trace.origin.label}, {word} {label!r}"))
 
-    return stretch(since, at, "before"), stretch(at, until, "after")
+    return side(since, at, "before"), side(at, until, "after")

@@ -45,7 +45,16 @@ def diagnose(
     """
     trace = as_trace(source)
     analysis_options = options_for(
-        trace, metric, percentile, slo, warmup, long_prompt, long_output, length_class, group_by, sample_rate
+        trace,
+        metric=metric,
+        percentile=percentile,
+        slo=slo,
+        warmup=warmup,
+        long_prompt=long_prompt,
+        long_output=long_output,
+        length_class=length_class,
+        group_by=group_by,
+        sample_rate=sample_rate,
     )
     return diagnosis.diagnose(trace.dataset, analysis_options)
 
@@ -61,8 +70,15 @@ def requests(
 ) -> "pd.DataFrame":
     """The ledger: a row for each request, with `metric` divided by phase and by cause."""
     trace = as_trace(source)
-    analysis_options = options_for(trace, metric, 99, None, warmup, long_prompt, long_output, length_class)
-    return flat_frame(pa.concat_tables(request_tables(trace, analysis_options)))
+    options = options_for(
+        trace,
+        metric=metric,
+        warmup=warmup,
+        long_prompt=long_prompt,
+        long_output=long_output,
+        length_class=length_class,
+    )
+    return flat_frame(pa.concat_tables(request_tables(trace, options)))
 
 
 def request_tables(trace: Trace, analysis_options: AnalysisOptions) -> Iterator[pa.Table]:
@@ -96,6 +112,7 @@ def as_trace(source: Source) -> Trace:
 
 def options_for(
     trace: Trace,
+    *,
     metric: str | None = None,
     percentile: float = 99,
     slo: str | None = None,

@@ -1,5 +1,7 @@
 """The command line: one module per group of commands. Each imports its heavy work only when it runs."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -9,27 +11,14 @@ from typing import Annotated
 import typer
 
 from taillens.base.escaping import for_terminal
-from taillens.cli import (
-    alerts,
-    backup,
-    bench,
-    compare,
-    diagnose,
-    lab,
-    requests,
-    runs,
-    scrub,
-    serve,
-    sql,
-    whatif,
-)
+from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, scrub, serve, whatif
 from taillens.cli.options import with_groups
-from taillens.cli.startup import collect_garbage_rarely
 from taillens_data.errors import NoDataError, TaillensError
 
 BAD_INPUT, NO_FIGURE = 2, 3
 ONE_BLAS_THREAD = "OPENBLAS_NUM_THREADS", "1"  # the matrices are tiny, and more threads only spin
 ANALYSES = ("diagnose", "requests", "sql", "compare", "whatif", "tune")
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # Python's 700 searches the modules' own objects over and over
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -41,7 +30,7 @@ app.command("demo")(with_groups(serve.demo))
 app.command("serve")(with_groups(serve.serve))
 app.command("diagnose")(with_groups(diagnose.diagnose))
 app.command("requests")(with_groups(requests.requests))
-app.command("sql")(with_groups(sql.sql))
+app.command("sql")(with_groups(requests.sql))
 app.command("compare")(with_groups(compare.compare))
 app.command("whatif")(with_groups(whatif.whatif))
 app.command("tune")(with_groups(whatif.tune))
@@ -69,8 +58,9 @@ def _taillens(
     ] = False,
 ) -> None:
     """Tail-latency diagnosis for LLM inference: why the P99 is slow, and who delayed whom."""
-    if context.invoked_subcommand in (*ANALYSES, "import"):
-        collect_garbage_rarely()
+    if context.invoked_subcommand in (*ANALYSES, "import"):  # these end in seconds
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)  # or the interpreter would search them once more as it exits
 
 
 def main() -> None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taillens.base.arguments import DiagnoseFlags
 from taillens.base.escaping import for_terminal
-from taillens.cli.options import AnalysisFlags, FileOptions, Json, Paths, SourceOptions
+from taillens.cli.options import FileOptions, Json, Paths, SourceOptions
 from taillens.cli.output import Format, opened, print_json
 from taillens_data.errors import InputError, NoDataError
 
@@ -29,7 +30,7 @@ def diagnose(
     paths: Paths = None,
     *,
     source: SourceOptions,
-    analysis_options: AnalysisFlags,
+    analysis_options: DiagnoseFlags,
     files: FileOptions,
     form: Annotated[Format, typer.Option("--format", help="Markdown suits a pull request.")] = Format.TEXT,
     as_json: Json = False,
@@ -56,7 +57,7 @@ def diagnose(
     from taillens_diagnosis.compare.gate import if_all_failed, on_fault, on_slo
 
     trace = source.load(paths, files)
-    options = diagnosing.options_for(trace, **vars(analysis_options))
+    options = diagnosing.options_for(trace, **analysis_options.arguments())
     try:
         result = _diagnosed(trace, options, html)
     except NoDataError:

@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from taillens.base.arguments import pairs
+from taillens.base.arguments import OneWindow, pairs, source_flag
 from taillens.cli.output import reading_progress
 
 if TYPE_CHECKING:
     from taillens.query.loading import Trace
     from taillens_collectors.core.options import ReadOptions
 
-source_flag = functools.partial(typer.Option, rich_help_panel="What to read")
 _file_flag = functools.partial(typer.Option, rich_help_panel="How to read files")
-analysis_flag = functools.partial(typer.Option, rich_help_panel="What to ask")
 
 Paths = Annotated[
     list[str] | None,
@@ -34,11 +32,6 @@ DataDir = Annotated[
 Cluster = Annotated[
     str | None, source_flag(metavar="ADDRESS", help="Share the work out to this Dask scheduler's workers.")
 ]
-Model = Annotated[str | None, source_flag(metavar="NAME", help="Only this model's requests.")]
-Replica = Annotated[str | None, source_flag(metavar="NAME", help="Only this replica's requests.")]
-Where = Annotated[
-    list[str] | None, source_flag(metavar="KEY=VALUE", help="Only requests with this attribute. Repeats.")
-]
 LABEL_HELP = "An attribute or column whose text is kept, whatever it looks like. Repeats."
 SELECTOR_HELP = "Only Prometheus's series with these labels: namespace=prod,pod=~vllm.*"
 Prometheus = Annotated[
@@ -46,14 +39,6 @@ Prometheus = Annotated[
     source_flag(metavar="URL", help="Read the engines' metrics in the window from this Prometheus."),
 ]
 Selector = Annotated[str | None, source_flag(metavar="LABELS", help=SELECTOR_HELP)]
-Slo = Annotated[str | None, analysis_flag(metavar="BOUNDS", help="For goodput: ttft=200ms,tpot=50ms.")]
-Warmup = Annotated[str | None, analysis_flag(metavar="DURATION", help="Leave out the start, such as 30s.")]
-LongPrompt = Annotated[
-    int | None, analysis_flag(metavar="TOKENS", help="Longer prompts are long. Default: from the traffic.")
-]
-LongOutput = Annotated[
-    int | None, analysis_flag(metavar="TOKENS", help="Longer answers are long. Default: from the traffic.")
-]
 
 
 @dataclass(frozen=True)
@@ -91,7 +76,7 @@ class FileOptions:
         units = [item.rpartition("=") for item in self.unit or ()]
         return ReadOptions(
             replica_from=self.replica_from,
-            columns=pairs("--column", self.column or ()),
+            columns=pairs("--column", self.column),
             units={column or "*": unit for column, _, unit in units},
             date_order=self.date_order,
             time_zone=self.time_zone,
@@ -104,61 +89,22 @@ class FileOptions:
 
 
 @dataclass(frozen=True)
-class SourceOptions:
+class Places:
+    """Where to read and compute. Only a command may say, never a URL."""
+
     data_dir: DataDir = None
-    run: Annotated[
-        str | None, source_flag(metavar="NAME", help="A stored run. Default: the one written last.")
-    ] = None
-    since: Annotated[
-        str | None,
-        source_flag(
-            metavar="TIME", help="Arrivals from then: 2026-03-01T14:30 (UTC), or 15m for 15 minutes ago."
-        ),
-    ] = None
-    until: Annotated[str | None, source_flag(metavar="TIME", help="Arrivals before then.")] = None
-    model: Model = None
-    replica: Replica = None
-    where: Where = None
     cluster: Cluster = None
     prometheus: Prometheus = None
     selector: Selector = None
 
+
+@dataclass(frozen=True)
+class SourceOptions(Places, OneWindow):
     def load(self, paths: list[str] | None, files: FileOptions) -> "Trace":
         from taillens.query.loading import load
 
         with reading_progress() as progress:
             return load(*paths or (), **vars(self), options=files.parsed(), progress=progress)
-
-
-@dataclass(frozen=True)
-class AnalysisFlags:
-    """The names are those of `taillens.diagnose`'s arguments."""
-
-    metric: Annotated[
-        str | None,
-        analysis_flag(
-            metavar="e2e|ttft|tpot", help="Only this latency. Default: weigh all three, and split E2E's tail."
-        ),
-    ] = None
-    percentile: Annotated[float, analysis_flag(metavar="P", help="Where the tail begins.")] = 99
-    slo: Slo = None
-    warmup: Warmup = None
-    long_prompt: LongPrompt = None
-    long_output: LongOutput = None
-    length_class: Annotated[
-        str | None,
-        analysis_flag(metavar="CLASS", help="Only these requests: short, long-prompt or long-output."),
-    ] = None
-    group_by: Annotated[
-        str | None,
-        analysis_flag(metavar="KEY", help="A row for each of its values. Default: the tenant."),
-    ] = None
-    sample_rate: Annotated[
-        float | None,
-        analysis_flag(
-            metavar="SHARE", help="Of the requests that have a span, such as 0.1. Default: detected."
-        ),
-    ] = None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

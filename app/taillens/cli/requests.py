@@ -1,4 +1,4 @@
-"""`taillens requests`."""
+"""`taillens requests` and `taillens sql`, which write rows."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taillens.cli.options import AnalysisFlags, FileOptions, Paths, SourceOptions
+from taillens.base.arguments import DiagnoseFlags
+from taillens.cli.options import FileOptions, Paths, SourceOptions
 from taillens.cli.output import opened, print_warnings
 from taillens_data.errors import InputError
 
@@ -28,11 +29,18 @@ class Format(StrEnum):
     PERFETTO = "perfetto"
 
 
+class ResultFormat(StrEnum):
+    TEXT = "text"
+    CSV = "csv"
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+
+
 def requests(
     paths: Paths = None,
     *,
     source: SourceOptions,
-    analysis_options: AnalysisFlags,
+    analysis_options: DiagnoseFlags,
     files: FileOptions,
     form: Annotated[Format, typer.Option("--format", help="perfetto is a timeline.")] = Format.CSV,
     out: Out = None,
@@ -43,8 +51,8 @@ def requests(
     """
     from taillens.api import diagnosing
 
-    trace = load_for_output(paths, source, files, form, out)
-    asked = diagnosing.options_for(trace, **vars(analysis_options))
+    trace = _load(paths, source, files, form, out)
+    asked = diagnosing.options_for(trace, **analysis_options.arguments())
     if form is Format.PERFETTO:
         from taillens.render.perfetto import perfetto_trace
 
@@ -53,10 +61,32 @@ def requests(
         with opened(out) as sink:
             sink.write(text.encode())
     else:
-        write_tables(diagnosing.request_tables(trace, asked), form, out)
+        _write(diagnosing.request_tables(trace, asked), form, out)
 
 
-def load_for_output(
+def sql(
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, in DuckDB's SQL.")],
+    paths: Paths = None,
+    *,
+    source: SourceOptions,
+    analysis_options: DiagnoseFlags,
+    files: FileOptions,
+    form: Annotated[ResultFormat, typer.Option("--format", help="Of the result.")] = ResultFormat.TEXT,
+    out: Out = None,
+) -> None:
+    """Query the views requests (with the ledger), steps and samples. DESCRIBE requests lists its columns.
+
+    Example: taillens sql "SELECT replica, sum(stall_ms) FROM requests GROUP BY ALL" --since 1h
+    """
+    from taillens.api.diagnosing import options_for
+    from taillens.api.sql import check_query, result_tables
+
+    check_query(query)
+    trace = _load(paths, source, files, form, out)
+    _write(result_tables(query, trace, options_for(trace, **analysis_options.arguments())), form, out)
+
+
+def _load(
     paths: list[str] | None, source: SourceOptions, files: FileOptions, form: str, out: Path | None
 ) -> "Trace":
     if form == Format.PARQUET and out is None and sys.stdout.isatty():
@@ -67,7 +97,7 @@ def load_for_output(
     return trace
 
 
-def write_tables(tables: "Iterator[pa.Table]", form: str, out: Path | None) -> None:
+def _write(tables: "Iterator[pa.Table]", form: str, out: Path | None) -> None:
     from taillens.render.request_files import WRITERS
 
     first = next(tables)  # so that a bad option leaves an existing file as it was

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taillens.base.arguments import source_flag
 from taillens.base.config import data_folder
 from taillens.base.escaping import for_terminal
 from taillens.base.times import format_time, parse_time_ns
-from taillens.cli.options import DataDir, FileOptions, Json, Prometheus, Selector, source_flag
+from taillens.cli.options import DataDir, FileOptions, Json, Prometheus, Selector
 from taillens.cli.output import print_json, print_warnings, reading_progress
 from taillens_data.errors import InputError
 
@@ -70,9 +71,8 @@ def import_files(
 def list_runs(data_dir: DataDir = None, as_json: Json = False) -> None:
     """List the stored runs, the one written last first."""
     from taillens.base.zones import Zone
-    from taillens.render.run_list import run_records
     from taillens.render.table import Table
-    from taillens.render.tables.runs import runs_table
+    from taillens.render.tables.runs import run_records, runs_table
     from taillens.render.terminal.layout import plain, show, table
 
     with _store(data_dir) as store:

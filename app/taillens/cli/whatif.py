@@ -1,35 +1,18 @@
 """`taillens whatif` and `taillens tune`."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
-from taillens.base.arguments import pairs
-from taillens.cli import options
-from taillens.cli.options import FileOptions, Json, Paths, SourceOptions, analysis_flag
+from taillens.base.arguments import Changes, PredictFlags, Slo, analysis_flag, pairs
+from taillens.cli.options import FileOptions, Json, Paths, SourceOptions
 from taillens.cli.output import print_result
-
-
-@dataclass(frozen=True)
-class EngineOptions:
-    current: Annotated[
-        list[str] | None, analysis_flag(metavar="KEY=VALUE", help="A setting of the run as it was. Repeats.")
-    ] = None
-    warmup: options.Warmup = None
-    long_prompt: options.LongPrompt = None
-    long_output: options.LongOutput = None
-
-    def arguments(self) -> dict[str, Any]:
-        return vars(self) | {"current": pairs("--current", self.current or ())}
 
 
 def whatif(
     paths: Paths = None,
     *,
-    changes: Annotated[
-        list[str] | None, analysis_flag("--set", metavar="KEY=VALUE", help="A change to predict. Repeats.")
-    ] = None,
-    slo: options.Slo = None,
-    engine: EngineOptions,
+    changes: Changes = None,
+    slo: Slo = None,
+    engine: PredictFlags,
     source: SourceOptions,
     files: FileOptions,
     as_json: Json = False,
@@ -43,7 +26,7 @@ def whatif(
     from taillens.api import predicting
     from taillens.render.terminal.whatif import prediction_report
 
-    wanted = pairs("--set", changes or ())
+    wanted = pairs("--set", changes)
     trace = source.load(paths, files)
     result = predicting.whatif(trace, wanted, slo=slo, **engine.arguments())
     print_result(result, prediction_report, trace.origin, as_json)
@@ -55,7 +38,7 @@ def tune(
     slo: Annotated[
         str, analysis_flag(metavar="BOUNDS", help="The bounds to hold: ttft=200ms,tpot=50ms,target=90%.")
     ],
-    engine: EngineOptions,
+    engine: PredictFlags,
     source: SourceOptions,
     files: FileOptions,
     as_json: Json = False,

@@ -81,7 +81,12 @@ class Context:
         def make() -> DiagnosisView:
             trace = self.load(run.name, window)
             options = diagnosing.options_for(
-                trace, view.metric, percentile, view.slo, length_class=view.length, group_by=view.group_by
+                trace,
+                metric=view.metric,
+                percentile=percentile,
+                slo=view.slo,
+                length_class=view.length,
+                group_by=view.group_by,
             )
             return DiagnosisView(trace, options)
 

@@ -1,8 +1,7 @@
 """The read-only JSON API: its parameters, its errors, and the limit on its work."""
 
-from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, get_type_hints
 
 import anyio
 from starlette.datastructures import QueryParams
@@ -49,14 +48,14 @@ def api_routes(services: Services) -> list[Route]:
 
 def parse_query(kind: type[Query], given: QueryParams) -> Query:
     """A parameter is named as its flag is, with dashes or with underscores."""
-    types = {each.name: each.type for each in fields(kind)}
+    types = get_type_hints(kind)
     values: dict[str, Any] = {}
     for written, text in given.multi_items():
         name, flag = written.replace("-", "_"), f"--{written.replace('_', '-')}"
         if name not in types:
             known = ", ".join(sorted(types)).replace("_", "-") or "no parameters"
             raise InputError(f"No such option: {flag}; this route takes {known}.")
-        if types[name] == list[str]:
+        if types[name] == list[str] | None:
             values.setdefault(name, []).append(text)
             continue
         if name in values:

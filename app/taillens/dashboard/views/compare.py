@@ -7,6 +7,7 @@ import streamlit as st
 
 from taillens.api import comparing
 from taillens.api.view import DiagnosisView
+from taillens.base.arguments import Filters
 from taillens.base.escaping import for_markdown
 from taillens.dashboard import browser, time_range, url, widgets
 from taillens.dashboard.context import Context
@@ -130,15 +131,8 @@ def _what_is_missing(context: Context, against: str) -> str:
 def _sides(context: Context, data: DiagnosisView, against: str, base: str) -> tuple[Trace, Trace]:
     view, period = context.view, data.period
     if against == "deploy":
-        return comparing.around_marker(
-            context.services.store,
-            context.run.name,
-            base,
-            model=view.model,
-            replica=view.replica,
-            where=url.filters(view.where),
-            as_of_ns=context.as_of_ns,
-        )
+        filters = Filters(context.run.name, view.model, view.replica, list(url.filters(view.where)))
+        return comparing.around_marker(context.services.store, filters, base, as_of_ns=context.as_of_ns)
     if against == "run":
         # A replica of one run is seldom in another.
         replica = view.replica if base == view.run else None

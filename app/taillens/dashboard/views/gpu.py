@@ -13,7 +13,7 @@ from taillens.render.charts import over_time
 from taillens.render.charts.panels import panel_grid
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.series import RARE, TRACKS
-from taillens.render.tables import by_time, engine
+from taillens.render.tables import by_time
 from taillens.render.tiles import engine_tiles
 from taillens_diagnosis.drilldown.tracks import Track
 
@@ -41,7 +41,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         widgets.tabs(
             {
                 "Peaks and definitions": lambda: widgets.table(
-                    engine.peaks(series, time.zone), "peaks", rows=13
+                    by_time.peaks(series, time.zone), "peaks", rows=13
                 ),
                 "Readings": lambda: widgets.table(by_time.readings(series, time.zone), "readings"),
             }
