@@ -53,10 +53,8 @@ def dataset_of(source: Source, window: Window = _ALL, cluster: str | None = None
     if source.extent.rows <= LARGE_ROWS and window.since_ns is None and window.until_ns is None:
         return SmallWindow(source, window, cluster, None)
     requests, steps = (source.count(table, window) for table in (Table.REQUESTS, Table.STEPS))
-    is_large = (
-        requests and sum(pc.sum(each["rows"], min_count=0).as_py() for each in (requests, steps)) > LARGE_ROWS
-    )
-    return (LargeWindow if is_large else SmallWindow)(source, window, cluster, requests)
+    rows = sum(pc.sum(each["rows"], min_count=0).as_py() for each in (requests, steps))
+    return (LargeWindow if requests and rows > LARGE_ROWS else SmallWindow)(source, window, cluster, requests)
 
 
 class SmallWindow(Dataset):
@@ -65,9 +63,8 @@ class SmallWindow(Dataset):
         self.source, self.window, self.cluster, self._counts = source, window, cluster, counts
         self.reach = (EARLIEST, LATEST) if counts is None else reach(window, counts)
         self.most_threads: int | None = None
-        self.pause: Callable[[], None] = lambda: (
-            None
-        )  # called between shards, so that other work can go first
+        # It is called between shards, so that other work can go first.
+        self.pause: Callable[[], None] = lambda: None
         self._notes = source.notes(window)
         first_ns, last_ns, *_ = source.extent
         if counts is not None and not counts.num_rows and first_ns is not None and last_ns is not None:
@@ -180,9 +177,8 @@ class LargeWindow(SmallWindow):
     ) -> Iterator[tuple[ReplicaLedger, Mask]]:
         stored = self._built(options)
         if around_ns is not None:
-            stored = [each for each in stored if (each.interval.window.since_ns or 0) <= around_ns][
-                -1:
-            ] or stored[:1]
+            begun = sum((each.interval.window.since_ns or 0) <= around_ns for each in stored)
+            stored = [stored[max(begun - 1, 0)]]
         with self.workers() as spread:
             for each in stored:
                 fitted = self._for_fit(options, each.interval, each.partition.usual_cached_tokens)
@@ -249,16 +245,9 @@ class LargeWindow(SmallWindow):
             return self._partitions.get(interval, self._for_fit(options, interval), {}, spread)
 
         def again(stored: Stored, past: Mapping[str, Peers]) -> Stored:
-            usual = (
-                options.usual_cached_tokens
-                if misses_cache(stored.partition, options.usual_cached_tokens)
-                else 0
-            )
-            if not (past or usual):
-                return stored
-            return self._partitions.get(
-                stored.interval, self._for_fit(options, stored.interval, usual), past, spread
-            )
+            misses = misses_cache(stored.partition, options.usual_cached_tokens)
+            fitted = self._for_fit(options, stored.interval, options.usual_cached_tokens if misses else 0)
+            return self._partitions.get(stored.interval, fitted, past, spread) if past or misses else stored
 
         # Two at a time: one is read or written while the other is fitted.
         pair = Executor(min(2, self.most_threads or 2))

@@ -83,7 +83,9 @@ class Speed:
 
     def comparable(self, other: "Speed") -> bool:
         """False if their difference may come from how unlike their work is, as when one is saturated."""
-        apart = np.exp(abs(np.log(self.work.sequences / other.work.sequences)))
+        apart = np.exp(
+            np.abs(np.log(np.divide(self.work[:2], other.work[:2]))).max()
+        )  # sequences and context
         ratio = np.exp(abs(np.log(self.slower_than(other))))
         return not SLOWER <= ratio < SLOWER * max(apart / _LIKE_BATCHES, 1) ** _EXTRAPOLATION
 
