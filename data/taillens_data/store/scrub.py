@@ -15,8 +15,7 @@ from taillens_data.archive import catalog, files, manifests, moves
 from taillens_data.database import FILE_NAME, Cursor, Database
 from taillens_data.privacy.rows import Filter
 from taillens_data.privacy.text import without_addresses, without_quotes
-from taillens_data.projection import HASH_COLUMNS
-from taillens_data.query import Table
+from taillens_data.query import ID_HASHES, Table
 from taillens_data.runs import Run, RunKind, list_runs
 from taillens_data.store import backup, derived
 from taillens_data.store.writes import incoming
@@ -104,7 +103,7 @@ class Scrub:
             return kept
         with self._database.reading() as cursor, incoming(cursor, kept):
             return (
-                cursor.sql(f"SELECT *, {HASH_COLUMNS} FROM incoming")
+                cursor.sql(f"SELECT *, NULL AS kind, {ID_HASHES} FROM incoming")
                 .to_arrow_table()
                 .select(stored.column_names)
             )
