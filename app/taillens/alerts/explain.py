@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from statistics import median
 
 import pyarrow as pa
 
@@ -37,7 +36,7 @@ from taillens_diagnosis.compare.compare import against, remedies_for
 from taillens_diagnosis.compare.latencies import METRICS
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
-from taillens_diagnosis.core.results import Diagnosis, Fleet, Remedy, Summary
+from taillens_diagnosis.core.results import Remedy, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.findings.remedies import unpredicted
@@ -54,7 +53,7 @@ def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expla
     plain = explain_rule(rule)
     try:
         if rule.kind in DIAGNOSING or (rule.kind in KINDS and SEEN_IN_METRICS in alert.scope):
-            return _of_fault(plain, engine.rounds.fault(alert), dict(alert.scope).get("replica"))
+            return _of_fault(plain, engine.rounds.fault(alert))
         return plain if rule.kind in (Kind.SILENT, Kind.CLOCK_SKEW) else _explain(engine, read, rule, alert)
     except TaillensError as error:
         return replace(plain, why=f"The window's requests say no more. {error}")
@@ -63,28 +62,15 @@ def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expla
         return replace(plain, why="The diagnosis failed; the server's log says why.")
 
 
-def _of_fault(plain: Explanation, fault: Fault | None, replica: str | None) -> Explanation:
+def _of_fault(plain: Explanation, fault: Fault | None) -> Explanation:
     if fault is None:
         why = None if plain.cause else "The metrics show no cause; the engine's spans would."
         return replace(plain, why=why)
     found = fault.diagnosis
     predicted = [each for each in found.remedies if each.cause is fault.cause]
     remedies = predicted or unpredicted(fault.cause, found.conditions, bool(found.fleet))
-    figures = tuple(_against_peers(found.fleet, replica))
-    if found.tail and not figures:
-        figures = tuple(_figures(found, None))
     remedy = _advice(remedies, found.finding.metric) or plain.remedy
-    return Explanation(figures, fault.cause, why=fault.text, remedy=remedy)
-
-
-def _against_peers(fleet: Fleet | None, replica: str | None) -> Iterator[str]:
-    rows = fleet.rows if fleet else ()
-    for own in (row for row in rows if row.replica == replica):
-        peers = [row for row in rows if row.peer_group == own.peer_group and row is not own]
-        for metric in METRICS:
-            now, *others = (getattr(row, f"{metric}_p99_ms") for row in (own, *peers))
-            if now is not None and (others := [each for each in others if each is not None]):
-                yield f"P99 {metric.upper()} {duration(now)} (peers {duration(median(others))})"
+    return Explanation(fault.figures, fault.cause, why=fault.text, remedy=remedy)
 
 
 def _advice(remedies: Sequence[Remedy], metric: Metric) -> str:
@@ -108,7 +94,7 @@ def _explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Expl
     trace = read(window, None)
     if alone := rule.kind is not Kind.ERRORS and diagnosis.of_scrapes_alone(trace.dataset, options):
         seen = Fault(alone.finding.cause, alone.finding.text, alone)
-        return _of_fault(explain_rule(rule), seen, None) if alone.finding.fault else explain_rule(rule)
+        return _of_fault(explain_rule(rule), seen) if alone.finding.fault else explain_rule(rule)
     if rule.kind is Kind.ERRORS:
         with suppress(NoDataError):
             return explain_failures(rule, trace.dataset.select(options))
@@ -161,7 +147,7 @@ def _baseline(
     return None
 
 
-def _figures(summary: Summary | Diagnosis, before: Side | None) -> Iterator[str]:
+def _figures(summary: Summary, before: Side | None) -> Iterator[str]:
     usual = before.analysis.diagnosis.metrics if before and before.analysis else None
     for metric in METRICS:
         now, then = (getattr(side, f"{metric}_ms", None) for side in (summary.metrics, usual))

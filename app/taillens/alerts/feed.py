@@ -1,6 +1,6 @@
 """Gives the rule engine its data: pinned baselines, and the time slots of a live run that changed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,8 +12,10 @@ from taillens_data.errors import InputError
 from taillens_data.joins import checked_requests, join_requests
 from taillens_data.joins.processes import may_share_engines
 from taillens_data.joins.stats import JoinStats
+from taillens_data.query import Query, Table
 from taillens_data.runs import Run
 from taillens_data.store import alerts as tables
+from taillens_data.store.reads import fetch
 from taillens_data.tables import Outcome
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.baselines import pinned_references
@@ -22,6 +24,7 @@ from taillens_diagnosis.alerts.history import memory_s
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import Kind, Rule
 from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, slots_in
+from taillens_diagnosis.whatif.changes import STATIC_POLICIES
 
 _AHEAD = slots_in(300)  # of an engine's clock
 _MARGIN = slots_in(15)  # a long request reports after those that it delayed
@@ -86,6 +89,7 @@ class RuleFeed:
 
     def _read(self, cursor: Cursor, run: Run, since: int, now_ns: int, starting: bool) -> None:
         counts = tables.endings(cursor, run, SLOT_NS, since, now_ns // SLOT_NS + _AHEAD)
+        static = run.known_conditions.get("policy") in STATIC_POLICIES
         engines = JoinStats(frozenset(self._engines.items()))
         changed = sorted(slot for slot, count in counts.items() if count != self._counts.get(slot))
         for first, stop in _ranges_to_read(changed, counts):
@@ -100,9 +104,10 @@ class RuleFeed:
                 self._prefilling |= joins.prefilling
                 requests = joins.under_engines(_without_waiting_halves(requests, self._prefilling))
             requests = engines.under_engines(checked_requests(requests, Window())[0])
-            heard_ns, static = None if starting else now_ns, is_static(run.known_conditions)
-            self._rule_engine.history.add(requests, first, stop, heard_ns, static)
-        samples = tables.sampled(cursor, run, SIGNALS, now_ns - self._samples_ns, now_ns)
+            self._rule_engine.history.add(requests, first, stop, None if starting else now_ns, static)
+        since_ns = now_ns - self._samples_ns
+        query = Query(Table.SAMPLES, run.run_id, run.updated_ns, since_ns, now_ns, False, signals=SIGNALS)
+        samples = fetch(cursor, query).table()
         self._rule_engine.gauges = Gauges(engines.under_engines(samples))
         self._rule_engine.conditions = run.known_conditions
         self._counts, self._revision = counts, (run.run_id, run.revision, run.updated_ns)
@@ -115,10 +120,6 @@ def _without_waiting_halves(requests: pa.Table, prefilling: set[str]) -> pa.Tabl
     served = (pc.field("output_tokens") == 1) & (pc.field("outcome") == Outcome.COMPLETED.value)
     waiting = served & pc.field("replica").isin(list(prefilling))
     return requests.filter(~waiting | waiting.is_null())
-
-
-def is_static(conditions: Mapping[str, str]) -> bool:
-    return conditions.get("policy") in ("static", "bucketed")
 
 
 def _ranges_to_read(changed: Sequence[int], counts: dict[int, tuple[int, int]]) -> Iterator[tuple[int, int]]:

@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow.compute as pc
 
 from taillens.alerts.explain import explain
-from taillens.alerts.feed import is_static, pin_baseline
+from taillens.alerts.feed import pin_baseline
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.rounds import SHORTEST_NS, diagnose_round
 from taillens.alerts.status import Entry, Notice
@@ -24,6 +24,7 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Period
 from taillens_diagnosis.diagnose import scrapes_alone
 from taillens_diagnosis.measure.selection import select
+from taillens_diagnosis.whatif.changes import STATIC_POLICIES
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     if alone:
         passes = play_scrapes(rule_engine, period.start_ns, period.end_ns, interval_s, diagnose)
     else:
-        passes = play(rule_engine, [requests], interval_s, is_static(rows.conditions), diagnose)
+        passes = play(
+            rule_engine, [requests], interval_s, rows.conditions.get("policy") in STATIC_POLICIES, diagnose
+        )
     for _, changed in passes:
         moved, told = incidents.update(rule_engine.alerts.values(), changed, (), changed[0].since_ns)
         history += [record.entry(False) for record in moved]

@@ -9,7 +9,7 @@ from taillens_data.database import Cursor
 from taillens_data.query import FINISH, Table, texts
 from taillens_data.runs import Run
 from taillens_data.store.reads import relation
-from taillens_data.tables import REQUESTS, SAMPLES, Part
+from taillens_data.tables import REQUESTS, Part
 from taillens_data.window import ClockOffset
 
 _LONGEST_NS = 6 * 3600 * 10**9  # one absurd span must not make every pass scan the whole store
@@ -156,13 +156,6 @@ def ended(
     table = cursor.sql(f"SELECT {columns} FROM {_ended(cursor, run, since_ns, until_ns)}").to_arrow_table()
     every = [table[each.name] if each.name in names else pa.nulls(len(table), each.type) for each in REQUESTS]
     return pa.table(every, names=REQUESTS.names).cast(REQUESTS)
-
-
-def sampled(cursor: Cursor, run: Run, signals: Iterable[str], since_ns: int, until_ns: int) -> pa.Table:
-    if not run.samples:
-        return SAMPLES.empty_table()
-    rows = relation(cursor, run, Table.SAMPLES, since_ns, until_ns)
-    return cursor.sql(f"SELECT * FROM {rows} WHERE name IN ({texts(signals)})").to_arrow_table().cast(SAMPLES)
 
 
 def _ended(cursor: Cursor, run: Run, since_ns: int, until_ns: int) -> str:

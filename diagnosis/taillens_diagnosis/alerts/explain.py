@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import pyarrow.compute as pc
 
 from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rules import Kind, Rule
@@ -62,7 +61,7 @@ def explain_failures(rule: Rule, selection: Selection) -> Explanation:
 
 def replica_to_model(summary: Summary, selection: Selection) -> str | None:
     """The one with most of the tail, or None if there are few enough to model them all."""
-    if len(pc.unique(selection.traffic.table["replica"])) <= _MOST_REPLICAS:
+    if len(selection.traffic.rows_by_replica) <= _MOST_REPLICAS:
         return None
     return _replicas(selection, _tail(summary, selection))[0][0]
 
@@ -137,13 +136,12 @@ def _culprits(cause: Cause | None, found: Diagnosis, selection: Selection) -> It
 
 
 def _replicas(selection: Selection, who: Mask) -> list[tuple[str, int]]:
-    counted = pc.value_counts(selection.traffic.table["replica"].filter(who)).to_pylist()
-    return sorted(((each["values"], each["counts"]) for each in counted), key=lambda each: -each[1])
+    return Counter(selection.traffic.take(who).tally("replica")).most_common()
 
 
 def _places(selection: Selection, who: Mask, what: str) -> Iterator[str]:
     """The replicas with clearly more than their share."""
-    served = dict(_replicas(selection, np.ones(len(who), dtype=np.bool_)))
+    served = selection.traffic.tally("replica")
     for name, number in _replicas(selection, who)[:_MOST_CULPRITS]:
         share, due = number / who.sum(), served[name] / len(who)
         if share >= max(_LEAST_EXCESS * due, _LEAST_REPLICA_SHARE):

@@ -1,6 +1,7 @@
 """The rules that read a round's diagnosis and ledger: one bad replica, and repeated stalls."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from statistics import median
 
 from taillens_data.errors import NoDataError
@@ -10,7 +11,8 @@ from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis
+from taillens_diagnosis.core.results import Diagnosis, Stretch
+from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import FAULTS, NAMES
 from taillens_diagnosis.table.ledger import Ledger, attribute
@@ -34,20 +36,37 @@ def judge(
     [(newest_ns,)] = ledger.sql(f"SELECT max(arrival_ns + e2e_ns) FROM requests WHERE {own}")
     until_ns = min(newest_ns or 0, found.now_ns) - round((_SETTLED_S + lag_s) * SECOND)
     since_ns = until_ns - round(rule.window_s * SECOND)
-    [(requests, lasted_ns, replicas)] = ledger.sql(
-        f"""SELECT count(*), max(arrival_ns) - min(arrival_ns), list(DISTINCT replica) FROM requests
-            WHERE {own} AND arrival_ns BETWEEN {since_ns} AND {until_ns}"""
-    )
+    in_window = f"FROM requests WHERE {own} AND arrival_ns BETWEEN {since_ns} AND {until_ns}"
+    [(requests, lasted_ns)] = ledger.sql(f"SELECT count(*), max(arrival_ns) - min(arrival_ns) {in_window}")
     if requests < _FEWEST_REQUESTS or lasted_ns < min(_RECENT_S, rule.window_s / 2) * SECOND:
         raise NoDataError(f"It needs {_FEWEST_REQUESTS} recent requests, over a minute or more.")
-    if rule.kind is Kind.BAD_REPLICA and len(replicas) < 2:
+    columns = ", ".join(f"quantile_cont({metric}_ms, 0.99)" for metric in Metric)
+    p99s = {name: each for name, *each in ledger.sql(f"SELECT replica, {columns} {in_window} GROUP BY ALL")}
+    judged: Iterator[tuple[str, Judgement]]
+    if rule.kind is Kind.STALLS:
+        earlier = {dict(scope)["replica"]: each.stalls for scope, each in before.items() if each.stalls}
+        judged = ((r, _stalls(rule, diagnosis, r, earlier.get(r, ()), until_ns)) for r in {*p99s, *earlier})
+    elif len(p99s) < 2:
         raise NoDataError("It needs two replicas or more.")
-    if rule.kind is Kind.BAD_REPLICA:
-        yield from _bad_replicas(rule, ledger, diagnosis, since_ns, until_ns)
-        return
-    for replica in {*replicas, *(dict(scope)["replica"] for scope, each in before.items() if each.stalls)}:
-        scope = _scope(rule, replica)
-        yield scope, _stalls(rule, diagnosis, replica, before.get(scope, Judgement()), until_ns)
+    else:
+        judged = _bad_replicas(rule, ledger, diagnosis, since_ns, until_ns)
+    for replica, each in judged:
+        fault = each.fault and replace(each.fault, figures=tuple(_against_peers(ledger, p99s, replica)))
+        yield rule.scope_of({**rule.match, "replica": replica}), replace(each, fault=fault)
+
+
+def _peers(ledger: Ledger, replica: str, among: Iterable[str]) -> list[str]:
+    group = ledger.peer_groups.get
+    return [name for name in among if name != replica and group(name) == group(replica)]
+
+
+def _against_peers(ledger: Ledger, p99s: Mapping[str, list[float | None]], replica: str) -> Iterator[str]:
+    rows = (p99s[name] for name in _peers(ledger, replica, p99s))
+    for metric, own, *others in zip(Metric, p99s.get(replica, ()), *rows, strict=False):
+        if own is not None:
+            known = [each for each in others if each is not None]
+            peers = f" (peers {duration(median(known))})" if known else ""
+            yield f"P99 {metric.upper()} {duration(own)}{peers}"
 
 
 def _filter(rule: Rule) -> str:
@@ -57,10 +76,6 @@ def _filter(rule: Rule) -> str:
         values = texts(value for name, value in rule.where if name == key)
         conditions.append(f"{attribute(key)} IN ({values})")
     return " AND ".join(conditions)
-
-
-def _scope(rule: Rule, replica: str) -> Scope:
-    return rule.scope_of({**rule.match, "replica": replica})
 
 
 def _faults(found: Diagnosis, replica: str, since_ns: int) -> dict[Cause, Fault]:
@@ -77,7 +92,7 @@ def _faults(found: Diagnosis, replica: str, since_ns: int) -> dict[Cause, Fault]
 
 def _bad_replicas(
     rule: Rule, ledger: Ledger, found: Diagnosis, since_ns: int, until_ns: int
-) -> Iterator[tuple[Scope, Judgement]]:
+) -> Iterator[tuple[str, Judgement]]:
     rows = ledger.sql(
         f"""SELECT replica, {", ".join(f"sum(e2e_{cause}) / sum(e2e_ms)" for cause in FAULTS)} FROM requests
             WHERE {_filter(rule)} AND e2e_ms > 0
@@ -85,16 +100,15 @@ def _bad_replicas(
             GROUP BY replica HAVING count(*) >= {_FEWEST_RECENT}"""
     )
     shares = {name: {c: share or 0 for c, share in zip(FAULTS, own, strict=True)} for name, *own in rows}
-    lost, groups = {name: sum(own.values()) for name, own in shares.items()}, ledger.peer_groups
+    lost = {name: sum(own.values()) for name, own in shares.items()}
     for replica, own in shares.items():
         faults = _faults(found, replica, since_ns)
         causes = [cause for cause in faults if cause in own and cause not in _NOT_A_REPLICAS_FAULT]
-        peers = [lost[name] for name in lost if name != replica and groups.get(name) == groups.get(replica)]
-        usual = median(peers or [lost[replica]])
+        usual = median(lost[name] for name in _peers(ledger, replica, lost) or [replica])
         excess = lost[replica] - usual
         # It must lose twice as much as its peers, and mostly to the causes that the diagnosis names.
         if excess <= usual or sum(own[cause] for cause in causes) < excess / 2:
-            yield _scope(rule, replica), Judgement()
+            yield replica, Judgement()
             continue
         cause = max(causes, key=own.__getitem__)
         text = (
@@ -103,15 +117,17 @@ def _bad_replicas(
         )
         wait_s = CONFIRMED_S + (_COLD_CACHE_S if cause is Cause.PREFIX_CACHE_MISS else 0)
         reading = Reading(True, text, since_ns, until_ns)
-        yield _scope(rule, replica), Judgement(excess / rule.above, reading, faults[cause], wait_s)
+        yield replica, Judgement(excess / rule.above, reading, faults[cause], wait_s)
 
 
-def _stalls(rule: Rule, found: Diagnosis, replica: str, before: Judgement, until_ns: int) -> Judgement:
+def _stalls(
+    rule: Rule, found: Diagnosis, replica: str, earlier: Iterable[Stretch], until_ns: int
+) -> Judgement:
     """Only stalls that a diagnosis calls a fault count. The long window may be longer than a round's."""
     oldest_ns = until_ns - round(rule.long_window_s * SECOND)
     fault = _faults(found, replica, oldest_ns).get(Cause.STALL)
     seen = [each for model in found.replicas if fault and model.replica == replica for each in model.stalls]
-    stalls = [each for each in before.stalls if each.start_ns >= oldest_ns]
+    stalls = [each for each in earlier if each.start_ns >= oldest_ns]
     for new in (each for each in seen if each.start_ns >= oldest_ns):
         if not any(new.start_ns <= old.end_ns and old.start_ns <= new.end_ns for old in stalls):
             stalls.append(new)

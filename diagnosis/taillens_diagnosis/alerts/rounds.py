@@ -6,7 +6,7 @@ from taillens_data.joins.stats import JoinStats
 from taillens_diagnosis.alerts.states import CALM, Reading
 from taillens_diagnosis.compare.scraped import ScrapedSide
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import AnyDiagnosis, Incident, Stretch
+from taillens_diagnosis.core.results import Diagnosis, Incident, Stretch
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.merge import Analysis
 
@@ -36,7 +36,8 @@ class Fault:
 
     cause: Cause
     text: str
-    diagnosis: AnyDiagnosis
+    diagnosis: Diagnosis
+    figures: tuple[str, ...] = ()  # of the rule's window, which is shorter than the diagnosis's
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from taillens_data.tables import Outcome
 from taillens_diagnosis.alerts.rules import LABELS, Scope, filtered_scope
@@ -100,11 +98,12 @@ class Tally:
             own = {label: names[codes[rows[0]]] for label, (codes, names) in pairs if codes[rows[0]] >= 0}
             yield filtered_scope(own, grouping.where), rows
 
-    def _label(self, label: str) -> tuple[Ints, list[str]]:
+    def _label(self, label: str) -> tuple[np.ndarray, list[str]]:
         if label == "length":
             return np.select([self._long_prompt, self._long_output], [1, 2]), [each.value for each in Lengths]
-        is_column = label in LABELS and label != CLASS_ATTRIBUTE
-        return _encoded(self._traffic.table[label] if is_column else self._traffic.attribute(label))
+        if label in LABELS and label != CLASS_ATTRIBUTE:
+            return self._traffic.codes(label)
+        return self._traffic.attribute_codes((label,))
 
 
 def end_slots(traffic: Traffic) -> Ints:
@@ -128,16 +127,10 @@ def _held(traffic: Traffic, long: Mask, static: bool) -> Floats:
     start = first - traffic.prefill
     holds = long & ~np.isnan(start)
     if holds.any():
-        for rows in _groups(_encoded(traffic.table["replica"])[0], np.arange(len(traffic))):
+        for rows in traffic.rows_by_replica.values():
             own = rows[holds[rows]]
             held[rows] = union(start[own], (end if static else first)[own]).covered(arrival[rows], end[rows])
     return held
-
-
-def _encoded(column: pa.ChunkedArray) -> tuple[Ints, list[str]]:
-    """With -1 for null."""
-    coded = pc.dictionary_encode(column.combine_chunks())
-    return coded.indices.fill_null(-1).to_numpy().astype(np.int64), coded.dictionary.to_pylist()
 
 
 def _groups(group: Ints, rows: Ints) -> list[Ints]:

@@ -1,6 +1,7 @@
 """The default rules on several replicas, on an engine's several processes, and across a changed setting."""
 
 import json
+import re
 import subprocess
 import uuid
 
@@ -54,6 +55,20 @@ def test_a_replica_that_was_always_bad_is_told_with_the_diagnosis(store, inbox, 
     assert "bad" in body["why"]
     assert "(peers " in body["figures"][0]
     assert "Predicted with" in body["remedy"] or cause == "slow_steps"  # no setting mends those
+
+
+def test_a_long_healthy_past_neither_hides_a_bad_replica_nor_dilutes_its_figures(store, inbox):
+    bad = replica("bad", chats(9, 1700, 4), slowdown=slowdown_of((1500, 9999, 1.4)))
+    requests = pa.concat_tables([*(replica(f"pod-{n}", chats(n, 1700, 4), seed=n) for n in range(2)), bad])
+    live = Live(store, inbox, defaults=False, rules=[{"name": "bad_replica", "window_s": 120}])
+    live.run(requests, 1500, step=1500)
+    assert watch(live, requests, 1680) == [("firing", "bad_replica")]
+    [figure] = [text for text in inbox.bodies[0]["figures"] if "E2E" in text]
+    own, peers = (
+        float(number) * (1000 if unit == "s" else 1)
+        for number, unit in re.findall(r" ([\d.]+) (m?s)", figure)
+    )
+    assert own / peers == pytest.approx(1.4, rel=0.15)
 
 
 def test_a_filtered_rule_reads_the_kept_ledger_of_a_large_window(store, inbox, monkeypatch):
