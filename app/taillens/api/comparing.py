@@ -63,15 +63,15 @@ def compare(
 def side_of(
     trace: Trace, options: AnalysisOptions, role: str, stated: Mapping[str, str] | None = None
 ) -> Side:
-    label, readings = trace.origin.label, trace.dataset.samples(SIGNALS)
+    label = trace.origin.label
     try:
-        side = Side.of(diagnosis.analyze(trace.dataset, options), label, readings)
+        side = Side.of(diagnosis.analyze(trace.dataset, options), label, trace.dataset.samples(SIGNALS))
     except NoDataError:
         try:
             selection = trace.dataset.select(options)
         except NoDataError as error:
             raise NoDataError(f"The {role} ({label}) cannot be compared. {error}") from error
-        side = Side(label, options, selection, None, trace.dataset.conditions, readings)
+        side = Side(label, options, selection, None, trace.dataset.conditions, trace.dataset.samples(SIGNALS))
     return replace(side, conditions={**side.conditions, **(stated or {})})
 
 

@@ -15,9 +15,10 @@ from taillens.base.config import data_folder
 from taillens.base.frames import to_frame
 from taillens.base.times import SECOND, format_time, parse_time_ns
 from taillens.query.access import open_store
-from taillens.query.dataset import SmallWindow, dataset_of
+from taillens.query.dataset import dataset_of
 from taillens.query.prometheus import Prometheus, merged, prometheus_source
 from taillens.query.source import InMemory, StoredRun
+from taillens.query.window_dataset import WindowDataset
 from taillens_collectors.core.options import DEFAULTS
 from taillens_collectors.core.options import ReadOptions as ReadOptions
 from taillens_collectors.files import Progress, read_paths
@@ -58,7 +59,7 @@ class Trace:
     A stored run is read when it is needed, as it was when it was loaded.
     """
 
-    dataset: SmallWindow = field(repr=False)
+    dataset: WindowDataset = field(repr=False)
     origin: Origin
     now_ns: int | None = None  # when a live run was read
     markers: tuple[Marker, ...] = ()

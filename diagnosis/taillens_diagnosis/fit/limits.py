@@ -19,7 +19,9 @@ _NEAR = 0.8  # of a limit: tokens in flight are estimates, and a preempted reque
 _HIGH, _PEAK_QUANTILE = 0.6, 0.99  # a wait at under this share of the engine's peak is not for a limit
 _MIN_OCCASIONS = 3  # on which someone was let in late; a backlog that merely spills is let in at once
 _MIN_IDLE_WAIT = 0.1  # of the waiting: a token budget holds requests only while prompts are being computed
-_MANY = 20  # on an engine that always has a prompt to compute, so many occasions at so large a batch will do
+# An engine that is always computing a prompt has no idle waits. It shows a limit by this many late
+# admissions, at a batch of at least this many requests.
+_MANY = 20
 # An admission so soon after an end was freed by it; the share that must be.
 _FREED_STEPS, _MIN_FREED = 1.5, 0.7
 _COUNT_TOLERANCE, _MIN_AT_CAP = 0.04, 0.7  # of the cap, for ends and admissions that cross; of the waiting

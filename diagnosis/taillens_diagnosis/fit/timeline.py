@@ -179,7 +179,7 @@ def place(traffic: Traffic, queues: Queues) -> RequestTimeline | None:
         priority=zeros,
         stated_priority=zeros,
         session=sessions.fill_null(-1).to_numpy().astype(np.int64) + 1,
-        own=zeros == 0,
+        own=np.ones(len(zeros), dtype=np.bool_),
         timed=(answered & traffic.completed)[row],
         slo_class=slo_class.to_numpy(zero_copy_only=False),
         offline=mask(pc.equal(slo_class, "offline")),
