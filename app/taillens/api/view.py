@@ -36,7 +36,8 @@ SLOWEST = 100
 Band = tuple[float, float]
 T = TypeVar("T")
 
-_MOST_CACHED, _MOST_LEDGERS = 100, 2
+_MOST_CACHED = 100  # answers that a view remembers
+_MOST_LEDGERS = 2  # fitted replicas that it keeps for the pages of single requests
 _TREND_BUCKETS = 240
 _DRAWN = [signal for signal in Signal if not signal.endswith(("_bucket", "_sum", "_count"))]
 _NEEDS_SPANS = (

@@ -8,9 +8,10 @@ from taillens.bench.driver import Run
 from taillens_collectors.formats.bench import Line
 from taillens_data.tables import Outcome
 
-_LATE_MS, _LATE_SHARE = 20, 0.01  # about one decode step, for enough requests to reach a P99
-# A length counts as kept within this share, or within these tokens: a word can be several.
-_LENGTH_SHARE, _LENGTH_TOKENS = 0.05, 3
+_LATE_MS = 20  # about one decode step
+_LATE_SHARE = 0.01  # enough late requests to reach a P99
+_LENGTH_SHARE = 0.05  # a length within this share of the plan counts as kept
+_LENGTH_TOKENS = 3  # as does one within this many tokens, since a word can be several
 _FOR_PHASES = {
     "vllm": "Start it with --enable-per-request-metrics",
     "sglang": "Start it with --enable-metrics, and give an address that has /generate",

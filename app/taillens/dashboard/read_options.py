@@ -21,7 +21,9 @@ _FIELDS = {
     "a count": reading.COUNT_FIELDS,
     "a name": reading.TEXT_FIELDS,
 }
-_MOST_COLUMNS, _MOST_QUESTIONS, _MOST_REMEMBERED = 300, 20, 100
+_MOST_COLUMNS = 300  # offered in one menu
+_MOST_QUESTIONS = 20  # asked about one upload
+_MOST_REMEMBERED = 100  # uploads whose answers are kept
 
 
 @st.cache_resource(max_entries=_MOST_REMEMBERED, show_spinner=False)

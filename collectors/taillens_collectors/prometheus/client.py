@@ -22,7 +22,8 @@ Labels = dict[str, str]
 QUERY_TIMEOUT_S = 30  # below the minute after which most proxies give up
 MAX_REPLY_BYTES = 64 * 2**20
 RETRY_WAIT_S = 0.5
-_TRIES, _CONNECT_S = 3, 5
+_TRIES = 3  # of one query
+_CONNECT_S = 5
 # What people copy from a browser or from a curl command.
 _PAGE = re.compile(r"/(?:graph|query|targets|api/v1(?:/.*)?)/?$")
 # How Prometheus, Thanos, Mimir and VictoriaMetrics word a query that is over one of their limits.

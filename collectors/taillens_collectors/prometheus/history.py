@@ -20,7 +20,9 @@ from taillens_data.tables import Rows
 MAX_DAYS = 31
 MAX_VALUES = 20_000_000  # which take about 2 GB as rows
 _VALUES_A_QUERY = 250_000  # a reply of about 6 MB, and far below Prometheus's default limit of 50 million
-_FIRST_MS, _SHORTEST_MS, _LONGEST_MS = 300_000, 1000, 6 * 3_600_000  # of one query
+_FIRST_MS = 300_000  # the time that the first query covers; later ones adapt to the size of the reply
+_SHORTEST_MS = 1000
+_LONGEST_MS = 6 * 3_600_000
 _RESIZE = 4
 _MOST_TIMEOUTS = 4  # in a row
 _MOST_LISTED = 6

@@ -12,7 +12,8 @@ from taillens_diagnosis.core.arrays import SECOND, Floats, known
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.measure.samples import each_series
 
-_BINS, _PER_BIN = 200, 15
+_BINS = 200  # at most, over a run
+_PER_BIN = 15  # requests at least, for a bin's mean to be steady
 _FEWEST_BINS = 5
 _RISE_RATIO = 1.5  # times the base's highest
 _RATE = "arrival rate"

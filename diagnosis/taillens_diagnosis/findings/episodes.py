@@ -22,12 +22,14 @@ from taillens_diagnosis.table.ledger import Ledger
 _HICCUP_MS = 200  # of stalls in all: healthy engines pause for less now and then, and no reader notices
 # Ordinary traffic always loses a little to the other causes. These are found only where they were seen.
 _NEVER_ORDINARY = (Cause.STALL, Cause.SLOW_STEPS)
-_ORDINARY_PERCENTILE, _MIN_UNAFFECTED = 99, 100  # the ordinary tail, and the requests that can show it
-_BIN_S, _BIN_REQUESTS = 10, 4  # a bin's length: in seconds, and at least so many usual requests' latency
+_ORDINARY_PERCENTILE = 99  # the tail that a replica has without any fault
+_MIN_UNAFFECTED = 100  # requests without a fault that it takes to show that tail
+_BIN_S = 10
+_BIN_REQUESTS = 4  # a bin is also at least this many times a usual request's latency
 _MIN_HURT_SHARE = 0.05  # of a bin's arrivals
 _QUIET_BINS = 2  # between two that are part of one episode
-# To stand alone it must hurt so many requests, and cost as much time as so many usual ones take.
-_MIN_HURT, _MIN_COST = 8, 10
+_MIN_HURT = 8  # requests that an episode must hurt to be an incident by itself
+_MIN_COST = 10  # and the time that it must cost, in usual requests' latencies
 # A stall is plain at once. A few requests with poor draft acceptance can pass for slow steps.
 _LEAST = {Cause.STALL: (_MIN_HURT, 3), Cause.SLOW_STEPS: (25, _MIN_COST)}
 _MOST_EPISODES = 100  # of one fit, the worst

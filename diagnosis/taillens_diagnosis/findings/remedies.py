@@ -15,7 +15,8 @@ from taillens_diagnosis.whatif.gains import Gains, Served
 
 _AFFECTED = 0.01  # of some requests' time: where a cause took less, its remedy has nothing to act on
 _UNPREDICTED = 0.95  # a remedy without a prediction ranks as one that leaves this share of the latency
-_LEAST_GAIN, _LEAST_ATTAINMENT = 0.03, 0.01  # smaller ones are within the replay's noise
+_LEAST_GAIN = 0.03  # a smaller relative gain is within the replay's noise
+_LEAST_ATTAINMENT = 0.01  # and so is a smaller rise in attainment
 
 
 def remedies(

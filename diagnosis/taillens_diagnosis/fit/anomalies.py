@@ -14,8 +14,9 @@ from taillens_diagnosis.fit.slow_steps import find_slow
 from taillens_diagnosis.fit.stalls import find_stalls, possible_pauses
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
-# A backlog of slow steps lengthens silences gradually, so a stall must be many times the recent ones.
-_RECENT_SILENCES, _RECENT_QUANTILE, _MIN_STALL_RATIO = 5, 0.75, 4
+_RECENT_SILENCES = 5  # before a stall, which show how long one usually is
+_RECENT_QUANTILE = 0.75
+_MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences too, but gradually
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
 

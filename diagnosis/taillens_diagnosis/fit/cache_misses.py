@@ -18,7 +18,9 @@ _MIN_EVICTED = 3  # with fewer, a prompt was more likely edited
 _USUAL_QUANTILE = 0.25  # of the computed tokens: a turn that hit
 _USUAL_SHARE = 1 / 3  # of the requests so far: a hit rate that held for fewer is not the usual one
 SIMILAR_PROMPTS = (0.25, 1.25)  # the usual hit, as a share of the prompts, for them to be the same traffic
-_MIN_RISE, _MIN_RATE, _BY_CHANCE = 3.0, 0.06, 1e-5  # for a rise in the share of misses to count
+_MIN_RISE = 3.0  # times the earlier share of misses, for a rise to count
+_MIN_RATE = 0.06  # the share of requests that must then miss
+_BY_CHANCE = 1e-5  # how unlikely the rise must be at an unchanged rate
 _USUAL_LENGTHS = (0.02, 0.98)  # quantiles: prompts outside those of the earlier hits are new traffic
 
 

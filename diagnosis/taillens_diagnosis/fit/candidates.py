@@ -16,7 +16,8 @@ _LIMIT_POWERS = range(4, 22)  # 16 to 2M tokens; each candidate costs a replay, 
 _BUDGET_RANGE = np.array([1 / 512, 4])  # times the longest prompt; above 1, prompts still share a budget
 _MANY_CHUNKS = 4  # steps for the median prompt, from which its prefill time is mostly a count of steps
 _GRAPH_QUANTILES = (0.05, 0.98)  # of prompt lengths: a capture size shows only with prompts on both sides
-_EAGER_START, _GRAPH_START = 0.7, 0.95  # starting costs, as fractions of the one launch fitted; empirical
+_EAGER_START = 0.7  # of the one launch cost fitted so far: where the search starts; empirical
+_GRAPH_START = 0.95  # likewise, for a launch from a CUDA graph
 # A shared prefix is part of the shortest prompts, and matters only if they are not far below the median.
 _SHORTEST_QUANTILE, _MAX_PROMPT_RATIO, _PREFIX_FRACTIONS = 0.02, 3, np.array([0.25, 0.5, 0.75, 0.95])
 _PREFIX_ADJUSTMENTS = np.array([0.85, 1.15])  # times the current prefix, to land between those fractions

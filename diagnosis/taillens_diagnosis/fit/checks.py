@@ -16,20 +16,28 @@ _NAME_EACH = "Give each engine its own service.instance.id, or name an attribute
 
 # All empirical. A stricter value refuses whole traces; a looser one gives causes for partial ones.
 MIN_TRACED = 0.85  # of the requests; the estimate is rough, so a whole trace can come out below 1
-MIN_COUNTED, _MAX_IDS = 50, 500  # requests to estimate that fraction from
+MIN_COUNTED = 50  # requests that the counters must show, to estimate that fraction
+_MAX_IDS = 500  # trace ids that are checked for sampling by ratio
 _CHANCE = 1e-6  # that the ids of a whole trace all lie as low
-_MIN_RATIO, _MEDIAN_SLACK = 1e-5, 1.5  # random ids: not tiny, and a median near half the largest
-_SUSPECT_ERROR, _POOR_ERROR = 0.04, 0.1  # fit errors that support a sign of sampling, or of several engines
-_MAX_ERROR, _MAX_PROBED_ERROR = 0.25, 0.5  # beyond these, no causes; a probe at least proves one engine
-_LOOKBACK, _MIN_OVERTAKERS = 12, 3  # requests: how far back to compare, and the fewest that are no accident
-_SOME_OVERTAKING, _MUCH_OVERTAKING = 0.002, 0.05  # of the requests; preemption also causes some
+_MIN_RATIO = 1e-5  # smaller trace ids are counters, not random numbers
+_MEDIAN_SLACK = 1.5  # standard errors by which the median of random ids may miss half the largest
+_SUSPECT_ERROR = 0.04  # a fit error that supports a sign of sampling
+_POOR_ERROR = 0.1  # and one that supports a sign of several engines
+_MAX_ERROR = 0.25  # a rougher fit gives no causes
+_MAX_PROBED_ERROR = 0.5  # the same with a probe, which at least proves that there is one engine
+_LOOKBACK = 12  # earlier arrivals that a request is compared with
+_MIN_OVERTAKERS = 3  # fewer can be an accident of the clocks
+_SOME_OVERTAKING = 0.002  # of the requests; preemption can cause this much
+_MUCH_OVERTAKING = 0.05
 # Steps between tokens: the same step, the front end's jitter, two fractions of a step, and about one.
 _GAP_BINS = (0, 0.05, 0.2, 0.4, 0.55, 1.6)
 _MAX_BASE_STEPS = 1.5  # under a flood the usual step is long, and the last ones are a fraction of it
 _SHARP = 1  # gaps within one step for each fractional one; with fewer, the times are too noisy to judge
-_MIN_FRACTIONAL, _FRACTIONAL_RATIO = 8, 0.1  # fractional gaps: their count, and per gap of a whole step
+_MIN_FRACTIONAL = 8  # gaps of a fraction of a step, which one engine cannot make
+_FRACTIONAL_RATIO = 0.1  # and their number for each gap of a whole step
 _LONG_WAIT_STEPS = 1.5  # before the queue; an arrival ordinarily waits for up to one step
-_MIN_UNSEEN, _UNSEEN_FRACTION = 6, 0.3  # long waits with no prefill in the trace: their count and fraction
+_MIN_UNSEEN = 6  # long waits that no prefill in the trace explains
+_UNSEEN_FRACTION = 0.3  # and their share of the long waits
 
 
 def incomplete(traffic: Traffic, timeline: RequestTimeline, samples: pa.Table) -> str | None:

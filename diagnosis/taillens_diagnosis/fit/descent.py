@@ -15,10 +15,12 @@ _DELTA = 0.2  # of a cost, for finite differences: at finer scales a replay is m
 _STEP_SIZES = (0.5, 1, 2, 4)  # for the line search, in Gauss-Newton steps
 _DESIGN_POINTS = 24  # replays per regression: a pair for each free cost, and some spare to average noise
 _TRUST_RADII = (0.05, 0.05, 0.04, 0.03)  # how far each round's points move a request's times, as a fraction
-_FIRST_RADIUS, _MAX_RADIUS = 0.25, 2.0  # of the points, in deltas: further out, a plane does not fit
+_FIRST_RADIUS = 0.25  # of the points that a plane is fitted to, in deltas
+_MAX_RADIUS = 2.0  # further out, the loss is not a plane
 _MAX_MOVE = 3.0  # standard deviations of the points, which bounds extrapolation
 _ACCEPT_RATIO = 1.15  # times the starting loss, which is biased low: it was the least of many noisy ones
-_IRLS_ROUNDS, _MIN_RESIDUAL = 6, 0.01  # the floor keeps an exact match from taking all the weight
+_IRLS_ROUNDS = 6
+_MIN_RESIDUAL = 0.01  # keeps an exact match from taking all the weight
 _RIDGE = 1e-2  # keeps a cost that the trace does not show where it is
 
 

@@ -17,8 +17,10 @@ _SPREAD_SEEDS, _MEAN_SEEDS, _QUEUE_SEEDS = (0, 1), (2, 3), (4, 5, 6)  # no stage
 _MAX_LOG_ERROR = 0.25  # a request further from its replay was preempted, which a pinned replay leaves out
 _DAMPING = 0.7  # exponent on a correction: slower steps also queue, so a full one overshoots
 _DRIFT_PARTS = 8  # with more, each part's median is noisy; with fewer, drift averages out
-# Left out, as their tail is not noise: the longest prompts, those who met a far longer one, and slow ones.
-_MAX_PROMPT_QUANTILE, _LONG_QUANTILE, _LONG_RATIO, _MAX_OVER_MEDIAN = 0.95, 0.9, 4.0, 2.0
+_MAX_PROMPT_QUANTILE = 0.95  # longer prompts are left out, as their tail is not noise
+_LONG_QUANTILE = 0.9
+_LONG_RATIO = 4.0  # so are those who met a prompt of this many times that quantile
+_MAX_OVER_MEDIAN = 2.0  # and those who took this many times the median
 _QUANTILES = (0.5, 0.9, 0.95, 0.98)  # the tail's shape is the others over the first
 
 

@@ -16,18 +16,23 @@ from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.policies.prefill_first import LEAST_RATIO, MOST_ALLOWANCE
 
 _NEAR = 0.8  # of a limit: tokens in flight are estimates, and a preempted request still counts in them
-_HIGH, _PEAK_QUANTILE = 0.6, 0.99  # a wait at under this share of the engine's peak is not for a limit
+_HIGH = 0.6  # a wait at under this share of the engine's peak load is not for a limit
+_PEAK_QUANTILE = 0.99
 _MIN_OCCASIONS = 3  # on which someone was let in late; a backlog that merely spills is let in at once
 _MIN_IDLE_WAIT = 0.1  # of the waiting: a token budget holds requests only while prompts are being computed
 # An engine that is always computing a prompt has no idle waits. It shows a limit by this many late
 # admissions, at a batch of at least this many requests.
 _MANY = 20
-# An admission so soon after an end was freed by it; the share that must be.
-_FREED_STEPS, _MIN_FREED = 1.5, 0.7
-_COUNT_TOLERANCE, _MIN_AT_CAP = 0.04, 0.7  # of the cap, for ends and admissions that cross; of the waiting
+_FREED_STEPS = 1.5  # a request that is let in this soon after another ended took its place
+_MIN_FREED = 0.7  # the share of the waiting that must end that way
+_COUNT_TOLERANCE = 0.04  # of the cap, since ends and admissions are seen slightly out of order
+_MIN_AT_CAP = 0.7  # the share of the waiting that must be at the cap
 _FLAT_TOKENS = 0.08  # mean deviation of the tokens in flight; one request in a large batch
-_TOP_QUANTILE, _OVER_CAP, _OVER_CAPACITY = 0.98, 1.1, 1.2  # nearly all admissions stay within this of a limit
-_CAP_QUANTILE, _CAPACITY_QUANTILE = 0.8, 0.95  # an admission leaves up to one request's worth free
+_TOP_QUANTILE = 0.98  # of the load at admission, which must stay near a limit
+_OVER_CAP = 1.1  # within this many times a cap on sequences
+_OVER_CAPACITY = 1.2  # and within this many times the KV cache, whose tokens are estimates
+_CAP_QUANTILE = 0.8  # of the sequences while others wait, taken as the cap
+_CAPACITY_QUANTILE = 0.95  # higher for tokens, as an admission leaves up to one request's worth free
 _EXACTLY_AT_CAP = 0.97  # of the waiting: only a cap, or requests that are all alike, keep the count so flat
 _MOSTLY_RESERVED = 2.0  # reserved over used tokens, from which max_tokens makes all requests look alike
 # Of a request's max_tokens, the share that each policy keeps free.

@@ -29,7 +29,8 @@ from taillens_diagnosis.simulator.profiles import profile_of
 from taillens_diagnosis.simulator.workload import Times
 
 _MIN_REQUESTS = 5  # fewer cannot tell the costs apart
-_KV_FULL, _KV_ROOMY = 0.93, 0.7  # peaks of the gauge, which is sampled and can miss the true one
+_KV_FULL = 0.93  # a peak of the gauge that means a full cache; it is sampled, and can miss the true peak
+_KV_ROOMY = 0.7  # below this, the cache was not full
 _IN_ORDER = 0.2  # of the delayed requests: a full KV cache lets nobody pass, so fewer are overtaken
 
 

@@ -15,23 +15,29 @@ from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, ranges,
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefill_work import PrefillWork
+from taillens_diagnosis.fit.problem import FEWEST_TOKENS_A_STEP
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.replay import alone
 from taillens_diagnosis.simulator.workload import last_turns
 
 # Prompt tokens that take as long as a decode step: the corner of the GPU's roofline, 100 to 300 for a dense
-# model. The first is taken where nothing measures it; the others bound what a trace without hits could show.
-_USUAL_TOKENS_A_STEP, _MOST_TOKENS_A_STEP, _FEWEST_TOKENS_A_STEP = 300, 700, 60
+# model. This is taken where nothing measures it.
+_USUAL_TOKENS_A_STEP = 300
+_MOST_UNCACHED_A_STEP = 700  # a prefill that gets through more tokens a step had cache hits
 _ATTENTION_CONTEXT = 30_000  # tokens of context at which a prompt token costs double, until a fit says
 _LARGEST_PREFILLS = 5  # their median gives the cost of a token, so that a stall or two cannot
 _MEASURABLE_STEPS = 3  # a smaller prefill is lost in launch times
-_HIT_FRACTION, _MISS_FRACTION = 1 / 3, 0.7  # of a whole prompt's time: a hit took less, and a miss more
-_MIN_HITS, _MIN_HIT_SHARE = 5, 0.1  # requests, and their share of all prompt tokens, to call traffic cached
+_HIT_FRACTION = 1 / 3  # of its prompt: a request with more cached is a hit
+_MISS_FRACTION = 0.7  # of the whole prompt's time: a prefill that took longer missed
+_MIN_HITS = 5  # requests, to call the traffic cached
+_MIN_HIT_SHARE = 0.1  # and their share of all prompt tokens
 _PROPORTIONAL = 0.6  # correlation of time with length, from which the "hits" are just quick whole prompts
-_NOISE_STEPS, _NOISE_FRACTION = 0.75, 0.3  # a prefill this close to what its session implies confirms it
+_NOISE_STEPS = 0.75  # a prefill this close to what its session implies confirms it
+_NOISE_FRACTION = 0.3  # or this close in proportion
 _MIN_COUNTED_RATE = 0.02  # a lower hit rate in the counters is chat templates and chance
-_MAX_RESCALE, _RESCALINGS = 3.0, 3  # how far counters or a fit may move the cost of a token; rounds to do it
+_MAX_RESCALE = 3.0  # how far counters or a fit may move the cost of a token
+_RESCALINGS = 3  # rounds in which to match the counters
 _NEIGHBOURS = 25  # requests over which the counters' hits are averaged
 _SHARED_QUANTILE = 0.1  # of the hits: without sessions, a first turn's hit is among the shortest
 _NEW_TOKENS_QUANTILE = 0.25  # of the hits' computed tokens: low, since some recompute their history too
@@ -179,7 +185,7 @@ def _looks_cached(timeline: RequestTimeline, work: PrefillWork) -> bool:
     at_usual_pace = work.work * np.minimum(np.median(work.step) / work.step, 1)
     largest = np.argsort(at_usual_pace, kind="stable")[-_LARGEST_PREFILLS:]
     least = np.median(at_usual_pace[largest] / np.maximum(in_prefill[largest], 1))
-    whole = unit * np.clip(least, step / _MOST_TOKENS_A_STEP, step / _FEWEST_TOKENS_A_STEP)
+    whole = unit * np.clip(least, step / _MOST_UNCACHED_A_STEP, step / FEWEST_TOKENS_A_STEP)
     hit = _long_enough(timeline) & (whole > _MEASURABLE_STEPS * step) & (work.most < _HIT_FRACTION * whole)
     if not _are_enough_hits(timeline, hit):
         return False

@@ -17,16 +17,22 @@ from taillens_diagnosis.simulator.workload import Times
 _DECODE_WEIGHT = 4.0  # a decode averages many steps, so its time is the least noisy
 _GRID = 2**13  # costs keep 13 bits: finer than a fit can tell, and far coarser than rounding errors
 _MIN_LOSS = 5e-4  # a smaller loss is rounding, which must not choose among equal models
-_FEWEST_TOKENS_A_STEP, _MOST_TOKENS_A_STEP = 60, 1000  # prompt tokens that take a GPU as long as a base step
+FEWEST_TOKENS_A_STEP = 60  # prompt tokens that take a GPU as long as a base step: at least
+_MOST_TOKENS_A_STEP = 1000  # and at most
 USUAL_TOKENS_A_STEP = 300  # of a dense model, at most; the bound where no prompt is long enough to show it
-# A run in which so few decode in a smaller batch hides the base step.
-_SMALL_BATCH, _SMALLEST_QUANTILE = 16, 0.02
+_SMALL_BATCH = 16  # a run that hardly ever decodes in a smaller batch hides the base step
+_SMALLEST_QUANTILE = 0.02
 _LAUNCH_BOUND_STEPS = 1.5  # a launch this long outlasts the GPU's work on a small prefill
-_HIGH_QUANTILE, _LOW_QUANTILE = 0.9, 0.25  # for large prompts and batches; for times with little in the way
+_HIGH_QUANTILE = 0.9  # for large prompts and batches
+_LOW_QUANTILE = 0.25  # for times with little in the way
 # For the first guess only. Empirical: descent corrects them, but from far off it may find a local minimum.
-_TOKEN_FRACTION, _MIN_PREFILL_FRACTION = 0.7, 0.25  # of a prefill: due to its tokens; left after one step
-_MAX_LAUNCH_STEPS, _SYNC_LAUNCH_FRACTION = 4, 0.2  # a launch's bound; the part kept without async scheduling
-_BASE_FRACTION, _MIN_BASE_FRACTION, _FASTEST_DECODES = 0.8, 0.2, 3  # base cost, from the fastest TPOTs
+_TOKEN_FRACTION = 0.7  # of a prefill, due to its tokens
+_MIN_PREFILL_FRACTION = 0.25  # of a prefill, left after one step
+_MAX_LAUNCH_STEPS = 4  # the longest that a launch can take, in base steps
+_SYNC_LAUNCH_FRACTION = 0.2  # of a launch, without async scheduling
+_BASE_FRACTION = 0.8  # of the fastest TPOT, taken as the base cost
+_MIN_BASE_FRACTION = 0.2  # of the usual step, at least
+_FASTEST_DECODES = 3  # the slowest of this many counts as the fastest, in case one is mistimed
 _DECODE_LAUNCH_FRACTION = 0.6  # of the base cost
 
 
@@ -83,7 +89,7 @@ class Problem:
     def trial(self, costs: Costs, settings: Settings) -> Trial:
         costs = Costs(*map(_rounded, costs))._replace(frontend_overhead=costs.frontend_overhead)
         # Where a trace cannot show one of these two, the other bounds it.
-        step = max(costs.step, self.saturated * _FEWEST_TOKENS_A_STEP * costs.prefill_token - costs.experts)
+        step = max(costs.step, self.saturated * FEWEST_TOKENS_A_STEP * costs.prefill_token - costs.experts)
         costs = costs._replace(step=step)
         if self.saturated:  # every step is full, so a slow launch could stand in for its tokens
             most = _MAX_LAUNCH_STEPS * (step + costs.experts)

@@ -6,7 +6,8 @@ from taillens_diagnosis.core.arrays import Ints, Mask
 from taillens_diagnosis.fit.timeline import RequestTimeline
 
 WHOLE = 2000  # a trace up to this many requests is fitted whole
-_BLOCKS, _BLOCK = 6, 130  # with two more at the longest prompts, about 1,000 requests are scored
+_BLOCKS = 6  # with two more at the longest prompts, about 1,000 requests are scored
+_BLOCK = 130  # requests in a row
 _CONTEXT = 300  # requests replayed on either side of a block, at most: a backlog could reach them all
 
 

@@ -25,8 +25,10 @@ _ACCEPT_RATIO = 0.98  # a more elaborate engine must cut the loss to this fracti
 # These get a longer search, which alone can gain 4%. A cap changes the budget too.
 _ACCEPT_RATIOS = {"long_prefill_token_threshold": 0.92, "scheduler": 0.94, "experts_half_read_at": 0.94}
 _NEW_COSTS = ("scheduler", "experts_half_read_at")  # with these, the old costs say little of the loss
-_TRY_RATIO, _TRY_GRAPH_RATIO = 1.1, 1.15  # times the best loss: a worse candidate is not worth a descent
-_MIN_EAGER_PROMPTS, _MIN_EAGER_JUMP = 10, 0.5  # on each side of a capture size; and of a launch, between them
+_TRY_RATIO = 1.1  # times the best loss: a worse candidate is not worth a descent
+_TRY_GRAPH_RATIO = 1.15  # the same for a CUDA graph's capture size
+_MIN_EAGER_PROMPTS = 10  # on each side of a capture size
+_MIN_EAGER_JUMP = 0.5  # of a launch: how much slower those above it must be
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
 _AS_WELL = 1.15  # times a start's own loss: stretches of one healthy engine differ by about this much
 _LONGER_PROMPT = 2  # times the longest that a fit saw: beyond it, attention or a budget may show

@@ -24,18 +24,26 @@ from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
 _STILL_SLOW = (1 + _SLOW) / 2  # hysteresis: a slow stretch extends as far as this ratio holds
-_MIN_BINS, _MIN_REQUESTS = 3, 4  # in a slow stretch: with fewer, one late request could make one
-_BIN_QUANTILE, _MIN_BIN_STEPS = 0.25, 20  # a bin is as wide as a short decode, which cannot resolve less
-_MIN_DECODE_STEPS, _MAX_DECODE_BINS = 4, 40  # a shorter decode is noisy, and a longer one blurs the bins
+_MIN_BINS = 3  # that must be slow in a row
+_MIN_REQUESTS = 4  # in them: with fewer, one late request could pass for slow steps
+_BIN_QUANTILE = 0.25  # a bin is as wide as a short decode, which cannot resolve less
+_MIN_BIN_STEPS = 20
+_MIN_DECODE_STEPS = 4  # a shorter decode is noisy
+_MAX_DECODE_BINS = 40  # a longer one says little about any one bin
 # If the fastest bins are under the model by more than a slowdown, the fit took the slow part for the usual.
-_FAST_QUANTILE, _REBASE_BELOW = 0.15, 0.95
+_FAST_QUANTILE = 0.15
+_REBASE_BELOW = 0.95
 _MARGIN = 1.0  # of a slow stretch, left out on each side of it
-_MIN_OUTSIDE, _ENOUGH_OUTSIDE = 0.5, 100  # the share, or the number, of requests that must remain
-_MAX_REFITS, _STILL_GROWING = 3, 1.05  # a refit is repeated while the slow time grows by this ratio
+_MIN_OUTSIDE = 0.5  # the share of the requests that must remain for a refit
+_ENOUGH_OUTSIDE = 100  # or else their number
+_MAX_REFITS = 3
+_STILL_GROWING = 1.05  # a refit is repeated while the slow time grows by this ratio
 _REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
 _NEIGHBOUR_HOPS = 4  # more replay a stretch more exactly, but take longer
-_MAX_POWER, _BISECTIONS = 2.0, 7  # these find the exponent to within 0.01
-_ADJUSTMENTS, _DAMPING = 3, 0.7  # rounds for single bins; slower steps also queue, so a full one overshoots
+_MAX_POWER = 2.0
+_BISECTIONS = 7  # these find the exponent to within 0.01
+_ADJUSTMENTS = 3  # rounds in which single bins are corrected
+_DAMPING = 0.7  # slower steps also make a queue, so a full correction overshoots
 
 
 def find_slow(

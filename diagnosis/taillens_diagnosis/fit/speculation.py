@@ -13,7 +13,8 @@ from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline
 from taillens_diagnosis.measure.samples import total_increase
 
 _OVERLAP = 0.7  # of their decodes: two requests that share this much would have the same TPOT without it
-_MIN_PAIRS, _MIN_DISPERSION = 15, 0.05  # such pairs, and the median difference of their TPOTs
+_MIN_PAIRS = 15  # of such requests
+_MIN_DISPERSION = 0.05  # the median difference of their TPOTs
 _LOOKBACK = 8  # requests among which to look for one
 # Gaps between tokens, in TPOTs. One speculating engine has none in the first range; two plain ones do.
 _WITHIN_A_STEP, _STEPS_APART, _MAX_DENSITY = (0.4, 1.1), (1.3, 8.0), 0.4

@@ -19,9 +19,10 @@ from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
 SLOWER = 1.2  # times as long for the same work; identical engines differ by up to 9%
 SAME_SPEED = 1.1  # and so those within this ratio are alike
 _PACE_QUANTILE = 0.25  # of TPOT: below it, load adds little
-# Fits of one engine disagree more the further apart their batches are: by this power of the ratio, past 2.
-_LIKE_BATCHES, _EXTRAPOLATION = 2, 0.1
-_MIN_REQUESTS, _MAX_ERROR = 20, 0.1  # fewer requests or a rougher fit do not give a speed
+_LIKE_BATCHES = 2  # fits of one engine agree while their batches are within this ratio
+_EXTRAPOLATION = 0.1  # and past that, differ by up to this power of the ratio
+_MIN_REQUESTS = 20  # fewer do not give a speed
+_MAX_ERROR = 0.1  # nor does a rougher fit
 _MOMENTS = 1000  # at which the usual batch is measured
 # Cached tokens are often inferred, so a prefill's cost may count only this far beyond a decode's.
 _PREFILL_LEEWAY = 1.1

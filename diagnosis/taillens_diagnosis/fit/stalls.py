@@ -10,17 +10,23 @@ from taillens_diagnosis.fit.timeline import SLACK_STEPS
 
 _MIN_STEPS = 15  # anything briefer is lost among prefills and jitter
 # The rest are empirical. Looser values report prefills and slow steps as stalls; stricter ones miss stalls.
-_LATE_ERRORS, _STALL_ERRORS = 2, 3  # fit errors by which a request counts as late, and a stall as real
-_MIN_LATE, _LATE_FRACTION = 2, 0.75  # of the requests in flight: a stall delays all of them
-_ROWS_BEFORE, _ROWS_AFTER = 10, 30  # the neighbouring requests, which show the engine's speed at the time
-_MIN_NEIGHBOURS, _NEIGHBOUR_QUANTILE = 3, 0.3  # low, because the stall's backlog delays some of them
+_LATE_ERRORS = 2  # fit errors by which a request counts as late
+_STALL_ERRORS = 3  # and by which a stall counts as real
+_MIN_LATE = 2  # requests in flight that must be late
+_LATE_FRACTION = 0.75  # and their share: a stall delays all of them
+_ROWS_BEFORE = 10  # neighbouring requests, which show the engine's speed at the time
+_ROWS_AFTER = 30
+_MIN_NEIGHBOURS = 3
+_NEIGHBOUR_QUANTILE = 0.3  # low, because the stall's backlog delays some of them
 _CONTROLS = 5  # requests that ended just before the silence, which show how late all were already
 _LOW_QUANTILE = 0.25  # over the requests in flight: other causes only add to their times
 _WHOLE_WAIT = 0.8  # of its time in the silence: a request that lost this much came after the stall began
 _PREFILL_FRACTION = 0.75  # of the prefill work in the silence: a shorter delay may be that work
 _NO_ARRIVAL_FACTOR = 2  # on the threshold: if no arrival was kept waiting, the delay may be an earlier one
-_START_QUANTILE, _START_FACTOR = 0.9, 4  # likewise for one long latency from the start: unseen requests run
-_MIN_PAUSE_STEPS, _MIN_PAUSES = 10, 3  # that an arrival waited; and how often, for a trial to be worth it
+_START_QUANTILE = 0.9  # of the latencies: for this long after the start, unseen requests may be running
+_START_FACTOR = 4  # so a stall must be this many times longer then
+_MIN_PAUSE_STEPS = 10  # that an arrival waited
+_MIN_PAUSES = 3  # such arrivals, for a trial to be worth it
 
 
 def find_stalls(fitted: FittedReplay, events: Floats, reliable: Mask, horizon: float) -> Intervals:

@@ -11,7 +11,8 @@ from taillens_diagnosis.simulator.engine import Settings
 
 _MAX_JOINED = 0.02  # of the batches may start during another; under continuous batching most do
 _MIN_SIGNS = 2  # batches that waited, since one may be chance; holding finished answers is enough alone
-_CAP_COUNT, _CAP_FRACTION = 2, 0.25  # more batches than this at the largest size mean a cap, not chance
+_CAP_COUNT = 2  # more batches than this at the largest size mean a cap, not chance
+_CAP_FRACTION = 0.25  # and they must be more than this share of all
 
 
 @dataclass(frozen=True)

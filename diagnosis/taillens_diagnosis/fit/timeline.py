@@ -19,12 +19,13 @@ SLACK_STEPS = 2  # a shorter wait may be only for the running step, and the one 
 FRONTEND_QUANTILE = 0.05  # of the time before the queue: low enough that no step was running
 MIN_OUTPUT_TOKENS = 4  # with no more than these, a request's TPOT is mostly noise
 _USUAL_QUANTILE = 0.25  # of a time: below the median, which includes others' prefills
-_FASTEST_QUANTILE, _MAX_OVER_FASTEST = 0.03, 2  # where most requests met an overload, only these escaped it
+_FASTEST_QUANTILE = 0.03  # where most requests met an overload, only these escaped it
+_MAX_OVER_FASTEST = 2  # so the usual time is at most this many times theirs
 _PREFILL_QUANTILE = 0.1  # where nothing decodes, a short prefill stands in for a step
 # One span with absurd counts would bend the whole model, so it is left out of it.
 _MAX_SPEED_RATIO = 50  # tokens a second, over the median request's: no speculation gives so many
-# Over the next longest prompts; more than any model takes.
-_MAX_PROMPT_RATIO, _LONGEST_CONTEXT = 50, 20_000_000
+_MAX_PROMPT_RATIO = 50  # times the next longest prompts: a count above it is wrong, unless it was slow too
+_LONGEST_CONTEXT = 20_000_000  # more than any model takes
 _MOMENTS = ("arrival", "entry", "queued", "admitted", "first", "finish", "end")
 _ORDER = [(name, "ascending") for name in ("arrival_ns", "e2e_ns", "trace_id", "span_id")]
 

@@ -13,8 +13,8 @@ from taillens_diagnosis.fit.search import fit_error, refit
 
 _RANK = re.compile(r"/dp\d+$")
 _COINCIDES = 0.5  # of a stall: its start is known only roughly
-# Unless they are named as ranks of one engine, it takes this many coincidences, this unlikely by chance.
-_MIN_COINCIDENCES, _BY_CHANCE = 3, 1e-3
+_MIN_COINCIDENCES = 3  # of stalls with others' prefills, unless they are named as ranks of one engine
+_BY_CHANCE = 1e-3  # how unlikely that many must be
 _MIN_STALLED = 0.25  # of the peer's long prefills; the search for stalls misses the shorter ones
 _NONE = np.empty(0, dtype=np.int64)
 

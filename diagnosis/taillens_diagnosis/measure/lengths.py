@@ -4,7 +4,8 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, known, lower_quantile
 
-_MAX_SORTED, _MAX_TOKENS = 50_000, 2**21  # more lengths than this are counted, in so many bins
+_MAX_SORTED = 50_000  # more lengths than this are counted instead of sorted
+_MAX_TOKENS = 2**21  # the bins of that count
 _LONG_RATIO = 8  # times the median
 _MAX_LONG_SHARE = 0.4  # of the requests: the ordinary one is never long
 _MIN_SEPARATION = 0.8  # share of the variance between two groups; halving one bell curve gives 0.64

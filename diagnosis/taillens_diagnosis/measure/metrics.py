@@ -16,8 +16,8 @@ from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.measure.steps import members
 
 _MAX_UNCOUNTED = 0.01  # of the requests: with more token counts unknown, their sum would read as a lower rate
-# A gap this long, and this many times the usual one, is no step of decoding.
-_STANDSTILL_MS, _STANDSTILL_RATIO = 1000, 20
+_STANDSTILL_MS = 1000  # a longer gap between tokens is no step of decoding
+_STANDSTILL_RATIO = 20  # if it is also this many times the usual gap
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,15 @@ from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _TAIL = 0.01  # of the requests: a fault that hurts fewer moves no P99
-_MIN_REQUESTS, _MIN_SCRAPES = 100, 6  # to say that no fault shows
+_MIN_REQUESTS = 100  # to say that no fault shows
+_MIN_SCRAPES = 6  # likewise
 _FINE_S = 2  # between scrapes, for the counters alone to show a pause
 _OFTEN_QUEUED = 0.1  # of the scrapes: an engine that keeps up admits a request at its next step
-_SPIKE, _SPIKE_REQUESTS = 2, 30  # times the usual mean TTFT or step, and the requests to trust a mean
+_SPIKE = 2  # times the usual mean TTFT or step
+_SPIKE_REQUESTS = 30  # that it takes to trust a mean
 _FAR = 5  # times the usual: a tail that far out needs a cause
-_FAR_GAP_STEPS, _FAR_GAP_S = 25, 0.25
+_FAR_GAP_STEPS = 25  # a gap between tokens is far in the tail from this many steps
+_FAR_GAP_S = 0.25  # and this many seconds
 _SPANS = "Record the engine's spans: they give exact percentiles, who delayed whom, and the gain of each fix."
 _SOONER = "Scrape every 5 s or sooner, or diagnose a longer window."
 _HISTOGRAMS = "Keep the engine's histograms in the scrapes: they show the tail, and every pause."

@@ -26,8 +26,8 @@ COUNTERS = tuple(
 HISTOGRAMS = tuple(each for each in Signal if each.endswith("_bucket"))
 SIGNALS = (*GAUGES, *COUNTERS, *HISTOGRAMS)
 
-# A longer wait between two scrapes is a hole in the record: this many usual ones, and this many seconds.
-_HOLE_SCRAPES, _HOLE_S = 5, 90
+_HOLE_SCRAPES = 5  # a wait of more usual intervals than this is a hole in the record
+_HOLE_S = 90  # if it is also longer than this
 _UNNAMED = "engine"
 
 

@@ -13,12 +13,14 @@ SMOOTHING_S = 5  # a prompt is counted at its first token, which can be seconds 
 MIN_INTERVALS = 4  # with fewer, nothing is known to be usual
 _BUSY_BATCH = 4  # requests a step: with fewer, the engine is often idle between two scrapes
 _MIN_GAPS = 20  # between tokens, for their mean to be a step time
-# A GPU computes about this many prompt tokens in the time of an empty step. A CPU computes far fewer.
-_TOKENS_PER_STEP, _FEWEST_TOKENS, _MOST_TOKENS = 220, 8, 600
+_TOKENS_PER_STEP = 220  # prompt tokens that a GPU computes in about the time of an empty step
+_FEWEST_TOKENS = 8  # as on a CPU
+_MOST_TOKENS = 600
 _PRIOR_SPREAD = 0.03  # of the time, in prefill: where the load varies less, the figure above prevails
 _MOST_PAIRED = 200
 _LOCAL_S = 600
-_SURGE, SIGMAS = 1.25, 4  # times the usual arrivals, and standard deviations of a Poisson count
+_SURGE = 1.25  # times the usual arrivals
+SIGMAS = 4  # standard deviations of a Poisson count, which chance does not reach
 _FIRST_TOKEN_STEPS = 3  # the running step, its own, and one in flight
 
 

@@ -14,13 +14,15 @@ from taillens_diagnosis.scrapes.load import MIN_INTERVALS, Load, ratio
 _ORDINARY = 0.75  # of the prompts: "long" marks out the few
 _LONGER = 4  # times their bucket's upper edge
 _LONG_TTFTS = 2  # a long prompt's prefill takes this many usual TTFTs, or nobody notices it
-# Of the tokens in an interval, taking prompts to vary by as much as their mean. Fewer beside a long gap.
-_SIGMAS, _SIGMAS_AT_GAP = 5, 3
+_SIGMAS = 5  # of the tokens in an interval, taking prompts to vary by as much as their mean
+_SIGMAS_AT_GAP = 3  # fewer will do beside a long gap between tokens
 _ONE_PROMPT_S = 10  # between scrapes: over a longer time, many ordinary prompts look like one long one
 _MOSTLY_CACHED = 0.5
-_BLOCK_REQUESTS, _MOST_BLOCKS = 30, 100  # a hit rate needs that many
-# A fall in hits multiplies the share that is computed, adds to it, and lasts for blocks on end.
-_MISS_RATIO, _MISS_RISE, _MISS_BLOCKS = 2, 0.05, 2
+_BLOCK_REQUESTS = 30  # that a hit rate needs
+_MOST_BLOCKS = 100
+_MISS_RATIO = 2  # a fall in hits multiplies the share of the prompts that is computed by this
+_MISS_RISE = 0.05  # adds at least this to it
+_MISS_BLOCKS = 2  # and lasts this many blocks in a row
 _LONG_BLOCK_S = 30  # one block of this length is enough
 _FEWER_CACHED = 0.9  # tokens a request: long new prompts lower the hit rate too, but not these
 

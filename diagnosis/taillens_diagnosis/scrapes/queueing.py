@@ -16,11 +16,14 @@ _KV_ROOMY = 0.5  # above it, memory that is reserved for answers may be what hol
 _SATURATED_STEPS = 3  # times an empty step: a larger batch would then only make steps longer
 _SATURATED_PREFILL = 0.7  # of the time
 _CAP_SLACK = 0.08  # of a cap, and at least one: a slot is empty for a step after its request ends
-_AT_CAP, _SIGHTINGS = 0.75, 3  # of the scrapes that saw a queue: the share at the cap, and how many
+_AT_CAP = 0.75  # of the scrapes that saw a queue, the share that must be at the cap
+_SIGHTINGS = 3  # and their number
 _PLAIN_QUEUE = 0.25  # of the cap
 _ROUTING_S = 30
-HOT, HOT_STEP = 1.35, 1.3  # times an even share of the requests, and times the peers' step
-_PILED, _LONG_QUEUE = 3, 16  # times the usual requests in flight, or requests waiting
+HOT = 1.35  # times an even share of the requests
+HOT_STEP = 1.3  # times the peers' step
+_PILED = 3  # times the usual requests in flight
+_LONG_QUEUE = 16  # requests waiting
 _BACKLOG_TTFTS = 3  # of waiting: chance queues a few prompts behind each other on any busy engine
 
 

@@ -20,7 +20,8 @@ from taillens_diagnosis.scrapes.selection import Scrapes
 
 _MIN_SPANS = 20  # to compare them with the metrics
 _MIN_INTERVALS = 10  # between scrapes, for the gauges to give a mean
-_SLOWER_MEAN, _MORE_SLOW = 1.25, 1.5  # times the true mean, and times the true share above a bucket's edge
+_SLOWER_MEAN = 1.25  # times the true mean, from which a sample counts as biased
+_MORE_SLOW = 1.5  # or times the true share above a bucket's edge
 
 
 def sampling_of(

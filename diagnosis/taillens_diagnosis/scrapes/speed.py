@@ -10,7 +10,8 @@ from taillens_diagnosis.scrapes.account import Account
 from taillens_diagnosis.scrapes.load import MIN_INTERVALS, SMOOTHING_S, Load, quantile, ratio
 from taillens_diagnosis.scrapes.peers import Group
 
-_STALL_S, _STALL_STEPS = 0.25, 15  # a shorter gap can be one full step
+_STALL_S = 0.25  # a shorter gap can be one full step
+_STALL_STEPS = 15  # as can one of fewer usual steps
 _SILENT = 0.7  # of an interval without a step: slow steps would have to take over three times as long
 _COINCIDING = 6  # ordinary prompts that chance can put in one step
 # Prompt tokens are taken to cost this many times the estimate, so that doubt never counts as slowness.
@@ -22,7 +23,8 @@ _PAUSE_STEPS = 20  # of an interval's own mean step
 _BACKLOG = 3  # times the usual requests in flight
 _QUICK = 0.15  # of the reference intervals: most of a window can be slow
 _BATCH_EXPONENT = 0.6  # a step grows with the output rate at most to this power, as on a mixture of experts
-_MOST_REFERENCES, _MOST_PEERS = 40, 9
+_MOST_REFERENCES = 40
+_MOST_PEERS = 9
 _FULL_CACHE_STEPS = 8  # reading a full KV cache takes at most this many times as long as the weights
 
 

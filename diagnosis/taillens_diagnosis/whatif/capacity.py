@@ -13,7 +13,8 @@ from taillens_diagnosis.whatif.results import Point, Trial
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share
 from taillens_diagnosis.whatif.warnings import keeps_growing
 
-_SLOWEST, _FASTEST = 1 / 64, 64.0  # times the recorded rate
+_SLOWEST = 1 / 64  # times the recorded rate, where the search gives up
+_FASTEST = 64.0
 _BISECTIONS = 5
 _MOST_REPLICAS = 64  # times those recorded
 _CURVE_POINTS = 9

@@ -20,7 +20,8 @@ from taillens_diagnosis.whatif.shift_resampling import shifted_replays, spread_b
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share, estimate, rate
 from taillens_diagnosis.whatif.warnings import Caveat, caveats, prefill_spread
 
-_SEEDS, _SEED_NOISE = 3, 0.05  # replays of each alternative engine, and how far their P99 moves by chance
+_SEEDS = 3  # replays of each alternative engine
+_SEED_NOISE = 0.05  # how far their P99 moves by chance
 _MOST_STEPS = 5_000_000  # in one replay; a prediction makes dozens, and would take minutes
 _NEED_ROOM = {"kv_cache_tokens", "prompt_scale"}
 _NOTABLE_SPREAD = 0.25

@@ -18,8 +18,8 @@ from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.predict import predict
 from taillens_diagnosis.whatif.results import Trial, Tuning
 
-# A restart is worth only a gain beyond the replay's noise.
-_MORE_ATTAINMENT, _MORE_CAPACITY = 0.01, 1.05
+_MORE_ATTAINMENT = 0.01  # a restart is worth only a gain beyond the replay's noise
+_MORE_CAPACITY = 1.05  # likewise
 
 
 def tune(baseline: Baseline, slo: Slo) -> Tuning:

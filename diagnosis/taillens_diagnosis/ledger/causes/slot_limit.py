@@ -12,8 +12,8 @@ from taillens_diagnosis.simulator.engine import Engine
 from taillens_diagnosis.simulator.workload import Workload
 
 _RAISE_BY = 4
-# A chunk that computes for less than this many base steps leaves the GPU waiting for its weights.
-_SMALL_CHUNK_STEPS, _LARGE_BUDGET = 1.5, 2048
+_SMALL_CHUNK_STEPS = 1.5  # a chunk that computes for fewer base steps leaves the GPU waiting for its weights
+_LARGE_BUDGET = 2048  # tokens, from which no budget counts as small
 _CAP_OR_MEMORY = (
     "Requests wait behind a limit: either the cap on running requests, or KV memory that is reserved up to "
     "max_tokens. To tell which, state max_num_seqs or kv_cache_tokens for this run."
