@@ -12,7 +12,7 @@ from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, Summary
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.merge import Analysis, analysis_of, model_warnings
+from taillens_diagnosis.findings.analysis import Analysis, analysis_of, model_warnings
 from taillens_diagnosis.measure.selection import Selection, arriving
 from taillens_diagnosis.measure.summary import summarize
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes

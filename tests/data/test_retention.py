@@ -52,7 +52,7 @@ def test_an_import_lives_from_the_day_it_was_imported_unless_it_is_pinned(store)
     assert store.runs() == []
 
 
-def test_a_live_run_is_pinned_a_stretch_at_a_time(store):
+def test_a_live_run_is_pinned_a_interval_at_a_time(store):
     add_live(store, traffic(range(4)))
     store.state_conditions("live", {"hardware": "H200"})
     with pytest.raises(InputError, match="would grow without end"):

@@ -27,7 +27,7 @@ from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
 from taillens_diagnosis.drilldown import contrast, one_request, tracks
 from taillens_diagnosis.drilldown import over_time as timeline
 from taillens_diagnosis.drilldown.waterfall import Waterfall, batch_waterfall
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure import samples
 from taillens_diagnosis.scrapes.history import with_replica_names

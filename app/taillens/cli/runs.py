@@ -96,14 +96,14 @@ def pin(
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Copy arrivals before then.")] = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Keep a run, or a stretch of one, as a baseline that never expires.
+    """Keep a run, or a part of one, as a baseline that never expires.
 
     Example: taillens runs pin live --since 1h --as good-monday
     """
     from taillens.query.loading import make_window
 
     if name is None and (since or until):
-        raise InputError("A stretch of a run is pinned as a copy; name it with --as NAME.")
+        raise InputError("A part of a run is pinned as a copy; name it with --as NAME.")
     window = make_window(since, until, None, None)
     with _store(data_dir, write=True) as store:
         if name is None:

@@ -38,7 +38,7 @@ class Prometheus:
         from taillens_collectors.prometheus.client import Client
         from taillens_collectors.prometheus.history import read_history, why_empty
 
-        since_ns, until_ns = _stretch(window, beside)
+        since_ns, until_ns = _interval(window, beside)
         # The margin gives each counter a scrape on both sides of the window.
         start_ms, end_ms = max(since_ns - MARGIN_NS, 0) // _MS, (until_ns + MARGIN_NS) // _MS
         with Client(self.url) as client:
@@ -69,7 +69,7 @@ def merged(rows: Rows, scrapes: Rows) -> Rows:
     return Rows.concat([scrapes, kept, noted])
 
 
-def _stretch(window: Window, beside: Rows) -> tuple[int, int]:
+def _interval(window: Window, beside: Rows) -> tuple[int, int]:
     since_ns, until_ns = window.since_ns, min(window.until_ns or time.time_ns(), time.time_ns())
     arrivals = beside.requests["arrival_ns"]
     if (first_ns := pc.min(arrivals).as_py()) is not None:

@@ -1,4 +1,4 @@
-"""Reads a stretch of Prometheus's history, in queries of a size that it can answer."""
+"""Reads an interval of Prometheus's history, in queries of a size that it can answer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ _NARROW = "choose fewer engines with --selector"
 @dataclass(frozen=True)
 class History:
     rows: Rows
-    marks: Marks  # empty if Prometheus has no scrape in the stretch
+    marks: Marks  # empty if Prometheus has no scrape in the interval
     warned: str | None  # the first warning of its replies, any of which may then lack series
 
 
@@ -112,7 +112,7 @@ def _native_histograms(names: Sequence[str]) -> list[str]:
 
 
 def why_empty(client: Client, matchers: Sequence[str], start_ms: int, end_ms: int) -> str:
-    """For a stretch that gave no scrapes: what was looked for, and what is there."""
+    """For an interval that gave no scrapes: what was looked for, and what is there."""
     names = client.metric_names(start_ms, end_ms)
     if known := list(filter(is_known, names)):
         engines = one_of("__name__", known)

@@ -42,7 +42,7 @@ class Targets:
         self._pods: dict[tuple[str, Target], tuple[str, str]] = {}  # of each of those, with its namespace
 
     def add(self, found: Iterable[Series], target_labels: Collection[str]) -> None:
-        """`found` has every series of a stretch of time, since a sample can be the sum of several."""
+        """`found` has every series of an interval, since a sample can be the sum of several."""
         for each in found:
             metric = each.metric.pop("__name__", "")
             if is_known(metric):

@@ -170,7 +170,7 @@ class Store:
                 self._require_not_live(run, "rename the run before you pin it")
 
     def pin_window(self, run: str, window: Window, name: str) -> Run:
-        """Copies a stretch of a run into a new, pinned run."""
+        """Copies a part of a run into a new, pinned run."""
         self._require_not_live(name, "choose another")
         return baselines.pin_copy(self.database, run, window, name)
 

@@ -29,7 +29,7 @@ _SLICE_ROWS = 100_000
 def pin(cursor: Cursor, run: Run, pinned: bool) -> None:
     if pinned and run.kind is RunKind.LIVE:
         raise InputError(
-            f"Run {run.name!r} is live and would grow without end; pin a stretch of it: "
+            f"Run {run.name!r} is live and would grow without end; pin a part of it: "
             f"taillens runs pin {run.name} --since 1h --as NAME"
         )
     cursor.execute("UPDATE runs SET pinned = ? WHERE run_id = ?", [pinned, run.run_id]).fetchall()
@@ -47,7 +47,7 @@ def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
                 add_rows(cursor, require_run(cursor, name), rows)
         with database.writing() as cursor:
             if not require_run(cursor, name).requests:
-                raise InputError(f"Run {run!r} has no requests in that stretch; widen it.")
+                raise InputError(f"Run {run!r} has no requests in that window; widen it.")
             state_conditions(cursor, copy, found.stated)
             pin(cursor, copy, True)
             return require_run(cursor, name)

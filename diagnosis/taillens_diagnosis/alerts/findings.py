@@ -11,7 +11,7 @@ from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis, Stretch
+from taillens_diagnosis.core.results import Diagnosis, Disruption
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import FAULTS, NAMES
@@ -121,7 +121,7 @@ def _bad_replicas(
 
 
 def _stalls(
-    rule: Rule, found: Diagnosis, replica: str, earlier: Iterable[Stretch], until_ns: int
+    rule: Rule, found: Diagnosis, replica: str, earlier: Iterable[Disruption], until_ns: int
 ) -> Judgement:
     """Only stalls that a diagnosis calls a fault count. The long window may be longer than a round's."""
     oldest_ns = until_ns - round(rule.long_window_s * SECOND)

@@ -6,9 +6,9 @@ from taillens_data.joins.stats import JoinStats
 from taillens_diagnosis.alerts.states import CALM, Reading
 from taillens_diagnosis.compare.scraped import ScrapedSide
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis, Incident, Stretch
+from taillens_diagnosis.core.results import Diagnosis, Disruption, Incident
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.analysis import Analysis
 
 # A breach counts once it shows again in the next minute. The ends of two rounds' windows vary by seconds.
 CONFIRMED_S = 50
@@ -50,4 +50,4 @@ class Judgement:
     confirmed_s: float = CONFIRMED_S  # how long it must stay above the threshold
     breached_ns: int | None = None  # since when it has
     began_ns: int = 0  # of scrapes: where the baseline ends, for as long as the trouble lasts
-    stalls: tuple[Stretch, ...] = ()  # those in the rule's long window
+    stalls: tuple[Disruption, ...] = ()  # those in the rule's long window

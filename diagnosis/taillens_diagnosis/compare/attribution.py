@@ -9,7 +9,7 @@ from taillens_diagnosis.compare.results import Origin, Percentile, TailChange
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.ledger.causes import FAULTS
 
 _FAULT_FRACTION = 0.25  # of the change, for a fault to be named before own work

@@ -78,7 +78,7 @@ def long_run_sum(residuals: Floats) -> Floats:
 
 
 def blocks_of(arrival: Floats, e2e: Floats) -> Ints:
-    """Each request's block: equal stretches of the time in which requests came, or else of their order."""
+    """Each request's block: equal intervals of the time in which requests came, or else of their order."""
     requests = len(arrival)
     blocks = int(np.clip(requests // _PER_BLOCK, 2 * _FEWEST_BLOCKS, MOST_BLOCKS))
     latencies = known(e2e[:: requests // 10_000 + 1])

@@ -12,7 +12,7 @@ from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.ledger.causes import FAULTS
 
 _FAULT_FRACTION = 0.25  # of the tail
@@ -75,7 +75,7 @@ def _unmodelled(analysis: Analysis) -> bool:
 
 
 def _has_bursts(side: Side) -> bool:
-    """Some stretch holds far more arrivals than Poisson traffic would put there."""
+    """Some interval holds far more arrivals than Poisson traffic would put there."""
     arrival = known(side.traffic.arrival)
     if not len(arrival) or not (span := np.ptp(arrival)):
         return False

@@ -37,7 +37,7 @@ class _Signal(NamedTuple):
 
 
 def onsets(base: Side, candidate: Side) -> tuple[Onset, ...]:
-    """A signal has moved once its mean over a short stretch is clearly above its highest in the base."""
+    """A signal has moved once its mean over a short interval is clearly above its highest in the base."""
     if not base.arrival_rate or not candidate.arrival_rate:
         return ()
     start = float(np.nanmin(candidate.traffic.arrival))

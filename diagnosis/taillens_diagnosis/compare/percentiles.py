@@ -38,7 +38,7 @@ class Latencies:
     percentiles_ms: dict[int, float]
     first: int  # the lowest threshold, in steps
     slower: Shares  # than each threshold: all of them at the first, none at the last
-    evenly: Shares  # the same, with a burst counting no more than any other stretch of time
+    evenly: Shares  # the same, with a burst counting no more than any other interval
 
     @classmethod
     def of(cls, ms: Floats, block: Ints) -> "Latencies | None":

@@ -7,7 +7,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, known
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, Engine
 from taillens_diagnosis.whatif.replay_case import MOST_REPLAYED, ReplayCase

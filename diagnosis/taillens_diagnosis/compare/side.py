@@ -14,7 +14,7 @@ from taillens_diagnosis.compare.results import Figures
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, floats, known
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.merge import Analysis
+from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.measure import metrics, samples
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.measure.summary import counts

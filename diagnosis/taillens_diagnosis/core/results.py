@@ -179,7 +179,7 @@ class Gain:
     """Predicted, at the chosen percentile. `before_ms` is the whole selection's, for `metric`."""
 
     changes: Mapping[str, str]  # as `taillens whatif --set` takes them
-    requests: int  # replayed; of a large run, the stretch with most of the tail
+    requests: int  # replayed; of a large run, the interval with most of the tail
     before_ms: float
     after_ms: float
     better: tuple[Effect, ...]  # the largest first
@@ -202,7 +202,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class MixedBatch:
-    """A stretch on one replica in which long requests delayed short ones."""
+    """An interval on one replica in which long requests delayed short ones."""
 
     evidence: Evidence
     kind: str  # "prefill" or "static"
@@ -237,7 +237,7 @@ class CulpritGroup:
 
 @dataclass(frozen=True)
 class Incident:
-    """A stretch of time with one cause, on some replicas."""
+    """An interval with one cause, on some replicas."""
 
     start_ns: int
     end_ns: int
@@ -322,7 +322,7 @@ class LengthClass:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Disruption:
     start_ns: int
     end_ns: int
     slower: float | None  # how many times longer steps took than usual; None in a stall
@@ -336,7 +336,7 @@ class SettingChange:
 
 @dataclass(frozen=True)
 class ReplicaModel:
-    """How one replica was modelled, and how well. A long run has one for each stretch of arrivals."""
+    """How one replica was modelled, and how well. A long run has one for each interval of arrivals."""
 
     replica: str
     start_ns: int | None
@@ -348,17 +348,17 @@ class ReplicaModel:
     fit_error: float | None  # median error of a request's modelled time in the engine, as a share of it
     costs_ms: Mapping[str, float]
     settings: Mapping[str, str]
-    stalls: tuple[Stretch, ...]
-    slow_steps: tuple[Stretch, ...]
+    stalls: tuple[Disruption, ...]
+    slow_steps: tuple[Disruption, ...]
     scheduler: str | None  # the policy that forms its steps
     tokens_per_step: float | None  # of a decoding request, with speculative decoding
     cache_hit_rate: float | None  # of the prompt tokens; None where nothing shows a hit
     cache_hits_inferred: bool  # from prefill times, since the spans do not count them
-    changed: SettingChange | None  # at its start; the stretch before has a model of its own
+    changed: SettingChange | None  # at its start; the interval before has a model of its own
     slower_than_peers: float | None = None  # times as long for the same work throughout, if that is a fault
     times_even_load: float | None = None  # its traffic while it was hot, over an even share
     steps_with: tuple[str, ...] = ()  # the peers whose long prefills it waits for
-    frontend_pauses: tuple[Stretch, ...] = ()  # in which the API server passed nothing on, either way
+    frontend_pauses: tuple[Disruption, ...] = ()  # in which the API server passed nothing on, either way
 
 
 @dataclass(frozen=True, kw_only=True)

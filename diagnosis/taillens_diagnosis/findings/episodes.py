@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Ints, Mask, floats, known
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import ReplicaModel, Stretch
+from taillens_diagnosis.core.results import Disruption, ReplicaModel
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
@@ -43,7 +43,7 @@ class Episode:
     slack_ns: int  # another that comes within this is its continuation
     requests: int
     lost_ms: float
-    stands_alone: bool  # otherwise it counts only as a part of a larger one
+    is_incident: bool  # otherwise it counts only as a part of a larger one
     requests_sql: str | None = None  # a condition on the ledger, for those that arrived in it
 
 
@@ -56,13 +56,13 @@ class _Latency(NamedTuple):
     ordinary_ms: float  # the tail that it has anyway
 
 
-def stands_alone(cause: Cause, hurt: float, lost: float, usual: float) -> bool:
+def is_incident(cause: Cause, hurt: float, lost: float, usual: float) -> bool:
     """`lost` is in all, and `usual` is a request's latency, in the same unit."""
     least_hurt, least_cost = _LEAST.get(cause, (_MIN_HURT, _MIN_COST))
     return hurt >= least_hurt and lost >= least_cost * usual
 
 
-def is_hiccup(stalls: Iterable[Stretch]) -> bool:
+def is_hiccup(stalls: Iterable[Disruption]) -> bool:
     """Whether one replica's stalls are too brief to be a fault, even together."""
     return sum(each.end_ns - each.start_ns for each in stalls) < _HICCUP_MS * MS
 
@@ -90,7 +90,7 @@ def episodes(ledger: Ledger, shards: Sequence[ShardResult]) -> Iterator[tuple[st
         }
         traffic = Traffic.of(table)
         found = [each for cause in _noticed([shard]) for each in _of_cause(shard, traffic, latencies, cause)]
-        found.sort(key=lambda each: (not each.stands_alone, -each.lost_ms))
+        found.sort(key=lambda each: (not each.is_incident, -each.lost_ms))
         yield from ((shard.model.replica, each) for each in found[:_MOST_EPISODES])
 
 
@@ -135,7 +135,7 @@ def _of_cause(
         inside = slice(*np.searchsorted(arrivals, [since, until]))
         requests, lost = int(delayed[inside].sum()), float(lost_ms[inside].sum())
         start_ns, end_ns, pauses = _edges(shard.model, traffic, cause, victims, lost_ms[victims] * MS)
-        alone = stands_alone(cause, len(victims), lost, usual_ms)
+        alone = is_incident(cause, len(victims), lost, usual_ms)
         alone &= not (cause is Cause.STALL and is_hiccup(pauses))
         times = f"{traffic.epoch_ns(since)} AND {traffic.epoch_ns(until)}"
         sql = f"fit = {shard.key} AND arrival_ns BETWEEN {times}"
@@ -144,7 +144,7 @@ def _of_cause(
 
 def _edges(
     model: ReplicaModel, traffic: Traffic, cause: Cause, victims: Ints, delay: Floats
-) -> tuple[int, int, list[Stretch]]:
+) -> tuple[int, int, list[Disruption]]:
     """When the cause began and ended, with the pauses of that time if it is one that pauses."""
     # Each victim lost its time between its arrival and its end, which bounds the cause from both sides.
     arrival, longest = traffic.arrival[victims], delay.max()

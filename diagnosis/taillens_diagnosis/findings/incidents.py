@@ -1,4 +1,4 @@
-"""Joins the shards' episodes into incidents: stretches of time with one cause, on some replicas."""
+"""Joins the shards' episodes into incidents: intervals with one cause, on some replicas."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class _Joined:
     def add(self, replica: str, episode: Episode) -> None:
         self.parts.append(episode)
         self.replicas[replica] += round(episode.lost_ms)
-        if episode.stands_alone:
+        if episode.is_incident:
             self.start_ns, self.end_ns = (
                 min(self.start_ns, episode.start_ns),
                 max(self.end_ns, episode.end_ns),
@@ -61,12 +61,12 @@ def incidents_of(
     ledger: Ledger | None = None,
 ) -> tuple[Incident, ...]:
     """Worst first. Each episode comes with its replica."""
-    episodes = sorted(episodes, key=lambda each: (not each[1].stands_alone, each[1].start_ns))
+    episodes = sorted(episodes, key=lambda each: (not each[1].is_incident, each[1].start_ns))
     by_cause: dict[Cause, list[_Joined]] = {}
     for replica, episode in episodes:
         known = by_cause.setdefault(episode.cause, [])
         joined = next((each for each in reversed(known) if each.takes(replica, episode)), None)
-        if joined is None and episode.stands_alone:
+        if joined is None and episode.is_incident:
             known.append(joined := _Joined(episode.start_ns, episode.end_ns))
         if joined is not None:
             joined.add(replica, episode)

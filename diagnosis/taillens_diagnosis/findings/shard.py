@@ -11,7 +11,7 @@ from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.arrays import mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import ReplicaModel, Stretch
+from taillens_diagnosis.core.results import Disruption, ReplicaModel
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
 from taillens_diagnosis.findings.impact import Group, Impact, Levels, by_cause, exact, impacts
 from taillens_diagnosis.measure.shards import MOST_REQUESTS
@@ -57,7 +57,7 @@ def shard_results(ledger: Ledger, levels: Mapping[Metric, Levels]) -> list[Shard
 def _of_selected(
     model: ReplicaModel, requests: int, first_ns: int | None, last_ns: int | None, end_ns: int | None
 ) -> ReplicaModel:
-    def felt(every: Sequence[Stretch]) -> tuple[Stretch, ...]:
+    def felt(every: Sequence[Disruption]) -> tuple[Disruption, ...]:
         return tuple(
             each for each in every if each.end_ns > (first_ns or 0) and each.start_ns < (end_ns or 0)
         )

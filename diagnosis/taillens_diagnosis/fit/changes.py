@@ -13,7 +13,7 @@ from taillens_diagnosis.fit.problem import request_losses
 from taillens_diagnosis.fit.search import Start
 
 _MIN_SIDE = 50  # requests, to fit an engine to
-_MAX_DEPTH = 3  # halvings, so up to eight stretches
+_MAX_DEPTH = 3  # halvings, so up to eight intervals
 _SHORT_WAITS = 0.02  # of the waiting: the shortest waits also occur by chance, where no limit binds
 # An engine that held this many times a limit had another one. Requests are counted, tokens only estimated.
 _OTHER_LIMIT = {"max_num_seqs": 1.1, "kv_cache_tokens": 1.3}
@@ -25,7 +25,7 @@ _MIN_GAIN = 0.1  # of a side's loss, that a budget of its own must save
 _MIN_Z = 6.0  # standard errors of that saving; high, because every moment is tried
 
 
-class Stretch(NamedTuple):
+class SettingsPeriod(NamedTuple):
     """Of a replica's arrivals, on its timeline's clock."""
 
     since: float
@@ -34,9 +34,9 @@ class Stretch(NamedTuple):
     changed: str | None  # the setting that changed at its start
 
 
-def stretches(
+def settings_periods(
     observed: Observed, now_ns: int | None, wanted: Floats, starts: Sequence[Start] = ()
-) -> list[Stretch]:
+) -> list[SettingsPeriod]:
     """Those that hold a `wanted` arrival, in order."""
     return _Search(observed, now_ns, wanted, starts).between(-np.inf, np.inf, 0)
 
@@ -47,7 +47,7 @@ class _Search(NamedTuple):
     wanted: Floats
     starts: Sequence[Start]
 
-    def between(self, since: float, until: float, depth: int) -> list[Stretch]:
+    def between(self, since: float, until: float, depth: int) -> list[SettingsPeriod]:
         if depth and not ((self.wanted >= since) & (self.wanted < until)).any():
             return []
         part = _part(self.observed, since, until) if depth else self.observed
@@ -57,11 +57,15 @@ class _Search(NamedTuple):
         try:
             model = learn(part, self.now_ns, self.starts)
         except UnmodelledError as error:
-            return [Stretch(since, until, str(error), None)]
+            return [SettingsPeriod(since, until, str(error), None)]
         change = _budget_change(model) if depth < _MAX_DEPTH else None
-        return (change and self._sides(since, until, depth, *change)) or [Stretch(since, until, model, None)]
+        return (change and self._sides(since, until, depth, *change)) or [
+            SettingsPeriod(since, until, model, None)
+        ]
 
-    def _sides(self, since: float, until: float, depth: int, suspected: str, at: float) -> list[Stretch]:
+    def _sides(
+        self, since: float, until: float, depth: int, suspected: str, at: float
+    ) -> list[SettingsPeriod]:
         """Empty if their fits show the same limits: models of their own would then hide slow steps."""
         before, after = self.between(since, at, depth + 1), self.between(at, until, depth + 1)
         if not after or after[0].since != at:

@@ -30,7 +30,7 @@ _TRY_GRAPH_RATIO = 1.15  # the same for a CUDA graph's capture size
 _MIN_EAGER_PROMPTS = 10  # on each side of a capture size
 _MIN_EAGER_JUMP = 0.5  # of a launch: how much slower those above it must be
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
-_AS_WELL = 1.15  # times a start's own loss: stretches of one healthy engine differ by about this much
+_AS_WELL = 1.15  # times a start's own loss: intervals of one healthy engine differ by about this much
 _LONGER_PROMPT = 2  # times the longest that a fit saw: beyond it, attention or a budget may show
 _LIMITS = (
     "long_prefill_token_threshold",

@@ -1,4 +1,4 @@
-"""Finds slow steps: stretches in which the same work takes lastingly longer than usual."""
+"""Finds slow steps: intervals in which the same work takes lastingly longer than usual."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _SLOW = 1.3  # identical runs drift by up to about 15% from second to second
-_STILL_SLOW = (1 + _SLOW) / 2  # hysteresis: a slow stretch extends as far as this ratio holds
+_STILL_SLOW = (1 + _SLOW) / 2  # hysteresis: a slow interval extends as far as this ratio holds
 _MIN_BINS = 3  # that must be slow in a row
 _MIN_REQUESTS = 4  # in them: with fewer, one late request could pass for slow steps
 _BIN_QUANTILE = 0.25  # a bin is as wide as a short decode, which cannot resolve less
@@ -33,13 +33,13 @@ _MAX_DECODE_BINS = 40  # a longer one says little about any one bin
 # If the fastest bins are under the model by more than a slowdown, the fit took the slow part for the usual.
 _FAST_QUANTILE = 0.15
 _REBASE_BELOW = 0.95
-_MARGIN = 1.0  # of a slow stretch, left out on each side of it
+_MARGIN = 1.0  # of a slow interval, left out on each side of it
 _MIN_OUTSIDE = 0.5  # the share of the requests that must remain for a refit
 _ENOUGH_OUTSIDE = 100  # or else their number
 _MAX_REFITS = 3
 _STILL_GROWING = 1.05  # a refit is repeated while the slow time grows by this ratio
 _REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
-_NEIGHBOUR_HOPS = 4  # more replay a stretch more exactly, but take longer
+_NEIGHBOUR_HOPS = 4  # more replay an interval more exactly, but take longer
 _MAX_POWER = 2.0
 _BISECTIONS = 7  # these find the exponent to within 0.01
 _ADJUSTMENTS = 3  # rounds in which single bins are corrected
@@ -50,35 +50,35 @@ def find_slow(
     fitted: FittedReplay, stalls: Intervals, reliable: Mask, horizon: float
 ) -> tuple[FittedReplay, Intervals]:
     """The replay with the slowness built in and its costs refitted to the rest, and the slow bins."""
-    slowed, stretches = _detect(fitted, stalls, reliable, horizon)
-    # The incident biased the first fit, which can hide its edges or make other stretches look slow.
+    slowed, intervals = _detect(fitted, stalls, reliable, horizon)
+    # The incident biased the first fit, which can hide its edges or make other intervals look slow.
     before = 0.0
     for _ in range(_MAX_REFITS):
-        if (length := (stretches.end - stretches.start).sum()) <= _STILL_GROWING * before:
+        if (length := (intervals.end - intervals.start).sum()) <= _STILL_GROWING * before:
             break
         # Where it has just grown, more of it may be hidden, so a wide margin is worth fewer requests.
         enough = min(_MIN_OUTSIDE * len(fitted.timeline), _ENOUGH_OUTSIDE if before else np.inf)
-        around = _widened(stretches, fitted.timeline, enough)
+        around = _widened(intervals, fitted.timeline, enough)
         before, costs = length, _costs_outside(slowed, around, reliable)
-        slowed, stretches = _detect(replace(fitted, costs=costs), stalls, reliable, horizon)
-    return slowed, stretches
+        slowed, intervals = _detect(replace(fitted, costs=costs), stalls, reliable, horizon)
+    return slowed, intervals
 
 
-def _widened(stretches: Intervals, timeline: RequestTimeline, enough: float) -> Intervals:
+def _widened(intervals: Intervals, timeline: RequestTimeline, enough: float) -> Intervals:
     """With a margin, if that leaves enough requests to fit to; else only with the gaps between near ones."""
-    start, end = union(*stretches)
+    start, end = union(*intervals)
     around = union(start - _MARGIN * (end - start), end + _MARGIN * (end - start))
     outside = around.covered(timeline.arrival, timeline.finish) == 0
     if outside.sum() > enough:
         return around
-    # A biased fit can hide the middle of one slow stretch, and show its two ends.
+    # A biased fit can hide the middle of one slow interval, and show its two ends.
     opens = np.diff(around.holding(start), prepend=-1) > 0
     return Intervals(start[opens], end[np.roll(opens, -1)])
 
 
-def _costs_outside(fitted: FittedReplay, stretches: Intervals, reliable: Mask) -> Costs:
+def _costs_outside(fitted: FittedReplay, intervals: Intervals, reliable: Mask) -> Costs:
     timeline = fitted.timeline
-    outside = reliable & (stretches.covered(timeline.arrival, timeline.finish) == 0)
+    outside = reliable & (intervals.covered(timeline.arrival, timeline.finish) == 0)
     if outside.sum() < _MIN_REQUESTS:
         return fitted.costs
     return refit(replace(fitted, timeline=replace(timeline, timed=outside)), _REFIT_ROUNDS).costs
@@ -113,27 +113,27 @@ def _detect(
     starts, following = bins.astype(np.float64), np.roll(bins, -1).astype(np.float64)
     busy = union(timeline.admitted, timeline.finish).covered(starts * width, following * width) / width
     bridged = np.r_[slow[1:], False] & (following - starts - busy <= _MIN_BINS)
-    stretches = Intervals(starts[slow] * width, np.where(bridged, following, starts + 1)[slow] * width)
-    near = _near(timeline, union(*stretches))
+    intervals = Intervals(starts[slow] * width, np.where(bridged, following, starts + 1)[slow] * width)
+    near = _near(timeline, union(*intervals))
     shape = np.maximum(smooth[slow] / usual, 1.0)
-    search = _FactorSearch(stalls, stretches, bins[slow], shape, reliable[near], width)
+    search = _FactorSearch(stalls, intervals, bins[slow], shape, reliable[near], width)
 
     fitted = replace(fitted, costs=fitted.costs.scaled(usual))
     factors = search.factors(fitted.take(near))
-    fitted = replace(fitted, costs=_costs_outside(search.slowed(fitted, factors), stretches, reliable))
+    fitted = replace(fitted, costs=_costs_outside(search.slowed(fitted, factors), intervals, reliable))
     factors = search.factors(fitted.take(near))
     kept = (search.mean_by_run(factors) > _STILL_SLOW)[search.run]
-    stretches = Intervals(stretches.start[kept], stretches.end[kept])
-    slowdown = SlowdownProfile.of(stalls, stretches, factors[kept])
-    return replace(fitted, slowdown=slowdown), stretches
+    intervals = Intervals(intervals.start[kept], intervals.end[kept])
+    slowdown = SlowdownProfile.of(stalls, intervals, factors[kept])
+    return replace(fitted, slowdown=slowdown), intervals
 
 
-def _near(timeline: RequestTimeline, stretches: Intervals) -> Ints:
-    """The requests in flight in these stretches, those beside them, and so on: enough to replay the first."""
+def _near(timeline: RequestTimeline, intervals: Intervals) -> Ints:
+    """The requests in flight in these intervals, those beside them, and so on: enough to replay the first."""
     for _ in range(_NEIGHBOUR_HOPS):
-        rows = np.flatnonzero(stretches.covered(timeline.arrival, timeline.finish) > 0)
-        stretches = union(
-            np.r_[timeline.arrival[rows], stretches.start], np.r_[timeline.finish[rows], stretches.end]
+        rows = np.flatnonzero(intervals.covered(timeline.arrival, timeline.finish) > 0)
+        intervals = union(
+            np.r_[timeline.arrival[rows], intervals.start], np.r_[timeline.finish[rows], intervals.end]
         )
     return rows
 
@@ -147,15 +147,15 @@ class _FactorSearch:
     """
 
     stalls: Intervals
-    stretches: Intervals
-    bins: Ints  # of the stretches
+    intervals: Intervals
+    bins: Ints  # of the intervals
     shape: Floats
     reliable: Mask
     width: float
 
     @cached_property
     def run(self) -> Ints:
-        return union(*self.stretches).holding(self.stretches.start)
+        return union(*self.intervals).holding(self.intervals.start)
 
     def mean_by_run(self, values: Floats) -> Floats:
         return np.bincount(self.run, values) / np.bincount(self.run)
@@ -182,7 +182,7 @@ class _FactorSearch:
         return factors
 
     def slowed(self, fitted: FittedReplay, factors: Floats) -> FittedReplay:
-        return replace(fitted, slowdown=SlowdownProfile.of(self.stalls, self.stretches, factors))
+        return replace(fitted, slowdown=SlowdownProfile.of(self.stalls, self.intervals, factors))
 
     def _error(self, slowed: FittedReplay) -> float:
         return float(np.abs(self._residuals(slowed)[1]).sum())
@@ -200,7 +200,7 @@ class _FactorSearch:
     def _residuals(self, slowed: FittedReplay) -> tuple[Ints, Floats]:
         """For each request in each run of bins: that run, and how much longer it took than modelled."""
         timeline, times = slowed.timeline, slowed.times
-        request, run, _ = union(*self.stretches).overlaps(timeline.admitted, timeline.finish)
+        request, run, _ = union(*self.intervals).overlaps(timeline.admitted, timeline.finish)
         residuals = (slowed.finish - timeline.admitted - times.finish + times.admitted)[request]
         return run, np.where(self.reliable[request], residuals, 0)
 

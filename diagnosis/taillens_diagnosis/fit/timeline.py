@@ -72,7 +72,7 @@ class RequestTimeline(Workload):
     timed: Mask  # completed, with a first token; the others are load, but their times are not fitted
     slo_class: np.ndarray  # text, or None
     offline: Mask
-    own: Mask  # arrived in the stretch that this timeline is of; the others overlap it
+    own: Mask  # arrived in the interval that this timeline is of; the others overlap it
     # These are filled in later, where they are needed.
     stated_priority: Ints  # as far as the engine honours it
     reusable: Floats  # its cached tokens, had nothing been evicted

@@ -12,12 +12,12 @@ from taillens_diagnosis.fit.model import Model
 
 @dataclass(frozen=True)
 class Holds:
-    """The stretches in which long requests held the engine, in order of their start."""
+    """The intervals in which long requests held the engine, in order of their start."""
 
     culprit: Ints
     start: Floats
     end: Floats
-    density: Floats  # the share of the stretch that went to this culprit
+    density: Floats  # the share of the interval that went to this culprit
 
 
 @dataclass(frozen=True)

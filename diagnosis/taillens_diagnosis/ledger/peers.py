@@ -12,7 +12,7 @@ from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.search import Start
 from taillens_diagnosis.fit.speed import SLOWER, Speed, Work, as_slowed
 from taillens_diagnosis.ledger.lockstep import LongPrefills, with_lockstep
-from taillens_diagnosis.measure.routing import HotStretch
+from taillens_diagnosis.measure.routing import HotInterval
 from taillens_diagnosis.measure.turns import MovedTurns
 
 _SAME_PROMPTS = 1.3  # mean lengths within this ratio are taken for the same traffic
@@ -26,7 +26,7 @@ class Peers:
     speeds: tuple[Speed, ...] = ()  # one for each kind of hardware that seems to be among them
     usual_work: Work | None = None
     starts: tuple[Start, ...] = ()  # the engine as it was fitted once for its group
-    hot: tuple[HotStretch, ...] = ()  # of this replica
+    hot: tuple[HotInterval, ...] = ()  # of this replica
     prefills: LongPrefills = field(default_factory=LongPrefills)
     moved: MovedTurns = field(default_factory=MovedTurns)
     pool: str | None = None  # set if the shard is one of `short_lived.pools`: its name
@@ -39,7 +39,7 @@ NO_PEERS = Peers()
 class AgainstPeers:
     speed: Speed | None  # as it was fitted
     slower: float | None  # than its peers throughout, if that is a fault
-    load: Floats  # at each request's arrival, times an even share; 1 outside its hot stretches
+    load: Floats  # at each request's arrival, times an even share; 1 outside its hot intervals
     held: Intervals  # by the long prefills of the ranks that it steps with
     steps_with: tuple[str, ...]
 

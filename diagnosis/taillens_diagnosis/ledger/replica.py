@@ -12,7 +12,7 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Evidence, SettingChange
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.changes import stretches
+from taillens_diagnosis.fit.changes import settings_periods
 from taillens_diagnosis.fit.checks import RECORD_ALL
 from taillens_diagnosis.fit.model import Model, UnmodelledError, observe
 from taillens_diagnosis.ledger.attribution import Attribution
@@ -34,7 +34,7 @@ class ReplicaLedger:
     rows: Rows
     traffic: Traffic
     own: Mask  # the requests that it answers for
-    change: SettingChange | None  # that its stretch starts with
+    change: SettingChange | None  # that its interval starts with
     evidence: Evidence
     long_prompt_tokens: float
     long_output_tokens: float
@@ -103,7 +103,7 @@ def replica_ledgers(
     clock, ledgers = observed.timeline.clock, []
     arrival = np.nan_to_num(clock.moments(traffic.table["arrival_ns"]))
     starts = [*peers.starts, *(each.start for each in peers.speeds)]
-    for since, until, model, changed in stretches(observed, options.now_ns, arrival[wanted], starts):
+    for since, until, model, changed in settings_periods(observed, options.now_ns, arrival[wanted], starts):
         change = SettingChange(changed, clock.epoch_ns(since)) if changed else None
         own = (arrival >= since) & (arrival < until)
         ledgers.append(_ledger(rows, traffic, options, own, model, change, peers))

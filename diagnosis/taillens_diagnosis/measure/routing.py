@@ -1,4 +1,4 @@
-"""Finds the stretches in which a replica got more than an even share of its peers' traffic."""
+"""Finds the intervals in which a replica got more than an even share of its peers' traffic."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,13 +19,13 @@ _EVIDENCE = 25
 _MIN_LOAD = 1.25  # times an even share, by every measure
 
 
-class HotStretch(NamedTuple):
+class HotInterval(NamedTuple):
     start_ns: int
     end_ns: int
     load: float  # times an even share
 
 
-def hot_stretches(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotStretch, ...]]:
+def hot_intervals(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotInterval, ...]]:
     """It must lead in requests, in tokens and in time in flight.
 
     So neither a quick replica that a router rightly prefers is hot, nor one that gets the short prompts.
@@ -56,17 +56,17 @@ def hot_stretches(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotStre
     measures = [requests, grid(traffic.prompt_tokens), grid(traffic.output_tokens), grid(traffic.e2e)]
     evens = [each.sum(axis=0) / up for each in measures]
 
-    def stretch(place: int, first: int, stop: int) -> HotStretch:
+    def interval(place: int, first: int, stop: int) -> HotInterval:
         load = min(
             each[place, first:stop].sum() / whole
             for each, even in zip(measures, evens, strict=True)
             if (whole := even[first:stop].sum())
         )
-        return HotStretch(traffic.epoch_ns(edges[first]), traffic.epoch_ns(edges[stop]) + 1, float(load))
+        return HotInterval(traffic.epoch_ns(edges[first]), traffic.epoch_ns(edges[stop]) + 1, float(load))
 
     names = list(group.rows)
     return {
-        names[place]: tuple(hot for each in ranges if (hot := stretch(place, *each)).load >= _MIN_LOAD)
+        names[place]: tuple(hot for each in ranges if (hot := interval(place, *each)).load >= _MIN_LOAD)
         for place, ranges in found.items()
     }
 

@@ -12,7 +12,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding, Incident
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.words import count, duration, share
-from taillens_diagnosis.findings.episodes import stands_alone
+from taillens_diagnosis.findings.episodes import is_incident
 from taillens_diagnosis.findings.headline import holders
 from taillens_diagnosis.findings.impact import MIN_EFFECT
 from taillens_diagnosis.findings.sentences import failures, sentence, where_and_when
@@ -91,7 +91,7 @@ def _is_material(scrapes: Scrapes, losses: Sequence[Loss]) -> bool:
     spent = scrapes.total(lambda load: load.spent_s)
     if sum(each.lost_s.sum() for each in losses) > (1 - 1 / MIN_EFFECT) * spent:
         return True
-    return hurt >= _TAIL * scrapes.requests and stands_alone(Cause.STALL, hurt, cost, 1)
+    return hurt >= _TAIL * scrapes.requests and is_incident(Cause.STALL, hurt, cost, 1)
 
 
 def _without_a_fault(scrapes: Scrapes) -> Finding:

@@ -10,7 +10,7 @@ from taillens_diagnosis.core.arrays import SECOND, Floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Fleet, FleetHeatMap, FleetRow, Incident
 from taillens_diagnosis.findings.buckets import Buckets
-from taillens_diagnosis.findings.episodes import Episode, stands_alone
+from taillens_diagnosis.findings.episodes import Episode, is_incident
 from taillens_diagnosis.findings.fleet import fleet_table
 from taillens_diagnosis.findings.incidents import incidents_of
 from taillens_diagnosis.scrapes.account import Loss
@@ -52,7 +52,7 @@ def _episodes(losses: Sequence[Loss]) -> Iterator[Episode]:
             round(_QUIET_S * SECOND),
             round(hurt[part].sum()) if load.counted else 0,  # which stands for an unknown number
             1000 * float(lost_s),
-            stands_alone(cause, hurt[part].sum(), lost_s, load.lifetime_s),
+            is_incident(cause, hurt[part].sum(), lost_s, load.lifetime_s),
         )
 
 

@@ -115,7 +115,7 @@ def take_slow_steps(account: Account, group: Group, own: Floats, peers: Floats) 
 
 
 def _prompts_grew(load: Load, first: int, stop: int) -> bool:
-    """Where a request's tokens are counted at its end, those of a long stretch show only after it."""
+    """Where a request's tokens are counted at its end, those of a long interval show only after it."""
     history = load.history
     if not load.counts_tokens_late or Signal.COMPUTED_TOKENS in history.counters:
         return False

@@ -7,7 +7,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Mask, known
 from taillens_diagnosis.core.intervals import Intervals, union
-from taillens_diagnosis.core.results import ReplicaModel, Stretch
+from taillens_diagnosis.core.results import Disruption, ReplicaModel
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.slow_factor import slow_factor
@@ -35,8 +35,8 @@ def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
         fit_error=model.error if model else None,
         costs_ms=describe_costs(model.fitted) if model else {},
         settings=describe_settings(model.fitted) if model else {},
-        stalls=_stretches(model, model.stalls, chosen) if model else (),
-        slow_steps=_stretches(model, union(*model.slow), chosen, partial(slow_factor, model))
+        stalls=_intervals(model, model.stalls, chosen) if model else (),
+        slow_steps=_intervals(model, union(*model.slow), chosen, partial(slow_factor, model))
         if model
         else (),
         scheduler=model.fitted.settings.scheduler if model and not model.batches else None,
@@ -47,7 +47,7 @@ def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
         slower_than_peers=peers.slower if peers else None,
         times_even_load=float(np.median(hot)) if len(hot) else None,
         steps_with=peers.steps_with if peers else (),
-        frontend_pauses=_stretches(model, model.held.frontend_pauses, chosen) if model else (),
+        frontend_pauses=_intervals(model, model.held.frontend_pauses, chosen) if model else (),
     )
 
 
@@ -67,14 +67,16 @@ def _hit_rate(ledger: ReplicaLedger, chosen: Mask) -> float | None:
     return float(1 - computed / asked) if asked > computed or (recorded and asked) else None
 
 
-def _stretches(
+def _intervals(
     model: Model, found: Intervals, chosen: Mask, slower: Callable[[float, float], float | None] | None = None
-) -> tuple[Stretch, ...]:
+) -> tuple[Disruption, ...]:
     """Those that a selected request was in flight for."""
     timeline = model.fitted.timeline
     mine = chosen[timeline.row]
     felt = union(timeline.arrival[mine], timeline.end[mine]).covered(*found) > 0
     return tuple(
-        Stretch(timeline.clock.epoch_ns(start), timeline.clock.epoch_ns(end), slower and slower(start, end))
+        Disruption(
+            timeline.clock.epoch_ns(start), timeline.clock.epoch_ns(end), slower and slower(start, end)
+        )
         for start, end in zip(found.start[felt], found.end[felt], strict=True)
     )

@@ -18,7 +18,7 @@ from taillens_diagnosis.ledger.lockstep import LongPrefills
 from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
 from taillens_diagnosis.measure.lengths import long_above
 from taillens_diagnosis.measure.peer_groups import PeerGroup, peer_groups
-from taillens_diagnosis.measure.routing import hot_stretches
+from taillens_diagnosis.measure.routing import hot_intervals
 from taillens_diagnosis.measure.selection import sides
 from taillens_diagnosis.measure.shards import Shard
 from taillens_diagnosis.measure.short_lived import FEWEST_REQUESTS
@@ -80,7 +80,7 @@ def survey(
             found |= dict.fromkeys(group.rows, shared)
             continue
         shared = replace(shared, prefills=_long_prefills(traffic, group, options))
-        hot, moved = hot_stretches(traffic, group), _moved_turns(traffic, group)
+        hot, moved = hot_intervals(traffic, group), _moved_turns(traffic, group)
         for name in group.rows:
             found[name] = replace(shared, hot=hot.get(name, ()), moved=moved.get(name, MovedTurns()))
     return Survey(groups, found)

@@ -35,7 +35,7 @@ class _Group:
     observed: Runs
     as_is: Runs
     changed: Runs
-    shifted: Runs  # changed, with the slow stretches at other moments
+    shifted: Runs  # changed, with the slow intervals at other moments
 
     def take(self, before: Mask, after: Mask) -> "_Group":
         unchanged = self.observed.take(before), self.as_is.take(before)

@@ -20,8 +20,8 @@ from taillens_diagnosis.simulator.engine import Engine
 
 MOST_REQUESTS = 30_000
 MOST_REPLAYED = 200_000  # in all the cases of a run
-_MOST_REPLICAS = 30  # that are replayed together; with more, each one's stretch would be too short
-_LATE_START = 0.1  # of a stretch: a replica whose requests start later or end sooner does not cover it
+_MOST_REPLICAS = 30  # that are replayed together; with more, each one's interval would be too short
+_LATE_START = 0.1  # of an interval: a replica whose requests start later or end sooner does not cover it
 _MOMENTS = 1000  # at which the usual batch is measured
 
 
@@ -91,7 +91,7 @@ def within_limit(cases: Sequence[ReplayCase], replicas: int) -> tuple[ReplayCase
         by_replica.setdefault(case.replica, case)
     firsts = list(by_replica.values())
     too_many = sum(len(case.requests) for case in firsts) > MOST_REQUESTS
-    if too_many and len(firsts) == replicas <= _MOST_REPLICAS and (shared := _same_stretch(firsts)):
+    if too_many and len(firsts) == replicas <= _MOST_REPLICAS and (shared := _same_interval(firsts)):
         return shared
     taken: list[ReplayCase] = []
     for case in firsts:
@@ -107,7 +107,7 @@ def _overlap(one: ReplayCase, other: ReplayCase) -> bool:
     return bool(own[0] <= others[-1] and others[0] <= own[-1])
 
 
-def _same_stretch(cases: Sequence[ReplayCase]) -> tuple[ReplayCase, ...]:
+def _same_interval(cases: Sequence[ReplayCase]) -> tuple[ReplayCase, ...]:
     """Of the time that holds most of the first one's tail. Empty if a replica's case lies elsewhere."""
     arrivals = np.sort(np.concatenate([case.arrival_ns for case in cases]))
     tail = np.zeros(len(arrivals), dtype=np.bool_)

@@ -1,4 +1,4 @@
-"""Resampling by circular shift: in a rerun, recurring slow stretches would hit other requests."""
+"""Resampling by circular shift: in a rerun, recurring slow intervals would hit other requests."""
 
 from dataclasses import replace
 
@@ -11,19 +11,19 @@ from taillens_diagnosis.whatif.replay_case import ReplayCase
 from taillens_diagnosis.whatif.scenario import Scenario
 from taillens_diagnosis.whatif.stats import KEYS, P99, Runs
 
-_MIN_STRETCHES = 3  # slow stretches; fewer are an incident, which a prediction keeps where it was
+_MIN_INTERVALS = 3  # slow intervals; fewer are an incident, which a prediction keeps where it was
 _SHIFTS = 8
 
 
-def slow_stretches(scenario: Scenario) -> int:
+def slow_intervals(scenario: Scenario) -> int:
     """On the engine that has most, or 0 if none has them often."""
-    most = max(map(_stretches, scenario.cases))
-    return most if most >= _MIN_STRETCHES else 0
+    most = max(map(_intervals, scenario.cases))
+    return most if most >= _MIN_INTERVALS else 0
 
 
 def shifted_replays(scenario: Scenario) -> Runs:
-    """Replays with the slow stretches where they were, and then elsewhere. None, if they are not frequent."""
-    shares = np.arange(_SHIFTS if slow_stretches(scenario) else 0) / _SHIFTS
+    """Replays with the slow intervals where they were, and then elsewhere. None, if they are not frequent."""
+    shares = np.arange(_SHIFTS if slow_intervals(scenario) else 0) / _SHIFTS
     shifted = (Scenario(tuple(_rotate(case, share) for case in scenario.cases)) for share in shares)
     return Runs(scenario.requests, [each.run(Perturbation()) for each in shifted])
 
@@ -34,7 +34,7 @@ def spread_between_shifts(shifted: Runs) -> dict[str, float]:
     return {key: float(np.sqrt(np.mean((each[1:] - each[0]) ** 2))) for key, each in logs.items()}
 
 
-def _stretches(case: ReplayCase) -> int:
+def _intervals(case: ReplayCase) -> int:
     if not len(case.requests):
         return 0
     since, factor = case.engine.slowdown
@@ -44,7 +44,7 @@ def _stretches(case: ReplayCase) -> int:
 
 def _rotate(case: ReplayCase, share: float) -> ReplayCase:
     """Later by this share of the run; what leaves at its end comes in at its start. Stalls stay."""
-    if not share or _stretches(case) < _MIN_STRETCHES:
+    if not share or _intervals(case) < _MIN_INTERVALS:
         return case
     since, factor = case.engine.slowdown
     start, length = case.requests.arrival[0], np.ptp(case.requests.arrival)

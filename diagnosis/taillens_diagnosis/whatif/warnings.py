@@ -12,7 +12,7 @@ from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.perturbations import Perturbation
 from taillens_diagnosis.whatif.scenario import Scenario
-from taillens_diagnosis.whatif.shift_resampling import slow_stretches
+from taillens_diagnosis.whatif.shift_resampling import slow_intervals
 from taillens_diagnosis.whatif.stats import P99, Runs
 
 _MAX_REPLAY_ERROR = 0.15  # of a P99, in the replay of the run as it was
@@ -50,9 +50,9 @@ def caveats(
         )
     yield from _saturation(runs, perturbations)
     yield from _extrapolation(baseline, after, runs)
-    if stretches := slow_stretches(after):
+    if intervals := slow_intervals(after):
         yield Caveat(
-            f"The engine slowed down {stretches:,} times. In a rerun that would strike other requests, "
+            f"The engine slowed down {intervals:,} times. In a rerun that would strike other requests, "
             "which the likely ranges allow for."
         )
     if after.cases[0].engine.settings.static != baseline.engine.settings.static:

@@ -45,7 +45,7 @@ def test_a_message_names_the_page_s_controls_and_zone_and_no_folder(message, on_
     [
         "Send the engine's spans (--otlp-traces-endpoint), or raise --max-num-seqs or --model-id.",
         "Poll it with `taillens serve --run x --slo y`.",
-        "pin a stretch of it: taillens runs pin live --since 1h --as NAME",
+        "pin a part of it: taillens runs pin live --since 1h --as NAME",
         "A /metrics scrape of http://host:8000/a/b.txt, route /v1/chat/completions, model '/models/a.gguf'",
         "The replica '2026-99-99 99:99:99 UTC' is slow.",
     ],

@@ -142,7 +142,7 @@ def test_the_summary_of_a_window_is_that_of_its_rows_read_whole(store, run, aske
 
 
 @pytest.mark.slow
-def test_a_replica_cut_into_stretches_counts_each_request_once(store, monkeypatch):
+def test_a_replica_cut_into_intervals_counts_each_request_once(store, monkeypatch):
     rows = runs.engine("a", 1)
     trace, options = stored(store, rows), AnalysisOptions(percentile=95)
     uncut = diagnose(rows, options)

@@ -68,7 +68,7 @@ ACTIONS = {
     "unmark": ("data", "kept", ["markers", "Remove it"]),
     "pin": ("data", "kept", ["Pin", "Pin it"]),
     "unpin": ("data", "pinned", ["Unpin", "Unpin it"]),
-    "pin a stretch": ("data", "live", ["Pin", ("type", "Name of the baseline", "copy"), "Pin it"]),
+    "pin an interval": ("data", "live", ["Pin", ("type", "Name of the baseline", "copy"), "Pin it"]),
     "rename": ("data", "renamed", ["Rename", ("type", "New name", "other"), "Rename it"]),
     "delete": ("data", "deleted", ["Delete", "Delete it"]),
     "send a trial": ("alerts", "live", ["Send a trial notification"]),

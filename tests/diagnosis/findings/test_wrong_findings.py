@@ -23,7 +23,7 @@ from taillens_diagnosis.core.slo import parse_slo
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.shard import baseline_of
 from taillens_diagnosis.measure.peer_groups import PeerGroup
-from taillens_diagnosis.measure.routing import hot_stretches
+from taillens_diagnosis.measure.routing import hot_intervals
 from taillens_diagnosis.whatif.tune import tune
 from tests.diagnosis.findings.fleets import chats, diagnosed, e2e_ms, fleet, pauses, run, seconds
 from tests.diagnosis.pipeline import analyze
@@ -66,8 +66,8 @@ def hot_replicas(arrivals_s):
         for name, at in arrivals_s.items()
     ]
     traffic = Traffic.of(pa.concat_tables(tables))
-    found = hot_stretches(traffic, PeerGroup("model", False, False, traffic.rows_by_replica))
-    return {name: [each.load for each in stretches] for name, stretches in found.items() if stretches}
+    found = hot_intervals(traffic, PeerGroup("model", False, False, traffic.rows_by_replica))
+    return {name: [each.load for each in intervals] for name, intervals in found.items() if intervals}
 
 
 def arrivals(seed, since_s, until_s, rate=30):
