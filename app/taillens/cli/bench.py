@@ -41,16 +41,11 @@ def bench(
     ],
     *,
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for `taillens diagnose`.")],
-    scenario: loads.Scenario = None,
-    workload: loads.Workload = None,
+    asked: loads.LoadOptions,
     replay: Annotated[
         list[str] | None,
         option("Load", "A recording to replay instead. Repeats.", metavar="PATH|run:NAME"),
     ] = None,
-    duration: loads.Duration = None,
-    speed: loads.Speed = 1.0,
-    length_scale: Annotated[float, option("Load", "Multiplies every length.")] = 1.0,
-    seed: loads.Seed = 0,
     model: Annotated[str | None, option("Server", "Default: the one that it lists.", metavar="NAME")] = None,
     api_key_env: Annotated[
         str, option("Server", "The variable that holds the API key.", metavar="VARIABLE")
@@ -70,12 +65,12 @@ def bench(
     from taillens.bench.endpoint import Endpoint
     from taillens.bench.folder import check_unused
 
-    if sum(choice is not None for choice in (scenario, workload, replay)) > 1:
+    if sum(choice is not None for choice in (asked.scenario, asked.workload, replay)) > 1:
         raise InputError("Give only one of --scenario, --workload and --replay.")
     given = [each.name for group in (window, files) for each in fields(group) if getattr(group, each.name)]
     if given and not replay:
         raise InputError(f"--{given[0].replace('_', '-')} applies only to --replay: leave it out.")
-    loads.check_positive(duration=duration, speed=speed, length_scale=length_scale, timeout=timeout)
+    loads.check_positive(timeout=timeout)
     if api_key_env != KEY_VARIABLE and not os.environ.get(api_key_env):
         # Not repeated, since it may be the key itself.
         raise InputError("The variable that --api-key-env names is not set: give its name, not the key.")
@@ -83,9 +78,9 @@ def bench(
     check_unused(out)
 
     if replay:
-        load, doubts = _replay(replay, window, files, duration, speed, length_scale)
+        load, doubts = _replay(replay, window, files, asked)
     else:
-        load = loads.plan(scenario, workload, duration, speed, length_scale, seed)
+        load = loads.plan(asked)
         doubts = _unapplied(load)
     print_warnings(doubts)
     server = asyncio.run(discover(endpoint, model, timeout))
@@ -94,12 +89,7 @@ def bench(
 
 
 def _replay(
-    paths: list[str],
-    window: ReplayOptions,
-    files: FileOptions,
-    duration: float | None,
-    speed: float,
-    length_scale: float,
+    paths: list[str], window: ReplayOptions, files: FileOptions, asked: loads.LoadOptions
 ) -> tuple[loads.Load, list[str]]:
     from taillens.bench.replay import plan_replay
     from taillens.query.loading import load
@@ -108,7 +98,7 @@ def _replay(
         trace = load(*paths, **vars(window), options=files.parsed(), progress=progress)
     found = plan_replay(trace)
     whole = loads.Load(found.planned, {"replay": trace.origin.label})
-    return loads.paced(whole, duration, speed, length_scale), found.doubts
+    return loads.paced(whole, asked), found.doubts
 
 
 def _unapplied(load: loads.Load) -> list[str]:
@@ -129,7 +119,7 @@ def _record(server: "Server", load: loads.Load, earlier: list[str], out: Path, t
     from taillens_collectors.formats.bench import VERSION, Footer, Header
 
     endpoint, api = server.endpoint, server.api
-    key = f", with the key in {endpoint.key_variable}" * endpoint.has_key
+    key = f", with the key in {endpoint.key_variable}" if endpoint.has_key else ""
     typer.echo(for_terminal(f"Using {api.model or 'the model'} at {endpoint.name}{api.path}{key}."), err=True)
     bound = f" Each has {timeout_s:g} s to finish. Ctrl+C stops, and keeps what there is."
     with closing(Folder(out)) as folder:

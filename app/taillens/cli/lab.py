@@ -15,6 +15,7 @@ import typer
 
 from taillens.cli import loads
 from taillens.cli.loads import option
+from taillens.cli.options import with_groups
 from taillens_data.errors import InputError, NoDataError
 
 if TYPE_CHECKING:
@@ -29,19 +30,15 @@ RECORDING = "probe.jsonl.gz"
 UNDISTURBED = 0.9
 
 
+@with_groups
 def lab(
-    scenario: loads.Scenario = None,
-    workload: loads.Workload = None,
+    asked: loads.LoadOptions,
     listen: Annotated[
         int | None,
         option(
             "Load", "Serve /v1/completions on this loopback port instead.", metavar="PORT", min=0, max=65535
         ),
     ] = None,
-    duration: loads.Duration = None,
-    speed: loads.Speed = 1.0,
-    length_scale: Annotated[float, option("Load", "Multiplies a workload file's lengths.")] = 1.0,
-    seed: loads.Seed = 0,
     assignments: Annotated[
         list[str] | None,
         option("Engine", "A setting, such as policy=static. Repeats.", "--set", metavar="KEY=VALUE"),
@@ -71,20 +68,17 @@ def lab(
     """
     from taillens_probe.engine.settings import Settings, SetupError
 
-    if sum(choice is not None for choice in (scenario, workload, listen)) > 1:
+    if sum(choice is not None for choice in (asked.scenario, asked.workload, listen)) > 1:
         raise InputError("Give only one of --scenario, --workload and --listen.")
-    if length_scale != 1 and workload is None:
+    if asked.length_scale != 1 and asked.workload is None:
         raise InputError("--length-scale applies only to a --workload file: leave it out.")
-    loads.check_positive(duration=duration, speed=speed, length_scale=length_scale)
     if out is not None and (out / RECORDING).exists():
         raise InputError(f"{out} already holds a run: give another --out, or delete that one.")
     if out is None and send is None and probe_port is None:
         raise InputError("Say where the recording should go: --out FOLDER, --send URL or --probe-port PORT.")
 
     try:
-        load = loads.Load([], {})
-        if listen is None:
-            load = loads.plan(scenario, workload, duration, speed, length_scale, seed)
+        load = loads.plan(asked) if listen is None else loads.Load([], {})
         settings = (load.settings or Settings()).changed(assignments or [])
         if send is not None:
             _check_receiver(send)
@@ -92,14 +86,14 @@ def lab(
         with _engine(loaded, settings, load.conditions, out, send, probe_port) as engine:
             if listen is not None:
                 return _serve(engine, loaded, listen)
-            run = _drive(engine, load.planned, seed)
+            run = _drive(engine, load.planned, asked.seed)
     except SetupError as error:
         raise InputError(str(error)) from None
     if out is not None:
         setup = {
             "model": loaded.name,
             **load.conditions,
-            "duration_s": duration or (load.planned[-1].at_s if workload else loads.DURATION_S),
+            "duration_s": asked.duration or (load.planned[-1].at_s if asked.workload else loads.DURATION_S),
             "settings": settings.conditions(),
         }
         (out / "truth").mkdir(exist_ok=True)

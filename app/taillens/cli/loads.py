@@ -25,23 +25,31 @@ def option(panel: str, text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
-Scenario = Annotated[
-    str | None,
-    option(
-        "Load",
-        "mixed (the default), healthy, long-outputs, batch-window, slot-limit, kv-roomy, kv-pressure, "
-        "prefix-hit or prefix-miss.",
-        metavar="NAME",
-    ),
-]
-Workload = Annotated[
-    Path | None, option("Load", "An Azure or Mooncake trace to replay instead.", metavar="FILE")
-]
-Duration = Annotated[
-    float | None, option("Load", f"Seconds of arrivals. Default: {DURATION_S:g} of a scenario, else all.")
-]
-Speed = Annotated[float, option("Load", "Multiplies the arrival rate.")]
-Seed = Annotated[int, option("Load", "The same seed gives the same lengths at the same times.")]
+@dataclass(frozen=True)
+class LoadOptions:
+    scenario: Annotated[
+        str | None,
+        option(
+            "Load",
+            "mixed (the default), healthy, long-outputs, batch-window, slot-limit, kv-roomy, kv-pressure, "
+            "prefix-hit or prefix-miss.",
+            metavar="NAME",
+        ),
+    ] = None
+    workload: Annotated[
+        Path | None, option("Load", "An Azure or Mooncake trace to replay instead.", metavar="FILE")
+    ] = None
+    duration: Annotated[
+        float | None, option("Load", f"Seconds of arrivals. Default: {DURATION_S:g} of a scenario, else all.")
+    ] = None
+    speed: Annotated[float, option("Load", "Multiplies the arrival rate.")] = 1.0
+    length_scale: Annotated[
+        float, option("Load", "Multiplies every length. The lab scales only a workload file.")
+    ] = 1.0
+    seed: Annotated[int, option("Load", "The same seed gives the same lengths at the same times.")] = 0
+
+    def __post_init__(self) -> None:
+        check_positive(duration=self.duration, speed=self.speed, length_scale=self.length_scale)
 
 
 @dataclass(frozen=True)
@@ -57,39 +65,34 @@ def check_positive(**flags: float | None) -> None:
             raise InputError(f"--{name.replace('_', '-')} is {value:g}, but must be a number above 0.")
 
 
-def plan(
-    scenario: str | None,
-    workload: Path | None,
-    duration: float | None,
-    speed: float,
-    length_scale: float,
-    seed: int,
-) -> Load:
+def plan(asked: LoadOptions) -> Load:
     from taillens_probe.engine.settings import SetupError
     from taillens_probe.lab.scenarios import find_scenario
     from taillens_probe.lab.workloads import read_workload
 
+    workload, duration, speed = asked.workload, asked.duration, asked.speed
     try:
         if workload is not None:
             load = Load(
                 read_workload(workload, (duration or _LONGEST_S) * speed), {"workload": workload.name}
             )
-            load.conditions["length_scale"] = f"{length_scale:g}"
+            load.conditions["length_scale"] = f"{asked.length_scale:g}"
         else:
             duration = duration or DURATION_S
-            chosen = find_scenario(name := scenario or "mixed")
+            chosen = find_scenario(name := asked.scenario or "mixed")
             _check_count(sum(stream.rate for stream in chosen.streams) * duration * speed)
-            load = Load(chosen.plan(seed, duration * speed), {"scenario": name}, chosen.settings)
+            load = Load(chosen.plan(asked.seed, duration * speed), {"scenario": name}, chosen.settings)
     except SetupError as error:
         raise InputError(str(error)) from None
-    load.conditions.update(seed=str(seed), speed=f"{speed:g}")
-    return paced(load, duration, speed, length_scale)
+    load.conditions.update(seed=str(asked.seed), speed=f"{speed:g}")
+    return paced(load, replace(asked, duration=duration))
 
 
-def paced(load: Load, duration: float | None, speed: float, length_scale: float) -> Load:
+def paced(load: Load, asked: LoadOptions) -> Load:
     """At that speed, with those lengths, and cut to that duration if there is one."""
     from taillens_probe.lab.workloads import MAX_LENGTH
 
+    duration, speed, length_scale = asked.duration, asked.speed, asked.length_scale
     kept = [request for request in load.planned if request.at_s / speed < (duration or _LONGEST_S)]
     if duration is None and len(kept) < len(load.planned):
         raise InputError("That load would take over an hour: choose less of it, or give --duration.")

@@ -65,10 +65,13 @@ class Context:
         return Zone.named(self.view.tz, next(filter(None, chosen), time.time_ns()))
 
     @property
+    def is_live(self) -> bool:
+        return any(run.name == self.view.run and run.kind is RunKind.LIVE for run in self.runs)
+
+    @property
     def as_of_ns(self) -> int | None:
         """Where a paused view of a live run stands."""
-        live = any(run.name == self.view.run and run.kind is RunKind.LIVE for run in self.runs)
-        return url.moment_ns("paused") if live and self.view.paused != PAUSE_NOW else None
+        return url.moment_ns("paused") if self.is_live and self.view.paused != PAUSE_NOW else None
 
     def diagnose(self, **changes: str | None) -> DiagnosisView:
         """For the view, or for the view with these parameters changed."""

@@ -29,7 +29,7 @@ def with_diagnosis(
     def show(context: Context) -> None:
         if context.view.run is None:
             st.switch_page(context.pages["data"])
-        bar, live = controls.toolbar(context, lengths, replicas), time_range.is_live(context)
+        bar, live = controls.toolbar(context, lengths, replicas), context.is_live
         waiting = st.empty()  # the spinner's place, so that the page does not jump
         ignored = {name: None for name, used in (("length", lengths), ("replica", replicas)) if not used}
         if own_range():
@@ -40,14 +40,14 @@ def with_diagnosis(
                 data = context.diagnose(**ignored)
         except TaillensError:
             with bar:  # the range may be what is wrong
-                time_range.show(context, None, Zone(), live)
+                time_range.show(context, None, Zone())
             raise
         if live and context.view.paused == PAUSE_NOW:
             url.update(time_range.fixed(data))
             st.rerun()
         with bar:
             if not own_range():
-                time_range.show(context, data.period, zone, live)
+                time_range.show(context, data.period, zone)
             if live:
                 time_range.pause_button(context, data)
         with st.sidebar:

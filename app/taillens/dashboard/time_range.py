@@ -8,7 +8,6 @@ from taillens.base.zones import Zone
 from taillens.dashboard import url, widgets
 from taillens.dashboard.context import Context
 from taillens_data.errors import InputError
-from taillens_data.runs import RunKind
 from taillens_diagnosis.core.results import Period
 
 _RECENT = ("5m", "15m", "1h", "6h", "24h", "7d")
@@ -17,9 +16,9 @@ _BEFORE_PAUSE = "range before the pause"
 _TYPED = "A time such as 2026-03-01 14:30, or 15m for 15 minutes ago. A request counts where it arrived."
 
 
-def show(context: Context, period: Period | None, zone: Zone, live: bool) -> None:
+def show(context: Context, period: Period | None, zone: Zone) -> None:
     """`period` is None when the view could not be diagnosed, which a wrong range may be the reason for."""
-    view = context.view
+    view, live = context.view, context.is_live
     with st.popover(_name(period, zone), icon=":material/schedule:"):
         if live:
             st.pills(
@@ -81,10 +80,6 @@ def field(name: str, label: str, when_empty: str, zone: Zone) -> None:
         help=_TYPED,
         **url.bound(name, _shown(url.get(name), zone), lambda text: {name: _stored(text, zone), **_FORGET}),
     )
-
-
-def is_live(context: Context) -> bool:
-    return any(run.name == context.view.run and run.kind is RunKind.LIVE for run in context.runs)
 
 
 def _name(period: Period | None, zone: Zone) -> str:

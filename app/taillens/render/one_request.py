@@ -35,8 +35,10 @@ def request_sentence(detail: RequestDetail, metric: Metric) -> str:
     else:
         backlog = worst is Cause.MIXED_BATCH and detail.backlog_age_ms is not None
         why = f". Main cause: {'the backlog left by ' * backlog}{NAMES[worst]}, {duration(causes[worst])}."
-    harm = f" It delayed {count(detail.victims, 'other')} by {duration(detail.caused_ms)} in all." * bool(
-        detail.victims
+    harm = (
+        f" It delayed {count(detail.victims, 'other')} by {duration(detail.caused_ms)} in all."
+        if detail.victims
+        else ""
     )
     return took + why + harm
 
@@ -54,9 +56,9 @@ def backlog_sentence(detail: RequestDetail) -> str | None:
 def cache_sentence(detail: RequestDetail) -> str | None:
     if (use := detail.cache_use) is None:
         return None
-    prompt, about = int(detail.facts["prompt_tokens"]), "about " * use.inferred
+    prompt, about = int(detail.facts["prompt_tokens"]), "about " if use.inferred else ""
     text = f"The engine computed {about}{use.computed_tokens:,} of its {prompt:,} prompt tokens"
-    text += ", and found the rest in the cache" * (use.computed_tokens < prompt)
+    text += ", and found the rest in the cache" if use.computed_tokens < prompt else ""
     text += " (inferred from its prefill time)." if use.inferred else "."
     missed = f" About {use.recomputed_tokens:,} were recomputed: the cache usually holds them (inferred)."
     return text + missed * bool(use.recomputed_tokens)

@@ -114,7 +114,7 @@ def outcomes(counts: Counts) -> str:
 
 
 def attainment(goodput: Goodput) -> str:
-    return _met(f"{share(goodput.attainment)} ({goodput.met:,} of {goodput.judged:,})", goodput.slo)
+    return met(f"{share(goodput.attainment)} ({goodput.met:,} of {goodput.judged:,})", goodput.slo)
 
 
 def slo_met(result: Diagnosis) -> str | None:
@@ -123,13 +123,13 @@ def slo_met(result: Diagnosis) -> str | None:
         return attainment(result.goodput)
     scraped = result.scraped
     return (
-        _met(shares(scraped.attainment), scraped.slo)
+        met(shares(scraped.attainment), scraped.slo)
         if scraped and scraped.slo and scraped.attainment
         else None
     )
 
 
-def _met(how_many: str, slo: str) -> str:
+def met(how_many: str, slo: str) -> str:
     limits, _, target = slo.rpartition(",target=")
     return f"{how_many} met {limits.replace(',', ', ')}; the target is {target}"
 

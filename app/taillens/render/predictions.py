@@ -54,7 +54,7 @@ def sentence(result: Prediction, metric: Metric) -> str:
         return "Nothing is changed yet. Move a control, or start from a remedy."
     main = _main(result)
     asked = next((each for each in main if each.key == f"{metric}_ms"), main[-1])
-    whose = " of the requests that stay" * (asked.group != "all")
+    whose = " of the requests that stay" if asked.group != "all" else ""
     told = f"P99 {METRICS[asked.key][0]}{whose} would go {asked.shift}."
     worse = [
         each
@@ -76,8 +76,8 @@ def replay_errors(result: Prediction) -> str:
 def fidelity(result: Prediction, baseline: Baseline) -> str:
     errors = replay_errors(result)
     replayed = len(baseline.as_is.requests)
-    some = f" of the {baseline.selected:,}, where most of the tail is" * (replayed < baseline.selected)
-    changed = f"With {phrases.assignments(result.changes)}. " * bool(result.changes)
+    some = f" of the {baseline.selected:,}, where most of the tail is" if replayed < baseline.selected else ""
+    changed = f"With {phrases.assignments(result.changes)}. " if result.changes else ""
     return f"{changed}Replays {replayed:,} requests{some}. Unchanged, it misses each P99 by: {errors}."
 
 
@@ -91,7 +91,7 @@ def tiles(result: Prediction) -> list[Tile]:
             f"likely {milliseconds(after.p99_low)} to {milliseconds(after.p99_high)}",
         )
         good = {Outcome.BETTER: True, Outcome.WORSE: False}.get(each.outcome)
-        unsure = ", unsure" * (good is None)
+        unsure = ", unsure" if good is None else ""
         verdict = (
             f"{change:+.0%}{unsure}".replace("-", "−") if abs(change) > LEAST_CHANGE else "about the same"
         )

@@ -43,7 +43,7 @@ def _card(remedy: Remedy, result: Diagnosis) -> Card:
         return Card(remedy.action, remedy.flag, None, False, {"Cost": remedy.cost}, {})
     change = f" ({gain.after_ms / gain.before_ms - 1:+.0%})" if gain.before_ms else ""
     shift = f"{milliseconds(gain.before_ms)} → {milliseconds(gain.after_ms)} ms"
-    where = ", roughly" * (gain.requests < 0.9 * (result.requests.completed or 0))
+    where = ", roughly" if gain.requests < 0.9 * (result.requests.completed or 0) else ""
     notes = {
         "Meets the SLO": _attainment(gain),
         "Cuts short": _cuts(gain),

@@ -379,6 +379,3 @@ class Diagnosis(Measurements):
     fleet: Fleet | None = None  # None with one replica
     sampling: Sampling | None = None  # None where every request has its span
     scraped: Scraped | None = None  # where there are no requests, or they got no model
-
-
-AnyDiagnosis = Diagnosis

@@ -39,7 +39,7 @@ def between(start_ns: int, end_ns: int, zone: timezone = UTC) -> str:
     day = f"{zone} on {end.day} {end:%B}"
     if start == end:
         return f"at {start:%H:%M:%S} {day}"
-    first_day = f" on {start.day} {start:%B}" * (start.date() != end.date())
+    first_day = f" on {start.day} {start:%B}" if start.date() != end.date() else ""
     return f"from {start:%H:%M:%S}{first_day} to {end:%H:%M:%S} {day}"
 
 

@@ -24,7 +24,7 @@ from taillens_diagnosis.measure.selection import Selection
 MATERIAL = 0.15  # of a tail's time
 _SURE_UNEXPLAINED = 0.25  # of it, up to which nothing is wrong
 _MAX_UNEXPLAINED = 0.4  # of it, from which no cause is named
-_MIN_REQUESTS = 100  # to say that nothing is wrong; fewer have no P99
+MIN_REQUESTS = 100  # to say that nothing is wrong; fewer have no P99
 _MIN_MODELLED = 0.95  # of the requests must have a model for that, or a fault could hide among the rest
 _TIMES_THE_MISSES = 2  # a fault explains a missed SLO only if it at least doubled the misses
 _TIMES_BY_UNEXPLAINED = (
@@ -32,7 +32,7 @@ _TIMES_BY_UNEXPLAINED = (
 )
 # What matters most is what raised a percentile most. These weigh the log of that ratio.
 _ONE_REPLICA = 0.5  # its own tail holds fewer requests than the run's
-_UNKNOWN = 0.5  # a named cause is of more use than unexplained time
+UNEXPLAINED_WEIGHT = 0.5  # a named cause is of more use than unexplained time
 _BOUND_MISSED = 3  # the user has said that this latency matters
 _HELD = 0.9  # of a fault's time: the fewest replicas with this much hold it, if they are at most half
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
@@ -122,7 +122,8 @@ def _of_the_latencies(facts: Facts, in_doubt: bool) -> tuple[Finding, float]:
     least_explained = max(unknown, key=lambda tail: _weight(facts, tail, tail.by_unexplained), default=None)
     weight = _weight(facts, worst, worst.by_faults) if worst else 0.0
     if least_explained and (
-        not worst or _UNKNOWN * _weight(facts, least_explained, least_explained.by_unexplained) > weight
+        not worst
+        or UNEXPLAINED_WEIGHT * _weight(facts, least_explained, least_explained.by_unexplained) > weight
     ):
         return _found(
             least_explained, sentence(sentences.unexplained(least_explained)), Cause.UNEXPLAINED
@@ -205,7 +206,7 @@ def holders(lost: Counter[str]) -> tuple[str, ...]:
 def _of_an_incident(facts: Facts, incident: Incident) -> Finding:
     """One that is too brief to move a percentile of the whole window."""
     tail = max(facts.run_tails, key=lambda each: each.group.share(incident.cause))
-    more = f" It is the worst of {len(facts.incidents):,} incidents." * (len(facts.incidents) > 1)
+    more = f" It is the worst of {len(facts.incidents):,} incidents." if len(facts.incidents) > 1 else ""
     return replace(
         _found(tail, _with_slo(facts, incident.text + more), incident.cause),
         replicas=incident.replicas if len(incident.replicas) < facts.replicas else (),
@@ -235,7 +236,7 @@ def _without_a_fault(facts: Facts, in_doubt: bool) -> Finding:
         return _found(tail, f"{text}: {sentences.missed_without_fault(tail)}.", cause)
     doubt, unsure = _doubt(facts)
     modelled = sum(shard.total.count for shard in facts.shards if not shard.unmodelled)
-    sure = modelled >= max(_MIN_REQUESTS, _MIN_MODELLED * sum(shard.total.count for shard in facts.shards))
+    sure = modelled >= max(MIN_REQUESTS, _MIN_MODELLED * sum(shard.total.count for shard in facts.shards))
     unmet = goodput.attainment < goodput.target if goodput else facts.options.slo is not None
     sure &= not (doubt or in_doubt or unmet or leaves_out_queue(facts.selection.traffic).any())
     verdict = "Nothing is wrong" if sure else "No fault shows in the latencies"

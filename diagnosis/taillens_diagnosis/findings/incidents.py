@@ -80,7 +80,7 @@ def incidents_of(
 
 
 def _incident(joined: _Joined, fleet: int, estimated: bool, ledger: Ledger | None) -> Incident:
-    episodes, about = joined.parts, "about " * estimated
+    episodes, about = joined.parts, "about " if estimated else ""
     cause, replicas = episodes[0].cause, tuple(name for name, _ in joined.replicas.most_common())
     start, end = min(each.start_ns for each in episodes), max(each.end_ns for each in episodes)
     requests, lost_ms = sum(each.requests for each in episodes), sum(each.lost_ms for each in episodes)
@@ -90,7 +90,7 @@ def _incident(joined: _Joined, fleet: int, estimated: bool, ledger: Ledger | Non
         if ledger and cause is Cause.MIXED_BATCH
         else ()
     )
-    name, where = NAMES[cause], f" {on_replicas(replicas, fleet)}" * (fleet > 1)
+    name, where = NAMES[cause], f" {on_replicas(replicas, fleet)}" if fleet > 1 else ""
     who = f"{about}{count(requests, 'request')}" if requests else "requests"  # gauges cannot count them
     text = (
         f"{name[0].upper()}{name[1:]}{where}, {between(start, end)} ({duration((end - start) / MS)}): "

@@ -13,7 +13,7 @@ from taillens_diagnosis.core.results import Evidence, Finding, Incident
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.words import count, duration, share
 from taillens_diagnosis.findings.episodes import is_incident
-from taillens_diagnosis.findings.headline import holders
+from taillens_diagnosis.findings.headline import MIN_REQUESTS, UNEXPLAINED_WEIGHT, holders
 from taillens_diagnosis.findings.impact import MIN_EFFECT
 from taillens_diagnosis.findings.sentences import failures, sentence, where_and_when
 from taillens_diagnosis.ledger.causes import NAMES
@@ -24,8 +24,7 @@ from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _TAIL = 0.01  # of the requests: a fault that hurts fewer moves no P99
-_MIN_REQUESTS = 100  # to say that no fault shows
-_MIN_SCRAPES = 6  # likewise
+_MIN_SCRAPES = 6  # to say that no fault shows
 _FINE_S = 2  # between scrapes, for the counters alone to show a pause
 _OFTEN_QUEUED = 0.1  # of the scrapes: an engine that keeps up admits a request at its next step
 _SPIKE = 2  # times the usual mean TTFT or step
@@ -52,8 +51,8 @@ def _of_the_losses(scrapes: Scrapes, incidents: Sequence[Incident]) -> Finding:
     lost = {cause: sum(each.lost_s.sum() for each in own) for cause, own in by_cause.items()}
     material = [cause for cause, own in by_cause.items() if _is_material(scrapes, own)]
     material = material or [each.cause for each in incidents[:1]]
-    # Unexplained time holds the estimates' own errors, so it leads only if it is twice a fault's.
-    cause = max(material, key=lambda each: lost[each] / (1 + (each is Cause.UNEXPLAINED)), default=None)
+    weights = {Cause.UNEXPLAINED: UNEXPLAINED_WEIGHT}
+    cause = max(material, key=lambda each: lost[each] * weights.get(each, 1), default=None)
     if cause is None:
         return _without_a_fault(scrapes)
     worst = max(by_cause[cause], key=lambda each: each.lost_s.sum())
@@ -69,7 +68,7 @@ def _of_the_losses(scrapes: Scrapes, incidents: Sequence[Incident]) -> Finding:
     cost += where_and_when(unsaid, len(scrapes.loads), own, scrapes.period)
     name, struck = worst.load.history.replica, sum(ms > 0 for ms in on_each.values())
     where = f" on {name}, the worst of {struck:,} replicas," if struck > 1 else f" on replica {name},"
-    where *= len(scrapes.loads) > 1
+    where = where if len(scrapes.loads) > 1 else ""
     if cause is Cause.UNEXPLAINED:
         text = f"{sentence(f'{where} {worst.evidence}, and the metrics do not say why'.strip())} {cost}."
         return Finding(text, cause, False, Evidence.METRICS, _record_next(scrapes), worst.metric, replicas)
@@ -131,7 +130,7 @@ def _doubt(scrapes: Scrapes) -> str | None:
         return f"{cannot}: there are only {most} scrapes"
     if not scrapes.counted:
         return f"{cannot}: they do not count the requests"
-    if scrapes.requests < _MIN_REQUESTS:
+    if scrapes.requests < MIN_REQUESTS:
         return f"{cannot}: there are only {count(round(scrapes.requests), 'request')}"
     return None
 
@@ -172,7 +171,7 @@ def _record_next(scrapes: Scrapes) -> str:
 def _of_one_scrape(scrapes: Scrapes) -> Finding:
     load = max(scrapes.loads, key=lambda each: each.history.gauge(Signal.WAITING)[0])
     usage, waiting = (float(load.history.gauge(each)[0]) for each in (Signal.KV_USAGE, Signal.WAITING))
-    replicas = (load.history.replica,) * (len(scrapes.loads) > 1)
+    replicas = (load.history.replica,) if len(scrapes.loads) > 1 else ()
     queue = f"{count(round(waiting), 'request')} waited" + "".join(f" on replica {each}" for each in replicas)
     again = "Save scrapes with their times for a few minutes, or read them with --prometheus."
     if waiting and usage >= KV_FULL:

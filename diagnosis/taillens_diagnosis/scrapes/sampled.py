@@ -201,7 +201,7 @@ def _warnings(found: Diagnosis, sampling: Sampling) -> Iterator[str]:
             for kind in Metric
             if (own := histograms.get(f"{kind}_ms")) and own.p99
         ]
-        true = f" By the histograms, the P99 of all requests is: {'; '.join(bounds)}." * bool(bounds)
+        true = f" By the histograms, the P99 of all requests is: {'; '.join(bounds)}." if bounds else ""
         yield (
             "The sample keeps slow requests more often (tail sampling), so its percentiles are too high, "
             f"and only the metrics judge the SLO.{true}"

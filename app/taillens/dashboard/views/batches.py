@@ -28,7 +28,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         _none(context, result)
         return
     rank = _chosen(batches)
-    at_least = "at least " * (len(batches) == MOST_BATCHES)
+    at_least = "at least " if len(batches) == MOST_BATCHES else ""
     times = at_least + words.count(len(batches), "time")
     total = at_least + words.duration(sum(batch.delay_ms for batch in batches))
     with st.container(gap="xxsmall"):

@@ -23,7 +23,6 @@ from taillens_diagnosis.compare.compare import MIN_EFFECT
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
 
 _AGAINST = {"run": "Another run", "before": "The period before", "deploy": "Around a deploy"}
-_REMEDIES = "Remedies"
 _LOOKS = {
     Verdict.REGRESSION: ("red", "trending_up"),
     Verdict.IMPROVEMENT: ("green", "trending_down"),
@@ -186,8 +185,8 @@ def _result(context: Context, result: Comparison) -> None:
                 changes.cause_changes(tail, browser.is_narrow()), "causes", "The change in the tail by cause"
             )
     _remedies(result)
-    every = comparison.tables(result)
-    widgets.tabs({table.title: partial(_table, table) for table in every if table.title != _REMEDIES})
+    every = comparison.tables(replace(result, remedies=()))
+    widgets.tabs({table.title: partial(_table, table) for table in every})
     widgets.download(
         "Markdown for a pull request", partial(markdown, result), "comparison.md", "text/markdown"
     )

@@ -6,13 +6,14 @@ from functools import partial
 import streamlit as st
 
 from taillens.base.roles import Role
-from taillens.dashboard import browser, prometheus, run_actions, upload, url, widgets
+from taillens.dashboard import browser, run_actions, upload, url, widgets
 from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
 from taillens.render.table import Table
 from taillens.render.tables.runs import runs_table
 from taillens.server import following
 from taillens.server.services import Services
+from taillens_data.errors import TaillensError
 from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
 
@@ -54,7 +55,7 @@ def show(context: Context) -> None:
     if context.runs:
         _runs(context)
     browser.every(REFRESH_S, "sources", lambda _: _sources(context))
-    prometheus.show_form(context)
+    _prometheus(context)
     _connect(context.services)
 
 
@@ -116,6 +117,38 @@ def _sources(context: Context) -> None:
             widgets.table(Table("Sources", ["Source", "Gives", "Newest data", "State"], rows), "sources")
         else:
             st.caption("Nothing has sent spans to this server, and it polls nothing.")
+
+
+def _prometheus(context: Context) -> None:
+    services = context.services
+    with st.container(gap="xsmall"):
+        widgets.heading("Connect Prometheus", "The engines' metrics alone are enough for a finding.")
+        try:
+            if (source := following.followed(services)) is None:
+                _prometheus_form(context)
+                return
+            widgets.caption(f"{source.label} fills the run {services.config.sources.run!r}.")
+            if following.configured(services.config):
+                st.caption("It is named in this server's settings.")
+            elif st.button("Disconnect", disabled=context.read_only):
+                context.require_full_access()
+                following.disconnect(services)
+                st.rerun()
+        except TaillensError as error:
+            widgets.error(error)
+
+
+def _prometheus_form(context: Context) -> None:
+    with st.form("prometheus", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+        address = st.text_input("Prometheus URL", placeholder="http://prometheus:9090", width=320)
+        selector = st.text_input("Label selector", placeholder='namespace="prod" (optional)', width=320)
+        clicked = st.form_submit_button("Connect", disabled=context.read_only)
+    st.caption("For one that needs a token or a password, start the server with `--prometheus URL`.")
+    if clicked:
+        context.require_full_access()
+        with st.spinner("Asking Prometheus…"):
+            following.connect(context.services, address, selector)
+        st.rerun()
 
 
 def _connect(services: Services) -> None:

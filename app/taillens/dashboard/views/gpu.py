@@ -7,7 +7,6 @@ import streamlit as st
 from taillens.api.view import DiagnosisView
 from taillens.dashboard import browser, widgets
 from taillens.dashboard.context import Context
-from taillens.dashboard.time_range import is_live
 from taillens.dashboard.wording import ON_IMPORT
 from taillens.render.charts import over_time
 from taillens.render.charts.panels import panel_grid
@@ -66,5 +65,5 @@ def _missing(context: Context, recorded: Collection[Track]) -> None:
             by_source.setdefault(TRACKS[track].comes_from, []).append(TRACKS[track].name)
     if by_source:
         lines = [f"{', '.join(names)}: from {source}." for source, names in by_source.items()]
-        where = "range" if context.view.since or context.view.until or is_live(context) else "run"
+        where = "range" if context.view.since or context.view.until or context.is_live else "run"
         st.caption("  \n".join([f"**Not recorded in this {where}**", *lines]))

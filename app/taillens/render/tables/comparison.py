@@ -12,7 +12,7 @@ from taillens_diagnosis.compare.verdict import share_between
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Remedy
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.words import duration, share
+from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 
 VERDICTS = {
@@ -61,9 +61,7 @@ def _changed(result: Comparison) -> str:
 def _slo(result: Comparison) -> str:
     if not (slo := result.slo):
         return "none given; with --slo, its attainment decides first"
-    bounds = slo.text.rpartition(",target=")[0].replace(",", ", ")
-    met = f"{share_between(slo.base)} → {share_between(slo.candidate)}"
-    return f"{met} met {bounds}; the target is {share(slo.target)}"
+    return phrases.met(f"{share_between(slo.base)} → {share_between(slo.candidate)}", slo.text)
 
 
 def _p99s(result: Comparison) -> str:
