@@ -76,8 +76,11 @@ class DiagnosisView:
 
     @property
     def size(self) -> int:
-        """In requests held."""
-        return len(self._analysis.selection.everything) if self._analysis else 0
+        """Roughly the bytes that it holds."""
+        if self._analysis is None:
+            return 0
+        rows = self._analysis.selection.rows
+        return sum(each.nbytes for each in (rows.requests, rows.steps, rows.samples, self._analysis.ledger))
 
     @cached_property
     def period(self) -> Period:

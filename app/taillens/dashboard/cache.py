@@ -12,7 +12,7 @@ REFRESH_COOLDOWN = 4
 PAGE_COOLDOWN = 12  # longer, so that the timer recomputes a live view before a click has to
 
 _MOST_ENTRIES = 32
-_MOST_REQUESTS = 3_000_000  # held by all entries but the newest
+_MOST_BYTES = 400 * 2**20  # held by all entries but the newest
 
 T = TypeVar("T")
 
@@ -61,5 +61,5 @@ class Cache:
             for age, (key, entry) in enumerate(reversed(list(self._entries.items()))):
                 size: int = getattr(entry.value, "size", 0) if age else 0
                 held += size
-                if age >= _MOST_ENTRIES or (size and held > _MOST_REQUESTS):
+                if age >= _MOST_ENTRIES or (size and held > _MOST_BYTES):
                     del self._entries[key]

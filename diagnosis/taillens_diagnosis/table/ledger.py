@@ -59,6 +59,7 @@ class Ledger:
         self.peer_groups = dict(zip(renamed, groups, strict=True))
         self._columns = {name for fit in self.fits for name in fit.causes}
         self._lock, self._in_files = threading.Lock(), not isinstance(tables, Tables)
+        self.nbytes = sum(each.nbytes for each in tables) if isinstance(tables, Tables) else 0  # in memory
         self._database = scratch_database() if self._in_files else _one_thread().cursor()
         for name in ("ledger", "context", "replays"):
             if isinstance(tables, Tables):

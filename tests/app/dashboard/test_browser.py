@@ -20,9 +20,8 @@ from tests.app.servers import Server, wait_for
 from tests.app.spans import export
 
 TOKEN = "a-token-for-these-tests"
-MARKUP = (
-    "![x](http://other.invalid/x) <img src=x> **b** :smile: www.other.invalid $x$ <a href='/invalid'>a</a>"
-)
+# It has only two spaces, because an id of more words is stored as a pseudonym.
+MARKUP = "![x](http://other.invalid/x)<img src=x>**b**:smile:(www.other.invalid)$x$<a href='/invalid'>a</a>"
 
 pytestmark = pytest.mark.slow
 
@@ -261,7 +260,7 @@ def test_names_full_of_markup_stay_text_and_a_live_view_keeps_its_selection(page
 
     upload(page, [{"name": MARKUP.replace("/", "|"), "mimeType": "text/plain", "buffer": b"\0\1\2"}])
     alert = page.get_by_test_id("stAlertContentError")
-    expect(alert).to_contain_text("<img src=x> **b**")
+    expect(alert).to_contain_text("<img src=x>**b**")
     assert MARKUP.replace("/", "|") in alert.inner_text().replace("\u2060", "")
     stays_text()
 
