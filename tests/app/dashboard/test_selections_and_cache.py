@@ -63,7 +63,7 @@ def test_an_unchanged_run_is_diagnosed_once_and_large_answers_do_not_pile_up():
     cache, made = Cache(), []
 
     def make():
-        made.append(np.broadcast_to(0, 2_000_000))  # its `size` is what the cache counts
+        made.append(np.broadcast_to(0, 300 * 2**20))  # its `size` is what the cache counts
         return made[-1]
 
     for key in ("a", "a", "b", "a", "c", "b"):
