@@ -65,15 +65,16 @@ def find_slow(
 
 
 def _widened(intervals: Intervals, timeline: RequestTimeline, enough: float) -> Intervals:
-    """With a margin, if that leaves enough requests to fit to; else only with the gaps between near ones."""
+    """With a margin, or else with the gaps between near ones, if that leaves enough requests to fit to."""
     start, end = union(*intervals)
     around = union(start - _MARGIN * (end - start), end + _MARGIN * (end - start))
-    outside = around.covered(timeline.arrival, timeline.finish) == 0
-    if outside.sum() > enough:
-        return around
     # A biased fit can hide the middle of one slow interval, and show its two ends.
     opens = np.diff(around.holding(start), prepend=-1) > 0
-    return Intervals(start[opens], end[np.roll(opens, -1)])
+    bridged = Intervals(start[opens], end[np.roll(opens, -1)])
+    for wider, least in ((around, enough), (bridged, _MIN_REQUESTS)):
+        if (wider.covered(timeline.arrival, timeline.finish) == 0).sum() > least:
+            return wider
+    return intervals
 
 
 def _costs_outside(fitted: FittedReplay, intervals: Intervals, reliable: Mask) -> Costs:

@@ -70,7 +70,10 @@ def possible_pauses(fitted: FittedReplay, events: Floats, horizon: float) -> Int
         return Intervals()
     # It began between the last progress and that arrival.
     began = arrival - np.minimum((arrival - start) / 2, least)
-    return Intervals(began[waited], end[waited])
+    began, end = began[waited], end[waited]
+    # Real pauses have ordinary steps between them. Silences that follow each other are slow steps.
+    in_a_row = np.median(began[1:] - end[:-1]) < np.median(end - began)
+    return Intervals() if in_a_row else Intervals(began, end)
 
 
 class _StallSearch:

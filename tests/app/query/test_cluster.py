@@ -120,7 +120,7 @@ def test_a_worker_with_other_code_is_refused(cluster, monkeypatch):
     with executor.executor_for(cluster.address) as working:
         monkeypatch.setattr(executor, "code_hash", lambda: "another")
         with pytest.raises(InputError, match="another version of taillens"):
-            working.run(abs, 1)
+            list(working.spread(abs, [1], lambda: None))
 
 
 @pytest.mark.slow
