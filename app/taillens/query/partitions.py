@@ -2,9 +2,11 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import call
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +33,7 @@ from taillens_diagnosis.fit.stated import stated_queues, stated_settings
 from taillens_diagnosis.ledger.peers import Peers
 from taillens_diagnosis.measure.shards import Shard
 from taillens_diagnosis.table.columns import CAUSE_COLUMNS
-from taillens_diagnosis.table.partition import Builder, Partition
+from taillens_diagnosis.table.partition import EMPTY, Builder, Partition
 from taillens_diagnosis.table.survey import Map
 
 _NOTES = "fits.msgpack"
@@ -39,7 +41,10 @@ _FITTED_SIGNALS = tuple(signal.value for signal in Signal if not signal.endswith
 _QUIET = 500  # requests: a replica with fewer in a partition is fitted together with earlier ones
 _EARLIER_LENGTHS = 16  # of the partition, which is how far back those are looked for
 _MOST_EARLIER = 20_000  # rows of them
-_ROW_GROUP = 32_768  # so that both cores share a partition, and a query for one fit skips most of it
+_WITH_STATISTICS = ["fit", "arrival_ns", "held_from_ns"]
+_ROW_GROUP = (
+    16_384  # rows at least: so that both cores share a partition, and a query for one fit skips most of it
+)
 _LABELS = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
 _LABELS += ["gateway_failure", "attributes.key_value.key", "attributes.key_value.value"]
 _SINGLE = (*CAUSE_COLUMNS, "alone_ms", "engine_ms")  # half the size, and still far finer than the model
@@ -78,15 +83,22 @@ class Partitions:
             except (OSError, packing.DamagedError):
                 shutil.rmtree(folder, ignore_errors=True)
         builder, joins = self.builder(interval, options, past, spread)
-        partition, tables = builder.build()
         refused = arriving(unserved(builder.rows.gateway_calls), interval.window).select(GATEWAY_CALLS.names)
+        built: list[Partition] = []
 
         def write(folder: Path) -> None:
-            for table, rows in {**tables._asdict(), "refused": refused}.items():
-                _write(folder / f"{table}.parquet", rows)
-            permissions.replace_file(folder / _NOTES, packing.encode((partition, joins)))
+            with ExitStack() as files:
+                adders = [
+                    files.enter_context(_parquet(folder / f"{table}.parquet", empty.schema))
+                    for table, empty in EMPTY._asdict().items()
+                ]
+                built.append(builder.build(lambda part: list(map(call, adders, part))))
+            with _parquet(folder / "refused.parquet", refused.schema) as add:
+                add(refused)
+            permissions.replace_file(folder / _NOTES, packing.encode((built[-1], joins)))
 
-        return Stored(derived.add(self.source.derived, self.scratch, name, write), interval, partition, joins)
+        folder = derived.add(self.source.derived, self.scratch, name, write)
+        return Stored(folder, interval, built[-1], joins)
 
     def builder(
         self, interval: Interval, options: AnalysisOptions, past: Mapping[str, Peers], spread: Map
@@ -127,17 +139,27 @@ def _edges(window: Window) -> tuple[int, int]:
     return EARLIEST if window.since_ns is None else window.since_ns, window.until_ns or 0
 
 
-def _write(path: Path, table: pa.Table) -> None:
-    fields = [each.with_type(pa.float32()) if each.name in _SINGLE else each for each in table.schema]
-    with permissions.create_file(path) as file:
-        pq.write_table(
-            table.cast(pa.schema(fields)),
-            file,
-            row_group_size=_ROW_GROUP,
-            compression="lz4",
-            use_dictionary=_LABELS,
-            write_statistics=["fit", "arrival_ns", "held_from_ns"],
-        )
+@contextmanager
+def _parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+    """Gives a function that adds rows to a new file. It holds back only what is too few for a row group."""
+    schema = pa.schema(each.with_type(pa.float32()) if each.name in _SINGLE else each for each in schema)
+    held: list[pa.Table] = []
+
+    def flush() -> None:
+        if held:
+            writer.write_table(pa.concat_tables(held).cast(schema), 2 * _ROW_GROUP)
+        held.clear()
+
+    def add(rows: pa.Table) -> None:
+        if rows.num_rows:
+            held.append(rows)
+        if sum(map(len, held)) >= _ROW_GROUP:
+            flush()
+
+    options = {"compression": "lz4", "use_dictionary": _LABELS, "write_statistics": _WITH_STATISTICS}
+    with permissions.create_file(path) as file, pq.ParquetWriter(file, schema, **options) as writer:
+        yield add
+        flush()
 
 
 def _hash(*parts: object) -> str:

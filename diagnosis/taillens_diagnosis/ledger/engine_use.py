@@ -14,8 +14,8 @@ class EngineUse:
         self, arrival: Floats, admitted: Floats, first: Floats, finish: Floats, own_prefill: Floats
     ) -> None:
         moments = np.array([arrival, admitted, first, finish])
-        edges = np.unique(moments)
-        self._arrival, self._admitted, self._first, self._finish = np.searchsorted(edges, moments)
+        edges, places = np.unique(moments, return_inverse=True)
+        self._arrival, self._admitted, self._first, self._finish = places.reshape(moments.shape)
         self._widths = np.r_[np.diff(edges), 0]
         self._density = own_prefill / np.maximum(first - admitted, own_prefill + _TINY)
         prefills = self._summed(self._admitted, self._first, self._density)

@@ -45,11 +45,11 @@ class Dataset:
     def ledger(self, selection: Selection, options: AnalysisOptions) -> Ledger:
         with self.workers() as spread:
             builder = Builder(self.rows, options, map=spread)
-            partition, tables = builder.build(selection.chosen)
+            partition, tables = builder.in_memory(selection.chosen)
             [past] = against_past([partition], lambda paces: self.earlier_speeds(paces, options, spread))
             if past:
                 self._past = past
-                partition, tables = replace(builder, past=past).build(selection.chosen)
+                partition, tables = replace(builder, past=past).in_memory(selection.chosen)
         return Ledger(selection, options.slo, [partition], tables)
 
     def discard_ledger(self) -> None:

@@ -69,6 +69,9 @@ class Tables(NamedTuple):
     gaps: pa.Table
 
 
+EMPTY = Tables(SCHEMA.empty_table(), SCHEMA.empty_table(), replays.SCHEMA.empty_table(), Gaps().table())
+
+
 @dataclass(frozen=True)
 class Builder:
     """`rows` are joined, and reach a margin beyond the interval."""
@@ -83,36 +86,44 @@ class Builder:
     @cached_property
     def _sides(self) -> tuple[Traffic, Traffic | None]:
         traffic, clients = sides(self.rows.requests)
-        return Traffic(traffic.table.combine_chunks(), traffic.origin_ns), clients
+        return self._with_gateway(traffic), None if clients is None else self._with_gateway(clients)
 
     @property
     def traffic(self) -> Traffic:
         return self._sides[0]
 
-    def build(self, wanted: Mask | None = None) -> tuple[Partition, Tables]:
-        """With `wanted`, only the shards that hold one of those requests are fitted."""
+    def build(self, keep: Callable[[Tables], object], wanted: Mask | None = None) -> Partition:
+        """Gives `keep` the rows of one fit after another, so that it need not hold them all.
+
+        With `wanted`, only the shards that hold one of those requests are fitted.
+        """
         traffic, clients = self._sides
         fleet, work = self._plan(traffic, wanted)
-        fits, parts, gaps = list[Fit](), list[list[pa.Table]](), Gaps()
+        fits, gaps, boundaries = list[Fit](), Gaps(), set[str]()
         first_key = (self.interval.since_ns or 0) // (60 * 10**9) * _MOST_FITS
+
+        def add(tables: Tables) -> None:
+            boundaries.update(pc.unique(tables.ledger["boundary"]).to_pylist())
+            keep(tables)
+
         for found, own_gaps in self.map(partial(_fit_shard, self.options), work):
             gaps += own_gaps
             for fit, tables in found:
                 fits.append(replace(fit, key=first_key + len(fits)))
-                parts.append([_with_key(each, fits[-1].key) for each in tables])
+                ledger, context, replayed = (_with_key(each, fits[-1].key) for each in tables)
+                add(Tables(ledger, context, replayed, EMPTY.gaps))
         if clients is not None:
-            own = clients.take(_within(clients, self.interval))
-            parts.append([_conformed(own.table, {}), SCHEMA.empty_table(), replays.SCHEMA.empty_table()])
-        ledger, context, replayed = (
-            pa.concat_tables([schema.empty_table(), *(each[place] for each in parts)])
-            for place, schema in enumerate((SCHEMA, SCHEMA, replays.SCHEMA))
-        )
+            add(EMPTY._replace(ledger=_conformed(clients.take(_within(clients, self.interval)).table, {})))
+        add(EMPTY._replace(gaps=gaps.table()))
         groups = {name: group.name for group in fleet.groups for name in group.rows}
         keys = tuple(traffic.attributes.commonest_first())
-        boundaries = tuple(sorted(pc.unique(ledger["boundary"]).to_pylist()))
         usual = self.past, self.options.usual_cached_tokens
-        partition = Partition(self.interval, tuple(fits), groups, keys, boundaries, *usual)
-        return partition, Tables(self._with_gateway(ledger), context, replayed, gaps.table())
+        return Partition(self.interval, tuple(fits), groups, keys, tuple(sorted(boundaries)), *usual)
+
+    def in_memory(self, wanted: Mask) -> tuple[Partition, Tables]:
+        parts: list[Tables] = []
+        partition = self.build(parts.append, wanted)
+        return partition, Tables(*map(pa.concat_tables, zip(*parts, strict=True)))
 
     def replica_ledgers(self, scope: Scope, around_ns: int | None) -> Iterator[tuple[ReplicaLedger, Mask]]:
         """The models behind the selected rows, each with those that it answers for.
@@ -156,11 +167,9 @@ class Builder:
         rows = shard.own(replace(self.rows, requests=own))
         return replace(rows, steps=self.steps_of(shard)) if self.steps_of else rows
 
-    def _with_gateway(self, ledger: pa.Table) -> pa.Table:
-        if not self.rows.gateway_calls.num_rows:
-            return ledger
-        joined = with_gateway_columns(ledger.drop_columns(list(GATEWAY_COLUMNS)), self.rows.gateway_calls)
-        return joined.select(SCHEMA.names).cast(SCHEMA)
+    def _with_gateway(self, side: Traffic) -> Traffic:
+        calls, table = self.rows.gateway_calls, side.table.combine_chunks()
+        return Traffic(with_gateway_columns(table, calls) if calls.num_rows else table, side.origin_ns)
 
 
 class _Work(NamedTuple):
@@ -205,7 +214,7 @@ def _fit_shard(options: AnalysisOptions, work: _Work) -> tuple[list[tuple[Fit, S
         replayed = np.zeros(len(traffic), dtype=np.bool_)
         replayed[case.requests.row if case else []] = True
         table = _conformed(traffic.table, columns)
-        tables = table.filter(own), table.filter(replayed & ~own), replays.table_of(case, attribution)
+        tables = _only(table, own), table.filter(replayed & ~own), replays.table_of(case, attribution)
         found.append((fit, tables))
         gaps += Gaps.of(traffic, own, work.rows.steps)
     return found, gaps
@@ -217,6 +226,12 @@ def _conformed(requests: pa.Table, more: Mapping[str, pa.Array]) -> pa.Table:
         given[each.name] if each.name in given else pa.nulls(len(requests), each.type) for each in SCHEMA
     ]
     return pa.table(columns, schema=SCHEMA)
+
+
+def _only(table: pa.Table, rows: Mask) -> pa.Table:
+    """Without a copy where they are in a row, as they are if the requests came in order."""
+    first, count = int(rows.argmax()), int(rows.sum())
+    return table.slice(first, count) if rows[first : first + count].all() else table.filter(rows)
 
 
 def _with_key(table: pa.Table, key: int) -> pa.Table:
