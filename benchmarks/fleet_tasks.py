@@ -137,7 +137,7 @@ def _flush(folder: Path, _: Fleet) -> Cost:
     with Store(folder) as store:
         run = run_named(store.runs(), RUN)
         cost = timed(lambda: [moves.move(store.database, "archive", run, table, LATEST) for table in Table])
-    return replace(cost, found=sum(path.stat().st_size for path in folder.rglob("*.parquet")))
+    return replace(cost, found=sum(path.stat().st_size for path in (folder / "archive").rglob("*.parquet")))
 
 
 def missed_incidents(diagnosis: Diagnosis, fleet: Fleet) -> list[str]:

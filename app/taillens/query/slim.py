@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from taillens.query.executor import Executor
 from taillens.query.partitions import Stored
 from taillens_data.joins.arrays import translated
 from taillens_data.joins.clients import with_server_ids
@@ -27,36 +28,49 @@ def read_slim(
     both_sides = len({side for each in stored for side in each.partition.boundaries}) > 1
     columns = [*_DURATIONS, *_NUMBERS, *_LABELS, *_OTHERS, *(_FOR_CLIENTS if both_sides else ())]
     keys = sorted(set(keys) & {key for each in stored for key in each.partition.attributes})
-    parts = [_read(each, columns, keys, reach, names) for each in stored]
-    # A column at a time, so that the table is never in memory twice.
-    table = pa.table({name: _as_one(part.pop(name) for part in parts) for name in list(parts[0])})
+    files = [_File(each, reach) for each in stored]
+    # Column by column, so that the table is never in memory twice.
+    read = Executor(2).map(lambda name: _as_one(each.column(name, names) for each in files), columns)
+    found = dict(zip(columns, read, strict=True))
+    by_key = [each.attributes(keys) for each in files if keys]
+    table = pa.table(found | {f"attributes.{key}": _as_one(each[key] for each in by_key) for key in keys})
+    pa.default_memory_pool().release_unused()
     return with_server_ids(table) if both_sides else table
 
 
-def _read(
-    stored: Stored, columns: list[str], keys: Sequence[str], reach: tuple[int, int], names: Mapping[str, str]
-) -> dict[str, pa.ChunkedArray]:
-    with pq.ParquetFile(stored.folder / "ledger.parquet", read_dictionary=_LABELS) as file:
-        table = file.read([*columns, "attributes"] if keys else columns)
-    if keys:
-        attributes, table = Attributes(table["attributes"]), table.drop_columns("attributes")
-        for key in keys:
-            table = table.append_column(f"attributes.{key}", attributes.of(key).dictionary_encode())
-    arrival = table["arrival_ns"]
-    outside = pc.or_(pc.less(arrival, reach[0]), pc.greater(arrival, reach[1])).fill_null(False)
-    table = table.filter(pc.invert(outside)) if pc.any(outside).as_py() else table
-    found = dict(zip(table.column_names, table.columns, strict=True))
-    for name in _DURATIONS:  # with NaN for unknown, numpy uses them without a copy
-        found[name] = found[name].cast(pa.float64(), safe=False).fill_null(np.nan)
-    if names.keys() & {fit.model.replica for fit in stored.partition.fits}:
-        old, new = pa.array(list(names)), pa.array(list(names.values()))
-        found["replica"] = translated(found["replica"].cast(pa.string()), old, new).dictionary_encode()
-    return found
+class _File:
+    def __init__(self, stored: Stored, reach: tuple[int, int]) -> None:
+        self._path, self._fits = stored.folder / "ledger.parquet", stored.partition.fits
+        self._metadata, self._inside = pq.read_metadata(self._path), None
+        arrival = self._read("arrival_ns")
+        outside = pc.or_(pc.less(arrival, reach[0]), pc.greater(arrival, reach[1])).fill_null(False)
+        self._inside = pc.invert(outside) if pc.any(outside).as_py() else None
+
+    def column(self, name: str, names: Mapping[str, str]) -> pa.ChunkedArray:
+        found = self._read(name)
+        if name in _DURATIONS:  # with NaN for unknown, numpy uses them without a copy
+            return found.cast(pa.float64(), safe=False).fill_null(np.nan)
+        if name == "replica" and names.keys() & {fit.model.replica for fit in self._fits}:
+            old, new = pa.array(list(names)), pa.array(list(names.values()))
+            return translated(found.cast(pa.string()), old, new).dictionary_encode()
+        return found
+
+    def attributes(self, keys: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+        attributes = Attributes(self._read("attributes"))
+        return {key: pa.chunked_array([attributes.of(key).dictionary_encode()]) for key in keys}
+
+    def _read(self, name: str) -> pa.ChunkedArray:
+        with pq.ParquetFile(self._path, metadata=self._metadata, read_dictionary=_LABELS) as file:
+            found = file.read([name], use_threads=False)[name]
+        return found if self._inside is None else found.filter(self._inside)
 
 
 def _as_one(parts: Iterable[pa.ChunkedArray]) -> pa.Array:
     every = list(parts)
     column = pa.chunked_array([chunk for each in every for chunk in each.chunks], every[0].type)
+    if pa.types.is_integer(column.type) and column.null_count == len(column):
+        zeros = pa.py_buffer(np.zeros(len(column), np.int64))  # pages that nobody writes take no memory
+        return pa.Array.from_buffers(column.type, len(column), [zeros, zeros], len(column))
     if not pa.types.is_dictionary(column.type):
         return column.combine_chunks()
     whole = column.unify_dictionaries().combine_chunks()

@@ -30,6 +30,11 @@ def known(values: Floats) -> Floats:
     return values[~np.isnan(values)]
 
 
+def exactly_summable(ms: Floats) -> Floats:
+    """Rounded to about a nanosecond, as a binary fraction: their sum is then the same in any order."""
+    return np.round(ms * 2**20) / 2**20
+
+
 def lower_quantile(values: Floats, share: float) -> float:
     """A quantile that is one of the values, so that it scales exactly with them."""
     return float(np.quantile(values, share, method="lower"))

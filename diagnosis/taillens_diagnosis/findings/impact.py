@@ -65,9 +65,17 @@ class Percentiles(NamedTuple):
     ordinary_ms: float  # without either
 
     @classmethod
-    def of(cls, percentile: float, values: Floats, faults: Floats, unexplained: Floats) -> "Percentiles":
-        taken_out = (0.0, faults, unexplained, faults + unexplained)
-        return cls(percentile, *(Ranked(values - ms).percentile(percentile) for ms in taken_out))
+    def of(cls, percentile: float, parts: Sequence[Sequence[Floats]]) -> "Percentiles":
+        """Each part has some requests' values, the time of their faults, and their unexplained time."""
+        values, faults, unexplained = zip(*parts, strict=True)
+
+        def without(*taken_out: Sequence[Floats]) -> float:
+            left = np.concatenate(values)
+            for each in taken_out:
+                left -= np.concatenate(each)
+            return Ranked(left).percentile(percentile)
+
+        return cls(percentile, without(), without(faults), without(unexplained), without(faults, unexplained))
 
 
 class Levels(NamedTuple):
@@ -98,22 +106,20 @@ def noise_ms(fit: Fit, metric: Metric) -> float:
 
 def levels(ledger: Ledger, metric: Metric, percentile: float) -> Levels | None:
     """None if no selected request has the metric. numpy finds exact percentiles quicker than DuckDB."""
-    found = ledger.table(f"""
-        SELECT fit, {metric}_ms, {ledger.sum_of(metric, FAULTS)}, {metric}_{Cause.UNEXPLAINED}
-        FROM requests WHERE {metric}_ms IS NOT NULL""")
-    if not found.num_rows:
+    query = f"""SELECT fit, {metric}_ms, {ledger.sum_of(metric, FAULTS)}, {metric}_{Cause.UNEXPLAINED}
+                FROM requests WHERE $fits AND {metric}_ms IS NOT NULL"""
+    replica_of = {fit.key: fit.model.replica for fit in ledger.fits}
+    parts: dict[str, list[list[Floats]]] = {}
+    for key, found in ledger.by_fit(query, replica_of):
+        parts.setdefault(replica_of[key], []).append([each.to_numpy().copy() for each in found.columns[1:]])
+    if not (every := [part for own in parts.values() for part in own]):
         return None
-    keys, *columns = (each.to_numpy() for each in found.columns)
-    rows: dict[str, list[slice]] = {}
-    for fit in ledger.fits:
-        if (own := slice(*np.searchsorted(keys, [fit.key, fit.key + 1]))).start < own.stop:
-            rows.setdefault(fit.model.replica, []).append(own)
     replicas = {}
-    for name, parts in rows.items():
-        values, faults, unexplained = (np.concatenate([each[part] for part in parts]) for each in columns)
-        own_percentile = max(min(percentile, 100 * (1 - _OWN_TAIL / len(values))), 0)
-        replicas[name] = Percentiles.of(own_percentile, values, faults, unexplained)
-    return Levels(Percentiles.of(percentile, *columns), Ranked(columns[0]).middle_tenth(), replicas)
+    for name, own in parts.items():
+        requests = sum(len(values) for values, *_ in own)
+        replicas[name] = Percentiles.of(max(min(percentile, 100 * (1 - _OWN_TAIL / requests)), 0), own)
+    typical_ms = Ranked(np.concatenate([values for values, *_ in every])).middle_tenth()
+    return Levels(Percentiles.of(percentile, every), typical_ms, replicas)
 
 
 def impacts(ledger: Ledger, metric: Metric, found: Levels) -> dict[int, Impact]:

@@ -23,7 +23,7 @@ def class_members(counted: Mask, long_prompt: Mask, long_output: Mask) -> Iterat
 def length_classes(ledger: Ledger) -> tuple[LengthClass, ...]:
     selection = ledger.selection
     members = class_members(selection.traffic.completed, selection.long_prompt, selection.long_output)
-    rows = {(prompt, output): np.flatnonzero(who) for prompt, output, who in members}
+    rows = {(prompt, output): np.flatnonzero(who).astype(np.int32) for prompt, output, who in members}
     long_prompt, long_output = long_lengths(selection.scope)
     # Three decimals are far finer than the model, and leave few values to sort.
     slowdowns = ledger.sql(f"""

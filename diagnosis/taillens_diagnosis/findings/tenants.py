@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from taillens_data.privacy.rows import Filter
 from taillens_data.tables import TENANT_KEYS
-from taillens_diagnosis.core.arrays import Floats, Ints, floats
+from taillens_diagnosis.core.arrays import Floats, Ints, exactly_summable, floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Tenant
@@ -112,6 +112,6 @@ def _crowding(ledger: Ledger, shards: Sequence[ShardResult], tenant: str) -> pa.
     found = [pa.table({"value": pa.array([], pa.string()), "caused_ms": pa.array([], pa.float64())})]
     for _, table in ledger.by_fit(query, {each.key for each in shards if each.total.mean_ms(*_CROWDING)}):
         times: list[Floats] = [floats(each) for each in table.columns[1:6]]
-        caused = EngineUse(*times).shared_out(floats(table["suffered_ms"]))
+        caused = exactly_summable(EngineUse(*times).shared_out(floats(table["suffered_ms"])))
         found.append(pa.table({"value": table["value"], "caused_ms": caused}).filter(caused > 0))
     return pa.concat_tables(found)

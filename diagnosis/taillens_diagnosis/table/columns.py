@@ -6,7 +6,7 @@ None depends on the window, the metric, the percentile or the SLO, so one table 
 import numpy as np
 import pyarrow as pa
 
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask, exactly_summable
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.slo import Metric
@@ -106,7 +106,7 @@ def _delayed_by(attribution: Attribution, batch_of: Ints, requests: int) -> pa.A
     order = np.argsort(victim, kind="stable")
     culprit = np.r_[timeline.row[blame.culprit], nobody][order]
     batch = np.r_[np.where(noticeable, batch, -1), nobody][order]
-    ms = np.r_[blame.delay, attribution.to_peers[by_peers]][order] * timeline.clock.unit_ms
+    ms = exactly_summable(np.r_[blame.delay, attribution.to_peers[by_peers]][order] * timeline.clock.unit_ms)
     fields = [pa.array(culprit, pa.int32(), culprit < 0), ms, pa.array(batch, pa.int32(), batch < 0)]
     offsets = np.searchsorted(victim[order], np.arange(requests + 1)).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=_DELAY.fields))

@@ -14,7 +14,8 @@ import functools
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.measure.selection import Scope, Selection
 from taillens_diagnosis.table.partition import Fit, Partition, Tables
+
+_REQUESTS_AT_ONCE = 1_200_000  # in the result of one query, to bound its memory
 
 
 class LedgerGoneError(TaillensError):
@@ -98,13 +101,14 @@ class Ledger:
                 ) from error
 
     def by_fit(self, query: str, keys: Collection[int]) -> Iterator[tuple[int, pa.Table]]:
-        """Runs a query that keeps each fit's rows together, a partition at a time. `$fits` selects them."""
-        for partition in self.partitions:
-            if own := [fit.key for fit in partition.fits if fit.key in keys]:
-                found = self.table(query.replace("$fits", among(own)))
-                fit = found["fit"].to_numpy()
-                for first, stop in pairwise([*np.flatnonzero(np.diff(fit, prepend=fit[:1] - 1)), len(fit)]):
-                    yield int(fit[first]), found[first:stop]
+        """Runs a query that keeps each fit's rows together, on some fits at a time. `$fits` selects them."""
+        fits = [fit for fit in self.fits if fit.key in keys]
+        batches = np.cumsum([fit.model.requests for fit in fits]) // _REQUESTS_AT_ONCE
+        for _, own in groupby(zip(batches, fits, strict=True), itemgetter(0)):
+            found = self.table(query.replace("$fits", among([fit.key for _, fit in own])))
+            key = found["fit"].to_numpy()
+            for first, stop in pairwise([*np.flatnonzero(np.diff(key, prepend=key[:1] - 1)), len(key)]):
+                yield int(key[first]), found[first:stop]
 
     def causes(self, metric: Metric, wanted: Iterable[Cause] = Cause) -> list[Cause]:
         """Those that took any of this metric's time. The others' columns need not be read."""
