@@ -1,6 +1,7 @@
 """Latency by length class, so that starved long requests show as well as delayed short ones."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,9 @@ def class_members(counted: Mask, long_prompt: Mask, long_output: Mask) -> Iterat
 def length_classes(ledger: Ledger) -> tuple[LengthClass, ...]:
     selection = ledger.selection
     members = class_members(selection.traffic.completed, selection.long_prompt, selection.long_output)
-    rows = {(prompt, output): np.flatnonzero(who).astype(np.int32) for prompt, output, who in members}
+    rows: dict[tuple[str, str], Any] = {
+        (prompt, output): np.flatnonzero(who).astype(np.int32) for prompt, output, who in members
+    }
     long_prompt, long_output = long_lengths(selection.scope)
     # Three decimals are far finer than the model, and leave few values to sort.
     slowdowns = ledger.sql(f"""

@@ -28,8 +28,8 @@ class Gaps:
     counts: Ints = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     worst_ms: Floats = field(default_factory=lambda: np.empty(0))  # of each request that has any
     # Of the requests whose gaps are between chunks:
-    between_tokens: float = 0
-    between_chunks: float = 0
+    between_tokens: float = 0.0
+    between_chunks: float = 0.0
 
     @classmethod
     def of(cls, traffic: Traffic, chosen: Mask, steps: pa.Table) -> "Gaps":
