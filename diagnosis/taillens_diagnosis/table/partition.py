@@ -69,7 +69,7 @@ class Tables(NamedTuple):
     gaps: pa.Table
 
 
-EMPTY = Tables(SCHEMA.empty_table(), SCHEMA.empty_table(), replays.SCHEMA.empty_table(), Gaps().table())
+EMPTY = Tables(SCHEMA.empty_table(), SCHEMA.empty_table(), replays.SCHEMA.empty_table(), Gaps().table()[:0])
 
 
 @dataclass(frozen=True)
