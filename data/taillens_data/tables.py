@@ -25,6 +25,10 @@ SESSION_KEYS = ("session.id", "gen_ai.conversation.id", "session_id", "conversat
 HARDWARE_KEYS = ("hw.model", "gpu.name")
 PRIORITY_KEYS = ("gen_ai.request.priority", "request.priority", "priority")
 MAX_TOKENS_KEYS = ("gen_ai.request.max_tokens", "max_tokens", "max_completion_tokens", "max_new_tokens")
+# In the attributes of a load tester's row.
+STAGE_KEY = "stage"  # names its level, in a test of several
+CONCURRENCY_KEY = "concurrency"  # the most requests that the tester kept in flight at that level
+REQUEST_RATE_KEY = "request_rate"  # the requests per second that it was told to send, if it had a limit
 # In the attributes of a gateway's row: the id, start and end of the outermost server span.
 GATEWAY_SPAN_KEYS = ("taillens.gateway.span_id", "taillens.gateway.start_ns", "taillens.gateway.end_ns")
 

@@ -95,6 +95,14 @@ def steps_ms(path):
     return (requests.decode_ns / (requests.output_tokens - 1)).to_numpy(float) / 1e6
 
 
+def overtaking(path):
+    """Whether a request ran whole during a long answer. Scrapes are a second apart, and may miss that."""
+    requests = api.load(path).requests
+    first, end = requests.arrival_ns + requests.ttft_ns, requests.arrival_ns + requests.e2e_ns
+    long = requests.output_tokens == LONG
+    return any(((first > a) & (end < b)).any() for a, b in zip(first[long], end[long], strict=True))
+
+
 @pytest.mark.slow
 def test_its_cap_of_slots_is_found_and_the_remedy_works(program, model, taillens, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
@@ -116,5 +124,5 @@ def test_its_cap_of_slots_is_found_and_the_remedy_works(program, model, taillens
     with serving(program, model, log, *flags[0].split()) as url:
         assert taillens("bench", url, "--replay", before, "--out", after).status == 0
     rerun = api.diagnose(after)
-    assert (rerun.requests.completed, rerun.watermarks["running"].peak > 1) == (8 * ROUNDS, True)
+    assert (rerun.requests.completed, overtaking(before), overtaking(after)) == (8 * ROUNDS, False, True)
     assert rerun.metrics.ttft_ms.p50 < found.metrics.ttft_ms.p50 / 2
