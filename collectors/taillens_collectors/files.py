@@ -22,6 +22,7 @@ from taillens_collectors.overlaps import without_repeats
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import distinct
 from taillens_data.privacy.rows import DroppedKeys
+from taillens_data.summaries import LoadSummary
 from taillens_data.tables import ROW_GROUP_ROWS, Rows
 
 Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
@@ -47,6 +48,7 @@ class Reading:
     parts: tuple[Part, ...]
     remarks: Rows  # the skipped records, the warnings and the conditions
     files: tuple[FileAccount, ...]
+    summaries: tuple[LoadSummary, ...] = ()  # of the levels of a load test whose requests were not saved
 
     @classmethod
     def of(cls, rows: Rows) -> "Reading":

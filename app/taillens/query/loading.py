@@ -27,6 +27,7 @@ from taillens_data.markers import ACCEPTED, Marker
 from taillens_data.query import LATEST
 from taillens_data.runs import Run, RunKind, run_named
 from taillens_data.store import StoreAccess
+from taillens_data.summaries import LoadSummary
 from taillens_data.tables import Boundary, Rows
 from taillens_data.window import Window
 
@@ -64,6 +65,7 @@ class Trace:
     now_ns: int | None = None  # when a live run was read
     markers: tuple[Marker, ...] = ()
     as_of_ns: int | None = None  # of a stored run: its last write that was read
+    summaries: tuple[LoadSummary, ...] = ()  # of the levels of a load test whose requests were not saved
 
     @property
     def rows(self) -> Rows:
@@ -117,8 +119,11 @@ def load(
         raise InputError("Give either a PATH or --run, not both; `taillens import` puts files in a run.")
     if names:
         label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        dataset = dataset_of(InMemory(read_paths(names, options, progress).rows), window, cluster)
-        trace = Trace(dataset, Origin(label + _filters(window), tuple(names), None, window))
+        reading = read_paths(names, options, progress)
+        origin = Origin(label + _filters(window), tuple(names), None, window)
+        trace = Trace(
+            dataset_of(InMemory(reading.rows), window, cluster), origin, summaries=reading.summaries
+        )
     elif run is None and source is not None:
         if options != DEFAULTS:
             raise InputError("Options for reading files do not apply to Prometheus; leave them out.")
