@@ -21,7 +21,7 @@ _FOR_PHASES = {
 def doubts(run: Run, server: Server) -> Iterator[str]:
     if run.interrupted:
         yield (
-            f"The run was stopped after {len(run.lines):,} of {len(run.planned):,} requests. "
+            f"The run was stopped after {len(run.lines):,} requests. "
             "Those in flight count as cancelled, so the slowest may be missing from the latencies."
         )
     late = [line.late_ms for line in run.lines if line.late_ms > _LATE_MS]
@@ -29,7 +29,7 @@ def doubts(run: Run, server: Server) -> Iterator[str]:
         yield (
             f"The client fell behind: {len(late):,} of {len(run.lines):,} requests left over {_LATE_MS} ms "
             f"late, the worst by {max(late):,.0f} ms, and it may have timed tokens as late. "
-            "Lower --speed, or give it a core of its own."
+            "Lower the load, or give it a core of its own."
         )
     if run.missed_scrapes:
         yield f"The server missed {run.missed_scrapes:,} of {run.missed_scrapes + run.scrapes:,} scrapes."

@@ -1,10 +1,11 @@
-"""Sends planned requests to a server, open loop, and scrapes it meanwhile."""
+"""Sends planned requests to a server, and scrapes it meanwhile."""
 
 import asyncio
 import gc
+import math
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,6 +13,7 @@ from itertools import pairwise
 from taillens.bench.discovery import Server, get
 from taillens.bench.exchange import Exchange, now_ns
 from taillens.bench.folder import Folder
+from taillens.bench.levels import Level
 from taillens_collectors.formats.bench import Line
 from taillens_data.errors import TaillensError
 from taillens_data.privacy.rows import Filter
@@ -28,7 +30,6 @@ _OPEN_FILES = 65_536  # each request in flight has a socket, and the usual soft 
 
 @dataclass
 class Run:
-    planned: list[Planned]
     lines: list[Line] = field(default_factory=list)  # as saved, less their gaps
     answers: list[Answer] = field(default_factory=list)
     messages: dict[str | None, str] = field(default_factory=dict)  # the first of each reason for failing
@@ -38,20 +39,17 @@ class Run:
 
 
 class Driver:
-    """A request leaves at its planned time however many are unanswered, so a backlog counts against it."""
-
     def __init__(
         self, server: Server, folder: Folder, timeout_s: float, on_done: Callable[[], object]
     ) -> None:
         self._server, self._folder, self._timeout_s, self._on_done = server, folder, timeout_s, on_done
-        self._run = Run([])
+        self._run = Run()
 
-    def drive(self, planned: list[Planned], warm_up: Planned | None) -> Run:
+    def drive(self, levels: Sequence[Level], warm_up: Planned | None) -> Run:
         """After Ctrl+C or SIGTERM it returns what it has."""
-        self._run = Run(planned)
         try:
             with _prepared_process():
-                asyncio.run(self._drive(warm_up))
+                asyncio.run(self._drive(levels, warm_up))
         except* KeyboardInterrupt:
             self._run.interrupted = True
         except* TaillensError as errors:
@@ -59,22 +57,39 @@ class Driver:
         self._run.answers.sort(key=lambda answer: answer.arrival_ns)
         return self._run
 
-    async def _drive(self, warm_up: Planned | None) -> None:
+    async def _drive(self, levels: Sequence[Level], warm_up: Planned | None) -> None:
         if warm_up:
             await self._exchange(Exchange(), self._body(warm_up))
         metrics = await self._find_metrics()
         async with asyncio.TaskGroup() as background:
             scraping = background.create_task(self._keep_scraping(metrics)) if metrics else None
-            start_ns = now_ns() + _PREPARE_NS // 10
-            async with asyncio.TaskGroup() as requests:
-                for request in self._run.planned:
-                    due_ns = start_ns + round(request.at_s * 1e9)
-                    await _sleep_until(due_ns - _PREPARE_NS)
-                    requests.create_task(self._send(request, due_ns))
+            for level in levels:  # each starts when the one before has all its answers
+                await (self._closed_loop(level, level.clients) if level.clients else self._open_loop(level))
             if scraping:
                 scraping.cancel()
         if metrics:
             await self._scrape(metrics)
+
+    async def _open_loop(self, level: Level) -> None:
+        """A request leaves at its time however many are unanswered, so a backlog counts against it."""
+        start_ns = now_ns() + _PREPARE_NS // 10
+        async with asyncio.TaskGroup() as requests:
+            for request in level.requests():
+                due_ns = start_ns + round(request.at_s * 1e9)
+                await _sleep_until(due_ns - _PREPARE_NS)
+                requests.create_task(self._send(request, due_ns))
+
+    async def _closed_loop(self, level: Level, clients: int) -> None:
+        """Each client sends its next request when its last one has ended."""
+        requests, end_ns = level.requests(), now_ns() + (level.duration_s or math.inf) * 1e9
+
+        async def client() -> None:
+            while now_ns() < end_ns and (request := next(requests, None)):
+                await self._send(request, now_ns())
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(clients):
+                group.create_task(client())
 
     def _body(self, request: Planned) -> bytes:
         return self._server.api.body(self._server.filler.text(request), request.output_tokens)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,9 +18,11 @@ from taillens_data.errors import InputError, NoDataError
 if TYPE_CHECKING:
     from taillens.bench.discovery import Server
     from taillens.bench.driver import Run
+    from taillens.bench.levels import Level
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 INTERRUPTED = 130  # as a shell reports Ctrl+C
+_MOST_CLIENTS = 20_000  # each holds a port, and Linux has 28,000 for one server
 _REPLAY = "What to replay"
 
 
@@ -46,6 +48,15 @@ def bench(
         list[str] | None,
         option("Load", "A recording to replay instead. Repeats.", metavar="PATH|run:NAME"),
     ] = None,
+    concurrency: Annotated[
+        str | None,
+        option(
+            "Load", "Clients that each send when their last answer ends. Several sweep.", metavar="N[,N…]"
+        ),
+    ] = None,
+    rate: Annotated[
+        str | None, option("Load", "Requests a second, at random times. Several sweep.", metavar="R[,R…]")
+    ] = None,
     model: Annotated[str | None, option("Server", "Default: the one that it lists.", metavar="NAME")] = None,
     api_key_env: Annotated[
         str, option("Server", "The variable that holds the API key.", metavar="VARIABLE")
@@ -54,7 +65,9 @@ def bench(
     window: ReplayOptions,
     files: FileOptions,
 ) -> None:
-    """Send an open-loop load to an OpenAI-style server, and record it for diagnose and compare.
+    """Send a load to an OpenAI-style server, and record it for diagnose, compare and capacity.
+
+    Example: taillens bench http://staging:8000 --concurrency 1,4,16,64 --out runs/sweep
 
     Example: taillens bench http://staging:8000 --replay run:prod --since 30m --until 20m --out runs/staging
     """
@@ -67,6 +80,11 @@ def bench(
 
     if sum(choice is not None for choice in (asked.scenario, asked.workload, replay)) > 1:
         raise InputError("Give only one of --scenario, --workload and --replay.")
+    if (concurrency is not None) + (rate is not None) + (asked.speed != 1) > 1:
+        raise InputError("Give only one of --concurrency, --rate and --speed.")
+    clients, rates = _numbers("concurrency", concurrency), _numbers("rate", rate)
+    if not all(each.is_integer() and each <= _MOST_CLIENTS for each in clients):
+        raise InputError(f"--concurrency takes whole numbers of clients, up to {_MOST_CLIENTS:,}.")
     given = [each.name for group in (window, files) for each in fields(group) if getattr(group, each.name)]
     if given and not replay:
         raise InputError(f"--{given[0].replace('_', '-')} applies only to --replay: leave it out.")
@@ -82,10 +100,38 @@ def bench(
     else:
         load = loads.plan(asked)
         doubts = _unapplied(load)
+    levels = _levels(load, asked, clients, rates)
+    stated = {"max_concurrency": clients, "request_rate": rates}  # as `vllm bench serve` names them
+    load.conditions.update({key: "/".join(f"{n:g}" for n in each) for key, each in stated.items() if each})
     print_warnings(doubts)
     server = asyncio.run(discover(endpoint, model, timeout))
-    run = _record(server, load, doubts, out, timeout)
-    _report(run, out)
+    run = _record(server, load, levels, doubts, out, timeout)
+    _report(run, levels, out)
+
+
+def _numbers(flag: str, text: str | None) -> list[float]:
+    try:
+        numbers = [] if text is None else [float(each) for each in text.split(",")]
+    except ValueError:
+        raise InputError(f"--{flag} {text!r} is not a number, or a list like 1,4,16.") from None
+    for number in numbers:
+        loads.check_positive(**{flag: number})
+    if len(set(numbers)) < len(numbers):
+        raise InputError(f"--{flag} {text} has a level twice: give each once.")
+    return numbers
+
+
+def _levels(
+    load: loads.Load, asked: loads.LoadOptions, clients: list[float], rates: list[float]
+) -> list["Level"]:
+    from taillens.bench.levels import Level
+
+    duration_s = asked.duration or (loads.DURATION_S if "scenario" in load.conditions else None)
+    loads.check_count(sum(rates) * (duration_s or 0))
+    loads.check_length(len(load.planned) / min(rates) if rates and not duration_s else 0)
+    level = Level(load.planned, duration_s=duration_s, in_sweep=len(clients + rates) > 1, seed=asked.seed)
+    closed = [replace(level, clients=int(each)) for each in clients]
+    return closed or [replace(level, rate=each) for each in rates] or [level]
 
 
 def _replay(
@@ -109,7 +155,9 @@ def _unapplied(load: loads.Load) -> list[str]:
     return ["Only this scenario's load is sent: its fault is a setting of the lab's engine."]
 
 
-def _record(server: "Server", load: loads.Load, earlier: list[str], out: Path, timeout_s: float) -> "Run":
+def _record(
+    server: "Server", load: loads.Load, levels: list["Level"], earlier: list[str], out: Path, timeout_s: float
+) -> "Run":
     from contextlib import closing
 
     from taillens.bench.doubts import doubts
@@ -121,25 +169,31 @@ def _record(server: "Server", load: loads.Load, earlier: list[str], out: Path, t
     endpoint, api = server.endpoint, server.api
     key = f", with the key in {endpoint.key_variable}" if endpoint.has_key else ""
     typer.echo(for_terminal(f"Using {api.model or 'the model'} at {endpoint.name}{api.path}{key}."), err=True)
-    bound = f" Each has {timeout_s:g} s to finish. Ctrl+C stops, and keeps what there is."
+    told = f"Each request has {timeout_s:g} s to finish. Ctrl+C stops, and keeps what there is."
+    if stepped := bool(levels[0].labels):
+        length = f"{seconds:g} s" if (seconds := levels[0].duration_s) else f"{len(load.planned):,} requests"
+        told = f"Sending {length} at {', then '.join(each.name for each in levels)}. {told}"
     with closing(Folder(out)) as folder:
         folder.add(
             Header(VERSION, endpoint.name, api.model, server.engine, load.conditions | server.conditions)
         )
-        with loads.progress(load.planned, bound) as advance:
-            run = Driver(server, folder, timeout_s, advance).drive(load.planned, warm_up(load.planned))
+        with loads.progress(() if stepped else load.planned, told) as advance:
+            run = Driver(server, folder, timeout_s, advance).drive(levels, warm_up(load.planned))
         found = list(doubts(run, server))
         folder.add(Footer([*earlier, *found]))
     print_warnings(found)
     return run
 
 
-def _report(run: "Run", out: Path) -> None:
+def _report(run: "Run", levels: list["Level"], out: Path) -> None:
     from taillens_data.tables import Outcome
 
     failures = Counter(line.reason for line in run.lines if line.outcome is not Outcome.COMPLETED)
-    if completed := len(run.lines) - failures.total():
-        loads.print_latencies(run.answers)
+    completed = len(run.lines) - failures.total()
+    for level in levels:
+        own = [each for each in run.answers if level.labels.items() <= set(each.planned.attributes)]
+        if any(each.end_ns for each in own):
+            loads.print_latencies(own, level.name)
     for reason, times in failures.most_common():
         message = run.messages[reason]
         typer.echo(
@@ -147,7 +201,7 @@ def _report(run: "Run", out: Path) -> None:
         )
     typer.echo(f"Scraped /metrics {run.scrapes:,} times." if run.scrapes else "Found no engine's /metrics.")
     if completed:
-        typer.echo(f"Next: taillens diagnose {shlex.quote(str(out))}")
+        typer.echo(f"Next: taillens {'capacity' if len(levels) > 1 else 'diagnose'} {shlex.quote(str(out))}")
     if run.interrupted:
         raise typer.Exit(INTERRUPTED)
     if not completed:

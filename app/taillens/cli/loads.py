@@ -40,7 +40,10 @@ class LoadOptions:
         Path | None, option("Load", "An Azure or Mooncake trace to replay instead.", metavar="FILE")
     ] = None
     duration: Annotated[
-        float | None, option("Load", f"Seconds of arrivals. Default: {DURATION_S:g} of a scenario, else all.")
+        float | None,
+        option(
+            "Load", f"Seconds of arrivals, at each level. Default: {DURATION_S:g} of a scenario, else all."
+        ),
     ] = None
     speed: Annotated[float, option("Load", "Multiplies the arrival rate.")] = 1.0
     length_scale: Annotated[
@@ -80,7 +83,7 @@ def plan(asked: LoadOptions) -> Load:
         else:
             duration = duration or DURATION_S
             chosen = find_scenario(name := asked.scenario or "mixed")
-            _check_count(sum(stream.rate for stream in chosen.streams) * duration * speed)
+            check_count(sum(stream.rate for stream in chosen.streams) * duration * speed)
             load = Load(chosen.plan(asked.seed, duration * speed), {"scenario": name}, chosen.settings)
     except SetupError as error:
         raise InputError(str(error)) from None
@@ -94,11 +97,10 @@ def paced(load: Load, asked: LoadOptions) -> Load:
 
     duration, speed, length_scale = asked.duration, asked.speed, asked.length_scale
     kept = [request for request in load.planned if request.at_s / speed < (duration or _LONGEST_S)]
-    if duration is None and len(kept) < len(load.planned):
-        raise InputError("That load would take over an hour: choose less of it, or give --duration.")
+    check_length(0 if duration else max((request.at_s for request in load.planned), default=0) / speed)
     if not kept:
         raise InputError(f"No request arrives within {duration:g} s: raise --duration or --speed.")
-    _check_count(len(kept))
+    check_count(len(kept))
     if max(max(each.prompt_tokens, each.output_tokens) for each in kept) * length_scale > MAX_LENGTH:
         raise InputError(f"A request would have over {MAX_LENGTH:,} tokens: lower --length-scale.")
     planned = [replace(request.scaled(length_scale), at_s=request.at_s / speed) for request in kept]
@@ -106,29 +108,35 @@ def paced(load: Load, asked: LoadOptions) -> Load:
     return replace(load, planned=planned, conditions=load.conditions | factors)
 
 
-def _check_count(requests: float) -> None:
+def check_length(seconds: float) -> None:
+    if seconds >= _LONGEST_S:
+        raise InputError("That load would take over an hour: choose less of it, or give --duration.")
+
+
+def check_count(requests: float) -> None:
     if requests > MOST_REQUESTS:
-        raise InputError(f"That is over {MOST_REQUESTS:,} requests: lower --duration or --speed.")
+        raise InputError(f"That is over {MOST_REQUESTS:,} requests: lower --duration, --speed or --rate.")
 
 
 @contextmanager
 def progress(planned: Sequence["Planned"], more: str = "") -> Iterator[Callable[[], None]]:
-    """Yields the function to call for each answer."""
+    """Yields the function to call for each answer. `planned` is empty if their number is not known."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    typer.echo(f"Sending {len(planned):,} requests over {planned[-1].at_s:,.0f} s.{more}", err=True)
+    sending = f"Sending {len(planned):,} requests over {planned[-1].at_s:,.0f} s." if planned else ""
+    typer.echo(f"{sending} {more}".strip(), err=True)
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # Drawing takes the GIL from the load, so it is kept rare.
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("Answered", total=len(planned))
+        task = bar.add_task("Answered", total=len(planned) or None)
         yield lambda: bar.advance(task)
 
 
-def print_latencies(answers: Sequence["Answer"]) -> None:
+def print_latencies(answers: Sequence["Answer"], title: str = "") -> None:
     from taillens.render.table import Cell, Table
     from taillens.render.terminal.layout import show, table
     from taillens_probe.lab.stats import output_tokens_per_s, percentile, stats_by_route
@@ -143,6 +151,6 @@ def print_latencies(answers: Sequence["Answer"]) -> None:
             for level in levels
         ]
         rows.append([route, f"{figures.completed:,}", *cells])
-    show(table(Table("", ["Route", *headers], rows, left=1)))
+    show(table(Table(title, ["Route", *headers], rows, left=1)))
     rate = output_tokens_per_s(answers)
     typer.echo("Times are in ms." + f" Throughput: {rate:,.0f} output tokens/s." * bool(rate))

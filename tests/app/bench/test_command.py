@@ -76,6 +76,59 @@ def test_requests_leave_while_none_is_answered(bench):
     assert (done.status, "Not completed" in done.out) == (0, False)
 
 
+def test_a_closed_loop_keeps_its_clients_in_flight_and_a_sweep_labels_each_level(bench, out):
+    two, five = threading.Barrier(2, timeout=30), threading.Barrier(5, timeout=30)
+
+    def answer(call):
+        sent = [each for _, each in call.server.posts].index(call) - TRIALS
+        (two if sent < 10 else five).wait()
+        call.complete()
+
+    # The planned times are ten minutes apart in all, and a closed loop does not wait for them.
+    with serving(after_trials(answer)) as server:
+        done = bench(server.url, "--concurrency", "2,5", rows=[(60_000 * k, 40, 2) for k in range(10)])
+    assert (done.status, "Not completed" in done.out) == (0, False)
+    assert "5 users" in done.out
+    assert "Next: taillens capacity" in done.out
+    rows = saved(out)
+    labels = [(each["stage"], each["concurrency"]) for each in (dict(row["attributes"]) for row in rows)]
+    assert labels == [("2 users", "2")] * 10 + [("5 users", "5")] * 10
+    spans = [(row["arrival_ns"], row["arrival_ns"] + row["e2e_ns"]) for row in rows]
+    in_flight = [sum(start <= moment < end for start, end in spans) for moment, _ in spans]
+    assert (max(in_flight[:10]), max(in_flight[10:])) == (2, 5)
+    assert len({call.prompt for _, call in server.posts[TRIALS:]}) == 20  # none can be in a cache
+
+
+def test_a_rate_repeats_the_load_for_the_duration(bench, out):
+    with serving() as server:
+        assert bench(server.url, "--rate", "200", "--duration", "0.5").status == 0
+    rows = saved(out)
+    assert 70 < len(rows) < 130  # the seed fixes the arrivals
+    assert {dict(row["attributes"])["request_rate"] for row in rows} == {"200"}
+    assert {row["prompt_tokens"] for row in rows} == {30, 200, 50}
+    assert len({call.prompt for _, call in server.posts[TRIALS:]}) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--concurrency 4 --rate 2", "only one of"),
+        ("--rate 2 --speed 2", "only one of"),
+        ("--concurrency 1.5", "whole numbers"),
+        ("--concurrency 0", "above 0"),
+        ("--concurrency 4,4", "twice"),
+        ("--rate 1,,2", "not a number"),
+        ("--rate nan", "above 0"),
+        ("--rate 0.0001", "over an hour"),
+        ("--rate 1e9 --duration 1", "over 1,000,000 requests"),
+    ],
+)
+def test_bad_levels_are_refused_before_anything_is_sent(bench, flags, said):
+    with serving() as server:
+        done = bench(server.url, *flags.split())
+    assert (done.status, said in done.err, server.headers) == (2, True, [])
+
+
 def test_a_client_that_falls_behind_says_so_and_so_does_the_diagnosis(bench, out, monkeypatch):
     text = Filler.text
     monkeypatch.setattr(Filler, "text", lambda *arguments: time.sleep(0.2) or text(*arguments))
@@ -284,7 +337,7 @@ def test_a_stopped_run_keeps_what_it_has(tmp_path, out, stop):
             )
             os.kill(process.pid, stop)
             _, errors = process.communicate(timeout=20)
-    assert (process.returncode, "stopped after 2 of 3 requests" in errors, "Traceback" in errors) == (
+    assert (process.returncode, "stopped after 2 requests" in errors, "Traceback" in errors) == (
         130,
         True,
         False,
