@@ -4,12 +4,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.joins.arrays import holds, joined, unique_keys, with_column
+from taillens_data.joins.by_time import partners
 from taillens_data.tables import Boundary
 
 # The prefixes and suffixes that vLLM adds to an X-Request-Id.
 _SPELLINGS = (("", ""), ("", "-0"), ("chatcmpl-", ""), ("cmpl-", "-0"))
 _BENCH_ID = r"^(?:chat)?cmpl-bench-[0-9a-f]+-(\d+)(?:-0)?$"
 _BENCH_ROW = r"^request-(\d+)$"
+_COMPARED = ("request_id", "trace_id", "arrival_ns", "ttft_ns", "e2e_ns", "prompt_tokens", "output_tokens")
 
 
 def with_bench_as_client(requests: pa.Table) -> pa.Table:
@@ -25,7 +27,7 @@ def with_server_ids(requests: pa.Table) -> pa.Table:
     is_client = holds(requests["boundary"], Boundary.CLIENT)
     if pc.count_distinct(is_client).as_py() < 2:
         return requests
-    columns = requests.select(["request_id", "trace_id", "output_tokens"])
+    columns = requests.select(_COMPARED)
     clients, servers = columns.filter(is_client), columns.filter(pc.invert(is_client))
     ids = servers["request_id"].combine_chunks()
     matches = [
@@ -37,7 +39,11 @@ def with_server_ids(requests: pa.Table) -> pa.Table:
         (_bench_key(clients, _BENCH_ROW), _bench_key(servers, _BENCH_ID)),
     ):
         matches.append(pc.index_in(unique_keys(ours), value_set=unique_keys(theirs), skip_nulls=True))
-    renamed = pc.coalesce(ids.take(pc.coalesce(*matches)), clients["request_id"])
+    found = ids.take(pc.coalesce(*matches))
+    if found.null_count == len(found):
+        rows = partners(clients, servers)
+        found = unique_keys(servers["request_id"]).take(pa.array(rows, mask=rows < 0))
+    renamed = pc.coalesce(found, clients["request_id"])
     every = pc.replace_with_mask(
         requests["request_id"].combine_chunks(), is_client.combine_chunks(), renamed.combine_chunks()
     )

@@ -125,6 +125,28 @@ class GatewaySide:
     tail_held_ms: float | None  # the part of that which they were held
 
 
+@dataclass(frozen=True)
+class Outside:
+    """A caller waited far longer than the server knew."""
+
+    caller: str  # "client" or "gateway"
+    metric: Metric
+    tail_mean_ms: float  # of the requests that were slowest at the caller
+    tail_held_ms: float  # the part of that which the server did not see
+    ratio: float  # the caller's percentile over the server's
+    limit: int | None  # the requests that something before the engine lets through at a time
+    limit_per_replica: bool
+
+
+@dataclass(frozen=True)
+class Bursts:
+    """A stream's chunks reach the client several at a time."""
+
+    chunks: int  # in the usual burst
+    every_ms: float | None  # None if a whole answer comes in one
+    held_back: bool  # by a timer or a buffer; speculative decoding makes small bursts of uneven size
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
     """What needs no model of the engine. From scrapes alone, what needs requests is None."""
@@ -140,6 +162,8 @@ class Measurements:
     watermarks: Mapping[str, Watermark]
     client: ClientSide | None = None
     gateway: GatewaySide | None = None
+    outside: Outside | None = None
+    bursts: Bursts | None = None
     conditions: Mapping[str, str]
     warnings: tuple[str, ...]
 

@@ -121,14 +121,17 @@ def _client(summary: Summary) -> Iterator[str]:
     if client is None:
         return
     if not client.joined:
-        yield "No request id in the client's file matches a span, so the two sides are shown but not joined."
+        yield (
+            "The client's requests match no span by id, nor by times and lengths, so the two sides are "
+            "shown but not joined. Are they of the same run?"
+        )
     if client.unreported:
         yield (
-            f"The server has no span for {count(len(client.unreported), 'request')} that the client sent. "
+            f"No span matches {count(len(client.unreported), 'request')} that the client sent. "
             "Server traces omit abandoned requests, which are often the slowest."
         )
     unseen = client.unseen_ttft_ms
-    if unseen and server and (unseen.p99 > server.p99 / 2 or unseen.p50 > server.p50):
+    if unseen and server and not summary.outside and (unseen.p99 > server.p99 / 2 or unseen.p50 > server.p50):
         yield (
             f"The client waited longer for the first token than the server saw: {duration(unseen.p50)} more "
             f"at the median, {duration(unseen.p99)} at P99. Check the network and the load generator."
