@@ -18,9 +18,11 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.measure import metrics, phases, samples
+from taillens_diagnosis.measure.bursts import chunk_bursts
 from taillens_diagnosis.measure.clients import client_side, selected_clients
 from taillens_diagnosis.measure.gateway import gateway_side
 from taillens_diagnosis.measure.metrics import Gaps
+from taillens_diagnosis.measure.outside import outside
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.measure.warnings import chunk_warnings, warnings_of
@@ -57,6 +59,8 @@ def summarize(selection: Selection, options: AnalysisOptions, gaps: Gaps) -> Sum
         watermarks=samples.watermarks(readings),
         client=None if clients is None else client_side(clients, traffic),
         gateway=gateway,
+        outside=outside(selection, options.percentile),
+        bursts=chunk_bursts(traffic if clients is None else clients),
         conditions=dict(rows.conditions),
         warnings=rows.warnings,
     )
