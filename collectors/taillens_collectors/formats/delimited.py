@@ -16,7 +16,7 @@ from taillens_collectors.core.source import CUT_OFF, Source, UnusableError
 from taillens_collectors.tabular.columns import fields_among
 from taillens_collectors.tabular.header import SAMPLE_ROWS, Header, find_header, is_number, split_line
 from taillens_collectors.tabular.requests import add_requests
-from taillens_collectors.tabular.table import MAX_COLUMNS, Table, mask
+from taillens_collectors.tabular.table import MAX_COLUMNS, TextTable, mask
 from taillens_data.errors import InputError
 
 _MAX_NUL_SHARE = 0.002  # half of what random bytes have
@@ -95,7 +95,7 @@ class _Body:
         self._open: list[str] = []  # the lines of a row whose quote is still open
         self._stray: list[int] = []
 
-    def tables(self, blocks: Iterable[str]) -> Iterator[Table]:
+    def tables(self, blocks: Iterable[str]) -> Iterator[TextTable]:
         for block in filter(None, blocks):
             if not self._open and (columns := self._regular(block)):
                 places = np.arange(len(columns[0])) + self._line
@@ -188,7 +188,7 @@ class _Body:
         )
         return len(cells) >= self._needed and bool(own) and 2 * len(own & wanted) >= len(wanted)
 
-    def _tables_of(self, records: Iterator[tuple[int, list[str]]]) -> Iterator[Table]:
+    def _tables_of(self, records: Iterator[tuple[int, list[str]]]) -> Iterator[TextTable]:
         """The cells that a short row lacks are null."""
         width = len(self._names)
         while batch := list(islice(records, _BLOCK_CELLS // width)):
@@ -198,7 +198,7 @@ class _Body:
             columns += [pa.nulls(len(batch), pa.string())] * (width - len(columns))
             yield self._table(columns, pa.array([number for number, _ in batch]))
 
-    def _table(self, columns: Sequence[pa.Array], places: pa.Array) -> Table:
+    def _table(self, columns: Sequence[pa.Array], places: pa.Array) -> TextTable:
         columns = [pc.utf8_trim_whitespace(cells) for cells in columns]
         filled, is_header = np.zeros(len(places), np.bool_), np.ones(len(places), np.bool_)
         for name, cells in zip(self._names, columns, strict=True):
@@ -206,7 +206,7 @@ class _Body:
                 filled |= mask(pc.not_equal(cells, ""))
             if is_header.any():
                 is_header &= mask(pc.equal(cells, name))
-        table = Table(dict(zip(self._names, columns, strict=True)), places, "line ")
+        table = TextTable(dict(zip(self._names, columns, strict=True)), places, "line ")
         return table if (kept := filled & ~is_header).all() else table.rows(kept)
 
 

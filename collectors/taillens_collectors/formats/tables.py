@@ -14,7 +14,7 @@ from taillens_collectors.core.source import Source
 from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.formats.json_stream import Json, Record
 from taillens_collectors.tabular.requests import add_requests
-from taillens_collectors.tabular.table import MAX_COLUMNS, Table, matching
+from taillens_collectors.tabular.table import MAX_COLUMNS, TextTable, matching
 from taillens_data.errors import InputError
 
 _MAX_DEPTH = 2
@@ -50,7 +50,7 @@ def _unwrapped(records: Iterable[Record]) -> Iterator[Record]:
             yield place, record
 
 
-def _from_records(records: Iterator[Record], sink: Sink) -> Iterator[Table]:
+def _from_records(records: Iterator[Record], sink: Sink) -> Iterator[TextTable]:
     names: dict[str, None] = {}
     while batch := [(place, _flat(record)) for place, record in islice(records, _BATCH_ROWS)]:
         for _, record in batch:
@@ -66,7 +66,7 @@ def _from_records(records: Iterator[Record], sink: Sink) -> Iterator[Table]:
             name: _texts([None if cell is None else str(cell) for cell in each])
             for name, each in cells.items()
         }
-        yield Table(texts, _texts([place for place, _ in batch]), numbers=numbers)
+        yield TextTable(texts, _texts([place for place, _ in batch]), numbers=numbers)
 
 
 def _texts(cells: list[str | None]) -> pa.Array:
@@ -150,7 +150,7 @@ def _parquet_batches(data: bytes, sink: Sink) -> Iterator[pa.RecordBatch]:
         yield pa.concat_batches(held)
 
 
-def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:
+def _parquet_tables(data: bytes, sink: Sink) -> Iterator[TextTable]:
     rows = 0
     try:
         for batch in _parquet_batches(data, sink):
@@ -162,7 +162,7 @@ def _parquet_tables(data: bytes, sink: Sink) -> Iterator[Table]:
                 if pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             }
             texts = {name: _as_text(column) for name, column in columns.items()}
-            yield Table(texts, pa.array(np.arange(len(batch)) + rows + 1), "row ", numbers)
+            yield TextTable(texts, pa.array(np.arange(len(batch)) + rows + 1), "row ", numbers)
             rows += len(batch)
     except (InputError, MemoryError):
         raise

@@ -17,7 +17,17 @@ from taillens_collectors.core.values import LAST_NS, MAX_COUNT, count, number
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column, ask_unit
 from taillens_collectors.tabular.dates import TIME_ALONE, DateReader
-from taillens_collectors.tabular.table import Mask, Table, by_spelling, known, mask, matching, only
+from taillens_collectors.tabular.table import (
+    Floats,
+    Mask,
+    TextTable,
+    by_spelling,
+    floats,
+    known,
+    mask,
+    matching,
+    only,
+)
 from taillens_data.clocks import DAY_NS
 
 _EPOCH_SECONDS = (1e9, 4e9)  # 2001 to 2096: no two units overlap
@@ -30,7 +40,7 @@ _SPELLED = pa.struct([("digits", pa.string()), ("unit_ns", pa.int64())])
 
 class _Numbers(NamedTuple):
     digits: pa.Array  # as Python writes a number; null for a cell that is none
-    amounts: NDArray[np.float64]  # NaN for those
+    amounts: Floats  # NaN for those
     unit_ns: NDArray[np.int64]  # the cell's own, or 0
 
 
@@ -44,7 +54,7 @@ class Cells:
         self._dates: dict[str, DateReader] = {}
         self._last_time: dict[str, int] = {}
 
-    def learn_marks(self, table: Table, names: Sequence[str]) -> None:
+    def learn_marks(self, table: TextTable, names: Sequence[str]) -> None:
         """Finds each column's decimal mark. An ambiguous column takes the one that the others agree on."""
         if self._sink.options.decimal:
             self._marks |= dict.fromkeys(names, self._sink.options.decimal)
@@ -62,30 +72,30 @@ class Cells:
             trusted = default if shown != {None} or not _with(table, name, ",").any() else None
             self._marks[name] = numbers.decimal_mark(_with_marks(table, name), name, trusted, self._sink)
 
-    def warn_of_unread(self, table: Table, column: Column, values: pa.Array, what: str) -> None:
+    def warn_of_unread(self, table: TextTable, column: Column, values: pa.Array, what: str) -> None:
         if values.null_count and (unread := ~known(values) & known(table.given(column.name))).any():
             self._sink.note(
                 f"{unread.sum():,} of the cells in column {column.name!r} could not be read as {what} "
                 f"(first at {table.place(unread.argmax())}), and count as unknown."
             )
 
-    def durations(self, table: Table, column: Column) -> pa.Array:
+    def durations(self, table: TextTable, column: Column) -> pa.Array:
         """In nanoseconds, as floats."""
         found = self._numbers(table, column.name)
         with np.errstate(over="ignore"):
             return pa.array(found.amounts * self._units(table, column, found), from_pandas=True)
 
-    def counts(self, table: Table, column: Column) -> pa.Array:
+    def counts(self, table: TextTable, column: Column) -> pa.Array:
         cells = table.given(column.name)
         plain = mask(pc.ascii_is_decimal(cells)) | table.is_number(column.name)
-        amounts = _floats(only(cells, plain))
+        amounts = floats(only(cells, plain))
         valid = (amounts >= 0) & (amounts < np.inf)
         counts = pa.array(
             np.rint(np.where(valid, amounts, 0).clip(max=MAX_COUNT)).astype(np.int32), mask=~valid
         )
         return pc.coalesce(counts, by_spelling(only(cells, ~plain), _whole, pa.int32()))
 
-    def times(self, table: Table, column: Column) -> pa.Array:
+    def times(self, table: TextTable, column: Column) -> pa.Array:
         cells = table.given(column.name)
         if column.name not in self._dates or not self._dates[column.name].knows_order:
             self._dates[column.name] = DateReader.of_column(cells, column.name, self._sink)
@@ -99,7 +109,7 @@ class Cells:
             return self._across_midnight(times, column.name)
         return times
 
-    def _numbers(self, table: Table, name: str) -> _Numbers:
+    def _numbers(self, table: TextTable, name: str) -> _Numbers:
         cells, mark = table.given(name), self._marks.get(name, ".")
         plain = matching(cells, rf"^\d+(?:[{mark}]\d+)?$") | table.is_number(name)
         digits = only(cells, plain)
@@ -111,16 +121,16 @@ class Cells:
             spelled = by_spelling(only(cells, others), lambda cell: _rewritten(cell, mark), _SPELLED)
             rewritten, units = spelled.flatten()
             digits, unit_ns = pc.coalesce(digits, rewritten), units.fill_null(0).to_numpy()
-        return _Numbers(digits, _floats(digits), unit_ns)
+        return _Numbers(digits, floats(digits), unit_ns)
 
-    def _units(self, table: Table, column: Column, found: _Numbers) -> NDArray[np.int64]:
+    def _units(self, table: TextTable, column: Column, found: _Numbers) -> NDArray[np.int64]:
         """Each cell's own unit, else its column's. Only 0 needs none."""
         unit = column.unit or self._sink.options.units.get("*")
         if unit not in NS_PER_UNIT and (lacking := (np.abs(found.amounts) > 0) & (found.unit_ns == 0)).any():
             raise ask_unit(column, table.columns[column.name][lacking.argmax()].as_py(), self._sink.name)
         return np.where(found.unit_ns > 0, found.unit_ns, NS_PER_UNIT.get(unit or "", 0))
 
-    def _instants(self, table: Table, column: Column, found: _Numbers) -> pa.Array:
+    def _instants(self, table: TextTable, column: Column, found: _Numbers) -> pa.Array:
         """Whole numbers keep every digit."""
         amounts, unit_ns = found.amounts, found.unit_ns
         with np.errstate(over="ignore"):
@@ -170,23 +180,19 @@ class Cells:
         return pc.replace_with_mask(times, times.is_valid(), pa.array(moved))
 
 
-def _spreadsheet_dates(days: NDArray[np.float64]) -> pa.Array:
+def _spreadsheet_dates(days: Floats) -> pa.Array:
     """As text, since they have no zone."""
     valid = (days >= 0) & (days < 2 * _LIKELY_DAYS[1])
     times_ms = np.rint(np.where(valid, days, 0) * 86_400_000).astype(np.int64) + _SPREADSHEET_EPOCH_MS
     return pa.array(times_ms, pa.timestamp("ms"), mask=~valid).cast(pa.string())
 
 
-def _floats(digits: pa.Array) -> NDArray[np.float64]:
-    return np.asarray(digits.cast(pa.float64()).to_numpy(zero_copy_only=False))
-
-
-def _with(table: Table, name: str, pattern: str) -> Mask:
+def _with(table: TextTable, name: str, pattern: str) -> Mask:
     """The cells of text that have it."""
     return matching(table.columns[name], pattern) & ~table.is_number(name)
 
 
-def _with_marks(table: Table, name: str) -> Iterator[tuple[str, str]]:
+def _with_marks(table: TextTable, name: str) -> Iterator[tuple[str, str]]:
     """The place and text of each cell that may show its decimal mark, and of the first that cannot."""
     marked = _with(table, name, "^[^:]*[.,][^:]*$")
     ambiguous = np.flatnonzero(marked & _with(table, name, f"^{numbers.EITHER_WAY.pattern}$"))

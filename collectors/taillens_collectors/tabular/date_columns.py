@@ -10,7 +10,7 @@ from taillens_collectors.core.options import DURATION_FIELDS, TIME_FIELDS, Ambig
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular.columns import Column, field_of
 from taillens_collectors.tabular.dates import TIME_ALONE, DateReader
-from taillens_collectors.tabular.table import Table
+from taillens_collectors.tabular.table import TextTable
 
 _DAY = r"(?:\d{1,4}([-/.])\d\d?\1\d{1,4}\.?|\d\d?[-. ]+[^\W\d]{3,9}[-. ]+\d{2,4}|[^\W\d]{3,9} \d\d?,? \d{4})"
 _DATE = re.compile(_DAY)
@@ -18,12 +18,12 @@ _DATE_AND_TIME = re.compile(rf"{_DAY},?[ T]+\d\d?:\d\d:\d\d.*")
 _EXAMPLES = 50
 
 
-def _holds(table: Table, name: str, pattern: re.Pattern[str]) -> bool:
+def _holds(table: TextTable, name: str, pattern: re.Pattern[str]) -> bool:
     given = table.given(name)[:_EXAMPLES].drop_null().to_pylist()
     return 2 * sum(bool(pattern.fullmatch(cell)) for cell in given) > len(given)
 
 
-def with_dates_joined(table: Table, sink: Sink) -> Table:
+def with_dates_joined(table: TextTable, sink: Sink) -> TextTable:
     """Gives each column of times of day the date from the nearest column of dates, which then goes."""
     names = list(table.columns)
     dates = [name for name in names if _holds(table, name, _DATE)]
@@ -41,7 +41,7 @@ def with_dates_joined(table: Table, sink: Sink) -> Table:
     return replace(table, columns=columns)
 
 
-def unnamed_arrival(table: Table, columns: Mapping[str, Column], sink: Sink) -> dict[str, Column]:
+def unnamed_arrival(table: TextTable, columns: Mapping[str, Column], sink: Sink) -> dict[str, Column]:
     """The only column of dates with times, if no name says which column holds a time."""
     if not columns.keys().isdisjoint(TIME_FIELDS):
         return {}

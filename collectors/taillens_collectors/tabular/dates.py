@@ -84,10 +84,8 @@ class DateReader:
             if cells.null_count < len(cells) and (iso := matching(cells, _ISO + ending)).any():
                 with suppress(pa.ArrowInvalid):
                     read = only(cells, iso).cast(pa.timestamp("ns", zone)).cast(pa.int64())
-                    times, cells = (
-                        pc.coalesce(times, read if zone else self._in_zone(read)),
-                        only(cells, ~iso),
-                    )
+                    times = pc.coalesce(times, read if zone else self._in_zone(read))
+                    cells = only(cells, ~iso)
         times = only(times, mask(pc.and_(pc.greater_equal(times, 0), pc.less(times, LAST_NS))))
         return pc.coalesce(times, by_spelling(cells, self.read, pa.int64()))
 

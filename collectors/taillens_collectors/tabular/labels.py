@@ -11,14 +11,11 @@ from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import field_of
-from taillens_collectors.tabular.table import Table, known, mask, matching, only
-from taillens_data.privacy.keys import LABELS, Kind, names_content, words
-from taillens_data.privacy.text import MAX_TEXT, quotable, without_addresses
+from taillens_collectors.tabular.table import TextTable, known, mask, matching
+from taillens_data.privacy.keys import LABELS, Kind, words
+from taillens_data.privacy.text import quotable, without_addresses
 from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS, REQUESTS, SESSION_KEYS, TENANT_KEYS
 
-Labels = Mapping[str, pa.Array]
-
-_MAX_KEYED = 32
 _MAX_WORDS = 4
 _MAX_LISTED = 8
 _EXAMPLES = 50
@@ -26,11 +23,8 @@ _NUMBER = r"(?i)^[-+]?(?:(?:\d(?:_?\d)*\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity|
 _KNOWN_KEYS = (*TENANT_KEYS, *SESSION_KEYS, *PRIORITY_KEYS, *MAX_TOKENS_KEYS, "route", "class", "stage")
 
 
-def label_columns(table: Table, taken: Collection[str], sink: Sink) -> tuple[Labels, Labels]:
-    """The columns that go into a row's key, and those that the sink's filter is offered as attributes.
-
-    The first depend on no option and never change, so that a file that was stored before adds nothing.
-    """
+def label_columns(table: TextTable, taken: Collection[str], sink: Sink) -> dict[str, pa.Array]:
+    """The columns that the sink's filter is offered as attributes."""
     free = [name for name in table.columns if name and name not in taken]
     numeric = [
         name for name in free if _holds_numbers(cells := table.given(name)) and not _holds_addresses(cells)
@@ -40,22 +34,19 @@ def label_columns(table: Table, taken: Collection[str], sink: Sink) -> tuple[Lab
             f"the numbers in {_listed(unread)} were not read as times or token counts; "
             "to use a column, give --column FIELD=COLUMN."
         )
-    short = [name for name in free if _holds_labels(table.given(name))]
-    keyed = {name: _keyed(name, table.given(name)) for name in short[:_MAX_KEYED]}
     offered: dict[str, pa.Array] = {}
     for name in free:
-        kind = sink.privacy.kind(name)
-        if name in short or kind is Kind.LISTED or (kind in LABELS and name not in numeric):
-            key = _usual_key(name)
+        kind, cells, key = sink.privacy.kind(name), table.given(name), _usual_key(name)
+        if kind is Kind.LISTED or (kind in LABELS and name not in numeric) or _holds_labels(cells):
             offered[name if key in (*table.columns, *offered) else key] = pc.replace_substring(
-                table.given(name), "\xa0", " "
+                cells, "\xa0", " "
             )
         elif name not in numeric:
             sink.privacy.drop([name])
-    return keyed, offered
+    return offered
 
 
-def attributes_of(labels: Labels, rows: int) -> pa.Array:
+def attributes_of(labels: Mapping[str, pa.Array], rows: int) -> pa.Array:
     """A map for each row."""
     present = np.array([known(cells) for cells in labels.values()], np.bool_).reshape(len(labels), rows).T
     row, label = np.nonzero(present)
@@ -69,13 +60,6 @@ def _usual_key(name: str) -> str:
     """As diagnosis looks for it: tenant for TENANT, and tenant_id for "Tenant ID" or tenantId."""
     spellings = (name.lower(), "_".join(words(name)) if re.fullmatch("[A-Za-z _-]+", name) else name)
     return next((key for key in spellings if key in _KNOWN_KEYS), name)
-
-
-def _keyed(name: str, cells: pa.Array) -> pa.Array:
-    kept = mask(pc.less_equal(pc.utf8_length(cells), MAX_TEXT)) & (len(name) <= MAX_TEXT)
-    if names_content(name):
-        kept = kept & mask(pc.utf8_is_digit(cells)) & name.endswith("tokens")
-    return pc.replace_substring(only(cells, kept), "\xa0", " ")
 
 
 def _holds_labels(cells: pa.Array) -> bool:

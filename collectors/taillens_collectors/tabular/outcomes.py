@@ -13,7 +13,7 @@ from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import outcome_of
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column, recognised
-from taillens_collectors.tabular.table import Table, by_spelling, known, mask
+from taillens_collectors.tabular.table import TextTable, by_spelling, known, mask
 from taillens_data.privacy.keys import words
 from taillens_data.privacy.text import is_identifier
 from taillens_data.tables import Outcome
@@ -55,28 +55,25 @@ class _Meaning(NamedTuple):
     is_known: bool = True
 
 
-def outcome_columns(table: Table, columns: Mapping[str, Column], sink: Sink) -> dict[str, str]:
-    """Each column whose name tells of outcomes, with its field. If the user named one, no other is used."""
+def outcome_columns(table: TextTable, columns: Mapping[str, Column], sink: Sink) -> dict[str, str]:
+    """Each column that tells of outcomes, with its field. If the user named one, no other is used."""
     found = {column.name: field for field, column in columns.items() if field in _FIELDS}
-    if sink.options.columns.keys().isdisjoint(_FIELDS):
-        taken = {column.name for column in columns.values()}
-        for name in table.columns:
-            if name not in taken and (match := recognised(name)) and match[0] in _FIELDS:
-                found[name] = match[0]
-    return found
-
-
-def evident_columns(table: Table, taken: set[str], sink: Sink) -> dict[str, str]:
-    """The other columns that tell of outcomes: by their values, and a hint in their name."""
     if not sink.options.columns.keys().isdisjoint(_FIELDS):
-        return {}
-    found = {name: field for name in table.columns if name not in taken and (field := _judged(table, name))}
-    for name in found:
-        sink.note(f"column {name!r} was read as the outcome; if a value is no failure, give --success VALUE.")
+        return found
+    taken = {column.name for column in columns.values()}
+    for name in (name for name in table.columns if name not in taken):
+        if (match := recognised(name)) and match[0] in _FIELDS:
+            found[name] = match[0]
+        elif field := _judged(table, name):
+            found[name] = field
+            sink.note(
+                f"column {name!r} was read as the outcome; if a value is no failure, give --success VALUE."
+            )
     return found
 
 
-def _judged(table: Table, name: str) -> str | None:
+def _judged(table: TextTable, name: str) -> str | None:
+    """The field of a column with no known name: by its values, and a hint in its name."""
     spoken = " ".join(words(name))
     is_error = _ERROR_NAME.fullmatch(spoken) and not _SETTING_NAME.search(spoken)
     if not is_error and len(pc.unique(table.given(name)[:_SAMPLE_ROWS])) > _MAX_CHOICES:
@@ -108,7 +105,7 @@ def _are_errors(counts: Counter[str], name: str) -> bool:
     return all(word.removeprefix("-").isdigit() for word in amounts)
 
 
-def endings(table: Table, columns: Mapping[str, str], sink: Sink) -> dict[str, pa.Array]:
+def endings(table: TextTable, columns: Mapping[str, str], sink: Sink) -> dict[str, pa.Array]:
     """Each row's outcome and reason."""
     outcomes, reasons = pa.repeat(Outcome.COMPLETED.value, len(table)), pa.nulls(len(table), pa.string())
     for name, field in columns.items():
@@ -126,7 +123,7 @@ def endings(table: Table, columns: Mapping[str, str], sink: Sink) -> dict[str, p
     return {"outcome": outcomes, "finish_reason": reasons}
 
 
-def _words_of(table: Table, name: str) -> pa.Array:
+def _words_of(table: TextTable, name: str) -> pa.Array:
     return by_spelling(table.given(name), _word, pa.string())
 
 

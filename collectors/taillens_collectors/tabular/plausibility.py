@@ -1,19 +1,17 @@
-"""Asks where a column's values contradict what its name says that it holds."""
+"""A table's latency columns, checked against their names, their units and the times in the same rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from taillens_collectors.core.options import DURATION_FIELDS, AmbiguityError, ReadOptions
+from taillens_collectors.core.options import DURATION_FIELDS, NS_PER_UNIT, AmbiguityError, ReadOptions
+from taillens_collectors.core.records import LONGEST_NS
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular.columns import Column, ask_unit, stated_unit
-from taillens_collectors.tabular.latencies import Durations
-from taillens_collectors.tabular.table import Table
-
-Floats = NDArray[np.float64]
+from taillens_collectors.tabular.latencies import IMPOSSIBLE, elapsed
+from taillens_collectors.tabular.table import Floats, Mask, TextTable, floats
 
 _ENDS = {"e2e": "finish", "ttft": "first_token", "queue": "admitted"}  # the time at which each duration ends
 _LONGEST_USUAL_NS = 3600e9  # no median latency is longer, and few clocks are younger
@@ -23,6 +21,10 @@ _MIN_TOKENS = 10  # in an answer whose latency is mostly that of its tokens
 _TOKEN_NS = (1e5, 5e9)  # one user gets between 10,000 tokens a second and one in five seconds
 _ROUNDING_NS = 1e9  # times may be in whole seconds
 _MAX_EXCESS = 2  # a part that is this many times its whole is no rounding error
+_TOLERANCE = 0.1  # a program may take its times a little before and after what it measures
+_SLACK_NS = 20e6
+_ZONE_STEP_NS = 900e9  # times that are off by this much may be in different zones
+_FEW = 0.05  # of the rows: so few wrong ones are bad rows, and more are a misread column
 
 
 class FieldError(AmbiguityError):
@@ -40,12 +42,12 @@ class FieldError(AmbiguityError):
 
 @np.errstate(invalid="ignore", over="ignore")
 def require_plausible(
-    table: Table, columns: Mapping[str, Column], values: Mapping[str, pa.Array], sink: Sink
+    table: TextTable, columns: Mapping[str, Column], values: Mapping[str, pa.Array], sink: Sink
 ) -> None:
     """What the user has said of a column is not asked again."""
     numeric = (*DURATION_FIELDS, *_ENDS.values(), "arrival", "queued", "output_tokens")
     unknown = np.full(len(table), np.nan)
-    ns = {field: Durations.of(values[field]).ns if field in values else unknown for field in numeric}
+    ns = {field: floats(values[field]) if field in values else unknown for field in numeric}
     start = ns["queued" if "queued" in values else "arrival"]
 
     def example(field: str) -> str:
@@ -66,7 +68,7 @@ def require_plausible(
             raise ask_unit(columns[field], example(field), sink.name, f" As it was read, {doubt}.")
 
 
-def _mostly(holds: NDArray[np.bool_], *columns: Floats, rows: int = _MIN_ROWS) -> bool:
+def _mostly(holds: Mask, *columns: Floats, rows: int = _MIN_ROWS) -> bool:
     """Of the rows that have a value in each of the columns."""
     given = np.logical_and.reduce([column > 0 for column in columns])
     return bool(given.sum() >= rows and holds[given].mean() > 0.5)
@@ -98,10 +100,60 @@ def _unit_doubts(ns: Mapping[str, Floats], start: Floats) -> list[tuple[str, str
     long = np.where(tokens >= _MIN_TOKENS, tokens, np.nan)
     if _mostly((e2e < _TOKEN_NS[0] * long) | (e2e > _TOKEN_NS[1] * long), e2e, long):
         doubts.append(("e2e", "it gives an impossible time per token"))
-    elapsed = ns["finish"] - start + _ROUNDING_NS
-    if _mostly(e2e > _MAX_EXCESS * elapsed, e2e, elapsed):
+    longest = ns["finish"] - start + _ROUNDING_NS
+    if _mostly(e2e > _MAX_EXCESS * longest, e2e, longest):
         doubts.append(("e2e", "it is longer than the time from start to end"))
     for part in ("ttft", "queue", "prefill", "decode"):
         if _mostly(ns[part] > _MAX_EXCESS * e2e, ns[part], e2e):
             doubts += [(part, "it is longer than the whole request"), ("e2e", f"it is shorter than {part}")]
     return doubts
+
+
+def _stamped(field: str, values: Mapping[str, pa.Array]) -> tuple[Floats, int] | None:
+    """The time from each row's arrival to the end of a latency, and the resolution of those times."""
+    if field not in ("e2e", "ttft") or not values.keys() >= {"arrival", _ENDS[field]}:
+        return None
+    ends = values["arrival"], values[_ENDS[field]]
+    between = elapsed(*ends)
+    usable = (between >= 0) & (between < LONGEST_NS)
+    times = np.concatenate([[60 * 10**9], *(end.filter(usable).to_numpy() for end in ends)])
+    return np.where(usable, between, np.nan), int(np.gcd.reduce(times))
+
+
+def evident_unit(field: str, amounts: Floats, values: Mapping[str, pa.Array]) -> str | None:
+    """The largest unit in which the amounts fit between the times, if those are exact enough to tell."""
+    if (stamped := _stamped(field, values)) is None:
+        return None
+    between, resolution = stamped
+    given = (np.abs(amounts) > 0) & (between >= 0)
+    if not given.any() or not max(10 * resolution, 1e6) < np.nanmedian(between) < _ZONE_STEP_NS:
+        return None
+    largest = np.median(between[given] / amounts[given]) * (1 + _TOLERANCE)
+    return next((unit for unit, size in NS_PER_UNIT.items() if size <= largest), None)
+
+
+def checked_latencies(
+    field: str, table: TextTable, columns: Mapping[str, Column], values: Mapping[str, pa.Array], sink: Sink
+) -> Floats:
+    """The stated latencies, without those that their own row contradicts."""
+    stated = floats(values[field])
+    if (stamped := _stamped(field, values)) is None:
+        return stated
+    between, resolution = stamped
+    wrong = np.abs(between - stated) > _TOLERANCE * np.maximum(between, stated) + resolution + _SLACK_NS
+    if not wrong.any():
+        return stated
+    name, start, end = (columns[each].name for each in (field, "arrival", _ENDS[field]))
+    problem = (
+        f"in {wrong.sum():,} of {len(wrong):,} rows (first at {table.place(wrong.argmax())}), "
+        f"column {name!r} is not the time from {start!r} to {end!r}"
+    )
+    is_free, insist = field not in sink.options.columns, f"to keep the column, give --column '{field}={name}'"
+    if is_free and wrong.sum() <= _FEW * len(wrong):
+        sink.note(f"{problem}, so it counts as unknown there; {insist}.")
+        return np.where(wrong, IMPOSSIBLE, stated)
+    if is_free and 0 < np.median((between - stated)[wrong]) < _ZONE_STEP_NS:  # it measures only a part
+        sink.note(f"{problem}, so that time was used; {insist}.")
+        return np.where(wrong, between, stated)
+    sink.note(f"{problem}; the column was used, so check its meaning and its unit.")
+    return stated

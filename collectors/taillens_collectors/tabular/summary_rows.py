@@ -15,7 +15,7 @@ from taillens_collectors.core.options import COUNT_FIELDS, DURATION_FIELDS, TIME
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column
-from taillens_collectors.tabular.table import Mask, Table, known, only
+from taillens_collectors.tabular.table import Floats, Mask, TextTable, floats, known, only
 
 Values = Mapping[str, pa.Array]  # the parsed cells of each field
 Positions = NDArray[np.intp]
@@ -47,11 +47,11 @@ class _Earlier:
         self.total = 0.0
         self.file = SpooledTemporaryFile(_HELD_BYTES)  # noqa: SIM115 (`SummaryRows` closes it)
 
-    def add(self, durations: NDArray[np.float64]) -> None:
+    def add(self, durations: Floats) -> None:
         self.total += float(np.nansum(durations))
         self.file.write(durations.tobytes())
 
-    def read(self) -> NDArray[np.float64]:
+    def read(self) -> Floats:
         self.file.seek(0)
         return np.frombuffer(self.file.read())
 
@@ -67,7 +67,7 @@ class SummaryRows:
         for each in self._earlier.values():
             each.file.close()
 
-    def find(self, table: Table, columns: Mapping[str, Column], values: Values) -> Mask:
+    def find(self, table: TextTable, columns: Mapping[str, Column], values: Values) -> Mask:
         is_first, chunk = not self._earlier, _Chunk(table, columns, values, self._earlier)
         found = np.zeros(len(table), np.bool_)
         found[list(chunk.totals())] = True
@@ -89,9 +89,9 @@ class SummaryRows:
 
 class _Chunk:
     def __init__(
-        self, table: Table, columns: Mapping[str, Column], values: Values, earlier: Mapping[str, _Earlier]
+        self, table: TextTable, columns: Mapping[str, Column], values: Values, earlier: Mapping[str, _Earlier]
     ) -> None:
-        self.durations = {f: values[f].to_numpy(zero_copy_only=False) for f in DURATION_FIELDS if f in values}
+        self.durations = {f: floats(values[f]) for f in DURATION_FIELDS if f in values}
         self._table, self._columns, self._earlier = table, columns, earlier
         stamps = [known(values[field]) for field in TIME_FIELDS if field in values]
         self._timed: Mask | None = np.logical_or.reduce(stamps) if stamps else None

@@ -11,35 +11,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
 
 MAX_COLUMNS = 1000
 CHUNK_ROWS = 100_000
 MIN_LAST_CHUNK = 1000
 _CHUNK_BYTES = 64 * 2**20  # rows may hold long prompts
-_MISSING_WORDS = (
-    "",
-    "-",
-    "--",
-    "–",
-    "—",
-    "?",
-    "na",
-    "n/a",
-    "#n/a",
-    "nan",
-    "nat",
-    "null",
-    "none",
-    "nil",
-    "\\n",
-)
+_MISSING_WORDS = r"|-|--|–|—|?|na|n/a|#n/a|nan|nat|null|none|nil|\n".split("|")  # noqa: SIM905
 _MISSING = sorted(
     {"".join(each) for word in _MISSING_WORDS for each in product(*zip(word, word.upper(), strict=True))}
 )
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     columns: Mapping[str, pa.Array]
     places: pa.Array  # where each row is in its file: `place_word`, then this
     place_word: str = ""
@@ -63,18 +48,18 @@ class Table:
     def is_number(self, name: str) -> Mask:
         return self.numbers.get(name, np.zeros(len(self), np.bool_))
 
-    def rows(self, which: Mask | slice) -> "Table":
+    def rows(self, which: Mask | slice) -> "TextTable":
         def of(cells: pa.Array) -> pa.Array:
             return cells[which] if isinstance(which, slice) else cells.filter(which)
 
         columns = {name: of(cells) for name, cells in self.columns.items()}
         numbers = {name: flags[which] for name, flags in self.numbers.items()}
-        return Table(columns, of(self.places), self.place_word, numbers)
+        return TextTable(columns, of(self.places), self.place_word, numbers)
 
 
-def in_chunks(parts: Iterable[Table]) -> Iterator[Table]:
+def in_chunks(parts: Iterable[TextTable]) -> Iterator[TextTable]:
     """The last chunk is never tiny, so that a footer can be compared with the rows above it."""
-    held: list[Table] = []
+    held: list[TextTable] = []
     rows = size = 0
     for part in parts:
         held.append(part)
@@ -87,19 +72,14 @@ def in_chunks(parts: Iterable[Table]) -> Iterator[Table]:
         yield _joined(held)
 
 
-def _joined(parts: list[Table]) -> Table:
+def _joined(parts: list[TextTable]) -> TextTable:
     """A later part may have more columns."""
     columns = {
-        name: pa.concat_arrays(
-            [
-                part.columns[name] if name in part.columns else pa.nulls(len(part), pa.string())
-                for part in parts
-            ]
-        )
+        name: pa.concat_arrays([part.columns.get(name, pa.nulls(len(part), pa.string())) for part in parts])
         for name in parts[-1].columns
     }
     numbers = {name: np.concatenate([part.is_number(name) for part in parts]) for name in parts[-1].numbers}
-    return Table(columns, pa.concat_arrays([part.places for part in parts]), parts[0].place_word, numbers)
+    return TextTable(columns, pa.concat_arrays([part.places for part in parts]), parts[0].place_word, numbers)
 
 
 def mask(flags: pa.Array) -> Mask:
@@ -109,6 +89,11 @@ def mask(flags: pa.Array) -> Mask:
 
 def known(values: pa.Array) -> Mask:
     return mask(values.is_valid()) if values.null_count else np.ones(len(values), np.bool_)
+
+
+def floats(values: pa.Array) -> Floats:
+    """Null becomes NaN."""
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
 def matching(cells: pa.Array, pattern: str) -> Mask:

@@ -34,7 +34,6 @@ _BY_LAST_WORD = {
 _ID_WORDS = ("id", "rid", "bid", "uuid", "sha", "commit")
 _SECRET = re.compile(r"secret|passw|access.?key|credential", re.IGNORECASE)
 
-# A table's rows are keyed by a hash of the columns that these words leave, so the words cannot change.
 _CONTENT_WORDS = frozenset(
     """answer answers args arguments auth authorization bearer body chat choice choices cmd command completion
     completions content contents conversation cookie cookies credential credentials description dialog
@@ -58,8 +57,7 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
-@lru_cache(maxsize=4096)
-def names_content(key: str) -> bool:
+def _names_content(key: str) -> bool:
     """Whether text under this key may be a prompt, an answer or a secret."""
     parts = words(key)
     if not parts or key.startswith("taillens.condition.") or ("time" in parts and parts[-1] in _TIMED):
@@ -81,7 +79,7 @@ def kind_of_key(key: str) -> Kind:
     if key in _BY_KEY:
         return _BY_KEY[key]
     *_, before, last = "", "", *words(key)
-    if names_content(key):
-        return Kind.CONTENT if last != "tokens" and names_content(last) else Kind.ABOUT_CONTENT
+    if _names_content(key):
+        return Kind.CONTENT if last != "tokens" and _names_content(last) else Kind.ABOUT_CONTENT
     subject = before if last in ("id", "name") else last
     return _BY_LAST_WORD.get(subject, Kind.ID if last in _ID_WORDS else Kind.UNKNOWN)

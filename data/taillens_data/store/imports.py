@@ -1,22 +1,30 @@
 """An import: which run it goes to, and its batches in one transaction that does not hold up live commits."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from taillens_data.archive import catalog
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import InputError
-from taillens_data.query import IS_REQUEST
+from taillens_data.query import EARLIEST, IS_REQUEST, LATEST, Table
 from taillens_data.runs import Run, RunKind, create_run, find_run, free_name, list_runs, usable_name
+from taillens_data.store.reads import relation
 from taillens_data.store.writes import Counts, Write, count_rows, incoming, insert_rows, record_write
-from taillens_data.tables import Rows
+from taillens_data.tables import Rows, count_requests
 
 Batches = Callable[[], Iterable[Rows]]  # each call gives them all again
 
 _ZONE_STEP_NS = 900 * 10**9  # every time zone's offset is a multiple of this
 _TELLING_LATENCIES = 10  # so many different ones do not come again by chance
+_SAME = """new.boundary = old.boundary AND new.latency IS NOT DISTINCT FROM old.latency
+           AND coalesce(new.own_id = old.own_id, true)"""
+_VALUES = (
+    "own_id, replica, model, outcome, arrival_ns, latency, ttft_ns, queue_ns, prompt_tokens, output_tokens"
+)
 
 
 @dataclass(frozen=True)
@@ -66,13 +74,13 @@ def import_batches(
         if not write.offered.total:
             raise InputError(" ".join(["The input holds no requests, steps or samples.", *notes.warnings]))
         if existing and write.added.requests:
-            _require_new_latencies(cursor, run, write, stamp_ns)
             if repeats := _remove_repeats(cursor, run, write, stamp_ns):
                 write = replace(write, added=write.added - Counts(repeats))
                 said.append(
                     f"{repeats:,} of the requests have the times of requests that run {name!r} held already, "
                     "and were left out. To read a file another way, import it under a new name."
                 )
+            _require_new_latencies(cursor, run, write, stamp_ns)
         lock_writers()
         with database.reading() as latest:
             if find_run(latest, name) != existing:
@@ -117,11 +125,14 @@ def _summaries(cursor: Cursor, samples: str) -> dict[_SeriesKey, _Summary]:
     return {row[:3]: _Summary(*row[3:]) for row in found}
 
 
-def _requests(run: Run, stored: str) -> str:
-    """SQL for the run's requests whose `stored_ns` meets a condition."""
-    return f"""SELECT trace_id, span_id, boundary, arrival_ns, coalesce(e2e_ns, ttft_ns) AS latency,
-                      nullif(request_id, span_id) AS own_id
-               FROM requests WHERE run_id = {run.run_id} AND {IS_REQUEST} AND stored_ns {stored}"""
+def _requests(rows: str) -> str:
+    """SQL for what shows a request to be one that is stored under another key."""
+    return f"""(SELECT *, coalesce(e2e_ns, ttft_ns) AS latency, nullif(request_id, span_id) AS own_id
+                FROM {rows} AND {IS_REQUEST})"""
+
+
+def _stored(run: Run, when: str) -> str:
+    return _requests(f"(SELECT *, rowid FROM requests) WHERE run_id = {run.run_id} AND {when}")
 
 
 def _count(cursor: Cursor, query: str) -> int:
@@ -132,7 +143,7 @@ def _require_new_latencies(cursor: Cursor, run: Run, write: Write, stamp_ns: int
     """A table's keys change when its times are read another way, as in another zone."""
     if write.added.requests != run.requests:
         return
-    new, old = (f"SELECT latency FROM ({_requests(run, f'{sign} {stamp_ns}')})" for sign in "=<")
+    new, old = (f"SELECT latency FROM {_stored(run, f'stored_ns {sign} {stamp_ns}')}" for sign in "=<")
     if (
         _count(cursor, f"{new} INTERSECT ALL {old}") == run.requests
         and _count(cursor, f"{new} INTERSECT {old}") >= _TELLING_LATENCIES
@@ -144,24 +155,36 @@ def _require_new_latencies(cursor: Cursor, run: Run, write: Write, stamp_ns: int
 
 
 def _remove_repeats(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> int:
-    """Removes the new rows with the times of older ones: a table's keys change when it is cut another way."""
-    if not write.arrivals_ns:
-        return 0
-    new, old = _requests(run, f"= {stamp_ns}"), _requests(run, f"< {stamp_ns}")
-    # The old rows of other times are not read, or each import would be slower.
-    near = f"{old} AND arrival_ns BETWEEN {min(write.arrivals_ns)} AND {max(write.arrivals_ns)}"
-    same = " AND ".join(f"new.{name} = old.{name}" for name in ("boundary", "arrival_ns", "latency"))
-    repeats = f"""SELECT trace_id, span_id FROM ({new}) new SEMI JOIN ({near}) old
-                  ON {same} AND coalesce(new.own_id = old.own_id, true)"""
-    first, last = (f"(SELECT {end}(arrival_ns) FROM ({old}))" for end in ("min", "max"))
-    count = _count(cursor, repeats)
-    if not count or count <= _count(cursor, f"{new} AND arrival_ns BETWEEN {first} AND {last}") / 2:
-        return 0  # a few can be equal by chance
-    cursor.execute(
-        f"""DELETE FROM requests WHERE run_id = {run.run_id} AND stored_ns = {stamp_ns}
-            AND (trace_id, span_id) IN (SELECT (trace_id, span_id) FROM ({repeats}))"""
-    ).fetchall()
-    return count
+    """Removes the new rows that equal older ones: a table's keys change when it is cut another way."""
+
+    def remove(repeats: str) -> int:
+        [(count,)] = cursor.execute(
+            f"""DELETE FROM requests WHERE run_id = {run.run_id} AND stored_ns = {stamp_ns}
+                AND (trace_id, span_id) IN (SELECT (trace_id, span_id) FROM ({repeats}))"""
+        ).fetchall()
+        return int(count)
+
+    removed, new = 0, _stored(run, f"stored_ns = {stamp_ns}")
+    if write.arrivals_ns:
+        # The old rows of other times are not read, or each import would be slower.
+        near = relation(cursor, run, Table.REQUESTS, min(write.arrivals_ns), max(write.arrivals_ns))
+        old = f"(FROM {_requests(f'{near} WHERE true')} ANTI JOIN {new} USING (trace_id, span_id))"
+        repeats = f"FROM {new} new SEMI JOIN {old} old ON new.arrival_ns = old.arrival_ns AND {_SAME}"
+        during = f"FROM {new} WHERE arrival_ns BETWEEN {run.first_ns or 0} AND {run.last_ns or 0}"
+        if _count(cursor, repeats) > _count(cursor, during) / 2:  # a few can be equal by chance
+            removed += remove(repeats)
+    # Rows without a time are repeats if they begin with all those of an earlier import, in their order.
+    while count := remove(
+        f"""WITH untimed AS (SELECT *, row_number() OVER (import ORDER BY rowid) AS place,
+                                    count(*) OVER import AS size
+                             FROM {_stored(run, "arrival_ns IS NULL")}
+                             WINDOW import AS (PARTITION BY stored_ns))
+            SELECT new.* FROM untimed new JOIN untimed old ON new.place = old.place AND {_SAME}
+            WHERE new.stored_ns = {stamp_ns} AND old.stored_ns < {stamp_ns}
+            QUALIFY count(*) OVER (PARTITION BY old.stored_ns) = old.size"""
+    ):
+        removed += count
+    return removed
 
 
 def _choose_name(cursor: Cursor, batches: Batches, suggestion: str, live_names: Collection[str]) -> str:
@@ -170,32 +193,37 @@ def _choose_name(cursor: Cursor, batches: Batches, suggestion: str, live_names: 
     Unrelated files never end up together, even when they share a name.
     """
     runs = list_runs(cursor)
-    candidates = [(run, Write()) for run in runs if run.kind is RunKind.IMPORT]
+    imports = [run for run in runs if run.kind is RunKind.IMPORT]
+    candidates, requests = [(run, Write()) for run in imports], 0
 
     def may_have_grown(run: Run) -> bool:
-        return not run.pinned and _numbered_from(run.name, suggestion)
+        return not run.pinned and re.fullmatch(rf"{re.escape(suggestion)}(-\d+)?", run.name) is not None
 
-    for rows in batches() if candidates else ():
+    for rows in batches() if imports else ():
         counted = ((run, write + count_rows(cursor, run, rows)) for run, write in candidates)
-        if not (
-            candidates := [
-                (run, write) for run, write in counted if not write.added.total or may_have_grown(run)
-            ]
-        ):
-            break
-    whole = (run.name for run, write in candidates if not write.added.total)
-    grown = (run.name for run, write in candidates if _is_all_of(run, write.offered - write.added))
-    return (
-        next(whole, None)
-        or next(grown, None)
-        or free_name(suggestion, {*live_names, *(run.name for run in runs)})
+        candidates = [(run, write) for run, write in counted if not write.added.total or may_have_grown(run)]
+        requests += count_requests(rows.requests)
+    fitting = chain(
+        (run for run, write in candidates if not write.added.total),
+        (run for run, write in candidates if _is_all_of(run, write.offered - write.added)),
+        (run for run in imports if run.requests == requests and _differs_only_in_keys(cursor, run, batches)),
     )
+    return next((run.name for run in fitting), free_name(suggestion, {*live_names, *(r.name for r in runs)}))
 
 
 def _is_all_of(run: Run, stored: Counts) -> bool:
     return (stored.requests, stored.steps, stored.samples) == (run.requests, run.steps, run.samples)
 
 
-def _numbered_from(name: str, suggestion: str) -> bool:
-    stem, _, number = name.rpartition("-")
-    return name == suggestion or (stem == suggestion and number.isdigit())
+def _differs_only_in_keys(cursor: Cursor, run: Run, batches: Batches) -> bool:
+    def digest(requests: str) -> int:
+        return int(cursor.sql(f"SELECT sum(hash({_VALUES})::HUGEINT) FROM {requests}").fetchall()[0][0] or 0)
+
+    timed = relation(cursor, run, Table.REQUESTS, EARLIEST, LATEST)
+    left = digest(_requests(f"{timed} WHERE true")) + digest(_stored(run, "arrival_ns IS NULL"))
+    for rows in batches():
+        if count_rows(cursor, run, Rows(steps=rows.steps, samples=rows.samples)).added.total:
+            return False
+        with incoming(cursor, rows.requests):
+            left -= digest(_requests("incoming WHERE true"))
+    return not left

@@ -161,12 +161,6 @@ def test_other_columns_fail_no_request(name, usual, other):
     assert outcomes(read(with_column(name, usual, other))) == {"completed": 40}
 
 
-def test_a_column_that_is_found_by_its_values_leaves_the_stored_keys():
-    """These are the keys of the first release, which did not read that column."""
-    rows = read_uploads([("file", with_column("has_error", False, True))]).rows
-    assert rows.requests["span_id"][-1].as_py() == "8a986feed228c9bf"
-
-
 @pytest.mark.parametrize("status", ["transferred", "finished, no errors seen"])
 def test_a_status_that_only_holds_a_failures_word_is_asked_about(status):
     assert outcomes(answered(with_column("status", status, "error"), status))["completed"] == 30

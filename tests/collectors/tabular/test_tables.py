@@ -6,8 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from taillens_collectors.core.options import DEFAULTS, AmbiguityError, ReadOptions
-from taillens_collectors.core.records import Request
-from taillens_collectors.core.sink import Sink
 from taillens_collectors.files import read_uploads
 from taillens_data.errors import InputError
 from tests.collectors.builders import MS, SECRET, T0, lines, ns, only, read, requests, timings
@@ -192,35 +190,6 @@ def test_parquets_own_times_and_durations_are_read():
     pq.write_table(pa.table({"start": start, "latency": [timedelta(milliseconds=500)]}), file)
     request = only(read(file.getvalue()))
     assert (request["arrival_ns"], timings(request)[0]) == (T0, 500)
-
-
-def test_a_rows_key_is_the_one_that_any_request_gets():
-    """Stored runs hold such keys, so with another one a second import would double its rows."""
-    text = "id,start,end,ttft_ms,output_tokens,tenant\n"
-    text += "a,1800000000,1800000002,50,9,x\n,1800000001,1800000002,,,\n"
-    sink, client = Sink("", DEFAULTS), {"boundary": "client", "failures_visible": False}
-    first = {"request_id": "a", "ttft_ns": 50e6, "output_tokens": 9, "attributes": [("tenant", "x")]}
-    sink.add_request(Request(arrival_ns=T0, e2e_ns=2 * 10**9, **first, **client))
-    sink.add_request(Request(arrival_ns=ns(1000), e2e_ns=10**9, **client))
-    assert read(text).requests.to_pylist() == sink.rows().requests.to_pylist()
-
-
-@pytest.mark.parametrize("first_ns", [0, T0])
-def test_keys_agree_at_every_width_of_a_number_a_text_and_a_list(first_ns):
-    sizes = [1, 31, 32, 127, 128, 255, 256, 65_535, 65_536, 10**9]
-    names = [f"label{number}" for number in range(len(sizes) * 2)]
-    text, sink = f"id,start_ns,end_ns,latency_ms,output_tokens,{','.join(names)}\n", Sink("", DEFAULTS)
-    for row, size in enumerate(sizes):
-        name, start, took = "é" * (size % 2) + "r" * min(size, 200), first_ns + 5 * size, 5 * size
-        labels = [(key, f"{name}{row}") for key in names[: 2 * row]]
-        cells = [value for _, value in labels] + [""] * (len(names) - len(labels))
-        ending = f",{row}" if row % 3 == 1 else f"{start + took},"
-        text += f"{name},{start},{ending},{size},{','.join(cells)}\n"
-        timing = {"arrival_ns": start, "e2e_ns": row * 1e6 if row % 3 == 1 else took, "output_tokens": size}
-        sink.add_request(
-            Request(request_id=name, boundary="client", failures_visible=False, attributes=labels, **timing)
-        )
-    assert read(text).requests["trace_id"] == sink.rows().requests["trace_id"]
 
 
 def test_times_of_one_row_that_lie_years_apart_give_no_latency():
