@@ -16,11 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from benchmarks.false_verdicts import comparisons
-from taillens.alerts.rounds import SHORTEST_NS
+from taillens.alerts.feed import SHORTEST_NS
 from taillens.base.alert_settings import Alerts
 from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
-from taillens_diagnosis.alerts.playback import Diagnose, play
 from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.states import Alert, State
@@ -40,10 +39,17 @@ CALM_S, INCIDENT_S = 1800, 600
 Columns = dict[str, np.ndarray]
 
 
-def fired(pieces: Iterator[pa.Table], diagnose: Diagnose | None = None) -> Iterator[tuple[float, Alert]]:
-    rule_engine = RuleEngine(SETTINGS.resolve(None), START_NS)
-    for time_ns, changed in play(rule_engine, pieces, SETTINGS.interval_s, diagnose=diagnose):
-        yield from (((time_ns - START_NS) / 1e9, alert) for alert in changed if alert.state is State.FIRING)
+def fired(
+    pieces: Iterator[pa.Table], diagnose: Callable[[int], Round] | None = None
+) -> Iterator[tuple[float, Alert]]:
+    """A week does not fit in memory, so each piece is played with the one before, up to its last minute."""
+    rule_engine, since_ns, before = RuleEngine(SETTINGS.resolve(None), START_NS), START_NS, []
+    for piece in pieces:
+        until_ns = pc.max(piece["arrival_ns"]).as_py() - 60 * 10**9
+        period_ns, since_ns = (since_ns, until_ns), until_ns
+        requests, before = pa.concat_tables([*before, piece]), [piece]
+        for time_ns, changed in rule_engine.play(requests, SETTINGS.interval_s, diagnose, period_ns):
+            yield from (((time_ns - START_NS) / 1e9, each) for each in changed if each.state is State.FIRING)
 
 
 def quiet(days: int, seed: int, mixes: list[int]) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 
 from taillens.base.alert_settings import Alerts
 from taillens_data.tables import Rows
-from taillens_diagnosis.alerts.playback import play
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.states import State
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -66,7 +65,7 @@ def main() -> int:
         print(f"  {incident.text}")
 
     settings = Alerts()
-    passes = play(RuleEngine(settings.resolve(None), START_NS), [rows.requests], settings.interval_s)
+    passes = RuleEngine(settings.resolve(None), START_NS).play(rows.requests, settings.interval_s)
     fired = [(at, alert) for at, changed in passes for alert in changed if alert.state is State.FIRING]
     print(f"False alerts: {len(fired)} (at most {MOST_ALERTS})")
     for at, alert in fired:

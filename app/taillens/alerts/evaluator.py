@@ -2,16 +2,16 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 from taillens.alerts import records
 from taillens.alerts.explain import explain
-from taillens.alerts.feed import RuleFeed, pin_baseline
+from taillens.alerts.feed import RuleFeed
 from taillens.alerts.formats import title
 from taillens.alerts.incidents import Incidents
-from taillens.alerts.notifier import Notifier, outbox_entries
+from taillens.alerts.notifier import Notifier
 from taillens.alerts.status import Notice, Silence
 from taillens.base.alert_settings import Format
 from taillens.base.config import Config
@@ -23,10 +23,10 @@ from taillens_data.runs import find_run
 from taillens_data.store import Store
 from taillens_data.store import alerts as tables
 from taillens_data.window import Window
-from taillens_diagnosis.alerts.history import memory_s
 from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import SELF_CHECKS, Component, Rule
+from taillens_diagnosis.alerts.slots import memory_s
 from taillens_diagnosis.alerts.states import State
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Evaluator:
             past = records.decoded(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
         self.rule_engine = RuleEngine(self.rules, started_ns, lag_s, (record.alert for record in stored))
         for record in reversed(past):
-            self.rule_engine.remember(record.alert, record.alert.since_ns)
+            self.rule_engine.baselines.remember(record.alert, record.alert.since_ns)
         self._pinned: dict[str, tuple[int, int]] = {}  # each rule's baseline run, and its revision
         self.pin_problems: dict[str, str] = {}
         for rule in self.rules:
@@ -78,6 +78,11 @@ class Evaluator:
         self.evaluated_ns: int | None = None
         self.problem: str | None = None
 
+    def judge(self, found: Round) -> None:
+        """On the rounds' thread. The next pass acts on it."""
+        self._feed.joins = found.joins
+        self.rule_engine.rounds.judge(found)
+
     def evaluate(self, now_ns: int | None = None) -> None:
         try:
             self._evaluate(now_ns or time.time_ns())
@@ -86,11 +91,6 @@ class Evaluator:
             raise
         self.problem = None
 
-    def judge(self, found: Round) -> None:
-        """On the rounds' thread. The next pass acts on it."""
-        self._feed.joins = found.joins
-        self.rule_engine.rounds.judge(found)
-
     def _evaluate(self, now_ns: int) -> None:
         self._follow_pins()
         self.rule_engine.problems = problems = dict(self._own_problems())
@@ -98,7 +98,8 @@ class Evaluator:
         try:
             with self._store.database.reading() as cursor:
                 self._silences = records.silences(cursor, now_ns)
-                accepted = records.accepted(cursor) if self.incidents.records else accepted
+                if self.incidents.records:
+                    accepted = {each.key for each in tables.history(cursor, 0, 100, records.ACCEPTED)}
                 if self._config.fleet.evaluates_alerts:
                     self._feed.refresh(cursor, find_run(cursor, self._config.sources.run), now_ns)
         except Exception as error:
@@ -113,14 +114,14 @@ class Evaluator:
         changed = [
             self.rule_engine.accept(key, now_ns)
             for key, record in self.incidents.records.items()
-            if record.notice and record.notice.incident in accepted and records.can_accept(record)
+            if record.incident in accepted and record.can_accept
         ]
         changed += self.rule_engine.evaluate(now_ns)
         alive = self.rule_engine.alerts.values()
         moved, notices = self.incidents.update(alive, changed, self._silences, now_ns)
         for notice in notices:
             _log.warning("%s", for_terminal(f"{title(notice)}. {notice.ending or notice.summary}"))
-        entries = self._repeats(notices, now_ns) + self._entries(notices, self._silences, now_ns)
+        entries = list(self._entries(notices, now_ns))
         self._history += [records.row(record) for record in moved]
         try:
             self._save(entries, now_ns)
@@ -128,25 +129,19 @@ class Evaluator:
             for notifier in self.notifiers:
                 notifier.waiting += [each for each in entries if each.receiver == notifier.receiver.label]
 
-    def _repeats(self, notices: Sequence[Notice], now_ns: int) -> list[tables.OutboxEntry]:
-        if now_ns - self._repeated_ns < _REPEAT_S * SECOND:
-            return []
-        self._repeated_ns = now_ns
-        told = {notice.incident for notice in notices}
-        idle = [
-            n.receiver for n in self.notifiers if n.receiver.kind is Format.ALERTMANAGER and not n.waiting
-        ]
-        return outbox_entries([n for n in self.incidents.open() if n.incident not in told], idle, now_ns - 1)
-
-    def _entries(
-        self, notices: Sequence[Notice], silences: Sequence[Silence], now_ns: int
-    ) -> list[tables.OutboxEntry]:
+    def _entries(self, notices: Sequence[Notice], now_ns: int) -> Iterator[tables.OutboxEntry]:
         """A silenced incident ends unannounced. Alertmanager still hears it, or it would go on paging."""
-        receivers = self._config.alerts.receivers
-        silenced = [n for n in notices if n.resolved_ns and any(s.covers(n.matchable()) for s in silences)]
-        managers = [each for each in receivers if each.kind is Format.ALERTMANAGER]
-        told = [notice for notice in notices if notice not in silenced]
-        return outbox_entries(silenced, managers, now_ns) + outbox_entries(told, receivers, now_ns)
+        silenced = [n for n in notices if any(each.covers(n.matchable()) for each in self._silences)]
+        aloud = [notice for notice in notices if not (notice.resolved_ns and notice in silenced)]
+        repeats = []
+        if now_ns - self._repeated_ns >= _REPEAT_S * SECOND:
+            self._repeated_ns, told = now_ns, {notice.incident for notice in notices}
+            repeats = [notice for notice in self.incidents.open() if notice.incident not in told]
+        for notifier in self.notifiers:
+            every = [*(() if notifier.waiting else repeats), *notices]
+            yield from notifier.entries(
+                every if notifier.receiver.kind is Format.ALERTMANAGER else aloud, now_ns
+            )
 
     def _save(self, entries: Sequence[tables.OutboxEntry], now_ns: int) -> None:
         """In one commit, so that a crash can neither lose a notice nor repeat it."""
@@ -187,7 +182,7 @@ class Evaluator:
                 f"The rule {rule.name!r} has the live run as its baseline; leave that out for a rolling one."
             )
         if self._pinned.get(rule.name) != (run.run_id, run.revision):
-            pin_baseline(self.rule_engine, rule, self._read(Window(), run.name))
+            self.rule_engine.baselines.pin(rule, self._read(Window(), run.name).rows.requests)
             self._pinned[rule.name] = (run.run_id, run.revision)
 
     def _read(self, window: Window, run: str | None) -> Trace:

@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit, urlunsplit
@@ -14,13 +14,12 @@ import httpx
 import msgspec
 
 from taillens.alerts.formats import render
-from taillens.alerts.status import Delivery, Notice
+from taillens.alerts.status import Delivery, Explanation, Notice
 from taillens.base.alert_settings import Format, Receiver
 from taillens.base.times import SECOND
 from taillens_data.database import Database
 from taillens_data.errors import StoreWriteError
 from taillens_data.store import alerts as tables
-from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rules import Kind, Severity
 
 _log = logging.getLogger(__name__)
@@ -47,6 +46,14 @@ class Notifier:
             self.waiting = deque(tables.outbox(cursor, receiver.label))
         self.problem = self.waiting[0].problem if self.waiting else None
 
+    def entries(self, notices: Sequence[Notice], now_ns: int) -> Iterator[tables.OutboxEntry]:
+        for number, notice in enumerate(notices):
+            if notice.severity.at_least(self.receiver.min_severity):
+                body = msgspec.json.encode(notice).decode()
+                yield tables.OutboxEntry(
+                    f"{now_ns:020}-{number:05}-{notice.incident}", self.receiver.label, body
+                )
+
     def deliver(self, now_ns: int | None = None) -> None:
         """In order, so that an incident is never resolved before it fires. At least once."""
         while self.waiting and (entry := self.waiting[0]).due_ns <= (at_ns := now_ns or time.time_ns()):
@@ -72,21 +79,6 @@ class Notifier:
         self.problem = problem
 
 
-def outbox_entries(
-    notices: Sequence[Notice], receivers: Sequence[Receiver], now_ns: int
-) -> list[tables.OutboxEntry]:
-    return [
-        tables.OutboxEntry(
-            f"{now_ns:020}-{number:05}-{notice.incident}",
-            receiver.label,
-            msgspec.json.encode(notice).decode(),
-        )
-        for number, notice in enumerate(notices)
-        for receiver in receivers
-        if notice.severity.at_least(receiver.min_severity)
-    ]
-
-
 def send(receiver: Receiver, notice: Notice) -> Failure | None:
     """No problem names the URL, which may be a secret."""
     try:
@@ -94,11 +86,8 @@ def send(receiver: Receiver, notice: Notice) -> Failure | None:
     except (TimeoutError, httpx.TimeoutException):
         return Failure(f"It did not answer within {receiver.timeout_s:g} s.")
     except httpx.ConnectError as error:
-        refused = (
-            "its certificate is not trusted"
-            if "CERTIFICATE" in str(error)
-            else "check its URL, and that it runs"
-        )
+        untrusted = "CERTIFICATE" in str(error)
+        refused = "its certificate is not trusted" if untrusted else "check its URL, and that it runs"
         return Failure(f"No connection could be made; {refused}.")
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         return Failure(f"The exchange broke off ({type(error).__name__}).")

@@ -25,6 +25,14 @@ class Record:
     notice: Notice | None = None
     told: bool = False  # its notice was sent; the stored rows use this name
 
+    @property
+    def incident(self) -> str | None:
+        return self.notice.incident if self.notice else None
+
+    @property
+    def can_accept(self) -> bool:
+        return self.alert.state is State.FIRING and self.rolling
+
     def labels(self) -> dict[str, str]:
         return {"rule": self.alert.rule, "severity": self.severity.value, **dict(self.alert.scope)}
 
@@ -53,11 +61,3 @@ def decoded(rows: Iterable[tables.Row]) -> list[Record]:
 def silences(cursor: Cursor, now_ns: int) -> list[Silence]:
     found = tables.silences(cursor, now_ns)
     return [Silence(each.id, json.loads(each.matchers), each.until_ns, each.comment) for each in found]
-
-
-def accepted(cursor: Cursor) -> set[str]:
-    return {each.key for each in tables.history(cursor, 0, 100, ACCEPTED)}
-
-
-def can_accept(record: Record) -> bool:
-    return record.alert.state is State.FIRING and record.rolling

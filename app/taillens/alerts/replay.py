@@ -7,16 +7,14 @@ from functools import partial
 import pyarrow.compute as pc
 
 from taillens.alerts.explain import explain
-from taillens.alerts.feed import pin_baseline
+from taillens.alerts.feed import SHORTEST_NS, diagnose_round
 from taillens.alerts.incidents import Incidents
-from taillens.alerts.rounds import SHORTEST_NS, diagnose_round
 from taillens.alerts.status import Entry, Notice
 from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.gauges import Gauges
-from taillens_diagnosis.alerts.playback import play, play_scrapes
 from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import SELF_CHECKS, Kind, Rule
@@ -24,7 +22,6 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Period
 from taillens_diagnosis.diagnose import scrapes_alone
 from taillens_diagnosis.measure.selection import select
-from taillens_diagnosis.whatif.changes import STATIC_POLICIES
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     rule_engine.conditions = rows.conditions
     for rule in rules:
         if rule.baseline is not None:
-            pin_baseline(rule_engine, rule, pinned[rule.baseline])
+            rule_engine.baselines.pin(rule, pinned[rule.baseline].rows.requests)
 
     def read(window: Window, baseline: str | None) -> Trace:
         return _within(trace if baseline is None else pinned[baseline], window)
@@ -67,25 +64,16 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     explained = partial(explain, rule_engine, read)
     incidents = Incidents(rules, trace.origin.run or trace.origin.label, None, explained)
     history, notices = list[Entry](), list[Notice]()
-    if alone:
-        passes = play_scrapes(rule_engine, period.start_ns, period.end_ns, interval_s, diagnose)
-    else:
-        passes = play(
-            rule_engine, [requests], interval_s, rows.conditions.get("policy") in STATIC_POLICIES, diagnose
-        )
-    for _, changed in passes:
+    scraped_ns = (period.start_ns, period.end_ns) if alone else None
+    for _, changed in rule_engine.play(requests, interval_s, diagnose, scraped_ns):
         moved, told = incidents.update(rule_engine.alerts.values(), changed, (), changed[0].since_ns)
         history += [record.entry(False) for record in moved]
         notices += told
-    never = {name: note for name, note in rule_engine.notes.items() if name not in rule_engine.judged}
-    return Replayed(
-        period,
-        (round(alone.requests) if alone.counted else None) if alone else len(requests),
-        tuple(r.name for r in rules),
-        tuple(history),
-        tuple(notices),
-        never,
-    )
+    never = {
+        name: note for name, note in rule_engine.notes.items() if note and name not in rule_engine.judged
+    }
+    counted = (round(alone.requests) if alone.counted else None) if alone else len(requests)
+    return Replayed(period, counted, tuple(r.name for r in rules), tuple(history), tuple(notices), never)
 
 
 def _within(trace: Trace, window: Window) -> Trace:

@@ -101,14 +101,10 @@ class AlertService:
     def accept(self, incident: str) -> None:
         """Takes what a rolling baseline alerts on as the new normal, at the next pass."""
         with self._database.writing() as cursor:
-            own = [
-                r
-                for r in records.decoded(tables.active(cursor))
-                if r.notice and r.notice.incident == incident
-            ]
+            own = [record for record in records.decoded(tables.active(cursor)) if record.incident == incident]
             if not own:
                 raise InputError(f"No incident {incident!r} is open; `taillens alerts list` shows their ids.")
-            if not any(map(records.can_accept, own)):
+            if not any(record.can_accept for record in own):
                 raise InputError(
                     f"Incident {incident} rests on no rolling baseline; silence it, or change its rule."
                 )

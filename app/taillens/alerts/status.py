@@ -3,9 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rules import Kind, Severity
 from taillens_diagnosis.alerts.states import State
+from taillens_diagnosis.compare.results import Origin
+from taillens_diagnosis.core.causes import Cause
+
+
+@dataclass(frozen=True)
+class Explanation:
+    figures: tuple[str, ...] = ()
+    cause: Cause | None = None
+    origin: Origin | None = None
+    why: str | None = None
+    culprits: tuple[str, ...] = ()
+    remedy: str | None = None
 
 
 @dataclass(frozen=True)

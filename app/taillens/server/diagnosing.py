@@ -6,7 +6,7 @@ import time
 import pyarrow.compute as pc
 
 from taillens.alerts.evaluator import Evaluator
-from taillens.alerts.rounds import LONGEST_NS, SHORTEST_NS, diagnose_round
+from taillens.alerts.feed import LONGEST_NS, SHORTEST_NS, diagnose_round
 from taillens.base.config import Config
 from taillens.base.times import SECOND
 from taillens.query.loading import Trace, load_stored

@@ -1,81 +1,78 @@
-"""The rules that read requests. Each takes the slots up to the newest, and the alert if it is firing.
-
-A firing alert is held to a lower bar than a new one, so that a figure near the threshold does not flap.
-"""
+"""The rules that read requests. Each takes a scope's slots up to the newest, and its alert if that fires."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from taillens_diagnosis.alerts import reference as baseline
-from taillens_diagnosis.alerts.reference import FIGURES, TAILS, Reference, calm_slots, excess, level_of
+from taillens_diagnosis.alerts.baselines import Range
+from taillens_diagnosis.alerts.reference import (
+    FIGURES,
+    TAILS,
+    Reference,
+    excess,
+    held,
+    level_of,
+    outside,
+    percentile_places,
+    slow,
+)
 from taillens_diagnosis.alerts.rules import Rule
-from taillens_diagnosis.alerts.slots import SLOT_NS, SLOT_S, Column, Slots, ms_at, slots_in
-from taillens_diagnosis.alerts.states import CALM, Alert, Reading
-from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.alerts.slots import SLOT_NS, SLOT_S, Slots, between, ms_at, slots_in, stop_of
+from taillens_diagnosis.alerts.states import CALM, STAYS, Alert, Reading
+from taillens_diagnosis.core.arrays import MS, SECOND
 from taillens_diagnosis.core.words import duration
 
-STAYS = 0.7  # of the threshold
 # In standard errors. It is high, since the rules run 60,000 times a week on shares with heavy tails.
 _OPENS = 5.0
 _HOLDS = 2.0  # for an alert that is firing
 _GUARD = 0.8  # see `excess`
 _HARM_GUARD = 0.7  # lower, since a burst raises latencies for long, but not the harm from long prompts
 _FEWEST_REQUESTS = 20
-_FEWEST_SLOTS = 8
+_FEWEST_SLOTS = 4
 _FEWEST_BAD = 5  # requests that failed or missed the SLO
 _Z_99 = 2.33
 _CHRONIC = Reading(
     False, "The harm goes on, but is usual for this traffic; from now on only more is reported."
 )
 
-PastIncidents = Sequence[tuple[int, int]]  # start and end, in nanoseconds
-
 
 def regression(
-    rule: Rule, slots: Slots, usual: Reference, firing: Alert | None, excluded_ranges: PastIncidents
+    rule: Rule, slots: Slots, usual: Reference, firing: Alert | None, past: Sequence[Range]
 ) -> Reading | None:
     """A lasting shift shows in the short window. One that comes and goes needs the long one."""
-    if firing is None:
-        short = _slower(rule, slots, usual, excluded_ranges, long=False, strict=True)
-        if short and short.breached:
-            return short
-        return _slower(rule, slots, usual, excluded_ranges, long=True, strict=True) or short
-    short = _slower(rule, slots, usual, (), long=False, strict=False)
-    if (short and short.breached) or not firing.reading.over_long_window:
+    past = () if firing else past
+    short = _slower(rule, slots, usual, firing, past, long=False)
+    if (short and short.breached) or (firing and not firing.reading.over_long_window):
         return short
-    return _slower(rule, slots, usual, (), long=True, strict=False)
+    return _slower(rule, slots, usual, firing, past, long=True) or (None if firing else short)
 
 
 def mixed_batch(rule: Rule, slots: Slots, usual: Reference | None, firing: Alert | None) -> Reading | None:
     """Once it is known how much harm is usual, only more than that is news."""
     window = _last(slots, rule.window_s)
-    chosen = window.column(Column.SHORT_MS) > 0
-    if not _enough(window, chosen, 0.5):
+    chosen = window[window["short_ms"] > 0]
+    if not _enough(chosen, 0.5, slots, rule.window_s):
         return None
-    crowd = usual.crowd if usual else float(np.median(window.column(Column.REQUESTS)[chosen]))
-    hits, weights = baseline.held(window, chosen, crowd)
+    hits, weights = held(chosen, usual.crowd if usual else float(np.median(chosen["requests"])))
     share = float(hits.sum() / weights.sum())
     if share < rule.above * (STAYS if firing else 1):
         return CALM
     if usual is None and firing is None and np.median(hits / weights) < rule.above / 2:
         return CALM
-    if usual and excess(level_of(hits, weights), usual.level, _HARM_GUARD)[0] < (
-        _HOLDS if firing else _OPENS
-    ):
+    bar = _HOLDS if firing else _OPENS
+    if usual and excess(level_of(hits, weights), usual.level, _HARM_GUARD)[0] < bar:
         return _CHRONIC if firing and firing.reference is None else CALM
     against = f", against {usual.level.share[0]:.0%} usually" if usual else ""
-    return _breach(f"Short requests spend {share:.0%} of their time behind long ones{against}", window)
+    text = f"Short requests spend {share:.0%} of their time behind long ones{against}"
+    return _breach(f"{text}, over {_length(window)}.", window)
 
 
 def slo_burn(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
     """The long window says that it matters, and the short one that it is still going on."""
     assert rule.slo is not None
     short, long = _last(slots, rule.window_s), _last(slots, rule.long_window_s)
-    judged, missed = (
-        [float(each.column(column).sum()) for each in (short, long)]
-        for column in (Column.JUDGED, Column.MISSED)
-    )
+    judged, missed = ([int(each[name].sum()) for each in (short, long)] for name in ("judged", "missed"))
     if not judged[0] or judged[1] < _FEWEST_REQUESTS:
         return None
     allowed = 1 - rule.slo.target
@@ -83,11 +80,8 @@ def slo_burn(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
     if min(burns) < rule.above * (STAYS if firing else 1) or missed[1] < _FEWEST_BAD:
         return CALM
     # With little history the long window is no longer than the short, and one burst would fill both.
-    if (
-        firing is None
-        and not _enough(short, short.column(Column.MISSED) > 0, 0.5)
-        and judged[1] < 5 * judged[0]
-    ):
+    is_spread = _enough(short[short["missed"] > 0], 0.5, slots, rule.window_s)
+    if not (firing or is_spread or judged[1] >= 5 * judged[0]):
         return CALM
     text = (
         f"{missed[0] / judged[0]:.0%} of requests miss the SLO, whose target allows {allowed * 100:.3g}%: "
@@ -95,15 +89,15 @@ def slo_burn(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
     )
     if judged[1] > judged[0]:
         text += f", and {burns[1]:,.1f} over {_length(long)}"
-    return _breach(text, short, once=True)
+    return _breach(f"{text}.", short)
 
 
 def errors(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
-    window = _last(slots, rule.window_s)
-    if firing is None and not window.column(Column.WITNESSED).any():
+    window, until_ns = _last(slots, rule.window_s), stop_of(slots) * SLOT_NS
+    if firing is None and not window["witnessed"].any():
         return None
-    failed, requests = (float(window.column(column).sum()) for column in (Column.FAILED, Column.REQUESTS))
-    return failing(rule, failed, requests, firing, window.first * SLOT_NS, window.stop * SLOT_NS)
+    since_ns = max(until_ns - round(rule.window_s * SECOND), int(slots["number"][0]) * SLOT_NS)
+    return failing(rule, window["failed"].sum(), window["requests"].sum(), firing, since_ns, until_ns)
 
 
 def failing(
@@ -111,10 +105,9 @@ def failing(
 ) -> Reading | None:
     if not requests:
         return None
-    chance = 0 if firing else _Z_99 * np.sqrt(requests * rule.above * (1 - rule.above))
-    if failed <= requests * rule.above * (STAYS if firing else 1) + chance or (
-        failed < _FEWEST_BAD and not firing
-    ):
+    allowed = requests * rule.above
+    beyond_chance = failed > allowed + _Z_99 * np.sqrt(allowed * (1 - rule.above)) and failed >= _FEWEST_BAD
+    if not (failed > allowed * STAYS if firing else beyond_chance):
         return CALM
     over = duration((until_ns - since_ns) / 1e6)
     text = f"{failed:,.0f} of {requests:,.0f} requests failed in {over} ({failed / requests:.0%})."
@@ -122,53 +115,51 @@ def failing(
 
 
 def _slower(
-    rule: Rule, slots: Slots, usual: Reference, excluded_ranges: PastIncidents, *, long: bool, strict: bool
+    rule: Rule, slots: Slots, usual: Reference, firing: Alert | None, past: Sequence[Range], long: bool
 ) -> Reading | None:
-    window = _last(slots, rule.long_window_s if long else rule.window_s)
+    seconds = rule.long_window_s if long else rule.window_s
+    window = _last(slots, seconds)
     if rule.baseline is None:
-        window = window.between(usual.until_ns // SLOT_NS, window.stop)
-    chosen = calm_slots(window, excluded_ranges)
-    if not _enough(window, chosen, 2 / 3):
+        window = between(window, usual.until_ns // SLOT_NS, stop_of(slots))
+    chosen = window[outside(window["number"], past)]
+    if not _enough(chosen, 2 / 3, slots, seconds):
         return None
-    capped, over, timed = baseline.slow(window, chosen, usual.crowd, np.array(usual.bins))
+    capped, over, timed = slow(chosen, usual.crowd, np.array(usual.bins))
     if timed.sum(axis=0).max() < _FEWEST_BAD:  # they all failed, which is no recovery
         return None
     watched = np.array([metric in rule.metrics for metric, _ in FIGURES]) & (np.array(usual.usual_ms) > 0)
     # A percentile lies above the threshold just when more requests do than that percentile allows.
-    above = watched & (over.sum(axis=0) > TAILS * timed.sum(axis=0) * (1 if strict else STAYS))
+    above = watched & (over.sum(axis=0) > TAILS * timed.sum(axis=0) * (STAYS if firing else 1))
+    if above.any():
+        above &= excess(level_of(capped, timed), usual.level, _GUARD) >= (_HOLDS + long if firing else _OPENS)
     if not above.any():
         return CALM
-    above &= excess(level_of(capped, timed), usual.level, _GUARD) >= (_OPENS if strict else _HOLDS + long)
-    if not above.any():
-        return CALM
-    places = baseline.percentile_places(window, chosen, usual.crowd)
-    ratios = {k: ms_at(places[k]) / usual.usual_ms[k] for k in np.flatnonzero(above).tolist()}
-    worst = max(ratios, key=lambda k: ratios[k])
+    places = percentile_places(chosen, usual.crowd)
+    ratio, worst = max((ms_at(places[k]) / usual.usual_ms[k], k) for k in np.flatnonzero(above).tolist())
     metric, percentile = FIGURES[worst]
     figures = f"about {duration(ms_at(places[worst]))}, against {duration(usual.usual_ms[worst])} usually"
-    found = _breach(f"P{percentile} {metric.upper()} is {figures} ({ratios[worst]:.1f} times)", window)
-    return Reading(True, found.text, found.since_ns, found.until_ns, metric, long)
+    text = f"P{percentile} {metric.upper()} is {figures} ({ratio:.1f} times), over {_length(window)}."
+    return replace(_breach(text, window), metric=metric, over_long_window=long)
 
 
 def _last(slots: Slots, seconds: float) -> Slots:
-    return slots.between(slots.stop - slots_in(seconds), slots.stop)
+    return between(slots, stop_of(slots) - slots_in(seconds), stop_of(slots))
 
 
-def _enough(window: Slots, chosen: Mask, share: float) -> bool:
-    """Whether that share of a minute's slots, or of a shorter window's, is chosen and holds enough."""
-    fewest = min(share * _FEWEST_SLOTS * 1.5, max(share * len(chosen), 4))
-    return bool(chosen.sum() >= fewest and window.column(Column.REQUESTS)[chosen].sum() >= _FEWEST_REQUESTS)
+def _enough(chosen: Slots, share: float, slots: Slots, window_s: float) -> bool:
+    """Whether they hold enough requests, and fill that share of a minute, or of a shorter window or past."""
+    available = min(slots_in(min(window_s, 60)), stop_of(slots) - slots["number"][0])
+    return bool(
+        len(chosen) >= max(share * available, _FEWEST_SLOTS) and chosen["requests"].sum() >= _FEWEST_REQUESTS
+    )
 
 
-def _breach(text: str, window: Slots, once: bool = False) -> Reading:
+def _breach(text: str, window: Slots) -> Reading:
     """From the arrival of the window's earliest request."""
-    began = window.numbers * SLOT_NS - (window.column(Column.LONGEST_MS) * 1e6).astype(np.int64)
-    occupied = window.column(Column.REQUESTS) > 0
-    sentence = f"{text}." if once else f"{text}, over {_length(window)}."
-    return Reading(True, sentence, int(began[occupied].min()), window.stop * SLOT_NS)
+    began = window["number"] * SLOT_NS - (window["longest_ms"] * MS).astype(np.int64)
+    return Reading(True, text, int(began.min()), stop_of(window) * SLOT_NS)
 
 
 def _length(window: Slots) -> str:
-    occupied = np.flatnonzero(window.column(Column.REQUESTS))
-    seconds = (len(window.counts) - int(occupied[0])) * SLOT_S
+    seconds = (stop_of(window) - int(window["number"][0])) * SLOT_S
     return f"{seconds} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -6,7 +6,7 @@ from statistics import median
 
 from taillens_data.errors import NoDataError
 from taillens_data.query import texts
-from taillens_diagnosis.alerts.rounds import CONFIRMED_S, Fault, Judgement, Round
+from taillens_diagnosis.alerts.rounds import CONFIRMED_S, Fault, Judgement, Judgements, Round
 from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
@@ -26,9 +26,7 @@ _COLD_CACHE_S = 240  # a restarted replica gets this much longer to fill its pre
 _NOT_A_REPLICAS_FAULT = (Cause.MIXED_BATCH, Cause.UNEXPLAINED)  # a long prompt lands on any replica by chance
 
 
-def judge(
-    rule: Rule, found: Round, before: Mapping[Scope, Judgement], lag_s: float
-) -> Iterator[tuple[Scope, Judgement]]:
+def judge(rule: Rule, found: Round, before: Judgements, lag_s: float) -> Iterator[tuple[Scope, Judgement]]:
     """The window ends near the newest request, so a source that is always late is still judged."""
     if found.analysis is None:
         raise NoDataError(f"The latest minutes cannot be diagnosed. {found.problem or 'No request came.'}")

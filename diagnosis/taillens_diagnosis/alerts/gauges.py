@@ -1,6 +1,6 @@
 """The rules that read samples: watermarks, and failures that only a counter sees."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 from taillens_data.joins.targets import without_repeated_targets
 from taillens_data.tables import Signal
 from taillens_diagnosis.alerts.checks import failing
-from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
+from taillens_diagnosis.alerts.rules import SEEN_IN_METRICS, Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading
 from taillens_diagnosis.core.arrays import SECOND, Floats
 from taillens_diagnosis.measure.samples import Series, each_series, failure_counters, increase
@@ -49,9 +49,8 @@ class Gauges:
         for signal in (Signal.RUNNING, Signal.KV_USAGE, Signal.GPU_MEMORY_USED):
             for series in self._series[signal]:
                 if before := int(np.searchsorted(series.time_ns, now_ns, side="right")):
-                    newest[_source(series)] = max(
-                        newest.get(_source(series), 0), int(series.time_ns[before - 1])
-                    )
+                    source = series.replica or series.label or "metrics"
+                    newest[source] = max(newest.get(source, 0), int(series.time_ns[before - 1]))
         return newest
 
     def is_idle(self, replica: str | None, since_ns: int, now_ns: int) -> bool:
@@ -103,7 +102,7 @@ class Gauges:
                     had_room.add(device)
                 if device not in had_room and not self._is_shared(series, since_ns, now_ns):
                     median = 0
-            if median >= rule.above - _HYSTERESIS * (scope in firing):
+            if median >= (rule.above - _HYSTERESIS if scope in firing else rule.above):
                 text = f"{what} is {median:.1%} full at the median, and peaked at {shares.max():.1%}."
                 found[scope] = Reading(True, text, since_ns, now_ns)
             found.setdefault(scope, CALM)
@@ -114,24 +113,19 @@ class Gauges:
     ) -> dict[Scope, Reading | None]:
         """Stock vLLM sends no span for a request that fails. The probe does, and its counter adds aborts."""
         since_ns = now_ns - round(rule.window_s * SECOND)
-        sums: dict[Scope, dict[Signal, float]] = {}
+        sums = defaultdict[Scope, dict[Signal, float]](dict)
         failed = self._engine_failures + ([] if spans_see_failures else self._probe_failures)
         sources = {(series.replica, series.label) for series in failed}
         unread = {(series.replica, series.label) for series in self._probe_failures} - sources
         completed = [s for s in self._series[Signal.COMPLETED] if (s.replica, s.label) not in unread]
         for signal, counters in ((Signal.FAILED, failed), (Signal.COMPLETED, completed)):
             for series in counters:
-                scope = (*_scope(rule, series), ("seen_in", "metrics"))
-                counts = sums.setdefault(scope, {})
-                counts[signal] = counts.get(signal, 0) + float(
-                    increase(_between(series, since_ns, now_ns)).sum()
-                )
+                counts = sums[(*_scope(rule, series), SEEN_IN_METRICS)]
+                counts[signal] = counts.get(signal, 0) + increase(_between(series, since_ns, now_ns)).sum()
         return {
-            scope: failing(
-                rule, counts[Signal.FAILED], sum(counts.values()), firing.get(scope), since_ns, now_ns
-            )
-            for scope, counts in sums.items()
-            if len(counts) == 2
+            scope: failing(rule, each[Signal.FAILED], sum(each.values()), firing.get(scope), since_ns, now_ns)
+            for scope, each in sums.items()
+            if len(each) == 2
         }
 
     def _is_up(self, replica: str | None, at_ns: int) -> bool:
@@ -170,10 +164,6 @@ def reserves_all_memory(engines: set[str | None], conditions: Mapping[str, str])
 def _between(series: Series, since_ns: int, until_ns: int) -> Floats:
     first, stop = np.searchsorted(series.time_ns, [since_ns, until_ns], side="right")
     return series.values[first:stop]
-
-
-def _source(series: Series) -> str:
-    return series.replica or series.label or "metrics"
 
 
 def _scope(rule: Rule, series: Series) -> Scope:

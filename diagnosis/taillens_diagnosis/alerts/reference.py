@@ -4,21 +4,23 @@ The evidence is how many separate slots are bad, never how bad one of them is: a
 for holding a burst, and its share of slow requests is capped. One burst then cannot pass for a regression.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from taillens_diagnosis.alerts.slots import BINS, METRICS, SLOT_NS, STEP, Column, Slots, ms_at, slots_in
+from taillens_diagnosis.alerts.rules import Kind, Rule
+from taillens_diagnosis.alerts.slots import BINS, SLOT_NS, STEP, Slots, between, ms_at, slots_in, stop_of
 from taillens_diagnosis.compare.clusters import long_run_sum
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.slo import Metric
 
 PERCENTILES = (50, 95, 99)
-FIGURES = tuple((metric, percentile) for metric in METRICS for percentile in PERCENTILES)
+FIGURES = tuple((metric, percentile) for metric in Metric for percentile in PERCENTILES)
 TAILS = np.array([1 - percentile / 100 for _, percentile in FIGURES])
 LEARNS_IN_S = 300
 
-_METRIC = np.repeat(np.arange(len(METRICS)), len(PERCENTILES))
+_METRIC = np.repeat(np.arange(len(Metric)), len(PERCENTILES))
 _CAP = 4  # a slot counts up to this many times the slow requests that its percentile allows
 _LEAST_CAP = 3  # requests, so that a slot with few still counts
 _CROWDED = 1.5  # times the usual slot's requests
@@ -44,37 +46,33 @@ class Reference:
     level: Level
 
 
-def calm_slots(slots: Slots, excluded_ranges: Sequence[tuple[int, int]]) -> Mask:
-    numbers, calm = slots.numbers, slots.column(Column.REQUESTS) > 0
-    for since_ns, until_ns in excluded_ranges:
+def outside(numbers: Ints, ranges_ns: Iterable[tuple[int, int]]) -> Mask:
+    """Which of these slots touch none of the ranges."""
+    calm = np.ones(len(numbers), dtype=np.bool_)
+    for since_ns, until_ns in ranges_ns:
         calm &= (numbers < since_ns // SLOT_NS) | (numbers > until_ns // SLOT_NS)
     return calm
 
 
-def learn(slots: Slots, calm: Mask, above: float | None) -> Reference | None:
-    """With `above`, of the latencies; without, of the time held by long requests."""
-    requests, numbers = slots.column(Column.REQUESTS)[calm], slots.numbers[calm]
-    if requests.sum() < _FEWEST:
+def learn(rule: Rule, calm: Slots) -> Reference | None:
+    """For a regression rule, of the latencies; else of the time held by long requests."""
+    if calm["requests"].sum() < _FEWEST:
         return None
-    crowd = max(_CROWDED * float(np.median(requests)), _LEAST_CAP)
-    latest = numbers[numbers > numbers[-1] - slots_in(LEARNS_IN_S)]
-    edges = int(latest[0]) * SLOT_NS, int(latest[-1] + 1) * SLOT_NS
-    if above is None:
-        return Reference(*edges, crowd, (), (), level_of(*held(slots, calm, crowd)))
-    places = percentile_places(slots, calm, crowd)
-    bins = np.minimum(
-        np.ceil(np.nan_to_num(places, nan=BINS) + np.log1p(above) / STEP - 0.5), BINS - 1
-    ).astype(np.int64)
-    capped, _, weights = slow(slots, calm, crowd, bins)
+    crowd, stop = max(_CROWDED * float(np.median(calm["requests"])), _LEAST_CAP), stop_of(calm)
+    edges = int(between(calm, stop - slots_in(LEARNS_IN_S), stop)["number"][0]) * SLOT_NS, stop * SLOT_NS
+    if rule.kind is not Kind.REGRESSION:
+        return Reference(*edges, crowd, (), (), level_of(*held(calm, crowd)))
+    places = percentile_places(calm, crowd)
+    too_slow = np.nan_to_num(places, nan=BINS) + np.log1p(rule.above) / STEP
+    bins = np.minimum(np.ceil(too_slow - 0.5), BINS - 1).astype(np.int64)
+    capped, _, weights = slow(calm, crowd, bins)
     usual = tuple(0.0 if np.isnan(place) else ms_at(place) for place in places)
     return Reference(*edges, crowd, usual, tuple(bins.tolist()), level_of(capped, weights))
 
 
-def percentile_places(slots: Slots, chosen: Mask, crowd: float) -> Floats:
+def percentile_places(slots: Slots, crowd: float) -> Floats:
     """Each figure, in bins, read off the histogram."""
-    requests = slots.column(Column.REQUESTS)
-    weight = (chosen * np.minimum(crowd / np.maximum(requests, 1), 1)).astype(np.float32)
-    slower = np.einsum("s,smb->mb", weight, slots.slower).astype(np.float64)
+    slower = np.einsum("s,smb->mb", np.minimum(crowd / slots["requests"], 1), slots["slower"])
     places = np.full(len(FIGURES), np.nan)
     for figure, (metric, tail) in enumerate(zip(_METRIC, TAILS, strict=True)):
         if (counts := np.r_[slower[metric], 0])[0]:
@@ -83,19 +81,18 @@ def percentile_places(slots: Slots, chosen: Mask, crowd: float) -> Floats:
     return places
 
 
-def slow(slots: Slots, chosen: Mask, crowd: float, bins: Ints) -> tuple[Floats, Floats, Floats]:
+def slow(slots: Slots, crowd: float, bins: Ints) -> tuple[Floats, Floats, Floats]:
     """For each slot and figure: its slow requests capped, the same uncapped, and all its requests."""
-    over, timed = (slots.slower[:, _METRIC, at][chosen].astype(np.float64) for at in (bins, 0))
-    scale = np.minimum(crowd / slots.column(Column.REQUESTS)[chosen], 1)[:, None]
+    over, timed = (slots["slower"][:, _METRIC, at].astype(np.float64) for at in (bins, 0))
+    scale = np.minimum(crowd / slots["requests"], 1)[:, None]
     capped = np.minimum(over, np.maximum(_CAP * TAILS * timed, _LEAST_CAP))
     return capped * scale, over * scale, timed * scale
 
 
-def held(slots: Slots, chosen: Mask, crowd: float) -> tuple[Floats, Floats]:
+def held(slots: Slots, crowd: float) -> tuple[Floats, Floats]:
     """For each slot: the held share of the short requests' time, times its weight; and that weight."""
-    counts = slots.counts[chosen]
-    weight = np.minimum(counts[:, Column.REQUESTS], crowd) * (counts[:, Column.SHORT_MS] > 0)
-    share = counts[:, Column.HELD_MS] / np.maximum(counts[:, Column.SHORT_MS], 1e-9)
+    weight = np.where(slots["short_ms"] > 0, np.minimum(slots["requests"], crowd), 0)
+    share = slots["held_ms"] / np.maximum(slots["short_ms"], 1e-9)
     return (share * weight)[:, None], weight[:, None]
 
 

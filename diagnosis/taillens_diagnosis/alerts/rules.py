@@ -7,6 +7,7 @@ from enum import StrEnum
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric, Slo
 
 LABELS = ("model", "replica", "class", "length")
+SEEN_IN_METRICS = ("seen_in", "metrics")  # in the scope of an alert that rests on scrapes
 NO_VALUE = "(none)"  # stands for a label that requests lack, where they must be told from the others
 
 # Which requests, or which device, an alert is about: sorted pairs of a label and its value.
@@ -46,6 +47,7 @@ SELF_CHECKS = {
 LEARNING = (Kind.REGRESSION, Kind.MIXED_BATCH)  # the kinds that have a baseline
 GAUGES = (Kind.KV_CACHE, Kind.GPU_MEMORY)
 DIAGNOSING = (Kind.BAD_REPLICA, Kind.STALLS)  # the kinds that read a diagnosis
+OF_SCRAPES = (Kind.SCRAPED_FAULT, Kind.REGRESSION, Kind.SLO_BURN)  # the kinds that can do without spans
 # While these fire, latencies are not normal.
 SLOWING = (*LEARNING, *DIAGNOSING, Kind.SLO_BURN, Kind.KV_CACHE, Kind.SCRAPED_FAULT)
 
@@ -88,7 +90,9 @@ class Rule:
         return {name for name in named if name}
 
     def scope_of(self, labels: Mapping[str, str]) -> Scope:
-        return filtered_scope(labels, self.where)
+        """A filter's attributes are labels too, so that notices show them and silences can match them."""
+        wanted = {key: ",".join(value for name, value in self.where if name == key) for key, _ in self.where}
+        return tuple(sorted({**wanted, **labels}.items()))
 
     def where_of(self, scope: Scope) -> tuple[tuple[str, str], ...]:
         """The attributes that select an alert's requests."""
@@ -99,6 +103,10 @@ class Rule:
         """The labels that it splits by, and that an alert's requests do not have. Metrics have fewer."""
         named = dict(scope)
         return [label for label in self.labels if label not in (*named, "replica") and "seen_in" not in named]
+
+    def reads_scrapes(self, scope: Scope) -> bool:
+        """Whether it judges this scope by a round's diagnosis of the scrapes."""
+        return self.kind in OF_SCRAPES and SEEN_IN_METRICS in scope
 
     def covers(self, scope: Scope) -> bool:
         labels = dict(scope)
@@ -144,12 +152,6 @@ DEFAULTS: Mapping[Kind, Rule] = {
         Rule("prometheus", Kind.PROMETHEUS, by=(), for_s=120, clear_s=60),
     )
 }
-
-
-def filtered_scope(labels: Mapping[str, str], where: tuple[tuple[str, str], ...]) -> Scope:
-    """A filter's attributes are labels too, so that notices show them and silences can match them."""
-    wanted = {key: ",".join(value for name, value in where if name == key) for key, _ in where}
-    return tuple(sorted({**wanted, **labels}.items()))
 
 
 def overlap(one: Scope, other: Scope) -> bool:

@@ -1,13 +1,12 @@
 """The rules that judge a round's scrapes, where spans are missing or a sample."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
-from taillens_diagnosis.alerts.checks import STAYS
-from taillens_diagnosis.alerts.rounds import Fault, Judgement, Round
-from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
-from taillens_diagnosis.alerts.states import Reading
+from taillens_diagnosis.alerts.rounds import SCRAPED_BASELINE_S, Fault, Judgement, Judgements, Round
+from taillens_diagnosis.alerts.rules import OF_SCRAPES, SEEN_IN_METRICS, Kind, Rule, Scope
+from taillens_diagnosis.alerts.states import STAYS, Reading
 from taillens_diagnosis.compare.histograms import histogram_changes
 from taillens_diagnosis.compare.results import Outcome
 from taillens_diagnosis.compare.scraped import ScrapedSide, moved
@@ -20,10 +19,6 @@ from taillens_diagnosis.scrapes.incidents import faults
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 
-KINDS = (Kind.SCRAPED_FAULT, Kind.REGRESSION, Kind.SLO_BURN)
-SEEN_IN_METRICS = ("seen_in", "metrics")
-_HISTORY_S = 900  # the baseline, which ends where the trouble began
-_MOST_HISTORY_S = 7200  # read in one round
 _FEWEST_SCRAPES = 2  # in a window
 _FEWEST_REQUESTS = 20
 _COMPARED_SCRAPES = 6  # the fewest whose spread shows what chance can do
@@ -32,17 +27,10 @@ _COMPARED_SCRAPES = 6  # the fewest whose spread shows what chance can do
 def can_judge(rule: Rule) -> bool:
     """Scrapes have no attributes, classes or lengths, and a pinned baseline is one of requests."""
     plain = not (rule.where or rule.baseline) and set(rule.labels) <= {"model", "replica"}
-    return rule.kind in KINDS and plain
+    return rule.kind in OF_SCRAPES and plain
 
 
-def earliest_ns(rule: Rule, before: Mapping[Scope, Judgement], now_ns: int) -> int:
-    """The start of the scrapes that the rule needs."""
-    began_ns = min((each.began_ns for each in before.values() if each.began_ns), default=now_ns)
-    history_ns = round(max(_HISTORY_S, rule.long_window_s) * SECOND)
-    return max(began_ns - history_ns, now_ns - _MOST_HISTORY_S * 10**9)
-
-
-def judge(rule: Rule, latest: Round, before: Mapping[Scope, Judgement]) -> Iterator[tuple[Scope, Judgement]]:
+def judge(rule: Rule, latest: Round, before: Judgements) -> Iterator[tuple[Scope, Judgement]]:
     side, now_ns = latest.scrapes, latest.now_ns
     if side is None:
         return
@@ -106,7 +94,11 @@ def _burn(rule: Rule, short: Scrapes, long: Scrapes | None) -> tuple[float, str]
 
 
 def _regression(rule: Rule, usual: Scrapes | None, recent: Scrapes) -> tuple[float, str] | None:
-    if not usual or (usual.period.duration_s or 0) < _HISTORY_S / 3 or recent.requests < _FEWEST_REQUESTS:
+    if (
+        not usual
+        or (usual.period.duration_s or 0) < SCRAPED_BASELINE_S / 3
+        or recent.requests < _FEWEST_REQUESTS
+    ):
         return None
     watched = {*rule.metrics, "itl"} if Metric.TPOT in rule.metrics else set(rule.metrics)
     for strength, effect in ((1, rule.above), (STAYS, STAYS * rule.above)):

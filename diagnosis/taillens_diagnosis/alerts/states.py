@@ -9,6 +9,11 @@ from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.slo import Metric
 
 NO_DATA_S = 900  # after which a firing alert gives up
+_NO_DATA = f"There has been too little data to judge for {NO_DATA_S // 60} min."
+STAYS = 0.7  # of its threshold: a firing alert is held to a lower bar, so that it does not flap
+ACCEPTED = "It was accepted as the new normal."
+
+Key = tuple[str, Scope]  # a rule's name, and one of its scopes
 
 
 class State(StrEnum):
@@ -44,6 +49,10 @@ class Alert:
     reference: Reference | None = None  # normal as it was before, kept for as long as the alert lasts
     ending: str | None = None  # why it resolved, if not by recovering
 
+    @property
+    def key(self) -> Key:
+        return self.rule, self.scope
+
 
 def advance(
     alert: Alert | None, rule: Rule, scope: Scope, reading: Reading | None, now_ns: int
@@ -52,18 +61,14 @@ def advance(
     if alert is None or alert.state is not State.FIRING:
         if reading is None or not reading.breached:
             return None
-        alert = (
-            replace(alert, reading=reading)
-            if alert
-            else Alert(rule.name, scope, State.PENDING, now_ns, reading, now_ns)
+        alert = replace(
+            alert or Alert(rule.name, scope, State.PENDING, now_ns, reading, now_ns), reading=reading
         )
         held = now_ns - alert.since_ns >= rule.for_s * SECOND
         return replace(alert, state=State.FIRING, since_ns=now_ns, breached_ns=now_ns) if held else alert
     if reading is None:
         if now_ns - max(alert.breached_ns, alert.calm_ns or 0) >= NO_DATA_S * SECOND:
-            return resolved(
-                alert, now_ns, f"There has been too little data to judge for {NO_DATA_S // 60} min."
-            )
+            return resolved(alert, now_ns, _NO_DATA)
         return alert
     if reading.breached:
         return replace(alert, breached_ns=now_ns, calm_ns=None)

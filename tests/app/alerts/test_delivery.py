@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from taillens.alerts.formats import render
-from taillens.alerts.notifier import outbox_entries, send
-from taillens.alerts.status import Notice
+from taillens.alerts.notifier import Notifier, send
+from taillens.alerts.status import Explanation, Notice
 from taillens.base.alert_settings import Format, Receiver
-from taillens_diagnosis.alerts.results import Explanation
 from taillens_diagnosis.alerts.rules import Kind, Severity
 from taillens_diagnosis.core.causes import Cause
 
@@ -89,11 +88,11 @@ def test_a_problem_never_shows_the_url():
 
 
 @pytest.mark.parametrize(("severity", "reached"), [("warning", ["chat"]), ("critical", ["chat", "pager"])])
-def test_severity_picks_the_receivers(severity, reached):
+def test_severity_picks_the_receivers(store, severity, reached):
     receivers = [
         Receiver(Format.SLACK, "chat", "x"),
         Receiver(Format.WEBHOOK, "pager", "x", min_severity=Severity.CRITICAL),
     ]
-    assert [
-        each.receiver for each in outbox_entries([replace(NOTICE, severity=Severity(severity))], receivers, 0)
-    ] == reached
+    notices = [replace(NOTICE, severity=Severity(severity))]
+    entries = [entry for each in receivers for entry in Notifier(each, store.database).entries(notices, 0)]
+    assert [each.receiver for each in entries] == reached

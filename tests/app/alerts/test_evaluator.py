@@ -11,6 +11,7 @@ import pytest
 
 from taillens.alerts.evaluator import Evaluator
 from taillens.alerts.service import AlertService
+from taillens.alerts.status import Explanation
 from taillens.base.config import Config
 from taillens.base.times import parse_time_ns
 from taillens.server.diagnosing import BackgroundDiagnosis
@@ -18,7 +19,6 @@ from taillens.server.monitoring import Monitor
 from taillens_data.errors import InputError
 from taillens_data.store import alerts as tables
 from taillens_data.tables import Rows
-from taillens_diagnosis.alerts.results import Explanation
 from tests.diagnosis.alerts.flow import flow
 from tests.diagnosis.simulated import START_NS, chats, documents, served, slowdown_of, together
 

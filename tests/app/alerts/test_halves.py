@@ -3,7 +3,6 @@
 import pyarrow as pa
 import pytest
 
-from taillens_diagnosis.alerts.slots import Column
 from tests.app.alerts.test_evaluator import Live
 from tests.data.rows import request, rows
 from tests.diagnosis.simulated import START_NS
@@ -25,5 +24,6 @@ def test_the_rules_count_a_request_once(store, inbox, decode_s):
     live = Live(store, inbox, defaults=False, rules=[{"name": "regression"}])
     live.run(pa.concat_tables([rows(prefill).requests, rows(decode).requests]), 240, step=10)
     engine = live.evaluator.rule_engine
-    [series] = engine.history.of(next(rule for rule in engine.rules if rule.name == "regression")).values()
-    assert series.slots.column(Column.REQUESTS).sum() == 200
+    [rule] = [each for each in engine.rules if each.name == "regression"]
+    [(slots, _)] = engine.history.of(rule, live.now_ns).values()
+    assert slots["requests"].sum() == 200

@@ -3,8 +3,8 @@
 import pyarrow as pa
 import pytest
 
+from taillens.alerts.status import Explanation
 from taillens_data.joins.arrays import with_column
-from taillens_diagnosis.alerts.results import Explanation
 from tests.app.alerts.test_evaluator import Live
 from tests.diagnosis.alerts.flow import flow
 from tests.diagnosis.simulated import chats, served, slowdown_of

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from taillens_data.tables import SAMPLES
 from taillens_diagnosis.alerts.gauges import Gauges
-from taillens_diagnosis.alerts.playback import play
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import DEFAULTS
 from tests.diagnosis.simulated import START_NS, nanoseconds, requests_table
@@ -43,7 +42,9 @@ def changes(rules, *tables, samples=(), rule_engine=None, static=False):
     """(second, alert) for each change of state."""
     rule_engine = rule_engine or RuleEngine(rules, START_NS)
     rule_engine.gauges = Gauges(pa.concat_tables([SAMPLES.empty_table(), *samples]))
-    passes = play(rule_engine, [pa.concat_tables(tables)], 10, static)
+    if static:
+        rule_engine.conditions = {"policy": "static"}
+    passes = rule_engine.play(pa.concat_tables(tables), 10)
     return [((time_ns - START_NS) / 1e9, alert) for time_ns, changed in passes for alert in changed]
 
 

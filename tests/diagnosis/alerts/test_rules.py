@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from taillens_diagnosis.alerts.baselines import pinned_references
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import DEFAULTS
 from taillens_diagnosis.alerts.states import CALM, Reading, advance
@@ -87,7 +86,7 @@ def test_a_pinned_baseline_sees_what_was_slow_from_the_start():
     pinned = rule("regression", baseline="v1")
     for times, states in ((2, ["firing"]), (1, [])):
         rule_engine = RuleEngine([pinned], START_NS)
-        rule_engine.baselines.pin(pinned, pinned_references(pinned, flow(5000, 5060, replica="old")))
+        rule_engine.baselines.pin(pinned, flow(5000, 5060, replica="old"))
         assert [state for _, state in story([pinned], flow(0, 300, times), rule_engine=rule_engine)] == states
 
 

@@ -1,13 +1,14 @@
-"""A source gone silent."""
+"""The rules about senders: one gone silent, and one whose clock is so wrong that other rules miss it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from taillens_data.window import ClockOffset
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.alerts.reference import LEARNS_IN_S
 from taillens_diagnosis.alerts.rules import Component, Rule, Scope
-from taillens_diagnosis.alerts.slots import LATE_S, SLOT_S, Column, Slots, slots_in
+from taillens_diagnosis.alerts.slots import LATE_S, SLOT_S, Reports, Slots, slots_in
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
 from taillens_diagnosis.core.words import duration
@@ -17,30 +18,28 @@ _RETIRED = Reading(False, "It has been silent for an hour, and is taken to be re
 _GAPS = 20  # mean gaps: Poisson traffic pauses for so long once in 500 million requests
 _FEWEST = 30
 _RESTART_WINDOWS = 2.5  # a restart takes minutes to load a model, and is no outage while peers serve
+_MOST_AHEAD_S = 60  # its alerts come that much later
+_MOST_BEHIND_S = LATE_S - 300  # before the rules stop reading it
+_SHORTEST_S = 15  # one export of old spans is a backlog or an import, not a clock
 
 
 def usual_pause_s(slots: Slots) -> float:
     """The longest silence that this source's own traffic explains. Infinite for a new source."""
-    requests = slots.column(Column.REQUESTS)
-    occupied = np.flatnonzero(requests)
-    if requests.sum() < _FEWEST or (span_s := np.ptp(occupied) * SLOT_S) < LEARNS_IN_S:
+    occupied = slots["number"]
+    if slots["requests"].sum() < _FEWEST or (span_s := np.ptp(occupied) * SLOT_S) < LEARNS_IN_S:
         return np.inf
     usual_gap_s = np.sort(np.diff(occupied))[-3:][0] * SLOT_S  # one or two long gaps were outages
-    longest_s = slots.column(Column.LONGEST_MS).max() / 1000
+    longest_s = slots["longest_ms"].max() / 1000
     return float(max(_GAPS * span_s / len(occupied), 3 * usual_gap_s, 2 * longest_s))
 
 
-def _replaced(heard: Mapping[Scope, tuple[Slots, int]], quiet_before_ns: int) -> set[Scope]:
+def _replaced(heard: Mapping[Scope, Reports], quiet_before_ns: int) -> set[Scope]:
     """A restart gives a pod or a process a new name. Each new name accounts for one that stopped."""
     quiet = {scope for scope, (_, heard_ns) in heard.items() if heard_ns <= quiet_before_ns}
-    lives = {
-        scope: (slots.first + int(occupied[0]), slots.first + int(occupied[-1]))
-        for scope, (slots, _) in heard.items()
-        if quiet and len(occupied := np.flatnonzero(slots.column(Column.REQUESTS)))
-    }
+    lives = {scope: slots["number"][[0, -1]].tolist() for scope, (slots, _) in heard.items() if quiet}
     near, replaced = slots_in(LEARNS_IN_S), set()
     unused = sorted(lives, key=lives.__getitem__)
-    for old in sorted(quiet & lives.keys(), key=lambda scope: lives[scope][1]):
+    for old in sorted(quiet, key=lambda scope: lives[scope][1]):
         first, last = lives[old]
         fitting = (
             new
@@ -81,12 +80,11 @@ class AbsenceCheck:
     def read(
         self,
         rule: Rule,
-        heard: Mapping[Scope, tuple[Slots, int]],
+        heard: Mapping[Scope, Reports],
         gauges: Gauges,
         firing: Mapping[Scope, Alert],
         now_ns: int,
     ) -> Iterator[tuple[Scope, Reading]]:
-        """`heard` has each scope's slots, and when its latest span came."""
         sources: dict[Scope, tuple[str, int, float]] = dict.fromkeys(firing, ("", 0, np.inf))
         window_ns = round(rule.window_s * SECOND)
         serving = {_service(scope) for scope, (_, at_ns) in heard.items() if now_ns - at_ns < window_ns}
@@ -96,7 +94,8 @@ class AbsenceCheck:
             if quiet and gauges.is_idle(replica, now_ns - window_ns // 2, now_ns):
                 self._idle[scope] = now_ns
             pause_s = usual_pause_s(slots) if quiet else np.inf
-            pause_s = max(pause_s, _RESTART_WINDOWS * rule.window_s * (_service(scope) in serving))
+            if _service(scope) in serving:
+                pause_s = max(pause_s, _RESTART_WINDOWS * rule.window_s)
             sources[scope] = ("span", max(heard_ns, self._idle.get(scope, 0)), pause_s)
         for scope in _replaced(heard, now_ns - window_ns) - firing.keys():
             sources[scope] = ("span", now_ns, np.inf)
@@ -121,6 +120,23 @@ class AbsenceCheck:
         quiet_s = (now_ns - max(heard_ns, self._listening_ns.get(what, 0))) / SECOND
         if gone_before or not allowed_s <= quiet_s < allowed_s + RETIRED_S:
             return CALM
-        return Reading(
-            True, f"No {what} has come for {duration((now_ns - heard_ns) / MS)}.", heard_ns, now_ns
-        )
+        text = f"No {what} has come for {duration((now_ns - heard_ns) / MS)}."
+        return Reading(True, text, heard_ns, now_ns)
+
+
+def clock_skew(rule: Rule, offsets: Iterable[ClockOffset], now_ns: int) -> dict[Scope, Reading | None]:
+    """Even the span that is nearest to the server's time must be off, so one absurd span decides nothing."""
+    readings: dict[Scope, Reading | None] = {}
+    for each in offsets:
+        scope = rule.scope_of({"replica": each.replica})
+        if each.least_ns > _MOST_AHEAD_S * SECOND:
+            text = f"Its clock is {duration(each.least_ns / MS)} ahead of the server's"
+        elif each.most_ns < -_MOST_BEHIND_S * SECOND:
+            text = f"Its spans are {duration(-each.most_ns / MS)} old when they come"
+        else:
+            readings[scope] = CALM
+            continue
+        since_ns = now_ns - round(rule.window_s * SECOND)
+        found = Reading(True, f"{text}, so its other alerts come late or never.", since_ns, now_ns)
+        readings[scope] = found if each.heard_for_ns >= _SHORTEST_S * SECOND else None
+    return readings
