@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from taillens_diagnosis.measure import percentiles as ranks
 from taillens_diagnosis.measure.percentiles import Ranked
 
 LEVELS = [0, 0.01, 1, 45, 50, 95, 99, 99.99, 100]
@@ -17,9 +16,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("size", [1, 2, 101, 60_001])
-@pytest.mark.parametrize("sigmas", [4, 0], ids=["sample leads to it", "sample misleads"])
-def test_percentiles_are_numpys_to_the_last_bit(shape, size, sigmas, monkeypatch):
-    monkeypatch.setattr(ranks, "_SIGMAS", sigmas)
+def test_percentiles_are_numpys_to_the_last_bit(shape, size):
     values = SHAPES[shape](np.random.default_rng(size), size)
     assert list(map(Ranked.of(values).percentile, LEVELS)) == np.nanpercentile(values, LEVELS).tolist()
 

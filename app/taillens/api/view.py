@@ -1,7 +1,6 @@
 """A diagnosis with the evidence that pages and reports draw. Each part is computed on first use."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar, cast
 
@@ -188,9 +187,7 @@ class DiagnosisView:
         for asked_ns, found, (first_ns, last_ns) in self._ledgers:
             if found.name == replica and (around_ns == asked_ns or first_ns <= (around_ns or 0) <= last_ns):
                 return found
-        scope = self.analysis.selection.scope
-        scope = replace(scope, window=replace(scope.window, replica=replica))
-        sides = list(self.trace.dataset.replica_ledgers(self.options, scope, around_ns or 0))
+        sides = list(self.trace.dataset.replica_ledgers(self.analysis.ledger, replica, around_ns or 0))
         if not sides:
             raise NoDataError(f"No selected request has the replica {replica!r}; choose another.")
         spans = [pc.min_max(each.traffic.table["arrival_ns"].filter(own)).as_py() for each, own in sides]

@@ -57,7 +57,8 @@ def requests(
         from taillens.render.perfetto import perfetto_trace
 
         selection = trace.dataset.select(asked)
-        text = perfetto_trace(len(selection.traffic), trace.dataset.replica_ledgers(asked, selection.scope))
+        ledger = trace.dataset.ledger(selection, asked)
+        text = perfetto_trace(len(selection.traffic), trace.dataset.replica_ledgers(ledger))
         with opened(out) as sink:
             sink.write(text.encode())
     else:

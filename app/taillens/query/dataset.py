@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,17 +24,16 @@ from taillens_data.joins.gateways import GATEWAY_COLUMNS, with_inherited
 from taillens_data.joins.misdated import with_dates_checked
 from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.joins.stats import JoinStats
-from taillens_data.query import EARLIEST, LATEST, Table
-from taillens_data.tables import Rows, Signal
+from taillens_data.query import Table
+from taillens_data.tables import CONCURRENCY_KEY, REQUEST_RATE_KEY, STAGE_KEY, Rows, Signal
 from taillens_data.window import MARGIN_NS, Window
-from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.ledger.peers import Peers
-from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure import summary
 from taillens_diagnosis.measure.metrics import Gaps
-from taillens_diagnosis.measure.selection import Scope, Selection, select
+from taillens_diagnosis.measure.selection import Selection, select
 from taillens_diagnosis.table.ledger import Ledger, LedgerGoneError
+from taillens_diagnosis.table.partition import Builder, Partition
 from taillens_diagnosis.table.past import against_past, misses_cache
 from taillens_diagnosis.table.survey import Map
 
@@ -80,28 +80,12 @@ class PartitionedDataset(WindowDataset):
             self._stored, self._slim = {}, None
 
     def gaps(self, selection: Selection, options: AnalysisOptions) -> Gaps:
-        """They are not kept by request, so those of a part of a partition are read again."""
-        scope, gaps = selection.scope, Gaps()
-        for each in self._built(options):
-            own = Gaps.from_table(_read(each, "gaps"))
-            if len(own.counts) and not _selects_all(scope, each.interval.window):
-                builder, _ = self._partitions.builder(each.interval, options, {}, map)
-                own = builder.gaps(self._as_fitted(scope, each).selects)
-            gaps += own
-        return gaps
+        recorded = any(each.partition.has_gaps for each in self._built(options))
+        return self.ledger(selection, options).gaps() if recorded else Gaps()
 
-    def replica_ledgers(
-        self, options: AnalysisOptions, scope: Scope, around_ns: int | None = None
-    ) -> Iterator[tuple[ReplicaLedger, Mask]]:
-        stored = self._built(options)
-        if around_ns is not None:
-            begun = sum((each.interval.window.since_ns or 0) <= around_ns for each in stored)
-            stored = [stored[max(begun - 1, 0)]]
-        with self.workers() as spread:
-            for each in stored:
-                fitted = self._for_fit(options, each.interval, each.partition.usual_cached_tokens)
-                builder, _ = self._partitions.builder(each.interval, fitted, each.partition.past, spread)
-                yield from builder.replica_ledgers(self._as_fitted(scope, each), around_ns)
+    def builder_of(self, partition: Partition, spread: Map) -> Builder:
+        interval = next(each for each in self._intervals if each.window == partition.interval)
+        return self._partitions.builder(interval, partition.options, partition.past, spread)[0]
 
     def samples(self, signals: Sequence[Signal]) -> pa.Table:
         samples = self.source.in_flight(Table.SAMPLES, *self.reach, signals=tuple(map(str, signals)))
@@ -131,13 +115,13 @@ class PartitionedDataset(WindowDataset):
 
     def _slim_rows(self, options: AnalysisOptions | None = None) -> Rows:
         """The figures of a request do not depend on how it was fitted, so any options' files will do."""
-        keys = ("stage", *(options.attributes if options else ()))
+        keys = (STAGE_KEY, CONCURRENCY_KEY, REQUEST_RATE_KEY, *(options.attributes if options else ()))
         with self._lock:
             if self._slim and set(keys) <= set(self._slim[0]):
                 return self._slim[1]
             stored, joins = self._built(options or AnalysisOptions()), self.joins
             with _ledger_errors():
-                requests = read_slim(stored, self.reach, keys, joins.aliases())
+                requests = read_slim(stored, self.reach, keys, joins.aliases(), self._pair.map)
             samples = self.source.in_flight(
                 Table.SAMPLES, *self.reach, signals=tuple(map(str, summary.SIGNALS))
             )
@@ -167,13 +151,11 @@ class PartitionedDataset(WindowDataset):
             fitted = self._for_fit(options, stored.interval, options.usual_cached_tokens if misses else 0)
             return self._partitions.get(stored.interval, fitted, past, spread) if past or misses else stored
 
-        # Two at a time: one is read or written while the other is fitted.
-        pair = Executor(min(2, self.most_threads or 2))
-        stored = list(pair.map(first, layout.intervals(self.source, self.window, self._counts)))
+        stored = list(self._pair.map(first, self._intervals))
         pasts = against_past(
             [each.partition for each in stored], lambda paces: self.earlier_speeds(paces, options, spread)
         )
-        return list(pair.map(lambda both: again(*both), zip(stored, pasts, strict=True)))
+        return list(self._pair.map(lambda both: again(*both), zip(stored, pasts, strict=True)))
 
     def _for_fit(
         self, options: AnalysisOptions, interval: layout.Interval, usual: float = 0
@@ -184,19 +166,14 @@ class PartitionedDataset(WindowDataset):
         is_open = extent.written_ns is not None and extent.written_ns < last_ns
         return replace(options.for_fit(), now_ns=0 if is_open else None, usual_cached_tokens=usual)
 
-    def _as_fitted(self, scope: Scope, stored: Stored) -> Scope:
-        """With the name that the replica has in this partition."""
-        names, asked = self.joins.aliases(), scope.window.replica
-        own = (each for each in stored.partition.peer_groups if names.get(each, each) == asked)
-        return replace(scope, window=replace(scope.window, replica=next(own, asked)))
+    @property
+    def _pair(self) -> Executor:
+        """Two at a time: one partition is read or written while the other is fitted."""
+        return Executor(min(2, self.most_threads or 2))
 
-
-def _selects_all(scope: Scope, interval: Window) -> bool:
-    window = scope.window
-    if window.model or window.replica or window.where or scope.length_class:
-        return False
-    starts_before = window.since_ns is None or window.since_ns <= (interval.since_ns or EARLIEST)
-    return starts_before and (window.until_ns is None or window.until_ns >= (interval.until_ns or LATEST))
+    @cached_property
+    def _intervals(self) -> list[layout.Interval]:
+        return layout.intervals(self.source, self.window, self._counts)
 
 
 def _read(stored: Stored, table: str) -> pa.Table:

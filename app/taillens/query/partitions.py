@@ -10,23 +10,22 @@ from operator import call
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from taillens.query import packing
 from taillens.query.code_hash import code_hash
 from taillens.query.layout import Interval
 from taillens.query.source import Source
 from taillens_data import permissions
 from taillens_data.joins import joined
-from taillens_data.joins.arrays import arriving
 from taillens_data.joins.fragments import with_whole_steps
-from taillens_data.joins.gateways import unserved
 from taillens_data.joins.stats import JoinStats
 from taillens_data.query import EARLIEST, MINUTE_NS, Table
 from taillens_data.store import derived
-from taillens_data.tables import GATEWAY_CALLS, Rows, Signal
+from taillens_data.tables import Rows, Signal
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.fit.stated import stated_queues, stated_settings
@@ -42,11 +41,15 @@ _QUIET = 500  # requests: a replica with fewer in a partition is fitted together
 _EARLIER_LENGTHS = 16  # of the partition, which is how far back those are looked for
 _MOST_EARLIER = 20_000  # rows of them
 _WITH_STATISTICS = ["fit", "arrival_ns", "held_from_ns"]
-_ROW_GROUP = (
-    16_384  # rows at least: so that both cores share a partition, and a query for one fit skips most of it
-)
-_LABELS = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
-_LABELS += ["gateway_failure", "attributes.key_value.key", "attributes.key_value.value"]
+# Rows at least, so that two cores share a partition, and a query for one fit skips most of it.
+_ROW_GROUP = 16_384
+_REPETITIVE = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
+_REPETITIVE += [
+    "gateway_failure",
+    "attributes.key_value.key",
+    "attributes.key_value.value",
+    "gaps_ms.list.element",
+]
 _SINGLE = (*CAUSE_COLUMNS, "alone_ms", "engine_ms")  # half the size, and still far finer than the model
 
 
@@ -72,18 +75,16 @@ class Partitions:
         kind = _hash(
             code_hash(), stated, conditions.get("engine_version"), replace(options, now_ns=None), bool(past)
         )
-        version = _hash(interval.digest, options.now_ns, packing.encode(past))
-        since_ns, until_ns = interval.window.since_ns or EARLIEST, interval.window.until_ns or 0
+        version = _hash(interval.digest, options.now_ns, _encode(past))
+        since_ns, until_ns = _edges(interval.window)
         name = derived.Name(max(since_ns, self.source.extent.first_ns or 0), until_ns, kind, version)
         for home in filter(None, (self.source.derived, self.scratch)):
             folder = derived.use(home, name)
             try:
-                notes = packing.decode((folder / _NOTES).read_bytes(), tuple[Partition, JoinStats])
-                return Stored(folder, interval, *notes)
-            except (OSError, packing.DamagedError):
+                return Stored(folder, interval, *_decode((folder / _NOTES).read_bytes()))
+            except (OSError, ValueError, TypeError):
                 shutil.rmtree(folder, ignore_errors=True)
         builder, joins = self.builder(interval, options, past, spread)
-        refused = arriving(unserved(builder.rows.gateway_calls), interval.window).select(GATEWAY_CALLS.names)
         built: list[Partition] = []
 
         def write(folder: Path) -> None:
@@ -93,9 +94,7 @@ class Partitions:
                     for table, empty in EMPTY._asdict().items()
                 ]
                 built.append(builder.build(lambda part: list(map(call, adders, part))))
-            with _parquet(folder / "refused.parquet", refused.schema) as add:
-                add(refused)
-            permissions.replace_file(folder / _NOTES, packing.encode((built[-1], joins)))
+            permissions.replace_file(folder / _NOTES, _encode((built[-1], joins)))
 
         folder = derived.add(self.source.derived, self.scratch, name, write)
         return Stored(folder, interval, built[-1], joins)
@@ -156,10 +155,25 @@ def _parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], Non
         if sum(map(len, held)) >= _ROW_GROUP:
             flush()
 
-    options = {"compression": "lz4", "use_dictionary": _LABELS, "write_statistics": _WITH_STATISTICS}
+    options = {"compression": "lz4", "use_dictionary": _REPETITIVE, "write_statistics": _WITH_STATISTICS}
     with permissions.create_file(path) as file, pq.ParquetWriter(file, schema, **options) as writer:
         yield add
         flush()
+
+
+def _encode(notes: object) -> bytes:
+    """Typed MessagePack, so that a file from elsewhere can make nothing run."""
+
+    def plain(value: np.ndarray | np.generic) -> object:
+        return value.item() if isinstance(value, np.generic) else (value.tolist(), value.dtype.str)
+
+    return msgspec.msgpack.encode(notes, enc_hook=plain)
+
+
+def _decode(data: bytes) -> tuple[Partition, JoinStats]:
+    return msgspec.msgpack.decode(
+        data, type=tuple[Partition, JoinStats], dec_hook=lambda _, plain: np.array(*plain)
+    )
 
 
 def _hash(*parts: object) -> str:

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from taillens.query.executor import Executor
 from taillens.query.partitions import Stored
 from taillens_data.joins.arrays import translated
 from taillens_data.joins.clients import with_server_ids
 from taillens_data.joins.gateways import GATEWAY_COLUMNS
 from taillens_diagnosis.core.attributes import Attributes
+from taillens_diagnosis.table.survey import Map
 
 _DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns")
 _NUMBERS = ("arrival_ns", "transfer_ns", "prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
@@ -22,7 +22,11 @@ _FOR_CLIENTS = ("request_id", "trace_id", "chunk_gaps_ns")  # to set their side 
 
 
 def read_slim(
-    stored: Sequence[Stored], reach: tuple[int, int], keys: Collection[str], names: Mapping[str, str]
+    stored: Sequence[Stored],
+    reach: tuple[int, int],
+    keys: Collection[str],
+    names: Mapping[str, str],
+    spread: Map,
 ) -> pa.Table:
     """Of the arrivals within `reach`, with the attributes `keys`, and with the replicas renamed."""
     both_sides = len({side for each in stored for side in each.partition.boundaries}) > 1
@@ -30,7 +34,7 @@ def read_slim(
     keys = sorted(set(keys) & {key for each in stored for key in each.partition.attributes})
     files = [_File(each, reach) for each in stored]
     # Column by column, so that the table is never in memory twice.
-    read = Executor(2).map(lambda name: _as_one(each.column(name, names) for each in files), columns)
+    read = spread(lambda name: _as_one(each.column(name, names) for each in files), columns)
     found = dict(zip(columns, read, strict=True))
     by_key = [each.attributes(keys) for each in files if keys]
     table = pa.table(found | {f"attributes.{key}": _as_one(each[key] for each in by_key) for key in keys})

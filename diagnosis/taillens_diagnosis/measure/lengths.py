@@ -4,8 +4,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, known, lower_quantile
 
-_MAX_SORTED = 50_000  # more lengths than this are counted instead of sorted
-_MAX_TOKENS = 2**21  # the bins of that count
+_MOST_RANKS = 50_000  # of more lengths than this, evenly spaced ranks stand for all
 _LONG_RATIO = 8  # times the median
 _MAX_LONG_SHARE = 0.4  # of the requests: the ordinary one is never long
 _MIN_SEPARATION = 0.8  # share of the variance between two groups; halving one bell curve gives 0.64
@@ -13,23 +12,13 @@ _MIN_SEPARATION = 0.8  # share of the variance between two groups; halving one b
 
 def long_above(tokens: Floats) -> float:
     """The length above which a request is much longer than the short ones."""
-    lengths = np.maximum(_in_order(tokens), 1)
+    lengths = known(tokens)
+    lengths.sort()
+    ranks = np.linspace(0, len(lengths) - 1, min(_MOST_RANKS, len(lengths)))
+    lengths = np.maximum(lengths[ranks.round().astype(np.int64)], 1)
     if len(lengths) < 2:
         return np.inf
     return _otsu_split(lengths) or _multiple_of_median(lengths)
-
-
-def _in_order(tokens: Floats) -> Floats:
-    """The known ones. Of very many, evenly spaced ranks, found by counting."""
-    if len(tokens) <= _MAX_SORTED:
-        return np.sort(known(tokens))
-    counts = np.zeros(1, dtype=np.int64)
-    for part in np.array_split(tokens, len(tokens) // _MAX_SORTED):  # each fits in the CPU's cache
-        more = np.bincount(np.minimum(known(part), _MAX_TOKENS).astype(np.int64), minlength=len(counts))
-        more[: len(counts)] += counts
-        counts = more
-    ranks = np.linspace(1, counts.sum(), min(_MAX_SORTED, counts.sum()))
-    return np.searchsorted(np.cumsum(counts), ranks).astype(np.float64)
 
 
 def _otsu_split(lengths: Floats) -> float | None:

@@ -22,9 +22,9 @@ _STANDSTILL_RATIO = 20  # if it is also this many times the usual gap
 
 @dataclass(frozen=True)
 class Gaps:
-    """The gaps between some requests' tokens. Those of a run's shards add up to the run's."""
+    """The gaps between some requests' tokens."""
 
-    values_ms: Floats = field(default_factory=lambda: np.empty(0))  # distinct, and rising
+    values_ms: Floats = field(default_factory=lambda: np.empty(0))  # rising
     counts: Ints = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     worst_ms: Floats = field(default_factory=lambda: np.empty(0))  # of each request that has any
     # Of the requests whose gaps are between chunks:
@@ -41,28 +41,9 @@ class Gaps:
         both = chosen & traffic.completed & (chunks > 0) & (tokens > 0)
         return cls(
             *np.unique(gaps_ms[kept], return_counts=True),
-            known(_worst(len(traffic), request[kept], gaps_ms[kept])),
+            known(worst_of(len(traffic), request[kept], gaps_ms[kept])),
             float(tokens[both].sum()),
             float(chunks[both].sum()),
-        )
-
-    def table(self) -> pa.Table:
-        """A single row, for `from_table`."""
-        return pa.table({name: [np.atleast_1d(each)] for name, each in vars(self).items()})
-
-    @classmethod
-    def from_table(cls, table: pa.Table) -> "Gaps":
-        values, counts, worst, tokens, chunks = (pc.list_flatten(each).to_numpy() for each in table.columns)
-        return cls(values, counts, worst, float(tokens[0]), float(chunks[0]))
-
-    def __add__(self, other: "Gaps") -> "Gaps":
-        values, place = np.unique(np.r_[self.values_ms, other.values_ms], return_inverse=True)
-        return Gaps(
-            values,
-            np.bincount(place, np.r_[self.counts, other.counts]).astype(np.int64),
-            np.r_[self.worst_ms, other.worst_ms],
-            self.between_tokens + other.between_tokens,
-            self.between_chunks + other.between_chunks,
         )
 
 
@@ -90,14 +71,14 @@ def with_gaps(metrics: Metrics, gaps: Gaps) -> Metrics:
 
 
 def worst_gaps(traffic: Traffic, steps: pa.Table) -> Floats:
-    return _worst(len(traffic), *token_gaps(traffic, steps))
+    return worst_of(len(traffic), *token_gaps(traffic, steps))
 
 
 def standstill_above(usual_gap_ms: float) -> float:
     return max(_STANDSTILL_MS, _STANDSTILL_RATIO * usual_gap_ms)
 
 
-def _worst(requests: int, request: Ints, gaps_ms: Floats) -> Floats:
+def worst_of(requests: int, request: Ints, gaps_ms: Floats) -> Floats:
     worst = np.full(requests, np.nan)
     np.fmax.at(worst, request, gaps_ms)
     return worst

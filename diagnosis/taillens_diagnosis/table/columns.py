@@ -13,7 +13,7 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.ledger.attribution import Attribution
 from taillens_diagnosis.ledger.engine_use import EngineUse
 from taillens_diagnosis.ledger.replica import ReplicaLedger
-from taillens_diagnosis.measure.metrics import worst_gaps
+from taillens_diagnosis.measure.metrics import token_gaps, worst_of
 
 _MIN_DELAY_STEPS = 5  # a shorter delay is within the replay's noise, and nobody feels it
 _DELAY = pa.struct([("culprit", pa.int32()), ("ms", pa.float64()), ("batch", pa.int32())])
@@ -25,6 +25,7 @@ LEDGER = pa.schema(
         ("row", pa.int32()),
         ("tenant", pa.string()),
         *((f"{metric}_ms", pa.float64()) for metric in Metric),  # null unless it completed
+        ("gaps_ms", pa.list_(pa.float64())),  # between its tokens or chunks, where those were recorded
         ("worst_gap_ms", pa.float64()),
         ("computed_tokens", pa.float64()),  # of its prompt, those that the cache did not hold
         ("alone_ms", pa.float64()),  # its E2E on an idle engine
@@ -37,25 +38,26 @@ LEDGER = pa.schema(
         ("held_from_ns", pa.int64()),
         ("held_until_ns", pa.int64()),
         ("idle_share", pa.float64()),  # of its static batch's slots
-        *((name, pa.float64()) for name in CAUSE_COLUMNS),
+        *(pa.field(name, pa.float64(), nullable=False) for name in CAUSE_COLUMNS),
     ]
 )
 
 
 def ledger_columns(ledger: ReplicaLedger, own: Mask) -> dict[str, pa.Array]:
-    """For all of its traffic. Only the `own` requests have causes, and an all-null column is left out."""
+    """For all of its traffic. Only the `own` requests have causes, and an empty column is left out."""
     traffic = ledger.traffic
-    columns = {
-        "row": np.arange(len(traffic), dtype=np.int32),
-        "worst_gap_ms": worst_gaps(traffic, ledger.rows.steps),
-        "computed_tokens": ledger.computed_tokens,
-    }
+    columns = {"row": np.arange(len(traffic), dtype=np.int32), "computed_tokens": ledger.computed_tokens}
     for metric in Metric:
         columns[f"{metric}_ms"] = values = traffic.metric_ms(metric)
         rows = np.flatnonzero(own & ~np.isnan(values))
         for cause, ms in ledger.causes_ms(metric, rows).items():
-            columns[f"{metric}_{cause}"] = _spread(ms, rows, len(traffic), 0.0)
+            if ms.any():
+                columns[f"{metric}_{cause}"] = _spread(ms, rows, len(traffic), 0.0)
     found = {name: pa.array(values, from_pandas=True) for name, values in columns.items()}
+    request, gaps_ms = token_gaps(traffic, ledger.rows.steps)
+    if (timed := ~np.isnan(gaps_ms)).any():
+        found["gaps_ms"] = _lists(request[timed], pa.array(gaps_ms[timed]), len(traffic))
+        found["worst_gap_ms"] = pa.array(worst_of(len(traffic), request, gaps_ms), from_pandas=True)
     return found | (_modelled(ledger, ledger.attribution) if ledger.attribution else {})
 
 
@@ -103,13 +105,18 @@ def _delayed_by(attribution: Attribution, batch_of: Ints, requests: int) -> pa.A
     by_peers = np.flatnonzero(attribution.to_peers)
     nobody = np.full(len(by_peers), -1)
     victim = timeline.row[np.r_[blame.victim, by_peers]]
-    order = np.argsort(victim, kind="stable")
-    culprit = np.r_[timeline.row[blame.culprit], nobody][order]
-    batch = np.r_[np.where(noticeable, batch, -1), nobody][order]
-    ms = exactly_summable(np.r_[blame.delay, attribution.to_peers[by_peers]][order] * timeline.clock.unit_ms)
+    culprit = np.r_[timeline.row[blame.culprit], nobody]
+    batch = np.r_[np.where(noticeable, batch, -1), nobody]
+    ms = exactly_summable(np.r_[blame.delay, attribution.to_peers[by_peers]] * timeline.clock.unit_ms)
     fields = [pa.array(culprit, pa.int32(), culprit < 0), ms, pa.array(batch, pa.int32(), batch < 0)]
-    offsets = np.searchsorted(victim[order], np.arange(requests + 1)).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=_DELAY.fields))
+    return _lists(victim, pa.StructArray.from_arrays(fields, fields=_DELAY.fields), requests)
+
+
+def _lists(request: Ints, entries: pa.Array, requests: int) -> pa.Array:
+    """Each request's entries."""
+    order = np.argsort(request, kind="stable")
+    offsets = np.searchsorted(request[order], np.arange(requests + 1)).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, entries.take(order))
 
 
 def _spread(values: np.ndarray, rows: Ints, size: int, missing: float) -> np.ndarray:

@@ -27,9 +27,11 @@ import pyarrow.compute as pc
 from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import TaillensError
 from taillens_data.query import parquet, texts
+from taillens_diagnosis.core.arrays import floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, Selection
 from taillens_diagnosis.table.partition import Fit, Partition, Tables
 
@@ -54,12 +56,14 @@ class Ledger:
 
         `names` rename replicas. It holds on to `keeps`, such as the temporary folder that the files are in.
         """
-        self.selection, self.partitions, self._keeps = selection, partitions, keeps
-        self.fits = [_renamed(fit, names or {}) for each in partitions for fit in each.fits]
+        self.selection, self.partitions, self.names, self._keeps = selection, partitions, names or {}, keeps
+        self.fits = [_renamed(fit, self.names) for each in partitions for fit in each.fits]
         self.attributes = {key for each in partitions for key in each.attributes}
-        renamed = ((names or {}).get(name, name) for each in partitions for name in each.peer_groups)
-        groups = (group for each in partitions for group in each.peer_groups.values())
-        self.peer_groups = dict(zip(renamed, groups, strict=True))
+        self.peer_groups = {
+            self.names.get(name, name): group
+            for each in partitions
+            for name, group in each.peer_groups.items()
+        }
         self._columns = {name for fit in self.fits for name in fit.causes}
         self._lock, self._in_files = threading.Lock(), not isinstance(tables, Tables)
         self.nbytes = sum(each.nbytes for each in tables) if isinstance(tables, Tables) else 0  # in memory
@@ -70,7 +74,7 @@ class Ledger:
             else:
                 files = parquet(str(folder / f"{name}.parquet") for folder in tables)
                 self.sql(f"SET parquet_metadata_cache = true; CREATE TEMP VIEW {name} AS FROM {files}")
-        pairs = ", ".join(f"{texts([old])}: {texts([new])}" for old, new in (names or {}).items())
+        pairs = ", ".join(f"{texts([old])}: {texts([new])}" for old, new in self.names.items())
         replica = f"coalesce(MAP {{{pairs}}}[replica], replica)" if pairs else "replica"
         matches = _matches(selection, replica)
         self.sql(f"""
@@ -109,6 +113,22 @@ class Ledger:
             key = found["fit"].to_numpy()
             for first, stop in pairwise([*np.flatnonzero(np.diff(key, prepend=key[:1] - 1)), len(key)]):
                 yield int(key[first]), found[first:stop]
+
+    def gaps(self) -> Gaps:
+        """Between the selected requests' tokens. A partition's are counted at a time, to bound the memory."""
+        counted = pa.concat_tables(
+            self.table(f"""
+                SELECT ms, count(*) AS gaps FROM (
+                    SELECT unnest(gaps_ms) AS ms FROM requests WHERE {among([fit.key for fit in each.fits])})
+                GROUP BY ms""")
+            for each in self.partitions
+            if each.fits
+        ).sort_by("ms")
+        [chunked] = self.sql("""
+            SELECT coalesce(sum(output_tokens - 1), 0)::DOUBLE, coalesce(sum(len(gaps_ms)), 0)::DOUBLE
+            FROM requests WHERE len(chunk_gaps_ns) > 0 AND len(gaps_ms) > 0 AND output_tokens > 1""")
+        worst_ms = known(floats(self.table("SELECT worst_gap_ms FROM requests")[0]))
+        return Gaps(floats(counted["ms"]), counted["gaps"].to_numpy(), worst_ms, *chunked)
 
     def causes(self, metric: Metric, wanted: Iterable[Cause] = Cause) -> list[Cause]:
         """Those that took any of this metric's time. The others' columns need not be read."""

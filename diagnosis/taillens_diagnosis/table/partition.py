@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from taillens_data.joins.gateways import GATEWAY_COLUMNS, with_gateway_columns
-from taillens_data.tables import REQUESTS, TENANT_KEYS, Rows
+from taillens_data.joins.gateways import GATEWAY_COLUMNS, unserved, with_gateway_columns
+from taillens_data.tables import GATEWAY_CALLS, REQUESTS, TENANT_KEYS, Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -19,7 +19,7 @@ from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.speed import Speed, pace_ms
 from taillens_diagnosis.ledger.peers import Peers
 from taillens_diagnosis.ledger.replica import ReplicaLedger, replica_ledgers
-from taillens_diagnosis.measure.metrics import Gaps, has_gaps
+from taillens_diagnosis.measure.metrics import has_gaps
 from taillens_diagnosis.measure.selection import Scope, arriving, sides
 from taillens_diagnosis.measure.shards import Shard, shards_of
 from taillens_diagnosis.table import replays
@@ -57,19 +57,19 @@ class Partition:
     peer_groups: Mapping[str, str]  # of each replica
     attributes: tuple[str, ...]  # the keys that any request has
     boundaries: tuple[str, ...]
-    # What it was fitted with: the usual state of the replicas that were slower or colder than that,
-    past: Mapping[str, Peers]
-    usual_cached_tokens: float  # and what the cache held in another run
+    has_gaps: bool
+    options: AnalysisOptions  # that it was fitted with
+    past: Mapping[str, Peers]  # the usual state of the replicas that were slower or colder than that
 
 
 class Tables(NamedTuple):
     ledger: pa.Table  # the requests that arrived in the interval
     context: pa.Table  # those before and after it that ran beside them, as each fit saw them
     replays: pa.Table
-    gaps: pa.Table
+    refused: pa.Table  # the calls that failed at a gateway, and that no engine reported
 
 
-EMPTY = Tables(SCHEMA.empty_table(), SCHEMA.empty_table(), replays.SCHEMA.empty_table(), Gaps().table()[:0])
+EMPTY = Tables(*(each.empty_table() for each in (SCHEMA, SCHEMA, replays.SCHEMA, GATEWAY_CALLS)))
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,10 @@ class Builder:
     def traffic(self) -> Traffic:
         return self._sides[0]
 
+    @property
+    def _has_gaps(self) -> bool:
+        return self.steps_of is not None or has_gaps(self.rows)
+
     def build(self, keep: Callable[[Tables], object], wanted: Mask | None = None) -> Partition:
         """Gives `keep` the rows of one fit after another, so that it need not hold them all.
 
@@ -99,26 +103,26 @@ class Builder:
         """
         traffic, clients = self._sides
         fleet, work = self._plan(traffic, wanted)
-        fits, gaps, boundaries = list[Fit](), Gaps(), set[str]()
-        first_key = (self.interval.since_ns or 0) // (60 * 10**9) * _MOST_FITS
-
-        def add(tables: Tables) -> None:
-            boundaries.update(pc.unique(tables.ledger["boundary"]).to_pylist())
-            keep(tables)
-
-        for found, own_gaps in self.map(partial(_fit_shard, self.options), work):
-            gaps += own_gaps
-            for fit, tables in found:
-                fits.append(replace(fit, key=first_key + len(fits)))
-                ledger, context, replayed = (_with_key(each, fits[-1].key) for each in tables)
-                add(Tables(ledger, context, replayed, EMPTY.gaps))
-        if clients is not None:
-            add(EMPTY._replace(ledger=_conformed(clients.take(_within(clients, self.interval)).table, {})))
-        add(EMPTY._replace(gaps=gaps.table()))
+        fits, first_key = list[Fit](), (self.interval.since_ns or 0) // (60 * 10**9) * _MOST_FITS
+        for fit, tables in chain.from_iterable(self.map(partial(_fit_shard, self.options), work)):
+            fits.append(replace(fit, key=first_key + len(fits)))
+            ledger, context, replayed = (_with_key(each, fits[-1].key) for each in tables)
+            keep(Tables(ledger, context, replayed, EMPTY.refused))
+        beside = [] if clients is None else [clients.take(_within(clients, self.interval))]
+        for each in beside:
+            keep(EMPTY._replace(ledger=_conformed(each.table, {})))
+        calls = Traffic.of(unserved(self.rows.gateway_calls))
+        keep(
+            EMPTY._replace(
+                refused=calls.table.select(GATEWAY_CALLS.names).filter(_within(calls, self.interval))
+            )
+        )
         groups = {name: group.name for group in fleet.groups for name in group.rows}
         keys = tuple(traffic.attributes.commonest_first())
-        usual = self.past, self.options.usual_cached_tokens
-        return Partition(self.interval, tuple(fits), groups, keys, tuple(sorted(boundaries)), *usual)
+        boundaries = tuple(name for side in (traffic, *beside) for name in side.tally("boundary"))
+        return Partition(
+            self.interval, tuple(fits), groups, keys, boundaries, self._has_gaps, self.options, self.past
+        )
 
     def in_memory(self, wanted: Mask) -> tuple[Partition, Tables]:
         parts: list[Tables] = []
@@ -140,26 +144,15 @@ class Builder:
                 if (own := own & scope.selects(ledger.traffic)).any():
                     yield ledger, own
 
-    def gaps(self, chosen: Callable[[Traffic], Mask]) -> Gaps:
-        traffic, gaps = self.traffic, Gaps()
-        for shard in self._shards(traffic, chosen(traffic)):
-            own = Traffic.of((rows := self._rows_of(shard)).requests)
-            gaps += Gaps.of(own, chosen(own) & _within(own, shard.interval), rows.steps)
-        return gaps
-
     def _plan(self, traffic: Traffic, wanted: Mask | None) -> tuple[Survey, Iterator["_Work"]]:
-        shards = self._shards(traffic, wanted)
+        own = _within(traffic, self.interval)
+        shards = shards_of(traffic, self.interval, own if wanted is None else own & wanted, self._has_gaps)
         fleet = survey(traffic, shards, self._rows_of, self.options, self.map)
         work = (
             _Work(self._rows_of(each), each, fleet.peers(each, self.past), each.replica in self.past)
             for each in shards
         )
         return fleet, work
-
-    def _shards(self, traffic: Traffic, wanted: Mask | None) -> list[Shard]:
-        own = _within(traffic, self.interval)
-        by_token = self.steps_of is not None or has_gaps(self.rows)
-        return shards_of(traffic, self.interval, own if wanted is None else own & wanted, by_token)
 
     def _rows_of(self, shard: Shard) -> Rows:
         every = self.traffic.rows_by_replica
@@ -191,8 +184,8 @@ def _replica_ledgers(options: AnalysisOptions, work: _Work) -> list[tuple[Replic
     return [(each, own & each.own) for each in replica_ledgers(work.rows, traffic, options, own, work.peers)]
 
 
-def _fit_shard(options: AnalysisOptions, work: _Work) -> tuple[list[tuple[Fit, Sequence[pa.Table]]], Gaps]:
-    found, gaps = list[tuple[Fit, Sequence[pa.Table]]](), Gaps()
+def _fit_shard(options: AnalysisOptions, work: _Work) -> list[tuple[Fit, Sequence[pa.Table]]]:
+    found = list[tuple[Fit, Sequence[pa.Table]]]()
     for ledger, own in _replica_ledgers(options, work):
         traffic, attribution = ledger.traffic, ledger.attribution
         columns = ledger_columns(ledger, own) | {"tenant": traffic.first_attribute(TENANT_KEYS)}
@@ -208,7 +201,7 @@ def _fit_shard(options: AnalysisOptions, work: _Work) -> tuple[list[tuple[Fit, S
             undecided=attribution.undecided if attribution else None,
             speed=attribution.replays.peers.speed if attribution else None,
             step_ms=pace_ms(traffic) or 0.0,
-            causes=tuple(name for name in CAUSE_COLUMNS if pc.max(columns[name]).as_py()),
+            causes=tuple(name for name in CAUSE_COLUMNS if name in columns),
             case=case and replays.without_requests(case),
         )
         replayed = np.zeros(len(traffic), dtype=np.bool_)
@@ -216,12 +209,12 @@ def _fit_shard(options: AnalysisOptions, work: _Work) -> tuple[list[tuple[Fit, S
         table = _conformed(traffic.table, columns)
         tables = _only(table, own), table.filter(replayed & ~own), replays.table_of(case, attribution)
         found.append((fit, tables))
-        gaps += Gaps.of(traffic, own, work.rows.steps)
-    return found, gaps
+    return found
 
 
 def _conformed(requests: pa.Table, more: Mapping[str, pa.Array]) -> pa.Table:
-    given = dict(zip(requests.column_names, requests.columns, strict=True)) | dict(more)
+    given = dict.fromkeys(CAUSE_COLUMNS, pa.array(np.zeros(len(requests))))
+    given |= dict(zip(requests.column_names, requests.columns, strict=True)) | dict(more)
     columns = [
         given[each.name] if each.name in given else pa.nulls(len(requests), each.type) for each in SCHEMA
     ]

@@ -14,7 +14,7 @@ from taillens_data.recordings import FOLDER
 def exported(path, **window):
     trace = load(path, **window)
     selection = trace.dataset.select(options := diagnosing.options_for(trace))
-    ledgers = trace.dataset.replica_ledgers(options, selection.scope)
+    ledgers = trace.dataset.replica_ledgers(trace.dataset.ledger(selection, options))
     return json.loads(perfetto.perfetto_trace(len(selection.traffic), ledgers))["traceEvents"]
 
 

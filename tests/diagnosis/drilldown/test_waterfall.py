@@ -20,7 +20,8 @@ MS = 10**6
 
 
 def replica_of(given):
-    return next(Dataset(given).replica_ledgers(AnalysisOptions(), select(given, AnalysisOptions()).scope))[0]
+    dataset, options = Dataset(given), AnalysisOptions()
+    return next(dataset.replica_ledgers(dataset.ledger(select(given, options), options)))[0]
 
 
 def laid_out(**columns):
