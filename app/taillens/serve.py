@@ -14,20 +14,19 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from taillens.base.config import Config, data_folder, read_tokens
-from taillens.base.roles import Role
+from taillens.alerts.evaluator import Evaluator
+from taillens.base.config import Config, Role, data_folder, read_tokens
 from taillens.dashboard.app import PAGES, dashboard_app
 from taillens.query.access import while_busy
 from taillens.query.rpc import Address
 from taillens.server import listeners
-from taillens.server.alerting import check_alerts, start_alerts
-from taillens.server.api_routes import api_routes
+from taillens.server.api import api_routes
 from taillens.server.auth import AccessPolicy, AuthMiddleware
 from taillens.server.ingest import Ingest
 from taillens.server.monitoring import Monitor
 from taillens.server.permissions import Permissions
 from taillens.server.routes import command_routes, probe_route
-from taillens.server.schedule import background_tasks
+from taillens.server.schedule import alert_service, background_tasks
 from taillens.server.services import Services, Urls
 from taillens.server.tasks import Task, repeating
 from taillens_collectors.receivers.exports import MIB, Intake
@@ -69,9 +68,12 @@ def run_server(config: Config, on_ready: Callable[[Services], None] | None = Non
         grpc = grpc_server(intake, policy.authorize_export)
         ports = (_port(page), _port(otlp), listeners.listen_grpc(grpc, settings))
         urls = Urls(*(listeners.local_url(settings, port) for port in ports))
-        alerts, alert_tasks = start_alerts(store, config, urls.dashboard, monitor)
-        services = Services(config, store, monitor, urls, frozenset(tokens), alerts)
-        tasks = [*background_tasks(services, ingest, stack), *alert_tasks]
+        url, alerts = settings.public_url or urls.dashboard, None
+        if config.alerts.enabled:
+            alerts = Evaluator(store, config, url, own_problems=monitor.own_problems)
+        service = alert_service(store, config, monitor, alerts)
+        services = Services(config, store, monitor, urls, frozenset(tokens), service)
+        tasks = background_tasks(services, ingest, stack, alerts)
         permissions = Permissions(path for path, *_ in PAGES)
         app = AuthMiddleware(_by_port(services, intake, _port(otlp)), policy, permissions, monitor.refused)
 
@@ -100,7 +102,11 @@ def _check(config: Config, token: str | None) -> None:
     listeners.check_exposure(config.server, token)
     listeners.check_certificate(config.server)
     check_name(config.sources.run)
-    check_alerts(config)
+    config.alerts.resolve(config.slo)
+    if config.alerts.enabled and config.fleet.evaluates_alerts:
+        for receiver in config.alerts.receivers:
+            receiver.address()
+            receiver.token()
 
 
 def http_routes(services: Services, intake: Intake) -> tuple[list[Route], list[Route]]:

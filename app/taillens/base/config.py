@@ -3,6 +3,7 @@
 import logging
 import os
 import tomllib
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,15 +12,35 @@ from msgspec import Meta, field
 from platformdirs import user_data_path
 
 from taillens.base.alert_settings import Alerts
-from taillens.base.roles import Role
 from taillens.base.sections import Days, Gibibytes, Port, Positive, Seconds, Section
-from taillens.base.source_settings import Sources
 from taillens_collectors.core.encodings import detect_encoding, is_guess
 from taillens_data.errors import InputError
 
+# Set on each request that the server lets in, over any that the client sent. Routes and pages read it.
+ROLE_HEADER = "x-taillens-role"
 MIN_TOKEN_LENGTH = 16
 
 _log = logging.getLogger(__name__)
+
+
+class Role(StrEnum):
+    FULL = "full"
+    READ = "read"
+    SEND = "send"  # telemetry and deploy markers
+
+
+class Sources(Section, frozen=True):
+    run: str = "live"
+    replica_from: str | None = None
+    labels: tuple[str, ...] = ()
+    scrape: tuple[str, ...] = ()
+    scrape_interval_s: Seconds = 1.0
+    prometheus: str | None = None
+    selector: str | None = None
+    prometheus_interval_s: Seconds = 15.0
+    prometheus_backfill_s: Seconds = 900.0
+    gpu: bool = False
+    gpu_interval_s: Seconds = 0.5
 
 
 class Server(Section, frozen=True):

@@ -12,7 +12,7 @@ from streamlit.navigation.page import StreamlitPage
 
 from taillens.api import diagnosing
 from taillens.api.view import DiagnosisView
-from taillens.base.roles import ROLE_HEADER, Role
+from taillens.base.config import ROLE_HEADER, Role
 from taillens.base.zones import Zone
 from taillens.dashboard import browser, url
 from taillens.dashboard.cache import PAGE_COOLDOWN, REFRESH_COOLDOWN, REFRESH_S, Cache

@@ -7,6 +7,7 @@ import secrets
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from urllib.parse import parse_qs, urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -14,8 +15,7 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from taillens.base.config import Server
-from taillens.base.roles import ROLE_HEADER, Role
+from taillens.base.config import ROLE_HEADER, Role, Server
 from taillens.server.permissions import Permissions
 from taillens_collectors.receivers.exports import Reason, RefusedError
 from taillens_collectors.receivers.otlp_http import refusal_response
@@ -97,33 +97,27 @@ class AccessPolicy:
         return "https" in (scheme, self._public.scheme)
 
 
+@dataclass(frozen=True)
 class AuthMiddleware:
     """ASGI middleware in front of everything: pages, websocket, health, metrics and OTLP."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        policy: AccessPolicy,
-        permissions: Permissions,
-        on_refused: Callable[[Reason], None],
-    ) -> None:
-        self._app = app
-        self._policy = policy
-        self._permissions = permissions
-        self._on_refused = on_refused
+    app: ASGIApp
+    policy: AccessPolicy
+    permissions: Permissions
+    on_refused: Callable[[Reason], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         connection = HTTPConnection(scope)
         foreign = self._why_foreign(connection)
-        role = self._policy.role_of(
+        role = self.policy.role_of(
             connection.headers.get("authorization", ""), connection.cookies.get(COOKIE, "")
         )
         method, path = scope.get("method", "WEBSOCKET"), scope["path"]
-        if foreign is None and path != LOGIN_PATH and self._permissions.allows(role, method, path):
+        if foreign is None and path != LOGIN_PATH and self.permissions.allows(role, method, path):
             MutableHeaders(scope=scope)[ROLE_HEADER] = role or ""
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close", "code": 1008})
         response = await self._refuse(Request(scope, receive), foreign, role)
@@ -131,9 +125,9 @@ class AuthMiddleware:
 
     def _why_foreign(self, connection: HTTPConnection) -> str | None:
         host, origin = connection.headers.get("host", ""), connection.headers.get("origin")
-        if not self._policy.knows_host(host):
+        if not self.policy.knows_host(host):
             return "This server does not go by that host name; add it to server.allowed_hosts."
-        if origin is not None and not self._policy.knows_origin(origin, host):
+        if origin is not None and not self.policy.knows_origin(origin, host):
             return "This server takes no requests from other sites; behind a proxy, set server.public_url."
         return None
 
@@ -141,7 +135,7 @@ class AuthMiddleware:
         path = request.scope["path"]
         is_export = path.startswith("/v1/")
         if is_export:
-            self._on_refused(Reason.UNAUTHORIZED)
+            self.on_refused(Reason.UNAUTHORIZED)
         if foreign is not None:
             return PlainTextResponse(foreign, 403)
         if path == LOGIN_PATH:
@@ -160,7 +154,7 @@ class AuthMiddleware:
         return response
 
     async def _log_in(self, request: Request) -> Response:
-        if self._policy.is_open:
+        if self.policy.is_open:
             return RedirectResponse("/", 303)
         if request.method != "POST":  # also for a reader who wants full access
             return _login_page(_ENTER_TOKEN, "/", 200)
@@ -171,15 +165,15 @@ class AuthMiddleware:
                 return PlainTextResponse("That is too long for a token.", 413)
         form = {name: values[0] for name, values in parse_qs(body.decode(errors="replace")).items()}
         target = "/" + form.get("next", "").lstrip("/\\")  # a path on this server, whatever was sent
-        role = self._policy.role_of_token(form.get("token", ""))
+        role = self.policy.role_of_token(form.get("token", ""))
         if role is None:
             return _login_page("That is not this server's token. Try again.", target)
         if role is Role.SEND:
             return _login_page(_WHY_REFUSED[role], target, 403)
         response = RedirectResponse(target, 303)
-        secure = self._policy.is_https(request.scope["scheme"])
+        secure = self.policy.is_https(request.scope["scheme"])
         # Lax, so that a link in an alert opens the page; the origin check covers the rest.
-        response.set_cookie(COOKIE, self._policy.session(role), _COOKIE_AGE_S, httponly=True, secure=secure)
+        response.set_cookie(COOKIE, self.policy.session(role), _COOKIE_AGE_S, httponly=True, secure=secure)
         return response
 
 

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from taillens.base.config import Config
@@ -26,17 +25,12 @@ _log = logging.getLogger(__name__)
 def maintenance_tasks(services: Services, stopping: ExitStack) -> list[Task]:
     """A collector of a fleet flushes once more as `stopping` unwinds, for it may never start again."""
     maintenance, fleet = Maintenance(services.store, services.config), services.config.fleet
-
-    work: list[tuple[str, float, Callable[[], str | None]]] = [
-        ("Retention", _RETENTION_S, maintenance.retain)
-    ]
-    if fleet.flush_s is not None:
-        work += [
-            ("Flushing", fleet.flush_s, maintenance.flush),
-            ("The fleet", fleet.sync_s, maintenance.sync),
-        ]
-        stopping.callback(services.monitor.reporting("Flushing", maintenance.flush))
-    return [Task(name, every_s, services.monitor.reporting(name, run)) for name, every_s, run in work]
+    retention = services.monitor.task("Retention", _RETENTION_S, maintenance.retain)
+    if fleet.flush_s is None:
+        return [retention]
+    flushing = services.monitor.task("Flushing", fleet.flush_s, maintenance.flush)
+    stopping.callback(flushing.run)
+    return [retention, flushing, services.monitor.task("The fleet", fleet.sync_s, maintenance.sync)]
 
 
 class Maintenance:
@@ -75,7 +69,7 @@ class Maintenance:
         if found := moves.relist_found(database, root):
             _log.warning("%s of the archive's files are back, with their rows.", f"{found:,}")
 
-    def flush(self) -> str | None:
+    def flush(self) -> None:
         database, archive = self._store.database, self._archive
         with self._moving:
             moves.check_mounted(database, archive.root)
@@ -85,7 +79,6 @@ class Maintenance:
                     for table in Table:
                         moves.move(database, archive.root, run, table, LATEST)
             manifests.publish(database, archive.root, archive.max_age_ns, self._fleet.evaluates_alerts)
-        return None
 
     def sync(self) -> str | None:
         root, now_ns = self._archive.root, time.time_ns()
@@ -113,13 +106,10 @@ def policy_of(config: Config) -> Policy:
         Table.STEPS: retention.steps_days,
         Table.SAMPLES: retention.samples_days,
     }
-    return Policy(
-        {table: round(count * _DAY_NS) for table, count in days.items()},
-        _bytes(retention.max_gib),
-        None
-        if archive.folder is None
-        else ArchivePolicy(archive.folder, round(archive.days * _DAY_NS), _bytes(archive.max_gib)),
-    )
+    ages_ns, archived = {table: round(count * _DAY_NS) for table, count in days.items()}, None
+    if archive.folder is not None:
+        archived = ArchivePolicy(archive.folder, round(archive.days * _DAY_NS), _bytes(archive.max_gib))
+    return Policy(ages_ns, _bytes(retention.max_gib), archived)
 
 
 def _bytes(gib: float | None) -> int | None:

@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
+from taillens.server.tasks import Task
 from taillens_collectors.receivers.exports import Reason
 from taillens_data.errors import ArchiveError, TaillensError
 from taillens_data.store.writes import Counts
@@ -41,13 +42,13 @@ class Monitor:
         self._stored = self._counter("stored_rows", "Rows added to the store.", "table")
         self._duplicates = self._counter("duplicate_requests", "Requests that were stored already.")
         self._refused = self._counter("refused_exports", "Exports refused whole.", "reason")
-        self._lag = self._gauge("ingest_lag_seconds", "From the newest request's end to its commit.")
-        self.queued = self._gauge("queued_exports", "Exports waiting for the store.")
-        self.pending = self._gauge("pending_spans", "Spans waiting for their root.")
-        self._up = self._gauge("source_up", "Whether the last try of a source worked.", "source")
+        self._lag = self.gauge("ingest_lag_seconds", "From the newest request's end to its commit.")
+        self.queued = self.gauge("queued_exports", "Exports waiting for the store.")
+        self.pending = self.gauge("pending_spans", "Spans waiting for their root.")
+        self._up = self.gauge("source_up", "Whether the last try of a source worked.", "source")
         self.backlog_s: Callable[[], float] = lambda: 0.0  # of the background diagnosis
         self.diagnosed_ns: int | None = None  # the live run's last write that its latest round saw
-        backlog = self._gauge("diagnosis_backlog_seconds", "How far the background diagnosis is behind.")
+        backlog = self.gauge("diagnosis_backlog_seconds", "How far the background diagnosis is behind.")
         backlog.set_function(lambda: self.backlog_s())
         for reason in Reason:
             self._refused.labels(reason)
@@ -81,23 +82,20 @@ class Monitor:
         self._sources[name] = SourceState(name, problem, last_ns, component)
         self._up.labels(name).set(problem is None)
 
-    def reporting(
-        self, name: str, work: Callable[[], str | None], component: Component | None = None
-    ) -> Callable[[], None]:
-        """Has `work` show among the sources once it returns a problem, or fails with one."""
+    def task(
+        self, name: str, interval_s: float, work: Callable[[], str | None], component: Component | None = None
+    ) -> Task:
+        """It shows among the sources once `work` returns a problem, or fails with one."""
 
         def run() -> None:
             try:
-                problem = work()
+                problem, where = work(), component
             except TaillensError as error:
-                self.report_source(
-                    name, str(error), Component.ARCHIVE if isinstance(error, ArchiveError) else None
-                )
-            else:
-                if problem or name in self._sources:
-                    self.report_source(name, problem, component)
+                problem, where = str(error), Component.ARCHIVE if isinstance(error, ArchiveError) else None
+            if problem or name in self._sources:
+                self.report_source(name, problem, where)
 
-        return run
+        return Task(name, interval_s, run)
 
     def report_store(self, problem: str | None) -> None:
         if bool(problem) != bool(self.store_problem):
@@ -131,5 +129,5 @@ class Monitor:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"taillens_server_{name}", meaning, labels, registry=self.registry)
 
-    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+    def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"taillens_server_{name}", meaning, labels, registry=self.registry)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from taillens.base.roles import Role
+from taillens.base.config import Role
 
 PROBE_PATH = "/livez"
 

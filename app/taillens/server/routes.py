@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from taillens.alerts.service import AlertService
-from taillens.base.roles import ROLE_HEADER, Role
+from taillens.base.config import ROLE_HEADER, Role
 from taillens.base.times import parse_time_ns
 from taillens.query import rpc
 from taillens.server.permissions import PROBE_PATH

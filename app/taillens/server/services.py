@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from taillens.alerts.service import AlertService
-from taillens.base.config import Config
-from taillens.base.roles import Role
+from taillens.base.config import Config, Role
 from taillens.server.monitoring import Monitor
 from taillens_data.store import Store
 

@@ -29,9 +29,8 @@ def source_tasks(services: Services, ingest: Ingest, stack: ExitStack) -> list[T
     for replica, url in map(split_target, dict.fromkeys(sources.scrape)):
         scraper = Scraper(url, replica, ingest.options)
         stack.callback(scraper.close)
-        tasks.append(
-            Task(scraper.name, sources.scrape_interval_s, partial(_scrape, scraper, ingest, monitor))
-        )
+        scrape = partial(_scrape, scraper, ingest, monitor)
+        tasks.append(Task(scraper.name, sources.scrape_interval_s, scrape))
     if sources.gpu:
         sampler = GpuSampler()
         stack.callback(sampler.close)
@@ -54,12 +53,8 @@ def sample_gpus(sampler: GpuSampler, ingest: Ingest, monitor: Monitor) -> None:
         return
     records = [{"name": r.name, "series": r.series, "time_ns": now, "value": r.value} for r in readings]
     conditions = {"hardware": sampler.hardware} if sampler.hardware else {}
-    _commit(
-        GPU_SOURCE,
-        Decoded(Rows(samples=pa.Table.from_pylist(records, SAMPLES), conditions=conditions)),
-        ingest,
-        monitor,
-    )
+    rows = Rows(samples=pa.Table.from_pylist(records, SAMPLES), conditions=conditions)
+    _commit(GPU_SOURCE, Decoded(rows), ingest, monitor)
 
 
 def _scrape(scraper: Scraper, ingest: Ingest, monitor: Monitor) -> None:

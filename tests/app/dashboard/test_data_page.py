@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from taillens.base.roles import Role
+from taillens.base.config import Role
 from taillens.base.times import parse_time_ns
 from taillens_data.recordings import FOLDER
 from taillens_data.runs import run_named

@@ -14,7 +14,7 @@ from starlette.testclient import TestClient
 from taillens.cli import app as commands
 from taillens.cli.options import FileOptions
 from taillens.serve import http_routes
-from taillens.server.api_queries import QUERIES, Runs
+from taillens.server.api import QUERIES, Runs
 from taillens_collectors.files import read_paths
 from taillens_collectors.receivers.exports import Intake, Receipt
 from taillens_data.recordings import FOLDER

@@ -6,8 +6,7 @@ import textwrap
 import tomllib
 from pathlib import Path
 
-from taillens.base.config import load_config, read_tokens
-from taillens.base.roles import Role
+from taillens.base.config import Role, load_config, read_tokens
 from taillens.server.auth import AccessPolicy
 from taillens.server.permissions import Permissions
 

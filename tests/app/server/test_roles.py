@@ -16,7 +16,7 @@ from starlette.routing import Mount, WebSocketRoute
 from streamlit.web.server.starlette.starlette_app import create_streamlit_routes
 
 from taillens.alerts.service import open_alerts
-from taillens.base.roles import ROLE_HEADER
+from taillens.base.config import ROLE_HEADER
 from taillens.dashboard.app import UNEXPECTED
 from taillens.dashboard.context import READ_ONLY
 from taillens.query.access import open_store

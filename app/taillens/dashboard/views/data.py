@@ -5,7 +5,7 @@ from functools import partial
 
 import streamlit as st
 
-from taillens.base.roles import Role
+from taillens.base.config import Role
 from taillens.dashboard import browser, run_actions, upload, url, widgets
 from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
