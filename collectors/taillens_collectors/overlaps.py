@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from taillens_collectors.core.parts import Hold, Part, joined
-from taillens_data.joins.arrays import codes, without
+from taillens_data.joins.arrays import codes, paired, without
 
 # Two clients may log an equal row by chance. In a real overlap nearly every row is equal: all but those
 # that were still running at the first export.
@@ -58,11 +58,7 @@ def _repeated(ours: pa.Table, theirs: pa.Table) -> NDArray[np.bool_]:
     kinds = np.zeros(len(both), np.int64)  # equal for equal rows
     for column in columns:
         kinds = codes(pa.array(kinds * (len(both) + 1) + codes(column) + 1))
-    own = kinds[: len(ours)]
-    order = np.argsort(own, kind="stable")
-    earlier_equals = np.empty(len(own), np.int64)
-    earlier_equals[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
-    return earlier_equals < np.bincount(kinds[len(ours) :], minlength=len(both))[own]
+    return np.isin(np.arange(len(ours)), paired(kinds[: len(ours)], kinds[len(ours) :])[0])
 
 
 def _labels(requests: pa.Table) -> set[str]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import ArchiveError
-from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Part
+from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Part, first_rows
 from taillens_data.window import Window
 
 EARLIEST, LATEST = -(2**63) + 1, 2**63 - 1
@@ -55,7 +55,6 @@ class Query:
     untimed: bool = True  # rows without a time as well
     finish_ns: int = EARLIEST  # requests that had not ended before then
     replicas: tuple[str, ...] | None = None
-    labelled: tuple[str, ...] = ()  # with `replicas`: also samples without one whose series has such a label
     signals: tuple[str, ...] | None = None
     times_ns: tuple[int, ...] | None = None  # exact times of the clock
     request: str | None = None  # a request id or a trace id
@@ -80,10 +79,7 @@ class Query:
             timed += f" AND (arrival_ns >= {self.finish_ns} OR {FINISH} >= {self.finish_ns})"
         rest = "" if self.signals is None else f" AND name IN ({texts(self.signals)})"
         if self.replicas is not None:
-            labels = (
-                f" OR replica IS NULL AND contains(series, {texts([f'={value}'])})" for value in self.labelled
-            )
-            rest += f" AND (replica IN ({texts(self.replicas)}){''.join(labels)})"
+            rest += f" AND replica IN ({texts(self.replicas)})"
         if self.times_ns is not None:
             rest += f" AND {self.table.clock} IN ({', '.join(map(str, map(int, self.times_ns))) or 'NULL'})"
         if self.request is not None:
@@ -124,14 +120,11 @@ class Fetched:
 
 def _distinct(rows: pa.Table, query: Query) -> pa.Table:
     """A sender that retries may reach a second collector, and each then stores the row."""
-    key = query.table.key
     times = rows[query.table.clock].fill_null(0).to_numpy()
     in_order = np.sort(times)
     suspects = np.flatnonzero(np.isin(times, in_order[1:][in_order[1:] == in_order[:-1]]))
-    keys = rows.select(key).take(suspects).append_column("place", pa.array(suspects))
-    firsts = keys.group_by(key, use_threads=False).aggregate([("place", "min")])["place_min"]
     kept = np.ones(len(rows), np.bool_)
-    kept[np.setdiff1d(suspects, firsts.to_numpy())] = False
+    kept[np.delete(suspects, first_rows(rows.select(query.table.key).take(suspects)))] = False
     return rows if kept.all() else rows.filter(kept)
 
 
@@ -189,4 +182,6 @@ ID_HASHES = f"{hash32('request_id')} AS id_mark, {hash32('trace_id')} AS trace_m
 _PROJECTED_STEPS = (
     "replica, step_id, start_ns, end_ns, gpu_ns, len(request_ids) AS members, waiting, kv_usage"
 )
+
+
 _scratch = functools.cache(scratch_database)

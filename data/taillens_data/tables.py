@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from taillens_data.conditions import merged_conditions
 
@@ -192,6 +194,13 @@ PENDING_SPANS = pa.schema(
         ("span", pa.binary()),  # in the collectors' own encoding, free of prompt and answer text
     ]
 )
+
+
+def first_rows(keys: pa.Table) -> NDArray[np.int64]:
+    """The position of each distinct row's first, in order."""
+    numbered = keys.append_column("place", pa.array(np.arange(len(keys))))
+    firsts = numbered.group_by(keys.column_names, use_threads=False).aggregate([("place", "min")])
+    return np.sort(firsts["place_min"].to_numpy())
 
 
 def is_gateway(requests: pa.Table) -> pa.ChunkedArray:

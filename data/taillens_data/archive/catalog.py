@@ -61,8 +61,7 @@ def matching(cursor: Cursor, query: Query) -> list[Entry]:
     return entries(
         cursor,
         f"""run_id = {query.run_id} AND holds = '{query.table}' AND ({OWN} OR peer IS NOT NULL AND {then})
-            AND ({timed} OR {query.untimed} AND first_ns IS NULL)
-            AND ({owned} OR replica IS NULL AND {bool(query.labelled)})""",
+            AND ({timed} OR {query.untimed} AND first_ns IS NULL) AND {owned}""",
     )
 
 

@@ -6,14 +6,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.joins.clients import with_bench_as_client, with_server_ids
-from taillens_data.joins.fragments import with_revisions, with_whole_steps
+from taillens_data.joins.fragments import with_revisions, with_scheduler_records, with_whole_steps
 from taillens_data.joins.gateways import gateway_calls, with_gateways_as_clients, with_inherited
 from taillens_data.joins.halves import with_halves_joined
 from taillens_data.joins.impossible import without_impossible
 from taillens_data.joins.misdated import with_dates_checked, without_misdated
 from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.joins.processes import shared_engines
-from taillens_data.joins.scheduler import with_scheduler_records
 from taillens_data.joins.stats import JoinStats
 from taillens_data.tables import Part, Rows
 from taillens_data.window import Window

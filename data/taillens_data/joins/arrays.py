@@ -7,21 +7,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from taillens_data.tables import first_rows
 from taillens_data.window import Window
 
 Positions = NDArray[np.int64]
 _SAMPLE_ROWS = 50_000
 
 
-def numbered(table: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """These columns, and each row's position as `row`."""
-    return table.select(columns).append_column("row", pa.array(np.arange(table.num_rows)))
-
-
 def distinct(table: pa.Table, key: Sequence[str]) -> pa.Table:
     """The first row under each key, in order."""
-    firsts = numbered(table, key).group_by(key).aggregate([("row", "min")])["row_min"]
-    return table if len(firsts) == table.num_rows else table.take(np.sort(firsts.to_numpy()))
+    firsts = first_rows(table.select(key))
+    return table if len(firsts) == table.num_rows else table.take(firsts)
+
+
+def paired(ours: Positions, theirs: Positions) -> tuple[Positions, Positions]:
+    """The positions of equal numbers, one to one: the first of ours with the first of theirs, and so on."""
+
+    def with_rank(numbers: Positions) -> Positions:
+        order = np.argsort(numbers, kind="stable")
+        rank = np.empty(len(numbers), np.int64)
+        rank[order] = np.arange(len(numbers)) - np.searchsorted(numbers[order], numbers[order])
+        return numbers * (len(ours) + len(theirs)) + rank
+
+    return np.intersect1d(with_rank(ours), with_rank(theirs), assume_unique=True, return_indices=True)[1:]
 
 
 def sampled(table: pa.Table) -> pa.Table:

@@ -23,6 +23,14 @@ from taillens_data.window import Window
 
 _LONGEST_HANDOVER_NS = 600 * 10**9
 _UNLABELLED_ENGINES = pa.array(["vllm", "trtllm"])
+_SKEWED = (
+    "In {} decode seems to start before prefill ends, so the prefill and decode servers' clocks disagree. "
+    "The time between the halves is left out of their latency."
+)
+_LONE = (
+    "Left out {} with a prefill half but no decode half. "
+    "They may still be running; if not, collect the decode servers' spans too."
+)
 
 
 def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
@@ -32,17 +40,16 @@ def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, J
         if len(prefill):
             merged, skewed = _merged(requests.take(prefill), requests.take(decode), key == "room")
             pairs = distinct_pairs(requests["replica"].take(prefill), merged["replica"])
-            found += JoinStats(
-                prefilling=frozenset(one for one, other in pairs if one != other),
-                skewed=arriving(merged.filter(skewed), counted).num_rows,
-            )
+            found += JoinStats(prefilling=frozenset(one for one, other in pairs if one != other))
+            found += JoinStats.about(arriving(merged.filter(skewed), counted), _SKEWED)
             requests = pa.concat_tables([without(requests, np.concatenate([prefill, decode])), merged])
     if pc.all(holds(requests["part"], Part.WHOLE), min_count=0).as_py():
         return requests, found
     lone = positions(
         pc.and_(holds(requests["part"], Part.PREFILL), holds(requests["outcome"], Outcome.COMPLETED))
     )
-    found += JoinStats(lone=arriving(requests.take(lone), counted).num_rows)
+    own = arriving(requests.take(lone), counted)
+    found += JoinStats.about(own, _LONE) + JoinStats(set_aside=own.num_rows)
     requests = without(requests, lone)
     return with_column(requests, "part", pa.repeat(Part.WHOLE.value, requests.num_rows)), found
 
@@ -69,9 +76,8 @@ def _by_first_token(requests: pa.Table, key: str) -> tuple[Positions, Positions]
     unlabelled = pc.is_in(requests["engine"], _UNLABELLED_ENGINES)
     timed = pc.and_(requests["arrival_ns"].is_valid(), requests["e2e_ns"].is_valid())
     rows = positions(pc.and_(pc.is_in(requests[key], single.combine_chunks()), pc.and_(unlabelled, timed)))
-    table = requests.select([key, "prompt_tokens", "output_tokens", "arrival_ns", "e2e_ns", "replica"]).take(
-        rows
-    )
+    columns = [key, "prompt_tokens", "output_tokens", "arrival_ns", "e2e_ns", "replica"]
+    table = requests.select(columns).take(rows)
     group = codes(joined(table[key], " ", table["prompt_tokens"].fill_null(-1)))
     arrival, e2e = table["arrival_ns"].to_numpy(), table["e2e_ns"].to_numpy()
     longer = pc.greater(table["output_tokens"], 1).fill_null(True).to_numpy()

@@ -34,15 +34,8 @@ _WARNINGS = {
     "ttft_ns": "The first token is stamped at the end of the answer in {}, as it is without streaming. "
     "Their TTFT and TPOT were treated as unknown.",
 }
-_COMPARED = [
-    "e2e_ns",
-    "ttft_ns",
-    "prefill_ns",
-    "decode_ns",
-    "prompt_tokens",
-    "cached_tokens",
-    "output_tokens",
-]
+_COMPARED = [f"{name}_ns" for name in ("e2e", "ttft", "prefill", "decode")]
+_COMPARED += ["prompt_tokens", "cached_tokens", "output_tokens"]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.joins.arrays import joined, with_column
+from taillens_data.joins.arrays import distinct_pairs, joined, with_column
 from taillens_data.joins.targets import labels_of, target_of, without_repeated_targets
 from taillens_data.tables import Boundary, Signal
 
@@ -17,11 +17,9 @@ _RANK = re.compile(r"/dp(\d+)$")
 
 def replicas_of(requests: pa.Table) -> frozenset[str]:
     """The servers' replicas or, if there are none, the clients'."""
-    seen = (
-        requests.select(["boundary", "replica"]).group_by(["boundary", "replica"]).aggregate([]).to_pylist()
-    )
-    servers = [each for each in seen if each["boundary"] == Boundary.SERVER]
-    return frozenset(each["replica"] for each in servers or seen)
+    seen = distinct_pairs(requests["boundary"], requests["replica"])
+    servers = frozenset(replica for boundary, replica in seen if boundary == Boundary.SERVER)
+    return servers or frozenset(replica for _, replica in seen)
 
 
 def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
@@ -33,7 +31,8 @@ def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
         return _from_one_source(_all_under(samples, *replicas))
     by_name = defaultdict[str, set[str]](set)
     for replica in replicas:
-        for name in label_values(replica):
+        instance = _RANK.sub("", replica).rpartition("/")[2]
+        for name in (instance, _PORT_OR_PID.sub("", instance)):  # a label may lack the process id
             by_name[name].add(replica)
     series = pc.unique(samples["series"])
     owners = pa.array([_named_by(each, by_name) for each in series.to_pylist()], pa.string())
@@ -48,12 +47,6 @@ def of_traced_engines(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
     names_a_target = pc.match_substring_regex(pc.field("series"), r"\b(pod|instance)=")
     own_gpu = pc.field("replica").is_null() & pc.starts_with(pc.field("name"), "gpu_") & ~names_a_target
     return samples.filter(pc.field("replica").isin(list(replicas)) | own_gpu)
-
-
-def label_values(replica: str) -> tuple[str, ...]:
-    """What a label may call this replica: its pod or instance, and its host without the process id."""
-    instance = _RANK.sub("", replica).rpartition("/")[2]
-    return tuple(dict.fromkeys([instance, _PORT_OR_PID.sub("", instance)]))
 
 
 def unmatched_warning(samples: pa.Table, sole: str) -> str | None:
@@ -87,8 +80,8 @@ def _from_one_source(samples: pa.Table) -> pa.Table:
 def _engines(samples: pa.Table) -> dict[tuple[str | None, str], str]:
     """A series of each scraped engine, by its owner and its target."""
     running = samples.select(["name", "replica", "series"]).filter(pc.field("name") == Signal.RUNNING.value)
-    keys = running.group_by(["replica", "series"]).aggregate([]).to_pylist()
-    found = {(each["replica"], target_of(each["series"])): each["series"] for each in keys}
+    pairs = sorted(distinct_pairs(running["replica"], running["series"]), key=lambda pair: pair[1])
+    found = {(owner, target_of(series)): series for owner, series in pairs}
     # One with an owner and no target is a probe's own report, of an engine that may be scraped as well.
     return {(owner, target): series for (owner, target), series in found.items() if target or not owner}
 

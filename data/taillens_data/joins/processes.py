@@ -76,9 +76,7 @@ def shared_engines(requests: pa.Table, replicas: Collection[str], preferred: str
             warnings.append(_TOO_FEW)
         for group in groups:
             within, across = _off_step(group)
-            if (
-                across > within + _OFF_STEP
-            ):  # separate engines, which got their requests at the same token_times
+            if across > within + _OFF_STEP:  # separate engines, which got their requests at the same times
                 continue
             (ranks if _have_own_queues(group) else engines).append([process.name for process in group])
     warnings += [
@@ -114,12 +112,9 @@ def _candidates(requests: pa.Table, replicas: Collection[str]) -> Iterator[list[
     if not may_share_engines(replicas):
         return
     places = _places(replicas)
-    encoded = requests["replica"].dictionary_encode().combine_chunks()
-    codes, names = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
-    order = np.argsort(codes, kind="stable")
-    rows_of = dict(
-        zip(names, np.split(order, np.cumsum(np.bincount(codes, minlength=len(names)))), strict=False)
-    )
+    numbered = pa.table({"replica": requests["replica"], "row": np.arange(len(requests))})
+    groups = numbered.group_by("replica", use_threads=False).aggregate([("row", "list")])
+    rows_of = dict(zip(groups["replica"].to_pylist(), groups["row_list"].to_numpy(), strict=True))
     columns = requests.select([*_COLUMNS, "model", "engine"]).combine_chunks()
     most = int(np.clip(_ALL_REQUESTS // len(places), _FEWEST_REQUESTS, _MOST_REQUESTS))
     alike = defaultdict[tuple[object, ...], list[_Process]](list)
@@ -143,10 +138,8 @@ def _process(name: str, requests: pa.Table) -> _Process | None:
     step_ns = float(np.quantile((e2e - ttft)[decoded] / (output[decoded] - 1), _STEP_QUANTILE))
     first_token = arrival + ttft
     token_times = np.sort(np.concatenate([first_token, arrival + e2e]))
-    token_times = token_times[
-        np.diff(token_times, prepend=-np.inf) > _TOGETHER * step_ns
-    ]  # which drops NaN too
-    return _Process(name, step_ns, token_times, first_token - prefill - queue, first_token)
+    is_next_step = np.diff(token_times, prepend=-np.inf) > _TOGETHER * step_ns  # which NaN is not
+    return _Process(name, step_ns, token_times[is_next_step], first_token - prefill - queue, first_token)
 
 
 def _in_step(processes: list[_Process]) -> tuple[list[list[_Process]], bool]:

@@ -14,9 +14,7 @@ from taillens_data.tables import Rows
 class JoinStats:
     front_ends: frozenset[tuple[str, str]] = frozenset()  # each with an engine that it serves
     prefilling: frozenset[str] = frozenset()  # the replicas that handed a request over to another
-    lone: int = 0  # prefill halves without a decode half
-    skewed: int = 0
-    set_aside: int = 0
+    set_aside: int = 0  # the requests that were left out
     warnings: tuple[str, ...] = ()
     # For each warning about some requests, which go in its `{}`: how many they are, and the first.
     flawed: Mapping[str, tuple[int, str]] = field(default_factory=dict)
@@ -39,8 +37,6 @@ class JoinStats:
         return JoinStats(
             self.front_ends | other.front_ends,
             self.prefilling | other.prefilling,
-            self.lone + other.lone,
-            self.skewed + other.skewed,
             self.set_aside + other.set_aside,
             self.warnings + other.warnings,
             flawed,
@@ -73,19 +69,6 @@ class JoinStats:
     def noted(self, rows: Rows) -> Rows:
         warnings = [*rows.warnings, *dict.fromkeys(self.warnings)]
         for warning, (count, first) in self.flawed.items():
-            warnings.append(
-                warning.format(
-                    f"1 request ({first})" if count == 1 else f"{count:,} requests (first {first})"
-                )
-            )
-        if self.skewed:
-            warnings.append(
-                f"In {self.skewed:,} disaggregated requests decode seems to start before prefill ends, so "
-                "the servers' clocks disagree. The time between the halves is left out of their latency."
-            )
-        if self.lone:
-            warnings.append(
-                f"{self.lone:,} requests have a prefill half but no decode half, and are left out. "
-                "They may still be running; if not, collect the decode servers' spans too."
-            )
-        return replace(rows, skipped=rows.skipped + self.lone + self.set_aside, warnings=tuple(warnings))
+            which = f"1 request ({first})" if count == 1 else f"{count:,} requests (first {first})"
+            warnings.append(warning.format(which))
+        return replace(rows, skipped=rows.skipped + self.set_aside, warnings=tuple(warnings))

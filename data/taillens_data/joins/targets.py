@@ -111,7 +111,5 @@ def _merged(samples: pa.Table, direct: list[str], stored: list[str]) -> pa.Table
         series = renamed.take(pc.index_in(ours["series"], value_set=pa.array(direct)))
         kept, other = with_column(ours, "series", series), theirs
     kept = with_column(kept, "replica", pc.coalesce(kept["replica"], pc.min(other["replica"])))
-    only_other = other.filter(
-        ~pc.field("name").isin(pc.unique(kept["name"]))
-    )  # as a GPU exporter's of that pod
+    only_other = other.filter(~pc.field("name").isin(pc.unique(kept["name"])))  # such as the pod's GPU's
     return pa.concat_tables([samples.filter(pc.invert(pc.or_(is_direct, is_stored))), kept, only_other])
