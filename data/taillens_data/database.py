@@ -184,16 +184,12 @@ class Database:
         return True
 
     def _open_for_reading(self) -> Cursor:
-        connection = self._connect(read_only=True)
-        known = len(self._migrations)
-        try:
-            with self._read_errors():
-                if schema.stored_version(connection, self.path, known) == known:
-                    return connection
-        except InputError:
-            connection.close()
-            raise
-        connection.close()
+        with ExitStack() as stack, self._read_errors():
+            connection = stack.enter_context(self._connect(read_only=True))
+            stored = schema.stored_version(connection, self.path, len(self._migrations))
+            if schema.ONLY_FOR_WRITERS.issuperset(self._migrations[stored:]):
+                stack.pop_all()
+                return connection
         return self._open_for_writing()
 
     def _open_for_writing(self) -> Cursor:
@@ -203,13 +199,10 @@ class Database:
             raise InputError(
                 f"{self.path.parent} cannot hold the store ({error.strerror}); choose another --data-dir."
             ) from error
-        connection = self._connect(read_only=False)
-        try:
-            with self._read_errors():
-                schema.migrate(connection, self.path, self._migrations, version("taillens"))
-        except BaseException:
-            connection.close()
-            raise
+        with ExitStack() as stack, self._read_errors():
+            connection = stack.enter_context(self._connect(read_only=False))
+            schema.migrate(connection, self.path, self._migrations, version("taillens"))
+            stack.pop_all()
         self._keep_private()
         return connection
 

@@ -5,7 +5,8 @@ A folder that exists already is left as it is, since it may hold other things.
 
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,18 +30,29 @@ def create_file(path: Path, *, group: bool = False) -> BinaryIO:
     return file
 
 
-def replace_file(path: Path, *parts: bytes, durable: bool = False) -> None:
+@contextmanager
+def replacing(path: Path, *, group: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
     """A reader sees the old file or the new one, whole. With `durable`, also after a power loss."""
-    draft = path.with_name(f"{os.urandom(8).hex()}.draft")
+    new_folders = make_folder(path.parent, group=group)
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}.new")
     try:
-        with create_file(draft) as file:
-            file.writelines(parts)
+        with create_file(draft, group=group) as file:
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    for entry in (path, *new_folders) if durable else ():
+        with suppress(OSError), ExitStack() as stack:  # not every system can sync a folder
+            stack.callback(os.close, folder := os.open(entry.parent, os.O_RDONLY))
+            os.fsync(folder)
+
+
+def replace_file(path: Path, *parts: bytes, group: bool = False, durable: bool = False) -> None:
+    with replacing(path, group=group, durable=durable) as file:
+        file.writelines(parts)
 
 
 def share_with_group(path: Path) -> None:

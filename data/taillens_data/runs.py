@@ -104,11 +104,13 @@ def create_run(cursor: Cursor, name: str, kind: RunKind) -> Run:
     return require_run(cursor, name)
 
 
-def rename_run(cursor: Cursor, run: Run, name: str) -> None:
-    check_name(name)
-    if name != run.name:
-        require_unused(cursor, name)
-    cursor.execute("UPDATE runs SET name = ? WHERE run_id = ?", [name, run.run_id]).fetchall()
+def update_run(cursor: Cursor, run: Run, *, revised: bool = False, **values: object) -> None:
+    """Sets columns. `revised` says that reads of the run now give something else."""
+    columns = "".join(f", {name} = ?" for name in values)
+    cursor.execute(
+        f"UPDATE runs SET revision = revision + {int(revised)}{columns} WHERE run_id = {run.run_id}",
+        [json.dumps(value) if isinstance(value, dict) else value for value in values.values()],
+    ).fetchall()
 
 
 def require_unpinned(run: Run, change: str) -> None:
@@ -137,10 +139,7 @@ def state_conditions(cursor: Cursor, run: Run, changes: Mapping[str, str | None]
         if value is not None:
             check_name(value, f"be the value of {key}")
     stated = {key: value for key, value in {**run.stated, **changes}.items() if value is not None}
-    cursor.execute(
-        "UPDATE runs SET stated = ?, revision = revision + 1 WHERE run_id = ?",
-        [json.dumps(stated), run.run_id],
-    ).fetchall()
+    update_run(cursor, run, revised=True, stated=stated)
 
 
 def check_name(name: str, purpose: str = "name a run") -> None:

@@ -65,10 +65,13 @@ CREATE TABLE outbox (
 );
 """
 
-MIGRATIONS = (_FIRST,)
+_WITHOUT_UNUSED = "DROP TABLE derived; ALTER TABLE requests DROP COLUMN kind"
 
+MIGRATIONS = (_FIRST, _WITHOUT_UNUSED)
+# A store that lacks only these is read as it is, so that a backup on a read-only disk opens.
+ONLY_FOR_WRITERS = {_WITHOUT_UNUSED}
 # Deleting a run clears each of these, and retires its `files`.
-RUN_TABLES = ("requests", "steps", "samples", "pending_spans", "derived", "markers", "notes", "runs")
+RUN_TABLES = ("requests", "steps", "samples", "pending_spans", "markers", "notes", "runs")
 
 
 def stored_version(connection: duckdb.DuckDBPyConnection, path: Path, known: int) -> int:

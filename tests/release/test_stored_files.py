@@ -132,3 +132,10 @@ def test_a_backup_holds_the_store_and_its_archive(command, command_json, tmp_pat
         command("restore", store, "--data-dir", store := tmp_path / "restored")
     check_all_but_the_live_requests(command_json, store)
     check_live_requests(command, command_json, store, [*traffic.ARCHIVED, *traffic.RECENT])
+
+
+def test_a_backup_is_read_without_being_written(command, tmp_path):
+    file = unpack("backup", tmp_path) / "taillens.duckdb"
+    before = file.read_bytes()
+    assert "baseline" in command("runs", "list", "--data-dir", file.parent)
+    assert file.read_bytes() == before

@@ -17,7 +17,7 @@ from taillens_data.conditions import merged_conditions
 from taillens_data.database import Cursor, Database
 from taillens_data.errors import ArchiveError, InputError
 from taillens_data.query import texts
-from taillens_data.runs import Run, RunKind, create_run, find_run, free_name, list_runs
+from taillens_data.runs import Run, RunKind, create_run, find_run, free_name, list_runs, update_run
 
 FOLDER = "manifests"
 
@@ -87,11 +87,8 @@ def publish(database: Database, root: str, keep_ns: int, evaluates_alerts: bool)
     )
     folder = database.path.parent / root
     with files.using(folder):
-        files.write_durably(
-            folder / FOLDER / f"{name}.json",
-            lambda file: file.write(msgspec.json.encode(manifest)),
-            group=True,
-        )
+        path = folder / FOLDER / f"{name}.json"
+        permissions.replace_file(path, msgspec.json.encode(manifest), group=True, durable=True)
 
 
 def publish_again(database: Database) -> None:
@@ -236,9 +233,7 @@ def _apply(cursor: Cursor, peer: str, shared: list[SharedRun], root: str) -> Non
             stamp_ns = run.next_stamp_ns
             catalog.add(cursor, new, listed_ns=stamp_ns)
             catalog.retire(cursor, old, stamp_ns)
-            cursor.execute(
-                "UPDATE runs SET updated_ns = ? WHERE run_id = ?", [stamp_ns, run.run_id]
-            ).fetchall()
+            update_run(cursor, run, updated_ns=stamp_ns)
             catalog.recount(cursor, run.run_id)
 
 
@@ -252,8 +247,7 @@ def _apply_run(cursor: Cursor, peer: str, shared: SharedRun, root: str) -> Itera
         )
         run = find_run(cursor, name) or create_run(cursor, name, RunKind.LIVE)
     if (conditions := merged_conditions(shared.conditions, run.conditions)) != run.conditions:
-        query = "UPDATE runs SET conditions = ?, revision = revision + 1 WHERE run_id = ?"
-        cursor.execute(query, [msgspec.json.encode(conditions).decode(), run.run_id]).fetchall()
+        update_run(cursor, run, revised=True, conditions=conditions)
     for table, rows, kinds in (
         ("notes", shared.notes, ("BIGINT", "BIGINT", "TEXT")),
         ("markers", shared.markers, ("BIGINT", "TEXT")),

@@ -166,8 +166,8 @@ def sweep(database: Database, retired_by_ns: int, where: str = "true") -> None:
 
 
 def copy_file(source: Path, target: Path, *, group: bool = False) -> None:
-    with source.open("rb") as file:
-        files.write_durably(target, lambda copy: shutil.copyfileobj(file, copy), group=group)
+    with source.open("rb") as file, permissions.replacing(target, group=group) as copy:
+        shutil.copyfileobj(file, copy)
 
 
 def replace_rows(

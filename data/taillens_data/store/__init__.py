@@ -116,10 +116,9 @@ class Store:
         """Raises StoreWriteError unless a commit of an export's size reaches the disk."""
         # Two commits: in one they would cancel out.
         with self.database.writing() as cursor:
-            query = "INSERT INTO derived VALUES (0, 'trial', 0, ?, ?)"
-            cursor.execute(query, [_TRIAL_BYTES, bytes(_TRIAL_BYTES)]).fetchall()
+            cursor.execute("INSERT INTO notes VALUES (0, NULL, 0, ?, NULL)", [" " * _TRIAL_BYTES]).fetchall()
         with self.database.writing() as cursor:
-            cursor.execute("DELETE FROM derived").fetchall()
+            cursor.execute("DELETE FROM notes WHERE run_id = 0").fetchall()  # no run has that id
 
     def copy_database(self) -> str:
         """Returns the copy's folder, relative to the store's."""
@@ -160,14 +159,22 @@ class Store:
         with self.database.writing() as cursor:
             if (found := runs.require_run(cursor, run)).kind is not RunKind.LIVE:
                 self._require_not_live(name, "choose another")
-            runs.rename_run(cursor, found, name)
+            runs.check_name(name)
+            if name != run:
+                runs.require_unused(cursor, name)
+            runs.update_run(cursor, found, name=name)
 
     def pin_run(self, run: str, pinned: bool = True) -> None:
         """A pinned run takes no more rows, and is neither deleted nor expired."""
         with self.database.writing() as cursor:
-            baselines.pin(cursor, runs.require_run(cursor, run), pinned)
+            if (found := runs.require_run(cursor, run)).kind is RunKind.LIVE and pinned:
+                raise InputError(
+                    f"Run {run!r} is live and would grow without end; pin a part of it: "
+                    f"taillens runs pin {run} --since 1h --as NAME"
+                )
             if pinned:
                 self._require_not_live(run, "rename the run before you pin it")
+            runs.update_run(cursor, found, pinned=pinned)
 
     def pin_window(self, run: str, window: Window, name: str) -> Run:
         """Copies a part of a run into a new, pinned run."""

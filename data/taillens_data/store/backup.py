@@ -107,7 +107,7 @@ def _transfer(file: Path, home: Path, target: Path) -> None:
                 moves.copy_file(each, draft / each.name)
         with closing(Database(draft)) as database, database.writing() as cursor:
             manifests.drop_peers(cursor)
-            cursor.execute("DELETE FROM files WHERE retired_ns IS NOT NULL; DELETE FROM derived").fetchall()
+            cursor.execute("DELETE FROM files WHERE retired_ns IS NOT NULL").fetchall()
             for entry in catalog.entries(cursor, "true"):
                 if entry.location(home).stat().st_size != entry.file.bytes:
                     raise InputError(f"{entry.location(home)} is damaged; restore it from another backup.")

@@ -1,4 +1,4 @@
-"""Pinned runs: baselines whose rows do not change or expire."""
+"""A part of a run, copied into a pinned one: a baseline whose rows do not change or expire."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from taillens_data.database import Cursor, Database
+from taillens_data.database import Database
 from taillens_data.errors import InputError
 from taillens_data.query import MINUTE_NS, Table
 from taillens_data.runs import (
@@ -16,7 +16,7 @@ from taillens_data.runs import (
     delete_run,
     require_run,
     require_unused,
-    state_conditions,
+    update_run,
 )
 from taillens_data.store.reads import fetch, notes_of, window_queries
 from taillens_data.store.writes import add_rows
@@ -24,15 +24,6 @@ from taillens_data.tables import Rows
 from taillens_data.window import Window
 
 _SLICE_ROWS = 100_000
-
-
-def pin(cursor: Cursor, run: Run, pinned: bool) -> None:
-    if pinned and run.kind is RunKind.LIVE:
-        raise InputError(
-            f"Run {run.name!r} is live and would grow without end; pin a part of it: "
-            f"taillens runs pin {run.name} --since 1h --as NAME"
-        )
-    cursor.execute("UPDATE runs SET pinned = ? WHERE run_id = ?", [pinned, run.run_id]).fetchall()
 
 
 def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
@@ -48,8 +39,7 @@ def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
         with database.writing() as cursor:
             if not require_run(cursor, name).requests:
                 raise InputError(f"Run {run!r} has no requests in that window; widen it.")
-            state_conditions(cursor, copy, found.stated)
-            pin(cursor, copy, True)
+            update_run(cursor, copy, revised=True, stated=found.stated, pinned=True)
             return require_run(cursor, name)
     except BaseException:
         with database.writing() as cursor:

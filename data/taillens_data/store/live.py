@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from taillens_data.database import Cursor
-from taillens_data.runs import RunKind, create_run, find_run
+from taillens_data.runs import RunKind, create_run, find_run, update_run
 from taillens_data.store.writes import Counts, add_rows, incoming
 from taillens_data.tables import PENDING_SPANS, Rows
 
@@ -27,9 +27,7 @@ class LiveCommit:
         self._run = find_run(cursor, run_name) or create_run(cursor, run_name, RunKind.LIVE)
         if self._run.kind is RunKind.IMPORT and not self._run.pinned:  # or a fleet would never flush it
             self._run = replace(self._run, kind=RunKind.LIVE)
-            cursor.execute(
-                "UPDATE runs SET kind = ? WHERE run_id = ?", [RunKind.LIVE.value, self._run.run_id]
-            ).fetchall()
+            update_run(cursor, self._run, kind=RunKind.LIVE.value)
         self._own = f"pending_spans WHERE run_id = {self._run.run_id}"
 
     def add(self, rows: Rows) -> Counts:

@@ -121,8 +121,6 @@ def _ages_that_fit(database: Database, policy: Policy, now_ns: int) -> dict[Tabl
     """The three maximum ages, scaled down by one factor to fit the size limit. None if the store fits."""
     if policy.max_bytes is None or database.used_bytes() <= policy.max_bytes:
         return None
-    with database.writing() as cursor:
-        cursor.execute("DELETE FROM derived").fetchall()  # what the first release cached
     database.checkpoint()
     ages, pinned = _ages(database, policy, now_ns)
     rows = sum(count for _, count in ages)

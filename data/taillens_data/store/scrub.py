@@ -16,7 +16,7 @@ from taillens_data.database import FILE_NAME, Cursor, Database
 from taillens_data.privacy.rows import Filter
 from taillens_data.privacy.text import without_addresses, without_quotes
 from taillens_data.query import ID_HASHES, Table
-from taillens_data.runs import Run, RunKind, list_runs
+from taillens_data.runs import Run, RunKind, list_runs, update_run
 from taillens_data.store import backup, derived
 from taillens_data.store.writes import incoming
 from taillens_data.tables import Rows
@@ -72,7 +72,9 @@ class Scrub:
                 for table in Table:
                     self._stored_rows(cursor, run, table, privacy)
                 self._pending(cursor, run, privacy, filter_spans)
-                self._conditions(cursor, run, privacy)
+                conditions = privacy.conditions(run.conditions)
+                if self._writes:
+                    update_run(cursor, run, revised=True, conditions=conditions)
             for entry in (entry for entry in archived if entry.run_id == run.run_id):
                 self._archived_rows(entry, run, privacy)
             self._removed.keys[run.name] = privacy.dropped
@@ -102,11 +104,7 @@ class Scrub:
         if table is not Table.REQUESTS:
             return kept
         with self._database.reading() as cursor, incoming(cursor, kept):
-            return (
-                cursor.sql(f"SELECT *, NULL AS kind, {ID_HASHES} FROM incoming")
-                .to_arrow_table()
-                .select(stored.column_names)
-            )
+            return cursor.sql(f"SELECT *, {ID_HASHES} FROM incoming").to_arrow_table()
 
     def _stored_rows(self, cursor: Cursor, run: Run, table: Table, privacy: Filter) -> None:
         for batch in _batches(cursor, run, table):
@@ -135,15 +133,8 @@ class Scrub:
             kept = filter_spans(given := stored["span"].to_pylist(), privacy)
             self._removed.pending_spans += sum(a != b for a, b in zip(given, kept, strict=True))
             if kept != given and self._writes:
-                _replace(
-                    cursor, run, "pending_spans", batch, stored.drop("span").append_column("span", [kept])
-                )
-
-    def _conditions(self, cursor: Cursor, run: Run, privacy: Filter) -> None:
-        kept = json.dumps(privacy.conditions(run.conditions))
-        if self._writes:
-            query = "UPDATE runs SET conditions = ?, revision = revision + 1 WHERE run_id = ?"
-            cursor.execute(query, [kept, run.run_id]).fetchall()
+                rows = stored.drop("span").append_column("span", [kept])
+                _replace(cursor, run, "pending_spans", batch, rows)
 
     def _messages(self, cursor: Cursor, privacy: Filter) -> None:
         labels = [json.loads(each or "{}") for (each,) in cursor.sql(_ALERT_LABELS).fetchall()]

@@ -19,7 +19,7 @@ from taillens_data.conditions import merged_conditions
 from taillens_data.database import Cursor
 from taillens_data.query import ID_HASHES, Query, Table, parquet
 from taillens_data.runs import Run, RunKind, require_unpinned
-from taillens_data.tables import ROW_GROUP_ROWS, Rows, is_gateway
+from taillens_data.tables import ROW_GROUP_ROWS, Rows, first_rows, is_gateway
 
 Positions = NDArray[np.int64]
 
@@ -82,9 +82,8 @@ def insert_rows(cursor: Cursor, run: Run, rows: Rows, stamp_ns: int) -> Write:
     arrivals = tuple(
         each for each in pc.min_max(rows.requests["arrival_ns"]).as_py().values() if each is not None
     )
-    return Write(
-        _counts(rows, *offered), _counts(rows, *added), arrivals, pc.max(rows.requests["e2e_ns"]).as_py() or 0
-    )
+    longest_ns = pc.max(rows.requests["e2e_ns"]).as_py() or 0
+    return Write(_counts(rows, *offered), _counts(rows, *added), arrivals, longest_ns)
 
 
 def record_write(cursor: Cursor, run: Run, write: Write, notes: Rows, stamp_ns: int) -> None:
@@ -154,14 +153,10 @@ def _positions(cursor: Cursor, run: Run, table: Table, rows: Rows) -> tuple[Posi
         for condition in _time_conditions(batch[table.clock])
     )
     same = " AND ".join(f"incoming.{name} IS NOT DISTINCT FROM stored.{name}" for name in table.key)
-    keys = batch.select(table.key).append_column("place", pa.array(np.arange(batch.num_rows)))
-    firsts = keys.group_by(table.key, use_threads=False).aggregate([("place", "min")])["place_min"]
-    with incoming(cursor, keys.combine_chunks()):
-        found = cursor.sql(
-            f"SELECT place FROM incoming SEMI JOIN ({stored}) stored ON {same}"
-        ).to_arrow_table()
-    distinct = np.sort(firsts.to_numpy())
-    return distinct, distinct[~np.isin(distinct, found["place"].to_numpy())]
+    distinct = first_rows(keys := batch.select(table.key))
+    with incoming(cursor, keys.append_column("place", pa.array(np.arange(len(keys)))).combine_chunks()):
+        found = cursor.sql(f"SELECT place FROM incoming SEMI JOIN ({stored}) stored ON {same}").fetchnumpy()
+    return distinct, distinct[~np.isin(distinct, found["place"])]
 
 
 def _archived(cursor: Cursor, run: Run, table: Table, batch: pa.Table) -> list[str]:
@@ -185,11 +180,8 @@ def _archived(cursor: Cursor, run: Run, table: Table, batch: pa.Table) -> list[s
         replicas=None if None in replicas else tuple(replicas),
     )
     # An unreadable file, as when the archive is not mounted, must not block ingest.
-    paths = [
-        path
-        for path in catalog.locations(cursor, catalog.matching(cursor, query))
-        if os.access(path, os.R_OK)
-    ]
+    listed = catalog.locations(cursor, catalog.matching(cursor, query))
+    paths = [path for path in listed if os.access(path, os.R_OK)]
     return [f"{parquet(paths)} WHERE"] if paths else []
 
 
