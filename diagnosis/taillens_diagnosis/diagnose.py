@@ -1,5 +1,6 @@
 """From rows to a diagnosis, with whatever they hold: every span, a sample of them, or only scrapes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,18 +11,36 @@ from taillens_data.joins.owners import unmatched_warning
 from taillens_data.tables import Boundary
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Summary
+from taillens_diagnosis.core.results import Diagnosis, Finding, Remedy, Summary
+from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.findings.analysis import Analysis, analysis_of, model_warnings
-from taillens_diagnosis.measure.selection import Selection, arriving
+from taillens_diagnosis.findings import impact
+from taillens_diagnosis.findings.analysis import Analysis, change_warnings, mean_causes, model_warnings
+from taillens_diagnosis.findings.culprits import culprit_groups
+from taillens_diagnosis.findings.fleet import fleet
+from taillens_diagnosis.findings.headline import finding
+from taillens_diagnosis.findings.incidents import MOST_INCIDENTS
+from taillens_diagnosis.findings.length_classes import length_classes
+from taillens_diagnosis.findings.losses import Losses
+from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batches
+from taillens_diagnosis.findings.outside import with_outside
+from taillens_diagnosis.findings.remedies import remedies, unpredicted
+from taillens_diagnosis.findings.shard import ShardResult, most_affected, shard_results, with_cases
+from taillens_diagnosis.findings.span_losses import span_losses
+from taillens_diagnosis.findings.tails import MATERIAL, Spans
+from taillens_diagnosis.findings.tenants import tenants
+from taillens_diagnosis.ledger.causes import FAULTS
+from taillens_diagnosis.measure.selection import Selection, arriving, no_such_attribute
 from taillens_diagnosis.measure.summary import summarize
+from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
 from taillens_diagnosis.scrapes.history import SIGNALS
-from taillens_diagnosis.scrapes.sampled import with_partial_evidence
+from taillens_diagnosis.scrapes.losses import scrape_losses
+from taillens_diagnosis.scrapes.sampled import OtherEvidence
 from taillens_diagnosis.scrapes.sampling import sampling_of
 from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
 from taillens_diagnosis.table.dataset import Dataset
-from taillens_diagnosis.table.ledger import LedgerGoneError
+from taillens_diagnosis.table.ledger import Ledger, LedgerGoneError, among
 
 _EXAMPLES = 500  # requests, whose ids and attributes are read
 
@@ -32,51 +51,20 @@ def diagnose(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
 
 def analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
     """Of a window that has requests."""
-    done = of_requests(dataset, options)
-    if _lacks_models(done.diagnosis):
-        done = _with_other_evidence(done, dataset, options)
-    sole = _sole_replica(done.selection)
-    if sole is not None and (warning := unmatched_warning(done.selection.rows.samples, sole)):
-        done = replace(done, diagnosis=replace(done.diagnosis, warnings=(*done.diagnosis.warnings, warning)))
-    return done
-
-
-def of_requests(dataset: Dataset, options: AnalysisOptions) -> Analysis:
-    """What the ledger says by itself."""
-
-    def attempt() -> Analysis:
-        found, selection = summary(dataset, options)
-        return analysis_of(dataset.ledger(selection, options), found, options)
-
     try:
-        return attempt()
+        return _analysis(dataset, options)
     except LedgerGoneError:
         dataset.discard_ledger()
-        return attempt()
+        return _analysis(dataset, options)
+
+
+of_requests = analyze
 
 
 def summary(dataset: Dataset, options: AnalysisOptions) -> tuple[Summary, Selection]:
     """The figures that need no model of the engine."""
     selection = dataset.select(options)
     return summarize(selection, options, dataset.gaps(selection, options)), selection
-
-
-def _with_other_evidence(done: Analysis, dataset: Dataset, options: AnalysisOptions) -> Analysis:
-    selection = done.selection
-    scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
-    engines = Window(model=options.window.model, replica=options.window.replica)
-    scope = replace(selection.scope, window=engines, length_class=None)
-    reported = selection.everything.take(scope.selects(selection.everything))
-    sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
-    if sampling and any(each.fit_error is not None for each in done.diagnosis.replicas):
-        # A replica with few spans cannot show by itself that they are a sample.
-        done = of_requests(dataset, replace(options, sampled=True))
-    found = done.diagnosis
-    if sampling:  # which is why no replica has a model, and gets a warning of its own
-        needless = set(model_warnings(done.shards))
-        found = replace(found, warnings=tuple(each for each in found.warnings if each not in needless))
-    found = with_partial_evidence(found, selection, examples, scrapes, sampling, options)
-    return replace(done, diagnosis=found)
 
 
 def scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Scrapes | None:
@@ -103,10 +91,99 @@ def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Diagnosis | 
     return diagnose_scrapes(scrapes, dataset.rows, options) if scrapes else None
 
 
-def _lacks_models(found: Diagnosis) -> bool:
-    """For most of the requests."""
-    unmodelled = sum(each.requests for each in found.replicas if each.fit_error is None)
-    return 2 * unmodelled > sum(each.requests for each in found.replicas)
+def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
+    measured, selection = summary(dataset, options)
+    ledger, traffic = dataset.ledger(selection, options), selection.traffic
+    other = _other_evidence(dataset, ledger, options)
+    if other.sampling and not all(fit.unmodelled for fit in ledger.fits):
+        # A replica with few spans cannot show by itself that they are a sample, and so got a false model.
+        options = replace(options, sampled=True)
+        ledger = dataset.ledger(selection, options)
+    spans = _spans(ledger, measured, options)
+    measured, losses = other.summary(spans.summary), other.losses(span_losses(spans))
+    found = other.qualified(finding(measured, losses, options.slo), measured)
+    table = fleet(losses, measured.period, traffic, None if other.favours_slow else options.slo)
+    shards, advice = _remedies(spans, found)
+    if other.sampling or other.scrapes:
+        conditions = {"engine": next(iter(traffic.tally("engine")), ""), **measured.conditions}
+        advice = unpredicted(found.cause, conditions, table is not None) if found.fault else ()
+    group_by, by_tenant = tenants(ledger, shards, options)
+    diagnosis = Diagnosis(
+        **vars(measured),
+        finding=found,
+        remedies=with_outside(measured, found, advice),
+        mixed_batches=mixed_batches(ledger),
+        culprits=culprit_groups(ledger),
+        group_by=group_by,
+        tenants=by_tenant,
+        long_prompt_tokens=selection.scope.long_prompt_tokens,
+        long_output_tokens=selection.scope.long_output_tokens,
+        classes=length_classes(ledger),
+        replicas=tuple(shard.model for shard in shards),
+        incidents=losses.incidents,
+        fleet=table,
+        sampling=other.sampling,
+        scraped=figures.scraped(other.scrapes, options.slo) if other.scrapes else None,
+    )
+    diagnosis = replace(diagnosis, warnings=tuple(_warnings(diagnosis, spans, losses)))
+    return Analysis(options, diagnosis, ledger, tuple(shards))
+
+
+def _spans(ledger: Ledger, measured: Summary, options: AnalysisOptions) -> Spans:
+    levels = {each: found for each in Metric if (found := impact.levels(ledger, each, options.percentile))}
+    shards, metric = shard_results(ledger, levels), options.metric
+    tail = replace(measured.tail, causes_ms=mean_causes(shard.tail[metric] for shard in shards))
+    typical = replace(measured.typical, causes_ms=mean_causes(shard.typical[metric] for shard in shards))
+    return Spans(options, replace(measured, tail=tail, typical=typical), ledger, levels, shards)
+
+
+def _remedies(spans: Spans, found: Finding) -> tuple[list[ShardResult], tuple[Remedy, ...]]:
+    """For the finding's cause and its tail's other faults. With the shards, which then hold their replays."""
+    if not (options := spans.options).predicts:
+        return list(spans.shards), ()
+    led = next((each for each in spans.run_tails if each.metric is found.metric), spans.run_tails[0]).group
+    others = sorted((cause for cause in FAULTS if led.share(cause) >= MATERIAL), key=led.share, reverse=True)
+    about = replace(options, metric=found.metric if found.fault else options.metric)
+    main = most_affected(spans.shards, found.cause, about.metric)
+    shards = with_cases(spans.ledger, spans.shards, spans.levels, options, main)
+    causes = dict.fromkeys([found.cause, *others])
+    return shards, remedies(causes, shards, about, spans.ledger.selection.traffic)
+
+
+def _warnings(found: Diagnosis, spans: Spans, losses: Losses) -> Iterator[str]:
+    selection, group_by = spans.ledger.selection, spans.options.group_by
+    yield from found.warnings
+    if not found.sampling:  # whose own warning says why no replica has a model
+        yield from model_warnings(spans.shards)
+    yield from change_warnings(spans.shards)
+    if len(found.mixed_batches) == MOST_BATCHES:
+        yield f"Only the {MOST_BATCHES:,} worst mixed batches are listed."
+    if group_by and not found.group_by:
+        yield no_such_attribute(selection.traffic, group_by)
+    if len(found.incidents) == MOST_INCIDENTS:
+        yield f"Only the {MOST_INCIDENTS:,} worst incidents are listed."
+    if losses.doubt and losses.lead:
+        yield losses.doubt
+    sole = _sole_replica(selection)
+    if sole is not None and (unmatched := unmatched_warning(selection.rows.samples, sole)):
+        yield unmatched
+
+
+def _other_evidence(dataset: Dataset, ledger: Ledger, options: AnalysisOptions) -> OtherEvidence:
+    """It is looked for only if most of the selected requests have no model."""
+    selection, unmodelled = ledger.selection, {e.key: e.unmodelled for e in ledger.fits if e.unmodelled}
+    query = f"SELECT count(*), mode(fit) FROM requests WHERE {among(unmodelled)}" if unmodelled else None
+    [(requests, commonest)] = ledger.sql(query) if query else [(0, 0)]
+    if 2 * requests <= len(selection.traffic):
+        return OtherEvidence(selection.traffic, options)
+    scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
+    engines = Window(model=options.window.model, replica=options.window.replica)
+    scope = replace(selection.scope, window=engines, length_class=None)
+    reported = selection.everything.take(scope.selects(selection.everything))
+    sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
+    if scrapes and not sampling and not ((lead := scrape_losses(scrapes, None).lead) and lead.found.fault):
+        scrapes = None
+    return OtherEvidence(selection.traffic, options, sampling, scrapes, examples, unmodelled[commonest])
 
 
 def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOptions) -> Scrapes | None:

@@ -158,7 +158,7 @@ def test_time_that_only_the_client_saw_is_reported():
     """https://github.com/llm-d/llm-d-benchmark/issues/261"""
     result = diagnosed(export(*steady(20)), client_file(20, ttft_ms=2050.0, e2e_s=2.5))
     assert (result.metrics.ttft_ms.p99, result.client.unseen_ttft_ms.p50) == pytest.approx((50, 2000))
-    assert "load generator" in warnings_of(result)
+    assert "spent 2.0 s of that outside the model server" in result.finding.text
 
 
 @pytest.mark.parametrize("count", [50, 1000])

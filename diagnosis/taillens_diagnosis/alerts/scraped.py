@@ -15,7 +15,6 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
-from taillens_diagnosis.scrapes.incidents import faults
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -74,7 +73,7 @@ def _fault(rule: Rule, side: ScrapedSide, recent: Scrapes) -> tuple[float, str]:
     if not (spent and leading):
         return 0.0, ""
     own = {id(load) for load in later.loads}
-    losses = [each for each in faults(side.scrapes) if id(each.load) in own]
+    losses = [each for each in side.scrapes.faults if id(each.load) in own]
     share = min(sum(each.lost_s[later.chosen(each.load)].sum() for each in losses) / spent, 1)
     evidence = next(each.evidence for each in losses if each.cause is leading.cause)
     text = f"Its requests lose about {share:.0%} of their time, led by {NAMES[leading.cause]}: {evidence}."

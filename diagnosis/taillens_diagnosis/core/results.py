@@ -187,7 +187,6 @@ class Finding:
     replicas: tuple[str, ...] = ()  # those that hold the fault; empty if it is the whole fleet's
     start_ns: int | None = None  # of the incident that it is about, if it is about one
     end_ns: int | None = None
-    doubt: str | None = None  # where no fault leads: what the text adds as a reason not to be sure of that
 
 
 @dataclass(frozen=True)

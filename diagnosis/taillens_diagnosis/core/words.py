@@ -50,3 +50,7 @@ def on_replicas(names: Sequence[str], fleet: int) -> str:
         return "on every replica"
     rest = names[1] if len(names) == 2 else f"{len(names) - 1:,} more"
     return f"on replicas {names[0]} and {rest}"
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."

@@ -1,29 +1,18 @@
-"""Puts the summary and the answers from the ledger together as the diagnosis."""
+"""A diagnosis of requests with what it was made from, and the warnings about its models."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
 
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Evidence, Summary
+from taillens_diagnosis.core.results import Diagnosis, Evidence
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings import impact
-from taillens_diagnosis.findings.culprits import culprit_groups
-from taillens_diagnosis.findings.fleet import fleet, unlike_peers
-from taillens_diagnosis.findings.headline import MATERIAL, Facts, finding
 from taillens_diagnosis.findings.impact import Group
-from taillens_diagnosis.findings.incidents import MOST_INCIDENTS, incidents
-from taillens_diagnosis.findings.length_classes import length_classes
-from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batches
-from taillens_diagnosis.findings.remedies import remedies
-from taillens_diagnosis.findings.shard import ShardResult, most_affected, shard_results, with_cases
-from taillens_diagnosis.findings.tails import of_the_run
-from taillens_diagnosis.findings.tenants import tenants
-from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.measure.selection import Selection, no_such_attribute
+from taillens_diagnosis.findings.shard import ShardResult
+from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.table.ledger import Ledger
 
 _MOST_CHANGES = 5  # named in warnings; a rollout changes every replica
@@ -45,59 +34,14 @@ class Analysis:
 
     def tail_causes(self, metric: Metric) -> dict[Cause, float]:
         """The mean ms in the tail of any metric, at the chosen percentile. Empty if it is unknown."""
-        return _mean(shard.tail[metric] for shard in self.shards if metric in shard.tail)
+        return mean_causes(shard.tail[metric] for shard in self.shards if metric in shard.tail)
 
     def total_causes(self) -> dict[Cause, float]:
         """The mean ms of E2E over all the selected requests."""
-        return _mean(shard.total for shard in self.shards)
+        return mean_causes(shard.total for shard in self.shards)
 
 
-def analysis_of(ledger: Ledger, summary: Summary, options: AnalysisOptions) -> Analysis:
-    selection, metric = ledger.selection, options.metric
-    levels = {each: level for each in Metric if (level := impact.levels(ledger, each, options.percentile))}
-    shards = shard_results(ledger, levels)
-    tail = replace(summary.tail, causes_ms=_mean(shard.tail[metric] for shard in shards))
-    typical = replace(summary.typical, causes_ms=_mean(shard.typical[metric] for shard in shards))
-    listed, run_tails = incidents(ledger, shards), of_the_run(ledger, shards, levels, options)
-    table = fleet(ledger, run_tails, listed, options.slo)
-    weighed = run_tails if options.any_metric else run_tails[:1]
-    found = finding(Facts(options, selection, replace(summary, tail=tail), shards, listed, table, weighed))
-    led = Group.total(shard.tail[found.metric] for shard in shards if found.metric in shard.tail)
-    others = sorted((cause for cause in FAULTS if led.share(cause) >= MATERIAL), key=led.share, reverse=True)
-    causes = list(dict.fromkeys([found.cause, *others])) if options.predicts else []
-    about = replace(options, metric=found.metric if found.fault else metric)
-    if causes:
-        shards = with_cases(ledger, shards, levels, options, most_affected(shards, causes[0], about.metric))
-    batches = mixed_batches(ledger)
-    group_by, by_tenant = tenants(ledger, shards, options)
-    warnings = [*summary.warnings, *model_warnings(shards), *_changes(shards)]
-    if len(batches) == MOST_BATCHES:
-        warnings.append(f"Only the {MOST_BATCHES:,} worst mixed batches are listed.")
-    if options.group_by and not group_by:
-        warnings.append(no_such_attribute(selection.traffic, options.group_by))
-    if len(listed) == MOST_INCIDENTS:
-        warnings.append(f"Only the {MOST_INCIDENTS:,} worst incidents are listed.")
-    if (unlike := unlike_peers(table)) and unlike != found.doubt:
-        warnings.append(f"{unlike}.")
-    diagnosis = Diagnosis(
-        **vars(replace(summary, tail=tail, typical=typical, warnings=tuple(warnings))),
-        finding=found,
-        remedies=remedies(causes, shards, about, selection.traffic),
-        mixed_batches=batches,
-        culprits=culprit_groups(ledger),
-        group_by=group_by,
-        tenants=by_tenant,
-        long_prompt_tokens=selection.scope.long_prompt_tokens,
-        long_output_tokens=selection.scope.long_output_tokens,
-        classes=length_classes(ledger),
-        replicas=tuple(shard.model for shard in shards),
-        incidents=listed,
-        fleet=table,
-    )
-    return Analysis(options, diagnosis, ledger, tuple(shards))
-
-
-def _mean(groups: Iterable[Group]) -> dict[Cause, float]:
+def mean_causes(groups: Iterable[Group]) -> dict[Cause, float]:
     total = Group.total(groups)
     return {cause: total.mean_ms(cause) for cause in Cause} if total.count else {}
 
@@ -124,7 +68,7 @@ def model_warnings(shards: Sequence[ShardResult]) -> Iterator[str]:
         yield f"{who}{f' (like {len(rest):,} more)' if rest else ''} {warning}"
 
 
-def _changes(shards: Sequence[ShardResult]) -> Iterator[str]:
+def change_warnings(shards: Sequence[ShardResult]) -> Iterator[str]:
     alone = len({shard.model.replica for shard in shards}) == 1
     changed = [(before.model, after.model) for before, after in pairwise(shards) if after.model.changed]
     for before, after in changed[:_MOST_CHANGES]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.results import Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.culprits import culprits_of
 from taillens_diagnosis.findings.impact import (
@@ -20,11 +21,13 @@ from taillens_diagnosis.findings.impact import (
     Percentiles,
     exact,
 )
+from taillens_diagnosis.findings.incidents import is_hiccup
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.table.ledger import Ledger, among
 
+MATERIAL = 0.15  # of a tail's time
 _RIVAL = 0.75  # of the unexplained time: a smaller fault may be only a part of what that is
 _MIN_OWN_PERCENTILE = 50  # a replica with too few requests for this is not judged by itself
 
@@ -56,6 +59,10 @@ class Tail:
     @property
     def names_a_fault(self) -> bool:
         """Whether faults took enough of its time, and the largest stands out from what is unexplained."""
+        # A hiccup can fill a short run's tail. It counts only against an SLO that it breaks.
+        hiccups = self.fault is Cause.STALL and all(is_hiccup(each.model.stalls) for each in self.shards)
+        if hiccups and self.percentile is not None:
+            return False
         share = self.group.share
         return share(*FAULTS) >= FAULT_SHARE and share(self.fault) > _RIVAL * share(Cause.UNEXPLAINED)
 
@@ -97,16 +104,55 @@ class Tail:
         return more_ms / max(less_ms, more_ms / 1000) if more_ms - less_ms > noise_ms else 1.0
 
 
-def of_the_run(
-    ledger: Ledger, shards: Sequence[ShardResult], levels: Mapping[Metric, Levels], options: AnalysisOptions
-) -> list[Tail]:
-    """Of every metric that is known. That of the chosen one comes first."""
-    return [
-        Tail(
-            metric, options.percentile, shards, [each.tail[metric] for each in shards], ledger, levels[metric]
-        )
-        for metric in sorted(levels, key=lambda metric: metric != options.metric)
-    ]
+@dataclass(frozen=True)
+class Spans:
+    """A window's requests, summed by fit and by tail."""
+
+    options: AnalysisOptions
+    summary: Summary
+    ledger: Ledger
+    levels: Mapping[Metric, Levels]  # of every metric that is known
+    shards: Sequence[ShardResult]  # in the order of their replicas
+
+    @cached_property
+    def replicas(self) -> int:
+        return len({shard.model.replica for shard in self.shards})
+
+    @cached_property
+    def run_tails(self) -> list[Tail]:
+        """The one that is shown comes first."""
+        shards, percentile = self.shards, self.options.percentile
+        return [
+            Tail(metric, percentile, shards, [each.tail[metric] for each in shards], self.ledger, levels)
+            for metric, levels in sorted(self.levels.items(), key=lambda each: each[0] != self.options.metric)
+        ]
+
+    @property
+    def weighed(self) -> list[Tail]:
+        """Those of the run's tails that the finding may be about."""
+        return self.run_tails if self.options.any_metric else self.run_tails[:1]
+
+    @cached_property
+    def missed(self) -> list[Tail]:
+        """For each bound of an SLO that is not met, the requests over it. The most come first."""
+        goodput = self.summary.goodput
+        if goodput is None or goodput.attainment >= goodput.target:
+            return []
+        over = (replace(run, percentile=None, groups=[e.missed for e in run.impacts]) for run in self.weighed)
+        return sorted((each for each in over if each.group.count), key=lambda each: -each.group.count)
+
+    @cached_property
+    def tails(self) -> list[Tail]:
+        return [
+            *self.weighed,
+            *(each for run in self.weighed for each in _of_slow_replicas(run)),
+            *self.missed,
+        ]
+
+
+def noticed(shard: ShardResult) -> list[Cause]:
+    """The faults that delayed any of its requests noticeably."""
+    return [cause for cause in FAULTS if any(each.noticed_ms[cause] for each in shard.impacts.values())]
 
 
 def of_replicas(run: Tail) -> Iterator[Tail]:
@@ -118,12 +164,8 @@ def of_replicas(run: Tail) -> Iterator[Tail]:
             yield replace(run, percentile=own.percentile, shards=shards, groups=groups, replica=name)
 
 
-def of_slow_replicas(run: Tail) -> Iterator[Tail]:
+def _of_slow_replicas(run: Tail) -> Iterator[Tail]:
     """Of those that are clearly slower than the usual replica."""
     tails = list(of_replicas(run))
     usual_ms = np.quantile([each.figures.observed_ms for each in tails] or [0], 0.5, method="lower")
     return (each for each in tails if each.figures.observed_ms >= MIN_EFFECT * usual_ms)
-
-
-def that_missed(run: Tail) -> Tail:
-    return replace(run, percentile=None, groups=[each.missed for each in run.impacts])

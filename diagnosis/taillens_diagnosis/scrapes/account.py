@@ -14,8 +14,8 @@ _BACKLOG = 3  # times what a pause itself costs: the work that piled up meanwhil
 
 
 @dataclass(frozen=True)
-class Loss:
-    """To one cause, on one replica, in each interval."""
+class Delay:
+    """By one cause, on one replica, in each interval between two scrapes."""
 
     cause: Cause
     load: Load
@@ -27,7 +27,7 @@ class Loss:
 
 class Account:
     def __init__(self, load: Load) -> None:
-        self.load, self.losses = load, list[Loss]()
+        self.load, self.delays = load, list[Delay]()
         self.step = np.where(np.isnan(own := load.step_over(0)), load.step, own)
         self.waiting_s = load.waiting_s.copy()
         self._taken_s = np.zeros(len(self.step))  # of the running time
@@ -69,20 +69,20 @@ class Account:
         )
         lost_s = slowed + waiting + _beyond(held_s, slowed) + _beyond(waited_s, waiting)
         hurt = np.minimum(others * pauses, others + load.arrived) + arriving
-        self._add(Loss(cause, load, lost_s, hurt, Metric.TTFT, evidence), slowed, waiting)
+        self._add(Delay(cause, load, lost_s, hurt, Metric.TTFT, evidence), slowed, waiting)
 
     def _take_noticed(self, cause: Cause, slowed: Floats, waiting: Floats, evidence: str) -> None:
         noticed = self.noticed(slowed, waiting) & (slowed + waiting > 0)
         slowed, waiting = slowed * noticed, waiting * noticed
         metric = Metric.TTFT if waiting.sum() > slowed.sum() else Metric.TPOT
         hurt = (self.load.arrived + self.load.admitted) / 2 * noticed
-        self._add(Loss(cause, self.load, slowed + waiting, hurt, metric, evidence), slowed, waiting)
+        self._add(Delay(cause, self.load, slowed + waiting, hurt, metric, evidence), slowed, waiting)
 
-    def _add(self, loss: Loss, slowed: Floats, waiting: Floats) -> None:
+    def _add(self, delay: Delay, slowed: Floats, waiting: Floats) -> None:
         self._taken_s += slowed
         self.waiting_s = self.waiting_s - waiting
-        if loss.lost_s.any():
-            self.losses.append(loss)
+        if delay.lost_s.any():
+            self.delays.append(delay)
 
 
 def _beyond(expected: Floats, seen: Floats) -> Floats:

@@ -5,37 +5,40 @@ from collections.abc import Iterator
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Rows, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis
+from taillens_diagnosis.core.results import Diagnosis, Measurements
 from taillens_diagnosis.core.words import count
+from taillens_diagnosis.findings.fleet import fleet
+from taillens_diagnosis.findings.headline import finding
 from taillens_diagnosis.findings.remedies import unpredicted
 from taillens_diagnosis.measure import samples
 from taillens_diagnosis.scrapes import figures
-from taillens_diagnosis.scrapes.headline import finding
 from taillens_diagnosis.scrapes.history import with_replica_names
-from taillens_diagnosis.scrapes.incidents import fleet, incidents
+from taillens_diagnosis.scrapes.losses import scrape_losses
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 
 def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> Diagnosis:
     if options.window.where or options.length_class or options.group_by:
         raise NoDataError("Metrics cannot tell requests apart by an attribute or a length; that takes spans.")
-    listed = incidents(scrapes)
-    found = finding(scrapes, listed, options.slo)
+    losses = scrape_losses(scrapes, options.slo)
     readings = with_replica_names(rows.samples) if options.window.replica else rows.samples
-    several = any(len(group.loads) > 1 for group in scrapes.groups)
-    return Diagnosis(
+    measured = Measurements(
         period=scrapes.period,
-        requests=figures.counts(scrapes),
+        requests=losses.requests,
         throughput=figures.throughput(scrapes),
         tail=None,
         typical=None,
         watermarks=samples.watermarks(samples.within(readings, scrapes.period, options.window.replica)),
         conditions=dict(rows.conditions),
         warnings=(*rows.warnings, *warnings_of(scrapes, options), *_unused(rows, scrapes, options)),
+    )
+    found, several = finding(measured, losses, options.slo), any(len(e.loads) > 1 for e in scrapes.groups)
+    return Diagnosis(
+        **vars(measured),
         finding=found,
         remedies=unpredicted(found.cause, rows.conditions, several) if found.fault else (),
-        incidents=listed,
-        fleet=fleet(scrapes, listed),
+        incidents=losses.incidents,
+        fleet=fleet(losses, scrapes.period),
         scraped=figures.scraped(scrapes, options.slo),
     )
 

@@ -20,8 +20,8 @@ def scraped(scrapes: Scrapes, slo: Slo | None) -> Scraped:
         f"{kind}_ms": found for kind in (*LATENCIES, *_PHASES) if (found := _figures(scrapes, kind))
     }
     lost_ms = dict[Cause, float]()
-    for loss in scrapes.losses:
-        lost_ms[loss.cause] = lost_ms.get(loss.cause, 0) + 1000 * float(loss.lost_s.sum())
+    for each in scrapes.delays:
+        lost_ms[each.cause] = lost_ms.get(each.cause, 0) + 1000 * float(each.lost_s.sum())
     return Scraped(
         None if scrapes.single else scrapes.spacing_s,
         histograms,

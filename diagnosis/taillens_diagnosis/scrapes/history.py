@@ -108,7 +108,7 @@ def _cumulative(values: Floats) -> Floats:
     return np.concatenate([[0.0], np.cumsum(values)])
 
 
-class _Series(NamedTuple):
+class _Readings(NamedTuple):
     signal: Signal
     bound: float
     time_ns: Ints
@@ -131,7 +131,7 @@ class _Engine(NamedTuple):
 
 def histories(samples: pa.Table) -> list[History]:
     """In the order of their names."""
-    engines, roles = defaultdict[_Engine, list[_Series]](list), dict[_Engine, str]()
+    engines, roles = defaultdict[_Engine, list[_Readings]](list), dict[_Engine, str]()
     members = _members(scraped := _scraped(samples))
     for owner, label, series in _each_series(scraped):
         own = members[_engine(owner, label)]
@@ -192,7 +192,7 @@ def _scraped(samples: pa.Table) -> pa.Table:
     return rows.filter(pc.field("time_ns").is_valid()) if rows["time_ns"].null_count < rows.num_rows else rows
 
 
-def _each_series(rows: pa.Table) -> list[tuple[str | None, str, _Series]]:
+def _each_series(rows: pa.Table) -> list[tuple[str | None, str, _Readings]]:
     keys = ["replica", "series", "name", "bound"]
     lists = rows.group_by(keys, use_threads=False).aggregate([("time_ns", "list"), ("value", "list")])
     found = []
@@ -201,7 +201,7 @@ def _each_series(rows: pa.Table) -> list[tuple[str | None, str, _Series]]:
     ):
         time_ns, first = np.unique(times.values.fill_null(0).to_numpy(), return_index=True)
         saved = float(labels_of(key["series"]).get("saved", 0))
-        series = _Series(
+        series = _Readings(
             Signal(key["name"]), key["bound"] or 0.0, time_ns, floats(values.values)[first], saved
         )
         found.append((key["replica"], key["series"], series))
@@ -221,7 +221,7 @@ def _names(engines: Sequence[_Engine]) -> dict[_Engine, str]:
     return names
 
 
-def _history(name: str, model: str | None, role: str | None, own: Sequence[_Series]) -> History:
+def _history(name: str, model: str | None, role: str | None, own: Sequence[_Readings]) -> History:
     time_ns = max((each.time_ns for each in own), key=len)
     timed, saves = len(time_ns) > 1, len({each.saved for each in own})
     if saves > 1:
@@ -249,7 +249,7 @@ def _history(name: str, model: str | None, role: str | None, own: Sequence[_Seri
     return History(name, model, role, time_ns, gauges, counters, histograms, restarted, timed, since_start)
 
 
-def _last_less_first(name: str, own: Sequence[_Series]) -> list[_Series]:
+def _last_less_first(name: str, own: Sequence[_Readings]) -> list[_Readings]:
     """Of scrapes without times: the last one's gauges, and what the counters gained since the first."""
     totals = defaultdict[tuple[Signal, float], Counter[float]](Counter)
     for each in own:
@@ -264,7 +264,7 @@ def _last_less_first(name: str, own: Sequence[_Series]) -> list[_Series]:
                 f"The scrapes of {name!r} have no times, and their counters do not all rise: they are of "
                 "different engines, or of one that restarted. Give one of them, or scrapes with times."
             )
-        found.append(_Series(signal, bound, own[0].time_ns, values[-1:] - values[0], order[-1]))
+        found.append(_Readings(signal, bound, own[0].time_ns, values[-1:] - values[0], order[-1]))
     return found
 
 

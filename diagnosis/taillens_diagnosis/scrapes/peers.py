@@ -16,7 +16,7 @@ _MOST_MOMENTS = 2000
 
 
 @dataclass(frozen=True)
-class Group:
+class PeerLoads:
     name: str
     loads: Sequence[Load]
 
@@ -61,11 +61,11 @@ class Group:
         return np.asarray(np.sort(steps, axis=0)[np.maximum(timed - 1, 0) // 2, np.arange(len(timed))])
 
 
-def groups_of(loads: Sequence[Load]) -> list[Group]:
+def groups_of(loads: Sequence[Load]) -> list[PeerLoads]:
     members = defaultdict[str, list[Load]](list)
     for load in loads:
         history = load.history
         only_prefills = 0 < history.gained(Signal.OUTPUT_TOKENS).sum() < _PREFILL_OUTPUT * load.finished.sum()
         role = history.role or ("prefill" if only_prefills else None)
         members[", ".join(filter(None, (history.model, role)))].append(load)
-    return [Group(name, own) for name, own in members.items()]
+    return [PeerLoads(name, own) for name, own in members.items()]

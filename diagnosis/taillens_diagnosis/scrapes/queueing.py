@@ -9,7 +9,7 @@ from taillens_diagnosis.core.words import count, duration
 from taillens_diagnosis.scrapes.account import Account
 from taillens_diagnosis.scrapes.history import GAUGES
 from taillens_diagnosis.scrapes.load import SIGMAS, SMOOTHING_S, ratio
-from taillens_diagnosis.scrapes.peers import Group
+from taillens_diagnosis.scrapes.peers import PeerLoads
 
 KV_FULL = 0.9  # the next request does not fit well before the last block is taken
 _KV_ROOMY = 0.5  # above it, memory that is reserved for answers may be what holds requests back
@@ -76,7 +76,7 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
         account.take_waiting(Cause.SLOT_LIMIT, capped & ~full, evidence)
 
 
-def take_imbalance(account: Account, group: Group) -> None:
+def take_imbalance(account: Account, group: PeerLoads) -> None:
     load, history = account.load, account.load.history
     if len(group.loads) < 2 or not all(each.counted for each in group.loads):
         return

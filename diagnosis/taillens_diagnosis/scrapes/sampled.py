@@ -1,7 +1,7 @@
-"""Completes a diagnosis whose requests got no model, such as a sample, with what scrapes or peers show."""
+"""What scrapes and peers add to requests that got no model of their engine, such as a sample."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,26 +9,23 @@ from taillens_diagnosis.core.arrays import floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.partial_results import Sampling, SamplingKind
-from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Fleet, Split, Throughput
+from taillens_diagnosis.core.results import Evidence, Finding, Split, Summary, Throughput
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, duration
-from taillens_diagnosis.findings.headline import MATERIAL
-from taillens_diagnosis.findings.remedies import unpredicted
-from taillens_diagnosis.findings.sentences import sentence
+from taillens_diagnosis.findings.losses import Lead, Losses
+from taillens_diagnosis.findings.tails import MATERIAL
 from taillens_diagnosis.fit.checks import RECORD_ALL
 from taillens_diagnosis.ledger.causes import NAMES
-from taillens_diagnosis.measure.selection import Selection
-from taillens_diagnosis.scrapes import figures, incidents
+from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.diagnose import warnings_of
-from taillens_diagnosis.scrapes.headline import finding
 from taillens_diagnosis.scrapes.load import ratio
-from taillens_diagnosis.scrapes.sampled_peers import Odd, odd_replicas
+from taillens_diagnosis.scrapes.losses import scrape_losses
+from taillens_diagnosis.scrapes.sampled_peers import Outlier, outliers
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _SCRAPE = "Add the engines' /metrics for the same time (--prometheus): they count every request."
 _ENOUGH = 1000  # requests, for a sample to hold ten of the slowest 1%
-_OF_THE_SCRAPES = ("requests", "load_share", "slower", "fault", "fault_share", "mean_ttft_ms", "mean_itl_ms")
 _BASES = {
     "stated": "as you stated",
     "counters": "by the engines' counters",
@@ -37,130 +34,100 @@ _BASES = {
 }
 
 
-def with_partial_evidence(
-    found: Diagnosis,
-    selection: Selection,
-    examples: Traffic,
-    scrapes: Scrapes | None,
-    sampling: Sampling | None,
-    options: AnalysisOptions,
-) -> Diagnosis:
-    """Without `sampling` every request is there, but unfit for a model, and only a fault is added."""
-    before = found.finding
-    if scrapes:
-        listed = incidents.incidents(scrapes)
-        seen = finding(scrapes, listed, options.slo if sampling else None)
-        if not (sampling or seen.fault):
+@dataclass(frozen=True)
+class OtherEvidence:
+    """Without `sampling` every request is there, and `scrapes` are given only if they show a fault."""
+
+    traffic: Traffic  # the selected requests
+    options: AnalysisOptions
+    sampling: Sampling | None = None
+    scrapes: Scrapes | None = None
+    examples: Traffic | None = None  # some of the requests, with their attributes
+    unmodelled: str | None = None  # why they have no model
+
+    @property
+    def favours_slow(self) -> bool:
+        return self.sampling is not None and self.sampling.kind is SamplingKind.TAIL
+
+    def losses(self, of_spans: Losses) -> Losses:
+        found = of_spans
+        if self.scrapes:
+            found = scrape_losses(self.scrapes, self.options.slo)
+            found = found if found.rows else replace(found, rows=of_spans.rows, cells=of_spans.cells)
+            found = found if self.sampling else replace(found, attainment=of_spans.attainment)
+            if (found.lead.found if found.lead else found.otherwise(True)).cause is not Cause.UNEXPLAINED:
+                return found
+        fair = self.sampling and self.sampling.kind is SamplingKind.HEAD
+        return _with_outliers(found, outliers(self.traffic, self.examples)) if fair else found
+
+    def summary(self, found: Summary) -> Summary:
+        """Its throughput and goodput become those of all the requests."""
+        scrapes, sampling, options = self.scrapes, self.sampling, self.options
+        if scrapes:
+            warnings = (*found.warnings, *warnings_of(scrapes, options))
+            found = replace(found, tail=_with_faults(found.tail, self.traffic, scrapes), warnings=warnings)
+        if not sampling:
             return found
-        found = replace(
-            found,
-            finding=replace(seen, record_next=RECORD_ALL if sampling else before.record_next),
-            tail=found.tail and _with_losses(found.tail, selection.traffic, scrapes),
-            incidents=listed,
-            fleet=_with_scraped_rows(found.fleet, incidents.fleet(scrapes, listed)),
-            scraped=figures.scraped(scrapes, options.slo),
-            warnings=(*found.warnings, *warnings_of(scrapes, options)),
+        whole = not (options.window.where or options.length_class)
+        throughput = (scrapes and whole and figures.throughput(scrapes)) or _scaled(
+            found.throughput, sampling
         )
-    if sampling:
-        found = _of_a_sample(found, selection, examples, scrapes, sampling, options)
-    if before.fault:  # seen at a gateway
-        return replace(found, finding=replace(before, evidence=found.finding.evidence))
-    cause, several = found.finding.cause, found.fleet is not None
-    conditions = {"engine": next(iter(selection.traffic.tally("engine")), ""), **found.conditions}
-    return replace(found, remedies=unpredicted(cause, conditions, several) if found.finding.fault else ())
+        # The attainment of a sample of slow requests says how it was sampled. The histograms bound it.
+        goodput = None if self.favours_slow else found.goodput
+        if goodput:
+            per_s = throughput.requests_per_s * goodput.attainment if throughput else None
+            goodput = replace(goodput, requests_per_s=per_s)
+        warnings = (*_warnings(sampling, scrapes, throughput is not None), *found.warnings)
+        return replace(found, throughput=throughput, goodput=goodput, warnings=warnings)
+
+    def qualified(self, found: Finding, summary: Summary) -> Finding:
+        """A sample's phases say where the time went. Why is in the requests that it lacks."""
+        if not self.sampling:
+            return replace(found, record_next=self.unmodelled) if self.scrapes else found
+        found = replace(found, evidence=Evidence.SAMPLED, record_next=RECORD_ALL if self.scrapes else _SCRAPE)
+        if found.fault or self.scrapes:
+            return found
+        if found.cause is not Cause.UNEXPLAINED and (completed := summary.requests.completed or 0) < _ENOUGH:
+            text = f"{found.text} But a sample of {count(completed, 'request')} can miss a fault."
+            return replace(found, text=text, cause=Cause.UNEXPLAINED)
+        if (queue := summary.tail.phases_ms.get("queue") or 0) >= MATERIAL * summary.tail.mean_ms:
+            why = "a cap, a full KV cache and overload look alike in a sample"
+            return replace(found, text=f"{found.text} They waited {duration(queue)} in the queue: {why}.")
+        return found
 
 
-def _of_a_sample(
-    found: Diagnosis,
-    selection: Selection,
-    examples: Traffic,
-    scrapes: Scrapes | None,
-    sampling: Sampling,
-    options: AnalysisOptions,
-) -> Diagnosis:
-    said = found.finding if scrapes else _from_phases(found)
-    if said.cause is Cause.UNEXPLAINED and sampling.kind is SamplingKind.HEAD:
-        odd = odd_replicas(selection.traffic, examples)
-        said, found = _of_odd_replicas(odd) or said, replace(found, fleet=_with_faults(found.fleet, odd))
-    whole = not (options.window.where or options.length_class)
-    throughput = (scrapes and whole and figures.throughput(scrapes)) or _scaled(found.throughput, sampling)
-    found = replace(found, finding=replace(said, evidence=Evidence.SAMPLED), throughput=throughput)
-    if sampling.kind is SamplingKind.TAIL:  # its attainment says how it was sampled; the histograms bound it
-        rows = tuple(replace(row, attainment=None) for row in found.fleet.rows) if found.fleet else ()
-        found = replace(found, goodput=None, fleet=found.fleet and replace(found.fleet, rows=rows))
-    elif goodput := found.goodput:
-        per_s = throughput.requests_per_s * goodput.attainment if throughput else None
-        found = replace(found, goodput=replace(goodput, requests_per_s=per_s))
-    return replace(found, sampling=sampling, warnings=(*_warnings(found, sampling), *found.warnings))
-
-
-def _from_phases(found: Diagnosis) -> Finding:
-    """A sample's phases say where the time went. Why is in the requests that it lacks."""
-    said, tail = replace(found.finding, record_next=_SCRAPE), found.tail
-    completed = found.requests.completed or 0
-    if said.fault:
-        return said
-    if said.cause is not Cause.UNEXPLAINED and completed < _ENOUGH:
-        text = f"{said.text} But a sample of {count(completed, 'request')} can miss a fault."
-        return replace(said, text=text, cause=Cause.UNEXPLAINED)
-    if tail and (queue := tail.phases_ms.get("queue") or 0) >= MATERIAL * tail.mean_ms:
-        why = "a cap, a full KV cache and overload look alike in a sample"
-        return replace(said, text=f"{said.text} They waited {duration(queue)} in the queue: {why}.")
-    return said
-
-
-def _of_odd_replicas(odd: Sequence[Odd]) -> Finding | None:
-    if not odd:
-        return None
-    worst = odd[0]
-    text = sentence(f"{NAMES[worst.cause]}: on replica {worst.replica}, {worst.evidence}")
-    replicas = tuple(each.replica for each in odd if each.cause is worst.cause)
-    return Finding(text, worst.cause, True, Evidence.SAMPLED, _SCRAPE, Metric.TPOT, replicas)
-
-
-def _with_faults(fleet: Fleet | None, odd: Sequence[Odd]) -> Fleet | None:
-    rows = {row.replica: row for row in fleet.rows} if fleet else {}
+def _with_outliers(losses: Losses, found: Sequence[Outlier]) -> Losses:
+    if not found:
+        return losses
+    worst, rows = found[0], {row.replica: row for row in losses.rows}
+    text = f"{NAMES[worst.cause]}: on replica {worst.replica}, {worst.evidence}"
+    replicas = tuple(each.replica for each in found if each.cause is worst.cause)
+    lead = Finding(text, worst.cause, True, Evidence.SAMPLED, None, Metric.TPOT, replicas)
     # The rows may be the scrapes', which can name the replicas differently.
-    if not (odd := [each for each in odd if each.replica in rows]):
-        return fleet
-    for each in odd:
+    for each in (each for each in found if each.replica in rows):
         slower = each.times if each.cause is Cause.SLOW_STEPS else None
         rows[each.replica] = replace(
             rows[each.replica], fault=each.cause, slower=slower, fault_share=1 - 1 / each.times
         )
-    # The heat map's rows would no longer be in this order, and it knows nothing of these faults.
-    return Fleet(tuple(sorted(rows.values(), key=lambda row: -row.fault_share)), None)
+    # A sample does not say when, so there is no heat map.
+    return replace(losses, leads=[Lead(lead, 0.0)], rows=list(rows.values()), cells=lambda _: {})
 
 
-def _with_scraped_rows(spans: Fleet | None, scraped: Fleet | None) -> Fleet | None:
-    """The faults and the load are the scrapes', and the percentiles the spans'."""
-    if not scraped:
-        return spans
-    own = {row.replica: row for row in spans.rows} if spans else {}
-    rows = [
-        replace(seen, **{key: getattr(row, key) for key in _OF_THE_SCRAPES})
-        if (seen := own.get(row.replica))
-        else row
-        for row in scraped.rows
-    ]
-    return replace(scraped, rows=tuple(rows))
-
-
-def _with_losses(tail: Split, traffic: Traffic, scrapes: Scrapes) -> Split:
+def _with_faults(tail: Split, traffic: Traffic, scrapes: Scrapes) -> Split:
     """A tail request lost to each cause the share of its time that all requests on its replica then did."""
     slow = traffic.take(traffic.metric_ms(tail.metric) >= tail.value_ms)
     ms, lost = slow.metric_ms(tail.metric), dict[Cause, float]()
     start = floats(slow.table["arrival_ns"]) + (slow.ttft if tail.metric is Metric.TPOT else 0)
     end = floats(slow.table["arrival_ns"]) + (slow.ttft if tail.metric is Metric.TTFT else slow.e2e)
-    for loss in incidents.faults(scrapes):
-        load = loss.load
-        own = slow.where("replica", load.history.replica) | (len(scrapes.loads) == 1)
+    for delay in scrapes.faults:
+        history = delay.load.history
+        own = slow.where("replica", history.replica) | (len(scrapes.loads) == 1)
         lost_s, spent_s = (
-            load.history.total_at(each, end) - load.history.total_at(each, start)
-            for each in (loss.lost_s, load.spent_s)
+            history.total_at(each, end) - history.total_at(each, start)
+            for each in (delay.lost_s, delay.load.spent_s)
         )
         share = np.minimum(ratio(lost_s, spent_s), 1)
-        lost[loss.cause] = lost.get(loss.cause, 0) + float(np.nansum(share * ms * own)) / len(slow)
+        lost[delay.cause] = lost.get(delay.cause, 0) + float(np.nansum(share * ms * own)) / len(slow)
     causes, left = dict(tail.causes_ms), tail.causes_ms.get(Cause.UNEXPLAINED, 0)
     scale = min(left / (sum(lost.values()) or 1), 1)
     for cause, each in lost.items():
@@ -179,14 +146,11 @@ def _scaled(seen: Throughput | None, sampling: Sampling) -> Throughput | None:
     return Throughput(seen.requests_per_s / sampling.rate, *tokens)
 
 
-def _warnings(found: Diagnosis, sampling: Sampling) -> Iterator[str]:
-    size = (
-        f" of about {sampling.rate * 100:.2g}% of the requests, {_BASES[sampling.basis]}"
-        if sampling.rate
-        else ""
-    )
+def _warnings(sampling: Sampling, scrapes: Scrapes | None, has_throughput: bool) -> Iterator[str]:
+    rate = sampling.rate
+    size = f" of about {rate * 100:.2g}% of the requests, {_BASES[sampling.basis]}" if rate else ""
     whole = (
-        "Throughput is that of all requests" if found.throughput else "Give --sample-rate for the throughput"
+        "Throughput is that of all requests" if has_throughput else "Give --sample-rate for the throughput"
     )
     yield (
         f"The spans are a sample{size}. Counts and latencies are of the sample, and nobody is named as a "
@@ -195,7 +159,7 @@ def _warnings(found: Diagnosis, sampling: Sampling) -> Iterator[str]:
     if sampling.kind is SamplingKind.UNKNOWN:
         yield "If the sampler prefers slow requests (tail sampling), percentiles and attainment are biased."
     if sampling.kind is SamplingKind.TAIL:
-        histograms = found.scraped.histograms if found.scraped else {}
+        histograms = figures.scraped(scrapes, None).histograms if scrapes else {}
         bounds = [
             f"{kind.upper()} {figures.bounds_text(own.p99)}"
             for kind in Metric

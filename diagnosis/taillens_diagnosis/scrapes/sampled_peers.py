@@ -20,7 +20,7 @@ _QUICK = 0.2  # of its requests: those that met the fewest prefills show the spe
 _ALIKE = 1.5  # times the peers' prompts, or their prefill at its own speed
 
 
-class Odd(NamedTuple):
+class Outlier(NamedTuple):
     replica: str
     cause: Cause
     evidence: str
@@ -35,8 +35,8 @@ class _Figures(NamedTuple):
     prefill: float
 
 
-def odd_replicas(traffic: Traffic, examples: Traffic) -> list[Odd]:
-    """The worst first. Where half of a larger group is odd, its GPUs may simply differ."""
+def outliers(traffic: Traffic, examples: Traffic | None) -> list[Outlier]:
+    """The worst first. Where half of a larger group stands out, its GPUs may simply differ."""
     found = []
     for group in peer_groups(traffic, examples):
         figures = {
@@ -44,7 +44,7 @@ def odd_replicas(traffic: Traffic, examples: Traffic) -> list[Odd]:
             for name, rows in group.rows.items()
             if len(rows) >= _MIN_REQUESTS
         }
-        by_cause = defaultdict[Cause, list[Odd]](list)
+        by_cause = defaultdict[Cause, list[Outlier]](list)
         for name, own in figures.items() if len(figures) > 1 else ():
             peers = _Figures(
                 *np.median([each for other, each in figures.items() if other != name], axis=0).tolist()
@@ -69,18 +69,18 @@ def _figures(own: Traffic) -> _Figures:
     )
 
 
-def _judged(name: str, requests: int, own: _Figures, peers: _Figures, even: float) -> Odd | None:
+def _judged(name: str, requests: int, own: _Figures, peers: _Figures, even: float) -> Outlier | None:
     times, slower = own.tpot / peers.tpot, own.quick_tpot / peers.quick_tpot
     tokens = f"{duration(own.tpot)} per token against its peers' {duration(peers.tpot)}"
     due = requests * even / own.per_s
     if own.per_s >= HOT * even and requests - due >= SIGMAS * np.sqrt(due) and times >= HOT_STEP:
         evidence = f"it got {own.per_s / even:.1f} times an even share of the requests, and took {tokens}"
-        return Odd(name, Cause.IMBALANCE, evidence, times)
+        return Outlier(name, Cause.IMBALANCE, evidence, times)
     alike = own.prompt <= _ALIKE * peers.prompt and own.prefill <= _ALIKE * slower * peers.prefill
     # A queue near saturation turns a little more load into much longer steps, but very unequal ones.
     steady = times <= HOT_STEP * slower
     if slower >= SLOWER * max(own.per_s / peers.per_s, 1) and alike and steady:
-        return Odd(
+        return Outlier(
             name, Cause.SLOW_STEPS, f"it took {tokens}, which its load and its prompts do not explain", times
         )
     return None

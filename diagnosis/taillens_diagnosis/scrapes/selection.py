@@ -10,20 +10,21 @@ import pyarrow as pa
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Mask
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Period
-from taillens_diagnosis.scrapes.account import Loss
+from taillens_diagnosis.scrapes.account import Delay
+from taillens_diagnosis.scrapes.attribution import delays_of
 from taillens_diagnosis.scrapes.history import Histogram, histories
 from taillens_diagnosis.scrapes.load import Load
-from taillens_diagnosis.scrapes.losses import losses_of
-from taillens_diagnosis.scrapes.peers import Group, groups_of
+from taillens_diagnosis.scrapes.peers import PeerLoads, groups_of
 
 _LATEST = 2**63 - 1
 
 
 @dataclass(frozen=True)
 class Scrapes:
-    groups: Sequence[Group]  # of all the replicas read
+    groups: Sequence[PeerLoads]  # of all the replicas read
     loads: Sequence[Load]  # of the selected ones
     since_ns: int
     until_ns: int
@@ -89,16 +90,20 @@ class Scrapes:
         return max(self.total(lambda load: load.finished), self.total(lambda load: load.arrived))
 
     @cached_property
-    def losses(self) -> list[Loss]:
+    def delays(self) -> list[Delay]:
         selected = {id(load) for load in self.loads}
         groups = (
             [] if self.single else [e for e in self.groups if any(id(load) in selected for load in e.loads)]
         )
         return [
             replace(each, lost_s=each.lost_s * chosen, hurt=each.hurt * chosen)
-            for each in losses_of(groups)
+            for each in delays_of(groups)
             if id(each.load) in selected and (each.lost_s * (chosen := self.chosen(each.load))).any()
         ]
+
+    @property
+    def faults(self) -> list[Delay]:
+        return [each for each in self.delays if each.cause is not Cause.UNEXPLAINED]
 
 
 def select_scrapes(samples: pa.Table, options: AnalysisOptions) -> Scrapes | None:

@@ -8,7 +8,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.account import Account
 from taillens_diagnosis.scrapes.load import MIN_INTERVALS, SMOOTHING_S, Load, quantile, ratio
-from taillens_diagnosis.scrapes.peers import Group
+from taillens_diagnosis.scrapes.peers import PeerLoads
 
 _STALL_S = 0.25  # a shorter gap can be one full step
 _STALL_STEPS = 15  # as can one of fewer usual steps
@@ -83,14 +83,14 @@ def take_stalls(account: Account, gaps: Floats) -> None:
         account.take_pauses(Cause.STALL, pause_s, pauses, evidence)
 
 
-def slowdown(load: Load, group: Group, gaps: Floats) -> tuple[Floats, Floats]:
+def slowdown(load: Load, group: PeerLoads, gaps: Floats) -> tuple[Floats, Floats]:
     """Against its own quicker times, and against its peers, at no less work. A pause is not slowness."""
     pace = load.without_prefill(load.step_over(SMOOTHING_S, without=gaps >= _PAUSE_STEPS * load.step))
     enough = len(pace) >= MIN_INTERVALS
     return pace / _expected(load, load) if enough else pace * np.nan, pace / _expected_of_peers(load, group)
 
 
-def take_slow_steps(account: Account, group: Group, own: Floats, peers: Floats) -> None:
+def take_slow_steps(account: Account, group: PeerLoads, own: Floats, peers: Floats) -> None:
     load, history = account.load, account.load.history
     slower = np.fmax(own, peers)
     # Steps that a backlog made long stay so until it has drained.
@@ -128,7 +128,7 @@ def slower_than(load: Load, reference: Load) -> Floats:
     return load.pace / _expected(load, reference)
 
 
-def _expected_of_peers(load: Load, group: Group) -> Floats:
+def _expected_of_peers(load: Load, group: PeerLoads) -> Floats:
     """It takes a majority, since a fleet can hold a few quicker GPUs."""
     others = [each for each in group.loads if each is not load]
     others = others[:: len(others) // _MOST_PEERS + 1]

@@ -1,0 +1,36 @@
+"""Divides each replica's delay among the causes, in the ledger's order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.scrapes.account import Account, Delay
+from taillens_diagnosis.scrapes.load import Load
+from taillens_diagnosis.scrapes.peers import PeerLoads
+from taillens_diagnosis.scrapes.prompts import take_prompts
+from taillens_diagnosis.scrapes.queueing import take_imbalance, take_limits, take_overload
+from taillens_diagnosis.scrapes.speed import SLOWER, longest_gaps, slowdown, take_slow_steps, take_stalls
+
+_ODD_STEP = 2  # times the usual one: a load that only varies does not double it
+
+
+def delays_of(groups: Sequence[PeerLoads]) -> list[Delay]:
+    return [delay for group in groups for load in group.loads for delay in _delays(load, group)]
+
+
+def _delays(load: Load, group: PeerLoads) -> list[Delay]:
+    account = Account(load)
+    gaps = longest_gaps(load)
+    own, peers = slowdown(load, group, gaps)
+    take_stalls(account, gaps)
+    take_slow_steps(account, group, own, peers)
+    take_prompts(account, gaps)
+    take_limits(account)
+    take_imbalance(account, group)
+    take_overload(account)
+    everywhere = np.ones(len(gaps), dtype=np.bool_)
+    account.take_waiting(Cause.UNEXPLAINED, everywhere, "requests waited in the queue")
+    odd = (load.step >= _ODD_STEP * load.local_median(load.step)) | (np.fmax(own, peers) >= SLOWER)
+    account.take(Cause.UNEXPLAINED, odd, "steps took far longer than usual for a while")
+    return account.delays
