@@ -4,14 +4,15 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
 from taillens.base.times import SECOND
-from taillens.query import packing
 from taillens_data import permissions
 from taillens_data.errors import StoreWriteError
 from taillens_diagnosis.alerts.rounds import Round
@@ -92,10 +93,10 @@ class Exporter(Collector):
 
     def _read(self) -> _Saved | None:
         try:
-            return packing.decode(self._path.read_bytes(), _Saved)
+            return msgspec.msgpack.decode(self._path.read_bytes(), type=_Saved, dec_hook=_array)
         except FileNotFoundError:
             return None
-        except (OSError, packing.DamagedError) as error:
+        except (OSError, msgspec.DecodeError) as error:
             _log.warning("%s cannot be read (%s), so the counters on /metrics start at 0.", self._path, error)
             return None
 
@@ -103,12 +104,24 @@ class Exporter(Collector):
         """Before it is shown, so that no counter is lower after a crash."""
         if saved.counters or self._saved.counters or self.is_new:
             try:
-                permissions.replace_file(self._path, packing.encode(saved), durable=True)
+                permissions.replace_file(
+                    self._path, msgspec.msgpack.encode(saved, enc_hook=_plain), durable=True
+                )
             except OSError as error:
                 raise StoreWriteError(
                     f"{self._path} could not be written ({error.strerror}); check the free disk space."
                 ) from error
         self.is_new, self._saved = False, saved
+
+
+def _plain(array: np.ndarray) -> object:
+    return array.dtype.str, array.dtype.str, array.shape, array.tobytes()
+
+
+def _array(_: type, plain: Any) -> np.ndarray:
+    """From its type, the type of its bytes, its shape and its bytes."""
+    dtype, stored, shape, items = plain
+    return np.broadcast_to(np.frombuffer(items, stored), shape).astype(dtype)
 
 
 def _groups(rows: Mapping[Source, Ints], shown: Mapping[Source, object]) -> dict[Source, Ints]:
