@@ -62,7 +62,6 @@ class Exporter:
         interval_s: float,
     ) -> None:
         self._tracker = tracker
-        self._buffer = tracker.buffer
         self._encoder = encoder
         self._outputs = outputs
         self._read = read
@@ -102,7 +101,7 @@ class Exporter:
             self._closing.wait(min(SAMPLE_INTERVAL_S, self._interval_s))
 
     def _send_spans(self, final: bool) -> None:
-        steps, requests = self._buffer.take_steps(final=final), self._buffer.take_requests()
+        requests, steps = self._tracker.take(final=final)
         unsent = len(requests) + len(steps)
         try:
             for batch in self._encoder.batches(requests, steps):

@@ -1,9 +1,10 @@
 """Packs steps into JSON, with membership as changes. docs/probe.md has the format."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, count
 
 from taillens_probe.records import Request, Step
 
@@ -20,53 +21,33 @@ class Packed:
 
 
 def pack(steps: Iterable[Step]) -> Iterator[Packed]:
-    packer = None
+    rest = iter(steps)
+    for first in rest:
+        yield _record(first.start_ns, chain([first], rest))
+
+
+def _record(start_ns: int, steps: Iterator[Step]) -> Packed:
+    """Takes steps until the record is full."""
+    positions = defaultdict[Request, int](count().__next__)
+    before: dict[Request, tuple[int, int]] = {}
+    packed, end_ns, entries = [], start_ns, 0
     for step in steps:
-        packer = packer or _Packer(step.start_ns)
-        packer.add(step)
-        if packer.entries >= MAX_ENTRIES:
-            yield packer.finish()
-            packer = None
-    if packer is not None:
-        yield packer.finish()
-
-
-class _Packer:
-    def __init__(self, start_ns: int) -> None:
-        self.entries = 0
-        self._start_ns = self._end_ns = start_ns
-        self._positions: dict[Request, int] = {}
-        self._counts: dict[Request, tuple[int, int]] = {}
-        self._steps: list[dict[str, Any]] = []
-
-    def add(self, step: Step) -> None:
-        before = self._counts
-        counts = zip(step.prefill_tokens, step.output_tokens, strict=True)
-        self._counts = now = dict(zip(step.members, counts, strict=True))
-        changed = [
-            [self._position(request), int(pair[0]), int(pair[1])]
-            for request, pair in now.items()
-            if before.get(request) != pair
-        ]
+        now = dict(zip(step.members, zip(step.prefill_tokens, step.output_tokens, strict=True), strict=True))
+        changed = [[positions[one], *map(int, pair)] for one, pair in now.items() if before.get(one) != pair]
         fields = {
-            "start": step.start_ns - self._start_ns,
-            "end": step.end_ns - self._start_ns,
+            "start": step.start_ns - start_ns,
+            "end": step.end_ns - start_ns,
             "gpu": step.gpu_ns,
             "set": changed or None,
-            "left": sorted(self._positions[request] for request in before.keys() - now.keys()) or None,
-            "preempted": [self._position(request) for request in step.preempted] or None,
+            "left": sorted(positions[request] for request in before.keys() - now.keys()) or None,
+            "preempted": [positions[request] for request in step.preempted] or None,
             "static": step.static or None,
             "waiting": step.waiting,
             "kv": round(step.kv_usage, 4) if step.kv_usage is not None and 0 <= step.kv_usage <= 1 else None,
         }
-        self._steps.append({key: value for key, value in fields.items() if value is not None})
-        self._end_ns = max(self._end_ns, step.end_ns)
-        self.entries += 4 + len(changed)
-
-    def finish(self) -> Packed:
-        record = {"ids": [request.id for request in self._positions], "steps": self._steps}
-        text = json.dumps(record, separators=(",", ":"))
-        return Packed(self._start_ns, self._end_ns, len(self._steps), text)
-
-    def _position(self, request: Request) -> int:
-        return self._positions.setdefault(request, len(self._positions))
+        packed.append({key: value for key, value in fields.items() if value is not None})
+        before, end_ns, entries = now, max(end_ns, step.end_ns), entries + 4 + len(changed)
+        if entries >= MAX_ENTRIES:
+            break
+    text = json.dumps({"ids": [request.id for request in positions], "steps": packed}, separators=(",", ":"))
+    return Packed(start_ns, end_ns, len(packed), text)

@@ -13,13 +13,14 @@ from taillens_probe import spans
 from taillens_probe.exporter import Exporter, open_outputs
 from taillens_probe.gpu import GpuSampler
 from taillens_probe.pull import PullServer
-from taillens_probe.records import Outcome, Reading, Scalar, Step
+from taillens_probe.records import Outcome, Reading, Request, Scalar, Step
 from taillens_probe.tracker import RequestTracker
 
 logger = logging.getLogger("taillens_probe")
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_OUTCOMES = get_args(Outcome)
 
 
 def _guarded(method: Callable[Concatenate["Probe", P], R]) -> Callable[Concatenate["Probe", P], R | None]:
@@ -99,9 +100,14 @@ class Probe:
         public_id: str | None = None,
     ) -> None:
         """`request_id` is unique among open requests. `public_id`, which may repeat, is shown instead."""
-        arrival_ns = time.time_ns() if arrival_ns is None else arrival_ns
-        details = queue_class, traceparent, dict(attributes or ()), public_id
-        self._defer(RequestTracker.arrive, request_id, prompt_tokens, arrival_ns, *details)
+        request = Request(
+            id=str(public_id or request_id).encode(errors="replace").decode(),  # OTLP needs valid UTF-8
+            arrival_ns=time.time_ns() if arrival_ns is None else int(arrival_ns),
+            prompt_tokens=int(prompt_tokens),
+            traceparent=traceparent,
+            attributes=dict(attributes or ()) | ({"class": queue_class} if queue_class else {}),
+        )
+        self._defer(RequestTracker.arrive, request_id, request)
 
     @_guarded
     def cache_hit(self, request_id: str, cached_tokens: int) -> None:
@@ -161,13 +167,8 @@ class Probe:
         if outcome not in _OUTCOMES:
             self._defer(RequestTracker.forget, request_id)
             raise ValueError(f"The outcome {outcome!r} is not one of {', '.join(_OUTCOMES)}.")
-        self._defer(
-            RequestTracker.finish,
-            request_id,
-            time.time_ns(),
-            outcome,
-            None if reason is None else str(reason),
-        )
+        reason = None if reason is None else str(reason)
+        self._defer(RequestTracker.finish, request_id, time.time_ns(), outcome, reason)
 
     def close(self, timeout_s: float = 15.0) -> None:
         """Sends what is buffered, waiting at most `timeout_s`. Also runs when the interpreter exits."""
@@ -186,9 +187,6 @@ class Probe:
         values = self._tracker.metrics() | {"kv_capacity_tokens": self._kv_capacity}
         own = [Reading(name, "", float(value)) for name, value in values.items() if value is not None]
         return own + self._gpu.read()
-
-
-_OUTCOMES = get_args(Outcome)
 
 
 def _cuda_event_factory() -> Callable[[], Any]:

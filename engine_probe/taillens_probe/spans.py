@@ -17,7 +17,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from taillens_probe.packing import Packed, pack
+from taillens_probe.packing import pack
 from taillens_probe.records import Request, Sample, Step
 from taillens_probe.version import __version__
 
@@ -78,7 +78,9 @@ class Encoder:
 
     def batches(self, requests: list[Request], steps: list[Step]) -> Iterator[Batch]:
         for packed in pack(GilYieldingList(steps)):
-            yield Batch([self._steps_span(packed)], packed.count)
+            attributes = {STEPS_SPAN: packed.text}
+            span = self._span(STEPS_SPAN, None, packed.start_ns, packed.end_ns, attributes=attributes)
+            yield Batch([span], packed.count)
         for first in range(0, len(requests), REQUESTS_PER_BATCH):
             some = GilYieldingList(requests[first : first + REQUESTS_PER_BATCH])
             yield Batch(
@@ -94,10 +96,6 @@ class Encoder:
                 points[reading.name].append(point)
         scope = metrics.ScopeMetrics(SCOPE, GilYieldingList(_metric(*item) for item in points.items()), "")
         return metrics.MetricsData([metrics.ResourceMetrics(self._resource, [scope], "")])
-
-    def _steps_span(self, packed: Packed) -> ReadableSpan:
-        attributes = {STEPS_SPAN: packed.text}
-        return self._span(STEPS_SPAN, None, packed.start_ns, packed.end_ns, attributes=attributes)
 
     def _request_spans(self, request: Request) -> Iterator[ReadableSpan]:
         assert request.end_ns is not None

@@ -11,33 +11,35 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from taillens_probe.records import REQUEST_WEIGHT, Buffer, Outcome, Request, Scalar, Step
+from taillens_probe.records import Outcome, Request, Step
 
 logger = logging.getLogger("taillens_probe")
 
 # With this many queued the exporter must be stuck, and the engine's thread applies them itself.
 MAX_CALLS = 2048
 CALLS_PER_LOCK = 16
+# The buffer counts in step members; a request's record takes about as much memory as this many.
+REQUEST_WEIGHT = 16
 
 
 class RequestTracker:
+    """Finished records wait in a bounded buffer. When it is full, new ones are dropped."""
+
     def __init__(self, buffer_size: int) -> None:
-        self.buffer = Buffer(buffer_size)
+        self.dropped = 0
+        self._room = buffer_size
+        self._requests: list[Request] = []
+        self._steps: deque[Step] = deque()
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._lock = threading.Lock()
         self._open: dict[str, Request] = {}
         self._max_open = buffer_size // REQUEST_WEIGHT
         self._preempted: list[Request] = []
         self._kv_usage: float | None = None
-        self._lost = 0
         self._logged_error = False
         self._totals = Counter(
             dict.fromkeys(["prompt_tokens", "output_tokens", "preemptions", "completed", "failed"], 0)
         )
-
-    @property
-    def dropped(self) -> int:
-        return self._lost + self.buffer.dropped
 
     def defer(self, method: Callable[..., None], *args: Any) -> None:
         """Queues a call of one of this class's methods. It never blocks."""
@@ -54,6 +56,16 @@ class RequestTracker:
                 self._apply(CALLS_PER_LOCK)
             time.sleep(0)  # lets the engine's thread have the GIL
 
+    def take(self, *, final: bool) -> tuple[list[Request], list[Step]]:
+        """Of the steps, those that the GPU has finished; with `final`, the others too, without GPU time."""
+        steps = []
+        while self._steps and (_read_gpu_time(self._steps[0]) or final):
+            steps.append(self._steps.popleft())
+        with self._lock:
+            requests, self._requests = self._requests, []
+            self._room += REQUEST_WEIGHT * (len(requests) + len(steps)) + sum(len(s.members) for s in steps)
+        return requests, steps
+
     def metrics(self) -> dict[str, float | None]:
         with self._lock:
             running = sum(request.running for request in self._open.values())
@@ -65,28 +77,12 @@ class RequestTracker:
                 "probe_dropped_total": self.dropped,
             }
 
-    def arrive(
-        self,
-        key: str,
-        prompt_tokens: int,
-        arrival_ns: int,
-        queue_class: str | None,
-        traceparent: str | None,
-        attributes: dict[str, Scalar],
-        public_id: str | None,
-    ) -> None:
-        request = Request(
-            id=str(public_id or key).encode(errors="replace").decode(),  # OTLP needs valid UTF-8
-            arrival_ns=int(arrival_ns),
-            prompt_tokens=int(prompt_tokens),
-            traceparent=traceparent,
-            attributes=attributes | ({"class": queue_class} if queue_class else {}),
-        )
+    def arrive(self, key: str, request: Request) -> None:
         if len(self._open) >= self._max_open:  # an engine that never finishes some must not leak them
             del self._open[next(iter(self._open))]
-            self._lost += 1
+            self.dropped += 1
         if self._open.pop(key, None) is not None:
-            self._lost += 1
+            self.dropped += 1
         self._open[key] = request
 
     def cache_hit(self, key: str, cached_tokens: int) -> None:
@@ -123,13 +119,15 @@ class RequestTracker:
                 if not request.output_tokens:
                     request.first_token_ns = step.end_ns
                 request.output_tokens += count
-        self.buffer.put_step(step)
+        if self._reserve(REQUEST_WEIGHT + len(step.members)):
+            self._steps.append(step)
 
     def finish(self, key: str, end_ns: int, outcome: Outcome, reason: str | None) -> None:
         if request := self._open.pop(key, None):
             request.end_ns, request.outcome, request.finish_reason = end_ns, outcome, reason
             self._totals["completed" if outcome == "completed" else "failed"] += 1
-            self.buffer.put_request(request)
+            if self._reserve(REQUEST_WEIGHT):
+                self._requests.append(request)
 
     def cancel_open(self, end_ns: int) -> None:
         for key in list(self._open):
@@ -139,13 +137,20 @@ class RequestTracker:
         self._open.pop(key, None)
 
     def count_drop(self) -> None:
-        self._lost += 1
+        self.dropped += 1
 
     def log_error(self, call: str) -> None:
         """Logs the exception that is being handled, if it is the first."""
         if not self._logged_error:
             self._logged_error = True
             logger.exception("Probe.%s failed; further errors are only counted", call)
+
+    def _reserve(self, weight: int) -> bool:
+        if weight > self._room:
+            self.dropped += 1
+            return False
+        self._room -= weight
+        return True
 
     def _apply(self, limit: int) -> None:
         for _ in range(min(limit, len(self._calls))):
@@ -155,3 +160,18 @@ class RequestTracker:
             except Exception:
                 self.log_error(method.__name__)
                 self.count_drop()
+
+
+def _read_gpu_time(step: Step) -> bool:
+    """False while the GPU is still at work on the step. `query` never waits, unlike `synchronize`."""
+    if step.cuda_events is None:
+        return True
+    start, end = step.cuda_events
+    try:
+        if not end.query():
+            return False
+        step.gpu_ns = round(start.elapsed_time(end) * 1e6)
+    except RuntimeError:  # a CUDA fault: the step is still worth having
+        step.gpu_ns = None
+    step.cuda_events = None
+    return True

@@ -69,9 +69,9 @@ def check_positive(**flags: float | None) -> None:
 
 
 def plan(asked: LoadOptions) -> Load:
+    from taillens.bench.workloads import read_workload
     from taillens_probe.engine.settings import SetupError
     from taillens_probe.lab.scenarios import find_scenario
-    from taillens_probe.lab.workloads import read_workload
 
     workload, duration, speed = asked.workload, asked.duration, asked.speed
     try:
@@ -93,7 +93,7 @@ def plan(asked: LoadOptions) -> Load:
 
 def paced(load: Load, asked: LoadOptions) -> Load:
     """At that speed, with those lengths, and cut to that duration if there is one."""
-    from taillens_probe.lab.workloads import MAX_LENGTH
+    from taillens.bench.workloads import MAX_LENGTH
 
     duration, speed, length_scale = asked.duration, asked.speed, asked.length_scale
     kept = [request for request in load.planned if request.at_s / speed < (duration or _LONGEST_S)]

@@ -1,12 +1,9 @@
 """Production arrivals and lengths: Azure's LLM inference traces (CSV) and Mooncake's (JSON lines)."""
 
 import csv
-import gzip
-import io
 import json
 import math
 import re
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,15 +11,16 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import chardet
-
-from taillens_probe.engine.settings import SetupError
+from taillens_collectors.core.options import DEFAULTS
+from taillens_collectors.core.sink import Sink
+from taillens_collectors.core.source import Source
+from taillens_collectors.tabular.header import split_line
+from taillens_data.errors import InputError
 from taillens_probe.lab.load import Planned
 
 MOONCAKE_BLOCK = 512
 MAX_LENGTH = 10_000_000
 MAX_TITLE_LINES = 20
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16")
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 FORMATS = (
     "give an Azure trace (CSV with TIMESTAMP, ContextTokens and GeneratedTokens) "
@@ -43,10 +41,10 @@ def read_workload(path: Path, duration_s: float) -> list[Planned]:
             planned.append(request)
             if in_order and request.at_s - planned[0].at_s >= duration_s:
                 break  # a week's trace is a gigabyte
-    except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
-        raise SetupError(f"{path} cannot be read ({error}): {FORMATS}.") from None
+    except (OSError, csv.Error) as error:
+        raise InputError(f"{path} cannot be read ({error}): {FORMATS}.") from None
     if not planned:
-        raise SetupError(f"{path} holds no requests: {FORMATS}.")
+        raise InputError(f"{path} holds no requests: {FORMATS}.")
     planned.sort(key=lambda request: request.at_s)
     return [replace(request, at_s=request.at_s - planned[0].at_s) for request in planned]
 
@@ -67,20 +65,19 @@ def _requests(path: Path) -> Iterator[Planned]:
         try:
             at_s, prompt, output, blocks = parse(line)
         except ValueError as error:
-            raise SetupError(f"{path}, line {number}: {error}; mend or delete that line.") from None
+            raise InputError(f"{path}, line {number}: {error}; mend or delete that line.") from None
         shared = tuple((f"block-{block}", MOONCAKE_BLOCK) for block in blocks)
         yield Planned(f"request-{index}", at_s, prompt, output, "workload", shared=shared)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        encoding = chardet.detect(stream.peek(4096), include_encodings=ENCODINGS, no_match_encoding="utf-8")[
-            "encoding"
-        ]
-        for number, line in enumerate(io.TextIOWrapper(stream, encoding or "utf-8"), 1):
-            if line.strip(",; \t\r\n") and not line.startswith(("#", "//", "```")):
-                yield number, line.strip(" \r\n")
+    sink = Sink(str(path), DEFAULTS)
+    with path.open("rb") as stream:
+        for number, line in enumerate(Source(stream, sink).lines(), 1):
+            if line.strip(",; \t\n") and not line.startswith(("#", "//", "```")):
+                yield number, line.strip(" \n")
+    if any("cut off" in note for note in sink.notes()):
+        raise InputError(f"{path} cannot be read, since it is cut off or damaged: copy it again.")
 
 
 def _mooncake_row(line: str) -> Row:
@@ -100,14 +97,11 @@ def _azure_parser(header: str) -> Callable[[str], Row] | None:
     """None unless `header` names Azure's columns."""
     delimiter = max(",;\t|", key=header.count)
 
-    def cells(line: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
     spelt = {name.lower(): name for name in AZURE_COLUMNS}
-    names = [spelt.get(re.sub(r"[\W_]", "", cell.lower()), "") for cell in cells(header)]
+    names = [spelt.get(re.sub(r"[\W_]", "", cell.lower()), "") for cell in split_line(header, delimiter)]
 
     def parse(line: str) -> Row:
-        values = cells(line)
+        values = split_line(line, delimiter)
         if any(values[len(names) :]):
             raise ValueError(f"it has {len(values)} cells and the header has {len(names)}")
         row = dict(zip(names, values, strict=False))
