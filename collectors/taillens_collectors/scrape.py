@@ -12,16 +12,14 @@ from taillens_collectors.core.addresses import http_url
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.formats import prometheus, trtllm_stats
-from taillens_collectors.live import Decoded, decode_metrics, decode_traces, decoded_from
+from taillens_collectors.live import Decoded, decoded_from, read_export
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.joins.arrays import with_column
-from taillens_data.tables import Rows
 
 MAX_ANSWER = 64 * 2**20
 _TIMEOUT_S = 5
 _PAGES_PER_POLL = 8
 _HISTOGRAM_EVERY_NS = 15 * 10**9  # buckets are most of a scrape's samples, and show no short peak
-_PROBE_ROUTES = {"v1/traces": decode_traces, "v1/metrics": decode_metrics}
 
 
 class TargetDownError(TaillensError):
@@ -93,49 +91,34 @@ class Scraper:
             trtllm_stats.add_peak(iterations, now_ns, sink)
             received = len(iterations)
         else:
-            received = prometheus.read_lines(
-                f"{body.decode(errors='replace')}\n".splitlines(True), sink, now_ns
-            )
+            lines = f"{body.decode(errors='replace')}\n".splitlines(keepends=True)
+            received = prometheus.read_lines(lines, sink, now_ns)
             if not received:
                 raise self._down("has no metric of a known engine or GPU exporter; check the path")
         export = decoded_from(sink, received)
-        samples = self._downsample_histograms(export.rows.samples, now_ns)
+        samples = export.rows.samples
+        if now_ns < self._histograms_due_ns:
+            samples = samples.filter(samples["bound"].is_null())
+        else:
+            self._histograms_due_ns = now_ns + _HISTOGRAM_EVERY_NS
         # Two targets may use the very same labels.
         target = self._url.netloc.decode()
         series = [f"{target} {name}".strip() for name in samples["series"].to_pylist()]
         samples = with_column(samples, "series", pa.array(series, pa.string()))
-        return replace(export, rows=self._with_replica(replace(export.rows, samples=samples)))
-
-    def _downsample_histograms(self, samples: pa.Table, now_ns: int) -> pa.Table:
-        if now_ns < self._histograms_due_ns:
-            return samples.filter(samples["bound"].is_null())
-        self._histograms_due_ns = now_ns + _HISTOGRAM_EVERY_NS
-        return samples
+        samples = with_column(samples, "replica", pa.repeat(self._replica, len(samples)))
+        return replace(export, rows=replace(export.rows, samples=samples))
 
     def _pull(self) -> Decoded:
-        exports = []
-        for route, decode in _PROBE_ROUTES.items():
+        sink, received = Sink(self.name, self._options), 0
+        for signal in ("traces", "metrics"):
             for _ in range(_PAGES_PER_POLL):
-                url = self._url.join(route).copy_set_param("cursor", self._cursors.get(route, ""))
+                url = self._url.join(f"v1/{signal}").copy_set_param("cursor", self._cursors.get(signal, ""))
                 body, headers = self._get(url)
                 try:
-                    exports.append(decode(body, options=self._options))
+                    received += read_export(signal, body, sink)
                 except InputError:
                     raise self._down("gave an answer that is not OTLP; check the address") from None
-                self._cursors[route] = headers.get("Taillens-Cursor", "")
+                self._cursors[signal] = headers.get("Taillens-Cursor", "")
                 if headers.get("Taillens-More") != "1":
                     break
-        return Decoded(
-            rows=Rows.concat(export.rows for export in exports),
-            received=sum(export.received for export in exports),
-            rejected=sum(export.rejected for export in exports),
-            message=" ".join(export.message for export in exports if export.message),
-            unassembled=tuple(span for export in exports for span in export.unassembled),
-            dropped=frozenset(key for export in exports for key in export.dropped),
-        )
-
-    def _with_replica(self, rows: Rows) -> Rows:
-        if self._replica is None:
-            return rows
-        owner = pa.repeat(self._replica, rows.samples.num_rows)
-        return replace(rows, samples=with_column(rows.samples, "replica", owner))
+        return decoded_from(sink, received)

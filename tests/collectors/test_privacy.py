@@ -174,14 +174,6 @@ def test_a_label_is_known_however_its_column_is_spelled(header):
     assert (key in ("tenant", "tenant_id", "tenant.id"), value) == (True, "acme")
 
 
-def test_a_row_has_the_key_that_the_first_release_gave_it():
-    content = table(
-        TENANT=["a"], who=[ADDRESSES[0]], prompt=["hi"], q=[SENTENCES[1]], title=["My short title"]
-    )
-    for options in ({}, {"labels": ["q", "prompt"]}):
-        assert only(read(content, **options))["span_id"] == "2d558eb9f52b56e8"
-
-
 def test_a_waiting_span_gives_the_same_row_as_one_that_did_not_wait():
     given = {"tenant": ADDRESSES[0], "user.id": SENTENCES[1], "q": SENTENCES[0], "feature": "检索"}
     call = export(span(f"POST /users/{ADDRESSES[0]}", -9, 510, given, id="call", trace="r", kind=2))

@@ -77,14 +77,6 @@ def _require(what: str, value: str | None, valid: Sequence[str]) -> None:
 
 DEFAULTS = ReadOptions()
 Option = Literal["columns", "units", "date_order", "decimal", "success", "sheet"]
-_FLAGS = {
-    "columns": "--column",
-    "units": "--unit",
-    "date_order": "--date-order",
-    "decimal": "--decimal",
-    "success": "--success",
-    "sheet": "--sheet",
-}
 
 
 class AmbiguityError(InputError):
@@ -94,19 +86,13 @@ class AmbiguityError(InputError):
         self.question, self.option, self.choices, self.key = question, option, tuple(choices), key
         listed = ", ".join(map(repr, self.choices[:12])) + (", …" if len(self.choices) > 12 else "")
         argument = f"'{key}=CHOICE'" if key else "CHOICE"
-        super().__init__(f"{question} Say with {_FLAGS[option]} {argument}, one of {listed}.")
+        flag = "--" + {"columns": "column", "units": "unit"}.get(option, option).replace("_", "-")
+        super().__init__(f"{question} Say with {flag} {argument}, one of {listed}.")
 
     def answer(self, options: ReadOptions, choice: str) -> ReadOptions:
-        match self.option:
-            case "columns":
-                return replace(options, columns={**options.columns, self.key: choice})
-            case "units":
-                return replace(options, units={**options.units, self.key: choice})
-            case "date_order":
-                return replace(options, date_order=choice)
-            case "decimal":
-                return replace(options, decimal=choice)
-            case "success":
-                return replace(options, success=(*options.success, choice))
-            case "sheet":
-                return replace(options, sheet=choice)
+        given = getattr(options, self.option)
+        if self.option in ("columns", "units"):
+            given = {**given, self.key: choice}
+        else:
+            given = (*given, choice) if self.option == "success" else choice
+        return replace(options, **{self.option: given})

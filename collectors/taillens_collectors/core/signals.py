@@ -134,14 +134,14 @@ def _is_wanted(metric: str, labels: Mapping[str, str]) -> bool:
     return not (labels.get("priority") and metric in _BY_PRIORITY)
 
 
-class Series(NamedTuple):
+class Term(NamedTuple):
     """What one metric with one set of labels adds to a signal."""
 
     signal: Signal
     name: str
     bound: float | None
     factor: float
-    term: str  # terms are summed, such as one per finish reason; a metric's old name gives the same term
+    key: str  # terms are summed, such as one per finish reason; a metric's old name gives the same key
 
 
 class Readings:
@@ -152,7 +152,7 @@ class Readings:
         self._replica = replica
         self._terms = defaultdict[tuple[Signal, str, int | None, float | None], dict[str, float]](dict)
 
-    def series(self, metric: str, labels: Mapping[str, str]) -> list[Series]:
+    def series(self, metric: str, labels: Mapping[str, str]) -> list[Term]:
         metric = _normalised(metric)
         if not _is_wanted(metric, labels):
             return []
@@ -164,7 +164,7 @@ class Readings:
             self._sink.conditions["hardware"] = hardware[:MAX_TEXT]
         name = ",".join(f"{key}={labels[key]}" for key in _SERIES_LABELS if key in labels)[:MAX_TEXT]
         rest = sorted(pair for pair in labels.items() if pair[0] not in (*_SERIES_LABELS, *_RANKS, "le"))
-        found = [Series(Signal.FAILED, name, None, 0, "")] if metric in _START_FAILURES_AT_0 else []
+        found = [Term(Signal.FAILED, name, None, 0, "")] if metric in _START_FAILURES_AT_0 else []
         if metric == _SGLANG_HTTP and labels.get("status_code", "") < "400":
             return found
         for signal, factor in _SIGNALS[metric]:
@@ -177,7 +177,7 @@ class Readings:
                 factor = self._cache_tokens(labels)
             adds_up = signal in (Signal.FAILED, Signal.GPU_MEMORY_CAPACITY)
             if factor:
-                found.append(Series(signal, name, bound, factor, f"{metric if adds_up else ''}{rest}"))
+                found.append(Term(signal, name, bound, factor, f"{metric if adds_up else ''}{rest}"))
         return found
 
     def _cache_tokens(self, labels: Mapping[str, str]) -> float:
@@ -187,7 +187,7 @@ class Readings:
         blocks = (number(labels.get("num_gpu_blocks")) or 0) * (number(labels.get("block_size")) or 0)
         return number(labels.get("kv_cache_size_tokens")) or blocks
 
-    def add(self, series: list[Series], time_ns: int | None, value: float) -> None:
+    def add(self, series: list[Term], time_ns: int | None, value: float) -> None:
         for signal, name, bound, factor, term in series:
             # vLLM V0 writes -1 for "unknown", and DCGM a number near the largest that fits.
             if 0 <= value * factor < 2**60:

@@ -4,12 +4,13 @@ import base64
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import msgspec
 
 from taillens_collectors.core.options import ReadOptions
-from taillens_collectors.core.records import LONGEST_NS, Request
+from taillens_collectors.core.records import LONGEST_NS, Request, Step
 from taillens_collectors.core.values import MAX_TEXT, count, finish_reason, outcome_of, text
 from taillens_data.tables import GATEWAY_MARK, HARDWARE_KEYS
 
@@ -92,6 +93,16 @@ class SpanTree:
             span = self.spans[span.parent_id]
             found[span.span_id] = span
         return list(found.values())
+
+
+@dataclass(frozen=True)
+class Found:
+    """What was read from one root span and the part of its trace that has arrived."""
+
+    request: Request | None = None
+    steps: list[Step] = field(default_factory=list)
+    used: list[Span] = field(default_factory=list)  # spans that can leave the pending table
+    skipped: str | None = None  # why this root is not a request
 
 
 def first(attributes: Mapping[str, Value], *keys: str) -> Value | None:

@@ -1,15 +1,14 @@
 """Spans in the GenAI conventions, with no phases: as a rule, a client's view of its call."""
 
-from taillens_collectors.core.spans import SERVER, ResourceInfo, Span, SpanTree, first, request_of
+from taillens_collectors.core.spans import SERVER, Found, ResourceInfo, Span, SpanTree, first, request_of
 from taillens_collectors.core.values import between, count, nanoseconds
-from taillens_collectors.dialects.base import Found, TreeDialect
 from taillens_data.tables import Boundary
 
 _GENERATING = ("chat", "text_completion", "generate_content", "completion")
 _OUTPUT_KEYS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")
 
 
-def _is_call(span: Span) -> bool:
+def is_call(span: Span) -> bool:
     values = span.attributes
     operation = first(values, "gen_ai.operation.name", "llm.request.type")
     if operation is not None:
@@ -19,7 +18,7 @@ def _is_call(span: Span) -> bool:
 
 def _wraps(outer: Span, inner: Span) -> bool:
     """Frameworks and SDKs each trace the same call, one inside the other."""
-    if inner is outer or not _is_call(inner):
+    if inner is outer or not is_call(inner):
         return False
     if inner.parent_id == outer.span_id:
         return (inner.kind == SERVER) == (outer.kind == SERVER)
@@ -35,8 +34,8 @@ def _wraps(outer: Span, inner: Span) -> bool:
     )
 
 
-def _read(span: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
-    if not _is_call(span):
+def read(span: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
+    if not is_call(span):
         return None
     if any(_wraps(span, inner) for inner in trace.descendants(span)):
         return Found()
@@ -52,6 +51,3 @@ def _read(span: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
     if request.cached_tokens is None:
         request.cached_tokens = count(values.get("gen_ai.usage.cache_read_input_tokens"))
     return Found(request)
-
-
-DIALECT = TreeDialect(_is_call, _read)

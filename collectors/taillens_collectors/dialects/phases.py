@@ -2,9 +2,8 @@
 
 import re
 
-from taillens_collectors.core.spans import ResourceInfo, Span, SpanTree, first, request_of
+from taillens_collectors.core.spans import Found, ResourceInfo, Span, SpanTree, first, request_of
 from taillens_collectors.core.values import count, text
-from taillens_collectors.dialects.base import Found, TreeDialect
 
 _NAME = re.compile(
     r"(?:\w+[.:/]|(?:llm|engine|model|request)[_ -])?(queu|prefill|decod)(?:e|ed|e?ing)?", re.IGNORECASE
@@ -18,10 +17,6 @@ def phase_of(span: Span) -> str | None:
     return _PHASES[match[1].lower()] if match else None
 
 
-def _keeps(span: Span) -> bool:
-    return phase_of(span) is not None
-
-
 def _phases_under(parent_id: str, trace: SpanTree) -> dict[str, list[Span]]:
     phases: dict[str, list[Span]] = {}
     for child in trace.children(parent_id):
@@ -30,7 +25,7 @@ def _phases_under(parent_id: str, trace: SpanTree) -> dict[str, list[Span]]:
     return phases
 
 
-def _read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
+def read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
     phases = _phases_under(root.span_id, trace)
     # Prefill and decode may be grouped under a span such as "inference", beside the queue.
     if phases.keys() == {"queue"}:
@@ -66,6 +61,3 @@ def _read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
         request.decode_ns = float(decode[-1].end_ns - decode_start)
     # More spans of a phase may still come, so none is marked as used. They stay pending until they expire.
     return Found(request)
-
-
-DIALECT = TreeDialect(_keeps, _read)

@@ -8,16 +8,22 @@ from typing import NamedTuple
 import msgspec
 
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.spans import PLACEHOLDER, Span, SpanTree, placeholder
+from taillens_collectors.core.spans import PLACEHOLDER, Found, Span, SpanTree, placeholder
 from taillens_collectors.core.values import LAST_NS
 from taillens_collectors.dialects import gateway, genai, phases, probe, sglang, tgi, trtllm, vllm
-from taillens_collectors.dialects.base import Found
 from taillens_data.privacy.text import quotable
 from taillens_data.tables import REVISION_MARK, Boundary, Part
 
 # In both lists the first dialect to recognise a span reads it.
 SINGLE_SPAN = (probe.take, trtllm.take, vllm.take)
-TREES = (sglang.DIALECT, tgi.DIALECT, phases.DIALECT, genai.DIALECT)
+# Where a request is a tree of spans: whether a span is worth storing until the rest arrives, and the
+# function that reads a root, and gives None for any other span.
+TREES = (
+    (sglang.keeps, sglang.read),
+    (tgi.keeps, tgi.read),
+    (phases.phase_of, phases.read),
+    (genai.is_call, genai.read),
+)
 _MAX_NAMES = 1000
 
 
@@ -47,7 +53,7 @@ def add_span(span: Span, sink: Sink) -> None:
 
 
 def is_kept(span: Span) -> bool:
-    return any(dialect.keeps(span) for dialect in TREES)
+    return any(keeps(span) for keeps, _ in TREES)
 
 
 def read_trees(new: Iterable[Span], earlier: Iterable[Span], sink: Sink) -> Pending:
@@ -109,7 +115,7 @@ def _read(span: Span, trace: SpanTree, sink: Sink) -> Found | None:
     if span.name == PLACEHOLDER:
         return None
     origin = sink.origin(span.resource)
-    return next((found for dialect in TREES if (found := dialect.read(span, trace, origin))), None)
+    return next((found for _, read in TREES if (found := read(span, trace, origin))), None)
 
 
 def _write(found: Found, previous: Found | None, revision: int, sink: Sink) -> None:

@@ -4,9 +4,8 @@ import re
 from bisect import bisect_right
 
 from taillens_collectors.core.records import Request, Step
-from taillens_collectors.core.spans import ResourceInfo, Span, SpanTree, request_of
+from taillens_collectors.core.spans import Found, ResourceInfo, Span, SpanTree, request_of
 from taillens_collectors.core.values import between, nanoseconds, outcome_of, text
-from taillens_collectors.dialects.base import Found, TreeDialect
 from taillens_data.tables import FRAGMENT_MARK, Outcome, Part
 
 ROOT = re.compile(r"(prefill|decode)? ?Req ")
@@ -24,7 +23,7 @@ def _is_scheduler(span: Span) -> bool:
     return "scheduler" in str(span.attributes.get("thread_label", "")).lower()
 
 
-def _keeps(span: Span) -> bool:
+def keeps(span: Span) -> bool:
     return span.name in _STAGES or _is_scheduler(span) or any("bid" in e.attributes for e in span.events)
 
 
@@ -40,7 +39,7 @@ def why_not_a_request(request_id: str, request: Request) -> str | None:
     return None
 
 
-def _read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
+def read(root: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
     values = root.attributes
     name = ROOT.match(root.name)
     if name is None or "rid" not in values:
@@ -172,6 +171,3 @@ def _steps(request: Request, spans: list[Span], stages: dict[str, list[Span]]) -
     if len(prefills) == 1 and request.prompt_tokens is not None:
         prefills[0].prefill_tokens = [max(request.prompt_tokens - (request.cached_tokens or 0), 1)]
     return steps
-
-
-DIALECT = TreeDialect(_keeps, _read)

@@ -4,9 +4,8 @@ import re
 
 from taillens_collectors.core.options import NS_PER_UNIT
 from taillens_collectors.core.records import Step
-from taillens_collectors.core.spans import ResourceInfo, Span, SpanTree, request_of
+from taillens_collectors.core.spans import Found, ResourceInfo, Span, SpanTree, request_of
 from taillens_collectors.core.values import count
-from taillens_collectors.dialects.base import Found, TreeDialect
 
 _ROUTES = ("generate", "generate_stream", "chat_completions", "completions")
 _TOKEN = "send_generation"
@@ -24,17 +23,17 @@ def _is_batch(span: Span) -> bool:
     return span.name == "batch" and bool(span.linked_traces)
 
 
-def _keeps(span: Span) -> bool:
+def keeps(span: Span) -> bool:
     in_tgi = str(span.resource.get("service.name")).startswith("text-generation-inference")
     return span.name == "infer" or _is_batch(span) or (in_tgi and span.name in (*_ROUTES, *_INNER))
 
 
-def _read(span: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
+def read(span: Span, trace: SpanTree, origin: ResourceInfo) -> Found | None:
     if _is_batch(span):
         return _step(span, trace, origin)
     total = _duration(span, "total_time")
     # The timings are set on success only. Inner spans reuse the route names, but have no total_time.
-    failed = span.name in _ROUTES and span.error and _keeps(span) and not span.parent_id
+    failed = span.name in _ROUTES and span.error and keeps(span) and not span.parent_id
     if total is None and not failed:
         return None
     request = request_of(span, origin, "tgi")
@@ -91,6 +90,3 @@ def _step(batch: Span, trace: SpanTree, origin: ResourceInfo) -> Found:
         output_tokens=[1] * len(members),
     )
     return Found(steps=[step], used=list(trace.spans.values()))
-
-
-DIALECT = TreeDialect(_keeps, _read)

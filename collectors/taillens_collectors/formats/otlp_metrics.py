@@ -13,7 +13,7 @@ from taillens_collectors.core.signals import Readings, is_known
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import instant
 from taillens_collectors.formats.json_stream import Json
-from taillens_collectors.formats.otlp_values import attributes
+from taillens_collectors.formats.protobuf import attributes
 
 _NO_RECORDED_VALUE = 1
 _DELTA = "data point with delta temporality; export it as cumulative"
@@ -25,10 +25,10 @@ def read_json(export: Json, place: str, sink: Sink) -> int:
     except (ParseError, TypeError, ValueError, OverflowError):  # its message would quote the value
         sink.reject("malformed record", place)
         return 0
-    return read_export(message, sink)
+    return read(message, sink)
 
 
-def read_export(export: ExportMetricsServiceRequest, sink: Sink) -> int:
+def read(export: ExportMetricsServiceRequest, sink: Sink) -> int:
     """Returns the number of data points."""
     total = 0
     for group in export.resource_metrics:

@@ -15,8 +15,7 @@ from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.dialects.registry import add_span
 from taillens_collectors.formats import otlp_json, otlp_metrics
 from taillens_collectors.formats.json_stream import json_object
-from taillens_collectors.formats.otlp_values import attributes
-from taillens_collectors.formats.protobuf_repair import parsed, varint
+from taillens_collectors.formats.protobuf import attributes, parsed, varint
 
 _FIRST_FIELD = 0x0A  # field 1, length-delimited: how every export, and each of its resources, begins
 _SECOND_FIELD = 0x12
@@ -112,7 +111,7 @@ def _read_message(message: bytes, place: str, sink: Sink) -> None:
         if traces is not None and any(span.start_time_unix_nano for span in spans):
             read_traces(traces, sink)
         else:
-            otlp_metrics.read_export(parsed(ExportMetricsServiceRequest, message), sink)
+            otlp_metrics.read(parsed(ExportMetricsServiceRequest, message), sink)
     except (DecodeError, ValueError, RecursionError):
         sink.reject("message that is not OTLP traces or metrics", place)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from taillens_collectors.core.signals import Readings, Series, is_known
+from taillens_collectors.core.signals import Readings, Term, is_known
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import CUT_OFF, Source, UnusableError
 from taillens_collectors.core.values import instant, number
@@ -62,7 +62,7 @@ def _time_ns(stamp: str) -> int | None:
 def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
     """Returns the number of values under known names."""
     readings = Readings(sink, None)
-    parsed: dict[str, list[Series]] = {}  # labels are parsed once, not in every scrape
+    parsed: dict[str, list[Term]] = {}  # labels are parsed once, not in every scrape
     untimed: list[dict[str, float]] = [{}]  # each saved scrape's values
     known = 0
     stamp = ""
@@ -98,7 +98,7 @@ def read_lines(lines: Iterable[str], sink: Sink, now_ns: int | None) -> int:
     return known
 
 
-def _add_untimed(scrape: Mapping[str, float], parsed: Mapping[str, list[Series]], readings: Readings) -> None:
+def _add_untimed(scrape: Mapping[str, float], parsed: Mapping[str, list[Term]], readings: Readings) -> None:
     """Two labels stand in for the time: `saved` puts scrapes in order, and `started` tells processes apart.
 
     The order is that of the counters' sum, which only grows. File names would put "after" before "before".

@@ -46,13 +46,13 @@ class _BusyError(PrometheusError):
     """The same query may work in a moment."""
 
 
-class Series(msgspec.Struct, gc=False):
+class StoredSeries(msgspec.Struct, gc=False):
     metric: Labels
     values: list[tuple[float, str]] = []  # seconds and value, oldest first
 
 
 class _Matrix(msgspec.Struct):
-    result: list[Series]
+    result: list[StoredSeries]
 
 
 class _Scalar(msgspec.Struct):
@@ -119,7 +119,7 @@ class Client:
     def series(self, selector: str, start_ms: int, end_ms: int) -> list[Labels]:
         return self._call("POST", "series", {"match[]": selector} | _between(start_ms, end_ms), list[Labels])
 
-    def scrapes(self, selector: str, start_ms: int, end_ms: int) -> list[Series]:
+    def scrapes(self, selector: str, start_ms: int, end_ms: int) -> list[StoredSeries]:
         """The values as they were scraped, after `start_ms` and up to `end_ms`, without stale markers.
 
         A range query would repeat each scrape on its grid, and has a limit on points. This is an instant one.

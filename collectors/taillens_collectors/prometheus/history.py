@@ -9,7 +9,7 @@ from taillens_collectors.core.signals import is_known
 from taillens_collectors.prometheus.client import (
     Client,
     PrometheusError,
-    Series,
+    StoredSeries,
     TimedOutError,
     TooLargeError,
 )
@@ -79,7 +79,7 @@ def read_history(
 
 def _queries(
     client: Client, selector: str, start_ms: int, end_ms: int
-) -> Iterator[tuple[list[Series], int, int]]:
+) -> Iterator[tuple[list[StoredSeries], int, int]]:
     """Each reply, with the times that it covers. The queries grow while their replies are small."""
     length_ms, longest_ms, timeouts = _FIRST_MS, _LONGEST_MS, 0
     while start_ms < end_ms:
@@ -100,7 +100,7 @@ def _queries(
         length_ms = max(min(round(length_ms * growth), longest_ms), _SHORTEST_MS)
 
 
-def _count(found: Sequence[Series]) -> int:
+def _count(found: Sequence[StoredSeries]) -> int:
     return sum(len(each.values) for each in found)
 
 

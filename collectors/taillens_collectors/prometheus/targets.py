@@ -17,7 +17,7 @@ from taillens_collectors.core.options import DEFAULTS
 from taillens_collectors.core.signals import Readings, is_known
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.formats.prometheus import own_labels, unexported
-from taillens_collectors.prometheus.client import Series
+from taillens_collectors.prometheus.client import StoredSeries
 from taillens_data.joins.arrays import translated, with_column
 from taillens_data.tables import Rows
 
@@ -41,7 +41,7 @@ class Targets:
         self._scraped = defaultdict[str, dict[Target, tuple[float, float]]](dict)
         self._pods: dict[tuple[str, Target], tuple[str, str]] = {}  # of each of those, with its namespace
 
-    def add(self, found: Iterable[Series], target_labels: Collection[str]) -> None:
+    def add(self, found: Iterable[StoredSeries], target_labels: Collection[str]) -> None:
         """`found` has every series of an interval, since a sample can be the sum of several."""
         for each in found:
             metric = each.metric.pop("__name__", "")
@@ -51,7 +51,7 @@ class Targets:
         for _, readings in self._sinks.values():
             readings.flush()
 
-    def _add(self, target: Target, metric: str, found: Series) -> None:
+    def _add(self, target: Target, metric: str, found: StoredSeries) -> None:
         if target not in self._sinks:
             sink = Sink("Prometheus", DEFAULTS)
             self._sinks[target] = sink, Readings(sink, None)

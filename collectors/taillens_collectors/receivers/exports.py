@@ -42,10 +42,21 @@ class Reason(StrEnum):
     BUSY = "busy"
 
 
+# HTTP's status, and the name of gRPC's.
+_STATUSES = {
+    Reason.INVALID: (400, "INVALID_ARGUMENT"),
+    Reason.UNAUTHORIZED: (401, "UNAUTHENTICATED"),
+    Reason.TOO_LARGE: (413, "RESOURCE_EXHAUSTED"),
+    Reason.UNSUPPORTED: (415, "INVALID_ARGUMENT"),
+    Reason.BUSY: (503, "UNAVAILABLE"),
+}
+
+
 class RefusedError(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+        self.status, self.code = _STATUSES[reason]
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,6 @@ _SERVICES = {
     Telemetry.TRACES: "opentelemetry.proto.collector.trace.v1.TraceService",
     Telemetry.METRICS: "opentelemetry.proto.collector.metrics.v1.MetricsService",
 }
-_CODES = {
-    Reason.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
-    Reason.UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
-    Reason.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Reason.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
-    Reason.BUSY: grpc.StatusCode.UNAVAILABLE,
-}
 
 # Takes the `authorization` header, empty if there is none, and raises RefusedError to turn it away.
 Authorize = Callable[[str], None]
@@ -66,4 +59,4 @@ def _export(
             return intake.deliver(Export(telemetry, body)).response(telemetry).SerializeToString()
     except RefusedError as refusal:
         intake.on_refused(refusal.reason)
-        context.abort(_CODES[refusal.reason], str(refusal))
+        context.abort(grpc.StatusCode[refusal.code], str(refusal))

@@ -28,14 +28,6 @@ from taillens_collectors.receivers.exports import (
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 BODY_TIMEOUT_S = 30
 
-_STATUSES = {
-    Reason.INVALID: (400, code_pb2.INVALID_ARGUMENT),
-    Reason.UNAUTHORIZED: (401, code_pb2.UNAUTHENTICATED),
-    Reason.TOO_LARGE: (413, code_pb2.RESOURCE_EXHAUSTED),
-    Reason.UNSUPPORTED: (415, code_pb2.INVALID_ARGUMENT),
-    Reason.BUSY: (503, code_pb2.UNAVAILABLE),
-}
-
 
 def otlp_routes(intake: Intake) -> list[Route]:
     # Threads of their own, so that a slow store cannot starve whatever else the process serves.
@@ -54,8 +46,8 @@ def otlp_routes(intake: Intake) -> list[Route]:
 
 
 def refusal_response(request: Request, refusal: RefusedError) -> Response:
-    status, code = _STATUSES[refusal.reason]
-    response = _respond(request, status_pb2.Status(code=code, message=str(refusal)), status)
+    status = status_pb2.Status(code=code_pb2.Code.Value(refusal.code), message=str(refusal))
+    response = _respond(request, status, refusal.status)
     if refusal.reason is Reason.BUSY:
         response.headers["Retry-After"] = str(RETRY_AFTER_S)
     return response

@@ -1,9 +1,10 @@
-"""Dates as people and programs spell them, to the nanosecond."""
+"""Dates as people and programs spell them, to the nanosecond, and the columns that hold them."""
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta, tzinfo
 
 import numpy as np
@@ -11,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
 
-from taillens_collectors.core.options import AmbiguityError
+from taillens_collectors.core.options import DURATION_FIELDS, TIME_FIELDS, AmbiguityError
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import LAST_NS
-from taillens_collectors.tabular.table import by_spelling, known, mask, matching, only
+from taillens_collectors.tabular.columns import Column, field_of
+from taillens_collectors.tabular.table import TextTable, by_spelling, known, mask, matching, only
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
@@ -28,6 +30,10 @@ TIME_ALONE = re.compile(
 _NAMED_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)")  # which dateutil would read with POSIX's reversed sign
 _ISO = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _ZONE_HOURS = {"CET": 1, "CEST": 2, "EST": -5, "EDT": -4, "PST": -8, "PDT": -7, "JST": 9}
+_DAY = r"(?:\d{1,4}([-/.])\d\d?\1\d{1,4}\.?|\d\d?[-. ]+[^\W\d]{3,9}[-. ]+\d{2,4}|[^\W\d]{3,9} \d\d?,? \d{4})"
+_DATE = re.compile(_DAY)
+_DATE_AND_TIME = re.compile(rf"{_DAY},?[ T]+\d\d?:\d\d:\d\d.*")
+_EXAMPLES = 50
 
 
 def parse_time(spelled: str, zone: tzinfo) -> tuple[int, bool] | None:
@@ -131,3 +137,50 @@ def _order_of(cells: Iterable[str], column: str, sink: Sink) -> str | None:
         question = f"{sink.name}: does {ambiguous} in column {column!r} start with the day or with the month?"
         raise AmbiguityError(question, "date_order", ("dmy", "mdy"))
     return None
+
+
+def _holds(table: TextTable, name: str, pattern: re.Pattern[str]) -> bool:
+    given = table.given(name)[:_EXAMPLES].drop_null().to_pylist()
+    return 2 * sum(bool(pattern.fullmatch(cell)) for cell in given) > len(given)
+
+
+def with_dates_joined(table: TextTable, sink: Sink) -> TextTable:
+    """Gives each column of times of day the date from the nearest column of dates, which then goes."""
+    names = list(table.columns)
+    dates = [name for name in names if _holds(table, name, _DATE)]
+    if not dates:
+        return table
+    columns, mapped = dict(table.columns), {name.casefold() for name in sink.options.columns.values()}
+    for place, name in enumerate(names):
+        if _holds(table, name, TIME_ALONE) and field_of(name, sink.options) not in DURATION_FIELDS:
+            date = min(dates, key=lambda date: (abs(names.index(date) - place), names.index(date)))
+            columns[name] = pc.binary_join_element_wise(table.given(date), table.given(name), " ")
+            if date.casefold() in mapped:
+                columns[date] = columns[name]
+            else:
+                columns.pop(date, None)
+    return replace(table, columns=columns)
+
+
+def unnamed_arrival(table: TextTable, columns: Mapping[str, Column], sink: Sink) -> dict[str, Column]:
+    """The only column of dates with times, if no name says which column holds a time."""
+    if not columns.keys().isdisjoint(TIME_FIELDS):
+        return {}
+    taken = {column.name for column in columns.values()}
+    found = [name for name in table.columns if _holds(table, name, _DATE_AND_TIME)]
+    found = [name for name in found if name not in taken]
+    if len(found) != 1:
+        if found:
+            listed = ", ".join(map(repr, found[:8]))
+            sink.note(f"the times in {listed} were not read; name one with --column arrival=COLUMN.")
+        return {}
+    (name,) = found
+    try:
+        DateReader.of_column(table.columns[name], name, sink)
+    except AmbiguityError:
+        sink.note(
+            f"the times in {name!r} were not read, since day or month may come first; give --date-order."
+        )
+        return {}
+    sink.note(f"column {name!r} was read as the arrival; if it is the end, give --column 'finish={name}'.")
+    return {"arrival": Column(name, None)}

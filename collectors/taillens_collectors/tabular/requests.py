@@ -15,7 +15,7 @@ from taillens_collectors.core.source import UnusableError
 from taillens_collectors.core.values import MAX_TEXT
 from taillens_collectors.tabular.cells import Cells
 from taillens_collectors.tabular.columns import Column, mapping, recognised
-from taillens_collectors.tabular.date_columns import unnamed_arrival, with_dates_joined
+from taillens_collectors.tabular.dates import unnamed_arrival, with_dates_joined
 from taillens_collectors.tabular.keys import Keys
 from taillens_collectors.tabular.labels import attributes_of, label_columns
 from taillens_collectors.tabular.latencies import timings

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pyarrow.compute as pc
 import pytest
 
+from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.files import read_uploads
 from taillens_data.joins.arrays import with_column
 from taillens_data.store import Store
@@ -61,3 +62,10 @@ def test_another_table_with_the_same_few_latencies_is_kept_whole(store, kind):
     store.import_rows(table(kind, range(10, 70)), None, "file")
     assert store.import_rows(table(kind, range(70, 130)), None, "file").run == "file-2"
     assert store.import_rows(table(kind, range(70, 130)), "file").added.requests == 60
+
+
+def test_a_table_adds_nothing_when_more_of_its_labels_are_kept(store):
+    upload = [("file", b"latency_ms,topic\n5,a long sentence that is no label\n")]
+    store.import_rows(read_uploads(upload).rows, None, "file")
+    again = store.import_rows(read_uploads(upload, ReadOptions(labels=["topic"])).rows, None, "file")
+    assert (again.run, again.added.requests) == ("file", 0)
