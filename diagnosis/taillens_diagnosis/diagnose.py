@@ -4,14 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import unmatched_warning
-from taillens_data.tables import Boundary
-from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Finding, Remedy, Summary
+from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Remedy, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings import impact
@@ -24,7 +21,7 @@ from taillens_diagnosis.findings.length_classes import length_classes
 from taillens_diagnosis.findings.losses import Losses
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batches
 from taillens_diagnosis.findings.outside import with_outside
-from taillens_diagnosis.findings.remedies import remedies, unpredicted
+from taillens_diagnosis.findings.remedies import remedies
 from taillens_diagnosis.findings.shard import ShardResult, most_affected, shard_results, with_cases
 from taillens_diagnosis.findings.span_losses import span_losses
 from taillens_diagnosis.findings.tails import MATERIAL, Spans
@@ -34,15 +31,10 @@ from taillens_diagnosis.measure.selection import Selection, arriving, no_such_at
 from taillens_diagnosis.measure.summary import summarize
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
-from taillens_diagnosis.scrapes.history import SIGNALS
-from taillens_diagnosis.scrapes.losses import scrape_losses
-from taillens_diagnosis.scrapes.sampled import OtherEvidence
-from taillens_diagnosis.scrapes.sampling import sampling_of
+from taillens_diagnosis.scrapes.other_evidence import other_evidence, sole_replica
 from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
 from taillens_diagnosis.table.dataset import Dataset
-from taillens_diagnosis.table.ledger import Ledger, LedgerGoneError, among
-
-_EXAMPLES = 500  # requests, whose ids and attributes are read
+from taillens_diagnosis.table.ledger import Ledger, LedgerGoneError
 
 
 def diagnose(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
@@ -93,8 +85,8 @@ def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Diagnosis | 
 
 def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
     measured, selection = summary(dataset, options)
-    ledger, traffic = dataset.ledger(selection, options), selection.traffic
-    other = _other_evidence(dataset, ledger, options)
+    ledger = dataset.ledger(selection, options)
+    other = other_evidence(dataset, ledger, options)
     if other.sampling and not all(fit.unmodelled for fit in ledger.fits):
         # A replica with few spans cannot show by itself that they are a sample, and so got a false model.
         options = replace(options, sampled=True)
@@ -102,11 +94,7 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
     spans = _spans(ledger, measured, options)
     measured, losses = other.summary(spans.summary), other.losses(span_losses(spans))
     found = other.qualified(finding(measured, losses, options.slo), measured)
-    table = fleet(losses, measured.period, traffic, None if other.favours_slow else options.slo)
     shards, advice = _remedies(spans, found)
-    if other.sampling or other.scrapes:
-        conditions = {"engine": next(iter(traffic.tally("engine")), ""), **measured.conditions}
-        advice = unpredicted(found.cause, conditions, table is not None) if found.fault else ()
     group_by, by_tenant = tenants(ledger, shards, options)
     diagnosis = Diagnosis(
         **vars(measured),
@@ -121,7 +109,7 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
         classes=length_classes(ledger),
         replicas=tuple(shard.model for shard in shards),
         incidents=losses.incidents,
-        fleet=table,
+        fleet=fleet(losses, measured.period, selection.traffic, None if other.favours_slow else options.slo),
         sampling=other.sampling,
         scraped=figures.scraped(other.scrapes, options.slo) if other.scrapes else None,
     )
@@ -139,14 +127,15 @@ def _spans(ledger: Ledger, measured: Summary, options: AnalysisOptions) -> Spans
 
 def _remedies(spans: Spans, found: Finding) -> tuple[list[ShardResult], tuple[Remedy, ...]]:
     """For the finding's cause and its tail's other faults. With the shards, which then hold their replays."""
-    if not (options := spans.options).predicts:
+    options = spans.options
+    if not options.predicts or (found.evidence is Evidence.SAMPLED and not found.fault):
         return list(spans.shards), ()
     led = next((each for each in spans.run_tails if each.metric is found.metric), spans.run_tails[0]).group
     others = sorted((cause for cause in FAULTS if led.share(cause) >= MATERIAL), key=led.share, reverse=True)
     about = replace(options, metric=found.metric if found.fault else options.metric)
     main = most_affected(spans.shards, found.cause, about.metric)
     shards = with_cases(spans.ledger, spans.shards, spans.levels, options, main)
-    causes = dict.fromkeys([found.cause, *others])
+    causes = list(dict.fromkeys([found.cause, *others]))
     return shards, remedies(causes, shards, about, spans.ledger.selection.traffic)
 
 
@@ -164,58 +153,6 @@ def _warnings(found: Diagnosis, spans: Spans, losses: Losses) -> Iterator[str]:
         yield f"Only the {MOST_INCIDENTS:,} worst incidents are listed."
     if losses.doubt and losses.lead:
         yield losses.doubt
-    sole = _sole_replica(selection)
+    sole = sole_replica(selection)
     if sole is not None and (unmatched := unmatched_warning(selection.rows.samples, sole)):
         yield unmatched
-
-
-def _other_evidence(dataset: Dataset, ledger: Ledger, options: AnalysisOptions) -> OtherEvidence:
-    """It is looked for only if most of the selected requests have no model."""
-    selection, unmodelled = ledger.selection, {e.key: e.unmodelled for e in ledger.fits if e.unmodelled}
-    query = f"SELECT count(*), mode(fit) FROM requests WHERE {among(unmodelled)}" if unmodelled else None
-    [(requests, commonest)] = ledger.sql(query) if query else [(0, 0)]
-    if 2 * requests <= len(selection.traffic):
-        return OtherEvidence(selection.traffic, options)
-    scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
-    engines = Window(model=options.window.model, replica=options.window.replica)
-    scope = replace(selection.scope, window=engines, length_class=None)
-    reported = selection.everything.take(scope.selects(selection.everything))
-    sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
-    if scrapes and not sampling and not ((lead := scrape_losses(scrapes, None).lead) and lead.found.fault):
-        scrapes = None
-    return OtherEvidence(selection.traffic, options, sampling, scrapes, examples, unmodelled[commonest])
-
-
-def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOptions) -> Scrapes | None:
-    """Of the same time, and of the replicas that the spans come from if the scrapes name any of them."""
-    period = selection.period
-    if period.start_ns is None:
-        return None
-    window = Window(period.start_ns, period.end_ns, replica=options.window.replica)
-    samples = dataset.samples(SIGNALS)
-    if (sole := _sole_replica(selection)) is not None:  # or other engines' requests would count as unsampled
-        samples = samples.filter(pc.field("replica") == sole)
-    try:
-        found = select_scrapes(samples, replace(options, window=window, warmup_s=0))
-    except NoDataError:
-        return None
-    if found is None or found.single:
-        return None
-    traced, models = selection.traffic.tally("replica"), selection.traffic.tally("model")
-    own = [each for each in found.loads if each.history.replica in traced]
-    peers = {each.history.model for each in own} or ({*models, None} if models else set())
-    # A replica that the sample happened to miss still counts, but not another model's.
-    loads = [each for each in found.loads if each.history.model in peers]
-    return replace(found, loads=loads or found.loads)
-
-
-def _sole_replica(selection: Selection) -> str | None:
-    replicas = selection.everything.rows_by_replica
-    return next(iter(replicas)) if selection.boundary is Boundary.SERVER and len(replicas) == 1 else None
-
-
-def _examples(dataset: Dataset, traffic: Traffic) -> Traffic:
-    some = traffic.take(np.arange(0, len(traffic), len(traffic) // _EXAMPLES + 1))
-    if not some.slim:
-        return some
-    return Traffic.of(dataset.requests_at(some.table["arrival_ns"].drop_null().to_pylist()))

@@ -1,6 +1,6 @@
-"""Adapts a message to a page: the page's control for a flag, its zone for a time, and no server's folder.
+"""What a page adds to a message: its own control for each flag, and its zone. No server's folder is shown.
 
-Messages are stored as text, so these three are found by their own syntax, never by the words around them.
+A flag, a time in UTC and a path each have a fixed form. The words around them are never read.
 """
 
 import re
@@ -39,12 +39,7 @@ _CONTROLS = {
     "base-condition": "`taillens runs set` on the base",
     "candidate-condition": "`taillens runs set` on the candidate",
 } | {flag: f"“{label}” on the Data page" for flag, label in ON_IMPORT.items()}
-_PLACEHOLDER = r"(?:\w+=)?[A-Z]{4,}"
-_VALUE = r"'[^']*=[^']*'|\w+=\w+|[+-]\d[\d:]*\d|dmy|mdy"
-# A whole command is meant for a terminal, so it is matched first and left as it is.
-_COMMAND_OR_FLAG = re.compile(
-    rf"`[^`]*`|(?<=: )taillens .*|--(?P<flag>[\w-]+)(?:[= ](?:'?{_PLACEHOLDER}'?|(?P<value>{_VALUE})))?"
-)
+_FLAG = re.compile(r"--([\w-]+)")
 # A file's absolute path. A model's name may look like one, and is always in quotes.
 _FOLDERS = re.compile(r"^/[^:]*/(?=[^/:]+: )|(?<!\S)/(?:[^\s/]+/)+(?=[^\s/]+\.[a-z]{2,})")
 _TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
@@ -56,7 +51,10 @@ def for_page(message: str, zone: Zone, store_folder: Path | None = None) -> str:
         own = rf"{re.escape(str(store_folder))}(?![\w/-])"
         message = re.sub(own, "the store's folder", re.sub(f"^{own}", "The store's folder", message))
     message = _IN_UTC.sub(lambda found: _in_zone(found, zone), _FOLDERS.sub("", message))
-    return _COMMAND_OR_FLAG.sub(_control, message)
+    # A command in backticks is meant for a terminal.
+    flags = dict.fromkeys(_FLAG.findall(" ".join(message.split("`")[::2])))
+    controls = "; ".join(f"--{flag} is {_CONTROLS[flag]}" for flag in flags if flag in _CONTROLS)
+    return f"{message} (Here, {controls}.)" if controls else message
 
 
 def finding_in_zone(finding: Finding, zone: Zone) -> str:
@@ -64,14 +62,6 @@ def finding_in_zone(finding: Finding, zone: Zone) -> str:
         return finding.text
     times = finding.start_ns, finding.end_ns
     return finding.text.replace(between(*times), between(*times, timezone(zone.offset)))
-
-
-def _control(found: re.Match[str]) -> str:
-    control = _CONTROLS.get(found["flag"])
-    if control is None:
-        return found[0]
-    value = (found["value"] or "").strip("'")
-    return f"{value} under {control}" if value else control
 
 
 def _in_zone(found: re.Match[str], zone: Zone) -> str:

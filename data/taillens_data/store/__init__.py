@@ -170,7 +170,7 @@ class Store:
             if (found := runs.require_run(cursor, run)).kind is RunKind.LIVE and pinned:
                 raise InputError(
                     f"Run {run!r} is live and would grow without end; pin a part of it: "
-                    f"taillens runs pin {run} --since 1h --as NAME"
+                    f"`taillens runs pin {run} --since 1h --as NAME`"
                 )
             if pinned:
                 self._require_not_live(run, "rename the run before you pin it")

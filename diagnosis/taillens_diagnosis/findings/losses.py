@@ -1,7 +1,7 @@
 """What any kind of evidence gives: losses by replica, interval and cause.
 
-Spans (`span_losses.py`), scrapes (`scrapes/losses.py`) and a sample (`scrapes/sampled.py`) each fill in a
-`Losses`. The headline, the incidents and the fleet table read nothing else of them.
+Spans (`span_losses.py`), scrapes (`scrapes/losses.py`) and a sample (`scrapes/other_evidence.py`) each
+fill in a `Losses`. The headline, the incidents and the fleet table read nothing else of them.
 """
 
 from collections.abc import Callable, Mapping, Sequence

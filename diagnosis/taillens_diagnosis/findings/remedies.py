@@ -1,6 +1,6 @@
 """What to change for each cause, with its cost and its predicted gain."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -20,30 +20,26 @@ _LEAST_ATTAINMENT = 0.01  # and so is a smaller rise in attainment
 
 
 def remedies(
-    causes: Iterable[Cause], shards: Sequence[ShardResult], options: AnalysisOptions, traffic: Traffic
+    causes: Sequence[Cause], shards: Sequence[ShardResult], options: AnalysisOptions, traffic: Traffic
 ) -> tuple[Remedy, ...]:
     """For the tail of `options.metric` in the selected `traffic`. Values suit the first cause's replica."""
-    if not (causes := list(causes)):
-        return ()
     main = most_affected(shards, causes[0], options.metric)
-    static = main.model.settings.get("policy") in STATIC_POLICIES
     fleet = len({shard.model.replica for shard in shards}) > 1
-    baseline = baseline_of(shards, main) if main.case and main.case.requests.timed.any() else None
-    gains = baseline and Gains(baseline, options, traffic, lambda cause: _affected(shards, cause))
-    profile = baseline.profile if baseline else profile_of(main.engine)
-    if traffic.table["transfer_ns"].null_count < len(traffic):
-        profile = profile.disaggregated()
+    disaggregated = traffic.table["transfer_ns"].null_count < len(traffic)
+    if not (main.case and main.case.requests.timed.any()):
+        conditions = {"engine": main.engine or "", "engine_version": main.engine_version or ""}
+        return unpredicted(causes[0], conditions | ({"disaggregated": "yes"} if disaggregated else {}), fleet)
+    baseline = baseline_of(shards, main)
+    gains = Gains(baseline, options, traffic, lambda cause: _affected(shards, cause))
+    profile = baseline.profile.disaggregated() if disaggregated else baseline.profile
+    static = main.model.settings.get("policy") in STATIC_POLICIES
     found: dict[object, tuple[Advice, Remedy]] = {}
-    for cause, advice in [(each, own) for each in causes for own in EXPLANATIONS[each].remedies]:
-        if advice.static not in (None, static) or (advice.reroutes and not fleet):
+    for cause, advice in [(each, own) for each in causes for own in _advice(each, static, fleet)]:
+        proposed = advice.propose(baseline)
+        values = [own for each in proposed if (own := profile.allowed(each, baseline.engine.settings))]
+        if not values and (proposed or advice.needs_values):
             continue
-        values = []
-        if baseline:
-            proposed = advice.propose(baseline)
-            values = [own for each in proposed if (own := profile.allowed(each, baseline.engine.settings))]
-            if not values and (proposed or advice.needs_values):
-                continue
-        gain = gains.best(values, cause) if gains and advice.predictable else None
+        gain = gains.best(values, cause) if advice.predictable else None
         if gain and not _helps(gain):
             if advice.cost != COSTS_NOTHING:
                 continue
@@ -62,15 +58,20 @@ def unpredicted(cause: Cause, conditions: Mapping[str, str], fleet: bool) -> tup
     if "disaggregated" in conditions:
         profile = profile.disaggregated()
     found = []
-    for each in EXPLANATIONS[cause].remedies:
+    for each in _advice(cause, False, fleet):
         # Gauges show a cap on running requests, and never a small token budget.
-        not_shown = cause is Cause.SLOT_LIMIT and each.setting == "max_num_batched_tokens"
-        if each.static or not_shown or (each.reroutes and not fleet):
+        if cause is Cause.SLOT_LIMIT and each.setting == "max_num_batched_tokens":
             continue
         flag = each.setting and profile.flag(each.setting, "N", version)
         cost = " ".join([each.cost, *profile.caveats_for([each.setting or ""])])
         found.append((each, Remedy(cause, each.action, flag, cost)))
     return _ranked(found)
+
+
+def _advice(cause: Cause, static: bool, fleet: bool) -> list[Advice]:
+    """That applies to this kind of batching, and to this many replicas."""
+    every = EXPLANATIONS[cause].remedies
+    return [each for each in every if each.static in (None, static) and (fleet or not each.reroutes)]
 
 
 def _affected(shards: Sequence[ShardResult], cause: Cause) -> list[Served]:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, known
+from taillens_diagnosis.core.arrays import Floats, Mask, known, rolling_median
 from taillens_diagnosis.scrapes.history import History
 
 SMOOTHING_S = 5  # a prompt is counted at its first token, which can be seconds after its work began
@@ -14,11 +14,11 @@ MIN_INTERVALS = 4  # with fewer, nothing is known to be usual
 _BUSY_BATCH = 4  # requests a step: with fewer, the engine is often idle between two scrapes
 _MIN_GAPS = 20  # between tokens, for their mean to be a step time
 _TOKENS_PER_STEP = 220  # prompt tokens that a GPU computes in about the time of an empty step
-_FEWEST_TOKENS = 8  # as on a CPU
-_MOST_TOKENS = 600
+_FEWEST_TOKENS = 8  # the lowest that this is estimated to be, as on a CPU
+_MOST_TOKENS = 600  # and the highest
 _PRIOR_SPREAD = 0.03  # of the time, in prefill: where the load varies less, the figure above prevails
-_MOST_PAIRED = 200
-_LOCAL_S = 600
+_MOST_PAIRED = 200  # intervals, whose pairs give the cost of a prompt token
+_LOCAL_S = 600  # of the time around an interval, whose median is the usual value there
 _SURGE = 1.25  # times the usual arrivals
 SIGMAS = 4  # standard deviations of a Poisson count, which chance does not reach
 _FIRST_TOKEN_STEPS = 3  # the running step, its own, and one in flight
@@ -39,7 +39,7 @@ class Load:
 
     @property
     def counted(self) -> bool:
-        """Whether requests are. Gauges alone show only the arrivals that lengthened the queue."""
+        """Whether the scrapes count requests. Gauges show only the arrivals that lengthened the queue."""
         return Signal.COMPLETED in self.history.counters or Signal.E2E_COUNT in self.history.counters
 
     @cached_property
@@ -94,7 +94,7 @@ class Load:
 
     @cached_property
     def running_s(self) -> Floats:
-        """Summed over the requests, as is the next."""
+        """Summed over the requests, as `waiting_s` is."""
         if Signal.ITL_SUM in self.history.counters:
             return self.history.gained(Signal.ITL_SUM)
         return self._area(Signal.RUNNING)
@@ -177,7 +177,7 @@ class Load:
 
     @cached_property
     def usual_step(self) -> float:
-        """Below the middle, since a fault can fill half of a short window."""
+        """Below the median, since a fault can fill half of a short window."""
         return quantile(self.step, 0.3)
 
     @cached_property
@@ -200,12 +200,7 @@ class Load:
 
     def local_median(self, values: Floats) -> Floats:
         """Traffic rises and falls through the day, which is no fault."""
-        import pandas as pd  # slow to import, but `rolling_median` is for small windows
-
-        size = 2 * round(_LOCAL_S / 2 / self.history.spacing_s) + 1
-        return np.asarray(
-            pd.Series(values).rolling(size, center=True, min_periods=1).median(), dtype=np.float64
-        )
+        return rolling_median(values, 2 * round(_LOCAL_S / 2 / self.history.spacing_s) + 1)
 
     @cached_property
     def counts_tokens_late(self) -> bool:

@@ -17,9 +17,9 @@ _SATURATED_STEPS = 3  # times an empty step: a larger batch would then only make
 _SATURATED_PREFILL = 0.7  # of the time
 _CAP_SLACK = 0.08  # of a cap, and at least one: a slot is empty for a step after its request ends
 _AT_CAP = 0.75  # of the scrapes that saw a queue, the share that must be at the cap
-_SIGHTINGS = 3  # and their number
-_PLAIN_QUEUE = 0.25  # of the cap
-_ROUTING_S = 30
+_MIN_AT_CAP = 3  # scrapes that must see the queue at the cap
+_PLAIN_QUEUE = 0.25  # of the cap: with so long a queue, two scrapes are enough
+_ROUTING_S = 30  # over which a replica's share of the arrivals is measured
 HOT = 1.35  # times an even share of the requests
 HOT_STEP = 1.3  # times the peers' step
 _PILED = 3  # times the usual requests in flight
@@ -44,13 +44,15 @@ def take_limits(account: Account) -> None:
         full & history.near(load.surge, load.lifetime_s)
     )
     if short.any():
-        evidence = [f"the KV cache reached {usage.max():.0%}"] * bool(usage.max() >= KV_FULL)
-        evidence += [f"up to {count(round(waiting.max()), 'request')} waited"] * bool(queued.any())
-        evidence += [f"there were {count(round(preempted.sum()), 'preemption')}"] * bool(preempted.any())
+        signs = (
+            f"the KV cache reached {usage.max():.0%}" if usage.max() >= KV_FULL else None,
+            f"up to {count(round(waiting.max()), 'request')} waited" if queued.any() else None,
+            f"there were {count(round(preempted.sum()), 'preemption')}" if preempted.any() else None,
+        )
         # A gauge misses most of the moments at which the cache is full.
         mostly = (short & queued).sum() >= queued.sum() / 2
         where = history.near(short, load.lifetime_s) | (mostly & ~full)
-        account.take_waiting(Cause.KV_PRESSURE, where, "; ".join(evidence))
+        account.take_waiting(Cause.KV_PRESSURE, where, "; ".join(filter(None, signs)))
     if (queued := queued & ~short & ~full).any():
         _take_cap(account, queued, full)
 
@@ -59,7 +61,7 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
     history = account.load.history
     running, waiting, usage = (history.gauge(each)[1:] for each in GAUGES)
     cap = np.quantile(running[queued], _AT_CAP, method="higher")
-    slack = max(1, _CAP_SLACK * cap) * (cap > 3)
+    slack = max(1, _CAP_SLACK * cap) if cap > 3 else 0
     at_cap = queued & (running >= cap - slack) & (running <= cap)
     first, last = np.flatnonzero(at_cap)[[0, -1]]
     # The cap held since the last scrape above it, and until the next: a restart can change the setting.
@@ -67,7 +69,7 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
     capped[above[above < first].max(initial=-1) + 1 : above[above > last].min(initial=len(running))] = True
     # Two scrapes can meet the same count by chance, but not with a long queue and an empty cache.
     plain = at_cap & (running == running.max()) & (waiting >= _PLAIN_QUEUE * cap) & (usage < _KV_ROOMY)
-    enough = at_cap.sum() >= _SIGHTINGS or plain.sum() >= 2
+    enough = at_cap.sum() >= _MIN_AT_CAP or plain.sum() >= 2
     flat = at_cap.sum() >= _AT_CAP * queued.sum() and running[first : last + 1].max() <= cap
     if cap and enough and flat and usage[at_cap].mean() < (_KV_ROOMY if np.ptp(running[at_cap]) else KV_FULL):
         evidence = f"running requests stopped at {cap:.0f} while up to {waiting[at_cap].max():,.0f} waited"

@@ -101,7 +101,7 @@ def test_a_gpu_log_in_local_time_is_said_to_be_there(site):
     files = {name: (FOLDER / "kv-pressure" / name).read_bytes() for name in ("spans.jsonl.gz", "gpu.csv")}
     files["gpu.csv"] = files["gpu.csv"].replace(b"/25 03:", b"/25 05:")
     said = text(button(with_files(site, files), "Import").click().run())
-    assert "+02:00 under “Zone of the file”" in said
+    assert "--time-zone=+02:00. (Here, --time-zone is “Zone of the file”" in said
     missing = text(site.open("gpu"))
     assert "GPU memory, GPU utilisation: recorded from 2026-12-25 05:2" in missing
     assert "nvidia-smi" not in missing

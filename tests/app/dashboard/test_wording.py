@@ -14,17 +14,23 @@ PARIS = Zone(timedelta(hours=1))
 
 
 @pytest.mark.parametrize(
+    ("message", "controls"),
+    [
+        ("Select one with --since and --until.", "--since is “Since”; --until is “Until”"),
+        ("leave it out with --warmup.", "--warmup is “Since” in the time range"),
+        ("give --time-zone=+05:30.", "--time-zone is “Zone of the file” on the Data page"),
+        ("Say --column 'a=b' or --column 'c=b'.", "--column is “Column mapping” on the Data page"),
+        ("so --replica-from changed nothing.", "--replica-from is “Replica attribute” on the Data page"),
+        ("Run `taillens serve --run x`, or add --slo.", "--slo is “SLO” in the sidebar"),
+    ],
+)
+def test_a_flag_keeps_its_sentence_and_gets_the_page_s_control(message, controls):
+    assert for_page(message, PARIS) == f"{message} (Here, {controls}.)"
+
+
+@pytest.mark.parametrize(
     ("message", "on_a_page"),
     [
-        ("Select one with --since and --until.", "Select one with “Since” and “Until”."),
-        ("leave it out with --warmup.", "leave it out with “Since” in the time range."),
-        ("so use --metric ttft; if", "so use the toolbar's metric ttft; if"),
-        ("give --time-zone=+05:30.", "give +05:30 under “Zone of the file” on the Data page."),
-        ("say so with --column e2e=COLUMN.", "say so with “Column mapping” on the Data page."),
-        ("Say with --unit 'latency=CHOICE', one", "Say with “Unit of durations” on the Data page, one"),
-        ("give --column 'finish=end time'.", "give finish=end time under “Column mapping” on the Data page."),
-        ("give --success STATUS.", "give “Success statuses” on the Data page."),
-        ("so --replica-from changed nothing", "so “Replica attribute” on the Data page changed nothing"),
         ("/home/me/my runs/gpu.csv: its times", "gpu.csv: its times"),
         ("Left out: /srv/a/notes.txt is empty", "Left out: notes.txt is empty"),
         ("/srv/store has under 128 MiB free", "The store's folder has under 128 MiB free"),
@@ -35,7 +41,7 @@ PARIS = Zone(timedelta(hours=1))
         ("at 2026-03-01 10:00:00 UTC;", "at 2026-03-01 11:00:00 UTC+01:00;"),
     ],
 )
-def test_a_message_names_the_page_s_controls_and_zone_and_no_folder(message, on_a_page):
+def test_a_message_names_the_page_s_zone_and_no_folder(message, on_a_page):
     assert for_page(message, PARIS, Path("/srv/store")) == on_a_page
     assert for_page(on_a_page, PARIS, Path("/srv/store")) == on_a_page
 
@@ -45,7 +51,7 @@ def test_a_message_names_the_page_s_controls_and_zone_and_no_folder(message, on_
     [
         "Send the engine's spans (--otlp-traces-endpoint), or raise --max-num-seqs or --model-id.",
         "Poll it with `taillens serve --run x --slo y`.",
-        "pin a part of it: taillens runs pin live --since 1h --as NAME",
+        "pin a part of it: `taillens runs pin live --since 1h --as NAME`",
         "A /metrics scrape of http://host:8000/a/b.txt, route /v1/chat/completions, model '/models/a.gguf'",
         "The replica '2026-99-99 99:99:99 UTC' is slow.",
     ],

@@ -4,7 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow.compute as pc
 
+from taillens_data.errors import NoDataError
+from taillens_data.tables import Boundary
+from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -17,14 +21,20 @@ from taillens_diagnosis.findings.losses import Lead, Losses
 from taillens_diagnosis.findings.tails import MATERIAL
 from taillens_diagnosis.fit.checks import RECORD_ALL
 from taillens_diagnosis.ledger.causes import NAMES
+from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.diagnose import warnings_of
+from taillens_diagnosis.scrapes.history import SIGNALS
 from taillens_diagnosis.scrapes.load import ratio
 from taillens_diagnosis.scrapes.losses import scrape_losses
 from taillens_diagnosis.scrapes.sampled_peers import Outlier, outliers
-from taillens_diagnosis.scrapes.selection import Scrapes
+from taillens_diagnosis.scrapes.sampling import sampling_of
+from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
+from taillens_diagnosis.table.dataset import Dataset
+from taillens_diagnosis.table.ledger import Ledger, among
 
 _SCRAPE = "Add the engines' /metrics for the same time (--prometheus): they count every request."
+_EXAMPLES = 500  # requests, whose ids and attributes are read
 _ENOUGH = 1000  # requests, for a sample to hold ten of the slowest 1%
 _BASES = {
     "stated": "as you stated",
@@ -94,6 +104,58 @@ class OtherEvidence:
             why = "a cap, a full KV cache and overload look alike in a sample"
             return replace(found, text=f"{found.text} They waited {duration(queue)} in the queue: {why}.")
         return found
+
+
+def other_evidence(dataset: Dataset, ledger: Ledger, options: AnalysisOptions) -> OtherEvidence:
+    """It is looked for only if most of the selected requests have no model."""
+    selection, unmodelled = ledger.selection, {e.key: e.unmodelled for e in ledger.fits if e.unmodelled}
+    query = f"SELECT count(*), min(fit) FROM requests WHERE {among(unmodelled)}" if unmodelled else None
+    [(requests, first)] = ledger.sql(query) if query else [(0, 0)]
+    if 2 * requests <= len(selection.traffic):
+        return OtherEvidence(selection.traffic, options)
+    scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
+    engines = Window(model=options.window.model, replica=options.window.replica)
+    scope = replace(selection.scope, window=engines, length_class=None)
+    reported = selection.everything.take(scope.selects(selection.everything))
+    sampling = sampling_of(reported, examples, scrapes, options.sample_rate)
+    if scrapes and not sampling and not ((lead := scrape_losses(scrapes, None).lead) and lead.found.fault):
+        scrapes = None
+    return OtherEvidence(selection.traffic, options, sampling, scrapes, examples, unmodelled[first])
+
+
+def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOptions) -> Scrapes | None:
+    """Of the same time, and of the replicas that the spans come from if the scrapes name any of them."""
+    period = selection.period
+    if period.start_ns is None:
+        return None
+    window = Window(period.start_ns, period.end_ns, replica=options.window.replica)
+    samples = dataset.samples(SIGNALS)
+    if (sole := sole_replica(selection)) is not None:  # or other engines' requests would count as unsampled
+        samples = samples.filter(pc.field("replica") == sole)
+    try:
+        found = select_scrapes(samples, replace(options, window=window, warmup_s=0))
+    except NoDataError:
+        return None
+    if found is None or found.single:
+        return None
+    traced, models = selection.traffic.tally("replica"), selection.traffic.tally("model")
+    own = [each for each in found.loads if each.history.replica in traced]
+    peers = {each.history.model for each in own} or ({*models, None} if models else set())
+    # A replica that the sample happened to miss still counts, but not another model's.
+    loads = [each for each in found.loads if each.history.model in peers]
+    return replace(found, loads=loads or found.loads)
+
+
+def sole_replica(selection: Selection) -> str | None:
+    replicas = selection.everything.rows_by_replica
+    return next(iter(replicas)) if selection.boundary is Boundary.SERVER and len(replicas) == 1 else None
+
+
+def _examples(dataset: Dataset, traffic: Traffic) -> Traffic:
+    some = traffic.take(np.arange(0, len(traffic), len(traffic) // _EXAMPLES + 1))
+    if not some.slim:
+        return some
+    return Traffic.of(dataset.requests_at(some.table["arrival_ns"].drop_null().to_pylist()))
 
 
 def _with_outliers(losses: Losses, found: Sequence[Outlier]) -> Losses:
