@@ -3,7 +3,7 @@
 Arrow reads plain digits. Any other spelling is first rewritten as those, once for each distinct text.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from taillens_collectors.core.options import NS_PER_UNIT, SPREADSHEET_DAYS
+from taillens_collectors.core.options import NS_PER_UNIT, SPREADSHEET_DAYS, AmbiguityError
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import LAST_NS, MAX_COUNT, count, number
 from taillens_collectors.tabular import numbers
@@ -35,6 +35,7 @@ _SPREADSHEET_EPOCH_MS = -25_569 * 86_400_000  # 1899-12-30
 _LIKELY_DAYS = (42_005, 51_136)  # 2015 to 2040
 _SURELY_DAYS_APART = 1e-4  # 9 s between requests; as seconds, over 10,000 requests a second
 _SURELY_SECONDS_APART = 0.01  # as days, a quarter of an hour between requests
+_HAS_MARK = "^[^:]*[.,][^:]*$"  # and is no time of day
 _SPELLED = pa.struct([("digits", pa.string()), ("unit_ns", pa.int64())])
 
 
@@ -59,18 +60,19 @@ class Cells:
         if self._sink.options.decimal:
             self._marks |= dict.fromkeys(names, self._sink.options.decimal)
         new = [name for name in names if name not in self._marks and _with(table, name, "[.,]").any()]
-        if not new:
-            return
-        shown = {
-            next(filter(None, (numbers.shown_mark(cell) for _, cell in _with_marks(table, name))), None)
-            for name in names
-        }
-        marks = shown - {None}
-        default = marks.pop() if len(marks) == 1 else self._usual_mark
+        shown = {name: _shown_mark(table, name) for name in names} if new else {}
+        marks = set(filter(None, shown.values()))
         for name in new:
             # With no other evidence, "1.234" is a decimal if the point is usual; "1,234" is asked about.
-            trusted = default if shown != {None} or not _with(table, name, ",").any() else None
-            self._marks[name] = numbers.decimal_mark(_with_marks(table, name), name, trusted, self._sink)
+            usual = self._usual_mark if marks or not _with(table, name, ",").any() else None
+            mark = shown[name] or (min(marks) if len(marks) == 1 else usual)
+            for row in () if mark else np.flatnonzero(_with(table, name, _HAS_MARK)):
+                parts = numbers.split(cell := table.columns[name][row].as_py())
+                if parts and numbers.EITHER_WAY.fullmatch(parts[0]):
+                    example = f"{cell} ({table.place(row)}) in column {name!r}"
+                    question = f"{self._sink.name}: which is the decimal mark, given {example}?"
+                    raise AmbiguityError(question, "decimal", (".", ","))
+            self._marks[name] = mark or "."
 
     def warn_of_unread(self, table: TextTable, column: Column, values: pa.Array, what: str) -> None:
         if values.null_count and (unread := ~known(values) & known(table.given(column.name))).any():
@@ -192,12 +194,11 @@ def _with(table: TextTable, name: str, pattern: str) -> Mask:
     return matching(table.columns[name], pattern) & ~table.is_number(name)
 
 
-def _with_marks(table: TextTable, name: str) -> Iterator[tuple[str, str]]:
-    """The place and text of each cell that may show its decimal mark, and of the first that cannot."""
-    marked = _with(table, name, "^[^:]*[.,][^:]*$")
-    ambiguous = np.flatnonzero(marked & _with(table, name, f"^{numbers.EITHER_WAY.pattern}$"))
-    marked[ambiguous[1:]] = False
-    return ((table.place(row), table.columns[name][row].as_py()) for row in np.flatnonzero(marked))
+def _shown_mark(table: TextTable, name: str) -> str | None:
+    """The decimal mark of the column's first cell that can be read in only one way."""
+    marked = _with(table, name, _HAS_MARK) & ~_with(table, name, f"^{numbers.EITHER_WAY.pattern}$")
+    cells = table.columns[name].filter(marked)
+    return next(filter(None, (numbers.shown_mark(cell.as_py()) for cell in cells)), None)
 
 
 def _rewritten(cell: str, mark: str) -> tuple[str, int] | None:

@@ -1,10 +1,7 @@
 """Numbers as spreadsheets write them: either decimal mark, grouped thousands, and perhaps a unit."""
 
 import re
-from collections.abc import Iterable
 
-from taillens_collectors.core.options import AmbiguityError
-from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular.columns import UNITS
 
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d[.,]?(?:e[-+]?\d+)?)([a-z]*)", re.ASCII)
@@ -34,20 +31,6 @@ def plain(digits: str, decimal: str) -> str | None:
     ):
         return None
     return whole.replace(grouping, "") + "." * len(mark) + fraction
-
-
-def decimal_mark(cells: Iterable[tuple[str, str]], column: str, default: str | None, sink: Sink) -> str:
-    """From a column's own cells, else `default`, which is what the rest of the file shows."""
-    ambiguous = None
-    for place, cell in cells:
-        if mark := shown_mark(cell):
-            return mark
-        if ambiguous is None and (parts := split(cell)) and EITHER_WAY.fullmatch(parts[0]):
-            ambiguous = f"{cell} ({place})"
-    if ambiguous and default is None:
-        question = f"{sink.name}: which is the decimal mark, given {ambiguous} in column {column!r}?"
-        raise AmbiguityError(question, "decimal", (".", ","))
-    return default or "."
 
 
 def shown_mark(cell: str) -> str | None:

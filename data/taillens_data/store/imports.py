@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
 
 from taillens_data.archive import catalog
 from taillens_data.database import Cursor, Database
@@ -35,17 +34,6 @@ class Imported:
     already_stored: Counts
     skipped: int
     warnings: tuple[str, ...]
-
-
-_SeriesKey = tuple[str | None, ...]
-
-
-class _Summary(NamedTuple):
-    """Of one series of samples."""
-
-    digest: int  # of its readings; it adds up over batches, and is the same in every time zone
-    first_ns: int
-    varies: bool
 
 
 def import_batches(
@@ -96,33 +84,28 @@ def import_batches(
 
 def _remove_in_another_zone(cursor: Cursor, run: Run, batches: Batches) -> bool:
     """Removes the run's copy of the batches' samples, if that was read in another time zone."""
-    offered = defaultdict[_SeriesKey, list[_Summary]](list)
+    # The digest of a series' readings adds up over batches, and is the same in every time zone.
+    summary = f"""SELECT replica, name, series, sum(hash(time_ns % {_ZONE_STEP_NS}, bound, value)) AS digest,
+                         coalesce(min(time_ns), 0) AS first_ns, min(value) < max(value) AS varies"""
+    offered = defaultdict[tuple[str | None, ...], list[tuple[int, int]]](list)
     for rows in batches():
         with incoming(cursor, rows.samples):
-            for key, summary in _summaries(cursor, "(SELECT DISTINCT * FROM incoming)").items():
-                offered[key].append(summary)
-    stored = _summaries(cursor, f"samples WHERE run_id = {run.run_id}") if offered else {}
-    moved = [
-        key
-        for key, parts in offered.items()
-        if key in stored
-        and stored[key].digest == sum(part.digest for part in parts)
-        and stored[key].first_ns != min(part.first_ns for part in parts)
-    ]
-    if not any(stored[key].varies for key in moved):  # constant readings can be equal an hour later
+            query = f"{summary} FROM (SELECT DISTINCT * FROM incoming) GROUP BY ALL"
+            for row in cursor.sql(query).fetchall():
+                offered[row[:3]].append(row[3:5])
+    stored = cursor.sql(f"{summary} FROM samples WHERE run_id = {run.run_id} GROUP BY ALL")
+    moved = {
+        tuple(key): varies
+        for *key, digest, first_ns, varies in (stored.fetchall() if offered else ())
+        if (parts := offered.get(tuple(key)))
+        and digest == sum(part[0] for part in parts)
+        and first_ns != min(part[1] for part in parts)
+    }
+    if not any(moved.values()):  # constant readings can be equal an hour later
         return False
     same = "(replica, name, series) IS NOT DISTINCT FROM (?::TEXT, ?::TEXT, ?::TEXT)"
-    cursor.executemany(f"DELETE FROM samples WHERE run_id = {run.run_id} AND {same}", moved).fetchall()
+    cursor.executemany(f"DELETE FROM samples WHERE run_id = {run.run_id} AND {same}", list(moved)).fetchall()
     return True
-
-
-def _summaries(cursor: Cursor, samples: str) -> dict[_SeriesKey, _Summary]:
-    found = cursor.sql(
-        f"""SELECT replica, name, series, sum(hash(time_ns % {_ZONE_STEP_NS}, bound, value)::HUGEINT),
-                   coalesce(min(time_ns), 0), min(value) < max(value)
-            FROM {samples} GROUP BY replica, name, series"""
-    ).fetchall()
-    return {row[:3]: _Summary(*row[3:]) for row in found}
 
 
 def _requests(rows: str) -> str:
