@@ -56,6 +56,12 @@ def test_an_export_that_overlaps_the_last_adds_only_its_new_requests(store):
     assert (done.added.requests, done.already_stored.requests, counts(store, "run")) == (15, 10, [35, 0, 0])
 
 
+def test_a_plug_ins_records_are_no_repeats_of_the_engines_spans(store):
+    store.import_rows(rows(REQUESTS), "run")
+    records = (each | {"span_id": "record", "part": "scheduler"} for each in REQUESTS)
+    assert store.import_rows(rows(records), "run").added.requests == 20
+
+
 def test_requests_added_again_in_another_zone_are_refused(store):
     store.import_rows(rows(REQUESTS), "run")
     with pytest.raises(InputError, match="holds these requests already"):

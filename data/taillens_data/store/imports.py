@@ -19,8 +19,8 @@ Batches = Callable[[], Iterable[Rows]]  # each call gives them all again
 
 _ZONE_STEP_NS = 900 * 10**9  # every time zone's offset is a multiple of this
 _TELLING_LATENCIES = 10  # so many different ones do not come again by chance
-_SAME = """new.boundary = old.boundary AND new.latency IS NOT DISTINCT FROM old.latency
-           AND coalesce(new.own_id = old.own_id, true)"""
+_SAME = """new.boundary = old.boundary AND new.part = old.part AND coalesce(new.own_id = old.own_id, true)
+           AND new.latency IS NOT DISTINCT FROM old.latency"""
 _VALUES = (
     "own_id, replica, model, outcome, arrival_ns, latency, ttft_ns, queue_ns, prompt_tokens, output_tokens"
 )
@@ -126,7 +126,7 @@ def _require_new_latencies(cursor: Cursor, run: Run, write: Write, stamp_ns: int
     """A table's keys change when its times are read another way, as in another zone."""
     if write.added.requests != run.requests:
         return
-    new, old = (f"SELECT latency FROM {_stored(run, f'stored_ns {sign} {stamp_ns}')}" for sign in "=<")
+    new, old = (f"SELECT part, latency FROM {_stored(run, f'stored_ns {sign} {stamp_ns}')}" for sign in "=<")
     if (
         _count(cursor, f"{new} INTERSECT ALL {old}") == run.requests
         and _count(cursor, f"{new} INTERSECT {old}") >= _TELLING_LATENCIES
