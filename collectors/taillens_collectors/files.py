@@ -2,27 +2,25 @@
 
 import io
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import BinaryIO
 
-from taillens_collectors.core import archives
-from taillens_collectors.core.limits import Budget
+from taillens_collectors.core import archives, folders, levels
+from taillens_collectors.core.folders import Folder, Input, is_side_folder
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
 from taillens_collectors.core.parts import Hold, Part, Range, in_memory, joined
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.source import Source, UnusableError
+from taillens_collectors.core.source import SideFileError, Source, UnusableError
 from taillens_collectors.formats import registry, tables
 from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.overlaps import without_repeats
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import distinct
 from taillens_data.privacy.rows import DroppedKeys
-from taillens_data.summaries import LoadSummary
+from taillens_data.summaries import LoadSummary, what_they_show
 from taillens_data.tables import ROW_GROUP_ROWS, Rows
 
 Progress = Callable[[str, int, int], None]  # the file being read; bytes done and in all, over all files
@@ -30,6 +28,8 @@ BATCH_BYTES = 64 * 2**20
 _BATCH_REQUESTS = 2 * ROW_GROUP_ROWS  # two of DuckDB's threads then write one each
 _PART_ROWS = 100_000
 _FIRST_ROWS_BYTES = 2**17
+_DEEPEST_LEVEL = 4  # AIPerf's artifacts/MODEL/profile_runs/trial_0001/concurrency_4
+_Outcomes = dict[Sink, str | InputError]  # each file's format, or why it was left out
 
 
 @dataclass(frozen=True)
@@ -92,40 +92,31 @@ def _together(parts: Iterable[Rows]) -> Rows:
     return replace(rows, samples=distinct(rows.samples, ["replica", "name", "series", "time_ns", "bound"]))
 
 
-@dataclass(frozen=True)
-class _Input:
-    name: str
-    size: int
-    open: Callable[[], BinaryIO]
-    in_folder: bool = False  # or in an archive
-    archive_budget: Budget | None = None
-
-
 def read_paths(
     paths: Iterable[str | os.PathLike[str]],
     options: ReadOptions = DEFAULTS,
     progress: Progress | None = None,
     hold: Hold = in_memory,
 ) -> Reading:
-    """Reads files, and the own files of folders and archives, as one run. `hold` keeps the rows."""
-    warnings: list[str] = []
-    inputs = [item for path in paths for item in _inputs(_checked(os.fspath(path)), warnings)]
-    return _read(inputs, warnings, options, progress, hold)
+    """Reads files, folders and archives as one run. `hold` keeps the rows."""
+    return _Reader(options, progress, hold).read([folders.given(_checked(os.fspath(path))) for path in paths])
 
 
 def read_uploads(
     uploads: Iterable[tuple[str, bytes]], options: ReadOptions = DEFAULTS, progress: Progress | None = None
 ) -> Reading:
-    inputs = [_Input(name, len(data), partial(io.BytesIO, data)) for name, data in uploads]
-    return _read(inputs, [], options, progress, in_memory)
+    inputs = [Input(name, len(data), partial(io.BytesIO, data)) for name, data in uploads]
+    return _Reader(options, progress, in_memory).read(inputs)
 
 
 def column_names(name: str, data: bytes, options: ReadOptions = DEFAULTS) -> list[str]:
     """For choosing a mapping, from a table's first rows alone. A file in any other format has none."""
     with suppress(InputError):
         source = Source(io.BytesIO(data), Sink(name, DEFAULTS))
-        files = archives.unpack(source)[0] if archives.is_archive(source) else {name: data}
-        names = (column for each in files.items() for column in _table_columns(*each, options))
+        files = [(name, data)]
+        if archives.is_archive(source):
+            files = [(each.name, each.open().read()) for each in folders.unpacked(source).files]
+        names = (column for each in files for column in _table_columns(*each, options))
         return list(dict.fromkeys(names))
     return []
 
@@ -147,134 +138,151 @@ def _checked(path: str) -> Path:
     return Path("/dev/stdin" if path == "-" else path)
 
 
-def _inputs(path: Path, warnings: list[str]) -> list[_Input]:
-    try:
-        in_folder = path.is_dir()
-        files = [path]
-        if in_folder:
-            entries = sorted(each for each in path.iterdir() if not each.name.startswith("."))
-            files = [each for each in entries if each.is_file()]
-            subfolders = [each.name for each in entries if each.is_dir()]
-            warnings += _subfolder_warnings(str(path), bool(files), subfolders)
-        return [_Input(str(file), file.stat().st_size, partial(_open, file), in_folder) for file in files]
-    except OSError as error:
-        raise _unreadable(str(path), error) from None
+class _Reader:
+    def __init__(self, options: ReadOptions, progress: Progress | None, hold: Hold) -> None:
+        self._options, self._progress, self._hold = options, progress, hold
+        self._done = self._total = 0
+        self._traces = OpenTraces()
+        self._warnings: list[str] = []  # of folders and archives
+
+    def read(self, given: Sequence[Input | Folder]) -> Reading:
+        if not given:
+            raise InputError("No file was given; name at least one.")
+        loose = Folder("", [each for each in given if isinstance(each, Input)], {})
+        self._total = sum(file.size for file in loose.files)
+        outcomes: _Outcomes = {}
+        for each in sorted(given, key=lambda each: isinstance(each, Input) and loose.is_side_file(each)):
+            if isinstance(each, Folder):
+                outcomes |= self._folder(each)
+            else:
+                outcomes |= self._file(each, loose.is_side_file(each) and _has_levels(outcomes))
+        self._traces.read_all()
+        return _reading(outcomes, self._warnings, self._hold)
+
+    def _folder(self, folder: Folder, depth: int = 0) -> _Outcomes:
+        """Subfolders are often separate runs. So they are read only as the levels of a load test."""
+        outcomes: _Outcomes = {}
+        self._total += sum(file.size for file in folder.files)
+        side_files = list(filter(folder.is_side_file, folder.files))
+        for file in (each for each in folder.files if each not in side_files):
+            outcomes |= self._file(file, only_testers=depth > 0)
+        has_requests = any(part.requests for sink in outcomes for part in sink.parts())
+        is_foreign = depth > 0 and outcomes and not _has_levels(outcomes)
+        below: dict[str, _Outcomes] = {}
+        for name, listing in folder.subfolders.items():
+            if not (has_requests or is_foreign or depth == _DEEPEST_LEVEL or is_side_folder(name, True)):
+                with suppress(OSError):
+                    below[name] = self._folder(listing(), depth + 1)
+        read = [name for name in below if _has_levels(below[name])]
+        if 2 * len(read) < len(below):  # a load test among other runs
+            read = []
+        for name in read:
+            outcomes |= below[name]
+        of_load_test = _has_levels(outcomes)
+        for file in side_files:
+            outcomes |= self._file(file, of_load_test, only_testers=depth > 0)
+        if of_load_test or not depth:
+            unread = [each for each in folder.subfolders if each not in read]
+            unread = [each for each in unread if not is_side_folder(each, of_load_test)]
+            self._warnings += _subfolder_warnings(folder.name, bool(outcomes), unread)
+        return outcomes
+
+    def _file(self, file: Input, is_unneeded: bool = False, only_testers: bool = False) -> _Outcomes:
+        sink, end = (
+            Sink(file.name.encode(errors="replace").decode(), self._options, self._hold),
+            self._done + file.size,
+        )
+        outcome: str | InputError
+        try:
+            if is_unneeded:
+                raise SideFileError(f"{sink.name} is one of a load tester's side files, and is not needed.")
+            with file.open() as stream:
+                source = Source(stream, sink, partial(self._advance, sink), file.archive_budget)
+                if not file.in_folder and archives.is_archive(source):
+                    unpacked = folders.unpacked(source)
+                    self._warnings += sink.remarks().warnings
+                    return self._folder(unpacked)
+                outcome = registry.read(source, sink, only_testers)
+        except OSError as error:
+            raise folders.unreadable(file.name, error) from None
+        except MemoryError:
+            raise InputError(f"{file.name} does not fit in memory; split it, or allow more memory.") from None
+        except InputError as error:
+            may_be_left_out = UnusableError if file.in_folder else SideFileError
+            if not only_testers and not isinstance(error, may_be_left_out):
+                raise
+            outcome = error
+        self._advance(sink, max(end - self._done, 0))
+        self._traces.take(sink)
+        return {sink: outcome}
+
+    def _advance(self, sink: Sink, size: int) -> None:
+        self._done += size
+        self._traces.read_idle(sink)
+        if self._progress:
+            self._progress(sink.name, min(self._done, self._total), self._total)
 
 
-def _members(source: Source, warnings: list[str]) -> list[_Input]:
-    files, subfolders = archives.unpack(source)
-    warnings += _subfolder_warnings(source.name, bool(files), subfolders)
-    return [
-        _Input(f"{source.name}/{name}", len(data), partial(io.BytesIO, data), True, source.budget)
-        for name, data in files.items()
-    ]
+def _has_levels(outcomes: _Outcomes) -> bool:
+    return any(sink.levels() for sink, outcome in outcomes.items() if isinstance(outcome, str))
 
 
 def _subfolder_warnings(folder: str, has_files: bool, subfolders: list[str]) -> list[str]:
-    """Subfolders are often separate runs, so they are never read together."""
     folder = folder.encode(errors="replace").decode()
     names = ", ".join(map(repr, subfolders[:8])) + (", …" if len(subfolders) > 8 else "")
     if not has_files:
         advice = f"give one of its subfolders ({names})" if subfolders else "check the path"
         raise InputError(f"{folder} holds no files of its own; {advice}.")
-    unread = set(subfolders) - {"truth"}  # where a lab run keeps what was planted
-    return [f"{folder}: its subfolders were not read ({names}); give one by itself."] * bool(unread)
+    return [f"{folder}: its subfolders were not read ({names}); give one by itself."] * bool(subfolders)
 
 
-def _open(path: Path) -> BinaryIO:
-    return path.open("rb")
-
-
-def _unreadable(name: str, error: OSError) -> InputError:
-    return InputError(
-        f"{name} cannot be read ({error.strerror or error}); check the path and its permissions."
-    )
-
-
-def _read(
-    inputs: Sequence[_Input], warnings: list[str], options: ReadOptions, progress: Progress | None, hold: Hold
-) -> Reading:
-    if not inputs:
-        raise InputError("No file was given; name at least one.")
-    done, total = 0, sum(item.size for item in inputs)
-    traces = OpenTraces()
-
-    def advance(sink: Sink, size: int) -> None:
-        nonlocal done
-        done += size
-        traces.read_idle(sink)
-        if progress:
-            progress(sink.name, min(done, total), total)
-
-    sinks: list[Sink] = []
-    outcomes: list[str | UnusableError] = []
-    waiting = deque(inputs)
-    while waiting:
-        item = waiting.popleft()
-        sink, end = Sink(item.name.encode(errors="replace").decode(), options, hold), done + item.size
-        try:
-            with item.open() as stream:
-                source = Source(stream, sink, partial(advance, sink), item.archive_budget)
-                if not item.in_folder and archives.is_archive(source):
-                    members = _members(source, warnings)
-                    waiting.extendleft(reversed(members))
-                    total += sum(member.size for member in members)
-                    warnings += sink.remarks().warnings
-                    continue
-                outcomes.append(registry.read(source, sink))
-        except OSError as error:
-            raise _unreadable(item.name, error) from None
-        except MemoryError:
-            raise InputError(f"{item.name} does not fit in memory; split it, or allow more memory.") from None
-        except UnusableError as error:
-            if not item.in_folder:
-                raise
-            outcomes.append(error)
-        sinks.append(sink)
-        advance(sink, max(end - done, 0))
-        traces.take(sink)
-    traces.read_all()
-    return _reading(sinks, outcomes, warnings, hold)
-
-
-def _reading(
-    sinks: list[Sink], outcomes: list[str | UnusableError], of_folders: list[str], hold: Hold
-) -> Reading:
+def _reading(outcomes: _Outcomes, of_folders: list[str], hold: Hold) -> Reading:
     every, remarks, accounts, problems, local = list[Part](), [], [], [], []
     tables_read: list[list[Part]] = []
-    dropped_keys = DroppedKeys()
-    for sink, outcome in zip(sinks, outcomes, strict=True):
-        if isinstance(outcome, UnusableError):
+    noted: dict[str, list[str]] = {}
+    dropped_keys, sinks = DroppedKeys(), list(outcomes)
+    of_levels, summaries = levels.arranged([each for each in sinks if isinstance(outcomes[each], str)], hold)
+    for sink, outcome in outcomes.items():
+        if isinstance(outcome, InputError):
             problems.append(str(outcome))
-            remarks.append(Rows(warnings=(f"Left out: {outcome}",)))
+            if not (of_levels and isinstance(outcome, SideFileError)):
+                remarks.append(Rows(warnings=(f"Left out: {outcome}",)))
             accounts.append(FileAccount(sink.name, None, notes=(str(outcome),)))
             continue
-        parts = sink.parts()
+        parts, repeats = of_levels.get(sink, sink.parts()), 0
         if note := dropped_keys.note(sink.privacy.dropped):
             sink.note(note)
         said = sink.remarks()
         if sink.column_names:
             tables_read.append(parts := without_repeats(parts, tables_read, hold))
+            repeats = _counts(sink.parts())[0] - _counts(parts)[0]
         counts = _counts(parts)
-        if repeats := _counts(sink.parts())[0] - counts[0]:
+        if repeats:
             warning = (
                 f"{sink.name}: {repeats:,} of its requests are in an earlier file too, and were counted once."
             )
             said = replace(said, warnings=(*said.warnings, warning))
-        if not any(counts) and not sink.shares_traces and not repeats:
+        if not any(counts) and not sink.shares_traces and not repeats and sink not in of_levels:
             problems.insert(0, _nothing_found(sink, outcome))
             said = replace(said, warnings=(problems[0],))
         if sink.local_times and sink.options.time_zone is None and not counts[0]:
             local.append((sink.name, joined(part.sample_times for part in parts)))
         every += parts
-        remarks.append(said)
         notes = tuple(warning.removeprefix(f"{sink.name}: ") for warning in said.warnings)
+        if sink in of_levels:  # a sweep's files give the same notes
+            said = replace(said, warnings=())
+            for note in notes:
+                noted.setdefault(note, []).append(sink.name)
+        remarks.append(said)
         accounts.append(FileAccount(sink.name, outcome, *counts, said.skipped, notes))
     if len(problems) == len(sinks):
         others = f" Nor was anything found in {len(problems) - 1} more." if len(problems) > 1 else ""
         raise InputError(" ".join([problems[0] + others, *of_folders]))
     arrivals = joined(part.arrivals for part in every)
     warnings = [_zone_warning(name, times, arrivals) for name, times in local]
+    for note, (first, *more) in noted.items():
+        warnings.append(f"{first}, and {len(more)} more like it: {note}" if more else f"{first}: {note}")
+    warnings.append(what_they_show(summaries))
     if (key := sinks[0].options.replica_from) and not any(sink.has_replica_key for sink in sinks):
         warnings.append(
             f"No span or column has {key!r}, so --replica-from changed nothing; check its spelling."
@@ -283,7 +291,7 @@ def _reading(
         [Rows(warnings=tuple(of_folders)), *remarks, Rows(warnings=tuple(filter(None, warnings)))]
     )
     accounts += [FileAccount("Folder", None, notes=(text,)) for text in of_folders]
-    return Reading(tuple(every), said, tuple(accounts))
+    return Reading(tuple(every), said, tuple(accounts), tuple(summaries))
 
 
 def _counts(parts: Sequence[Part]) -> tuple[int, int, int]:

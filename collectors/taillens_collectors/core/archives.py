@@ -4,7 +4,7 @@ import io
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -57,10 +57,10 @@ def _check_size(source: Source, size: int, members: int) -> None:
         raise InputError(f"{source.name} holds over {MAX_MEMBERS:,} files; pack only those of one run.")
 
 
-def unpack(source: Source) -> tuple[dict[str, bytes], list[str]]:
-    """The folder's own files by name, and the names of its subfolders."""
+def unpack(source: Source) -> dict[tuple[str, ...], bytes]:
+    """The files, by the parts of their paths."""
     try:
-        members = {
+        return {
             path.parts: data
             for name, data in (_tar_members if is_tar(source) else _zip_members)(source)
             if (path := PurePosixPath(name.replace("\\", "/").lstrip("/"))).parts
@@ -70,15 +70,6 @@ def unpack(source: Source) -> tuple[dict[str, bytes], list[str]]:
         raise
     except _DAMAGE as error:
         raise _damaged(source, error) from None
-    return _top_folder(members)
-
-
-def _top_folder(members: Mapping[tuple[str, ...], bytes]) -> tuple[dict[str, bytes], list[str]]:
-    depth = 0
-    while len({path[depth] for path in members}) == 1 and all(len(path) > depth + 1 for path in members):
-        depth += 1  # a folder that holds only another folder
-    files = {"/".join(path): members[path] for path in sorted(members) if len(path) == depth + 1}
-    return files, sorted({path[depth] for path in members if len(path) > depth + 1})
 
 
 def _damaged(source: Source, error: Exception) -> UnusableError:

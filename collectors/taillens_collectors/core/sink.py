@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import pairwise
 
 import msgspec
 
@@ -14,6 +15,7 @@ from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, place
 from taillens_data.conditions import merged_conditions
 from taillens_data.privacy.rows import Filter
 from taillens_data.privacy.text import without_addresses
+from taillens_data.summaries import LoadSummary
 from taillens_data.tables import SAMPLES, STEPS, Outcome, Rows
 
 TRACE_ID_BYTES = 16
@@ -44,6 +46,7 @@ class Sink:
         self._samples: list[Sample] = []
         self._hold = hold
         self._parts: list[Part] = []
+        self._levels: list[tuple[LoadSummary, int]] = []  # each with the place of its first part
         self._digest = b""
         self._origin = ResourceInfo({}, options)
 
@@ -60,9 +63,23 @@ class Sink:
         if len(self._requests) >= _BATCH:
             self._flush()
 
-    def add_tested(self, request: Request, *, has_tokens: bool) -> None:
-        """Load testers call an empty answer a success. The key follows what they wrote."""
+    def begin_level(self, stated: LoadSummary) -> None:
+        """The requests that follow, if any, are one level of a load test."""
+        self._levels.append((stated, len(self.parts())))
+
+    def levels(self) -> list[tuple[LoadSummary, list[Part]]]:
+        edges = pairwise([*(start for _, start in self._levels), len(self.parts())])
+        return [
+            (stated, self._parts[slice(*edge)]) for (stated, _), edge in zip(self._levels, edges, strict=True)
+        ]
+
+    def add_tested(self, request: Request, *, has_tokens: bool, **unkeyed: object) -> None:
+        """Load testers call an empty answer a success. The key follows what they wrote.
+
+        `unkeyed` columns are set after it: stored rows have keys made without them, and must be found again.
+        """
         self._derive_key(request)
+        request = msgspec.structs.replace(request, attributes=[], **unkeyed)
         if request.outcome == Outcome.COMPLETED and not has_tokens:
             request.outcome, request.finish_reason = Outcome.FAILED, NO_OUTPUT
             request.e2e_ns = request.ttft_ns = request.output_tokens = None

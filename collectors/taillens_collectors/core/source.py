@@ -26,6 +26,10 @@ class UnusableError(InputError):
     """A file that holds nothing to read. Among a folder's files this is only a warning."""
 
 
+class SideFileError(UnusableError):
+    """A file that a load tester writes beside its results. Given with those, it needs no warning."""
+
+
 class Source:
     """Can be read once, as `chunks`, `lines` or `content`; `head` and `text_head` may be looked at first."""
 

@@ -10,6 +10,7 @@ from taillens_collectors.core.records import Sample, client_request
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import count, instant, nanoseconds, number, outcome_of, text
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, each
+from taillens_collectors.formats.summaries import aiperf_stated
 from taillens_data.tables import Outcome, Signal
 
 _UNITS = {**NS_PER_UNIT, "sec": 10**9}
@@ -40,6 +41,7 @@ class _Request(msgspec.Struct):
 
 
 def _read(records: Iterable[Record], sink: Sink) -> None:
+    sink.begin_level(aiperf_stated({}, sink))
     for place, record in each(records, _Request, sink):
         meta = record.metadata
         if meta.get("benchmark_phase", meta.get("credit_phase")) == "warmup":
@@ -66,7 +68,8 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
             )
         # An embedding has a latency, but no output length.
         has_tokens = request.output_tokens != 0 and "request_latency" in record.metrics
-        sink.add_tested(request, has_tokens=has_tokens)
+        cached = count(record.value("usage_prompt_cache_read_tokens"))
+        sink.add_tested(request, has_tokens=has_tokens, cached_tokens=cached)
 
 
 class _Telemetry(msgspec.Struct):

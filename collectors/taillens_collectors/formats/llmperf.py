@@ -8,6 +8,7 @@ from taillens_collectors.core.records import client_request
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import count, nanoseconds, outcome_of, text
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, each
+from taillens_data.summaries import LoadSummary, Tool
 
 
 class _Response(msgspec.Struct):
@@ -21,6 +22,7 @@ class _Response(msgspec.Struct):
 
 
 def _read(records: Iterable[Record], sink: Sink) -> None:
+    sink.begin_level(LoadSummary(tool=Tool.LLMPERF))
     for _, response in each(records, _Response, sink):
         request = client_request(None, None)
         request.prompt_tokens = count(response.number_input_tokens)

@@ -9,11 +9,13 @@ from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source, UnusableError
 from taillens_collectors.formats import (
     aiperf,
+    aiperf_metrics,
     bench,
     bench_serve,
     delimited,
     dynamo,
     guidellm,
+    inference_perf,
     jaeger,
     json_stream,
     llamacpp_log,
@@ -49,17 +51,25 @@ BINARY = (
     Format("OTLP, length-prefixed", otlp_proto.is_framed, otlp_proto.read_framed),
     Format("OTLP protobuf", otlp_proto.is_bare, otlp_proto.read_bare),
 )
+# What a load tester writes.
+TESTERS = (
+    bench.FORMAT,
+    bench_serve.FORMAT,
+    aiperf.REQUESTS,
+    aiperf.TELEMETRY,
+    aiperf_metrics.SCRAPES,
+    aiperf_metrics.TOTALS,
+    guidellm.FORMAT,
+    inference_perf.FORMAT,
+    llmperf.FORMAT,
+    summaries.FORMAT,
+)
 JSON = (
     otlp_json.FORMAT,
     jaeger.FORMAT,
     zipkin.FORMAT,
     sdk_console.FORMAT,
-    bench.FORMAT,
-    bench_serve.FORMAT,
-    aiperf.REQUESTS,
-    aiperf.TELEMETRY,
-    guidellm.FORMAT,
-    llmperf.FORMAT,
+    *TESTERS,
     dynamo.FORMAT,
     sglang_log.FORMAT,
     llamacpp_replies.FORMAT,
@@ -68,6 +78,8 @@ JSON = (
 )
 # Tried before JSON, since a stream that failed at once is a line of plain JSON among the others.
 STREAMED_REPLIES = Format("llama.cpp replies", llamacpp_replies.is_stream, llamacpp_replies.read_stream)
+# So is this, since a tester may log its settings as JSON.
+SUMMARY = Format("Load test summary", summaries.is_text, summaries.read_text)
 TEXT = (
     Format("Prometheus text", prometheus.matches, prometheus.read),
     Format("nvidia-smi log", nvidia_smi.matches, nvidia_smi.read),
@@ -76,6 +88,13 @@ TEXT = (
     Format("CSV table", delimited.matches, delimited.read),
 )
 _KNOWN = "give traces, a benchmark's results, a table of requests, a saved scrape or an nvidia-smi log"
+_NO_TESTERS = "is not a load tester's own file; to read it, give its folder by itself."
+_TRITON = "a Triton trace, which has no tokens, prefill or decode; export the LLM backend's own spans"
+_WITHOUT_TOKENS = {
+    ("experiments", "version"): "a Perf Analyzer export, which has no token counts; benchmark with AIPerf",
+    ("id", "timestamps"): _TRITON,
+    ("id", "model_version"): _TRITON,
+}
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook; save it as xlsx or CSV",
     b"BZh": "packed with bzip2; unpack it, or use gzip or zstd",
@@ -84,8 +103,10 @@ _UNREADABLE = {
 }
 
 
-def read(source: Source, sink: Sink) -> str:
+def read(source: Source, sink: Sink, only_testers: bool = False) -> str:
     """Returns the name of the format."""
+    if only_testers and not json_stream.looks_like_json(source.text_head) and not SUMMARY.matches(source):
+        raise UnusableError(f"{source.name} {_NO_TESTERS}")
     for magic, what in _UNREADABLE.items():
         if source.head.startswith(magic):
             raise UnusableError(f"{source.name} is {what}.")
@@ -98,12 +119,9 @@ def read(source: Source, sink: Sink) -> str:
     found = next((format_ for format_ in BINARY if format_.matches(source)), None)
     if found is None and not source.text_head.strip():
         raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
-    if found is None and STREAMED_REPLIES.matches(source):
-        found = STREAMED_REPLIES
+    found = found or next((each for each in (SUMMARY, STREAMED_REPLIES) if each.matches(source)), None)
     if found is None and json_stream.looks_like_json(source.text_head):
-        return _read_json(source, sink)
-    if found is None and (reason := summaries.why_not_text(source.text_head)):
-        raise UnusableError(f"{source.name} {reason}.")
+        return _read_json(source, sink, only_testers)
     found = found or next((format_ for format_ in TEXT if format_.matches(source)), None)
     if found is None:
         raise UnusableError(f"{source.name} is in no known format; {_KNOWN}.")
@@ -111,18 +129,21 @@ def read(source: Source, sink: Sink) -> str:
     return found.name
 
 
-def _read_json(source: Source, sink: Sink) -> str:
+def _read_json(source: Source, sink: Sink, only_testers: bool) -> str:
     records = json_stream.records(source, sink, otlp_json.well_formed)
     opening: list[json_stream.Record] = []
     for place, record in islice(records, 100):
         opening.append((place, record))
-        for format_ in JSON:
+        for format_ in TESTERS if only_testers else JSON:
             if format_.matches(record):
                 format_.read(chain(opening, records), sink)
                 return format_.name
+    if only_testers:
+        raise UnusableError(f"{source.name} {_NO_TESTERS}")
     if opening:
-        if reason := summaries.why_not_json(opening[0][1]):
-            raise UnusableError(f"{source.name} {reason}.")
+        for keys, what in _WITHOUT_TOKENS.items():
+            if set(keys) <= opening[0][1].keys():
+                raise UnusableError(f"{source.name} is {what}.")
         tables.read_records(chain(opening, records), sink)
         return "JSON table"
     if notes := sink.notes():

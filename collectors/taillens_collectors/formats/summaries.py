@@ -1,33 +1,233 @@
-"""Files that are recognised only to say what to give instead."""
+"""Load testers' summaries, as JSON, as CSV or as printed. Each is a level whose requests were not saved."""
 
+import csv
+import math
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
-from taillens_collectors.formats.json_stream import Json
+from taillens_collectors.core.sink import Sink
+from taillens_collectors.core.source import SideFileError, Source
+from taillens_collectors.core.values import count, number, text
+from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, looks_like_json
+from taillens_data.summaries import LoadSummary, Tool
 
-_AIPERF = "is an AIPerf or GenAI-Perf summary; give the profile_export.jsonl that AIPerf writes beside it"
-_TABLE = "is a table of summary figures, which cannot be taken apart; give the file with a row per request"
-_SUMMARY_HEADER = re.compile(r"\s*\"?Metric\"?[\s,;]")
+# The tools' names for each figure, as `_figures` spells them. AIPerf's and GuideLLM's inter-token latency
+# is a mean for each request, which is our TPOT. GuideLLM's time per output token and LLMPerf's
+# inter-token latency include the TTFT, so they are not read.
+_LATENCIES = {
+    "ttft": "ttft_ms time_to_first_token_ms time_to_first_token latency_time_to_first_token ttft_s",
+    "tpot": "tpot_ms inter_token_latency_ms latency_time_per_output_token",
+    "itl": "itl_ms inter_chunk_latency_ms latency_inter_token_latency",
+    "e2e": "e2el_ms e2e_latency_ms request_latency_ms request_latency request_latency_sec "
+    "latency_request_latency end_to_end_latency_s",
+}
+_NAMES = {
+    "concurrency": "max_concurrency max_request_concurrency maximum_request_concurrency "
+    "loadgen_concurrency load_summary_concurrency num_concurrent_requests",
+    "rate": "request_rate traffic_request_rate request_rate_configured_rps loadgen_request_rate "
+    "load_summary_requested_rate",
+    "completed": "completed requests request_count request_count_requests request_totals request_counts "
+    "count num_completed_requests",
+    "failed": "failed failed_requests error_request_count error_request_count_requests failures_count "
+    "request_totals_errored request_counts_errored number_errors",
+    "sent": "num_prompts",
+    "duration": "duration benchmark_duration_s benchmark_duration_sec benchmark_time_seconds "
+    "timings_duration_sec",
+    "requests_per_s": "request_throughput request_throughput_requests_sec request_throughput_per_sec "
+    "throughput_requests_per_sec",
+    "requests_per_min": "num_completed_requests_per_min",
+    "output_tokens_per_s": "output_token_throughput_tokens_sec output_token_throughput_per_sec "
+    "output_throughput_token_per_s",
+    "prompt_total": "total_input_tokens",
+    "output_total": "total_output_tokens total_generated_tokens",
+    "prompt_mean": "input_sequence_length_tokens prompt_token_count token_input_tokens prompt_tokens "
+    "prompt_len number_input_tokens",
+    "output_mean": "output_sequence_length_tokens output_token_count token_output_tokens "
+    "number_output_tokens output_tokens output_len",
+}
+_FILLERS = ("records", "metrics", "results", "successes", "successful", "percentiles", "quantiles")
+_STATISTIC = re.compile(r"mean|avg|median|p\d+(?:\.\d+)?")
+_SPELLINGS = {"avg": "mean", "median": "p50", "p999": "p99.9", "p001": "p0.1", "p01": "p1", "p05": "p5"}
+_DEEPEST = 5  # GuideLLM's metrics.request_latency.successful.percentiles.p99
+_GUIDELLM_PERCENTILES = ("min", "p0.1", "p1", "p5", "p10", "p25", "p75", "p90", "p95", "p99")
+_PRINTED_TITLE = "Serving Benchmark Result"
+_PRINTED_LINE = re.compile(r"(?<!\S)([A-Z][\w ()/]{0,60}):\s+(\S+)\s*$")
+_FIRST_LINES = 64  # characters: enough to tell a JSON file, whose answers may quote any mark
+_BOX_RULE = "[│┃]"
 
 
-def why_not_json(record: Json) -> str | None:
-    metrics = record.get("records", record)
-    latency = metrics.get("request_latency") if isinstance(metrics, dict) else None
-    if isinstance(latency, dict) and "avg" in latency:
-        return _AIPERF
-    if any(key.startswith("results_end_to_end_latency_s") for key in record):
-        return "is LLMPerf's summary; give the *_individual_responses.json that it writes beside it"
-    if "experiments" in record and "version" in record:
-        return "is a Perf Analyzer export, which has no token counts; benchmark with AIPerf instead"
-    if "id" in record and ("timestamps" in record or "model_version" in record):
-        return "is a Triton trace, which has no tokens, prefill or decode; export the LLM backend's own spans"
-    return None
+def _figures(record: Json, path: str = "", depth: int = 1) -> Iterator[tuple[str, str, float]]:
+    """Each number's name and statistic: "P99 TTFT (ms)" and "p99_ttft_ms" both give ttft_ms and p99."""
+    for key, value in record.items():
+        if isinstance(value, dict) and depth < _DEEPEST:
+            yield from _figures(value, f"{path} {key} {text(value.get('unit')) or ''}", depth + 1)
+        elif (amount := number(value)) is not None and 0 <= amount < math.inf:
+            words = re.findall(r"[a-z0-9]+(?:\.\d+)?", f"{path} {key}".lower().replace("input_config", ""))
+            statistic = next(filter(_STATISTIC.fullmatch, words), "mean")
+            name = "_".join(word for word in words if word != statistic and word not in _FILLERS)
+            yield name, _SPELLINGS.get(statistic, statistic), amount
 
 
-def why_not_text(head: str) -> str | None:
-    if "Serving Benchmark Result" in head:
-        return (
-            "is a benchmark's printed summary; run it with --save-result --save-detailed and give that file"
-        )
-    if _SUMMARY_HEADER.match(head):
-        return _AIPERF if "Request Latency" in head else _TABLE
-    return None
+def stated(tool: Tool, record: Json) -> LoadSummary:
+    figures = defaultdict[str, dict[str, float]](dict)
+    for name, statistic, amount in _figures(record):
+        figures[name].setdefault(statistic, amount)
+
+    def first(names: str) -> str:
+        return next((name for name in names.split() if name in figures), "")
+
+    def in_ms(name: str) -> dict[str, float]:
+        """The tools write 0 for what they never measured."""
+        factor = 1 if name.endswith("_ms") else 1000
+        return {key: amount * factor for key, amount in figures.get(name, {}).items() if amount}
+
+    one = {field: figures.get(first(names), {}).get("mean") for field, names in _NAMES.items()}
+    completed, sent, duration = one["completed"], one["sent"], one["duration"] or None
+    unfinished = sent - completed if sent and completed is not None else None
+    prompt_mean = _ratio(one["prompt_total"], completed) or one["prompt_mean"]
+    output_mean = one["output_mean"] or _ratio(one["output_total"], completed)
+    per_s = one["requests_per_s"] or _ratio(one["requests_per_min"], 60) or _ratio(completed, duration)
+    return LoadSummary(
+        tool=tool,
+        model=text(record.get("model_id") or record.get("model")),
+        concurrency=count(one["concurrency"]) or None,
+        request_rate=one["rate"] or None,
+        completed=count(completed),
+        failed=count(unfinished if one["failed"] is None else one["failed"]),
+        duration_s=duration,
+        requests_per_s=per_s,
+        output_tokens_per_s=one["output_tokens_per_s"] or (per_s and output_mean and per_s * output_mean),
+        mean_prompt_tokens=prompt_mean,
+        mean_output_tokens=output_mean,
+        latencies_ms={metric: ms for metric, names in _LATENCIES.items() if (ms := in_ms(first(names)))},
+    )
+
+
+def _ratio(amount: float | None, per: float | None) -> float | None:
+    return amount / per if amount is not None and per else None
+
+
+def load_named(name: str) -> dict[str, float]:
+    """The load in a name such as "concurrency_16" or "constant@2.50", under keys that `stated` reads."""
+    words = {"max_concurrency": "concurren(?:cy|t)", "request_rate": "(?:(?<![a-z])rate|constant|poisson)"}
+    found = {key: re.findall(rf"{word}[@_=-]?(\d{{1,9}}(?:\.\d+)?)", name) for key, word in words.items()}
+    return {key: float(amounts[-1]) for key, amounts in found.items() if amounts}
+
+
+def aiperf_stated(record: Json, sink: Sink) -> LoadSummary:
+    """Only its JSON summary has the settings, but it names each folder after its load."""
+    match record.get("input_config"):
+        case {"phases": [*warm_up, dict(phase)]} if all(_is_warm_up(each) for each in warm_up):
+            load = {"max_concurrency": phase.get("concurrency"), "request_rate": phase.get("rate")}
+        case _:
+            load = {} if "input_config" in record else {**load_named(sink.name)}
+    match record.get("input_config"):
+        case {"models": {"items": [{"name": model}]}} | {"endpoint": {"model_names": [model]}}:
+            load["model"] = model
+    found = stated(Tool.AIPERF, record | load)
+    return replace(found, failed=found.failed or 0) if record else found  # it omits a count of 0
+
+
+def _is_warm_up(phase: object) -> bool:
+    return isinstance(phase, dict) and phase.get("kind") == "warmup"
+
+
+def _tool(record: Json) -> Tool | None:
+    match record:
+        case {"request_latency": {"avg": _}} | {"records": {"request_latency": {"avg": _}}}:
+            return Tool.AIPERF
+        case {"error_request_count": {"avg": _}}:
+            return Tool.AIPERF
+        case {"load_summary": dict(), "successes": dict()}:
+            return Tool.INFERENCE_PERF
+    return Tool.LLMPERF if "results_end_to_end_latency_s_mean" in record else None
+
+
+def _read_json(records: Iterable[Record], sink: Sink) -> None:
+    for _, record in records:
+        if tool := _tool(record):
+            found = aiperf_stated(record, sink) if tool is Tool.AIPERF else stated(tool, record)
+            if tool is Tool.INFERENCE_PERF and found.concurrency:
+                found = replace(found, request_rate=None)  # that of a closed loop is its count of requests
+            sink.begin_level(found)
+
+
+def _printed(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+    """vLLM's and SGLang's tables, in a log of one run or of several. The load may come before the title."""
+    figures: Json = {}
+    for line in (*lines, _PRINTED_TITLE):
+        if _PRINTED_TITLE in figures and (_PRINTED_TITLE in line or "=" * 40 in line):
+            yield stated(Tool.BENCH_SERVE, figures)
+            figures = {}
+        if _PRINTED_TITLE in line:
+            figures[_PRINTED_TITLE] = None
+        elif pair := _PRINTED_LINE.search(line[-200:]):
+            figures[pair[1]] = pair[2]
+
+
+def _vllm_csv(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+    return (stated(Tool.BENCH_SERVE, row) for row in csv.DictReader(lines, restkey=""))
+
+
+def _guidellm_csv(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+    rows = csv.reader(lines)
+    names = [" ".join(column).strip() for column in zip(*(next(rows, []) for _ in range(3)), strict=False)]
+    for row in filter(any, rows):
+        record: Json = dict(zip(names, row, strict=False))
+        for name in filter(lambda name: name.endswith("Percentiles"), list(record)):
+            record[name] = dict(zip(_GUIDELLM_PERCENTILES, record[name].strip("[]").split(","), strict=False))
+        strategy = record.get("Benchmark Strategy", "").replace("synchronous", "concurrent@1")
+        yield replace(stated(Tool.GUIDELLM, record | load_named(strategy)), stage=text(strategy))
+
+
+def _aiperf_table(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+    """Its CSV, or the same as printed in a box, where a long name goes on in the next line."""
+    rows: list[tuple[str, Mapping[str, str]]] = []
+    header: list[str] = []
+    for line in lines:
+        name, *cells = [cell.strip() for cell in re.split(_BOX_RULE, line)[1:-1]] or next(csv.reader([line]))
+        if name == "Metric":
+            header = [cell.replace("Value", "avg") for cell in cells]
+        elif any(cells):
+            rows.append(
+                (name, {key: cell.replace(",", "") for key, cell in zip(header, cells, strict=False)})
+            )
+        elif cells and rows:
+            rows[-1] = f"{rows[-1][0]} {name}", rows[-1][1]
+    record: Json = {}
+    for name, figures in rows:
+        if name in record:  # a sweep's log goes on with its next level
+            yield aiperf_stated(record, sink)
+            record = {}
+        record[name] = figures
+    yield aiperf_stated(record, sink)
+
+
+def _rounded(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+    raise SideFileError(f"{sink.name} is console output, with rounded figures; give the tool's JSON report.")
+
+
+# What marks each text, near its start. A progress bar may fill the rest of a log's head.
+_TEXTS = {
+    rf"{_PRINTED_TITLE}|Starting main benchmark run": _printed,
+    r"\A(?=.*,request_throughput,).*,total_input_tokens,": _vllm_csv,
+    r"\ARun Info,": _guidellm_csv,
+    rf"(?s)(?:\AMetric,avg,|{_BOX_RULE} +Metric {_BOX_RULE} +avg ).*Request": _aiperf_table,
+    r"Request Latency Statistics \(|Request & Token Latency \(ms\)| - inference_perf\.": _rounded,
+}
+
+
+def is_text(source: Source) -> bool:
+    head = source.text_head
+    return not looks_like_json(head[:_FIRST_LINES]) and any(re.search(mark, head) for mark in _TEXTS)
+
+
+def read_text(source: Source, sink: Sink) -> None:
+    read = next(read for mark, read in _TEXTS.items() if re.search(mark, source.text_head))
+    for found in read(filter(str.strip, source.lines()), sink):
+        sink.begin_level(found)
+
+
+FORMAT = JsonFormat("Load test summary", lambda record: _tool(record) is not None, _read_json)

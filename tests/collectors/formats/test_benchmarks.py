@@ -37,7 +37,7 @@ def test_an_old_benchmark_has_a_duration_but_no_arrivals():
 def test_sglang_appends_a_line_per_run():
     summary = '{"completed": 3, "total_input_tokens": 9, "request_rate": Infinity}\n'
     rows = read(lines(BENCH, {**BENCH, "ttfts": [0.06]}) + summary.encode())
-    assert [row["attributes"] for row in requests(rows)] == [{"stage": "1"}, {"stage": "2"}]
+    assert [row["attributes"] for row in requests(rows)] == [{"stage": "level #1"}, {"stage": "level #2"}]
     assert "--output-details" in rows.warnings[0]
 
 
@@ -97,7 +97,7 @@ def test_aiperfs_warm_up_is_left_out():
 def test_a_sweep_has_stages_and_a_sample_is_named():
     stage = {"successful": [GUIDELLM_REQUEST]}
     rows = read(guidellm(stage, stage, metrics={"request_totals": {"total": 40}}))
-    assert [row["attributes"]["stage"] for row in requests(rows)] == ["1 constant 2/s", "2 constant 2/s"]
+    assert [row["attributes"]["stage"] for row in requests(rows)] == ["2/s #1", "2/s #2"]
     assert "only 2 of its 80" in rows.warnings[0]
 
 
@@ -135,12 +135,6 @@ def test_a_client_row_takes_the_servers_id(client, server_id):
 @pytest.mark.parametrize(
     ("content", "advice"),
     [
-        ({"completed": 5, "total_input_tokens": 9}, "--save-detailed"),
-        ("==== Serving Benchmark Result ====\nSuccessful requests: 5\n", "--save-detailed"),
-        ({"request_latency": {"avg": 1.0}}, "profile_export.jsonl"),
-        ("Metric,avg,p99\nRequest Latency (ms),1,2\n", "profile_export.jsonl"),
-        ({"results_end_to_end_latency_s_mean": 1.0}, "individual_responses"),
-        (guidellm({"successful": []}, request_totals={"total": 2}), "only the totals"),
         ([{"id": 1, "timestamps": []}], "Triton"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n2027-01-15 08:00:00,3,4\n", "workload"),
     ],
