@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -75,7 +75,7 @@ def arranged(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Part]],
             parts[level.sink] += (_labelled(part, stated, level.shift_ns, hold) for part in level.parts)
         if not group[0].parts:
             summaries.append(stated)
-    _state_conditions(saved)
+    _state_conditions(saved, parts)
     return parts, summaries
 
 
@@ -184,11 +184,11 @@ def _labelled(part: Part, stated: LoadSummary, shift_ns: int, hold: Hold) -> Par
     return Part.of(Rows(with_column(requests, "arrival_ns", pc.add(requests["arrival_ns"], shift_ns))), hold)
 
 
-def _state_conditions(saved: list[_Level]) -> None:
+def _state_conditions(saved: list[_Level], sinks: Iterable[Sink]) -> None:
     """A run has one set of conditions, in which the last level's would stand for all."""
     durations = [level.stated.duration_s or 0 for level in saved]
-    for level in saved:
-        if all(durations):
-            level.sink.conditions["duration_s"] = str(sum(durations))
+    for sink in sinks:
+        if saved and all(durations):
+            sink.conditions["duration_s"] = str(sum(durations))
         for key in ("request_rate", "max_concurrency") if len(saved) > 1 else ():
-            level.sink.conditions.pop(key, None)
+            sink.conditions.pop(key, None)

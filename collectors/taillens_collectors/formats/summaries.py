@@ -75,15 +75,15 @@ def stated(tool: Tool, record: Json) -> LoadSummary:
     for name, statistic, amount in _figures(record):
         figures[name].setdefault(statistic, amount)
 
-    def first(names: str) -> str:
-        return next((name for name in names.split() if name in figures), "")
+    def first(names: str) -> tuple[str, Mapping[str, float]]:
+        return next(((name, figures[name]) for name in names.split() if name in figures), ("", {}))
 
-    def in_ms(name: str) -> dict[str, float]:
+    def in_ms(name: str, amounts: Mapping[str, float]) -> dict[str, float]:
         """The tools write 0 for what they never measured."""
         factor = 1 if name.endswith("_ms") else 1000
-        return {key: amount * factor for key, amount in figures.get(name, {}).items() if amount}
+        return {statistic: amount * factor for statistic, amount in amounts.items() if amount}
 
-    one = {field: figures.get(first(names), {}).get("mean") for field, names in _NAMES.items()}
+    one = {field: first(names)[1].get("mean") for field, names in _NAMES.items()}
     completed, sent, duration = one["completed"], one["sent"], one["duration"] or None
     unfinished = sent - completed if sent and completed is not None else None
     prompt_mean = _ratio(one["prompt_total"], completed) or one["prompt_mean"]
@@ -101,7 +101,7 @@ def stated(tool: Tool, record: Json) -> LoadSummary:
         output_tokens_per_s=one["output_tokens_per_s"] or (per_s and output_mean and per_s * output_mean),
         mean_prompt_tokens=prompt_mean,
         mean_output_tokens=output_mean,
-        latencies_ms={metric: ms for metric, names in _LATENCIES.items() if (ms := in_ms(first(names)))},
+        latencies_ms={metric: ms for metric, names in _LATENCIES.items() if (ms := in_ms(*first(names)))},
     )
 
 
