@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -61,6 +60,7 @@ class PartitionedDataset(WindowDataset):
         super().__init__(source, window, cluster, counts)
         self._scratch = TemporaryDirectory(prefix="taillens-")
         self._partitions = Partitions(source, self.conditions, Path(self._scratch.name))
+        self._intervals = layout.intervals(source, window, counts)
         self._lock = threading.RLock()
         self._stored: dict[str, list[Stored]] = {}  # by the options of their fits
         self._slim: tuple[tuple[str, ...], Rows] | None = None  # with the attributes that it has
@@ -170,10 +170,6 @@ class PartitionedDataset(WindowDataset):
     def _pair(self) -> Executor:
         """Two at a time: one partition is read or written while the other is fitted."""
         return Executor(min(2, self.most_threads or 2))
-
-    @cached_property
-    def _intervals(self) -> list[layout.Interval]:
-        return layout.intervals(self.source, self.window, self._counts)
 
 
 def _read(stored: Stored, table: str) -> pa.Table:

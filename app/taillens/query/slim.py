@@ -12,6 +12,7 @@ from taillens_data.joins.arrays import translated
 from taillens_data.joins.clients import with_server_ids
 from taillens_data.joins.gateways import GATEWAY_COLUMNS
 from taillens_diagnosis.core.attributes import Attributes
+from taillens_diagnosis.table.ledger import sole_tenant_key
 from taillens_diagnosis.table.survey import Map
 
 _DURATIONS = ("e2e_ns", "ttft_ns", "queue_ns", "prefill_ns", "decode_ns")
@@ -31,11 +32,14 @@ def read_slim(
     """Of the arrivals within `reach`, with the attributes `keys`, and with the replicas renamed."""
     both_sides = len({side for each in stored for side in each.partition.boundaries}) > 1
     columns = [*_DURATIONS, *_NUMBERS, *_LABELS, *_OTHERS, *(_FOR_CLIENTS if both_sides else ())]
-    keys = sorted(set(keys) & {key for each in stored for key in each.partition.attributes})
+    known = {key for each in stored for key in each.partition.attributes}
+    tenant = set(keys) & {sole_tenant_key(known)}
+    keys = sorted(set(keys) & known - tenant)
     files = [_File(each, reach) for each in stored]
     # Column by column, so that the table is never in memory twice.
     read = spread(lambda name: _as_one(each.column(name, names) for each in files), columns)
     found = dict(zip(columns, read, strict=True))
+    found |= {f"attributes.{key}": found["tenant"] for key in tenant}
     by_key = [each.attributes(keys) for each in files if keys]
     table = pa.table(found | {f"attributes.{key}": _as_one(each[key] for each in by_key) for key in keys})
     pa.default_memory_pool().release_unused()

@@ -32,7 +32,7 @@ _ALL = Window()
 class WindowDataset(Dataset):
     def __init__(self, source: Source, window: Window, cluster: str | None, counts: pa.Table | None) -> None:
         """`counts` are those of the window's requests. `cluster` is the address of a Dask scheduler."""
-        self.source, self.window, self.cluster, self._counts = source, window, cluster, counts
+        self.source, self.window, self.cluster = source, window, cluster
         self.reach = (EARLIEST, LATEST) if counts is None else reach(window, counts)
         self.most_threads: int | None = None
         # It is called between shards, so that other work can go first.

@@ -15,7 +15,7 @@ from taillens_diagnosis.core.results import Diagnosis, Disruption
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import FAULTS, NAMES
-from taillens_diagnosis.table.ledger import Ledger, attribute
+from taillens_diagnosis.table.ledger import Ledger
 
 _SETTLED_S = 15  # newer arrivals are left out: the slower requests beside them have not reported yet
 _RECENT_S = 60  # a replica is judged by this time alone, so that trouble which is over does not count
@@ -30,7 +30,8 @@ def judge(rule: Rule, found: Round, before: Judgements, lag_s: float) -> Iterato
     """The window ends near the newest request, so a source that is always late is still judged."""
     if found.analysis is None:
         raise NoDataError(f"The latest minutes cannot be diagnosed. {found.problem or 'No request came.'}")
-    ledger, diagnosis, own = found.analysis.ledger, found.analysis.diagnosis, _filter(rule)
+    ledger, diagnosis = found.analysis.ledger, found.analysis.diagnosis
+    own = _filter(ledger, rule)
     [(newest_ns,)] = ledger.sql(f"SELECT max(arrival_ns + e2e_ns) FROM requests WHERE {own}")
     until_ns = min(newest_ns or 0, found.now_ns) - round((_SETTLED_S + lag_s) * SECOND)
     since_ns = until_ns - round(rule.window_s * SECOND)
@@ -67,13 +68,10 @@ def _against_peers(ledger: Ledger, p99s: Mapping[str, list[float | None]], repli
             yield f"P99 {metric.upper()} {duration(own)}{peers}"
 
 
-def _filter(rule: Rule) -> str:
+def _filter(ledger: Ledger, rule: Rule) -> str:
     """An SQL condition. It leaves the rule's replica to the caller, which needs that replica's peers."""
-    conditions = [f"model = {texts([rule.match['model']])}" if "model" in rule.match else "true"]
-    for key in dict(rule.where):
-        values = texts(value for name, value in rule.where if name == key)
-        conditions.append(f"{attribute(key)} IN ({values})")
-    return " AND ".join(conditions)
+    model = f"model = {texts([rule.match['model']])}" if "model" in rule.match else "true"
+    return " AND ".join([model, *ledger.having(rule.where)])
 
 
 def _faults(found: Diagnosis, replica: str, since_ns: int) -> dict[Cause, Fault]:
@@ -93,7 +91,7 @@ def _bad_replicas(
 ) -> Iterator[tuple[str, Judgement]]:
     rows = ledger.sql(
         f"""SELECT replica, {", ".join(f"sum(e2e_{cause}) / sum(e2e_ms)" for cause in FAULTS)} FROM requests
-            WHERE {_filter(rule)} AND e2e_ms > 0
+            WHERE {_filter(ledger, rule)} AND e2e_ms > 0
                 AND arrival_ns BETWEEN {max(since_ns, until_ns - _RECENT_S * 10**9)} AND {until_ns}
             GROUP BY replica HAVING count(*) >= {_FEWEST_RECENT}"""
     )

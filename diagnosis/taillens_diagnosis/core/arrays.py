@@ -37,7 +37,8 @@ def exactly_summable(ms: Floats) -> Floats:
 
 def lower_quantile(values: Floats, share: float) -> float:
     """A quantile that is one of the values, so that it scales exactly with them."""
-    return float(np.quantile(values, share, method="lower"))
+    rank = int((len(values) - 1) * share)
+    return float(np.partition(values, rank)[rank])
 
 
 def true_ranges(flags: Mask) -> tuple[Ints, Ints]:

@@ -14,6 +14,7 @@ from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.remainder import NOISE_STEPS
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.table.ledger import Ledger
+from taillens_diagnosis.table.ledger import exact as exact
 from taillens_diagnosis.table.partition import Fit
 
 MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%
@@ -155,11 +156,6 @@ def impacts(ledger: Ledger, metric: Metric, found: Levels) -> dict[int, Impact]:
         row["group"] = Group(row["count"], *(by_cause(causes, row[name]) for name in ("sums", "slowest")))
         by_fit[row["fit"]].append(row)
     return {fit.key: _impact(by_fit[fit.key], faults, noise_ms(fit, metric)) for fit in ledger.fits}
-
-
-def exact(value: float) -> str:
-    """As an SQL literal. DuckDB would read a bare one as a decimal, and could change its last digit."""
-    return f"'{value!r}'::DOUBLE"
 
 
 def _impact(rows: Sequence[Mapping[str, Any]], faults: Sequence[Cause], noise: float) -> Impact:

@@ -13,11 +13,11 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Disruption, ReplicaModel
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
-from taillens_diagnosis.findings.impact import Group, Impact, Levels, by_cause, exact, impacts
+from taillens_diagnosis.findings.impact import Group, Impact, Levels, by_cause, impacts
 from taillens_diagnosis.measure.shards import MOST_REQUESTS
 from taillens_diagnosis.measure.short_lived import TOO_FEW
 from taillens_diagnosis.table import replays
-from taillens_diagnosis.table.ledger import Ledger, attribute
+from taillens_diagnosis.table.ledger import Ledger, exact
 from taillens_diagnosis.table.partition import Fit
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.replay_case import MOST_REPLAYED, for_tail, within_limit
@@ -103,14 +103,15 @@ def with_cases(
     ranked = [shard for shard in shards if shard.case]
     ranked.sort(key=lambda shard: -sum(shard.tail[metric].count for metric in metrics))
     ranked.sort(key=lambda shard: (shard is not main, not _beside(shard, main)))
-    before = np.cumsum([0, *(shard.model.requests for shard in ranked)])
+    sizes = {fit.key: fit.model.requests for fit in ledger.fits}  # the unselected ones are replayed too
+    before = np.cumsum([0, *(sizes[shard.key] for shard in ranked)])
     cases = {
         shard.key: shard.case
         for shard, read in zip(ranked, before, strict=False)
         if shard.case and read < (MOST_REPLAYED if _beside(shard, main) else MOST_REQUESTS)
     }
     in_tail = " OR ".join(f"{metric}_ms >= {exact(levels[metric].run.observed_ms)}" for metric in metrics)
-    slo_class = attribute(options.slo.by if options.slo else CLASS_ATTRIBUTE)
+    slo_class = ledger.attribute(options.slo.by if options.slo else CLASS_ATTRIBUTE)
     selected = dict(
         ledger.by_fit(
             f"SELECT fit, row, {in_tail} AS in_tail, {slo_class} AS slo_class FROM requests WHERE $fits",

@@ -17,7 +17,7 @@ from taillens_diagnosis.findings.culprits import culprits
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.engine_use import EngineUse
 from taillens_diagnosis.measure.groups import Figures, figures_of
-from taillens_diagnosis.table.ledger import Ledger, among, arrived, attribute
+from taillens_diagnosis.table.ledger import Ledger, among, arrived
 
 MOST_TENANTS = 50
 # Time that a request lost because the engine was full of others. `mixed_batch` names its own culprits.
@@ -34,7 +34,7 @@ def tenants(
     key = next((key for key in keys if key in ledger.attributes or refused.attribute(key).drop_null()), None)
     if key is None:
         return None, ()
-    tenant = attribute(options.group_by) if options.group_by else "tenant"
+    tenant = ledger.attribute(options.group_by) if options.group_by else "tenant"
     found = _sums(ledger, shards, tenant, refused.first_attribute(keys))
     # Requests that a filter left out used the engine too, so they count towards the whole of its time.
     totals = {name: float(floats(found[name]).sum()) for name in _SUMS}

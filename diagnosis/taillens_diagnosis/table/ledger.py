@@ -27,6 +27,7 @@ import pyarrow.compute as pc
 from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import TaillensError
 from taillens_data.query import parquet, texts
+from taillens_data.tables import TENANT_KEYS
 from taillens_diagnosis.core.arrays import floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
@@ -76,10 +77,10 @@ class Ledger:
                 self.sql(f"SET parquet_metadata_cache = true; CREATE TEMP VIEW {name} AS FROM {files}")
         pairs = ", ".join(f"{texts([old])}: {texts([new])}" for old, new in self.names.items())
         replica = f"coalesce(MAP {{{pairs}}}[replica], replica)" if pairs else "replica"
-        matches = _matches(selection, replica)
+        matches = self._matches(replica)
         self.sql(f"""
             CREATE TEMP VIEW requests AS
-                SELECT * REPLACE ({replica} AS replica), {_limits(slo)} FROM ledger WHERE {matches};
+                SELECT * REPLACE ({replica} AS replica), {self._limits(slo)} FROM ledger WHERE {matches};
             CREATE TEMP VIEW everyone AS SELECT *, coalesce({matches}, false) AS matches FROM (
                 SELECT *, true AS own FROM ledger UNION ALL SELECT *, false FROM context);
             CREATE TEMP VIEW delays AS SELECT *, unnest(delayed_by, recursive := true)
@@ -138,6 +139,47 @@ class Ledger:
         """An SQL expression."""
         return f"({' + '.join(f'{metric}_{cause}' for cause in self.causes(metric, causes)) or '0::DOUBLE'})"
 
+    def attribute(self, key: str) -> str:
+        """An SQL expression. The map of attributes takes ten times as long to read as a column."""
+        if key not in self.attributes:
+            return "NULL::VARCHAR"
+        return "tenant" if key == sole_tenant_key(self.attributes) else f"attributes[{texts([key])}]"
+
+    def having(self, where: Sequence[tuple[str, str]]) -> list[str]:
+        """`Traffic.has_attributes`, as SQL conditions."""
+        values = {key: texts(value for name, value in where if name == key) for key, _ in where}
+        return [f"{self.attribute(key)} IN ({own})" for key, own in values.items()]
+
+    def _matches(self, replica: str) -> str:
+        """`Scope.selects`, in SQL."""
+        selection, scope, window = self.selection, self.selection.scope, self.selection.scope.window
+        is_whole = sum(fit.model.requests for fit in self.fits) == len(selection.everything)
+        at_any_time = is_whole and window.since_ns is None and window.until_ns is None
+        conditions = ["true" if at_any_time else arrived(selection), *self.having(window.where)]
+        if selection.clients is not None:
+            conditions.append(f"boundary = {texts([scope.boundary])}")
+        for column, wanted in (("model", window.model), (replica, window.replica)):
+            if wanted is not None:
+                conditions.append(f"{column} = {texts([wanted])}")
+        if scope.length_class is not None:
+            prompt, output = long_lengths(scope)
+            classes = {Lengths.LONG_PROMPT: prompt, Lengths.LONG_OUTPUT: output}
+            conditions.append(classes.get(scope.length_class, f"NOT ({prompt} OR {output})"))
+        return " AND ".join(conditions)
+
+    def _limits(self, slo: Slo | None) -> str:
+        """`metrics.limits_ms`, in SQL. No bound is null."""
+
+        def column(metric: Metric) -> str:
+            usual = exact(slo.limits_ms.get(metric) if slo else None)
+            if not (slo and slo.class_limits_ms):
+                return usual
+            classes = slo.class_limits_ms.items()
+            cases = (f"WHEN {texts([name])} THEN {exact(own.get(metric))}" for name, own in classes)
+            return f"CASE {self.attribute(slo.by)} {' '.join(cases)} ELSE {usual} END"
+
+        return ", ".join(f"{column(metric)} AS {metric}_limit_ms" for metric in Metric)
+
 
 @functools.cache
 def _one_thread() -> Cursor:
@@ -152,9 +194,15 @@ def among(keys: Collection[int]) -> str:
     return f"(fit BETWEEN {min(keys)} AND {max(keys)} AND fit IN ({', '.join(map(str, keys))}))"
 
 
-def attribute(key: str) -> str:
-    """An SQL expression."""
-    return f"attributes[{texts([key])}]"
+def exact(value: float | None) -> str:
+    """As an SQL literal. DuckDB would read a bare one as a decimal, and could change its last digit."""
+    return "NULL::DOUBLE" if value is None else f"'{value!r}'::DOUBLE"
+
+
+def sole_tenant_key(keys: Collection[str]) -> str | None:
+    """Of a ledger's attributes, the one that its column `tenant` repeats."""
+    found = [key for key in TENANT_KEYS if key in keys]
+    return found[0] if len(found) == 1 else None
 
 
 def long_lengths(scope: Scope) -> tuple[str, str]:
@@ -175,44 +223,6 @@ def arrived(selection: Selection) -> str:
     first, last = pc.min_max(arrivals).as_py().values()
     between = "false" if first is None else f"arrival_ns BETWEEN {first} AND {last}"
     return f"({between} OR arrival_ns IS NULL)" if arrivals.null_count else between
-
-
-def _matches(selection: Selection, replica: str) -> str:
-    """`Scope.selects`, in SQL."""
-    scope, window = selection.scope, selection.scope.window
-    conditions = [arrived(selection)]
-    if selection.clients is not None:
-        conditions.append(f"boundary = {texts([scope.boundary])}")
-    for column, wanted in (("model", window.model), (replica, window.replica)):
-        if wanted is not None:
-            conditions.append(f"{column} = {texts([wanted])}")
-    for key in dict(window.where):
-        conditions.append(
-            f"{attribute(key)} IN ({texts(value for name, value in window.where if name == key)})"
-        )
-    if scope.length_class is not None:
-        prompt, output = long_lengths(scope)
-        classes = {Lengths.LONG_PROMPT: prompt, Lengths.LONG_OUTPUT: output}
-        conditions.append(classes.get(scope.length_class, f"NOT ({prompt} OR {output})"))
-    return " AND ".join(conditions)
-
-
-def _limits(slo: Slo | None) -> str:
-    """`metrics.limits_ms`, in SQL. No bound is null."""
-
-    def bound(limits_ms: Mapping[Metric, float], metric: Metric) -> str:
-        return f"'{limits_ms[metric]!r}'::DOUBLE" if metric in limits_ms else "NULL::DOUBLE"
-
-    def column(metric: Metric) -> str:
-        usual = bound(slo.limits_ms if slo else {}, metric)
-        if not (slo and slo.class_limits_ms):
-            return usual
-        cases = (
-            f"WHEN {texts([name])} THEN {bound(own, metric)}" for name, own in slo.class_limits_ms.items()
-        )
-        return f"CASE {attribute(slo.by)} {' '.join(cases)} ELSE {usual} END"
-
-    return ", ".join(f"{column(metric)} AS {metric}_limit_ms" for metric in Metric)
 
 
 def _renamed(fit: Fit, names: Mapping[str, str]) -> Fit:

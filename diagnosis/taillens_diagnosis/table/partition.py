@@ -228,4 +228,4 @@ def _only(table: pa.Table, rows: Mask) -> pa.Table:
 
 
 def _with_key(table: pa.Table, key: int) -> pa.Table:
-    return table.set_column(table.column_names.index("fit"), "fit", pa.repeat(key, len(table)))
+    return table.set_column(table.column_names.index("fit"), table.field("fit"), pa.repeat(key, len(table)))

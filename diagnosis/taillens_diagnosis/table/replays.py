@@ -13,16 +13,14 @@ from taillens_diagnosis.whatif.replay_case import ReplayCase
 
 _TYPES: dict[object, pa.DataType] = {Floats: pa.float64(), Ints: pa.int64(), Mask: pa.bool_()}
 _TIMELINE = {name: _TYPES[kind] for name, kind in get_type_hints(RequestTimeline).items() if kind in _TYPES}
+_OTHERS = {
+    "fit": pa.int64(),
+    "pinned": pa.bool_(),
+    "session_key": pa.int64(),
+    "prefill_work_ms": pa.float64(),
+}
 
-SCHEMA = pa.schema(
-    [
-        ("fit", pa.int64()),
-        ("pinned", pa.bool_()),
-        ("session_key", pa.int64()),
-        ("prefill_work_ms", pa.float64()),
-        *_TIMELINE.items(),
-    ]
-)
+SCHEMA = pa.schema(pa.field(name, kind, nullable=False) for name, kind in (_OTHERS | _TIMELINE).items())
 
 
 def table_of(case: ReplayCase | None, attribution: Attribution | None) -> pa.Table:
