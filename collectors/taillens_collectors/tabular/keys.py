@@ -33,7 +33,8 @@ def _hashes(column: pa.Array) -> Hashes:
     if not pa.types.is_string(column.type):
         return hash_array(column.fill_null(0).to_numpy())
     encoded = column.fill_null("").dictionary_encode()
-    return hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), categorize=False)[encoded.indices]
+    distinct = hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
+    return distinct.take(encoded.indices.to_numpy())
 
 
 def _hex(rows: Hashes) -> pa.Array:

@@ -1,15 +1,51 @@
 """Llama. The modules have Hugging Face's names, so that its weights load as they are."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from taillens_probe.engine.attention import Layout, attend
-from taillens_probe.engine.shapes import Shape
 
 Rotation = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's scaling of the low frequencies."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    max_length: int = 131_072
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: float = 1e-5
+    tied: bool = False
+
+
+# These run with random weights.
+SHAPES = {
+    "micro": Shape(layers=2, hidden=64, intermediate=128, heads=4, kv_heads=2, head_size=16, vocab=256),
+    "tiny": Shape(layers=3, hidden=192, intermediate=512, heads=3, kv_heads=1, head_size=64, vocab=1024),
+    "135m": Shape(30, 576, 1536, heads=9, kv_heads=3, head_size=64, vocab=49_152, tied=True),
+    "1b": Shape(16, 2048, 8192, heads=32, kv_heads=8, head_size=64, vocab=128_256, tied=True),
+    "8b": Shape(32, 4096, 14_336, heads=32, kv_heads=8, head_size=128, vocab=128_256),
+}
 
 
 class Attention(nn.Module):

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from taillens_probe.engine.model import Llama
+from taillens_probe.engine.model import SHAPES, Llama, RopeScaling, Shape
 from taillens_probe.engine.settings import SetupError
-from taillens_probe.engine.shapes import SHAPES, RopeScaling, Shape
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
