@@ -4,36 +4,24 @@ import msgspec
 import pyarrow as pa
 
 from taillens_data.errors import InputError
-from taillens_data.query import Fetched, Query
-from taillens_data.tables import REQUESTS, SAMPLES, STEPS, Rows
+from taillens_data.query import Fetched, Query, Table
+from taillens_data.tables import Rows
 
-
-class _Envelope(msgspec.Struct):
-    requests: memoryview
-    steps: memoryview
-    samples: memoryview
-    skipped: int
-    warnings: tuple[str, ...]
-    conditions: dict[str, str]
+_Envelope = tuple[list[memoryview], int, tuple[str, ...], dict[str, str]]  # the fields of `Rows`
 
 
 def encode_rows(rows: Rows) -> bytes:
-    requests, steps, samples = map(_encode_table, (rows.requests, rows.steps, rows.samples))
-    envelope = _Envelope(requests, steps, samples, rows.skipped, rows.warnings, dict(rows.conditions))
-    return msgspec.msgpack.encode(envelope)
+    tables = [_encode_table(getattr(rows, table)) for table in Table]
+    return msgspec.msgpack.encode([tables, rows.skipped, rows.warnings, dict(rows.conditions)])
 
 
 def decode_rows(data: bytes, validate: bool = True) -> Rows:
     try:
-        envelope = msgspec.msgpack.decode(data, type=_Envelope)
-        return Rows(
-            _decode_table(envelope.requests, REQUESTS, validate),
-            _decode_table(envelope.steps, STEPS, validate),
-            _decode_table(envelope.samples, SAMPLES, validate),
-            envelope.skipped,
-            envelope.warnings,
-            envelope.conditions,
+        tables, skipped, warnings, conditions = msgspec.msgpack.decode(data, type=_Envelope)
+        requests, steps, samples = (
+            _decode_table(each, table.schema, validate) for each, table in zip(tables, Table, strict=True)
         )
+        return Rows(requests, steps, samples, skipped, warnings, conditions)
     except (msgspec.DecodeError, pa.ArrowException, ValueError, OSError) as error:
         raise InputError(
             f"The rows could not be read ({error}); run the same taillens version as the server."

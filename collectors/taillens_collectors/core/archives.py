@@ -3,11 +3,12 @@
 import io
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
 
+from taillens_collectors.core.compression import DAMAGE_ERRORS
 from taillens_collectors.core.source import Source, UnusableError
 from taillens_data.errors import InputError
 
@@ -16,16 +17,6 @@ ZIP_MAGIC = b"PK\x03\x04"
 _FIRST_NAME_AT = 30
 _PIECE = 2**18
 _WORKBOOK_PARTS = (b"[Content_Types]", b"_rels/", b"docProps/", b"xl/", b"customXml/")
-# RuntimeError is how zipfile reports a password.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    ValueError,
-)
 
 
 def is_tar(source: Source) -> bool:
@@ -59,31 +50,28 @@ def _check_size(source: Source, size: int, members: int) -> None:
 
 def unpack(source: Source) -> dict[tuple[str, ...], bytes]:
     """The files, by the parts of their paths."""
-    try:
+    with _reporting_damage(source):
         return {
             path.parts: data
             for name, data in (_tar_members if is_tar(source) else _zip_members)(source)
             if (path := PurePosixPath(name.replace("\\", "/").lstrip("/"))).parts
             and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
         }
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        raise _damaged(source, error) from None
 
 
-def _damaged(source: Source, error: Exception) -> UnusableError:
-    reason = "it needs a password" if "password" in str(error) else "it is cut off or damaged"
-    return UnusableError(f"{source.name} cannot be unpacked: {reason}; pack or copy it again.")
+@contextmanager
+def _reporting_damage(source: Source) -> Iterator[None]:
+    """zipfile reports a password with a RuntimeError."""
+    try:
+        yield
+    except (zipfile.BadZipFile, tarfile.TarError, *DAMAGE_ERRORS, OSError, RuntimeError, ValueError) as error:
+        reason = "it needs a password" if "password" in str(error) else "it is cut off or damaged"
+        raise UnusableError(f"{source.name} cannot be unpacked: {reason}; pack or copy it again.") from None
 
 
 def _opened_zip(source: Source) -> zipfile.ZipFile:
-    try:
+    with _reporting_damage(source):
         archive = zipfile.ZipFile(io.BytesIO(source.content))
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        raise _damaged(source, error) from None
     # zipfile reads no more of a member than its stated size.
     _check_size(source, sum(each.file_size for each in archive.filelist), len(archive.filelist))
     # It cannot limit what the other methods unpack at once.
@@ -106,24 +94,9 @@ def _pieces(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes
 
 def _tar_members(source: Source) -> Iterator[tuple[str, bytes]]:
     holes = 0
-    with tarfile.open(fileobj=_Stream(source), mode="r|") as archive:
+    with tarfile.open(fileobj=io.BytesIO(source.whole()), mode="r:") as archive:
         for number, member in enumerate(archive, 1):
             holes += member.size if member.issparse() else 0  # which the stream does not hold
             _check_size(source, holes, number)
             if member.isfile() and (stream := archive.extractfile(member)):
                 yield member.name, stream.read()
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
-        self._budget, self._chunks = source.budget, filter(None, source.chunks())
-        self._current, self._size = io.BytesIO(), 0
-
-    def read(self, size: int = -1, /) -> bytes:
-        if data := self._current.read(size):
-            return data
-        chunk = next(self._chunks, b"")
-        self._size += len(chunk)
-        self._budget.check_whole(self._size)  # headers count too
-        self._current = io.BytesIO(chunk)
-        return self._current.read(size)

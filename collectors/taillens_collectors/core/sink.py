@@ -1,7 +1,6 @@
 """Where a reader puts what it finds in one file or one export."""
 
 from collections import Counter
-from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import pairwise
 
@@ -18,7 +17,7 @@ from taillens_data.privacy.text import without_addresses
 from taillens_data.summaries import LoadSummary
 from taillens_data.tables import SAMPLES, STEPS, Outcome, Rows
 
-TRACE_ID_BYTES = 16
+_TRACE_ID_BYTES = 16
 NO_OUTPUT = "no output"
 _BATCH = 4096  # few enough to be turned into columns while still in the CPU's cache
 
@@ -150,21 +149,12 @@ class Sink:
             self.add_rows(Rows(requests_table(self._requests), steps, samples))
             self._requests, self._steps, self._samples = [], [], []
 
-    def digests(self, contents: Iterable[bytes], unique: Iterable[bool]) -> list[bytes]:
-        """Hashes of the content, so that importing a file again, or after it grew, adds nothing.
+    def _derive_key(self, request: Request) -> None:
+        """A hash of the content, so that importing a file again, or after it grew, adds nothing.
 
         Rows without an id and a time can be equal, so their hash is chained to the previous row's.
         """
-        digests, digest, new = [], self._digest, blake2b(digest_size=24).copy
-        for content, alone in zip(contents, unique, strict=True):
-            state = new()
-            state.update(content if alone else digest + content)
-            digests.append(digest := state.digest())
-        self._digest = digest
-        return digests
-
-    def _derive_key(self, request: Request) -> None:
-        unique = bool(request.request_id) and request.arrival_ns is not None
-        [digest] = self.digests([msgspec.msgpack.encode(request)], [unique])
-        request.trace_id, request.span_id = digest[:TRACE_ID_BYTES].hex(), digest[TRACE_ID_BYTES:].hex()
+        before = b"" if request.request_id and request.arrival_ns is not None else self._digest
+        self._digest = digest = blake2b(before + msgspec.msgpack.encode(request), digest_size=24).digest()
+        request.trace_id, request.span_id = digest[:_TRACE_ID_BYTES].hex(), digest[_TRACE_ID_BYTES:].hex()
         request.request_id = request.request_id or request.span_id
