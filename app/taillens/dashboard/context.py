@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import streamlit as st
 from streamlit.navigation.page import StreamlitPage
@@ -49,6 +49,12 @@ class Context:
         """Call it just before a page changes or sends anything. A disabled button is no protection."""
         if self.read_only:
             raise InputError(READ_ONLY)
+
+    def action(self, label: str, widget: Callable[..., bool] = st.button, **look: Any) -> bool:
+        """A button that changes or sends something. Only a visitor with full access can press it."""
+        if pressed := widget(label, disabled=self.read_only, **look):
+            self.require_full_access()
+        return pressed
 
     @property
     def run(self) -> Run:

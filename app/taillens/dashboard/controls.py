@@ -6,7 +6,7 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from taillens.base.escaping import for_markdown
-from taillens.dashboard import browser, url
+from taillens.dashboard import browser, url, widgets
 from taillens.dashboard.context import Context
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric
@@ -26,7 +26,7 @@ _WHERE_HELP = (
 def toolbar(context: Context, lengths: bool, replicas: bool) -> DeltaGenerator:
     """Returns the place for the time range, which is drawn once the period is known."""
     view = context.view
-    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+    with widgets.row(gap="xsmall"):
         runs = sorted(
             (run for run in context.runs if run.requests or run.samples), key=lambda run: -run.run_id
         )
@@ -60,13 +60,12 @@ def toolbar(context: Context, lengths: bool, replicas: bool) -> DeltaGenerator:
             ),
         )
         if view.where:  # the sidebar, which sets it, may be closed
-            st.button(
+            label, meaning = (
                 for_markdown(view.where[:40]),
-                "clear-where",
                 "Only these requests are shown. Click to show all.",
-                url.update,
-                ({"where": None},),
-                icon=":material/filter_alt_off:",
+            )
+            url.button(
+                label, {"where": None}, key="clear-where", help=meaning, icon=":material/filter_alt_off:"
             )
         st.space("stretch")
         return st.container(horizontal=True, wrap=browser.is_narrow(), width="content", gap="xsmall")
@@ -87,7 +86,6 @@ def _filter(name: str, chosen: str | None, names: Collection[str], show: Callabl
 
 
 def settings(context: Context) -> None:
-    view = context.view
     own = context.services.config.slo
     st.text_input(
         "SLO",
@@ -95,30 +93,15 @@ def settings(context: Context) -> None:
         help=_SLO_HELP,
         **url.bound("slo", context.slo or "", lambda text: {"slo": text.strip() or (own and "none")}),
     )
-    st.text_input(
-        "Only requests with",
-        placeholder="tenant.id=archive",
-        help=_WHERE_HELP,
-        **url.bound("where", view.where or "", lambda text: {"where": text.strip()}),
+    _text("Only requests with", "where", "tenant.id=archive", _WHERE_HELP)
+    _text(
+        "Group by", "group_by", "the tenant", "An attribute. The Overview gets a row for each of its values."
     )
-    st.text_input(
-        "Group by",
-        placeholder="the tenant",
-        help="An attribute. The Overview gets a row for each of its values.",
-        **url.bound("group_by", view.group_by or "", lambda text: {"group_by": text.strip()}),
-    )
-    percentile = view.percentile or "99"
-    st.selectbox(
-        "Tail from percentile",
-        list(dict.fromkeys(["90", "95", "99", "99.9", percentile])),
-        accept_new_options=True,
-        **url.bound("percentile", percentile),
-    )
-    zones = ["UTC", st.context.timezone, view.tz]
-    st.selectbox(
-        "Time zone",
-        list(dict.fromkeys(filter(None, zones))),
-        accept_new_options=True,
-        help="Or type one, such as Europe/Paris or +02:00.",
-        **url.bound("tz", view.tz or "UTC"),
-    )
+    url.open_choice("Tail from percentile", "percentile", ["90", "95", "99", "99.9"], "99")
+    meaning = "Or type one, such as Europe/Paris or +02:00."
+    url.open_choice("Time zone", "tz", ["UTC", st.context.timezone], "UTC", help=meaning)
+
+
+def _text(label: str, name: str, example: str, meaning: str) -> None:
+    bound = url.bound(name, url.get(name) or "", lambda text: {name: text.strip()})
+    st.text_input(label, placeholder=example, help=meaning, **bound)

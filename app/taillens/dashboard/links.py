@@ -65,13 +65,9 @@ def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) 
     if not batches:
         widgets.caption("No interval was found in which long requests delayed short ones.")
         return
-    worst = max(batch.delay_ms for batch in batches)
+    worst, color = round(max(batch.delay_ms for batch in batches)) or 1, CAUSE_COLORS[Cause.MIXED_BATCH]
     harm = st.column_config.ProgressColumn(
-        format="localized",
-        min_value=0,
-        max_value=round(worst) or 1,
-        color=CAUSE_COLORS[Cause.MIXED_BATCH],
-        width=170,
+        format="localized", min_value=0, max_value=worst, color=color, width=170
     )
     widgets.table(
         _replica_if_several(context, tables.batches(batches, context.zone)),
@@ -86,8 +82,9 @@ def incident_table(context: Context, result: Diagnosis) -> None:
     if not (incidents := result.incidents):
         return
     table = fleet_tables.incidents(incidents, context.zone)
-    with st.container(gap="xxsmall"):
-        widgets.heading(table.title, "An incident is a period of time with one cause, on some replicas.")
+    with widgets.section(
+        table.title, "An incident is a period of time with one cause, on some replicas.", gap="xxsmall"
+    ):
         widgets.table(
             table if result.fleet else _replica_if_several(context, table),
             "incidents",

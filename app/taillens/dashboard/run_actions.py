@@ -8,7 +8,7 @@ from taillens.base.escaping import for_markdown
 from taillens.dashboard import url, widgets
 from taillens.dashboard.context import Context
 from taillens.render.table import Table
-from taillens_data.errors import InputError, TaillensError
+from taillens_data.errors import InputError
 from taillens_data.runs import Run, RunKind
 from taillens_data.window import Window
 from taillens_diagnosis.core.words import count
@@ -25,7 +25,7 @@ def show(context: Context) -> None:
         "Mark a deploy": ("flag", _mark),
         "Delete": ("delete", _delete),
     }
-    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+    with widgets.row(gap="xsmall"):
         st.selectbox(
             "Run to change",
             list(runs),
@@ -144,17 +144,14 @@ def _delete(context: Context, run: Run) -> None:
 def _confirm(context: Context, run: Run, label: str, act: Callable[[], str]) -> None:
     with st.container(horizontal=True, horizontal_alignment="right"):
         cancelled, confirmed = st.button("Cancel"), st.button(label, type="primary")
-    try:
+    with widgets.showing_errors():
         if confirmed:
             context.require_full_access()
             # A dialog can stay open for long, and meanwhile its name may pass to another run.
-            if (run.run_id, run.name) not in {
-                (now.run_id, now.name) for now in context.services.store.runs()
-            }:
+            if not any(
+                (now.run_id, now.name) == (run.run_id, run.name) for now in context.services.store.runs()
+            ):
                 raise InputError(f"{run.name!r} has been renamed or deleted meanwhile, so nothing was done.")
             st.session_state[_DONE] = act()
-    except TaillensError as error:
-        widgets.error(error)
-    else:
         if confirmed or cancelled:
             st.rerun()

@@ -1,9 +1,11 @@
 """The time range in the toolbar: what it is now, and the ways to change it."""
 
+from contextlib import suppress
+
 import streamlit as st
 
 from taillens.api.view import DiagnosisView
-from taillens.base.times import SECOND, parse_time_ns, timestamp
+from taillens.base.times import SECOND, timestamp
 from taillens.base.zones import Zone
 from taillens.dashboard import url, widgets
 from taillens.dashboard.context import Context
@@ -21,28 +23,17 @@ def show(context: Context, period: Period | None, zone: Zone) -> None:
     view, live = context.view, context.is_live
     with st.popover(_name(period, zone), icon=":material/schedule:"):
         if live:
-            st.pills(
-                "The last",
-                _RECENT,
-                **url.bound(
-                    "recent", view.since if view.since in _RECENT and not view.until else None, _last
-                ),
-            )
+            recent = view.since if view.since in _RECENT and not view.until else None
+            st.pills("The last", _RECENT, **url.bound("recent", recent, _last))
         field("since", "Since", "an hour before the end" if live else "the start", zone)
         field("until", "Until", "the end", zone)
         widgets.caption("Or drag over any chart of time.")
     if view.since or view.until:
         if period and period.start_ns is not None and period.end_ns is not None:
             wider = _doubled(period.start_ns, period.end_ns)
-            st.button("", "zoom-out", "Zoom out", url.update, (wider,), icon=":material/zoom_out:")
-        whole = _last(None)
-        st.button(
-            "Reset",
-            "reset-range",
-            "Back to the last hour" if live else "Back to the whole run",
-            url.update,
-            (whole,),
-        )
+            url.button("", wider, key="zoom-out", help="Zoom out", icon=":material/zoom_out:")
+        meaning = "Back to the last hour" if live else "Back to the whole run"
+        url.button("Reset", _last(None), key="reset-range", help=meaning)
 
 
 def fixed(data: DiagnosisView) -> dict[str, str]:
@@ -74,11 +65,15 @@ def pause_button(context: Context, data: DiagnosisView) -> None:
 
 
 def field(name: str, label: str, when_empty: str, zone: Zone) -> None:
+    """The URL has the time in UTC, so that a link means the same in any zone."""
+
+    def changes(text: str) -> url.Changes:
+        return {name: text.strip() if (ns := _typed_ns(text, zone)) is None else timestamp(ns), **_FORGET}
+
+    time_ns = _typed_ns(stored := url.get(name) or "", Zone())
+    shown = stored if time_ns is None else zone.exact(time_ns).removesuffix(".000")
     st.text_input(
-        f"{label} ({zone.label})",
-        placeholder=when_empty,
-        help=_TYPED,
-        **url.bound(name, _shown(url.get(name), zone), lambda text: {name: _stored(text, zone), **_FORGET}),
+        f"{label} ({zone.label})", placeholder=when_empty, help=_TYPED, **url.bound(name, shown, changes)
     )
 
 
@@ -97,18 +92,8 @@ def _doubled(start_ns: int, end_ns: int) -> url.Changes:
     return {"since": timestamp(max(start_ns - half, 0)), "until": timestamp(end_ns + half), **_FORGET}
 
 
-def _shown(typed: str | None, zone: Zone) -> str:
-    try:
-        time_ns = parse_time_ns(typed) if typed and "-" in typed else None
-    except InputError:
-        time_ns = None
-    return typed or "" if time_ns is None else zone.exact(time_ns).removesuffix(".000")
-
-
-def _stored(text: str, zone: Zone) -> str:
-    """In UTC, so that the link means the same in any zone. A mistake stays, for the page to name."""
-    try:
-        time_ns = zone.parse_ns(text) if "-" in text else None
-    except InputError:
-        time_ns = None
-    return text.strip() if time_ns is None else timestamp(time_ns)
+def _typed_ns(text: str, zone: Zone) -> int | None:
+    """None for a duration such as 15m, and for a mistake, which stays for the page to name."""
+    with suppress(InputError):
+        return zone.parse_ns(text) if "-" in text else None
+    return None

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,25 +14,10 @@ from taillens_data.errors import InputError
 
 Changes = Mapping[str, object]  # None or "" takes a parameter out
 
-# The parameters that mean nothing in another run.
-OF_A_RUN = (
-    "run",
-    "since",
-    "until",
-    "model",
-    "replica",
-    "where",
-    "group_by",
-    "band",
-    "request",
-    "batch",
-    "at",
-    "on",
-    "marker",
-    "paused",
-)
-# Those that point into a time range.
+# The parameters that point into a time range, that choose requests, and that mean nothing in another run.
 OF_A_RANGE = ("band", "batch", "at", "on")
+_FILTERS = ("since", "until", "model", "replica", "where")
+OF_A_RUN = ("run", *_FILTERS, *OF_A_RANGE, "group_by", "request", "marker", "paused")
 
 _PERCENT = re.compile(r"[pP]?(\d+(?:[.,]\d+)?)\s*%?")
 
@@ -118,11 +103,7 @@ def moment_ns(name: str) -> int | None:
 
 def update(changes: Changes) -> None:
     """All at once, so that the browser's Back undoes it in one step."""
-    replace(_applied(st.query_params.to_dict(), changes))
-
-
-def replace(parameters: Mapping[str, str]) -> None:
-    if parameters != st.query_params.to_dict():
+    if (parameters := _applied(st.query_params.to_dict(), changes)) != st.query_params.to_dict():
         st.query_params.from_dict(parameters)
 
 
@@ -140,6 +121,27 @@ def bound(name: str, shown: object, to_changes: Callable[[Any], Changes] | None 
         update(to_changes(value) if to_changes else {name: value})
 
     return {"key": key, "on_change": write}
+
+
+def button(label: str, changes: Changes, **look: Any) -> None:
+    st.button(label, on_click=update, args=(changes,), **look)
+
+
+def choice(label: str, name: str, titles: Mapping[str, str], **look: Any) -> str:
+    """Buttons for one of a few values. The first is the default."""
+    chosen = value if (value := get(name) or "") in titles else next(iter(titles))
+    st.segmented_control(
+        label, list(titles), required=True, format_func=titles.get, **bound(name, chosen), **look
+    )
+    return chosen
+
+
+def open_choice(label: str, name: str, usual: Iterable[str | None], default: str, **look: Any) -> str:
+    """A menu that also takes a typed value."""
+    chosen = get(name) or default
+    options = list(dict.fromkeys(filter(None, [*usual, chosen])))
+    st.selectbox(label, options, accept_new_options=True, **bound(name, chosen), **look)
+    return chosen
 
 
 def _applied(parameters: Mapping[str, object], changes: Changes) -> dict[str, str]:

@@ -51,9 +51,8 @@ def panel(typed: Mapping[str, str], settings: Sequence[Setting], baseline: Basel
                 _slider(name, stops, now.get(name, "0"), typed.get(name))
         others = [name for name in KEYS if name not in _LABELS]
         used = sum(name in typed for name in others)
-        with st.expander(
-            f"More settings{f' ({used} set)' * bool(used)}", type="compact", key="more-settings"
-        ):
+        title = f"More settings ({used} set)" if used else "More settings"
+        with st.expander(title, type="compact", key="more-settings"):
             _fields(SET, others, typed, now)
 
 

@@ -1,23 +1,28 @@
 """Streamlit calls that take text from traces. Most widgets read Markdown, so pages go through these."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from taillens.base.escaping import for_markdown, to_csv
+from taillens.base.times import timestamp
 from taillens.base.zones import Zone
 from taillens.dashboard import browser, url
-from taillens.dashboard.selections import dragged
+from taillens.dashboard.url import OF_A_RANGE, Changes
 from taillens.dashboard.wording import for_page
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.table import Table
 from taillens.render.tiles import Tile
+from taillens_data.errors import TaillensError
 from taillens_diagnosis.core.results import Evidence
 
 MOST_ROWS = 200
@@ -26,20 +31,14 @@ _CONFIG = {"displayModeBar": False, "showTips": False, "showAxisDragHandles": Fa
 _ROW_PX = 30
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:ms|s|min)\b)")
 _EVIDENCE = {
-    Evidence.RECORDED: (
-        "green",
-        "fact_check",
-        "The engine recorded its steps, so who ran with whom is exact.",
-    ),
+    Evidence.RECORDED: ("green", "fact_check", "The engine recorded its steps: who ran with whom is exact."),
     Evidence.INFERRED: ("violet", "functions", "From request spans, with a cost model fitted to this trace."),
-    Evidence.SAMPLED: (
-        "blue",
-        "scatter_plot",
-        "Only some requests have spans, so nobody is named as a culprit.",
-    ),
+    Evidence.SAMPLED: ("blue", "scatter_plot", "Only some requests have spans, so no culprit is named."),
     Evidence.METRICS: ("blue", "monitoring", "From the engine's gauges, counters and histograms."),
     Evidence.CLIENT_ONLY: ("gray", "visibility_off", "A client cannot see inside the engine."),
 }
+_MS = 10**6
+_WHOLE = 0.95  # of an axis: a box that covers so much does not narrow it
 
 
 def reword_for(zone: Zone, store_folder: Path) -> None:
@@ -56,6 +55,15 @@ def _message(text: str) -> str:
 
 def error(problem: Exception | str) -> None:
     st.error(_message(str(problem)), icon=":material/error:")
+
+
+@contextmanager
+def showing_errors() -> Iterator[None]:
+    """Shows an error in place, so that the rest of the page is still drawn."""
+    try:
+        yield
+    except TaillensError as problem:
+        error(problem)
 
 
 def info(text: str) -> None:
@@ -91,6 +99,22 @@ def sentence(text: str) -> None:
 
 def heading(text: str, meaning: str | None = None) -> None:
     st.subheader(for_markdown(text), anchor=False, help=meaning and for_markdown(meaning))
+
+
+def section(title: str, meaning: str | None = None, gap: Any = "xsmall") -> DeltaGenerator:
+    """A container that begins with a heading."""
+    with (container := st.container(gap=gap)):
+        heading(title, meaning)
+    return container
+
+
+def row(**look: Any) -> DeltaGenerator:
+    return st.container(horizontal=True, vertical_alignment="center", **look)
+
+
+def labelled(pairs: Iterable[tuple[str, str]]) -> str:
+    """Markdown, a line for each."""
+    return "  \n".join(f"**{name}:** {_message(text)}" for name, text in pairs)
 
 
 def evidence(grade: Evidence) -> None:
@@ -146,7 +170,7 @@ def clickable_chart(figure: go.Figure, key: str, about: str, on_click: Callable[
 
 
 def table(
-    content: Table | pd.DataFrame,
+    content: Table,
     name: str,
     *,
     on_open: Callable[[int], None] | None = None,
@@ -156,7 +180,7 @@ def table(
     columns: Mapping[str, Any] | None = None,
 ) -> None:
     """With a download of all its rows, in which no name can become a spreadsheet's formula."""
-    frame = content.frame() if isinstance(content, Table) else content
+    frame = content.frame()
     shown = frame.head(MOST_ROWS).copy()
     for column in shown.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
         shown[column] = shown[column].map(lambda text: str(text)[:300], na_action="ignore")
@@ -164,16 +188,13 @@ def table(
         str(column): st.column_config.NumberColumn(format="localized")
         for column in shown.select_dtypes("number")
     }
-    if isinstance(content, Table) and content.left is not None:
+    if content.left is not None:
         figures = shown.iloc[:, content.left :].select_dtypes(exclude="number")
         config |= {str(column): st.column_config.TextColumn(alignment="right") for column in figures}
     if on_open:
-        shown.insert(
-            0, " ", [action if can else None for can in openable or [True] * len(shown)][: len(shown)]
-        )
-        config[" "] = st.column_config.ButtonColumn(
-            width=32 + 8 * len(action), pinned=True, key=f"open {name}"
-        )
+        shown.insert(0, " ", [action if not openable or openable[k] else None for k in range(len(shown))])
+        width = 32 + 8 * len(action)
+        config[" "] = st.column_config.ButtonColumn(width=width, pinned=True, key=f"open {name}")
     height = _ROW_PX * min(len(shown), rows) + 36 + (_ROW_PX // 2 if len(shown) > rows else 0)
     with st.container(gap=None):
         st.dataframe(
@@ -186,9 +207,9 @@ def table(
             key=f"table-{name}",
             alt=name.replace("-", " "),
         )
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with row():
             _download_csv(frame, name)
-            if isinstance(content, Table) and content.note:
+            if content.note:
                 caption(content.note)
     if on_open and (click := st.session_state.get(f"open {name}")):
         on_open(click["row"])
@@ -222,3 +243,24 @@ def download(label: str, make: Callable[[], str], file_name: str, mime: str, **l
     st.download_button(
         label, make, file_name, mime, f"download-{file_name}", on_click="ignore", icon=icon, **look
     )
+
+
+def dragged(selection: Mapping[str, Any], time: TimeAxis, log_rows: Sequence[float] | None = None) -> Changes:
+    """A box gives the time range. On the heat map, whose rows span `log_rows`, it also gives a band."""
+    if not selection["box"]:
+        return {}
+    box = selection["box"][-1]
+    since, until = sorted(_time_ns(edge, time) for edge in box["x"])
+    changes: dict[str, object] = {"band": None}
+    if until - since >= _MS and until - since < _WHOLE * (time.end_ns - time.start_ns):
+        changes |= {"since": timestamp(since), "until": timestamp(until), **dict.fromkeys(OF_A_RANGE)}
+    if log_rows is not None and box["yref"] == "y":
+        low, high = sorted(box["y"])
+        if 0 < low < high and np.log10(high / low) < _WHOLE * (log_rows[1] - log_rows[0]):
+            changes["band"] = f"{low:.4g}~{high:.4g}"
+    return changes
+
+
+def _time_ns(edge: str | float, time: TimeAxis) -> int:
+    wall = pd.Timestamp(edge) if isinstance(edge, str) else pd.Timestamp(edge, unit="ms")
+    return int((wall - time.zone.offset).value)

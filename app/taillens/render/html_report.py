@@ -13,8 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from taillens.base.zones import Zone
 from taillens.render import phrases, remedies
-from taillens.render.charts import fleet, heat, lanes, over_time, splits
-from taillens.render.charts.panels import panel_grid
+from taillens.render.charts import heat, lanes, panels, splits
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.sections import sections
 from taillens.render.series import TimeSeries
@@ -51,10 +50,10 @@ def html_report(
         drawn["batch"] = worst_batch and lanes.batch_timeline(worst_batch, narrow)
         if time is not None:
             drawn["heat"] = heat_map and heat.heat_figure(heat_map, series, time, narrow)
-            drawn["fleet"] = result.fleet and fleet.fleet_figure(result.fleet, time, narrow=narrow)
-            drawn["over_time"] = panel_grid(over_time.overview_columns(series), time, narrow)
+            drawn["fleet"] = result.fleet and heat.fleet_figure(result.fleet, time, narrow=narrow)
+            drawn["over_time"] = panels.panel_grid(panels.overview_columns(series), time, narrow)
             if series.watermarks:
-                drawn["engine"] = panel_grid(over_time.engine_columns(series), time, narrow)
+                drawn["engine"] = panels.panel_grid(panels.engine_columns(series), time, narrow)
         return {name: _spec(figure) for name, figure in drawn.items() if figure is not None}
 
     for_laptop, for_phone = charts(narrow=False), charts(narrow=True)
@@ -69,9 +68,9 @@ def html_report(
         remedies=remedies.cards(result),
         remedies_title=remedies.title(result),
         worst_batch=phrases.batch_sentence(result.mixed_batches[0]) if worst_batch else None,
-        over_time=over_time.explanation(series, time) if time else "",
+        over_time=panels.explanation(series, time) if time else "",
         tables=listed,
-        most_replicas=fleet.MOST_ROWS,
+        most_replicas=heat.MOST_ROWS,
         charts={name: (for_laptop[name], for_phone[name]) for name in for_laptop},
         plotly=Markup(get_plotlyjs()),
         version=version("taillens"),

@@ -28,18 +28,16 @@ def markdown(result: Comparison) -> str:
 
 def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None) -> str:
     finding, cards = result.finding, remedies.cards(result)
+    is_undecided = gate and gate.status is Status.UNDECIDED and gate.reason != finding.text
     facts = {
-        "Gate": gate.reason
-        if gate and gate.status is Status.UNDECIDED and gate.reason != finding.text
-        else None,
+        "Gate": gate.reason if gate and is_undecided else None,
         "SLO": phrases.slo_met(result),
         "Requests": phrases.outcomes(result.requests),
         "Evidence": f"{finding.evidence}. {finding.record_next or ''}",
     }
     if cards and finding.fault:
-        flag = f" ({cards[0].flag})" if cards[0].flag else ""
         gain = f" Predicted: {cards[0].gain}." if cards[0].gain else ""
-        facts["What to try"] = f"{cards[0].action}{flag}{gain} Cost: {result.remedies[0].cost}"
+        facts["What to try"] = f"{cards[0].instruction}{gain} Cost: {result.remedies[0].cost}"
     shown = sections(result, Zone(), brief=True).values()
     title = f"gate {gate.status}" if gate else "diagnosis"
     opening = _opening(title, finding.text, [(label, text) for label, text in facts.items() if text])

@@ -33,14 +33,12 @@ def request_sentence(detail: RequestDetail, metric: Metric) -> str:
     elif worst is Cause.UNEXPLAINED:
         why = f", of which the evidence does not explain {duration(causes[worst])}."
     else:
-        backlog = worst is Cause.MIXED_BATCH and detail.backlog_age_ms is not None
-        why = f". Main cause: {'the backlog left by ' * backlog}{NAMES[worst]}, {duration(causes[worst])}."
-    harm = (
-        f" It delayed {count(detail.victims, 'other')} by {duration(detail.caused_ms)} in all."
-        if detail.victims
-        else ""
-    )
-    return took + why + harm
+        is_backlog = worst is Cause.MIXED_BATCH and detail.backlog_age_ms is not None
+        name = f"the backlog left by {NAMES[worst]}" if is_backlog else NAMES[worst]
+        why = f". Main cause: {name}, {duration(causes[worst])}."
+    if detail.victims:
+        why += f" It delayed {count(detail.victims, 'other')} by {duration(detail.caused_ms)} in all."
+    return took + why
 
 
 def backlog_sentence(detail: RequestDetail) -> str | None:
@@ -61,25 +59,21 @@ def cache_sentence(detail: RequestDetail) -> str | None:
     text += ", and found the rest in the cache" if use.computed_tokens < prompt else ""
     text += " (inferred from its prefill time)." if use.inferred else "."
     missed = f" About {use.recomputed_tokens:,} were recomputed: the cache usually holds them (inferred)."
-    return text + missed * bool(use.recomputed_tokens)
+    return text + missed if use.recomputed_tokens else text
 
 
 def phase_gap(detail: RequestDetail) -> str:
     """A heading that names the phase that accounts for the time beyond the expected."""
     beyond = {phase: ms - detail.alone_ms.get(phase, 0) for phase, ms in detail.phases_ms.items()}
-    phase = max(beyond, key=beyond.__getitem__, default=None)
-    if (
-        not detail.alone_ms
-        or phase is None
-        or beyond[phase] <= _WORTH_NAMING * sum(detail.phases_ms.values())
-    ):
+    phase = max(beyond, key=beyond.__getitem__, default="")
+    if not detail.alone_ms or beyond.get(phase, 0) <= _WORTH_NAMING * sum(detail.phases_ms.values()):
         return "Where its time went"
     return f"{phrases.phase_name(phase).capitalize()} took {duration(beyond[phase])} more than it would alone"
 
 
 def request_tiles(detail: RequestDetail) -> list[Tile]:
     facts, tiles = detail.facts, []
-    for metric in (Metric.TTFT, Metric.TPOT, Metric.E2E):
+    for metric in phrases.LATENCIES:
         name, meaning = phrases.METRICS[f"{metric}_ms"]
         ms = detail.metrics_ms.get(metric)
         meaning += f" Measured at the {facts['boundary']}, and ranked among its replica's requests around it."
@@ -91,9 +85,7 @@ def request_tiles(detail: RequestDetail) -> list[Tile]:
     return [
         *tiles,
         Tile("Prompt tokens", _number(facts["prompt_tokens"]), cached, "Cached tokens are included."),
-        Tile(
-            "Output tokens", _number(facts["output_tokens"]), reason, "With the engine's reason for stopping."
-        ),
+        Tile("Output tokens", _number(facts["output_tokens"]), reason, "With the reason for stopping."),
         Tile("Outcome", facts["outcome"], evicted, "Only completed requests count in the latencies."),
     ]
 

@@ -32,6 +32,7 @@ _GAUGES = (
     Signal.GPU_ALLOCATOR_PEAK,
     Signal.GPU_UTILIZATION,
 )
+_FACTS = ["request_id", "trace_id", "model", "outcome", "prompt_tokens", "cached_tokens", "output_tokens"]
 _STEPS_ROW = 1
 
 Event = dict[str, Any]
@@ -157,24 +158,18 @@ class _Process:
         ends = (_us(frame[name].to_numpy() * MS) for name in ("start", "end"))
         for first, last, size, prefill in zip(*ends, frame["size"], frame["prefill_tokens"], strict=True):
             known = {name: int(n) for name, n in (("requests", size), ("prompt tokens", prefill)) if n >= 0}
-            yield self._slice("prefill step" if prefill > 0 else "step", _STEPS_ROW, first, last) | {
-                "args": known
-            }
+            kind = "prefill step" if prefill > 0 else "step"
+            yield self._slice(kind, _STEPS_ROW, first, last) | {"args": known}
         for signal in _GAUGES:
+            counter = {"ph": "C", "pid": self._pid, "name": signal.value}
             for series in each_series(replica.rows.samples, signal):
-                shown: Mask = (
+                shown = (
                     (series.time_ns >= since_ns) & (series.time_ns < until_ns) & np.isfinite(series.values)
                 )
-                for moment, value in zip(
+                for at, value in zip(
                     _us(series.time_ns[shown] - self._zero_ns), series.values[shown], strict=True
                 ):
-                    yield {
-                        "ph": "C",
-                        "pid": self._pid,
-                        "name": signal.value,
-                        "ts": moment,
-                        "args": {series.label or "value": value},
-                    }
+                    yield counter | {"ts": at, "args": {series.label or "value": value}}
 
 
 def _us(ns: np.ndarray) -> list[int]:
@@ -182,16 +177,7 @@ def _us(ns: np.ndarray) -> list[int]:
 
 
 def _arguments(replica: ReplicaLedger, rows: Ints) -> list[Event]:
-    columns = [
-        "request_id",
-        "trace_id",
-        "model",
-        "outcome",
-        "prompt_tokens",
-        "cached_tokens",
-        "output_tokens",
-    ]
-    facts = replica.traffic.table.select(columns).take(rows).to_pylist()
+    facts = replica.traffic.table.select(_FACTS).take(rows).to_pylist()
     every = [{key: value for key, value in each.items() if value is not None} for each in facts]
     measured = np.flatnonzero(~np.isnan(replica.traffic.metric_ms(Metric.E2E)[rows]))
     for cause, ms in replica.causes_ms(Metric.E2E, rows[measured]).items():

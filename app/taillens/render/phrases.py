@@ -22,9 +22,11 @@ from taillens_diagnosis.core.results import (
     Throughput,
     Watermark,
 )
+from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import percent as percent
 from taillens_diagnosis.core.words import share as share
 
+LATENCIES = (Metric.TTFT, Metric.TPOT, Metric.E2E)  # in the order in which they are shown
 # Field of Metrics: its name and its definition.
 METRICS = {
     "ttft_ms": ("TTFT", "Time to first token: arrival to first token, queueing included."),

@@ -17,6 +17,10 @@ class Card:
     notes: Mapping[str, str]
     changes: Mapping[str, str]  # that the prediction was made with
 
+    @property
+    def instruction(self) -> str:
+        return f"{self.action} ({self.flag})" if self.flag else self.action
+
 
 def title(result: Diagnosis) -> str:
     return "What to try" if result.finding.fault else "To make the slowest requests faster anyway"

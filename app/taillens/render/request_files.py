@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -12,18 +13,15 @@ from taillens.base.escaping import for_terminal, to_csv
 from taillens.base.frames import to_frame
 from taillens.base.json_text import json_line
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _BATCH = 10_000
 
 
-def flat_frame(table: pa.Table) -> "pd.DataFrame":
+def flat_frame(table: pa.Table) -> pd.DataFrame:
     """A column for each phase and cause, such as `causes_ms.stall`."""
     return frame_of(table.flatten())
 
 
-def frame_of(table: pa.Table) -> "pd.DataFrame":
+def frame_of(table: pa.Table) -> pd.DataFrame:
     """Lists, maps and records are Python's own lists and dicts."""
     frame = to_frame(table)
     for column in table.schema:

@@ -37,17 +37,11 @@ def sections(result: Diagnosis, zone: Zone, brief: bool) -> dict[str, Table]:
         "fitted": None if brief else model.fitted(result.replicas[:most_replicas], zone),
         "conditions": None if brief else model.conditions(result.conditions),
     }
-    if not result.fleet:
-        found |= {
-            name: table.without("Replica", "Replicas")
-            for name in ("incidents", "batches")
-            if (table := found[name])
-        }
-    return {
-        name: table.without(*_WIDE.get(name, ())) if brief else table
-        for name, table in found.items()
-        if table and table.rows
-    }
+    shown = {name: table for name, table in found.items() if table and table.rows}
+    for name, table in shown.items():
+        same = ("Replica", "Replicas") if name in ("incidents", "batches") and not result.fleet else ()
+        shown[name] = table.without(*same, *(_WIDE.get(name, ()) if brief else ()))
+    return shown
 
 
 def _behaviour(result: Diagnosis, zone: Zone, most: int, only_unusual: bool) -> Table:

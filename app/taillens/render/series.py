@@ -1,22 +1,31 @@
-"""What charts over time are drawn from: results computed beforehand, and the name and unit of each track."""
+"""The figures over time: the name and unit of each track, and their tables."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 
+from taillens.base.zones import Zone
 from taillens.render import phrases
+from taillens.render.table import Cell, Table
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Watermark
 from taillens_diagnosis.drilldown.tracks import Track, Trend
+
+_COUNTERS = (Track.PREEMPTIONS, Track.FAILED, Track.DROPPED)
+_TITLES = {
+    "count": "Completed",
+    "failed": "Failed",
+    "requests_per_s": "Requests/s",
+    "output_tokens_per_s": "Output tokens/s",
+    "goodput_per_s": "Goodput/s",
+}
 
 
 @dataclass(frozen=True)
 class TimeSeries:
     options: AnalysisOptions
-    over_time: (
-        pd.DataFrame
-    )  # the requests' figures for each bucket of arrivals; empty if there are only samples
+    over_time: pd.DataFrame  # the requests' figures for each bucket of arrivals; empty without requests
     bucket_ns: int
     sees_failures: bool
     trends: Mapping[Track, Trend]
@@ -74,3 +83,47 @@ TRACKS: Mapping[Track, TrackInfo] = {
     ),
 }
 RARE = (Track.THROTTLED, Track.DROPPED)  # drawn only if they happened
+
+
+def requests_table(series: TimeSeries, zone: Zone) -> Table:
+    def title(column: str) -> str:
+        metric, _, level = column.removesuffix("_ms").upper().partition("_")
+        return _TITLES.get(column, f"{level} {metric}, ms")
+
+    table = _table("Over time", series.over_time.rename(columns=title), zone)
+    return table if series.sees_failures else table.without(_TITLES["failed"])
+
+
+def readings_table(series: TimeSeries, zone: Zone) -> Table:
+    columns = {}
+    for track, trend in series.trends.items():
+        info = TRACKS[track]
+        for name, values in trend.frame.items():
+            columns[f"{info.name}, {info.unit} {name if trend.series > 1 else ''}".strip()] = (
+                values * info.scale
+            )
+    return _table("Readings", pd.DataFrame(columns), zone)
+
+
+def peaks_table(series: TimeSeries, zone: Zone) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            f"{TRACKS[track].name}, {TRACKS[track].unit}",
+            None if track in _COUNTERS else round(trend.peak * TRACKS[track].scale, 2),
+            round(trend.total) if track in _COUNTERS else None,
+            zone.exact(trend.peak_ns)[5:21] if trend.peak else None,
+            f"{trend.readings:,} {trend.source}",
+            TRACKS[track].meaning,
+        ]
+        for track, trend in series.trends.items()
+    ]
+    header = ["Figure", "Highest", "Total", f"Peak near ({zone.label})", "From", "Definition"]
+    return Table("Peaks and definitions", header, rows).known()
+
+
+def _table(title: str, frame: pd.DataFrame, zone: Zone) -> Table:
+    rows: list[list[Cell]] = [
+        [zone.exact(start.value), *(None if pd.isna(value) else round(value, 2) for value in values)]
+        for start, *values in frame.itertuples()
+    ]
+    return Table(title, [f"From ({zone.label})", *frame.columns], rows).known()

@@ -1,8 +1,8 @@
 """The one table model. The terminal, Markdown, the HTML report, the pages and their CSV files all show it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,6 +27,20 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     left: int | None = None  # where figures are written as text: how many columns come before them
     note: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        title: str,
+        records: Iterable[Mapping[Any, Cell]],
+        left: int | None = None,
+        note: str | None = None,
+    ) -> "Table":
+        """From rows that name their own columns. A column that is unknown throughout is left out."""
+        rows = list(records)
+        return cls(
+            title, list(rows[0]) if rows else [], [list(row.values()) for row in rows], left, note
+        ).known()
 
     def known(self) -> "Table":
         """Without the columns that are unknown throughout."""
@@ -61,6 +75,10 @@ def rounded(value: float | None) -> float | None:
     if value is None:
         return None
     return round(float(value), 0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2)
+
+
+def in_percent(share: float | None, digits: int | None = 1) -> float | None:
+    return None if share is None else round(share * 100, digits)
 
 
 def _text(cell: str | float) -> str:

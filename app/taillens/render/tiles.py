@@ -38,8 +38,7 @@ def headline_tiles(result: Diagnosis, slo: Slo | None, within_bounds: Mapping[Me
         keys = ("ttft_ms", "tpot_ms" if "tpot_ms" in histograms else "itl_ms", "e2e_ms")
         latencies = [_bounded(key, histograms[key]) for key in keys if key in histograms]
     else:
-        metrics = (Metric.TTFT, Metric.TPOT, Metric.E2E)
-        latencies = [_latency(result, metric, slo, within_bounds.get(metric)) for metric in metrics]
+        latencies = [_latency(result, metric, slo, within_bounds.get(metric)) for metric in phrases.LATENCIES]
     return [*latencies, _throughput(result), _goodput(result, slo), _failures(result)]
 
 
@@ -73,9 +72,8 @@ def _peak(series: TimeSeries, track: Track, zone: Zone, at_other_times: bool) ->
     info, trend = TRACKS[track], series.trends.get(track)
     meaning = f"{info.meaning} This is the highest reading of any one device or engine."
     if trend is None:
-        return Tile(
-            info.name, "unknown", ("recorded at another time" if at_other_times else "not recorded",), meaning
-        )
+        why = "recorded at another time" if at_other_times else "not recorded"
+        return Tile(info.name, "unknown", (why,), meaning)
     peak = trend.peak * info.scale
     value = {"GiB": f"{peak:,.1f} GiB", "%": f"{peak:.1f}%"}.get(info.unit, f"{peak:,.0f}")
     details = [f"peak near {zone.exact(trend.peak_ns)[11:19]}", _basis(trend)]
@@ -145,10 +143,7 @@ def _goodput(result: Diagnosis, slo: Slo | None) -> Tile:
 
 def _failures(result: Diagnosis) -> Tile:
     counts = result.requests
-    details = [
-        phrases.completed(counts),
-        *([f"{counts.skipped:,} skipped"] if counts.skipped else []),
-    ]
+    details = [phrases.completed(counts), *([f"{counts.skipped:,} skipped"] if counts.skipped else [])]
     if result.gateway:
         details.append(f"{result.gateway.failed:,} failed at the gateway")
     if counts.failed is None:

@@ -1,6 +1,6 @@
 """The engine and its GPU over time, each track from the best source that has it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -15,6 +15,7 @@ from taillens_diagnosis.drilldown.over_time import Buckets
 from taillens_diagnosis.measure.samples import Series, each_series, increase
 
 MOST_SERIES = 6
+Readings = tuple[Ints, Floats]  # their times and values
 
 # NVML's reasons that cost speed: the power cap, and the hardware, thermal and power-brake slowdowns.
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
@@ -62,30 +63,89 @@ def trends(samples: pa.Table, steps: pa.Table, traffic: Traffic, buckets: Bucket
 
     `steps` has the columns `replica`, `start_ns`, `members` (a count), `waiting` and `kv_usage`.
     """
-    gauge, step = _Gauges(samples, buckets), _Steps(steps, buckets)
-    request = _Requests(traffic, buckets)
+
+    def gauge(signal: Signal, convert: Callable[[Floats], Floats] = np.asarray) -> Trend | None:
+        every = {_name(each): (each.time_ns, convert(each.values)) for each in each_series(samples, signal)}
+        return _highest(every, buckets, "samples")
+
+    def counter(signal: Signal) -> Readings:
+        every = list(each_series(samples, signal))
+        time_ns = np.concatenate([np.empty(0, dtype=np.int64), *(each.time_ns[1:] for each in every)])
+        return time_ns, np.concatenate([np.empty(0), *(increase(each.values) for each in every)])
+
+    def step(column: str) -> Trend | None:
+        time_ns, values = steps["start_ns"].fill_null(0).to_numpy(), floats(steps[column])
+        replicas = steps.select(["replica"]).to_pandas(strings_to_categorical=True).groupby("replica").indices
+        every = {name: (time_ns[own], values[own]) for name, own in replicas.items()}
+        return _highest(every, buckets, "steps")
+
+    def request(column: str) -> Readings:
+        values = floats(traffic.table[column]) if column in traffic.table.column_names else np.nan
+        timed = ~np.isnan(traffic.arrival)
+        return traffic.arrival[timed].astype(np.int64) + traffic.origin_ns, np.broadcast_to(
+            values, len(traffic)
+        )[timed]
+
+    arrivals_ns, cached = request("cached_tokens")
+    prompts = arrivals_ns, np.where(np.isnan(cached), np.nan, request("prompt_tokens")[1])
     found = {
-        Track.KV_USAGE: gauge.highest(Signal.KV_USAGE) or step.highest(steps["kv_usage"]),
-        Track.PREEMPTIONS: gauge.counted(Signal.PREEMPTIONS) or request.preemptions(),
-        Track.GPU_MEMORY: gauge.highest(Signal.GPU_MEMORY_USED),
-        Track.ALLOCATOR_PEAK: gauge.highest(Signal.GPU_ALLOCATOR_PEAK),
-        Track.OTHERS_MEMORY: gauge.highest(Signal.GPU_MEMORY_OTHERS),
-        Track.UTILIZATION: gauge.highest(Signal.GPU_UTILIZATION),
-        Track.THROTTLED: gauge.highest(Signal.GPU_THROTTLE_REASONS, _is_throttled),
-        Track.BATCH_SIZE: step.highest(steps["members"]) or gauge.highest(Signal.RUNNING),
-        Track.WAITING: step.highest(steps["waiting"]) or gauge.highest(Signal.WAITING),
-        Track.IN_FLIGHT: request.in_flight(),
-        Track.PREFIX_HIT_RATE: gauge.hit_rate()
-        or gauge.highest(Signal.PREFIX_HIT_RATE)
-        or request.hit_rate(),
-        Track.FAILED: gauge.counted(Signal.FAILED),
-        Track.DROPPED: gauge.counted(Signal.PROBE_DROPPED),
+        Track.KV_USAGE: gauge(Signal.KV_USAGE) or step("kv_usage"),
+        Track.PREEMPTIONS: _summed(counter(Signal.PREEMPTIONS), buckets, "samples")
+        or _summed(request("preemptions"), buckets, "requests"),
+        Track.GPU_MEMORY: gauge(Signal.GPU_MEMORY_USED),
+        Track.ALLOCATOR_PEAK: gauge(Signal.GPU_ALLOCATOR_PEAK),
+        Track.OTHERS_MEMORY: gauge(Signal.GPU_MEMORY_OTHERS),
+        Track.UTILIZATION: gauge(Signal.GPU_UTILIZATION),
+        Track.THROTTLED: gauge(Signal.GPU_THROTTLE_REASONS, _is_throttled),
+        Track.BATCH_SIZE: step("members") or gauge(Signal.RUNNING),
+        Track.WAITING: step("waiting") or gauge(Signal.WAITING),
+        Track.IN_FLIGHT: _in_flight(traffic, buckets),
+        Track.PREFIX_HIT_RATE: _summed(
+            counter(Signal.PREFIX_HITS), buckets, "samples", counter(Signal.PREFIX_QUERIES)
+        )
+        or gauge(Signal.PREFIX_HIT_RATE)
+        or _summed((arrivals_ns, cached), buckets, "requests", prompts),
+        Track.FAILED: _summed(counter(Signal.FAILED), buckets, "samples"),
+        Track.DROPPED: _summed(counter(Signal.PROBE_DROPPED), buckets, "samples"),
     }
     return {track: trend for track, trend in found.items() if trend is not None}
 
 
+def _name(series: Series) -> str:
+    return " ".join(filter(None, (series.replica, series.label)))
+
+
 def _is_throttled(reasons: Floats) -> Floats:
     return (np.nan_to_num(reasons).astype(np.int64) & _THROTTLED > 0).astype(np.float64)
+
+
+def _highest(every: Mapping[str, Readings], buckets: Buckets, source: str) -> Trend | None:
+    columns = {name: _reduced(np.maximum, buckets, *readings) for name, readings in every.items()}
+    return _trend(columns, buckets, source, sum(len(values) for _, values in every.values()))
+
+
+def _summed(readings: Readings, buckets: Buckets, source: str, whole: Readings | None = None) -> Trend | None:
+    """Each bucket's sum, or its share of that of `whole`."""
+    sums = _reduced(np.add, buckets, *readings)
+    if whole:
+        totals = _reduced(np.add, buckets, *whole)
+        sums /= np.where(totals > 0, totals, np.nan)
+    return _trend({"": sums}, buckets, source, len(readings[1]))
+
+
+def _in_flight(traffic: Traffic, buckets: Buckets) -> Trend | None:
+    """The mean over each bucket of the requests that have arrived, less that of those that have ended."""
+
+    def passed(position: Floats) -> Floats:
+        position = np.maximum(position[position < buckets.count], 0)
+        bucket = position.astype(np.int64)
+        return np.cumsum(buckets.sums(bucket)) - buckets.sums(bucket, position - bucket)
+
+    if not (placed := ~np.isnan(traffic.arrival + traffic.e2e)).any():
+        return None
+    start = (traffic.arrival[placed] + (traffic.origin_ns - buckets.start_ns)) / buckets.width_ns
+    mean = passed(start) - passed(start + traffic.e2e[placed] / buckets.width_ns)
+    return _trend({"": np.maximum(mean, 0)}, buckets, "requests", int(placed.sum()))
 
 
 def _trend(columns: dict[str, Floats], buckets: Buckets, source: str, readings: int) -> Trend | None:
@@ -103,96 +163,3 @@ def _reduced(how: np.ufunc, buckets: Buckets, time_ns: Ints, values: Floats) -> 
     result = np.zeros(buckets.count)
     how.at(result, bucket[kept], values[kept])
     return np.where(buckets.sums(bucket[kept]) > 0, result, np.nan)
-
-
-@dataclass(frozen=True)
-class _Gauges:
-    samples: pa.Table
-    buckets: Buckets
-
-    def highest(self, signal: Signal, convert: Callable[[Floats], Floats] = np.asarray) -> Trend | None:
-        every = list(each_series(self.samples, signal))
-        columns = {
-            _name(series): _reduced(np.maximum, self.buckets, series.time_ns, convert(series.values))
-            for series in every
-        }
-        return _trend(columns, self.buckets, "samples", sum(len(series.values) for series in every))
-
-    def counted(self, signal: Signal) -> Trend | None:
-        counts, readings = self._increases(signal)
-        return _trend({"": counts}, self.buckets, "samples", readings)
-
-    def hit_rate(self) -> Trend | None:
-        (hits, _), (queries, readings) = map(self._increases, (Signal.PREFIX_HITS, Signal.PREFIX_QUERIES))
-        return _trend({"": hits / np.where(queries > 0, queries, np.nan)}, self.buckets, "samples", readings)
-
-    def _increases(self, signal: Signal) -> tuple[Floats, int]:
-        every = list(each_series(self.samples, signal))
-        time_ns = np.concatenate([np.empty(0, dtype=np.int64), *(series.time_ns[1:] for series in every)])
-        steps = np.concatenate([np.empty(0), *(increase(series.values) for series in every)])
-        return _reduced(np.add, self.buckets, time_ns, steps), len(steps)
-
-
-def _name(series: Series) -> str:
-    return " ".join(filter(None, (series.replica, series.label)))
-
-
-@dataclass(frozen=True)
-class _Steps:
-    steps: pa.Table
-    buckets: Buckets
-
-    def highest(self, column: pa.ChunkedArray) -> Trend | None:
-        time_ns, values = self.steps["start_ns"].fill_null(0).to_numpy(), floats(column)
-        columns = {
-            name: _reduced(np.maximum, self.buckets, time_ns[own], values[own])
-            for name, own in self._replicas()
-        }
-        return _trend(columns, self.buckets, "steps", len(values))
-
-    def _replicas(self) -> Iterator[tuple[str, Ints]]:
-        names = self.steps["replica"].combine_chunks().dictionary_encode()
-        codes = names.indices.to_numpy(zero_copy_only=False)
-        for code, own in pd.Series(codes).groupby(codes).indices.items():
-            yield names.dictionary[code].as_py(), np.asarray(own)
-
-
-@dataclass(frozen=True)
-class _Requests:
-    traffic: Traffic
-    buckets: Buckets
-
-    def hit_rate(self) -> Trend | None:
-        cached = self._column("cached_tokens")
-        prompt = self._by_arrival(self.traffic.prompt_tokens + 0 * cached)
-        rate = self._by_arrival(cached) / np.where(prompt > 0, prompt, np.nan)
-        return _trend({"": rate}, self.buckets, "requests", len(self.traffic))
-
-    def preemptions(self) -> Trend | None:
-        counts = self._by_arrival(self._column("preemptions"))
-        return _trend({"": counts}, self.buckets, "requests", len(self.traffic))
-
-    def in_flight(self) -> Trend | None:
-        """The mean over each bucket, from the time that requests had spent in flight by each edge."""
-        traffic, buckets = self.traffic, self.buckets
-        placed = ~np.isnan(traffic.arrival + traffic.e2e)
-        if not placed.any():
-            return None
-        start = (traffic.arrival[placed] + (traffic.origin_ns - buckets.start_ns)) / buckets.width_ns
-        mean = self._passed(start) - self._passed(start + traffic.e2e[placed] / buckets.width_ns)
-        return _trend({"": np.maximum(mean, 0)}, buckets, "requests", int(placed.sum()))
-
-    def _passed(self, position: Floats) -> Floats:
-        """How many of the positions, in buckets, have been passed: the mean over each bucket."""
-        position = np.maximum(position[position < self.buckets.count], 0)
-        bucket = position.astype(np.int64)
-        return np.cumsum(self.buckets.sums(bucket)) - self.buckets.sums(bucket, position - bucket)
-
-    def _column(self, name: str) -> Floats:
-        table = self.traffic.table
-        return floats(table[name]) if name in table.column_names else np.full(len(table), np.nan)
-
-    def _by_arrival(self, values: Floats) -> Floats:
-        placed = ~np.isnan(self.traffic.arrival + values)
-        time_ns = self.traffic.arrival[placed].astype(np.int64) + self.traffic.origin_ns
-        return _reduced(np.add, self.buckets, time_ns, values[placed])

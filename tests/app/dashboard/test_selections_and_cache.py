@@ -6,7 +6,7 @@ import pytest
 from taillens.base.times import SECOND, parse_time_ns
 from taillens.base.zones import Zone
 from taillens.dashboard.cache import REFRESH_COOLDOWN, REFRESH_S, Cache
-from taillens.dashboard.selections import dragged
+from taillens.dashboard.widgets import dragged
 from taillens.render.charts.time_axis import TimeAxis
 
 NOON = parse_time_ns("2026-03-01T12:00")

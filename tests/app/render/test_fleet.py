@@ -8,8 +8,7 @@ from taillens.api.diagnosing import options_for
 from taillens.api.view import DiagnosisView
 from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
-from taillens.render.charts.fleet import fleet_figure
-from taillens.render.charts.heat import heat_figure
+from taillens.render.charts.heat import fleet_figure, heat_figure
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.one_request import cache_sentence
 from taillens.render.tables import fleet, model

@@ -9,7 +9,7 @@ import streamlit as st
 
 from taillens.alerts import formats
 from taillens.alerts.report import entries_table, receivers_table, rules_table
-from taillens.alerts.status import Entry, Notice, Status
+from taillens.alerts.status import Entry, Notice, Silence, Status
 from taillens.base.escaping import for_markdown
 from taillens.base.times import parse_duration_s
 from taillens.base.zones import Zone
@@ -17,7 +17,7 @@ from taillens.dashboard import browser, url, widgets
 from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
 from taillens.render.phrases import assignments
-from taillens_data.errors import InputError, TaillensError
+from taillens_data.errors import InputError
 from taillens_diagnosis.alerts.rules import LEARNING, Severity
 from taillens_diagnosis.alerts.states import State
 from taillens_diagnosis.core.words import count, duration
@@ -25,6 +25,11 @@ from taillens_diagnosis.core.words import count, duration
 _MOST_CARDS = 10
 _TRIAL = "alerts-trial"
 _TRIAL_SHOWN_S = 60
+_ACCEPT = "Ends the incident, and lets the rolling baseline learn today's latencies."
+_SILENCED = (
+    "A silenced alert is still evaluated and recorded, but nobody is told. "
+    "If Alertmanager has it already, silence it there too."
+)
 _LENGTHS = ("1h", "4h", "1d", "7d")
 
 
@@ -74,11 +79,7 @@ def _sentence(status: Status, firing: int, pending: int) -> str:
     if firing:
         return f"{count(firing, 'alert')} firing.{waiting}"
     if status.problem or status.evaluated_ns is None:
-        return (
-            "The rules are not being evaluated."
-            if status.problem
-            else "The rules have not been evaluated yet."
-        )
+        return f"The rules {'are not being evaluated' if status.problem else 'have not been evaluated yet'}."
     unknown = sum(rule.state == "unknown" for rule in status.rules)
     unsure = f" {unknown} of {count(len(status.rules), 'rule')} cannot tell yet." if unknown else ""
     return f"Nothing is firing.{waiting}{unsure}"
@@ -86,31 +87,21 @@ def _sentence(status: Status, firing: int, pending: int) -> str:
 
 def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool) -> None:
     color = "red" if notice.severity is Severity.CRITICAL else "orange"
-    button = partial(st.button, size="small", disabled=context.read_only)
-    service = context.services.alerts
+    service, incident = context.services.alerts, notice.incident
     with st.container(border=True, gap="xsmall"):
-        since = f"since {zone.exact(notice.started_ns)[:19]} {zone.label}{', silenced' * silenced}"
+        since = f"since {zone.exact(notice.started_ns)[:19]} {zone.label}{', silenced' if silenced else ''}"
         title = for_markdown(formats.title(notice))
         st.markdown(f":{color}[**{title}**] &ensp; :gray[{for_markdown(since)}]")
-        st.markdown("  \n".join(f"**{name}:** {for_markdown(text)}" for name, text in formats.lines(notice)))
-        with st.container(horizontal=True, vertical_alignment="center"):
+        st.markdown(widgets.labelled(formats.lines(notice)))
+        with widgets.row(), widgets.showing_errors():
             context.link("overview", "Diagnose this window", _window(notice), ":material/troubleshoot:")
-            try:
-                if not silenced and button("Silence for 1 h", f"silence-{notice.incident}"):
-                    context.require_full_access()
-                    service.silence(
-                        {"rule": notice.rule, **notice.labels}, 3600, f"incident {notice.incident}"
-                    )
-                    st.rerun()
-                meaning = "Ends the incident, and lets the rolling baseline learn today's latencies."
-                if notice.kind in LEARNING and button(
-                    "Accept as normal", f"accept-{notice.incident}", meaning
-                ):
-                    context.require_full_access()
-                    service.accept(notice.incident)
-                    st.toast("It will resolve at the next evaluation.")
-            except TaillensError as error:
-                widgets.error(error)
+            if not silenced and context.action("Silence for 1 h", key=f"silence-{incident}", size="small"):
+                service.silence({"rule": notice.rule, **notice.labels}, 3600, f"incident {incident}")
+                st.rerun()
+            accept = partial(context.action, key=f"accept-{incident}", help=_ACCEPT, size="small")
+            if notice.kind in LEARNING and accept("Accept as normal"):
+                service.accept(incident)
+                st.toast("It will resolve at the next evaluation.")
 
 
 def _window(notice: Notice) -> url.Changes:
@@ -129,57 +120,37 @@ def _entries(context: Context, entries: Sequence[Entry], name: str) -> None:
 
 def _silences(context: Context, status: Status) -> None:
     service = context.services.alerts
-    with st.container(gap="xsmall"):
-        widgets.heading(
-            "Silences",
-            "A silenced alert is still evaluated and recorded, but nobody is told. "
-            "If Alertmanager has it already, silence it there too.",
-        )
-        listed = st.container(gap="xsmall")
-        for silence in status.silences[: widgets.MOST_ROWS]:
-            with listed.container(horizontal=True, vertical_alignment="center"):
-                st.button(
-                    "End",
-                    f"end-{silence.id}",
-                    on_click=_end,
-                    args=(context, silence.id),
-                    size="small",
-                    disabled=context.read_only,
-                )
-                covered = for_markdown(assignments(silence.matchers) or "Everything")
-                until = f"until {context.zone.exact(silence.until_ns)[:16]} {context.zone.label}"
-                st.markdown(f"**{covered}** {for_markdown(f'{until}. {silence.comment}')}")
+    with widgets.section("Silences", _SILENCED), widgets.showing_errors():
+        with st.container(gap="xsmall"):
+            for silence in status.silences[: widgets.MOST_ROWS]:
+                _silence(context, silence)
         with st.form("silence", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
-            rule = st.selectbox(
-                "Rule", [rule.name for rule in status.rules], None, placeholder="All rules", width=160
-            )
-            label = st.selectbox(
-                "Only where", [name for name in service.labels() if name != "rule"], width=130
-            )
+            rules, labels = [rule.name for rule in status.rules], service.labels()
+            rule = st.selectbox("Rule", rules, None, placeholder="All rules", width=160)
+            label = st.selectbox("Only where", [name for name in labels if name != "rule"], width=130)
             value = st.text_input("is", placeholder="anything", width=180).strip()
             length = st.selectbox("For", _LENGTHS, accept_new_options=True, width=100)
             comment = st.text_input("Comment")
-            added = st.form_submit_button("Add silence", disabled=context.read_only)
+            added = context.action("Add silence", st.form_submit_button)
         if added:
             matchers = {name: text for name, text in (("rule", rule), (label, value)) if text}
-            try:
-                context.require_full_access()
-                service.silence(matchers, parse_duration_s(length or ""), comment.strip())
-            except TaillensError as error:
-                widgets.error(error)
-            else:
-                st.rerun()
+            service.silence(matchers, parse_duration_s(length or ""), comment.strip())
+            st.rerun()
 
 
-def _end(context: Context, silence_id: str) -> None:
-    with suppress(InputError):  # someone else has ended it, or a reader got past the disabled button
-        context.require_full_access()
-        context.services.alerts.end_silence(silence_id)
+def _silence(context: Context, silence: Silence) -> None:
+    with widgets.row():
+        if context.action("End", key=f"end-{silence.id}", size="small"):
+            with suppress(InputError):  # someone else has ended it
+                context.services.alerts.end_silence(silence.id)
+            st.rerun()
+        covered = for_markdown(assignments(silence.matchers) or "Everything")
+        until = f"until {context.zone.exact(silence.until_ns)[:16]} {context.zone.label}"
+        st.markdown(f"**{covered}** {for_markdown(f'{until}. {silence.comment}')}")
 
 
 def _receivers(context: Context, status: Status) -> None:
-    with st.container(gap="xsmall"):
-        widgets.heading("Receivers")
+    with widgets.section("Receivers"):
         if not status.receivers:
             st.caption(
                 "None, so alerts show only here. Add a webhook, Slack or Alertmanager in the settings:"
@@ -187,8 +158,7 @@ def _receivers(context: Context, status: Status) -> None:
             widgets.code('[[alerts.receivers]]\nkind = "slack"\nurl_env = "SLACK_WEBHOOK_URL"', "toml")
             return
         table = st.container()
-        if st.button("Send a trial notification", icon=":material/send:", disabled=context.read_only):
-            context.require_full_access()
+        if context.action("Send a trial notification", icon=":material/send:"):
             with st.spinner("Sending…"):
                 st.session_state[_TRIAL] = context.services.alerts.send_test(), time.monotonic()
             status = context.services.alerts.status()

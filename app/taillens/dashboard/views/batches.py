@@ -1,5 +1,7 @@
 """Mixed batches ranked by harm, and the timeline of one of them."""
 
+from functools import partial
+
 import streamlit as st
 
 from taillens.api.view import DiagnosisView
@@ -31,11 +33,9 @@ def show(context: Context, data: DiagnosisView) -> None:
     at_least = "at least " if len(batches) == MOST_BATCHES else ""
     times = at_least + words.count(len(batches), "time")
     total = at_least + words.duration(sum(batch.delay_ms for batch in batches))
-    with st.container(gap="xxsmall"):
-        widgets.heading(
-            f"Long requests delayed short ones {times}, by {total} in all",
-            _RANKED,
-        )
+    with widgets.section(
+        f"Long requests delayed short ones {times}, by {total} in all", _RANKED, gap="xxsmall"
+    ):
         links.batch_table(context, batches, rows=4)
     _timeline(context, data, rank)
     _culprits(result)
@@ -50,11 +50,8 @@ def _none(context: Context, result: Diagnosis) -> None:
     else:
         widgets.sentence("No long request delayed a short one here.")
         above = result.long_prompt_tokens
-        widgets.caption(
-            f"Prompts over {above:,} tokens count as long."
-            if above
-            else "No prompt is much longer than the rest."
-        )
+        alike = "No prompt is much longer than the rest."
+        widgets.caption(f"Prompts over {above:,} tokens count as long." if above else alike)
     context.link("overview", "Back to the finding", icon=":material/arrow_back:")
 
 
@@ -80,7 +77,7 @@ def _timeline(context: Context, data: DiagnosisView, rank: int) -> None:
         with st.spinner("Placing the requests…"):
             waterfall = data.waterfall(batch)
         victims = [lane for lane in waterfall.lanes if not lane.long]
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with widgets.row():
             widgets.evidence(batch.evidence)
             if victims:
                 worst = links.to_lane(max(victims, key=lambda lane: lane.delay_ms), batch.replica)
@@ -89,24 +86,15 @@ def _timeline(context: Context, data: DiagnosisView, rank: int) -> None:
             st.caption(f"{rank + 1} of {len(batches):,}", width="content")
             for label, other in (("Previous", rank - 1), ("Next", rank + 1)):
                 changes = links.to_batch(batches[other % len(batches)])
-                st.button(
-                    label,
-                    on_click=url.update,
-                    args=(changes,),
-                    disabled=not 0 <= other < len(batches),
-                    size="small",
-                )
+                url.button(label, changes, disabled=not 0 <= other < len(batches), size="small")
         widgets.clickable_chart(
             lanes.batch_timeline(waterfall, browser.is_narrow()),
             "batch-timeline",
             "A row for each request in the batch, coloured by phase",
             lambda lane: context.go("request", links.to_lane(waterfall.lanes[lane], batch.replica)),
         )
-        some = (
-            f"{len(victims)} of the {len(batch.short):,} are drawn, the worst among them. "
-            if len(victims) < len(batch.short)
-            else ""
-        )
+        some = f"{len(victims)} of the {len(batch.short):,} are drawn, the worst among them. "
+        some = some if len(victims) < len(batch.short) else ""
         zoom = "" if browser.is_narrow() else "; drag to zoom, and double-click to zoom out"
         widgets.caption(
             f"{some}Click a bar to open its request{zoom}. "
@@ -128,11 +116,7 @@ def _culprits(result: Diagnosis) -> None:
     if not result.culprits:
         widgets.caption("No attribute sets them apart. Add one to the spans, such as a tenant or a route.")
         return
-    bars = {
-        name: st.column_config.ProgressColumn(format="%.1f", min_value=0, max_value=100, color=color)
-        for name, color in (
-            ("Of the delay, %", CAUSE_COLORS[Cause.MIXED_BATCH]),
-            ("Of all requests, %", "gray"),
-        )
-    }
+    colors = {"Of the delay, %": CAUSE_COLORS[Cause.MIXED_BATCH], "Of all requests, %": "gray"}
+    bar = partial(st.column_config.ProgressColumn, format="%.1f", min_value=0, max_value=100)
+    bars = {name: bar(color=color) for name, color in colors.items()}
     widgets.table(tables.culprits(result.culprits), "culprits", columns=bars)

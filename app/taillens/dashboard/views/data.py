@@ -13,7 +13,6 @@ from taillens.render.table import Table
 from taillens.render.tables.runs import runs_table
 from taillens.server import following
 from taillens.server.services import Services
-from taillens_data.errors import TaillensError
 from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
 
@@ -49,8 +48,7 @@ def show(context: Context) -> None:
         st.caption("To look around first, `taillens demo` opens real recordings.")
         browser.every(2, "first-data", partial(_wait_for_data, context))
     upload.show_outcome()
-    with st.container(gap="xsmall"):
-        widgets.heading("Import files")
+    with widgets.section("Import files"):
         upload.show_form(context)
     if context.runs:
         _runs(context)
@@ -70,8 +68,7 @@ def _wait_for_data(context: Context, timer_fired: bool) -> None:
 
 def _runs(context: Context) -> None:
     runs = context.runs
-    with st.container(gap="xsmall"):
-        widgets.heading("Runs")
+    with widgets.section("Runs"):
         widgets.table(
             runs_table(runs, context.zone), "runs", on_open=lambda row: context.open_run(runs[row].name)
         )
@@ -96,23 +93,16 @@ def _sources(context: Context) -> None:
         state = (polled and polled.problem) or working
         rows.insert(0, (source.label, "metrics", lag(newest_ns), state))
     for run in store.runs():
-        if run.kind is RunKind.LIVE:
-            rows += [
-                (
-                    each.replica,
-                    f"spans of {each.model or 'an unnamed model'}",
-                    lag(each.last_ns),
-                    f"{words.count(each.requests, 'request')} in run {run.name}",
-                )
-                for each in context.traffic(run)
-            ]
-    with st.container(gap="xsmall"):
-        widgets.heading(
-            "Sources",
-            "Counted from the newest request's arrival. Its span is sent only when it ends.",
-        )
+        for each in context.traffic(run) if run.kind is RunKind.LIVE else ():
+            held = f"{words.count(each.requests, 'request')} in run {run.name}"
+            rows.append(
+                (each.replica, f"spans of {each.model or 'an unnamed model'}", lag(each.last_ns), held)
+            )
+    with widgets.section(
+        "Sources", "Counted from the newest request's arrival. Its span is sent only when it ends."
+    ):
         behind = f"The background diagnosis is {words.duration(1000 * monitor.backlog_s())} behind."
-        widgets.warnings([*monitor.problems(), *[behind] * (monitor.backlog_s() >= _BEHIND_S)])
+        widgets.warnings(monitor.problems() + ([behind] if monitor.backlog_s() >= _BEHIND_S else []))
         if rows:
             widgets.table(Table("Sources", ["Source", "Gives", "Newest data", "State"], rows), "sources")
         else:
@@ -120,56 +110,41 @@ def _sources(context: Context) -> None:
 
 
 def _prometheus(context: Context) -> None:
-    services = context.services
-    with st.container(gap="xsmall"):
-        widgets.heading("Connect Prometheus", "The engines' metrics alone are enough for a finding.")
-        try:
-            if (source := following.followed(services)) is None:
-                _prometheus_form(context)
-                return
-            widgets.caption(f"{source.label} fills the run {services.config.sources.run!r}.")
-            if following.configured(services.config):
-                st.caption("It is named in this server's settings.")
-            elif st.button("Disconnect", disabled=context.read_only):
-                context.require_full_access()
-                following.disconnect(services)
-                st.rerun()
-        except TaillensError as error:
-            widgets.error(error)
+    services, meaning = context.services, "The engines' metrics alone are enough for a finding."
+    with widgets.section("Connect Prometheus", meaning), widgets.showing_errors():
+        if (source := following.followed(services)) is None:
+            _prometheus_form(context)
+            return
+        widgets.caption(f"{source.label} fills the run {services.config.sources.run!r}.")
+        if following.configured(services.config):
+            st.caption("It is named in this server's settings.")
+        elif context.action("Disconnect"):
+            following.disconnect(services)
+            st.rerun()
 
 
 def _prometheus_form(context: Context) -> None:
     with st.form("prometheus", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
         address = st.text_input("Prometheus URL", placeholder="http://prometheus:9090", width=320)
         selector = st.text_input("Label selector", placeholder='namespace="prod" (optional)', width=320)
-        clicked = st.form_submit_button("Connect", disabled=context.read_only)
+        clicked = context.action("Connect", st.form_submit_button)
     st.caption("For one that needs a token or a password, start the server with `--prometheus URL`.")
     if clicked:
-        context.require_full_access()
         with st.spinner("Asking Prometheus…"):
             following.connect(context.services, address, selector)
         st.rerun()
 
 
 def _connect(services: Services) -> None:
-    urls, chosen = services.urls, url.get("engine")
-    engine = chosen if chosen in _ENGINES else "vLLM"
-    command, metrics = _ENGINES[engine]
-    command = command.format(
-        url=urls.otlp_grpc, address=urls.otlp_grpc.partition("//")[2], http=urls.otlp_http
-    )
-    if services.needs_token:
-        token = "TAILLENS_SEND_TOKEN" if Role.SEND in services.roles else "TAILLENS_TOKEN"
-        command = f'export OTEL_EXPORTER_OTLP_TRACES_HEADERS="authorization=Bearer%20${token}"\n{command}'
-    with st.container(gap="xsmall"):
-        widgets.heading("Connect an engine")
-        st.segmented_control(
-            "Engine",
-            list(_ENGINES),
-            required=True,
-            label_visibility="collapsed",
-            **url.bound("engine", engine),
+    with widgets.section("Connect an engine"):
+        engine = url.choice(
+            "Engine", "engine", {name: name for name in _ENGINES}, label_visibility="collapsed"
         )
+        (command, metrics), grpc = _ENGINES[engine], services.urls.otlp_grpc
+        command = command.format(url=grpc, address=grpc.partition("//")[2], http=services.urls.otlp_http)
+        if services.needs_token:
+            token = "TAILLENS_SEND_TOKEN" if Role.SEND in services.roles else "TAILLENS_TOKEN"
+            command = f'export OTEL_EXPORTER_OTLP_TRACES_HEADERS="authorization=Bearer%20${token}"\n{command}'
         widgets.code(command)
         widgets.caption(
             f"{_NOTES.get(engine, '')} Spans fill the run {services.config.sources.run!r}. "

@@ -5,7 +5,7 @@ import streamlit as st
 from taillens.api.view import DiagnosisView
 from taillens.dashboard import browser, links, url, widgets
 from taillens.dashboard.context import Context
-from taillens.render.charts.fleet import MOST_ROWS, fleet_figure
+from taillens.render.charts.heat import MOST_ROWS, fleet_figure
 from taillens.render.charts.style import RED
 from taillens.render.tables import fleet as tables
 from taillens_diagnosis.core import words
@@ -24,7 +24,7 @@ def show(context: Context, data: DiagnosisView) -> None:
     names = [row.replica for row in fleet.rows]
     with st.container(gap="xxsmall"):
         widgets.sentence(tables.fleet_sentence(fleet))
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with widgets.row():
             widgets.evidence(result.finding.evidence)
             context.link(
                 "overview", "Diagnose the worst replica", {"replica": names[0]}, ":material/troubleshoot:"
@@ -77,20 +77,12 @@ def _heat_map(context: Context, data: DiagnosisView, fleet: Fleet) -> None:
     if time is None or fleet.heat_map is None:
         return
     metric, total = data.options.metric, len(fleet.rows)
-    color = _LATENCY if url.get("color") == _LATENCY else _FAULTS
     first = min(max(int(url.number("row") or 1), 1), total) - 1
     with st.container(gap="xxsmall"):
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with widgets.row():
             st.subheader("Replicas over time", anchor=False, width="content")
             shown = {_FAULTS: "Time lost to faults", _LATENCY: f"P95 {metric.upper()}"}
-            st.segmented_control(
-                "Colour",
-                list(shown),
-                required=True,
-                format_func=shown.__getitem__,
-                label_visibility="collapsed",
-                **url.bound("color", color),
-            )
+            color = url.choice("Colour", "color", shown, label_visibility="collapsed")
             if total > MOST_ROWS or first:
                 _pager(first, total)
         figure = fleet_figure(fleet, time, metric if color == _LATENCY else None, first, browser.is_narrow())
@@ -114,4 +106,4 @@ def _pager(first: int, total: int) -> None:
     last = min(first + MOST_ROWS, total)
     st.caption(f"{first + 1} to {last} of {total:,}, worst first", width="content")
     for name, row, off in (("Previous", max(first - MOST_ROWS, 0), not first), ("Next", last, last == total)):
-        st.button(name, on_click=url.update, args=({"row": row + 1},), disabled=off, size="small")
+        url.button(name, {"row": row + 1}, disabled=off, size="small")

@@ -8,11 +8,9 @@ from taillens.api.view import DiagnosisView
 from taillens.dashboard import browser, widgets
 from taillens.dashboard.context import Context
 from taillens.dashboard.wording import ON_IMPORT
-from taillens.render.charts import over_time
-from taillens.render.charts.panels import panel_grid
+from taillens.render.charts import panels
 from taillens.render.charts.time_axis import TimeAxis
-from taillens.render.series import RARE, TRACKS
-from taillens.render.tables import by_time
+from taillens.render.series import RARE, TRACKS, peaks_table, readings_table
 from taillens.render.tiles import engine_tiles
 from taillens_diagnosis.drilldown.tracks import Track
 
@@ -24,25 +22,22 @@ def show(context: Context, data: DiagnosisView) -> None:
     if time is None:
         widgets.info(data.why_no_diagnosis or "These requests have no start times, so there is no time axis.")
         return
-    series = data.series
-    elsewhere = data.recorded_at_other_times()
+    series, zone, elsewhere = data.series, time.zone, data.recorded_at_other_times()
     widgets.tiles(engine_tiles(series, time.zone, elsewhere))
     widgets.warnings([*context.services.monitor.problems(), *_at_other_times(elsewhere, time)])
-    columns = over_time.engine_columns(series)
+    columns = panels.engine_columns(series)
     if any(columns):
-        explanation = over_time.explanation(series, time)
+        explanation = panels.explanation(series, time)
         drag = "" if browser.is_narrow() else " Drag across a range to narrow to it."
         widgets.caption(f"Times are in {time.zone.label}. {explanation}{drag}")
-        figure = panel_grid(columns, time, browser.is_narrow())
+        figure = panels.panel_grid(columns, time, browser.is_narrow())
         widgets.time_chart(figure, "engine", "Memory, GPU and scheduler over time", time)
     _missing(context, [*series.trends, *elsewhere])
     if series.trends:
         widgets.tabs(
             {
-                "Peaks and definitions": lambda: widgets.table(
-                    by_time.peaks(series, time.zone), "peaks", rows=13
-                ),
-                "Readings": lambda: widgets.table(by_time.readings(series, time.zone), "readings"),
+                "Peaks and definitions": lambda: widgets.table(peaks_table(series, zone), "peaks", rows=13),
+                "Readings": lambda: widgets.table(readings_table(series, zone), "readings"),
             }
         )
 

@@ -10,12 +10,12 @@ from taillens.dashboard import browser, links, upload, url, whatif_controls, wid
 from taillens.dashboard.context import Context
 from taillens.dashboard.wording import finding_in_zone
 from taillens.render import phrases, remedies
-from taillens.render.charts import differences, heat, over_time, splits
-from taillens.render.charts.panels import panel_grid
+from taillens.render.charts import heat, panels, splits
 from taillens.render.charts.time_axis import TimeAxis
+from taillens.render.series import requests_table
 from taillens.render.table import Table
-from taillens.render.tables import by_time, model, requests
 from taillens.render.tables import latencies as tables
+from taillens.render.tables import model, requests
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.results import Diagnosis, Split
 from taillens_diagnosis.ledger.causes import NAMES
@@ -60,15 +60,14 @@ def show(context: Context, data: DiagnosisView) -> None:
 
 def _section(table: Table, name: str) -> None:
     if table.rows:
-        with st.container(gap="xxsmall"):
-            widgets.heading(table.title)
+        with widgets.section(table.title, gap="xxsmall"):
             widgets.table(table, name)
 
 
 def _finding(context: Context, data: DiagnosisView, result: Diagnosis, warnings: list[str]) -> None:
     with st.container(gap="xxsmall"):
         widgets.sentence(finding_in_zone(result.finding, context.zone))
-        with st.container(horizontal=True, vertical_alignment="center", gap="xxsmall"):
+        with widgets.row(gap="xxsmall"):
             widgets.evidence(result.finding.evidence)
             if warnings:  # they stand below the split, which may be off the screen
                 st.badge(
@@ -110,8 +109,7 @@ def _tenants(context: Context, result: Diagnosis) -> None:
     if len(rows) < 2 or key is None:
         return
     table = requests.tenants(result)
-    with st.container(gap="xxsmall"):
-        widgets.heading(f"Who uses the engine, and who waits: by {key}")
+    with widgets.section(f"Who uses the engine, and who waits: by {key}", gap="xxsmall"):
         widgets.table(
             table,
             "tenants",
@@ -127,12 +125,10 @@ def _tenants(context: Context, result: Diagnosis) -> None:
 def _heat_map(data: DiagnosisView, time: TimeAxis | None) -> None:
     if time is None or data.heat_map is None:
         return
-    figure, metric = (
-        heat.heat_figure(data.heat_map, data.series, time, browser.is_narrow()),
-        data.options.metric,
-    )
+    metric = data.options.metric
+    figure = heat.heat_figure(data.heat_map, data.series, time, browser.is_narrow())
     with st.container(gap=None):
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with widgets.row():
             st.subheader(f"{metric.upper()} of every request", anchor=False, width="content")
             st.caption(
                 f"By arrival, in {time.zone.label}. Drag across a range to diagnose it, or draw a box."
@@ -149,11 +145,9 @@ def _splits(result: Diagnosis) -> None:
             _section(tables.causes(result), "losses")
         return
     by_phase, by_cause = splits.tail_bars(result.tail, result.typical, browser.is_narrow())
-    with where.container(gap=None):
-        widgets.heading(f"Where the tail's {result.tail.metric.upper()} goes", _SPLIT)
+    with where, widgets.section(f"Where the tail's {result.tail.metric.upper()} goes", _SPLIT, gap=None):
         widgets.chart(by_phase, "phases", f"The tail by phase: {phrases.phase_list(result.tail)}")
-    with why.container(gap=None):
-        widgets.heading("Why", _CAUSES)
+    with why, widgets.section("Why", _CAUSES, gap=None):
         if by_cause:
             widgets.chart(by_cause, "causes", "The tail by cause")
 
@@ -175,24 +169,19 @@ def _remedies(context: Context, result: Diagnosis) -> None:
             st.markdown(f"**{for_markdown(card.action)}**{gain}")
             if card.flag:
                 widgets.code(card.flag)
-            st.caption(
-                "  \n".join(
-                    f"**{name}:** {for_markdown(widgets.reworded(text))}" for name, text in card.notes.items()
-                )
-            )
+            st.caption(widgets.labelled(card.notes.items()))
             if card.changes:
                 context.link("whatif", "Try it", whatif_controls.only(card.changes), ":material/tune:")
 
 
 def _over_time(data: DiagnosisView, time: TimeAxis | None) -> None:
     only_scrapes = data.result and not data.result.tail
-    columns = (over_time.engine_columns if only_scrapes else over_time.overview_columns)(data.series)
+    columns = (panels.engine_columns if only_scrapes else panels.overview_columns)(data.series)
     if time is None or not any(columns):
         return
-    with st.container(gap="xsmall"):
-        widgets.heading(f"Over time ({time.zone.label})")
-        widgets.caption(over_time.explanation(data.series, time))
-        figure = panel_grid(columns, time, browser.is_narrow())
+    with widgets.section(f"Over time ({time.zone.label})"):
+        widgets.caption(panels.explanation(data.series, time))
+        figure = panels.panel_grid(columns, time, browser.is_narrow())
         widgets.time_chart(figure, "over-time", "Latency, load and memory over time", time)
 
 
@@ -208,8 +197,7 @@ def _differences(data: DiagnosisView, tail: Split, band: Band | None) -> None:
     group = f"the {phrases.tail_name(tail)}"
     if band:
         group = f"those of {words.duration(band[0])} to {words.duration(band[1])}"
-    with st.container(gap="xsmall"):
-        widgets.heading(f"What is different about {group}")
+    with widgets.section(f"What is different about {group}"):
         st.caption(
             f":red[■] {for_markdown(group)} (n = {found.inside:,}) &ensp; "
             f"■ the rest (n = {found.outside:,}). A difference is a lead, not a measured cause."
@@ -217,9 +205,9 @@ def _differences(data: DiagnosisView, tail: Split, band: Band | None) -> None:
         grid = st.grid(_MOST_DIFFERENCES, min_column_width=230)
         for place, each in enumerate(found.differences[:_MOST_DIFFERENCES]):
             with grid.container():
-                widgets.chart(differences.paired_histogram(each, group), f"difference-{place}", each.name)
+                widgets.chart(splits.paired_histogram(each, group), f"difference-{place}", each.name)
         if band:
-            st.button("Back to the tail", on_click=url.update, args=({"band": None},), type="tertiary")
+            url.button("Back to the tail", {"band": None}, type="tertiary")
 
 
 def _tables(context: Context, data: DiagnosisView) -> None:
@@ -253,7 +241,7 @@ def _tables(context: Context, data: DiagnosisView) -> None:
             "All latencies": latencies,
             "The split": split,
             "By length": lengths,
-            "Over time": lambda: widgets.table(by_time.requests(data.series, context.zone), "over-time"),
+            "Over time": lambda: widgets.table(requests_table(data.series, context.zone), "over-time"),
             "Engine": engine,
         }
     )

@@ -1,5 +1,7 @@
 """One request: its waterfall, its ledger, and who delayed it."""
 
+import re
+from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
@@ -8,21 +10,17 @@ import streamlit as st
 from taillens.api.view import DiagnosisView
 from taillens.base.escaping import for_markdown
 from taillens.base.times import SECOND, timestamp
-from taillens.dashboard import browser, links, search, url, widgets
+from taillens.dashboard import browser, links, url, widgets
 from taillens.dashboard.context import Context
+from taillens.query.loading import MOST_FOUND
+from taillens.render import one_request
 from taillens.render.charts import lanes, splits
-from taillens.render.one_request import (
-    backlog_sentence,
-    cache_sentence,
-    facts_table,
-    ledger_table,
-    phase_gap,
-    request_sentence,
-    request_tiles,
-)
 from taillens.render.perfetto import trace_around
 from taillens.render.table import Table
+from taillens_data import query as stored
 from taillens_data.errors import InputError
+from taillens_data.runs import Run
+from taillens_data.store import StoreAccess
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.drilldown.one_request import RequestDetail, find_row, request_detail
@@ -31,11 +29,13 @@ from taillens_diagnosis.ledger.replica import ReplicaLedger
 
 _AROUND_NS = 300 * SECOND
 _ALONE = "Alone is what this request would take on an idle engine, by the cost model fitted to the trace."
+_SHORTEST_PART = 6  # a shorter one would be found in unrelated hexadecimal ids
+_TRACEPARENT = re.compile(r"00-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}", re.IGNORECASE)
 
 
 def show(context: Context, data: DiagnosisView) -> None:
     name, at_ns, replica = url.get("request"), url.moment_ns("at"), url.get("on")
-    bar = st.container(horizontal=True, vertical_alignment="center")
+    bar = widgets.row()
     bar.text_input(
         "Request or trace id",
         type="search",
@@ -49,12 +49,8 @@ def show(context: Context, data: DiagnosisView) -> None:
         if len(found) != 1:
             _choose(context, name, found)
             return
-        link = links.to_request(found, 0)
-        name, replica, at_ns = (
-            str(link["request"]),
-            str(link["on"]),
-            int(str(link["at"])) if "at" in link else None,
-        )
+        name, replica, arrival = found.iloc[0][["request_id", "replica", "arrival_ns"]]
+        at_ns = None if pd.isna(arrival) else int(arrival)
     if replica is None or (name is None and at_ns is None):
         _slowest(context, data)
         return
@@ -78,7 +74,7 @@ def _find(context: Context, data: DiagnosisView, text: str) -> pd.DataFrame:
     """By the id itself, or else by the one id of this run that is like it."""
     found = data.trace.find(text)
     if not found.num_rows:
-        similar = search.similar_ids(context.services.store, [context.run], text)
+        similar = _similar_ids(context.services.store, [context.run], text)
         if len(similar) == 1:
             found = data.trace.find(similar["request_id"][0])
     return found.to_pandas(types_mapper=pd.ArrowDtype)  # type: ignore[no-any-return]
@@ -92,7 +88,7 @@ def _choose(context: Context, name: str, found: pd.DataFrame) -> None:
     runs = sorted(context.runs, key=lambda run: run.name != context.view.run)
     with st.spinner("Searching the other runs…"):
         similar = context.cached(
-            ("similar", name), runs, partial(search.similar_ids, context.services.store, runs, name)
+            ("similar", name), runs, partial(_similar_ids, context.services.store, runs, name)
         )
     if similar.empty:
         widgets.info(f"No request in any run has the id {name[:200]!r}, or one like it.")
@@ -144,20 +140,19 @@ def _detail(context: Context, detail: RequestDetail, asked: Metric) -> None:
     metric = asked if asked in detail.causes_ms else Metric.E2E
     facts, zone = detail.facts, context.zone
     with st.container(gap="xxsmall"):
-        widgets.sentence(request_sentence(detail, metric))
-        with st.container(horizontal=True, vertical_alignment="center"):
+        widgets.sentence(one_request.request_sentence(detail, metric))
+        with widgets.row():
             widgets.evidence(detail.waterfall.evidence)
-            when = (
-                ""
-                if facts["arrival_ns"] is None
-                else f" arrived {zone.exact(facts['arrival_ns'])} {zone.label}"
-            )
+            arrival_ns = facts["arrival_ns"]
+            when = "" if arrival_ns is None else f" arrived {zone.exact(arrival_ns)} {zone.label}"
             widgets.caption(
                 f"{facts['request_id'][:200]}{when} on {facts['replica'][:200]}. {detail.unmodelled or ''}"
             )
-        for sentence in filter(None, (backlog_sentence(detail), cache_sentence(detail))):
+        for sentence in filter(
+            None, (one_request.backlog_sentence(detail), one_request.cache_sentence(detail))
+        ):
             st.markdown(for_markdown(sentence))
-    widgets.tiles(request_tiles(detail))
+    widgets.tiles(one_request.request_tiles(detail))
     if detail.waterfall.lanes[-1].phases:
         widgets.clickable_chart(
             lanes.request_timeline(detail.waterfall, detail.preempted_ms, browser.is_narrow()),
@@ -169,7 +164,7 @@ def _detail(context: Context, detail: RequestDetail, asked: Metric) -> None:
     _others(context, detail)
     _gaps(detail)
     with st.expander("Attributes and recorded values"):
-        widgets.table(facts_table(facts), "attributes", rows=14)
+        widgets.table(one_request.facts_table(facts), "attributes", rows=14)
 
 
 def _ledger(detail: RequestDetail, metric: Metric) -> None:
@@ -178,25 +173,16 @@ def _ledger(detail: RequestDetail, metric: Metric) -> None:
     phases = splits.phase_parts(detail.phases_ms, detail.alone_ms)
     causes = splits.cause_parts(detail.causes_ms[metric], {})
     rows = max(len(phases), len(causes))
+    narrow, unit = browser.is_narrow(), "ms per token" if metric is Metric.TPOT else "ms"
     where, why = st.columns(2, gap="medium")
-    with where.container(gap=None):
-        widgets.heading(phase_gap(detail), _ALONE if detail.alone_ms else None)
+    with where, widgets.section(one_request.phase_gap(detail), _ALONE if detail.alone_ms else None, gap=None):
         names = ["this request's E2E", *(["alone"] if detail.alone_ms else [])]
-        widgets.chart(
-            splits.part_bars(phases, names, rows=rows, narrow=browser.is_narrow()),
-            "phases",
-            "Its time by phase",
-        )
-    with why.container(gap=None):
-        widgets.heading("Its ledger", "The parts add up to the request's own figure.")
-        unit = "ms per token" if metric is Metric.TPOT else "ms"
-        widgets.chart(
-            splits.part_bars(causes, [f"its {metric.upper()}, {unit}"], unit, rows, browser.is_narrow()),
-            "causes",
-            "Its time by cause",
-        )
+        widgets.chart(splits.part_bars(phases, names, "ms", rows, narrow), "phases", "Its time by phase")
+    with why, widgets.section("Its ledger", "The parts add up to the request's own figure.", gap=None):
+        names = [f"its {metric.upper()}, {unit}"]
+        widgets.chart(splits.part_bars(causes, names, unit, rows, narrow), "causes", "Its time by cause")
     with st.expander("The ledger as a table"):
-        widgets.table(ledger_table(detail), "ledger", rows=len(NAMES))
+        widgets.table(one_request.ledger_table(detail), "ledger", rows=len(NAMES))
 
 
 def _others(context: Context, detail: RequestDetail) -> None:
@@ -214,11 +200,25 @@ def _gaps(detail: RequestDetail) -> None:
     if gaps is None:
         widgets.caption("Its token gaps are unknown: they need the probe's steps, or a client's chunk times.")
         return
-    with st.container(gap="xxsmall"):
-        widgets.heading(f"Gaps between {'chunks' if gaps.chunks else 'tokens'}")
+    with widgets.section(f"Gaps between {'chunks' if gaps.chunks else 'tokens'}", gap="xxsmall"):
         joined = " Each bar is the worst of several." if len(gaps.ms) < gaps.count else ""
         widgets.caption(
             f"{words.count(gaps.count, 'gap')}: median {words.duration(gaps.median_ms)}, "
             f"worst {words.duration(gaps.ms.max())}.{joined}"
         )
         widgets.chart(lanes.gap_bars(gaps), "gaps", "The gap after each token")
+
+
+def _similar_ids(store: StoreAccess, runs: Sequence[Run], text: str) -> pd.DataFrame:
+    """The `run` and `request_id` of requests whose id or trace id contains the text, as people paste it."""
+    text = text.strip("\"'`, ")
+    text = header[1] if (header := _TRACEPARENT.fullmatch(text)) else text
+    whole, part = (text, None) if len(text) < _SHORTEST_PART else (None, text)
+    found: list[tuple[str, str]] = []
+    for run in runs:
+        query = stored.Query(stored.Table.REQUESTS, run.run_id, run.updated_ns, request=whole, id_part=part)
+        ids = store.fetch(query).table()["request_id"].to_pylist()
+        found += [(run.name, each) for each in dict.fromkeys(ids)]
+        if len(found) >= MOST_FOUND:
+            break
+    return pd.DataFrame(found[:MOST_FOUND], columns=["run", "request_id"])

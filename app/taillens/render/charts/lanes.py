@@ -128,7 +128,9 @@ def _timeline(
     height = lanes_px + len(tracks) * track_px
     traces = [*_phase_bars(rows, middles), *_held_bars(waterfall, rows, middles), *extra]
     # With an entry as long as "held up by…", a narrow legend puts each on a line of its own.
-    top = _MARGIN_PX["t"] + (_LEGEND_LINE * (len(traces) - 1) if narrow and (waterfall.holds or extra) else 0)
+    margin = _MARGIN_PX | ({"l": 4, "r": 4} if narrow else {})
+    if narrow and (waterfall.holds or extra):
+        margin["t"] += _LEGEND_LINE * (len(traces) - 1)
     layout: Spec = {"yaxis": axis(domain=[1 - lanes_px / height, 1], range=[lanes_px, 0], visible=False)}
     notes = [
         each
@@ -140,28 +142,20 @@ def _timeline(
         y = f"y{place + 2}"
         layout[f"yaxis{place + 2}"] = axis(domain=[bottom, bottom + _TRACK_PX / height], rangemode="tozero")
         layout[f"yaxis{place + 2}"] |= {"showticklabels": False, "showgrid": False, "zeroline": True}
-        traces += [trace | {"yaxis": y, "showlegend": False} for trace in drawn]
-        notes += _labels(name, peak, 0.5, f"{y} domain", _TRACK_PX / 2, narrow)
+        traces.append(drawn | {"yaxis": y, "showlegend": False})
+        notes += _labels(name, f"up to {peak}", 0.5, f"{y} domain", _TRACK_PX / 2, narrow)
+    layout["xaxis"] = axis(range=waterfall.range_ms, anchor=f"y{len(tracks) + 1}" if tracks else "y")
+    layout["xaxis"] |= {"fixedrange": False, "showgrid": True, "title": {"text": origin, "standoff": 12}}
+    layout["xaxis"] |= {
+        "nticks": 5 if narrow else 0,
+        "tickangle": 0,
+        "tickformat": ",~r",
+        "ticksuffix": " ms",
+    }
     return figure(
         traces,
-        height + top + _MARGIN_PX["b"],
-        margin={
-            "l": 4 if narrow else _MARGIN_PX["l"],
-            "r": 4 if narrow else _MARGIN_PX["r"],
-            "t": top,
-            "b": _MARGIN_PX["b"],
-        },
-        xaxis=axis(
-            range=waterfall.range_ms, anchor=f"y{len(tracks) + 1}" if tracks else "y", fixedrange=False
-        )
-        | {
-            "showgrid": True,
-            "nticks": 5 if narrow else 0,
-            "tickangle": 0,
-            "tickformat": ",~r",
-            "ticksuffix": " ms",
-            "title": {"text": origin, "standoff": 12},
-        },
+        height + margin["t"] + margin["b"],
+        margin=margin,
         annotations=notes,
         shapes=[vertical_band(start, end, faded(_HARM, 0.1)) for start, end in waterfall.holds],
         showlegend=True,
@@ -230,49 +224,43 @@ def _described(lane: Lane) -> str:
     return f"<b>{label(lane.request_id, 60)}</b><br>{prompt} tokens in, {output} out"
 
 
-def _tracks(waterfall: Waterfall) -> list[tuple[str, str, list[Spec]]]:
-    """Each has a name, its peak in words, and its traces."""
-    steps, load, tracks = waterfall.steps, waterfall.load, []
+def _tracks(waterfall: Waterfall) -> list[tuple[str, str, Spec]]:
+    """Each has a name, its peak in words, and its trace. Spans stand in for what no step recorded."""
+    steps, tracks = waterfall.steps, dict[str, tuple[str, str, Spec]]()
     if not steps.empty:
         lengths = steps["end"] - steps["start"]
-        colors = np.where(
-            steps["prefill_tokens"] > 0, PHASE_COLORS["prefill"], PHASE_COLORS["decode"]
-        ).tolist()
-        middles = (steps["start"] + lengths / 2).to_numpy()
-        placed = bars(colors, x=middles, width=lengths.to_numpy(), orientation="v")
+        colors = [PHASE_COLORS["prefill" if tokens > 0 else "decode"] for tokens in steps["prefill_tokens"]]
+        placed = bars(
+            colors, x=(steps["start"] + lengths / 2).to_numpy(), width=lengths.to_numpy(), orientation="v"
+        )
         placed["customdata"] = steps[["size", "prefill_tokens"]].assign(ms=lengths).to_numpy(dtype=np.float32)
         placed["hovertemplate"] = (
             "%{customdata[2]:,.1f} ms, %{customdata[0]} requests, "
             "%{customdata[1]:,} prompt tokens<extra></extra>"
         )
-        tracks.append(
-            ("step length", f"up to {words.duration(lengths.max())}", [placed | {"y": lengths.to_numpy()}])
+        tracks["length"] = "step length", words.duration(lengths.max()), placed | {"y": lengths.to_numpy()}
+        tracks["running"] = (
+            "batch size",
+            f"{steps['size'].max():,.0f}",
+            placed | {"y": steps["size"].to_numpy()},
         )
-        tracks.append(
-            ("batch size", f"up to {steps['size'].max():,.0f}", [placed | {"y": steps["size"].to_numpy()}])
-        )
-        if len(waiting := steps.set_index("start")["waiting"].dropna()):
-            area = _area(waiting, PHASE_COLORS["queue"], "%{y} waiting")
-            tracks.append(("waiting", f"up to {waiting.max():,.0f}", [area]))
-    drawn = [name for name, *_ in tracks]
-    for column, name, color in (
-        ("running", "batch size", PHASE_COLORS["decode"]),
-        ("waiting", "waiting", PHASE_COLORS["queue"]),
+    for count, name, phase, values in (
+        ("waiting", "waiting", "queue", steps.set_index("start")["waiting"].dropna()),
+        ("running", "batch size (from spans)", "decode", waterfall.load.get("running")),
+        ("waiting", "waiting (from spans)", "queue", waterfall.load.get("waiting")),
     ):
-        if column in load and name not in drawn:
-            area = _area(load[column], color, f"%{{y}} {column}")
-            tracks.append((f"{name} (from spans)", f"up to {load[column].max():,.0f}", [area]))
+        if values is not None and len(values) and count not in tracks:
+            tracks[count] = (
+                name,
+                f"{values.max():,.0f}",
+                _area(values, PHASE_COLORS[phase], f"%{{y}} {count}"),
+            )
     if len(kv := waterfall.kv_usage):
-        area = _area(kv, GREY, "%{y:.1%} of the KV cache")
-        tracks.append(("KV cache", f"up to {kv.max():.1%}", [area]))
-    return tracks
+        tracks["kv"] = "KV cache", f"{kv.max():.1%}", _area(kv, GREY, "%{y:.1%} of the KV cache")
+    return list(tracks.values())
 
 
 def _area(values: pd.Series, color: str, tip: str) -> Spec:
-    area = scatter(
-        values.index.to_numpy(), values.to_numpy(), "lines", fill="tozeroy", fillcolor=faded(color, 0.35)
-    )
-    return area | {
-        "line": {"color": color, "width": 1.2, "shape": "hv"},
-        "hovertemplate": f"{tip}<extra></extra>",
-    }
+    line = scatter(values.index.to_numpy(), values.to_numpy(), "lines", hovertemplate=f"{tip}<extra></extra>")
+    filled = {"fill": "tozeroy", "fillcolor": faded(color, 0.35)}
+    return line | filled | {"line": {"color": color, "width": 1.2, "shape": "hv"}}

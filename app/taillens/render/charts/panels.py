@@ -9,9 +9,14 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from taillens.render import phrases
 from taillens.render.charts.style import (
+    BLUE,
     CAUSE_COLORS,
+    GREEN,
     GREY,
+    PERCENTILE_COLORS,
+    RED,
     SERIES_COLORS,
     Spec,
     axis,
@@ -25,6 +30,11 @@ from taillens.render.charts.style import (
     swatch,
 )
 from taillens.render.charts.time_axis import TimeAxis
+from taillens.render.series import RARE, TRACKS, TimeSeries
+from taillens_diagnosis.core import words
+from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.drilldown.tracks import Track
+from taillens_diagnosis.ledger.causes import NAMES
 
 _PLOT_PX = 92
 _GAP_PX = 58
@@ -64,34 +74,20 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
     looks = dict(zip(names, cycle(product(("solid", "dot", "dash"), SERIES_COLORS)), strict=False))
     traces: list[Spec] = [_legend_entry(name, *look) for name, look in looks.items()]
     layout: Spec = {"shapes": [], "annotations": []}
-    cells = [
-        (across, down, each) for across, column in enumerate(columns) for down, each in enumerate(column)
-    ]
+    cells = [(x, y, panel) for x, column in enumerate(columns) for y, panel in enumerate(column)]
     for number, (across, down, panel) in enumerate(cells, start=1):
-        suffix = str(number) * (number > 1)
+        suffix = number if number > 1 else ""
         x, y = f"x{suffix}", f"y{suffix}"
         left, top = across * (width + _GUTTER), 1 - down * (_PLOT_PX + gap) / height
         ceiling = _ceiling(panel)
-        layout[f"xaxis{suffix}"] = time.spec(
-            domain=[left, min(left + width, 1)],
-            anchor=y,
-            fixedrange=False,
-            nticks=4 if narrow else 12 // len(columns),
-        )
-        layout[f"yaxis{suffix}"] = axis(
-            domain=[max(top - _PLOT_PX / height, 0), top],
-            anchor=x,
-            range=[-0.02 * ceiling, ceiling],
-            nticks=5,
-            tickformat=",~r",
-        )
+        across_at, down_at = [left, min(left + width, 1)], [max(top - _PLOT_PX / height, 0), top]
+        ticks, values = 4 if narrow else 12 // len(columns), [-0.02 * ceiling, ceiling]
+        layout[f"xaxis{suffix}"] = time.spec(domain=across_at, anchor=y, fixedrange=False, nticks=ticks)
+        layout[f"yaxis{suffix}"] = axis(domain=down_at, anchor=x, range=values, nticks=5, tickformat=",~r")
         drawn = [*_shading(time, ceiling), *(_line(line, time, looks) for line in panel.lines)]
         traces += [trace | {"xaxis": x, "yaxis": y} for trace in drawn]
         layout["shapes"] += time.deploy_lines(x, y)
-        layout["annotations"] += [
-            *_heading(panel, x, y, narrow),
-            *(time.deploy_labels(x, y) if not down else ()),
-        ]
+        layout["annotations"] += _heading(panel, x, y, narrow) + ([] if down else time.deploy_labels(x, y))
         if panel.level:
             layout["shapes"].append(horizontal_line(panel.level[1], GREY, 1, xref=f"{x} domain", yref=y))
     below = 24 + (22 * math.ceil(len(names) / (1 if narrow else 4)) + 10 if names else 0)
@@ -118,15 +114,8 @@ def _heading(panel: Panel, x: str, y: str, narrow: bool) -> list[Spec]:
     key += [swatch(GREY, panel.level[0], "╍")] if panel.level else []
     on = {"xref": f"{x} domain", "yref": f"{y} domain"}
     if narrow:
-        return [
-            note(
-                "<br>".join([f"<b>{panel.title}</b>", *["  ".join(key)][: len(key)]]),
-                0,
-                1,
-                align="left",
-                **on,
-            )
-        ]
+        lines = filter(None, [f"<b>{panel.title}</b>", "  ".join(key)])
+        return [note("<br>".join(lines), 0, 1, align="left", **on)]
     title = note(f"<b>{panel.title}</b>", 0, 1, font={"size": 13}, **on)
     return [title, note("   ".join(key), 1, 1, xanchor="right", **on)] if key else [title]
 
@@ -173,3 +162,94 @@ def _shading(time: TimeAxis, top: float) -> list[Spec]:
 def _legend_entry(name: str, dash: str, color: str) -> Spec:
     line = {"color": color, "dash": dash}
     return scatter([None], [None], "lines", line=line, name=label(name, 44), legendgroup=label(name, 200))
+
+
+def overview_columns(series: TimeSeries) -> list[list[Panel]]:
+    latencies = [latency(series, metric) for metric in phrases.LATENCIES]
+    memory = [track(series, each) for each in (Track.KV_USAGE, Track.GPU_MEMORY)]
+    return _halves(_present([*latencies, _errors(series), *_load(series), *memory]))
+
+
+def engine_columns(series: TimeSeries) -> list[list[Panel]]:
+    """Memory first and then the scheduler, with the P99 at the head of both columns."""
+    shown = [each for each, trend in series.trends.items() if trend.peak or each not in RARE]
+    head = _present([latency(series, series.options.metric)])
+    columns = _halves(_present([track(series, which) for which in shown if which is not Track.FAILED]))
+    return [[*head, *column] for column in columns if column] or [head]
+
+
+def explanation(series: TimeSeries, time: TimeAxis) -> str:
+    sentences, shaded = [], [NAMES[cause] for cause in time.episodes]
+    if not series.over_time.empty:
+        sentences.append(
+            f"Requests count where they arrived, in buckets of {words.duration(series.bucket_ns / 1e6)} "
+            f"that hold about {series.over_time['count'].mean():,.0f} each."
+        )
+    sentences.append("Gauges keep each bucket's highest reading.")
+    return " ".join([*sentences, *([f"Shaded: {', '.join(shaded)}."] if shaded else [])])
+
+
+def latency(series: TimeSeries, metric: Metric) -> Panel | None:
+    slo = series.options.slo
+    if series.over_time.empty or series.over_time[f"{metric}_p50_ms"].isna().all():
+        return None
+    lines = [
+        Line(f"P{level}", _column(series, f"{metric}_p{level}_ms"), color)
+        for level, color in reversed(PERCENTILE_COLORS.items())
+    ]
+    limit = slo.limits_ms.get(metric) if slo else None
+    return Panel(f"{metric.upper()}, ms", lines, (f"SLO {limit:g}", limit) if limit else None)
+
+
+def track(series: TimeSeries, which: Track) -> Panel | None:
+    trend, info = series.trends.get(which), TRACKS[which]
+    if trend is None:
+        return None
+    alone = trend.frame.shape[1] == 1
+    lines = [
+        Line(info.name if alone else str(name), values * info.scale, BLUE if alone else None)
+        for name, values in trend.frame.items()
+    ]
+    some = f" (highest {len(lines)} of {trend.series:,})" if len(lines) < trend.series else ""
+    mark = series.watermarks.get(which.value) if info.unit in ("GiB", "%") else None
+    level = (
+        (f"high-water mark {phrases.watermark(which.value, mark)}", mark.peak * info.scale) if mark else None
+    )
+    top = 100 if info.unit == "%" else mark.capacity * info.scale if mark and mark.capacity else None
+    return Panel(f"{info.name}, {info.unit}{some}", lines, level, top)
+
+
+def _load(series: TimeSeries) -> list[Panel | None]:
+    frame = series.over_time
+    if frame.empty or frame["requests_per_s"].isna().all():
+        return []
+    rates = [Line("completed", _column(series, "requests_per_s"), BLUE)]
+    if "goodput_per_s" in frame and frame["goodput_per_s"].notna().any():
+        rates.append(Line("goodput", _column(series, "goodput_per_s"), GREEN))
+    tokens = Panel("Output tokens/s", [Line("output tokens/s", _column(series, "output_tokens_per_s"), BLUE)])
+    return [Panel("Requests/s", rates), tokens if frame["output_tokens_per_s"].any() else None]
+
+
+def _errors(series: TimeSeries) -> Panel | None:
+    """From the requests where they show any, else from the engine's counter."""
+    frame = series.over_time
+    if frame.empty or not series.sees_failures:
+        return track(series, Track.FAILED)
+    if not frame["failed"].any() and Track.FAILED in series.trends:
+        return track(series, Track.FAILED)
+    return Panel("Errors, count", [Line("failed", _column(series, "failed"), RED)], top=1)
+
+
+def _column(series: TimeSeries, name: str) -> pd.Series:
+    """Drawn at the middle of each bucket."""
+    values = series.over_time[name]
+    return values.set_axis(values.index + pd.Timedelta(series.bucket_ns // 2))
+
+
+def _halves(panels: list[Panel]) -> list[list[Panel]]:
+    half = (len(panels) + 1) // 2
+    return [panels[:half], panels[half:]]
+
+
+def _present(panels: Sequence[Panel | None]) -> list[Panel]:
+    return [panel for panel in panels if panel is not None]

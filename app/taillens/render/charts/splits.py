@@ -1,4 +1,4 @@
-"""Time divided among phases or causes: a named bar for each part, over a thin one to compare it with."""
+"""Named bars beside others to compare them with: time by phase or cause, and a group against the rest."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,18 +10,23 @@ from taillens.render.charts.style import (
     CAUSE_COLORS,
     GREY,
     KEY_LINE_PX,
+    PEERS,
     PHASE_COLORS,
+    SUBJECT,
     Spec,
     axis,
     bars,
     figure,
+    hover,
     key_note,
+    label,
     note,
     swatch,
 )
 from taillens.render.phrases import milliseconds
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Split
+from taillens_diagnosis.drilldown.contrast import Difference
 from taillens_diagnosis.ledger.causes import NAMES
 
 _ROW = 38
@@ -105,4 +110,26 @@ def part_bars(
         yaxis=axis(range=[rows - 0.5, -0.5], showgrid=False, tickfont={"size": 13}, ticksuffix="  ")
         | {"showticklabels": not narrow},
         annotations=[key_note(key, 1 if narrow else 2, xshift=-left, yshift=6 + 14 * narrow), *above],
+    )
+
+
+def paired_histogram(difference: Difference, group: str) -> go.Figure:
+    places = list(range(len(difference.labels)))
+    traces = []
+    for name, color, shares in ((group, SUBJECT, difference.inside), ("the rest", PEERS, difference.outside)):
+        pairs = zip(difference.labels, shares, strict=True)
+        tips = [f"{label(text, 60)}: {share:.0%} of {name}" for text, share in pairs]
+        traces.append(bars(color, x=shares, y=places) | hover(tips))
+    verdict = f"{difference.distance:.0%} apart" if difference.beyond_chance else "within chance"
+    names = [label(text, 14) for text in difference.labels]
+    return figure(
+        traces,
+        170,
+        margin={"l": 96, "r": 16, "t": 24, "b": 0},
+        xaxis=axis(range=[0, 1], tickformat=".0%", tickvals=[0, 0.5, 1], showgrid=True),
+        yaxis=axis(tickvals=places, ticktext=names, autorange="reversed", showgrid=False),
+        annotations=[
+            note(f"<b>{label(difference.name, 22)}</b>  {verdict}", 0, 1, xshift=-96, font={"size": 13})
+        ],
+        bargap=0.25,
     )

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from taillens.base.zones import Zone
 from taillens.render import phrases
-from taillens.render.table import Cell, InMs, Table, rounded
+from taillens.render.phrases import LATENCIES
+from taillens.render.table import Cell, InMs, Table, in_percent, rounded
 from taillens.render.tables.requests import notable
-from taillens_diagnosis.core.results import CulpritGroup, Fleet, Incident
+from taillens_diagnosis.core.results import Fleet, Incident
 from taillens_diagnosis.ledger.causes import NAMES
 
 _MOST_NAMES = 2
@@ -19,60 +20,44 @@ _REPLICAS = (
 def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
     every = fleet.rows if fleet else ()
     several_groups = len({row.peer_group for row in every}) > 1
-    rows: list[list[Cell]] = [
-        [
-            row.replica,
-            row.peer_group if several_groups else None,
-            NAMES[row.fault] if row.fault else "none found",
-            round(row.fault_share * 100, 1),
-            None if row.slower is None else round(row.slower, 2),
-            None if row.load_share is None else round(row.load_share * 100, 1),
-            row.requests,
-            *map(rounded, (row.ttft_p99_ms, row.tpot_p99_ms, row.e2e_p99_ms)),
-            *map(rounded, (row.mean_ttft_ms, row.mean_itl_ms) if row.e2e_p99_ms is None else (None, None)),
-            None if row.attainment is None else phrases.percent(row.attainment),
-        ]
+    rows = [
+        {
+            "Replica": row.replica,
+            "Peers": row.peer_group if several_groups else None,
+            "Fault": NAMES[row.fault] if row.fault else "none found",
+            "Lost, %": in_percent(row.fault_share),
+            "Usual step, ×": row.slower and round(row.slower, 2),
+            "Load, %": in_percent(row.load_share),
+            "Requests": row.requests,
+            **{InMs(f"P99 {name.upper()}"): rounded(getattr(row, f"{name}_p99_ms")) for name in LATENCIES},
+            InMs("Mean TTFT"): rounded(row.mean_ttft_ms) if row.e2e_p99_ms is None else None,
+            InMs("Mean ITL"): rounded(row.mean_itl_ms) if row.e2e_p99_ms is None else None,
+            "In SLO, %": None if row.attainment is None else phrases.percent(row.attainment),
+        }
         for row in every[:most]
     ]
-    header: list[str | InMs] = [
-        "Replica",
-        "Peers",
-        "Fault",
-        "Lost, %",
-        "Usual step, ×",
-        "Load, %",
-        "Requests",
-    ]
-    header += [*map(InMs, ("P99 TTFT", "P99 TPOT", "P99 E2E", "Mean TTFT", "Mean ITL")), "In SLO, %"]
-    return Table(_title("Replicas", len(rows), len(every)), header, rows, note=_REPLICAS).known()
+    return Table.of(_title("Replicas", len(rows), len(every)), rows, note=_REPLICAS)
 
 
 def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None) -> Table:
-    rows: list[list[Cell]] = []
-    for rank, each in enumerate(found[:most], start=1):
+    def row(rank: int, each: Incident) -> dict[str, Cell]:
         start, end = (zone.exact(time_ns)[5:19] for time_ns in (each.start_ns, each.end_ns))
-        more = len(each.replicas) - _MOST_NAMES
-        rows.append(
-            [
-                rank,
-                NAMES[each.cause],
-                start,
-                end.removeprefix(start[:6]),
-                ", ".join(each.replicas[:_MOST_NAMES]) + f" and {more:,} more" * (more > 0) or None,
-                each.requests,
-                rounded(each.lost_ms / 1000),
-                f"{group.attribute}={group.value} ({group.share_of_delay:.0%})"
-                if (group := culprit(each))
-                else None,
-            ]
-        )
-    header = ["#", "Cause", f"Start ({zone.label})", "End", "Replicas", "Hurt", "Lost, s", "Caused by"]
+        names, more = ", ".join(each.replicas[:_MOST_NAMES]), len(each.replicas) - _MOST_NAMES
+        group = next(iter(notable(each.culprits)), None)
+        return {
+            "#": rank,
+            "Cause": NAMES[each.cause],
+            f"Start ({zone.label})": start,
+            "End": end.removeprefix(start[:6]),
+            "Replicas": f"{names} and {more:,} more" if more > 0 else names or None,
+            "Hurt": each.requests,
+            "Lost, s": rounded(each.lost_ms / 1000),
+            "Caused by": f"{group.attribute}={group.value} ({group.share_of_delay:.0%})" if group else None,
+        }
+
+    rows = [row(*each) for each in enumerate(found[:most], start=1)]
     note = "Hurt: the requests that it delayed noticeably. Lost: their delay, summed."
-    return Table(_title("Incidents", len(rows), len(found)), header, rows, note=note).known()
-
-
-def culprit(incident: Incident) -> CulpritGroup | None:
-    return next(iter(notable(incident.culprits)), None)
+    return Table.of(_title("Incidents", len(rows), len(found)), rows, note=note)
 
 
 def fleet_sentence(fleet: Fleet) -> str:

@@ -38,10 +38,10 @@ def gateway_failures(result: Diagnosis) -> str | None:
     if not (side := result.gateway):
         return None
     statuses = ", ".join(
-        f"{number:,} with {'status ' * status.isdecimal()}{status}"
+        f"{number:,} with status {status}" if status.isdecimal() else f"{number:,} with {status}"
         for status, number in side.failed_by_status.items()
     )
-    return f"{side.failed:,} of {side.calls:,} calls failed{f': {statuses}' * bool(statuses)}"
+    return f"{side.failed:,} of {side.calls:,} calls failed" + (f": {statuses}" if statuses else "")
 
 
 def histograms(result: Diagnosis) -> Table:
@@ -66,7 +66,7 @@ def load(result: Diagnosis) -> Table:
     )
     per_s = result.goodput.requests_per_s if result.goodput else None
     lines = {
-        "Requests": "in the sample, " * bool(result.sampling) + phrases.outcomes(result.requests),
+        "Requests": ("in the sample, " if result.sampling else "") + phrases.outcomes(result.requests),
         "Gateway": gateway_failures(result),
         "Throughput": ", ".join(phrases.rates(result.throughput)) if result.throughput else None,
         "Goodput": None if per_s is None else f"{phrases.rate(per_s)} requests/s",

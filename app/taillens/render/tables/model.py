@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from taillens.base.zones import Zone
 from taillens.render import phrases
-from taillens.render.table import Cell, Table
+from taillens.render.table import Cell, Table, in_percent
 from taillens_diagnosis.core.results import ReplicaModel
 
 _USUAL_SCHEDULER = "running_first"
@@ -18,40 +18,36 @@ SCHEDULERS = {
 
 
 def fitted(models: Sequence[ReplicaModel], zone: Zone) -> Table:
-    header = ["Replica", f"From ({zone.label})", "Evidence", "Requests", "Fit error, %"]
-    rows: list[list[Cell]] = [
-        [
-            model.replica,
-            None if model.start_ns is None else zone.exact(model.start_ns)[:19],
-            str(model.evidence),
-            model.requests,
-            None if model.fit_error is None else round(model.fit_error * 100, 1),
-            phrases.assignments(model.settings),
-            phrases.assignments({name: f"{ms:.3g}" for name, ms in model.costs_ms.items()}),
-        ]
+    rows = [
+        {
+            "Replica": model.replica,
+            f"From ({zone.label})": None if model.start_ns is None else zone.exact(model.start_ns)[:19],
+            "Evidence": str(model.evidence),
+            "Requests": model.requests,
+            "Fit error, %": in_percent(model.fit_error),
+            "Settings": phrases.assignments(model.settings),
+            "Costs, ms": phrases.assignments({name: f"{ms:.3g}" for name, ms in model.costs_ms.items()}),
+        }
         for model in models
     ]
-    return Table("The fitted engine", [*header, "Settings", "Costs, ms"], rows)
+    return Table.of("The fitted engine", rows)
 
 
 def behaviour(models: Sequence[ReplicaModel], zone: Zone) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            model.replica,
-            model.scheduler and SCHEDULERS.get(model.scheduler, model.scheduler),
-            None
-            if model.cache_hit_rate is None
-            else f"{model.cache_hit_rate:.0%} of prompt tokens" + " (inferred)" * model.cache_hits_inferred,
-            None if model.tokens_per_step is None else f"{model.tokens_per_step:.1f} tokens a step",
-            f"{model.changed.setting}, at {zone.exact(model.changed.time_ns)[:19]} {zone.label}"
-            if model.changed
-            else None,
-        ]
-        for model in models
-        if model.scheduler or is_unusual(model)
-    ]
-    header = ["Replica", "Scheduling", "Found in the cache", "Speculative decoding", "Setting that changed"]
-    return Table("How the engine works, as the model sees it", header, rows).known()
+    def row(model: ReplicaModel) -> dict[str, Cell]:
+        hits, tokens, changed = model.cache_hit_rate, model.tokens_per_step, model.changed
+        inferred = " (inferred)" if model.cache_hits_inferred else ""
+        when = changed and f"{zone.exact(changed.time_ns)[:19]} {zone.label}"
+        return {
+            "Replica": model.replica,
+            "Scheduling": model.scheduler and SCHEDULERS.get(model.scheduler, model.scheduler),
+            "Found in the cache": None if hits is None else f"{hits:.0%} of prompt tokens{inferred}",
+            "Speculative decoding": None if tokens is None else f"{tokens:.1f} tokens a step",
+            "Setting that changed": f"{changed.setting}, at {when}" if changed else None,
+        }
+
+    rows = (row(model) for model in models if model.scheduler or is_unusual(model))
+    return Table.of("How the engine works, as the model sees it", rows)
 
 
 def conditions(known: Mapping[str, str]) -> Table:

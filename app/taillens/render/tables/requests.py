@@ -1,19 +1,17 @@
 """The tables of who was slow and who delayed them: requests, batches, length classes and tenants."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 from taillens.base.zones import Zone
 from taillens.render import phrases
-from taillens.render.table import Cell, InMs, Table, rounded
+from taillens.render.table import Cell, InMs, Table, in_percent, rounded
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.results import CulpritGroup, Diagnosis, LengthClass, MixedBatch, Tenant
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _LEAST_EXCESS = 0.3  # of a group's share of the delay over its share of the requests, for it to be named
-_P99S = (InMs("P99 TTFT"), InMs("P99 TPOT"), InMs("P99 E2E"))
 _REQUEST_COLUMNS = {
     "request_id": "Request",
     "delay_ms": "Delay, ms",
@@ -26,28 +24,24 @@ _REQUEST_COLUMNS = {
 
 
 def batches(found: Sequence[MixedBatch], zone: Zone, most: int | None = None, most_ids: int = 3) -> Table:
-    header = ["Rank", f"Start ({zone.label})", "Total delay, ms", "Delayed", "Worst, ms", "Longest prompt"]
-    header += ["Longest output", "Idle slots, %", "Evidence", "Long requests", "Replica"]
-    rows: list[list[Cell]] = [
-        [
-            rank,
-            zone.exact(batch.start_ns)[5:21],
-            round(batch.delay_ms),
-            len(batch.short),
-            round(max(batch.delays_ms, default=0)),
-            batch.longest_prompt_tokens,
-            batch.longest_output_tokens if batch.kind == "static" else None,
-            None if batch.idle_share is None else round(batch.idle_share * 100),
-            str(batch.evidence),
-            ", ".join(batch.long[:most_ids]) + ", …" * (len(batch.long) > most_ids),
-            batch.replica,
-        ]
+    rows = [
+        {
+            "Rank": rank,
+            f"Start ({zone.label})": zone.exact(batch.start_ns)[5:21],
+            "Total delay, ms": round(batch.delay_ms),
+            "Delayed": len(batch.short),
+            "Worst, ms": round(max(batch.delays_ms, default=0)),
+            "Longest prompt": batch.longest_prompt_tokens,
+            "Longest output": batch.longest_output_tokens if batch.kind == "static" else None,
+            "Idle slots, %": in_percent(batch.idle_share, None),
+            "Evidence": str(batch.evidence),
+            "Long requests": ", ".join(batch.long[:most_ids]) + (", …" if batch.long[most_ids:] else ""),
+            "Replica": batch.replica,
+        }
         for rank, batch in enumerate(found[:most], start=1)
     ]
     worst = f", the worst {len(rows)}" if len(rows) < len(found) else ""
-    return Table(
-        f"Long requests delayed short ones {words.count(len(found), 'time')}{worst}", header, rows
-    ).known()
+    return Table.of(f"Long requests delayed short ones {words.count(len(found), 'time')}{worst}", rows)
 
 
 def notable(groups: Sequence[CulpritGroup]) -> list[CulpritGroup]:
@@ -55,24 +49,22 @@ def notable(groups: Sequence[CulpritGroup]) -> list[CulpritGroup]:
 
 
 def culprits(groups: Sequence[CulpritGroup]) -> Table:
-    header = [
-        "Attribute",
-        "Value",
-        "Of the delay, %",
-        "Of all requests, %",
-        "Long requests",
-        "Delay caused, ms",
+    rows = [
+        {
+            "Attribute": each.attribute,
+            "Value": each.value,
+            "Of the delay, %": in_percent(each.share_of_delay),
+            "Of all requests, %": in_percent(each.share_of_requests),
+            "Long requests": each.culprits,
+            "Delay caused, ms": round(each.delay_ms),
+        }
+        for each in groups
     ]
-    rows: list[list[Cell]] = []
-    for each in groups:
-        shares = (round(share * 100, 1) for share in (each.share_of_delay, each.share_of_requests))
-        rows.append([each.attribute, each.value, *shares, each.culprits, round(each.delay_ms)])
-    return Table("Who sends the long requests", header, rows)
+    return Table.of("Who sends the long requests", rows)
 
 
-def requests(frame: "pd.DataFrame", zone: Zone) -> Table:
+def requests(frame: pd.DataFrame, zone: Zone) -> Table:
     """From a frame with any of the requests' usual columns."""
-    import pandas as pd
 
     def cell(name: str, value: Any) -> Cell:
         if pd.isna(value):
@@ -89,43 +81,37 @@ def classes(result: Diagnosis) -> Table:
     def length(name: str, above: int | None) -> str:
         return "any" if above is None else f"{name} ({'over' if name == 'long' else 'up to'} {above:,})"
 
-    header = ("Prompt", "Output", "Count", *_P99S, "Slowdown P50 / P99")
-    rows: list[list[Cell]] = [
-        [
-            length(each.prompt, result.long_prompt_tokens),
-            length(each.output, result.long_output_tokens),
-            each.count,
-            *_p99s(each),
-            f"{each.slowdown.p50:.1f}× / {each.slowdown.p99:.1f}×" if each.slowdown else None,
-        ]
+    rows = [
+        {
+            "Prompt": length(each.prompt, result.long_prompt_tokens),
+            "Output": length(each.output, result.long_output_tokens),
+            "Count": each.count,
+            **_p99s(each),
+            "Slowdown P50 / P99": each.slowdown and f"{each.slowdown.p50:.1f}× / {each.slowdown.p99:.1f}×",
+        }
         for each in result.classes
     ]
-    return Table("By length, in tokens", header, rows, left=2).known()
+    return Table.of("By length, in tokens", rows, left=2)
 
 
 def tenants(result: Diagnosis) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            f"({each.values:,} others)" if each.values > 1 else each.value or "(none)",
-            each.requests,
-            each.failed if result.requests.failed else None,
-            *_p99s(each),
-            *(
-                None if share is None else phrases.percent(share)
-                for share in (each.attainment, each.engine_share)
-            ),
-            *(
-                None if ms is None else rounded(ms / 1000)
-                for ms in (each.delay_caused_ms, each.delay_suffered_ms)
-            ),
-        ]
+    rows = [
+        {
+            result.group_by or "": f"({each.values:,} others)" if each.values > 1 else each.value or "(none)",
+            "Requests": each.requests,
+            "Failed": each.failed if result.requests.failed else None,
+            **_p99s(each),
+            "In SLO, %": None if each.attainment is None else phrases.percent(each.attainment),
+            "Engine, %": None if each.engine_share is None else phrases.percent(each.engine_share),
+            "Caused, s": rounded(each.delay_caused_ms and each.delay_caused_ms / 1000),
+            "Suffered, s": rounded(each.delay_suffered_ms and each.delay_suffered_ms / 1000),
+        }
         for each in result.tenants
     ]
-    use = ("In SLO, %", "Engine, %", "Caused, s", "Suffered, s")
-    header = (result.group_by or "", "Requests", "Failed", *_P99S, *use)
     note = "Engine: its share of the busy time. Caused and suffered: delay between requests, summed."
-    return Table(f"By {result.group_by}", header, rows, note=note).known()
+    return Table.of(f"By {result.group_by}", rows, note=note)
 
 
-def _p99s(group: LengthClass | Tenant) -> list[Cell]:
-    return [rounded(found.p99) if found else None for found in (group.ttft_ms, group.tpot_ms, group.e2e_ms)]
+def _p99s(group: LengthClass | Tenant) -> dict[InMs, Cell]:
+    figures = {metric: getattr(group, f"{metric}_ms") for metric in phrases.LATENCIES}
+    return {InMs(f"P99 {metric.upper()}"): rounded(each and each.p99) for metric, each in figures.items()}

@@ -22,7 +22,7 @@ def runs_table(runs: Iterable[Run], zone: Zone) -> Table:
     rows: list[list[Cell]] = [
         [
             run.name,
-            f"{run.kind}{', pinned' * run.pinned}",
+            f"{run.kind}, pinned" if run.pinned else str(run.kind),
             run.requests,
             run.steps,
             run.samples,

@@ -22,7 +22,7 @@ def diagnosis_report(result: Diagnosis, source: str) -> Report:
 def _remedies(result: Diagnosis) -> Report:
     lines = []
     for number, card in enumerate(remedies.cards(result), start=1):
-        lines.append((f"{number}.", card.action + f" ({card.flag})" * bool(card.flag)))
+        lines.append((f"{number}.", card.instruction))
         notes = {"Predicted": card.gain, **card.notes}
         lines += [("", f"{name}: {text}") for name, text in notes.items() if text]
     if lines:
