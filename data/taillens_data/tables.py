@@ -31,6 +31,7 @@ MAX_TOKENS_KEYS = ("gen_ai.request.max_tokens", "max_tokens", "max_completion_to
 STAGE_KEY = "stage"  # names its level, in a test of several
 CONCURRENCY_KEY = "concurrency"  # the most requests that the tester kept in flight at that level
 REQUEST_RATE_KEY = "request_rate"  # the requests per second that it was told to send, if it had a limit
+DURATION_KEY = "duration_s"  # of its level, in a test of several whose rows have no start times
 # In the attributes of a gateway's row: the id, start and end of the outermost server span.
 GATEWAY_SPAN_KEYS = ("taillens.gateway.span_id", "taillens.gateway.start_ns", "taillens.gateway.end_ns")
 

@@ -16,7 +16,7 @@ from taillens_collectors.core.sink import Sink
 from taillens_data.clocks import is_date
 from taillens_data.joins.arrays import with_column
 from taillens_data.summaries import LoadSummary
-from taillens_data.tables import CONCURRENCY_KEY, REQUEST_RATE_KEY, STAGE_KEY, Outcome, Rows
+from taillens_data.tables import CONCURRENCY_KEY, DURATION_KEY, REQUEST_RATE_KEY, STAGE_KEY, Outcome, Rows
 
 _ROUNDING_MS = 0.006  # a printed table has two decimals
 _NEAR = 0.1  # of the mean E2E: a summary may count empty answers, or rows that were cut from the file
@@ -177,6 +177,8 @@ def _together(loads: list[LoadSummary]) -> LoadSummary:
 def _labelled(part: Part, stated: LoadSummary, shift_ns: int, hold: Hold) -> Part:
     rate = stated.request_rate and f"{stated.request_rate:g}"
     given = {STAGE_KEY: stated.stage, CONCURRENCY_KEY: stated.concurrency, REQUEST_RATE_KEY: rate}
+    if stated.stage and stated.duration_s and part.arrivals is None:
+        given[DURATION_KEY] = f"{stated.duration_s:.3f}"
     labels = [(key, str(value)) for key, value in given.items() if value]
     requests = part.read().requests
     attributes = [[*labels, *pairs] for pairs in requests["attributes"].to_pylist()]

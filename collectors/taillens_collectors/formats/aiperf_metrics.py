@@ -1,6 +1,7 @@
 """The server's metrics as AIPerf saves them: every scrape, or by default only each level's totals."""
 
 from collections.abc import Iterable
+from itertools import product
 
 import msgspec
 
@@ -9,6 +10,10 @@ from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import SideFileError
 from taillens_collectors.core.values import instant
 from taillens_collectors.formats.json_stream import JsonFormat, Record, each
+
+# Totals become scrapes at these shares of the level's time. Counts rise evenly from 0. A gauge stays at its
+# median, but for an instant at its maximum, so that both the time it adds up to and its peak are about right.
+_MOMENTS = {0: "p50", 0.4999: "p50", 0.5: "max", 0.5001: "p50", 1: "p50"}
 
 
 class _Value(msgspec.Struct):
@@ -61,21 +66,20 @@ def _read_scrapes(records: Iterable[Record], sink: Sink) -> None:
 
 
 def _read_totals(records: Iterable[Record], sink: Sink) -> None:
-    """As two scrapes, at the level's start and end: a count rises from 0, and a gauge is at its median."""
     readings = Readings(sink, None)
     for _, totals in each(records, _Totals, sink):
         period = totals.summary.phase_time_ranges.get("profiling", {})
-        if not {"start_ns", "end_ns"} <= set(period):
+        start_ns, end_ns = period.get("start_ns"), period.get("end_ns")
+        if start_ns is None or end_ns is None:
             raise SideFileError(f"{sink.name} has no times in UTC; add `--server-metrics-formats jsonl`.")
-        for edge, share in (("start_ns", 0), ("end_ns", 1)):
-            for family, given in (
-                (name, one) for name, all_ in totals.metrics.items() for one in all_.series
-            ):
-                counts = {key: (given.stats.get(key) or 0) * share for key in given.stats}
+        for (share, statistic), (name, family) in product(_MOMENTS.items(), totals.metrics.items()):
+            time_ns = instant(start_ns + round(share * (end_ns - start_ns)), 1)
+            for given in family.series:
+                counts = {key: (amount or 0) * share for key, amount in given.stats.items()}
                 buckets = {le: amount * share for le, amount in (given.buckets or {}).items()}
-                value = counts.get("total", given.stats.get("p50"))
+                value = counts.get("total", given.stats.get(statistic))
                 now = _Value(given.labels, value, counts.get("sum"), counts.get("count"), buckets)
-                _add(readings, family, now, given.endpoint_url, instant(period[edge], 1))
+                _add(readings, name, now, given.endpoint_url, time_ns)
         readings.flush()
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
 from taillens_data.joins.gateways import unserved
-from taillens_data.tables import Boundary, Rows, Signal
+from taillens_data.tables import DURATION_KEY, STAGE_KEY, Boundary, Rows, Signal
 from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import SECOND, Floats, Mask
 from taillens_diagnosis.core.options import AnalysisOptions, Lengths
@@ -187,12 +187,21 @@ def no_such_attribute(traffic: Traffic, key: str) -> str:
     return f"No request has the attribute {key!r}.{there} If a gateway sets it, add the gateway's spans."
 
 
+def _stated_duration(everything: Traffic, traffic: Traffic, rows: Rows) -> float | None:
+    """A load tester states it for a whole test, and for a whole level."""
+    if (stated := rows.conditions.get("duration_s")) and len(traffic) == len(everything):
+        return float(stated)
+    stages = traffic.attribute(STAGE_KEY).unique().to_pylist()
+    if len(stages) == 1 and everything.has_attributes([(STAGE_KEY, stages[0])]).sum() == len(traffic):
+        return float(np.nan_to_num(traffic.number([DURATION_KEY])[0])) or None
+    return None
+
+
 def _period(everything: Traffic, traffic: Traffic, since: float, until: float, rows: Rows) -> Period:
     """First arrival to last finish, or the window's own edge where the traffic goes on beyond it."""
     first = np.fmin.reduce(traffic.arrival, initial=np.nan)
     if np.isnan(first):
-        stated = rows.conditions.get("duration_s")
-        return Period(None, None, float(stated) if stated and len(traffic) == len(everything) else None)
+        return Period(None, None, _stated_duration(everything, traffic, rows))
     start = since if (everything.arrival < since).any() else first
     last = np.fmax.reduce(traffic.arrival)
     late = np.flatnonzero(traffic.arrival >= last - np.fmax.reduce(traffic.e2e))
