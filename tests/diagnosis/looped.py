@@ -7,14 +7,16 @@ from taillens_data.joins.arrays import with_column
 from tests.diagnosis.simulated import START_NS, nanoseconds, requests_table
 
 
-def closed_loop(clients, count=400, *, seed=0, cap=1000, slower=1, prefill_ms=0.03, equal=False, **columns):
-    """The spans. Each client sends its next request 2 ms after its last answer ended."""
+def closed_loop(
+    clients, count=400, *, seed=0, cap=1000, slower=1, prefill_ms=0.03, equal=False, late_ms=0, **columns
+):
+    """The spans. A client sends again 2 ms after its last answer ended, or up to `late_ms` later."""
     random = np.random.default_rng(seed)
     prompt, output = (random.integers(low, 2 * low, count) for low in (500, 40))
     if equal:
         prompt, output = np.full(count, 750), np.full(count, 60)
     arrival, admitted, first, end = np.full((4, count), np.inf)
-    arrival[:clients] = np.arange(clients) * 0.05
+    arrival[:clients] = np.arange(clients) * 0.05 + np.sort(random.uniform(0, late_ms, clients))
     now, running, left, started, sent = 1.0, [], output.copy(), 0, clients
     while started < count or running:
         if not running:
@@ -28,7 +30,7 @@ def closed_loop(clients, count=400, *, seed=0, cap=1000, slower=1, prefill_ms=0.
             running.remove(k)
             end[k] = now
             if sent < count:
-                arrival[sent], sent = now + 2, sent + 1
+                arrival[sent], sent = max(now + 2 + random.uniform(0, late_ms), arrival[sent - 1]), sent + 1
     return requests_table(
         count,
         arrival_ns=START_NS + nanoseconds(arrival),

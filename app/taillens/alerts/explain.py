@@ -27,8 +27,9 @@ from taillens_diagnosis.alerts.rounds import Fault
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
 from taillens_diagnosis.alerts.rules import DIAGNOSING, GAUGES, NO_VALUE, SELF_CHECKS, Kind, Rule
 from taillens_diagnosis.alerts.states import Alert
-from taillens_diagnosis.compare.compare import against, compare, remedies_for
+from taillens_diagnosis.compare.compare import against, compare
 from taillens_diagnosis.compare.latencies import METRICS
+from taillens_diagnosis.compare.requests import remedies_for
 from taillens_diagnosis.compare.results import Origin, Verdict
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.arrays import Mask, known
@@ -89,12 +90,12 @@ def _of_fault(plain: Explanation, fault: Fault | None) -> Explanation:
     found = fault.diagnosis
     predicted = [each for each in found.remedies if each.cause is fault.cause]
     remedies = predicted or unpredicted(fault.cause, found.conditions, bool(found.fleet))
-    remedy = _advice(remedies, found.finding.metric) or plain.remedy
+    remedy = _advice(remedies) or plain.remedy
     return Explanation(fault.figures, fault.cause, why=fault.text, remedy=remedy)
 
 
-def _advice(remedies: Sequence[Remedy], metric: Metric) -> str:
-    return " Or: ".join(f"{advice(each, metric)} Cost: {each.cost}" for each in remedies[:2])
+def _advice(remedies: Sequence[Remedy]) -> str:
+    return " Or: ".join(f"{advice(each)} Cost: {each.cost}" for each in remedies[:2])
 
 
 def _of_window(plain: Explanation, engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Explanation:
@@ -134,7 +135,7 @@ def _of_window(plain: Explanation, engine: RuleEngine, read: Reader, rule: Rule,
     if "model" in lacking:
         replicas = ", ".join(list(traffic.tally("replica"))[:_MOST_CULPRITS])
         culprits.append(f"the requests that name no model, of {replicas}")
-    remedy = _advice(remedies_for(cause, now, options.metric), options.metric) or plain.remedy
+    remedy = _advice(remedies_for(cause, now, options.metric)) or plain.remedy
     return Explanation(tuple(_figures(summary, before)), cause, origin, why, tuple(culprits), remedy)
 
 

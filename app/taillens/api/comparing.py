@@ -11,20 +11,23 @@ from taillens.query.loading import Trace, default_run, load_stored, parse_where
 from taillens_data.errors import NoDataError
 from taillens_data.markers import marker_labelled
 from taillens_data.store import StoreAccess
-from taillens_data.tables import Rows
+from taillens_data.summaries import what_they_show
+from taillens_data.tables import STAGE_KEY, Rows
 from taillens_data.window import Window
 from taillens_diagnosis import diagnose as diagnosis
 from taillens_diagnosis.compare import compare as comparison
-from taillens_diagnosis.compare.cache_baseline import options_if_base_misses
+from taillens_diagnosis.compare.cells import Stages, pairs_of
 from taillens_diagnosis.compare.results import Comparison
-from taillens_diagnosis.compare.scraped import ScrapedSide, compare_scrapes
-from taillens_diagnosis.compare.side import SIGNALS, Side
+from taillens_diagnosis.compare.scraped import ScrapedSide
+from taillens_diagnosis.compare.side import SIGNALS, AnySide, Side, SummarySide
+from taillens_diagnosis.compare.sweep import compare_cells
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.scrapes import history
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
 from taillens_diagnosis.scrapes.selection import select_scrapes
 
 SPAN_S = 600.0
+_ROLES = ("base", "candidate")
 
 
 def compare(
@@ -45,34 +48,67 @@ def compare(
     def asked(trace: Trace) -> AnalysisOptions:
         return options_for(trace, slo=slo, warmup=warmup, long_prompt=long_prompt, long_output=long_output)
 
-    old, new = as_trace(base), as_trace(candidate)
-    if any(diagnosis.scrapes_alone(each.dataset, asked(each)) for each in (old, new)):
-        return compare_scrapes(
-            scraped_side(old, asked(old), "base", base_conditions),
-            scraped_side(new, asked(new), "candidate", candidate_conditions),
-            asked(new).slo,
-            min_effect,
-        )
-    before = side_of(old, asked(old), "base", base_conditions)
-    after = side_of(new, comparison.against(before, asked(new)), "candidate", candidate_conditions)
-    if revised := options_if_base_misses(before, after, asked(old)):
-        before = side_of(old, revised, "base", base_conditions)
-    return comparison.compare(before, after, min_effect)
+    traces = as_trace(base), as_trace(candidate)
+    asks = list(zip(traces, map(asked, traces), _ROLES, (base_conditions, candidate_conditions), strict=True))
+    if any(
+        not trace.summaries and diagnosis.scrapes_alone(trace.dataset, options) for trace, options, *_ in asks
+    ):
+        old, new = (scraped_side(*each) for each in asks)
+        return comparison.compare(old, new, min_effect)
+    before, after = (_measured_sides(*each) for each in asks)
+
+    def analysed(old: AnySide, new: AnySide, stages: Stages = (None, None)) -> tuple[AnySide, AnySide]:
+        if not (isinstance(old, Side) and isinstance(new, Side)):
+            return old, new
+        of_base, of_candidate = _at_stage(old.options, stages[0]), _at_stage(new.options, stages[1])
+        first = side_of(traces[0], of_base, "base")
+        second = side_of(traces[1], comparison.against(first, of_candidate), "candidate")
+        if revised := comparison.options_if_base_misses(first, second, of_base):
+            first = side_of(traces[0], revised, "base")
+        return replace(first, conditions=old.conditions), replace(second, conditions=new.conditions)
+
+    if pairs := pairs_of(before, after):
+        return compare_cells(pairs, min_effect, analysed)
+    return comparison.compare(*analysed(before[0], after[0]), min_effect)
 
 
-def side_of(
-    trace: Trace, options: AnalysisOptions, role: str, stated: Mapping[str, str] | None = None
-) -> Side:
-    label = trace.origin.label
+def _measured_sides(
+    trace: Trace, options: AnalysisOptions, role: str, stated: Mapping[str, str] | None
+) -> list[AnySide]:
+    """Its requests, without a model yet, and each level that is only a summary."""
+    label, stated, shown = trace.origin.label, stated or {}, what_they_show(trace.summaries)
+    notes = tuple(each for each in trace.dataset.rows.warnings if each != shown) if shown else ()
+    sides: list[AnySide] = [
+        SummarySide(label, options, each, conditions=stated, notes=notes) for each in trace.summaries
+    ]
     try:
-        side = Side.of(diagnosis.analyze(trace.dataset, options), label, trace.dataset.samples(SIGNALS))
+        selection = trace.dataset.select(options)
+    except NoDataError as error:
+        if sides:
+            return sides
+        raise NoDataError(f"The {role} ({label}) cannot be compared. {error}") from error
+    stated = {**trace.dataset.conditions, **stated}
+    return [
+        Side(label, options, selection, conditions=stated, notes=notes if shown else selection.rows.warnings),
+        *sides,
+    ]
+
+
+def _at_stage(options: AnalysisOptions, stage: str | None) -> AnalysisOptions:
+    if stage is None:
+        return options
+    others = [each for each in options.window.where if each[0] != STAGE_KEY]
+    return replace(options, window=replace(options.window, where=(*others, (STAGE_KEY, stage))))
+
+
+def side_of(trace: Trace, options: AnalysisOptions, role: str) -> Side:
+    readings = trace.dataset.samples(SIGNALS)
+    try:
+        return Side.of(diagnosis.analyze(trace.dataset, options), trace.origin.label, readings)
     except NoDataError:
-        try:
-            selection = trace.dataset.select(options)
-        except NoDataError as error:
-            raise NoDataError(f"The {role} ({label}) cannot be compared. {error}") from error
-        side = Side(label, options, selection, None, trace.dataset.conditions, trace.dataset.samples(SIGNALS))
-    return replace(side, conditions={**side.conditions, **(stated or {})})
+        side = _measured_sides(replace(trace, summaries=()), options, role, None)[0]
+        assert isinstance(side, Side)
+        return replace(side, samples=readings)
 
 
 def scraped_side(
@@ -89,7 +125,9 @@ def scraped_side(
         raise NoDataError(
             f"The {role} ({label}) cannot be compared: metrics need two scrapes or more on each side."
         )
-    return ScrapedSide(label, scrapes, diagnose_scrapes(scrapes, rows, options))
+    return ScrapedSide(
+        label, options, scrapes, diagnose_scrapes(scrapes, rows, options), conditions=rows.conditions
+    )
 
 
 def around_marker(

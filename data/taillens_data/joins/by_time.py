@@ -38,7 +38,7 @@ _COUNTED_ALIKE = 0.9  # of the pairs: if so many have the very same lengths, the
 def partners(clients: pa.Table, servers: pa.Table) -> Positions:
     """Each client's row among the servers', or -1. All are -1 unless the tables are clearly of one run."""
     ours, theirs = _points(clients), _points(servers)
-    known = np.isfinite(ours).any(axis=0) & np.isfinite(theirs).any(axis=0)
+    known = np.asarray(np.isfinite(ours).any(axis=0) & np.isfinite(theirs).any(axis=0))
     found = np.full(len(ours), -1)
     if not known[_END]:
         return found
@@ -68,13 +68,15 @@ def _points(requests: pa.Table) -> Points:
     start, ttft, e2e, prompt, output = (
         each.cast(pa.float64(), safe=False).to_numpy() for each in (arrival, *others)
     )
-    return np.c_[
-        start / _JITTER_NS,
-        (start + ttft) / _JITTER_NS,
-        np.log(prompt + _TEMPLATE_TOKENS) / _LENGTH_ERROR,
-        np.log(output + _STOP_TOKENS) / _LENGTH_ERROR,
-        (start + e2e) / _JITTER_NS,
-    ]
+    return np.column_stack(
+        [
+            start / _JITTER_NS,
+            (start + ttft) / _JITTER_NS,
+            np.log(prompt + _TEMPLATE_TOKENS) / _LENGTH_ERROR,
+            np.log(output + _STOP_TOKENS) / _LENGTH_ERROR,
+            (start + e2e) / _JITTER_NS,
+        ]
+    )
 
 
 def _best_offset(ours: Points, theirs: Points, lengths: int) -> tuple[float, float]:
@@ -92,7 +94,7 @@ def _best_offset(ours: Points, theirs: Points, lengths: int) -> tuple[float, flo
     own, other = (each - each[:, -1:] * on_clock for each in (ours, theirs))
     distance, alike = _tree(other).query(own, range(1, _VOTES + 1), distance_upper_bound=1)
     voter, rank = np.nonzero(np.isfinite(distance))
-    votes = theirs[alike[voter, rank], -1] - ours[voter, -1]
+    votes = theirs[np.asarray(alike)[voter, rank], -1] - ours[voter, -1]
     cells, counts = np.unique(np.round(votes), return_counts=True)
     tree = _tree(theirs)
 
@@ -125,7 +127,7 @@ def _pair_nearest(ours: Points, theirs: Points, found: Positions) -> None:
     other = np.setdiff1d(np.flatnonzero(np.isfinite(theirs).all(axis=1)), found)
     while len(own) and len(other):
         distance, nearest = _tree(theirs[other]).query(ours[own], distance_upper_bound=1)
-        own, nearest = own[np.isfinite(distance)], other[nearest[np.isfinite(distance)]]
+        own, nearest = own[np.isfinite(distance)], other[np.asarray(nearest)[np.isfinite(distance)]]
         if not len(own):
             break
         mutual = _tree(ours[own]).query(theirs[nearest])[1] == np.arange(len(own))

@@ -4,58 +4,29 @@ Under a tight SLO a few percent of drift moves attainment by many points. So the
 is judged against bounds that are looser by that drift.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from taillens_diagnosis.compare import histograms
 from taillens_diagnosis.compare.clusters import Shares, z_score
-from taillens_diagnosis.compare.outcomes import UNKNOWN, proportion
+from taillens_diagnosis.compare.outcomes import proportion
 from taillens_diagnosis.compare.pairs import Pairs, paired_z
-from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, Z_95, latency_drift, speed_drift
-from taillens_diagnosis.compare.results import Outcome, Proportion, SloAttainment
-from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, latency_drift, speed_drift
+from taillens_diagnosis.compare.results import UNKNOWN, Outcome
+from taillens_diagnosis.compare.side import AnySide, Side
+from taillens_diagnosis.compare.verdict import ENOUGH, Attainment
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.slo import Metric, Slo
-from taillens_diagnosis.measure.metrics import limits_ms, meets
+from taillens_diagnosis.measure.metrics import goodput, limits_ms, meets
+from taillens_diagnosis.measure.stated import stated_attainment
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _POINT = 0.01  # of attainment: the least change that counts
+_UNTESTED_POINTS = 0.04  # the same where chance cannot be tested: a bound that the P99 met, the P95 misses
 _LEAST_JUDGED = 0.5  # of a side's requests must record the latencies that the SLO bounds
-
-
-@dataclass(frozen=True)
-class Attainment:
-    slo: Slo
-    base: Bounds | None  # equal bounds, unless they come from a histogram; None if unknown
-    candidate: Bounds | None
-    proportion: Proportion = UNKNOWN
-    direction: Outcome | None = None  # of a change of over a point that drift does not explain
-    z: float = 0.0  # that change, in standard errors
-    may_be_drift: bool = False  # the change lies within one bucket of a histogram
-
-    @property
-    def moved(self) -> Outcome | None:
-        return self.direction if self.z >= BEYOND_CHANCE and not self.may_be_drift else None
-
-    @property
-    def likely(self) -> Outcome | None:
-        """A change that may be chance, but matters: across the target, or a probable fall below it."""
-        base, candidate = self.is_met(self.base), self.is_met(self.candidate)
-        probable = self.z >= Z_95 and not self.may_be_drift
-        fell_below = probable and self.direction is Outcome.WORSE and not candidate
-        return self.direction if fell_below or {base, candidate} == {True, False} else None
-
-    @property
-    def figures(self) -> SloAttainment:
-        return SloAttainment(str(self.slo), self.slo.target, self.base, self.candidate)
-
-    def is_met(self, side: Bounds | None) -> bool | None:
-        if side is None or side.low < self.slo.target <= (side.high or 0):
-            return None
-        return side.low >= self.slo.target
 
 
 def of_requests(base: Side, candidate: Side, slo: Slo, pairs: Pairs | None, min_effect: float) -> Attainment:
@@ -105,10 +76,31 @@ def of_scrapes(base: Scrapes, candidate: Scrapes, slo: Slo, min_effect: float) -
     means = [[figures.mean_ms(side, metric) for side in (quick, slow)] for metric in slo.limits_ms]
     found = against(slo)
     if not any(was and now and now > (1 + drift) * was for was, now in means):
-        looser = {metric: ms * (1 + drift) for metric, ms in slo.limits_ms.items()}
-        allowed = against(replace(slo, limits_ms=looser))
+        allowed = against(_looser(slo, drift))
         found = replace(found, may_be_drift=True) if found.moved and not allowed.moved else allowed
     return _with_outcome(found)
+
+
+def of_summaries(base: AnySide, candidate: AnySide, slo: Slo, min_effect: float) -> Attainment:
+    """The share that met a bound lies between the stated percentiles on either side of it."""
+
+    def met(side: AnySide, bounds: Slo) -> Bounds:
+        if isinstance(side, Side) and (exact := goodput(side.traffic, bounds, None)):
+            return Bounds(exact.attainment, exact.attainment)
+        return stated_attainment(side.summary, bounds)[0]
+
+    old, new = met(base, slo), met(candidate, slo)
+    quick, slow = (old, candidate) if new.low < old.low else (new, base)
+    most = met(slow, _looser(slo, latency_drift(min_effect))).high or 0
+    enough = min(side.summary.completed or 0 for side in (base, candidate)) >= ENOUGH
+    if not enough or quick.low - most < _UNTESTED_POINTS:
+        return Attainment(slo, old, new)
+    direction = Outcome.WORSE if slow is candidate else Outcome.BETTER
+    return _with_outcome(Attainment(slo, old, new, UNKNOWN, direction, BEYOND_CHANCE))
+
+
+def _looser(slo: Slo, drift: float) -> Slo:
+    return replace(slo, limits_ms={metric: ms * (1 + drift) for metric, ms in slo.limits_ms.items()})
 
 
 def most_missed(quick: Side, slow: Side, slo: Slo) -> Metric:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from taillens_diagnosis.compare.conditions import CLIENTS
 from taillens_diagnosis.compare.replays import Replays, Slowdown
-from taillens_diagnosis.compare.results import Origin, Percentile, TailChange
-from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.results import Condition, Origin, Percentile, TailChange
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.analysis import Analysis
@@ -16,6 +16,7 @@ _FAULT_FRACTION = 0.25  # of the change, for a fault to be named before own work
 _MORE_WORK = 1.2  # a smaller ratio of rates or lengths is not mentioned
 _BY_ENGINE = (Cause.SLOW_STEPS, Cause.STALL, Cause.FRONTEND)
 _LIMITS = (Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.BATCH_WINDOW)
+_OF_LONG_REQUESTS = (Cause.MIXED_BATCH, Cause.LONG_INPUT, Cause.LONG_OUTPUT)  # too few may move no mean
 _SCALED_BY_STEP_TIME = tuple(cause for cause in Cause if cause not in (*_BY_ENGINE, Cause.PREFIX_CACHE_MISS))
 
 
@@ -55,16 +56,22 @@ def leading_cause(
 
 
 def origin_of(
-    moved: Sequence[Percentile],
-    better: bool,
     cause: Cause | None,
-    base: Side,
-    candidate: Side,
-    replays: Replays | None,
+    better: bool,
+    conditions: Sequence[Condition],
+    moved: Sequence[Percentile] = (),
+    replays: Replays | None = None,
 ) -> tuple[Origin, str]:
-    """`moved` are all worse or all better, or none if only the failures changed."""
-    work = _more_work(base, candidate, better)
-    if replays is None or not moved:
+    """`moved` are all worse or all better, or none if no percentile decided."""
+    work = more_work(conditions, better)
+    clients = next((each for each in conditions if each.name == CLIENTS), None)
+    if clients and not work and cause not in _OF_LONG_REQUESTS:
+        easier = more_work(conditions, not better)
+        alike = (
+            f"The load went the other way ({easier})" if easier else "The clients and lengths are the same"
+        )
+        return Origin.ENGINE, f"{alike}, and in a closed loop the rate of requests is a result."
+    if replays is None or not moved or (clients and clients.differs):
         how = "No replay can tell, so this goes by the traffic alone"
         if work:
             return Origin.TRAFFIC, f"{how}: {work}."
@@ -120,25 +127,12 @@ def _split(
     return causes
 
 
-def _more_work(base: Side, candidate: Side, lighter: bool) -> str:
-    def load(side: Side) -> dict[str, float | None]:
-        stats, stated = side.figures, side.conditions.get("request_rate", "")
-        rate = side.arrival_rate or (float(stated) if stated.replace(".", "", 1).isdecimal() else None)
-        return {
-            "requests a second": rate,
-            "prompt tokens a request": stats.prompt_tokens_per_request,
-            "output tokens a request": stats.output_tokens_per_request,
-        }
-
-    before, after = load(base), load(candidate)
+def more_work(conditions: Sequence[Condition], lighter: bool) -> str:
+    """How the candidate's load is heavier, or else lighter. Empty if it is not."""
     return ", ".join(
-        f"{what} went from {_amount(old)} to {_amount(new)}"
-        for what in before
-        if (old := before[what])
-        and (new := after[what])
-        and (old / new if lighter else new / old) > _MORE_WORK
+        f"{each.name.replace('_', ' ')} {'fell' if lighter else 'rose'} by {abs(each.change):,.0%}"
+        for each in conditions
+        if each.change
+        and (each.change < 0) == lighter
+        and (each.differs or abs(np.log1p(each.change)) > np.log(_MORE_WORK))
     )
-
-
-def _amount(number: float) -> str:
-    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"

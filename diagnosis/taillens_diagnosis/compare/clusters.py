@@ -6,6 +6,7 @@ k clusters is then about sqrt(k) standard errors from zero, however many request
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
 
 MOST_BLOCKS = 64
 _PER_BLOCK = 10  # requests, on average
-_FEWEST_BLOCKS = 4
+FEWEST_BLOCKS = 4  # fewer do not show how a figure varies
 _MOST_CELLS = 1e6
 
 
@@ -35,7 +36,7 @@ class Shares:
         variance = long_run_sum(hits - np.outer(totals, share)) / requests**2
         blocks = requests**2 / float(totals @ totals)
         # Inside a single cluster nothing shows how clusters vary.
-        return cls(share, variance, requests, blocks if blocks < _FEWEST_BLOCKS else requests)
+        return cls(share, variance, requests, blocks if blocks < FEWEST_BLOCKS else requests)
 
     @classmethod
     def of_flags(cls, flags: Mask, block: Ints) -> "Shares":
@@ -43,9 +44,29 @@ class Shares:
             np.bincount(block, flags).astype(np.float64)[:, None], np.bincount(block).astype(np.float64)
         )
 
+    @classmethod
+    def of_counts(cls, hits: float, requests: float) -> "Shares":
+        share = np.array([hits / requests])
+        return cls(share, share * (1 - share) / requests, requests, requests)
+
     def at(self, columns: Ints) -> "Shares":
         inside = np.clip(columns, 0, len(self.share) - 1)
         return Shares(self.share[inside], self.variance[inside], self.requests, self.independent)
+
+
+class Mean(NamedTuple):
+    value: float
+    error: float  # standard, as a share of it
+    blocks: int
+
+    @classmethod
+    def of(cls, sums: Floats, counts: Floats | Ints) -> "Mean | None":
+        """Each has a value for each block."""
+        if not (sums.sum() and counts.sum()):
+            return None
+        mean, used = sums.sum() / counts.sum(), int((counts > 0).sum())
+        error = np.sqrt(((sums - mean * counts) ** 2).sum() * used / max(used - 1, 1)) / sums.sum()
+        return cls(float(mean), float(error), used)
 
 
 def standard_error(base: Shares, candidate: Shares) -> Floats:
@@ -80,7 +101,7 @@ def long_run_sum(residuals: Floats) -> Floats:
 def blocks_of(arrival: Floats, e2e: Floats) -> Ints:
     """Each request's block: equal intervals of the time in which requests came, or else of their order."""
     requests = len(arrival)
-    blocks = int(np.clip(requests // _PER_BLOCK, 2 * _FEWEST_BLOCKS, MOST_BLOCKS))
+    blocks = int(np.clip(requests // _PER_BLOCK, 2 * FEWEST_BLOCKS, MOST_BLOCKS))
     latencies = known(e2e[:: requests // 10_000 + 1])
     span = np.ptp(arrival)
     usual = np.median(latencies) if len(latencies) else span / blocks

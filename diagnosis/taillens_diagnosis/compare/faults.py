@@ -1,5 +1,6 @@
 """A fault that only one side shows is evidence, even if it struck once."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +10,19 @@ from taillens_diagnosis.compare.percentiles import FEWEST
 from taillens_diagnosis.compare.replays import Replays
 from taillens_diagnosis.compare.results import Outcome, Percentile
 from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.verdict import Change
 from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.results import Evidence
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.analysis import Analysis
+from taillens_diagnosis.findings.outside import time_outside
 from taillens_diagnosis.ledger.causes import FAULTS
 
 _FAULT_FRACTION = 0.25  # of the tail
 _NEGLIGIBLE = 0.05  # of the other side's: a ledger always puts a little down to each cause
 _P_VALUE = 1e-3
+_TIMES_AS_HELD = 2  # as on the other side, for time outside the server to be new
 
 
 def usual_faults(base: Side, candidate: Side, replays: Replays | None) -> frozenset[Cause]:
@@ -44,10 +49,37 @@ def with_fault(
     )
 
 
+def outside_the_server(base: Side, candidate: Side) -> Iterator[Change]:
+    """Requests or chunks that are held on one side, where the other side could have shown that too."""
+    for own, other, outcome in ((candidate, base, Outcome.WORSE), (base, candidate, Outcome.BETTER)):
+        if not (own.analysis and other.analysis):
+            return
+        found, usual = own.analysis.diagnosis, other.analysis.diagnosis
+        if found.outside:
+            waited = [usual.gateway and usual.gateway.held_ms, usual.client and usual.client.unseen_e2e_ms]
+            new = any(each and _TIMES_AS_HELD * each.p99 < found.outside.tail_held_ms for each in waited)
+        else:
+            new = not usual.bursts and (usual.client or usual).metrics.itl_ms is not None
+        if new and (said := time_outside(found)):
+            who = "candidate" if outcome is Outcome.WORSE else "base"
+            text = f"only with the {who}, {said.text[0].lower()}{said.text[1:-1]}"
+            overrules = found.outside is not None
+            yield Change(Cause.FRONTEND, text, None, 0, outcome, remedy=said.remedy, overrules=overrules)
+
+
+def new_fault_in_scrapes(quick: Side, slow: Side) -> Cause | None:
+    """That only the slower side's scrapes show, where its requests got no causes of their own."""
+    if not (quick.analysis and slow.analysis):
+        return None
+    found, usual = slow.analysis.diagnosis.finding, quick.analysis.diagnosis.finding
+    seen = found.fault and found.evidence in (Evidence.SAMPLED, Evidence.METRICS)
+    return found.cause if seen and found.cause is not usual.cause else None
+
+
 def _new_fault(quick: Analysis, slow: Analysis, metric: Metric, usual: frozenset[Cause]) -> Cause | None:
     """One that `quick` never shows, and that makes up most of what `slow`'s tail takes longer."""
     before, after = quick.tail_causes(metric), slow.tail_causes(metric)
-    if not before or not after or _unmodelled(quick):
+    if not before or not after or unmodelled(quick):
         return None
     # Sums, since a long run would hide a rare fault in its means. The front end costs every request a little.
     seen, shown = _summed(quick), _summed(slow)
@@ -68,10 +100,10 @@ def _summed(analysis: Analysis) -> dict[Cause, float]:
     return {cause: sum(shard.total.causes_ms[cause] for shard in analysis.shards) for cause in Cause}
 
 
-def _unmodelled(analysis: Analysis) -> bool:
+def unmodelled(analysis: Analysis) -> bool:
     """A side without a model shows no fault, whatever happened in it."""
-    unmodelled = sum(shard.total.count for shard in analysis.shards if shard.unmodelled)
-    return unmodelled * 2 > len(analysis.selection.traffic)
+    without = sum(shard.total.count for shard in analysis.shards if shard.unmodelled)
+    return without * 2 > len(analysis.selection.traffic)
 
 
 def _has_bursts(side: Side) -> bool:

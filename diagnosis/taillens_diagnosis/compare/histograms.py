@@ -1,20 +1,20 @@
 """What two runs' scrapes say of a change in latency: in its mean, and in the buckets of its percentiles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.compare.clusters import Shares
-from taillens_diagnosis.compare.outcomes import MAX_P_VALUE
+from taillens_diagnosis.compare.clusters import Mean, Shares
+from taillens_diagnosis.compare.outcomes import of_means
 from taillens_diagnosis.compare.results import HistogramChange, Outcome
+from taillens_diagnosis.compare.verdict import Change
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.slo import Slo
-from taillens_diagnosis.scrapes.figures import LATENCIES, attainment, bounds_ms
+from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.scrapes.figures import LATENCIES, attainment, bounds_ms, bounds_text
 from taillens_diagnosis.scrapes.history import Histogram
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
@@ -22,32 +22,46 @@ from taillens_diagnosis.scrapes.selection import Scrapes
 _PERCENTILES = (50, 95, 99)
 # Neighbouring requests share their delays, so chance is judged between blocks of time.
 _BLOCK_LIFETIMES = 2  # a block lasts at least this many times the usual request
-_FEWEST_BLOCKS = 4  # fewer do not show how a mean varies
 _MOST_BLOCKS = 30  # longer blocks are closer to independent, and more add little
-_IN_THE_TAIL = 5  # requests, for a percentile to be compared
+IN_THE_TAIL = 5  # requests, for a percentile to be compared
 _SPILL = 3  # times the share that is due above a percentile: less can be one that sits on a bucket's edge
-
-
-class _Mean(NamedTuple):
-    ms: float
-    error: float  # standard, as a share of it
-    blocks: int
 
 
 def histogram_changes(base: Scrapes, candidate: Scrapes, min_effect: float) -> Iterator[HistogramChange]:
     for latency in LATENCIES:
         if (before := _mean(base, latency)) and (after := _mean(candidate, latency)):
-            sides = Bounds(before.ms, before.ms), Bounds(after.ms, after.ms)
-            yield HistogramChange(latency, None, *sides, _of_means(before, after, min_effect))
+            sides = Bounds(before.value, before.value), Bounds(after.value, after.value)
+            yield HistogramChange(latency, None, *sides, of_means(before, after, min_effect))
         old, new = (each.histogram(Signal(f"{latency}_bucket")) for each in (base, candidate))
         if not (old and new):
             continue
         for percentile in _PERCENTILES:
-            if min(base.requests, candidate.requests) * (1 - percentile / 100) >= _IN_THE_TAIL:
+            if min(base.requests, candidate.requests) * (1 - percentile / 100) >= IN_THE_TAIL:
                 sides = bounds_ms(old, percentile), bounds_ms(new, percentile)
                 rose, fell = _rose(old, new, percentile, min_effect), _rose(new, old, percentile, min_effect)
                 outcome = rose or (Outcome.BETTER if fell is Outcome.WORSE else fell) or Outcome.SAME
                 yield HistogramChange(latency, percentile, *sides, outcome)
+
+
+def most_telling_first(found: Iterable[HistogramChange]) -> list[HistogramChange]:
+    """Means, since they are exact; and of those the largest change."""
+    return sorted(found, key=lambda each: (each.percentile is not None, -abs(np.log1p(each.change))))
+
+
+def change_of(found: HistogramChange) -> Change:
+    """Unproven is a mean that varies too much to tell, or a percentile that may have moved."""
+    metric, change, sides = (
+        Metric(found.latency.replace("itl", "tpot")),
+        found.change,
+        (found.base_ms, found.candidate_ms),
+    )
+    if all(each.low == each.high for each in sides):
+        name = found.name if found.percentile else f"the {found.name}"
+        text = f"{name} went from {duration(sides[0].low)} to {duration(sides[1].low)} ({change:+,.0%})"
+    else:
+        text = f"{found.name} was {bounds_text(sides[0])}, and is now {bounds_text(sides[1])}"
+    unjudged = found.outcome is Outcome.UNPROVEN and (found.percentile is None or change > 0)
+    return Change(found.name, text, metric, change, found.outcome, unjudged=unjudged)
 
 
 def attainment_shares(scrapes: Scrapes, slo: Slo) -> tuple[Shares, Shares]:
@@ -70,17 +84,6 @@ def _block_edges(scrapes: Scrapes) -> Ints:
     return period.start_ns + edges.astype(np.int64)
 
 
-def _of_means(before: _Mean, after: _Mean, min_effect: float) -> Outcome:
-    """The same only if a doubling would have shown."""
-    change, blocks = np.log(after.ms / before.ms), min(before.blocks, after.blocks)
-    if blocks < _FEWEST_BLOCKS:
-        return Outcome.UNPROVEN
-    margin = stdtrit(2 * (blocks - 1), 1 - MAX_P_VALUE) * np.hypot(before.error, after.error)
-    if abs(change) <= np.log1p(min_effect):
-        return Outcome.SAME if change + margin < np.log(2) else Outcome.UNPROVEN
-    return Outcome.UNPROVEN if abs(change) < margin else Outcome.WORSE if change > 0 else Outcome.BETTER
-
-
 def _rose(old: Histogram, new: Histogram, percentile: int, min_effect: float) -> Outcome | None:
     """Worse only if the buckets prove the minimum effect, with room to spare for chance."""
     if (high := bounds_ms(old, percentile).high) is None:
@@ -92,7 +95,7 @@ def _rose(old: Histogram, new: Histogram, percentile: int, min_effect: float) ->
     return Outcome.UNPROVEN if shares[1000 * new.lower_edges >= high].sum() >= enough else None
 
 
-def _mean(scrapes: Scrapes, latency: str) -> _Mean | None:
+def _mean(scrapes: Scrapes, latency: str) -> Mean | None:
     edges = _block_edges(scrapes)
     if not len(edges):
         return None
@@ -106,11 +109,7 @@ def _mean(scrapes: Scrapes, latency: str) -> _Mean | None:
         ],
         axis=0,
     )
-    if not (seconds.sum() and counts.sum()):
-        return None
-    mean, used = seconds.sum() / counts.sum(), int((counts > 0).sum())
-    error = np.sqrt(((seconds - mean * counts) ** 2).sum() * used / max(used - 1, 1)) / seconds.sum()
-    return _Mean(1000 * float(mean), float(error), used)
+    return Mean.of(1000 * seconds, counts)
 
 
 def _parts(load: Load, latency: str) -> tuple[Floats, Floats]:

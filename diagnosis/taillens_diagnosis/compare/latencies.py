@@ -16,18 +16,20 @@ from taillens_diagnosis.compare.percentiles import (
     Latencies,
     PercentileTest,
     compare_percentile,
+    latency_drift,
 )
 from taillens_diagnosis.compare.replays import Replays
 from taillens_diagnosis.compare.results import ClassChange, Outcome, Percentile
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.compare.verdict import Change
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.measure.lengths import long_above
 
 METRICS = (Metric.TTFT, Metric.TPOT, Metric.E2E)
+_EQUAL = 0.02  # of the mean answer: lengths that vary by less keep a closed loop in waves
 CLASS_NAMES = {
     Lengths.SHORT: "short requests",
     Lengths.LONG_PROMPT: "long prompts",
@@ -82,6 +84,8 @@ def latency_table(
         return found
 
     overall = tuple(tests([slice(None)] * 2, True))
+    if _in_waves(base) and _in_waves(candidate):
+        overall = _allowing_for_waves(overall, min_effect)
     if base.analysis and candidate.analysis:
         usual = usual_faults(base, candidate, replays)
         overall = tuple(
@@ -99,6 +103,35 @@ def latency_table(
             found = tuple(each.figure for each in tests([old[name], new[name]], False))
             classes.append(ClassChange(name, int(old[name].sum()), int(new[name].sum()), found))
     return Table(overall, tuple(classes) if len(classes) > 1 and overall else (), prompt, output)
+
+
+def _in_waves(side: Side) -> bool:
+    """In a closed loop, answers of one length end together, so the next requests start together."""
+    tokens = known(side.traffic.output_tokens[side.traffic.completed])
+    return (side.figures.clients or 0) > 1 and len(tokens) > 0 and tokens.std() < _EQUAL * tokens.mean()
+
+
+def _allowing_for_waves(tests: tuple[PercentileTest, ...], min_effect: float) -> tuple[PercentileTest, ...]:
+    """How the first wave splits among steps is chance, and later waves repeat it. That moves time between
+    TTFT and TPOT, and leaves E2E alone. It did so by up to 60% in simulated reruns, so a doubling counts.
+    """
+    e2e = [each.figure.change for each in tests if each.figure.name == "P50 E2E"]
+    if not e2e or abs(e2e[0]) > latency_drift(min_effect):
+        return tests
+
+    def may_be_waves(figure: Percentile) -> bool:
+        return (
+            figure.outcome is not Outcome.SAME
+            and figure.metric is not Metric.E2E
+            and -0.5 < figure.change < 1
+        )
+
+    return tuple(
+        replace(each, figure=replace(each.figure, outcome=Outcome.UNPROVEN))
+        if may_be_waves(each.figure)
+        else each
+        for each in tests
+    )
 
 
 def _change(figure: Percentile, name: str, test: PercentileTest | None = None) -> Change:

@@ -4,30 +4,34 @@ from collections.abc import Iterator, Sequence
 
 from taillens_diagnosis.compare.conditions import unlike, unlike_text
 from taillens_diagnosis.compare.outcomes import MANY_FAILED
-from taillens_diagnosis.compare.results import Origin, Verdict
+from taillens_diagnosis.compare.results import Comparison, Origin, Verdict
 from taillens_diagnosis.compare.verdict import Decision, Differences, names_of, share_between
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import share
 
 _MOST_NAMED = 3  # replicas in a sentence
 _SAME_REQUESTS = "Fewer will do if both sides get the same requests, as from `taillens bench --replay`."
 
 
-def next_step(
-    found: Differences, decision: Decision, origin: Origin | None, replicas: tuple[str, ...]
-) -> str:
+def next_step(found: Differences, decision: Decision, result: Comparison) -> str:
+    origin, replicas = result.origin, result.replicas
     match decision.verdict:
         case Verdict.INCONCLUSIVE if decision.to_settle:
             return decision.to_settle
+        case Verdict.INCONCLUSIVE if not found.chance_known:
+            return "Have the load tester save each request's times, and compare those."
         case Verdict.INCONCLUSIVE:
             step = f"Collect about {decision.more_requests:,} more requests on each side."
             return f"{step} {_SAME_REQUESTS}" if found.unpaired else step
         case Verdict.TRADE_OFF:
             bound = "add a bound on it to --slo" if found.attainment else "give its bound with --slo"
             return f"Decide which latency matters more to your users, and {bound}."
-        case Verdict.REGRESSION if origin is Origin.TRAFFIC:
+        case Verdict.REGRESSION if origin is Origin.TRAFFIC and result.cause not in (None, Cause.UNEXPLAINED):
             return (
                 "Roll back what changed the traffic, or apply a remedy: the base's engine would be as slow."
             )
+        case Verdict.REGRESSION if origin is Origin.TRAFFIC:
+            return "Roll back, or judge the engine on the base's requests: the candidate had a heavier load."
         case Verdict.REGRESSION:
             return f"Roll back or drain {named(replicas)}." if replicas else "Roll back."
     reservation = _reservation(found, decision, origin)
@@ -55,7 +59,7 @@ def _reservation(found: Differences, decision: Decision, origin: Origin | None) 
     if (met := found.attainment) and not (is_met := met.is_met(met.candidate)):
         figures = f"{share_between(met.candidate)}, against a target of {share(met.slo.target)}"
         if is_met is None:
-            return f"the metrics do not say whether the SLO is met ({figures}): spans would"
+            return f"these figures do not say whether the SLO is met ({figures}): each request's times would"
         return f"the candidate misses the SLO ({figures}): `taillens tune` looks for settings that meet it"
     if (failed := found.failures.proportion.candidate or 0) > MANY_FAILED:
         return f"{share(failed)} of the candidate's requests failed"
@@ -67,7 +71,7 @@ def _reservation(found: Differences, decision: Decision, origin: Origin | None) 
     if blind := [each for each in found.changes if each.unjudged]:
         return f"{names_of(blind)} could not be judged: that takes a longer run"
     if not any(each.name.startswith("P99") for each in found.changes):
-        return "no P99 could be compared: that takes spans, or histograms of more requests"
+        return "no P99 could be compared: that takes the times of more requests"
     if not decision.outweighs and (risen := [each for each in found.changes if each.may_have_risen]):
         return f"{risen[0].text}: a longer run would tell if that is chance"
-    return None
+    return None if found.chance_known else "a summary cannot show what is chance: save each request's times"

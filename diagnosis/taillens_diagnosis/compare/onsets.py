@@ -38,7 +38,8 @@ class _Signal(NamedTuple):
 
 def onsets(base: Side, candidate: Side) -> tuple[Onset, ...]:
     """A signal has moved once its mean over a short interval is clearly above its highest in the base."""
-    if not base.arrival_rate or not candidate.arrival_rate:
+    timed = all(side.selection.period.start_ns is not None for side in (base, candidate))
+    if not (timed and base.arrival_rate and candidate.arrival_rate):
         return ()
     start = float(np.nanmin(candidate.traffic.arrival))
     span = float(np.nanmax(candidate.traffic.arrival)) - start

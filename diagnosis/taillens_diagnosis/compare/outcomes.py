@@ -1,21 +1,20 @@
-"""What latencies leave out: failures, and answers cut short."""
+"""Whether failures, answers cut short, or a mean moved by more than chance."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betainc
+from scipy.special import betainc, stdtrit
 
-from taillens_diagnosis.compare.clusters import Shares, standard_error, z_score
+from taillens_diagnosis.compare.clusters import FEWEST_BLOCKS, Mean, Shares, standard_error, z_score
 from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, Z_95, Latencies, compare_percentile
-from taillens_diagnosis.compare.results import Outcome, Proportion
+from taillens_diagnosis.compare.results import UNKNOWN, Outcome, Proportion
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.slo import Metric
 
 MAX_P_VALUE = 0.002  # about that of BEYOND_CHANCE
-UNKNOWN = Proportion(None, None, None, None, None)
 MANY_FAILED = 0.01  # of the requests: more than the slowest 1% holds
-_SHORTER = 0.1  # the least drop in the median answer that counts
+SHORTER = 0.1  # the least drop in the median answer that counts
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,8 @@ class Failures:
     chance: float  # of so many in the candidate, if nothing changed
 
 
-def failures(base: Side, candidate: Side) -> Failures:
+def failures(before: Shares | None, after: Shares | None) -> Failures:
     """Chance is judged by how the base's failures cluster, so a first outage counts though it struck once."""
-    return failures_between(_failed(base), _failed(candidate))
-
-
-def failures_between(before: Shares | None, after: Shares | None) -> Failures:
     if before is None or after is None:
         return Failures(proportion(before, after), 1.0)
     rose, fell = _p_value_of_more(before, after), _p_value_of_more(after, before)
@@ -66,27 +61,21 @@ def shorter_answers(base: Side, candidate: Side, cut_off: Proportion) -> str | N
     )
     if before is None or after is None:
         return None
-    if compare_percentile(Metric.E2E, 50, before, after, _SHORTER).figure.outcome is not Outcome.BETTER:
+    if compare_percentile(Metric.E2E, 50, before, after, SHORTER).figure.outcome is not Outcome.BETTER:
         return None
     old, new = before.percentiles_ms[50], after.percentiles_ms[50]
     return f"the median answer shrank from {old:,.0f} to {new:,.0f} tokens"
 
 
-def _failed(side: Side) -> Shares | None:
-    counts, flags = side.figures.requests, ~side.traffic.completed
-    failed = counts.failed_in_scrapes if counts.failed is None else counts.failed
-    if failed is None:
-        return None
-    if failed == flags.sum():
-        return Shares.of_flags(flags, side.block)
-    return counted(failed, counts.completed or 0)
-
-
-def counted(failed: int, completed: int) -> Shares:
-    """By a scrape or a client, so where they fell is not known."""
-    requests = failed + completed
-    share = np.array([failed / requests])
-    return Shares(share, share * (1 - share) / requests, requests, requests)
+def of_means(before: Mean, after: Mean, min_effect: float) -> Outcome:
+    """The same only if a doubling would have shown."""
+    change, blocks = np.log(after.value / before.value), min(before.blocks, after.blocks)
+    if blocks < FEWEST_BLOCKS:
+        return Outcome.UNPROVEN
+    margin = stdtrit(2 * (blocks - 1), 1 - MAX_P_VALUE) * np.hypot(before.error, after.error)
+    if abs(change) <= np.log1p(min_effect):
+        return Outcome.SAME if change + margin < np.log(2) else Outcome.UNPROVEN
+    return Outcome.UNPROVEN if abs(change) < margin else Outcome.WORSE if change > 0 else Outcome.BETTER
 
 
 def _of_completed(side: Side, flags: Mask) -> Shares:

@@ -58,7 +58,7 @@ class Percentile:
 
 @dataclass(frozen=True)
 class HistogramChange:
-    """From scrapes: a mean, whose bounds are equal, or the bucket of a percentile."""
+    """A mean or a stated percentile, whose bounds are equal; or from scrapes, a percentile's bucket."""
 
     latency: str  # ttft, tpot, itl or e2e
     percentile: int | None  # None for the mean
@@ -69,6 +69,10 @@ class HistogramChange:
     @property
     def name(self) -> str:
         return f"{'mean' if self.percentile is None else f'P{self.percentile}'} {self.latency.upper()}"
+
+    @property
+    def change(self) -> float:
+        return max(self.candidate_ms.low, 1e-3) / max(self.base_ms.low, 1e-3) - 1
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,12 @@ class Proportion:
     outcome: Outcome | None
 
 
+UNKNOWN = Proportion(None, None, None, None, None)
+
+
 @dataclass(frozen=True)
 class SloAttainment:
-    """The share of each side's requests that met the SLO. The bounds are equal, except from histograms."""
+    """The share of each side's requests that met the SLO. The bounds are equal where it has its requests."""
 
     text: str  # as --slo takes it
     target: float
@@ -113,6 +120,7 @@ class Figures:
     prompt_tokens_per_request: float | None
     output_tokens_per_request: float | None
     watermarks: Mapping[str, Watermark]
+    clients: int | None = None  # of a closed loop
 
 
 @dataclass(frozen=True)
@@ -147,35 +155,53 @@ class Condition:
     candidate: str | None
     differs: bool
     change: float | None = None  # of a measured length or rate
+    inferred: bool = False  # from a run's times, on either side; a limit shows only where it is reached
 
 
 @dataclass(frozen=True)
-class Comparison:
-    verdict: Verdict
-    cause: Cause | None
-    origin: Origin | None
-    metric: Metric | None  # the one that moved most, which the remedies' gains are of
+class Cell:
+    """A level of a sweep, or a cell of a grid of conditions."""
+
+    name: str
+    verdict: Verdict | None  # None if only one side has it
     summary: str
-    origin_reason: str | None
-    replicas: tuple[str, ...]  # that hold the change, on the slower side; empty if it is the whole fleet's
-    paired_requests: int  # that both sides hold, and that are compared each with itself
-    next_step: str
+    next_step: str | None
+    base: Figures | None
+    candidate: Figures | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What the sides do not know enough for is None or empty."""
+
+    verdict: Verdict
+    cause: Cause | None = None
+    origin: Origin | None = None
+    metric: Metric | None = None  # the one that moved most, which the remedies' gains are of
+    summary: str
+    origin_reason: str | None = None
+    replicas: tuple[str, ...] = ()  # that hold the change, on the slower side; none if it is the fleet's
+    paired_requests: int = 0  # that both sides hold, and that are compared each with itself
+    opening_burst: int = 0  # the first requests of a closed loop, which the percentiles leave out
+    next_step: str = ""
     more_requests: int | None  # on the smaller side, if more would settle it
     min_effect: float
     base: Figures
     candidate: Figures
-    percentiles: tuple[Percentile, ...]
+    percentiles: tuple[Percentile, ...] = ()
     failures: Proportion
-    truncated: Proportion
+    truncated: Proportion = UNKNOWN
     attainment: Proportion
     slo: SloAttainment | None
-    long_prompt_tokens: int | None
-    long_output_tokens: int | None
-    classes: tuple[ClassChange, ...]
-    tails: tuple[TailChange, ...]
-    onsets: tuple[Onset, ...]  # earliest first
-    remedies: tuple[Remedy, ...]
+    long_prompt_tokens: int | None = None
+    long_output_tokens: int | None = None
+    classes: tuple[ClassChange, ...] = ()
+    tails: tuple[TailChange, ...] = ()
+    onsets: tuple[Onset, ...] = ()  # earliest first
+    remedies: tuple[Remedy, ...] = ()
     conditions: tuple[Condition, ...]
     comparable: bool
     warnings: tuple[str, ...]
-    histograms: tuple[HistogramChange, ...] = ()  # in place of `percentiles`, where a side has only scrapes
+    histograms: tuple[HistogramChange, ...] = ()  # in place of `percentiles`, where those cannot be tested
+    cells: tuple[Cell, ...] = ()  # of a sweep or a grid
+    cell: str | None = None  # the one that all else is of, but the verdict, the summary and the next step

@@ -1,48 +1,46 @@
-"""The comparison of two runs by their scrapes alone."""
+"""What two sides' scrapes add to a comparison: means, buckets, and the faults in the gauges."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.compare import attainment, outcomes
-from taillens_diagnosis.compare.clusters import Shares
-from taillens_diagnosis.compare.conditions import Measure, measured, side_by_side, unlike
-from taillens_diagnosis.compare.histograms import histogram_changes
-from taillens_diagnosis.compare.next_step import next_step, warnings_of
-from taillens_diagnosis.compare.pairs import Records, same_records
+from taillens_diagnosis.compare import attainment
+from taillens_diagnosis.compare.histograms import change_of, histogram_changes, most_telling_first
+from taillens_diagnosis.compare.pairs import Records
 from taillens_diagnosis.compare.results import (
     Comparison,
-    Condition,
     Figures,
     HistogramChange,
     Origin,
     Outcome,
     Verdict,
 )
-from taillens_diagnosis.compare.verdict import Change, Differences, decide
+from taillens_diagnosis.compare.side import AnySide, listed
+from taillens_diagnosis.compare.verdict import Change, Decision, Differences
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Diagnosis
-from taillens_diagnosis.core.slo import Metric, Slo
-from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.core.words import sentence
 from taillens_diagnosis.findings.remedies import unpredicted
-from taillens_diagnosis.findings.sentences import sentence
 from taillens_diagnosis.ledger.causes import NAMES
-from taillens_diagnosis.scrapes.figures import bounds_text
 from taillens_diagnosis.scrapes.load import quantile
 from taillens_diagnosis.scrapes.prompts import fell_from
 from taillens_diagnosis.scrapes.selection import Scrapes
 from taillens_diagnosis.scrapes.speed import slower_than
 
 _MOST_REPLICAS = 8  # whose speed is compared
+_MORE_OF = {
+    "prompt_tokens": Cause.LONG_INPUT,
+    "output_tokens": Cause.LONG_OUTPUT,
+    "arrival_rate": Cause.BATCHING,
+}
 _OF_THE_TRAFFIC = (Cause.MIXED_BATCH, Cause.OVERLOAD, Cause.LONG_INPUT, Cause.LONG_OUTPUT, Cause.BATCHING)
 
 
 @dataclass(frozen=True)
-class ScrapedSide:
-    label: str
+class ScrapedSide(AnySide):
     scrapes: Scrapes
     diagnosis: Diagnosis
 
@@ -62,11 +60,17 @@ class ScrapedSide:
         return times.astype(np.float64), np.concatenate([load.spent_s[rows] for load, rows in busy])
 
     @property
-    def failed(self) -> Shares | None:
-        completed, failed = self.diagnosis.requests.completed, self.diagnosis.requests.failed_in_scrapes
-        if completed is None or failed is None or not completed + failed:
-            return None
-        return outcomes.counted(failed, completed)
+    def seen(self) -> dict[str, str]:
+        models = list({each.history.model for each in self.scrapes.loads if each.history.model})
+        return (
+            super().seen
+            | {"replicas": str(len(self.scrapes.loads))}
+            | ({"model": listed(models)} if models else {})
+        )
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.diagnosis.warnings
 
     def per_request(self, signal: Signal) -> float | None:
         total, completed = self.scrapes.gained(signal), self.diagnosis.requests.completed
@@ -80,64 +84,47 @@ class ScrapedSide:
         return own.cause if own.fault and could_show and own.cause not in shown else None
 
 
-def compare_scrapes(
-    base: ScrapedSide, candidate: ScrapedSide, slo: Slo | None, min_effect: float
-) -> Comparison:
-    histograms = tuple(histogram_changes(base.scrapes, candidate.scrapes, min_effect))
-    traffic = _measured(base, candidate)
-    # Means first, since they are exact.
-    ranked = sorted(histograms, key=lambda each: (each.percentile is not None, -abs(np.log(_ratio(each)))))
-    found = Differences(
-        changes=[*map(_change, ranked), *_faults(base, candidate)],
-        failures=outcomes.failures_between(base.failed, candidate.failed),
-        attainment=attainment.of_scrapes(base.scrapes, candidate.scrapes, slo, min_effect) if slo else None,
-        conditions=(*side_by_side(*map(_stated, (base, candidate))), *traffic),
-        requests=round(min(base.scrapes.requests, candidate.scrapes.requests)),
-        same_run=same_records(base.records, candidate.records),
-        min_effect=min_effect,
-        doubt=_doubt(base, candidate),
-    )
-    decision = decide(found)
-    verdict, cause, origin, reason = decision.verdict, None, None, None
-    slow, quick = (base, candidate) if verdict is Verdict.IMPROVEMENT else (candidate, base)
-    if decision.moved or decision.by_slo:
-        cause = slow.fault_unlike(quick) or _by_contrast(slow, quick, min_effect)
-        origin, reason = _origin(cause, any(each.differs for each in traffic))
-    metric = next((each.metric for each in decision.moved if each.metric), slow.diagnosis.finding.metric)
-    replicas = slow.diagnosis.finding.replicas if cause is slow.diagnosis.finding.cause else ()
-    treated = cause if verdict is Verdict.REGRESSION and cause is not Cause.UNEXPLAINED else None
-    return Comparison(
-        verdict=verdict,
-        cause=cause,
-        origin=origin,
-        metric=metric if cause else None,
-        summary=decision.summary,
-        origin_reason=reason,
-        replicas=replicas,
-        paired_requests=0,
-        next_step=next_step(found, decision, origin, replicas),
-        more_requests=decision.more_requests,
-        min_effect=min_effect,
-        base=base.figures,
-        candidate=candidate.figures,
-        percentiles=(),
-        failures=found.failures.proportion,
-        truncated=outcomes.UNKNOWN,
-        attainment=found.attainment.proportion if found.attainment else outcomes.UNKNOWN,
-        slo=found.attainment.figures if found.attainment else None,
-        long_prompt_tokens=None,
-        long_output_tokens=None,
-        classes=(),
-        tails=(),
-        onsets=(),
-        remedies=unpredicted(treated, slow.diagnosis.conditions, bool(slow.diagnosis.fleet))
-        if treated
-        else (),
-        conditions=tuple(found.conditions),
-        comparable=not unlike(found.conditions),
-        warnings=tuple(warnings_of(found, base.diagnosis.warnings, candidate.diagnosis.warnings)),
-        histograms=histograms,
-    )
+class OfScrapes:
+    def __init__(self, base: ScrapedSide, candidate: ScrapedSide, min_effect: float) -> None:
+        self.base, self.candidate, self.min_effect = base, candidate, min_effect
+        self.histograms = tuple(histogram_changes(base.scrapes, candidate.scrapes, min_effect))
+
+    def added_to(self, found: Differences) -> Differences:
+        before, after, slo = self.base.scrapes, self.candidate.scrapes, self.candidate.options.slo
+        return replace(
+            found,
+            changes=[
+                *map(change_of, most_telling_first(self.histograms)),
+                *_faults(self.base, self.candidate),
+            ],
+            attainment=attainment.of_scrapes(before, after, slo, self.min_effect) if slo else None,
+            requests=round(min(before.requests, after.requests)),
+            doubt=_doubt(self.base, self.candidate),
+        )
+
+    def explained(self, result: Comparison, found: Differences, decision: Decision) -> Comparison:
+        result = replace(result, histograms=self.histograms)
+        if not (decision.moved or decision.by_slo):
+            return result
+        better = decision.verdict is Verdict.IMPROVEMENT
+        slow, quick = (self.base, self.candidate) if better else (self.candidate, self.base)
+        load = [each for each in found.conditions if each.differs and each.change is not None]
+        more = [each.name for each in load if ((each.change or 0) < 0) == better]
+        cause = slow.fault_unlike(quick) or _by_contrast(slow, quick, self.min_effect, more)
+        origin, reason = _origin(cause, bool(load))
+        own, treated = (
+            slow.diagnosis,
+            decision.verdict is Verdict.REGRESSION and cause is not Cause.UNEXPLAINED,
+        )
+        return replace(
+            result,
+            cause=cause,
+            origin=origin,
+            origin_reason=reason,
+            metric=next((each.metric for each in decision.moved if each.metric), own.finding.metric),
+            replicas=own.finding.replicas if cause is own.finding.cause else (),
+            remedies=unpredicted(cause, own.conditions, bool(own.fleet)) if treated else (),
+        )
 
 
 def _doubt(base: ScrapedSide, candidate: ScrapedSide) -> str | None:
@@ -149,13 +136,6 @@ def _doubt(base: ScrapedSide, candidate: ScrapedSide) -> str | None:
     return None
 
 
-def _change(found: HistogramChange) -> Change:
-    """Unproven is a mean that varies too much to tell, or a percentile that changed its bucket."""
-    metric, change = Metric(found.latency.replace("itl", "tpot")), _ratio(found) - 1
-    unjudged = found.outcome is Outcome.UNPROVEN and (found.percentile is None or change > 0)
-    return Change(found.name, _text(found), metric, change, found.outcome, unjudged=unjudged)
-
-
 def _faults(base: ScrapedSide, candidate: ScrapedSide) -> Iterator[Change]:
     if fault := candidate.fault_unlike(base):
         yield Change(fault, f"only the candidate shows a fault: {NAMES[fault]}", None, 0, Outcome.WORSE)
@@ -163,24 +143,12 @@ def _faults(base: ScrapedSide, candidate: ScrapedSide) -> Iterator[Change]:
         yield Change(fault, f"only the base shows a fault: {NAMES[fault]}", None, 0, Outcome.BETTER)
 
 
-def _ratio(change: HistogramChange) -> float:
-    return max(change.candidate_ms.low, 1e-3) / max(change.base_ms.low, 1e-3)
-
-
 def moved(change: HistogramChange) -> str:
-    return sentence(_text(change))
+    return sentence(change_of(change).text)
 
 
-def _text(change: HistogramChange) -> str:
-    sides = (change.base_ms, change.candidate_ms)
-    if change.percentile:
-        return f"{change.name} was {bounds_text(sides[0])}, and is now {bounds_text(sides[1])}"
-    before, after = (duration(each.low) for each in sides)
-    return f"the {change.name} went from {before} to {after} ({_ratio(change) - 1:+.0%})"
-
-
-def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float) -> Cause:
-    """What lasts throughout a run shows only beside another."""
+def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float, more: list[str]) -> Cause:
+    """What lasts throughout a run shows only beside another. `more` is what the slow side had more of."""
     before, after = (_miss_rate(each.scrapes) for each in (quick, slow))
     if after >= fell_from(before):
         return Cause.PREFIX_CACHE_MISS
@@ -190,8 +158,7 @@ def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float) -> Ca
         return Cause.SLOW_STEPS
     if slow.diagnosis.finding.fault or slow.diagnosis.finding.cause is Cause.UNEXPLAINED:
         return Cause.UNEXPLAINED
-    more = zip((Cause.LONG_INPUT, Cause.LONG_OUTPUT, Cause.BATCHING), _measured(quick, slow), strict=True)
-    return next((cause for cause, each in more if each.differs and (each.change or 0) > 0), Cause.UNEXPLAINED)
+    return next((_MORE_OF[name] for name in more), Cause.UNEXPLAINED)
 
 
 def _miss_rate(scrapes: Scrapes) -> float:
@@ -207,25 +174,3 @@ def _origin(cause: Cause, other_traffic: bool) -> tuple[Origin | None, str | Non
     if cause in (Cause.SLOT_LIMIT, Cause.KV_PRESSURE) and not other_traffic:
         return Origin.ENGINE, "Like traffic reached a limit on only one side."
     return None, None
-
-
-def _stated(side: ScrapedSide) -> dict[str, str]:
-    models = sorted({each.history.model for each in side.scrapes.loads if each.history.model})
-    seen = {"replicas": str(len(side.scrapes.loads))} | ({"model": ", ".join(models[:3])} if models else {})
-    return seen | dict(side.diagnosis.conditions)
-
-
-def _measured(base: ScrapedSide, candidate: ScrapedSide) -> list[Condition]:
-    def load(side: ScrapedSide) -> dict[str, Measure]:
-        throughput = side.diagnosis.throughput
-        return {
-            "prompt_tokens": measure("mean {:,.0f}", side.per_request(Signal.PROMPT_TOKENS)),
-            "output_tokens": measure("mean {:,.0f}", side.per_request(Signal.OUTPUT_TOKENS)),
-            "arrival_rate": measure("{:,.1f} requests/s", throughput.requests_per_s if throughput else None),
-        }
-
-    def measure(form: str, value: float | None) -> Measure:
-        return (None, []) if value is None else (form.format(value), [value])
-
-    before, after = load(base), load(candidate)
-    return [measured(name, before[name], after[name]) for name in before]

@@ -5,15 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from taillens_diagnosis.compare import outcomes
-from taillens_diagnosis.compare.attainment import Attainment
 from taillens_diagnosis.compare.conditions import OTHER_MEASURE, unlike, unlike_text
-from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE
-from taillens_diagnosis.compare.results import Condition, Outcome, Percentile, Proportion, Verdict
+from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, Z_95
+from taillens_diagnosis.compare.results import (
+    UNKNOWN,
+    Condition,
+    Outcome,
+    Percentile,
+    Proportion,
+    SloAttainment,
+    Verdict,
+)
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.results import Remedy
+from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.words import count, share
 
 ENOUGH = 100  # requests on each side, below which a P99 is just the slowest one
+THROUGHPUT = "throughput"  # the name of its change, which only a closed loop has
 _TARGET_Z = BEYOND_CHANCE + 0.84  # a change of this many standard errors is proven four times in five
 _SUSPECT_P_VALUE = 0.25  # a p-value of more failures, up to which more requests are asked for
 _MOST_TIMES = 20  # times the requests at hand: the most that are asked for
@@ -34,6 +43,8 @@ class Change:
     unjudged: bool = False  # it stands for the tail, and even a doubling of it could go unseen
     of_a_class: bool = False
     figure: Percentile | None = None
+    remedy: Remedy | None = None  # for a fault outside the server, which has no ledger to give a cause
+    overrules: bool = False  # the server's own figures leave this time out, so they do not count against it
 
     @property
     def may_have_risen(self) -> bool:
@@ -41,12 +52,44 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Attainment:
+    slo: Slo
+    base: Bounds | None  # equal bounds, unless they come from a histogram; None if unknown
+    candidate: Bounds | None
+    proportion: Proportion = UNKNOWN
+    direction: Outcome | None = None  # of a change of over a point that drift does not explain
+    z: float = 0.0  # that change, in standard errors
+    may_be_drift: bool = False  # the change lies within one bucket of a histogram
+
+    @property
+    def moved(self) -> Outcome | None:
+        return self.direction if self.z >= BEYOND_CHANCE and not self.may_be_drift else None
+
+    @property
+    def likely(self) -> Outcome | None:
+        """A change that may be chance, but matters: across the target, or a probable fall below it."""
+        base, candidate = self.is_met(self.base), self.is_met(self.candidate)
+        probable = self.z >= Z_95 and not self.may_be_drift
+        fell_below = probable and self.direction is Outcome.WORSE and not candidate
+        return self.direction if fell_below or {base, candidate} == {True, False} else None
+
+    @property
+    def figures(self) -> SloAttainment:
+        return SloAttainment(str(self.slo), self.slo.target, self.base, self.candidate)
+
+    def is_met(self, side: Bounds | None) -> bool | None:
+        if side is None or side.low < self.slo.target <= (side.high or 0):
+            return None
+        return side.low >= self.slo.target
+
+
+@dataclass(frozen=True, kw_only=True)
 class Differences:
     """All that a verdict rests on."""
 
-    changes: Sequence[Change]  # the most telling first
+    changes: Sequence[Change] = ()  # the most telling first
     failures: outcomes.Failures
-    attainment: Attainment | None  # None without an SLO
+    attainment: Attainment | None = None  # None without an SLO
     conditions: Sequence[Condition]
     requests: int  # completed, on the side with fewer
     same_run: bool  # most of one side's records are also the other's
@@ -54,6 +97,7 @@ class Differences:
     unpaired: bool = False  # the runs hold different requests
     shorter_answers: str | None = None  # how the candidate's answers were cut short
     doubt: str | None = None  # why the evidence could miss a change, beyond its number of requests
+    chance_known: bool = True  # not from a summary
 
     def having(self, outcome: Outcome) -> list[Change]:
         return [each for each in self.changes if each.outcome is outcome]
@@ -80,8 +124,10 @@ def decide(found: Differences) -> Decision:
         return _decided(found, Outcome.WORSE, _failures(failed))
     if other := [each for each in unlike(found.conditions) if each.name in OTHER_MEASURE]:
         return _not_comparable(other[0])
+    if outside := next((each for each in found.changes if each.overrules), None):
+        decision = _decided(found, outside.outcome, outside.text)
     # A failed request misses the SLO, so attainment that fell has already counted any fall in failures.
-    if met and met.moved and (met.moved is Outcome.WORSE or failed.outcome is not Outcome.BETTER):
+    elif met and met.moved and (met.moved is Outcome.WORSE or failed.outcome is not Outcome.BETTER):
         decision = replace(_decided(found, met.moved, _attainment(met)), by_slo=True)
     elif failed.outcome is Outcome.BETTER:
         decision = _decided(found, Outcome.BETTER, _failures(failed))
@@ -109,11 +155,15 @@ def _by_latencies(found: Differences) -> Decision:
         return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_more(found.requests, met.z))
     if not directions:
         slo = ", nor did attainment of the SLO" if met else ""
-        reason = f"no latency moved by more than {found.min_effect:.0%} and by more than chance{slo}"
+        chance = " and by more than chance" if found.chance_known else ""
+        reason = f"no latency moved by more than {found.min_effect:.0%}{chance}{slo}"
         return Decision(Verdict.NO_CHANGE, reason)
     e2e = _e2e_change(found)
     if len(directions) == 1:
         moved = found.having(directions[0])
+        if directions[0] is Outcome.WORSE and (gain := _unproven_throughput(found)):
+            reason = f"{moved[0].text}, but {gain.text}, which may be chance"
+            return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_more(found.requests, gain.z))
         return Decision(_VERDICTS[directions[0]], moved[0].text, moved, outweighs=e2e is not None)
     if met and met.likely:
         reason = f"{found.having(met.likely)[0].text} and {_attainment(met)}"
@@ -122,6 +172,11 @@ def _by_latencies(found: Differences) -> Decision:
         return _decided(found, e2e.outcome, e2e.text)
     worse, better = found.having(Outcome.WORSE), found.having(Outcome.BETTER)
     return Decision(Verdict.TRADE_OFF, f"{better[0].text}, but {worse[0].text}", worse)
+
+
+def _unproven_throughput(found: Differences) -> Change | None:
+    """A gain. The larger batches that give it also make each token slower."""
+    return next((e for e in found.having(Outcome.UNPROVEN) if e.name == THROUGHPUT and e.change < 0), None)
 
 
 def _e2e_change(found: Differences) -> Change | None:

@@ -194,12 +194,12 @@ def _result(context: Context, result: Comparison) -> None:
 
 def _remedies(result: Comparison) -> None:
     """Not as their table, whose cells would cut the sentences off."""
-    if not result.remedies or result.metric is None:
+    if not result.remedies:
         return
     widgets.heading("What to try")
     for remedy in result.remedies:
         with st.container(gap="xxsmall"):
-            advice = comparison.advice(replace(remedy, flag=None), result.metric)
+            advice = comparison.advice(replace(remedy, flag=None))
             st.markdown(f"{for_markdown(advice)}  \n:gray[Cost: {for_markdown(remedy.cost)}]")
             if remedy.flag:
                 widgets.code(remedy.flag)

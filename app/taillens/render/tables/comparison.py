@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterator
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds
 from taillens.render.table import Table
-from taillens_diagnosis.compare.conditions import INFERRED
 from taillens_diagnosis.compare.latencies import CLASS_NAMES
 from taillens_diagnosis.compare.results import Comparison, Figures, Outcome, Percentile, Proportion, Verdict
 from taillens_diagnosis.compare.verdict import share_between
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Remedy
-from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 
@@ -32,9 +30,11 @@ def headline(result: Comparison) -> list[tuple[str, str]]:
     """What follows the verdict and its summary."""
     first = [each.signal for each in result.onsets if each.after_s == result.onsets[0].after_s]
     lines = {
+        "Figures of": result.cell,
         "Changed": _changed(result),
         "SLO": _slo(result),
         "P99": _p99s(result),
+        "Throughput": _closed_throughput(result),
         "Cause": result.cause and NAMES[result.cause],
         "Origin": result.origin and f"{result.origin}. {result.origin_reason}",
         "Moved first": f"{', '.join(first)} ({_when(result.onsets[0].after_s)})" if first else None,
@@ -47,12 +47,11 @@ def _changed(result: Comparison) -> str:
     """A limit is inferred only from a run that reached it."""
     changed = []
     for each in result.conditions:
-        sides = [each.base, each.candidate]
-        inferred = INFERRED if any(INFERRED in (side or "") for side in sides) else ""
+        sides, inferred = [each.base, each.candidate], " (inferred)" if each.inferred else ""
         if each.differs and each.change is not None:
             changed.append(f"{each.name.replace('_', ' ')} {_change(each.change)}")
         elif each.differs or (inferred and None in sides):
-            old, new = ((side or "not reached").removesuffix(INFERRED) for side in sides)
+            old, new = (side or "not reached" for side in sides)
             changed.append(f"{each.name} {old} → {new}{inferred}")
     more = f"; and {len(changed) - _MOST_CHANGES} more" if len(changed) > _MOST_CHANGES else ""
     return "; ".join(changed[:_MOST_CHANGES]) + more or "no setting or load that the runs record"
@@ -72,28 +71,65 @@ def _p99s(result: Comparison) -> str:
     )
 
 
+def _closed_throughput(result: Comparison) -> str | None:
+    old, new = (_rate(side, "requests_per_s") for side in (result.base, result.candidate))
+    if not (old and new and result.base.clients and result.candidate.clients):
+        return None
+    clients = " → ".join(dict.fromkeys(f"{side.clients:,}" for side in (result.base, result.candidate)))
+    return (
+        f"{phrases.rate(old)} → {phrases.rate(new)} requests/s ({_change(new / old - 1)}); clients: {clients}"
+    )
+
+
 def tables(result: Comparison) -> list[Table]:
-    makers = (_latencies, _histograms, _load, _classes, _tails, _onsets, _remedies, _conditions)
+    makers = (
+        _like_with_like,
+        _latencies,
+        _histograms,
+        _load,
+        _classes,
+        _tails,
+        _onsets,
+        _remedies,
+        _conditions,
+    )
     return [table for make in makers if (table := make(result)).rows]
+
+
+def _like_with_like(result: Comparison) -> Table:
+    rows = [
+        [
+            each.name,
+            ", ".join(f"{side.requests.completed or 0:,}" for side in (each.base, each.candidate) if side),
+            VERDICTS[each.verdict] if each.verdict else "",
+            "" if each.verdict is Verdict.NO_CHANGE else each.summary,
+        ]
+        for each in result.cells
+    ]
+    return Table("Like with like", ["", "requests", "verdict", ""], rows, 4)
 
 
 def _latencies(result: Comparison) -> Table:
     rows = [[each.name, *_cells(each)] for each in result.percentiles]
-    paired = (
-        f"Both runs hold {result.paired_requests:,} of the same requests, and each is compared with itself."
-    )
-    return Table("Latency, in ms", ["", *_SIDES], rows, 1, paired if result.paired_requests else None)
+    note = None
+    if paired := result.paired_requests:
+        note = f"Both runs hold {paired:,} of the same requests, and each is compared with itself."
+    elif first := result.opening_burst:
+        note = f"Without each side's first {first:,} requests: the clients' start is the test's own shape."
+    return Table("Latency, in ms", ["", *_SIDES], rows, 1, note)
 
 
 def _histograms(result: Comparison) -> Table:
-    rows = []
+    rows, note = [], None
     for each in result.histograms:
         sides = (each.base_ms, each.candidate_ms)
-        cells = [phrases.bounds(side) or "" if each.percentile else milliseconds(side.low) for side in sides]
-        change = "" if each.percentile or not sides[0].low else _change(sides[1].low / sides[0].low - 1)
-        rows.append([each.name, *cells, change, _OUTCOMES.get(each.outcome, "")])
-    note = "A percentile is known only to its bucket, so a change within one does not show."
-    return Table("Latency by the metrics, in ms", ["", *_SIDES[:3], ""], rows, 1, note)
+        if all(side.low == side.high for side in sides):
+            cells = [*(milliseconds(side.low) for side in sides), _change(each.change)]
+        else:
+            cells = [*(phrases.bounds(side) or "" for side in sides), ""]
+            note = "A percentile is known only to its bucket, so a change within one does not show."
+        rows.append([each.name, *cells, _OUTCOMES.get(each.outcome, "")])
+    return Table("Latency, in ms", ["", *_SIDES[:3], ""], rows, 1, note)
 
 
 def _classes(result: Comparison) -> Table:
@@ -160,6 +196,8 @@ def _load(result: Comparison) -> Table:
             peaks = [phrases.watermark(signal, mark) if mark else _UNKNOWN for mark in marks]
             rows.append([f"{name}, peak", *peaks, "", "", ""])
     note = "Throughput follows the offered load, so it decides nothing."
+    if result.base.clients and result.candidate.clients:
+        note = "In a closed loop the load is the number of clients, and throughput is a result."
     return Table("Load", ["", *_SIDES], rows, 1, note + " --slo adds goodput." * (not result.base.goodput))
 
 
@@ -208,25 +246,28 @@ def _onsets(result: Comparison) -> Table:
     return Table("What moved, in order", ["", "", "base's highest", "then"], rows, 2)
 
 
-def advice(remedy: Remedy, metric: Metric) -> str:
-    """`metric` is the one whose P99 the gain was predicted for."""
+def advice(remedy: Remedy) -> str:
     text, gain = remedy.action + (f" ({remedy.flag})" if remedy.flag else ""), remedy.gain
     if gain:
         before, after = duration(gain.before_ms), duration(gain.after_ms)
         change = f"stays at {before}" if before == after else f"from {before} to {after}"
-        text += f" Predicted with {phrases.assignments(gain.changes)}: P99 {metric.upper()} {change}."
+        text += f" Predicted with {phrases.assignments(gain.changes)}: P99 {gain.metric.upper()} {change}."
     return text
 
 
 def _remedies(result: Comparison) -> Table:
-    rows = [[advice(each, result.metric), each.cost] for each in result.remedies if result.metric]
+    rows = [[advice(each), each.cost] for each in result.remedies]
     return Table("Remedies", ["", "cost"], rows, 2)
 
 
 def _conditions(result: Comparison) -> Table:
     known = [each for each in result.conditions if each.base is not None or each.candidate is not None]
     rows = [
-        [each.name, each.base or _UNKNOWN, each.candidate or _UNKNOWN, "differs" if each.differs else ""]
+        [
+            f"{each.name} (inferred)" if each.inferred else each.name,
+            *(side or _UNKNOWN for side in (each.base, each.candidate)),
+            "differs" if each.differs else "",
+        ]
         for each in known
     ]
     missing = ", ".join(each.name for each in result.conditions if each not in known)
