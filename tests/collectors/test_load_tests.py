@@ -5,6 +5,7 @@ wrote against a llama-server with two slots. Prompts, answers and paths were tak
 never opened were emptied. `capped` is AIPerf's totals of 16 users on four slots.
 """
 
+import csv
 import json
 import shutil
 import tarfile
@@ -130,6 +131,14 @@ def test_a_summary_states_what_its_requests_show(left, summary, results, metrics
             assert stated.latencies_ms[metric]["mean"] == pytest.approx(
                 np.mean(own[metric]) / 1e6, rel=tolerance
             )
+
+
+@pytest.mark.parametrize("name", ["vllm-sweep/summary.csv", "aiperf/concurrency_4/profile_export_aiperf.csv"])
+def test_a_summary_that_a_spreadsheet_saved_again_reads_the_same(left, name):
+    rows = csv.reader((left / name).read_text().splitlines())
+    saved = "".join(";".join(f'"{cell}"'.replace(".", ",") for cell in row) + "\r\n" for row in rows)
+    original = read_uploads([(name, (left / name).read_bytes())]).summaries
+    assert read_uploads([(name, saved.encode())]).summaries == original != ()
 
 
 def test_percentiles_have_one_spelling(left):

@@ -4,7 +4,7 @@ import csv
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from taillens_collectors.core.sink import Sink
@@ -154,7 +154,7 @@ def _read_json(records: Iterable[Record], sink: Sink) -> None:
             sink.begin_level(found)
 
 
-def _printed(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+def _printed(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
     """vLLM's and SGLang's tables, in a log of one run or of several. The load may come before the title."""
     figures: Json = {}
     for line in (*lines, _PRINTED_TITLE):
@@ -167,34 +167,45 @@ def _printed(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
             figures[pair[1]] = pair[2]
 
 
-def _vllm_csv(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
-    return (stated(Tool.BENCH_SERVE, row) for row in csv.DictReader(lines, restkey=""))
+def _rows(lines: Sequence[str]) -> list[list[str]]:
+    """Of a table that is printed in a box, or of a CSV file, which a spreadsheet may have saved again."""
+    rows: Iterable[list[str]] = [cells for line in lines if (cells := re.split(_BOX_RULE, line)[1:-1])]
+    if not rows:
+        rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
+    return [[_plain(cell.strip()) for cell in row] for row in rows if any(row)]
 
 
-def _guidellm_csv(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
-    rows = csv.reader(lines)
-    names = [" ".join(column).strip() for column in zip(*(next(rows, []) for _ in range(3)), strict=False)]
-    for row in filter(any, rows):
+def _plain(cell: str) -> str:
+    """The tools write decimals in every number that they group, so its last mark is the decimal one."""
+    parts = re.fullmatch(r"(\d[\d.,\s]*)[.,](\d+)", cell)
+    return re.sub(r"\D", "", parts[1]) + f".{parts[2]}" if parts else cell
+
+
+def _vllm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
+    names, *rows = _rows(lines)
+    return (stated(Tool.BENCH_SERVE, dict(zip(names, row, strict=False))) for row in rows)
+
+
+def _guidellm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
+    rows = _rows(lines)
+    names = [" ".join(column).strip().lower() for column in zip(*rows[:3], strict=False)]
+    for row in rows[3:]:
         record: Json = dict(zip(names, row, strict=False))
-        for name in filter(lambda name: name.endswith("Percentiles"), list(record)):
+        for name in filter(lambda name: name.endswith("percentiles"), list(record)):
             record[name] = dict(zip(_GUIDELLM_PERCENTILES, record[name].strip("[]").split(","), strict=False))
-        strategy = record.get("Benchmark Strategy", "").replace("synchronous", "concurrent@1")
+        strategy = record.get("benchmark strategy", "").replace("synchronous", "concurrent@1")
         yield replace(stated(Tool.GUIDELLM, record | load_named(strategy)), stage=text(strategy))
 
 
-def _aiperf_table(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
-    """Its CSV, or the same as printed in a box, where a long name goes on in the next line."""
-    rows: list[tuple[str, Mapping[str, str]]] = []
+def _aiperf_table(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
+    rows: list[tuple[str, Json]] = []
     header: list[str] = []
-    for line in lines:
-        name, *cells = [cell.strip() for cell in re.split(_BOX_RULE, line)[1:-1]] or next(csv.reader([line]))
-        if name == "Metric":
-            header = [cell.replace("Value", "avg") for cell in cells]
+    for name, *cells in _rows(lines):
+        if name.lower() == "metric":
+            header = [cell.lower().replace("value", "avg") for cell in cells]
         elif any(cells):
-            rows.append(
-                (name, {key: cell.replace(",", "") for key, cell in zip(header, cells, strict=False)})
-            )
-        elif cells and rows:
+            rows.append((name, dict(zip(header, cells, strict=False))))
+        elif rows:  # in a box, a long name goes on in the next line
             rows[-1] = f"{rows[-1][0]} {name}", rows[-1][1]
     record: Json = {}
     for name, figures in rows:
@@ -205,16 +216,16 @@ def _aiperf_table(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
     yield aiperf_stated(record, sink)
 
 
-def _rounded(lines: Iterable[str], sink: Sink) -> Iterator[LoadSummary]:
+def _rounded(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
     raise SideFileError(f"{sink.name} is console output, with rounded figures; give the tool's JSON report.")
 
 
 # What marks each text, near its start. A progress bar may fill the rest of a log's head.
 _TEXTS = {
     rf"{_PRINTED_TITLE}|Starting main benchmark run": _printed,
-    r"\A(?=.*,request_throughput,).*,total_input_tokens,": _vllm_csv,
-    r"\ARun Info,": _guidellm_csv,
-    rf"(?s)(?:\AMetric,avg,|{_BOX_RULE} +Metric {_BOX_RULE} +avg ).*Request": _aiperf_table,
+    r"(?i)\A(?=.*\brequest_throughput\b).*\btotal_input_tokens\b": _vllm_csv,
+    r"(?i)\A\W*Run Info\W+Run Info": _guidellm_csv,
+    rf"(?is)(?:\A\W*|{_BOX_RULE} +)Metric\W+avg\b.*Request": _aiperf_table,
     r"Request Latency Statistics \(|Request & Token Latency \(ms\)| - inference_perf\.": _rounded,
 }
 
@@ -226,7 +237,7 @@ def is_text(source: Source) -> bool:
 
 def read_text(source: Source, sink: Sink) -> None:
     read = next(read for mark, read in _TEXTS.items() if re.search(mark, source.text_head))
-    for found in read(filter(str.strip, source.lines()), sink):
+    for found in read([line for line in source.lines() if line.strip()], sink):
         sink.begin_level(found)
 
 
