@@ -1,4 +1,4 @@
-"""Why the tail changed: the ledger's causes on both sides, and the share of traffic and engine."""
+"""Why the tail changed: the ledger's causes, the replicas, and the share of traffic and engine."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from taillens_diagnosis.compare.conditions import CLIENTS
 from taillens_diagnosis.compare.replays import Replays, Slowdown
 from taillens_diagnosis.compare.results import Condition, Origin, Percentile, TailChange
+from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.analysis import Analysis
@@ -14,6 +15,9 @@ from taillens_diagnosis.ledger.causes import FAULTS
 
 _FAULT_FRACTION = 0.25  # of the change, for a fault to be named before own work
 _MORE_WORK = 1.2  # a smaller ratio of rates or lengths is not mentioned
+_MOST_OF_IT = 0.8  # of the extra slow requests must be on the replicas named
+_STANDS_OUT = 3  # times the others' rise in slow requests, or those replicas merely have most of the traffic
+_MIN_REQUESTS = 5  # extra slow ones; fewer fall on one replica by chance
 _BY_ENGINE = (Cause.SLOW_STEPS, Cause.STALL, Cause.FRONTEND)
 _LIMITS = (Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.BATCH_WINDOW)
 _OF_LONG_REQUESTS = (Cause.MIXED_BATCH, Cause.LONG_INPUT, Cause.LONG_OUTPUT)  # too few may move no mean
@@ -91,6 +95,25 @@ def origin_of(
         text = f"{replayed}, but the engine's speed is the same and the traffic is not: {work}."
         return Origin.TRAFFIC, text
     return Origin.ENGINE, f"{replayed}."
+
+
+def replicas_behind(moved: Percentile, base: Side, candidate: Side) -> tuple[str, ...]:
+    """Those with most of the slower side's extra slow requests, worst first. Empty if it is the fleet's."""
+    quick, slow = (base, candidate) if moved.change > 0 else (candidate, base)
+    threshold = min(moved.base_ms, moved.candidate_ms)
+    usual = np.mean(quick.traffic.metric_ms(moved.metric)[quick.traffic.completed] > threshold)
+    codes, names = slow.traffic.codes("replica")
+    ms = slow.traffic.metric_ms(moved.metric)
+    requests = np.bincount(codes, ~np.isnan(ms), len(names))
+    extra = np.maximum(np.bincount(codes, ms > threshold, len(names)) - usual * requests, 0)
+    order = np.argsort(-extra, kind="stable")
+    named, rest = np.split(
+        order, [int(np.searchsorted(np.cumsum(extra[order]), _MOST_OF_IT * extra.sum())) + 1]
+    )
+    if len(named) > np.count_nonzero(requests[rest]) or extra.sum() < _MIN_REQUESTS:
+        return ()
+    own, others = (extra[each].sum() / requests[each].sum() for each in (named, rest))
+    return tuple(names[k] for k in named) if own >= _STANDS_OUT * others else ()
 
 
 def guessed_cache_change(base: Analysis, candidate: Analysis, slowdown: Slowdown) -> bool:

@@ -68,12 +68,15 @@ def shorter_answers(base: Side, candidate: Side, cut_off: Proportion) -> str | N
 
 
 def of_means(before: Mean, after: Mean, min_effect: float) -> Outcome:
-    """The same only if a doubling would have shown."""
-    change, blocks = np.log(after.value / before.value), min(before.blocks, after.blocks)
-    if blocks < FEWEST_BLOCKS:
+    if (blocks := min(before.blocks, after.blocks)) < FEWEST_BLOCKS:
         return Outcome.UNPROVEN
     margin = stdtrit(2 * (blocks - 1), 1 - MAX_P_VALUE) * np.hypot(before.error, after.error)
-    if abs(change) <= np.log1p(min_effect):
+    return of_ratio(after.value / before.value, margin, min_effect)
+
+
+def of_ratio(ratio: float, margin: float, min_effect: float) -> Outcome:
+    """Chance can move its logarithm by `margin`. It is the same only if a doubling would have shown."""
+    if abs(change := np.log(ratio)) <= np.log1p(min_effect):
         return Outcome.SAME if change + margin < np.log(2) else Outcome.UNPROVEN
     return Outcome.UNPROVEN if abs(change) < margin else Outcome.WORSE if change > 0 else Outcome.BETTER
 

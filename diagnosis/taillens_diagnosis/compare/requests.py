@@ -5,21 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from taillens_diagnosis.compare import attainment, outcomes
-from taillens_diagnosis.compare.attribution import (
-    guessed_cache_change,
-    leading_cause,
-    more_work,
-    origin_of,
-    tail_change,
-)
+from taillens_diagnosis.compare import attainment, attribution, outcomes
 from taillens_diagnosis.compare.clusters import Mean
 from taillens_diagnosis.compare.faults import new_fault_in_scrapes, outside_the_server, unmodelled
 from taillens_diagnosis.compare.latencies import METRICS, latency_table
 from taillens_diagnosis.compare.onsets import onsets
 from taillens_diagnosis.compare.pairs import same_requests
 from taillens_diagnosis.compare.replays import replays
-from taillens_diagnosis.compare.replicas import replicas_behind
 from taillens_diagnosis.compare.results import Comparison, Origin, Outcome, Percentile, Verdict
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.compare.speed import observed_slowdown
@@ -46,24 +38,25 @@ class OfRequests:
         self.analyses, self.replays = both, replays(*both) if both else None
         self.burst = _opening_burst(base, candidate)
         self.pairs = None if self.burst else same_requests(base.traffic, candidate.traffic)
-        steady = (_after_first(side, self.burst) for side in (base, candidate))
-        self.table = latency_table(next(steady), next(steady), self.pairs, min_effect, self.replays)
+        before, after = (_after_first(side, self.burst) for side in (base, candidate))
+        self.table = latency_table(before, after, self.pairs, min_effect, self.replays)
         self.truncated = outcomes.truncated(base, candidate)
 
     def added_to(self, found: Differences) -> Differences:
         base, candidate, slo = self.base, self.candidate, self.candidate.options.slo
+        met = attainment.of_requests(base, candidate, slo, self.pairs, self.min_effect) if slo else None
+        changes = [*self.table.changes, *self._throughput(), *outside_the_server(base, candidate)]
         return replace(
             found,
-            changes=[*outside_the_server(base, candidate), *self.table.changes, *self._throughput()],
-            attainment=attainment.of_requests(base, candidate, slo, self.pairs, self.min_effect)
-            if slo
-            else None,
+            changes=sorted(changes, key=lambda each: not each.overrules),
+            attainment=met,
             unpaired=self.pairs is None and not base.figures.clients,
             shorter_answers=outcomes.shorter_answers(base, candidate, self.truncated),
         )
 
     def explained(self, result: Comparison, found: Differences, decision: Decision) -> Comparison:
         table, both = self.table, self.analyses
+        tails = (attribution.tail_change(*both, each, self.replays) for each in METRICS if both)
         result = replace(
             result,
             paired_requests=len(self.pairs.base) if self.pairs else 0,
@@ -73,7 +66,7 @@ class OfRequests:
             long_prompt_tokens=table.long_prompt_tokens,
             long_output_tokens=table.long_output_tokens,
             classes=table.classes,
-            tails=tuple(filter(None, (tail_change(*both, each, self.replays) for each in METRICS if both))),
+            tails=tuple(filter(None, tails)),
         )
         if decision.verdict in (Verdict.NO_CHANGE, Verdict.INCONCLUSIVE):
             return result
@@ -85,8 +78,8 @@ class OfRequests:
         if decision.verdict is not Verdict.REGRESSION:
             return result
         # Where the engine made the same prompts or answers slower, shortening them is not the cure.
-        curable = result.metric and not (result.cause in OWN_WORK and result.origin is Origin.ENGINE)
-        cures = remedies_for(result.cause, self.candidate, result.metric) if result.metric and curable else ()
+        cause = None if result.cause in OWN_WORK and result.origin is Origin.ENGINE else result.cause
+        cures = remedies_for(cause, self.candidate, result.metric) if result.metric else ()
         return replace(result, onsets=onsets(self.base, self.candidate), remedies=cures)
 
     def _throughput(self) -> Iterator[Change]:
@@ -114,18 +107,15 @@ class OfRequests:
     def _with_cause(self, result: Comparison, found: Differences, moved: Sequence[Percentile]) -> Comparison:
         better, both, replayed = result.verdict is Verdict.IMPROVEMENT, self.analyses, self.replays
         quick, slow = (self.candidate, self.base) if better else (self.base, self.candidate)
-        cause = leading_cause(moved, *both, replayed) if both and moved else None
-        longer = more_work([each for each in found.conditions if each.name.endswith("_tokens")], better)
+        cause = attribution.leading_cause(moved, *both, replayed) if both and moved else None
+        lengths = [each for each in found.conditions if each.name.endswith("_tokens")]
+        longer = attribution.more_work(lengths, better)
         if cause in OWN_WORK and not longer and both and any(map(unmodelled, both)):
             cause = Cause.UNEXPLAINED  # without a model, own work is only what the quickest requests took
-        if (
-            cause is Cause.PREFIX_CACHE_MISS
-            and both
-            and replayed
-            and guessed_cache_change(*both, replayed.slowdown)
-        ):
+        guessed = both and replayed and attribution.guessed_cache_change(*both, replayed.slowdown)
+        if cause is Cause.PREFIX_CACHE_MISS and guessed:
             result = replace(result, warnings=(_GUESSED_CACHE, *result.warnings))
-        origin, reason = origin_of(cause, better, found.conditions, moved, replayed)
+        origin, reason = attribution.origin_of(cause, better, found.conditions, moved, replayed)
         if cause is Cause.UNEXPLAINED and (slowdown := observed_slowdown(quick.traffic, slow.traffic)):
             cause, origin = Cause.SLOW_STEPS, Origin.ENGINE
             reason = (
@@ -140,7 +130,7 @@ class OfRequests:
             origin=origin,
             origin_reason=reason,
             metric=moved[0].metric if moved else None,
-            replicas=replicas_behind(moved[0], self.base, self.candidate) if moved else (),
+            replicas=attribution.replicas_behind(moved[0], self.base, self.candidate) if moved else (),
         )
 
 

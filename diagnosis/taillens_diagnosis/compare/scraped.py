@@ -10,14 +10,7 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.compare import attainment
 from taillens_diagnosis.compare.histograms import change_of, histogram_changes, most_telling_first
 from taillens_diagnosis.compare.pairs import Records
-from taillens_diagnosis.compare.results import (
-    Comparison,
-    Figures,
-    HistogramChange,
-    Origin,
-    Outcome,
-    Verdict,
-)
+from taillens_diagnosis.compare.results import Comparison, Figures, HistogramChange, Origin, Outcome, Verdict
 from taillens_diagnosis.compare.side import AnySide, listed
 from taillens_diagnosis.compare.verdict import Change, Decision, Differences
 from taillens_diagnosis.core.causes import Cause
@@ -61,12 +54,9 @@ class ScrapedSide(AnySide):
 
     @property
     def seen(self) -> dict[str, str]:
+        seen = super().seen | {"replicas": str(len(self.scrapes.loads))}
         models = list({each.history.model for each in self.scrapes.loads if each.history.model})
-        return (
-            super().seen
-            | {"replicas": str(len(self.scrapes.loads))}
-            | ({"model": listed(models)} if models else {})
-        )
+        return seen | {"model": listed(models)} if models else seen
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -91,12 +81,10 @@ class OfScrapes:
 
     def added_to(self, found: Differences) -> Differences:
         before, after, slo = self.base.scrapes, self.candidate.scrapes, self.candidate.options.slo
+        changes = map(change_of, most_telling_first(self.histograms))
         return replace(
             found,
-            changes=[
-                *map(change_of, most_telling_first(self.histograms)),
-                *_faults(self.base, self.candidate),
-            ],
+            changes=[*changes, *_faults(self.base, self.candidate)],
             attainment=attainment.of_scrapes(before, after, slo, self.min_effect) if slo else None,
             requests=round(min(before.requests, after.requests)),
             doubt=_doubt(self.base, self.candidate),
@@ -112,10 +100,8 @@ class OfScrapes:
         more = [each.name for each in load if ((each.change or 0) < 0) == better]
         cause = slow.fault_unlike(quick) or _by_contrast(slow, quick, self.min_effect, more)
         origin, reason = _origin(cause, bool(load))
-        own, treated = (
-            slow.diagnosis,
-            decision.verdict is Verdict.REGRESSION and cause is not Cause.UNEXPLAINED,
-        )
+        own = slow.diagnosis
+        treated = decision.verdict is Verdict.REGRESSION and cause is not Cause.UNEXPLAINED
         return replace(
             result,
             cause=cause,

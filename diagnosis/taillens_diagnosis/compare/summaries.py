@@ -7,7 +7,7 @@ from math import log, log1p
 from taillens_diagnosis.compare import attainment
 from taillens_diagnosis.compare.attribution import origin_of
 from taillens_diagnosis.compare.histograms import IN_THE_TAIL, change_of, most_telling_first
-from taillens_diagnosis.compare.outcomes import SHORTER
+from taillens_diagnosis.compare.outcomes import SHORTER, of_ratio
 from taillens_diagnosis.compare.percentiles import FEWEST, speed_drift
 from taillens_diagnosis.compare.results import Comparison, HistogramChange, Outcome, Verdict
 from taillens_diagnosis.compare.side import AnySide
@@ -71,17 +71,17 @@ class OfSummaries:
                 central = percentile in (None, 50)
                 enough = central or requests * (1 - (percentile or 0) / 100) >= IN_THE_TAIL
                 if old and new and (percentile == 50 if self.noise else enough):
-                    outcome = self._outcome(latency, log(new / old), central and requests >= FEWEST[95])
+                    outcome = self._outcome(latency, new / old, central and requests >= FEWEST[95])
                     yield HistogramChange(latency, percentile, Bounds(old, old), Bounds(new, new), outcome)
 
-    def _outcome(self, latency: str, change: float, steady: bool) -> Outcome:
+    def _outcome(self, latency: str, ratio: float, steady: bool) -> Outcome:
         """A high percentile is not `steady`: one burst can set it."""
-        margin = self.noise.margins[latency] if self.noise else 0
-        if abs(change) <= log1p(self.min_effect):
-            return Outcome.SAME if change + margin < log(2) else Outcome.UNPROVEN
-        if not (abs(change) > margin + log1p(speed_drift(self.min_effect)) if self.noise else steady):
-            return Outcome.UNPROVEN
-        return Outcome.WORSE if change > 0 else Outcome.BETTER
+        if self.noise:
+            return of_ratio(
+                ratio, self.noise.margins[latency] + speed_drift(self.min_effect), self.min_effect
+            )
+        outcome = of_ratio(ratio, 0, self.min_effect)
+        return outcome if steady or outcome is Outcome.SAME else Outcome.UNPROVEN
 
 
 def throughput_change(

@@ -78,9 +78,7 @@ def compare_cells(
         summary += f" Failures rose from {failures.base:.1%} to {failures.candidate:.1%}."
     if result.verdict is not Verdict.NO_CHANGE:
         summary += f" At {lead.name}: {result.summary}"
-    cells = tuple(
-        _cell(each, found.get(each.name) if each.base and each.candidate else None) for each in pairs
-    )
+    cells = tuple(_cell(each, found.get(each.name)) for each in pairs)
     step = _next_step(verdict, result, cells, noun)
     return replace(result, verdict=verdict, summary=summary, next_step=step, cells=cells, cell=lead.name)
 
@@ -94,13 +92,10 @@ def _of_a_cell(base: AnySide, candidate: AnySide, min_effect: float, spread: _Sp
         if requests >= ENOUGH or not result.more_requests:
             return result
     variances = np.maximum(spread.variances, _Spread.of([base, candidate]).variances)
-    errors = np.sqrt(
-        variances * sum(1 / (side.figures.requests.completed or 1) for side in (base, candidate))
-    )
-    margins = stdtrit(spread.freedom, 1 - _P_VALUE) * _MEDIAN_ERROR * errors
-    return compare(
-        base, candidate, min_effect, Noise(dict(zip(Metric, margins, strict=True)), spread.requests // 2)
-    )
+    inverse_count = sum(1 / (side.figures.requests.completed or 1) for side in (base, candidate))
+    margins = stdtrit(spread.freedom, 1 - _P_VALUE) * _MEDIAN_ERROR * np.sqrt(variances * inverse_count)
+    noise = Noise(dict(zip(Metric, margins, strict=True)), spread.requests // 2)
+    return compare(base, candidate, min_effect, noise)
 
 
 def _failed(sides: Sequence[AnySide]) -> Shares | None:
@@ -121,27 +116,23 @@ def _verdict(cells: Sequence[Comparison]) -> Verdict:
         return Verdict.INCONCLUSIVE  # not for a lack of requests: answers were cut short, or the like
     if Verdict.IMPROVEMENT in verdicts:
         return Verdict.IMPROVEMENT
-    return (
-        Verdict.NO_CHANGE
-        if verdicts.count(Verdict.NO_CHANGE) >= _JUDGED * len(cells)
-        else Verdict.INCONCLUSIVE
-    )
+    judged = verdicts.count(Verdict.NO_CHANGE) >= _JUDGED * len(cells)
+    return Verdict.NO_CHANGE if judged else Verdict.INCONCLUSIVE
 
 
 def _weight(cell: Comparison, verdict: Verdict) -> tuple[bool, bool, float]:
     """A cell leads if it has the whole's verdict, or is the worse part of a trade-off; then by its change."""
     medians = [each.change for each in cell.percentiles if each.percentile == 50]
-    medians += [each.candidate_ms.low / each.base_ms.low - 1 for each in cell.histograms]
+    medians += [each.change for each in cell.histograms]
     agrees = cell.verdict is verdict or (verdict, cell.verdict) == (Verdict.TRADE_OFF, Verdict.REGRESSION)
-    urgent = cell.failures.outcome is Outcome.WORSE or (
-        verdict is Verdict.INCONCLUSIVE and not cell.more_requests
-    )
+    unfair = cell.verdict is Verdict.INCONCLUSIVE and not cell.more_requests
+    urgent = unfair or cell.failures.outcome is Outcome.WORSE
     return agrees, urgent, max((abs(np.log1p(each)) for each in medians), default=0.0)
 
 
 def _cell(pair: Pair, found: Comparison | None) -> Cell:
     old, new = (side.figures if side else None for side in (pair.base, pair.candidate))
-    if found is None:
+    if not (found and old and new):
         return Cell(pair.name, None, f"Only the {'base' if old else 'candidate'} has it.", None, old, new)
     return Cell(pair.name, found.verdict, found.summary, found.next_step, old, new)
 
