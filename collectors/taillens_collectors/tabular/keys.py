@@ -34,7 +34,7 @@ def _hashes(column: pa.Array) -> Hashes:
         return hash_array(column.fill_null(0).to_numpy())
     encoded = column.fill_null("").dictionary_encode()
     distinct = hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
-    return distinct.take(encoded.indices.to_numpy())
+    return np.asarray(distinct[encoded.indices])
 
 
 def _hex(rows: Hashes) -> pa.Array:
