@@ -56,7 +56,6 @@ class Query:
     finish_ns: int = EARLIEST  # requests that had not ended before then
     replicas: tuple[str, ...] | None = None
     signals: tuple[str, ...] | None = None
-    times_ns: tuple[int, ...] | None = None  # exact times of the clock
     request: str | None = None  # a request id or a trace id
     projected: bool = False  # of steps, only the narrow columns
     counted: bool = False  # in place of the rows, how many each `minute` and `replica` have
@@ -80,8 +79,6 @@ class Query:
         rest = "" if self.signals is None else f" AND name IN ({texts(self.signals)})"
         if self.replicas is not None:
             rest += f" AND replica IN ({texts(self.replicas)})"
-        if self.times_ns is not None:
-            rest += f" AND {self.table.clock} IN ({', '.join(map(str, map(int, self.times_ns))) or 'NULL'})"
         if self.request is not None:
             text = texts([self.request])
             rest += f" AND {hash32(text)} IN (id_mark, trace_mark)"

@@ -1,14 +1,16 @@
 """From rows to a diagnosis, with whatever they hold: every span, a sample of them, or only scrapes."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import unmatched_warning
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Remedy, Summary
+from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings import impact
@@ -22,7 +24,7 @@ from taillens_diagnosis.findings.losses import Losses
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batches
 from taillens_diagnosis.findings.outside import with_outside
 from taillens_diagnosis.findings.remedies import remedies
-from taillens_diagnosis.findings.shard import ShardResult, most_affected, shard_results, with_cases
+from taillens_diagnosis.findings.shard import most_affected, shard_results, with_cases
 from taillens_diagnosis.findings.span_losses import span_losses
 from taillens_diagnosis.findings.tails import MATERIAL, Spans
 from taillens_diagnosis.findings.tenants import tenants
@@ -94,25 +96,37 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
     spans = _spans(ledger, measured, options)
     measured, losses = other.summary(spans.summary), other.losses(span_losses(spans))
     found = other.qualified(finding(measured, losses, options.slo), measured)
-    shards, advice = _remedies(spans, found)
-    group_by, by_tenant = tenants(ledger, shards, options)
+    about = replace(options, metric=found.metric if found.fault else options.metric)
+    causes, shards = _causes_to_remedy(spans, found), list(spans.shards)
+    if causes:
+        main = most_affected(shards, found.cause, about.metric)
+        shards = with_cases(ledger, shards, spans.levels, options, main)
     diagnosis = Diagnosis(
         **vars(measured),
         finding=found,
-        remedies=with_outside(measured, found, advice),
-        mixed_batches=mixed_batches(ledger),
-        culprits=culprit_groups(ledger),
-        group_by=group_by,
-        tenants=by_tenant,
+        remedies=(),
         long_prompt_tokens=selection.scope.long_prompt_tokens,
         long_output_tokens=selection.scope.long_output_tokens,
-        classes=length_classes(ledger),
         replicas=tuple(shard.model for shard in shards),
         incidents=losses.incidents,
-        fleet=fleet(losses, measured.period, selection.traffic, None if other.favours_slow else options.slo),
         sampling=other.sampling,
         scraped=figures.scraped(other.scrapes, options.slo) if other.scrapes else None,
     )
+    if not options.brief:
+        with ThreadPoolExecutor(1) as beside:  # the replays of the remedies run while the ledger is queried
+            advice = beside.submit(remedies, causes, shards, about, selection.traffic)
+            group_by, by_tenant = tenants(ledger, shards, options)
+            slo = None if other.favours_slow else options.slo
+            diagnosis = replace(
+                diagnosis,
+                mixed_batches=mixed_batches(ledger),
+                culprits=culprit_groups(ledger),
+                group_by=group_by,
+                tenants=by_tenant,
+                classes=length_classes(ledger),
+                fleet=fleet(losses, measured.period, selection.traffic, slo),
+                remedies=with_outside(measured, found, advice.result()),
+            )
     diagnosis = replace(diagnosis, warnings=tuple(_warnings(diagnosis, spans, losses)))
     return Analysis(options, diagnosis, ledger, tuple(shards))
 
@@ -125,18 +139,13 @@ def _spans(ledger: Ledger, measured: Summary, options: AnalysisOptions) -> Spans
     return Spans(options, replace(measured, tail=tail, typical=typical), ledger, levels, shards)
 
 
-def _remedies(spans: Spans, found: Finding) -> tuple[list[ShardResult], tuple[Remedy, ...]]:
-    """For the finding's cause and its tail's other faults. With the shards, which then hold their replays."""
-    options = spans.options
-    if not options.predicts or (found.evidence is Evidence.SAMPLED and not found.fault):
-        return list(spans.shards), ()
+def _causes_to_remedy(spans: Spans, found: Finding) -> list[Cause]:
+    """The finding's, and its tail's other faults."""
+    if not spans.options.predicts or (found.evidence is Evidence.SAMPLED and not found.fault):
+        return []
     led = next((each for each in spans.run_tails if each.metric is found.metric), spans.run_tails[0]).group
     others = sorted((cause for cause in FAULTS if led.share(cause) >= MATERIAL), key=led.share, reverse=True)
-    about = replace(options, metric=found.metric if found.fault else options.metric)
-    main = most_affected(spans.shards, found.cause, about.metric)
-    shards = with_cases(spans.ledger, spans.shards, spans.levels, options, main)
-    causes = list(dict.fromkeys([found.cause, *others]))
-    return shards, remedies(causes, shards, about, spans.ledger.selection.traffic)
+    return list(dict.fromkeys([found.cause, *others]))
 
 
 def _warnings(found: Diagnosis, spans: Spans, losses: Losses) -> Iterator[str]:

@@ -116,7 +116,7 @@ class DiagnosisView:
     @cached_property
     def slowest(self) -> pd.DataFrame:
         worst = one_request.slowest(self.analysis.selection.traffic, self.options.metric, SLOWEST)
-        return one_request.listing(self._with_ids(worst))
+        return one_request.listing(self.analysis.ledger.with_ids(worst))
 
     def _trends(self) -> Mapping[tracks.Track, tracks.Trend]:
         """Of the engine, so the model and length filters do not apply."""
@@ -161,7 +161,11 @@ class DiagnosisView:
     def contrast(self, band_ms: Band) -> contrast.Contrast:
         """The requests in a band of the metric against the rest."""
         make = partial(
-            contrast.of_band, self.analysis.selection.traffic, self.options.metric, *band_ms, self._with_ids
+            contrast.of_band,
+            self.analysis.selection.traffic,
+            self.options.metric,
+            *band_ms,
+            self.analysis.ledger.with_ids,
         )
         return self.cached(("contrast", band_ms), make)
 
@@ -171,13 +175,6 @@ class DiagnosisView:
             found = make()
         self._cached = {**dict(list(self._cached.items())[-_MOST_CACHED:]), key: found}
         return cast(T, found)
-
-    def _with_ids(self, traffic: Traffic) -> Traffic:
-        """A large window's requests come without ids and attributes, so a few have theirs read."""
-        if not traffic.slim:
-            return traffic
-        arrivals = traffic.table["arrival_ns"].drop_null().to_pylist()
-        return one_request.with_names(traffic, self.trace.dataset.requests_at(arrivals))
 
     def selects(self, replica: str) -> bool:
         return bool(self._analysis and any(shard.model.replica == replica for shard in self._analysis.shards))

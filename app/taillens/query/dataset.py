@@ -2,9 +2,9 @@
 
 import shutil
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from taillens.query import layout
-from taillens.query.executor import Executor
+from taillens.query.executor import in_threads
 from taillens.query.partitions import Partitions, Stored
 from taillens.query.slim import read_slim
 from taillens.query.source import Source
 from taillens.query.window_dataset import WindowDataset
 from taillens_data.joins.fragments import with_whole_steps
-from taillens_data.joins.gateways import GATEWAY_COLUMNS, with_inherited
+from taillens_data.joins.gateways import GATEWAY_COLUMNS
 from taillens_data.joins.misdated import with_dates_checked
 from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.joins.stats import JoinStats
@@ -88,15 +88,7 @@ class PartitionedDataset(WindowDataset):
         return self._partitions.builder(interval, partition.options, partition.past, spread)[0]
 
     def samples(self, signals: Sequence[Signal]) -> pa.Table:
-        samples = self.source.in_flight(Table.SAMPLES, *self.reach, signals=tuple(map(str, signals)))
-        if not samples.num_rows:
-            return samples
-        replicas = replicas_of(self._slim_rows().requests)  # only the requests show whose the samples are
-        return with_owner(self.joins.under_engines(samples), replicas)
-
-    def requests_at(self, arrivals_ns: Sequence[int]) -> pa.Table:
-        found = self.source.fetch(Table.REQUESTS, untimed=False, times_ns=tuple(arrivals_ns))
-        return self.joins.under_engines(with_inherited(found))
+        return self._samples(signals, lambda: self._slim_rows().requests)
 
     def whole_steps(self) -> Iterator[pa.Table]:
         yield Table.STEPS.schema.empty_table()
@@ -120,18 +112,24 @@ class PartitionedDataset(WindowDataset):
             if self._slim and set(keys) <= set(self._slim[0]):
                 return self._slim[1]
             stored, joins = self._built(options or AnalysisOptions()), self.joins
-            with _ledger_errors():
-                requests = read_slim(stored, self.reach, keys, joins.aliases(), self._pair.map)
-            samples = self.source.in_flight(
-                Table.SAMPLES, *self.reach, signals=tuple(map(str, summary.SIGNALS))
-            )
-            samples = with_owner(joins.under_engines(samples), replicas_of(requests))
-            refused = pa.concat_tables(_read(each, "refused") for each in stored)
+            try:
+                requests = read_slim(stored, self.reach, keys, joins.aliases(), self._in_pairs)
+                refused = pa.concat_tables(
+                    pq.ParquetFile(each.folder / "refused.parquet").read() for each in stored
+                )
+            except (OSError, pa.ArrowException) as error:
+                raise LedgerGoneError(f"The ledger cannot be read ({error}); ask again.") from error
+            samples = self._samples(summary.SIGNALS, lambda: requests)
             if requests[GATEWAY_COLUMNS[0]].null_count == len(requests) and not refused:
                 requests = requests.drop_columns(list(GATEWAY_COLUMNS))
             rows = replace(self._notes, requests=requests, samples=samples, gateway_calls=refused)
             self._slim = keys, with_dates_checked(joins.noted(rows))
             return self._slim[1]
+
+    def _samples(self, signals: Sequence[Signal], requests: Callable[[], pa.Table]) -> pa.Table:
+        """Only the requests show whose the samples are."""
+        samples = self.source.in_flight(Table.SAMPLES, *self.reach, signals=tuple(map(str, signals)))
+        return with_owner(self.joins.under_engines(samples), replicas_of(requests())) if samples else samples
 
     def _built(self, options: AnalysisOptions) -> list[Stored]:
         """A partition is made a second time if the others, or the time before, show it slow or cold."""
@@ -151,11 +149,11 @@ class PartitionedDataset(WindowDataset):
             fitted = self._for_fit(options, stored.interval, options.usual_cached_tokens if misses else 0)
             return self._partitions.get(stored.interval, fitted, past, spread) if past or misses else stored
 
-        stored = list(self._pair.map(first, self._intervals))
+        stored = list(self._in_pairs(first, self._intervals))
         pasts = against_past(
             [each.partition for each in stored], lambda paces: self.earlier_speeds(paces, options, spread)
         )
-        return list(self._pair.map(lambda both: again(*both), zip(stored, pasts, strict=True)))
+        return list(self._in_pairs(lambda both: again(*both), zip(stored, pasts, strict=True)))
 
     def _for_fit(
         self, options: AnalysisOptions, interval: layout.Interval, usual: float = 0
@@ -167,19 +165,6 @@ class PartitionedDataset(WindowDataset):
         return replace(options.for_fit(), now_ns=0 if is_open else None, usual_cached_tokens=usual)
 
     @property
-    def _pair(self) -> Executor:
+    def _in_pairs(self) -> Map:
         """Two at a time: one partition is read or written while the other is fitted."""
-        return Executor(min(2, self.most_threads or 2))
-
-
-def _read(stored: Stored, table: str) -> pa.Table:
-    with _ledger_errors(), pq.ParquetFile(stored.folder / f"{table}.parquet") as file:
-        return file.read()
-
-
-@contextmanager
-def _ledger_errors() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        raise LedgerGoneError(f"The ledger cannot be read ({error}); ask again.") from error
+        return partial(in_threads, min(2, self.most_threads or 2))

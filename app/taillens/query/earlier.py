@@ -58,11 +58,10 @@ def earlier_speeds(
 
     def rows_of(served: Served) -> Rows:
         _, requests, start_ns, end_ns = quickest[served]
-        samples, notes = (
-            source.in_flight(Table.SAMPLES, start_ns, end_ns),
-            source.notes(Window(start_ns, end_ns)),
-        )
-        return Shard(served[0]).own(assemble(replace(notes, requests=requests, samples=samples)))
+        samples = source.in_flight(Table.SAMPLES, start_ns, end_ns)
+        notes = source.notes(Window(start_ns, end_ns))
+        rows = assemble(replace(notes, requests=requests, samples=samples))
+        return Shard(served[0]).own(sides(rows.requests)[0], rows)
 
     fitted = list(dict.fromkeys(stands_for.values()))[:_MOST_FITTED]
     speeds = dict(zip(fitted, spread(partial(speed_of, options), map(rows_of, fitted)), strict=True))

@@ -1,7 +1,7 @@
 """A window of a source, read into memory and diagnosed at once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from taillens.base.times import format_range
 from taillens.query.earlier import earlier_speeds
-from taillens.query.executor import executor_for
+from taillens.query.executor import workers
 from taillens.query.source import InMemory, Source, reach
 from taillens_data.joins import assemble, join_requests, joined
 from taillens_data.joins.arrays import distinct
@@ -74,10 +74,8 @@ class WindowDataset(Dataset):
     def conditions(self) -> Mapping[str, str]:
         return self._notes.conditions
 
-    @contextmanager
-    def workers(self) -> Iterator[Map]:
-        with executor_for(self.cluster, self.most_threads) as executor:
-            yield lambda work, items: executor.spread(work, items, self.pause)
+    def workers(self) -> AbstractContextManager[Map]:
+        return workers(self.cluster, self.most_threads, self.pause)
 
     def earlier_speeds(
         self, paces_ms: Mapping[Served, float], options: AnalysisOptions, spread: Map

@@ -36,6 +36,7 @@ class AnalysisOptions:
     any_metric: bool = False  # the user chose no metric, so the finding weighs all three
     sampled: bool = False  # the spans were found to be a sample
     predicts: bool = True  # otherwise there are no remedies, and nothing to predict with
+    brief: bool = False  # only the figures, the finding and the incidents, as a comparison needs
 
     @property
     def is_sample(self) -> bool:

@@ -1,7 +1,7 @@
 """Everything that is known of one request."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -131,22 +131,6 @@ def slowest(traffic: Traffic, metric: Metric, count: int) -> Traffic:
 def listing(traffic: Traffic) -> pd.DataFrame:
     frame = _frame(traffic, ["request_id", "replica", "arrival_ns", "prompt_tokens", "output_tokens"])
     return frame.assign(**{f"{metric}_ms": traffic.metric_ms(metric) for metric in Metric})
-
-
-def with_names(slim: Traffic, stored: pa.Table) -> Traffic:
-    """Gives requests their ids and attributes, from stored rows that have the same arrival and replica."""
-
-    def keys(table: pa.Table) -> Iterator[tuple[object, ...]]:
-        return zip(*(table[name].to_pylist() for name in ("arrival_ns", "replica")), strict=True)
-
-    place = {key: row for row, key in enumerate(keys(stored))}
-    named = stored.select(["request_id", "attributes"]).take(
-        pa.array(map(place.get, keys(slim.table)), pa.int64())
-    )
-    table = slim.table.drop_columns([name for name in named.column_names if name in slim.table.column_names])
-    for name in named.column_names:
-        table = table.append_column(name, named[name])
-    return replace(slim, table=table)
 
 
 def _alone(causes: Mapping[Cause, float]) -> dict[str, float]:

@@ -13,8 +13,7 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.remainder import NOISE_STEPS
 from taillens_diagnosis.measure.percentiles import Ranked
-from taillens_diagnosis.table.ledger import Ledger
-from taillens_diagnosis.table.ledger import exact as exact
+from taillens_diagnosis.table.ledger import Ledger, exact
 from taillens_diagnosis.table.partition import Fit
 
 MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%

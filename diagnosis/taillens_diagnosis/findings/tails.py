@@ -19,13 +19,12 @@ from taillens_diagnosis.findings.impact import (
     Impact,
     Levels,
     Percentiles,
-    exact,
 )
 from taillens_diagnosis.findings.incidents import is_hiccup
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS
-from taillens_diagnosis.table.ledger import Ledger, among
+from taillens_diagnosis.table.ledger import Ledger, among, exact
 
 MATERIAL = 0.15  # of a tail's time
 _RIVAL = 0.75  # of the unexplained time: a smaller fault may be only a part of what that is

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from taillens_data.query import EARLIEST, LATEST
 from taillens_data.tables import Boundary, Rows
 from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.core.arrays import Ints, Mask
@@ -31,25 +32,26 @@ class Shard:
     def replicas(self) -> tuple[str, ...]:
         return self.pooled or (self.replica,)
 
-    def own(self, rows: Rows) -> Rows:
-        arrival = pc.field("arrival_ns")
+    def own(self, traffic: Traffic, rows: Rows) -> Rows:
+        """Of the requests in `traffic`, and of the steps and samples in `rows`."""
+        places = np.sort(np.concatenate([traffic.rows_by_replica[name] for name in self.replicas]))
+        since, until = (
+            (self.start_ns or -np.inf) - traffic.origin_ns,
+            (self.end_ns or np.inf) - traffic.origin_ns,
+        )
+        arrival = traffic.arrival[places]
+        outside = (arrival + np.nan_to_num(traffic.e2e[places]) < since) | (arrival > until)
         return replace(
             rows,
-            requests=self._between(rows.requests, arrival, arrival + pc.coalesce(pc.field("e2e_ns"), 0)),
-            steps=self._between(rows.steps, pc.field("start_ns"), pc.field("start_ns")),
-            samples=self._between(rows.samples, pc.field("time_ns"), pc.field("time_ns")),
+            requests=traffic.table.take(places[~outside]),
+            steps=self._between(rows.steps, pc.field("start_ns")),
+            samples=self._between(rows.samples, pc.field("time_ns")),
             gateway_calls=rows.gateway_calls[:0],
         )
 
-    def _between(self, table: pa.Table, start: pc.Expression, end: pc.Expression) -> pa.Table:
-        if not table.num_rows:
-            return table
-        wanted = pc.field("replica").isin(self.replicas)
-        if self.start_ns is not None:
-            wanted &= (end >= self.start_ns) | start.is_null()
-        if self.end_ns is not None:
-            wanted &= (start <= self.end_ns) | start.is_null()
-        return table.filter(wanted)
+    def _between(self, table: pa.Table, time: pc.Expression) -> pa.Table:
+        inside = (time >= (self.start_ns or EARLIEST)) & (time <= (self.end_ns or LATEST)) | time.is_null()
+        return table.filter(pc.field("replica").isin(self.replicas) & inside) if table.num_rows else table
 
 
 def shards_of(traffic: Traffic, interval: Window, wanted: Mask, by_token: bool) -> list[Shard]:

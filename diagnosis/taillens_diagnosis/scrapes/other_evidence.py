@@ -113,7 +113,8 @@ def other_evidence(dataset: Dataset, ledger: Ledger, options: AnalysisOptions) -
     [(requests, first)] = ledger.sql(query) if query else [(0, 0)]
     if 2 * requests <= len(selection.traffic):
         return OtherEvidence(selection.traffic, options)
-    scrapes, examples = _scrapes_beside(dataset, selection, options), _examples(dataset, selection.traffic)
+    scrapes, selected = _scrapes_beside(dataset, selection, options), len(selection.traffic)
+    examples = ledger.with_ids(selection.traffic.take(np.arange(0, selected, selected // _EXAMPLES + 1)))
     engines = Window(model=options.window.model, replica=options.window.replica)
     scope = replace(selection.scope, window=engines, length_class=None)
     reported = selection.everything.take(scope.selects(selection.everything))
@@ -149,13 +150,6 @@ def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOpt
 def sole_replica(selection: Selection) -> str | None:
     replicas = selection.everything.rows_by_replica
     return next(iter(replicas)) if selection.boundary is Boundary.SERVER and len(replicas) == 1 else None
-
-
-def _examples(dataset: Dataset, traffic: Traffic) -> Traffic:
-    some = traffic.take(np.arange(0, len(traffic), len(traffic) // _EXAMPLES + 1))
-    if not some.slim:
-        return some
-    return Traffic.of(dataset.requests_at(some.table["arrival_ns"].drop_null().to_pylist()))
 
 
 def _with_outliers(losses: Losses, found: Sequence[Outlier]) -> Losses:

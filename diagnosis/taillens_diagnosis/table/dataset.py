@@ -77,10 +77,6 @@ class Dataset:
     def samples(self, signals: Sequence[Signal]) -> pa.Table:
         return self.rows.samples.filter(pc.field("name").isin(list(map(str, signals))))
 
-    def requests_at(self, arrivals_ns: Sequence[int]) -> pa.Table:
-        """All columns of the requests that arrived at just these times."""
-        return self.rows.requests.filter(pc.field("arrival_ns").isin(pa.array(arrivals_ns, pa.int64())))
-
     def workers(self) -> AbstractContextManager[Map]:
         return nullcontext(map)
 

@@ -32,6 +32,7 @@ from taillens_diagnosis.core.arrays import floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, Selection
 from taillens_diagnosis.table.partition import Fit, Partition, Tables
@@ -130,6 +131,21 @@ class Ledger:
             FROM requests WHERE len(chunk_gaps_ns) > 0 AND len(gaps_ms) > 0 AND output_tokens > 1""")
         worst_ms = known(floats(self.table("SELECT worst_gap_ms FROM requests")[0]))
         return Gaps(floats(counted["ms"]), counted["gaps"].to_numpy(), worst_ms, *chunked)
+
+    def with_ids(self, some: Traffic) -> Traffic:
+        """Gives a few selected requests the ids and attributes that a slim table lacks."""
+        if not some.slim:
+            return some
+        wanted = {"place": np.arange(len(some)), "e2e": some.e2e, "arrival": some.table["arrival_ns"]}
+        found = self.table(
+            """SELECT DISTINCT ON (place) request_id, trace_id, attributes FROM wanted LEFT JOIN requests
+                ON arrival IS NOT DISTINCT FROM arrival_ns AND e2e = coalesce(e2e_ns, 'NaN'::DOUBLE)
+                    AND name = replica
+               ORDER BY place, fit, row""",
+            wanted=pa.table(wanted | {"name": some.table["replica"].cast(pa.string())}),
+        )
+        columns = {name: each[name] for each in (some.table, found) for name in each.column_names}
+        return replace(some, table=pa.table(columns))
 
     def causes(self, metric: Metric, wanted: Iterable[Cause] = Cause) -> list[Cause]:
         """Those that took any of this metric's time. The others' columns need not be read."""

@@ -155,9 +155,7 @@ class Builder:
         return fleet, work
 
     def _rows_of(self, shard: Shard) -> Rows:
-        every = self.traffic.rows_by_replica
-        own = self.traffic.table.take(np.sort(np.concatenate([every[name] for name in shard.replicas])))
-        rows = shard.own(replace(self.rows, requests=own))
+        rows = shard.own(self.traffic, self.rows)
         return replace(rows, steps=self.steps_of(shard)) if self.steps_of else rows
 
     def _with_gateway(self, side: Traffic) -> Traffic:

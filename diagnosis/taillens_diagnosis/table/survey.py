@@ -19,7 +19,6 @@ from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
 from taillens_diagnosis.measure.lengths import long_above
 from taillens_diagnosis.measure.peer_groups import PeerGroup, peer_groups
 from taillens_diagnosis.measure.routing import hot_intervals
-from taillens_diagnosis.measure.selection import sides
 from taillens_diagnosis.measure.shards import Shard
 from taillens_diagnosis.measure.short_lived import FEWEST_REQUESTS
 from taillens_diagnosis.measure.turns import MovedTurns, Turns, moved_turns
@@ -90,7 +89,7 @@ def speed_of(options: AnalysisOptions, rows: Rows) -> Speed | None:
     """`rows` are one replica's."""
     rows = replace(rows, conditions={**rows.conditions, **options.settings})
     try:
-        return Speed.of(learn(observe(rows, sides(rows.requests)[0])))
+        return Speed.of(learn(observe(rows, Traffic.of(rows.requests))))
     except UnmodelledError:
         return None
 

@@ -117,10 +117,10 @@ def test_compare_and_the_dashboard_use_the_cluster(cluster, folder, expected, ta
 
 @pytest.mark.slow
 def test_a_worker_with_other_code_is_refused(cluster, monkeypatch):
-    with executor.executor_for(cluster.address) as working:
+    with executor.workers(cluster.address, None, lambda: None) as spread:
         monkeypatch.setattr(executor, "code_hash", lambda: "another")
         with pytest.raises(InputError, match="another version of taillens"):
-            list(working.spread(abs, [1], lambda: None))
+            list(spread(abs, [1]))
 
 
 @pytest.mark.slow

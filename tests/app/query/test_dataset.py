@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -24,7 +25,7 @@ from taillens_diagnosis.findings import shard
 from taillens_diagnosis.measure import shards
 from taillens_diagnosis.table.dataset import Dataset
 from tests.app.query import runs
-from tests.app.query.runs import exact, percentiles, plain
+from tests.app.query.runs import changed, exact, percentiles, plain
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.simulated import START_NS
 
@@ -86,8 +87,9 @@ def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(sto
 
 def test_a_shard_has_what_its_requests_inherit_and_the_samples_that_name_its_pod(store):
     trace = stored(store, runs.behind_gateway(), MIDDLE)
-    rows = DiagnosisView(trace, diagnosing.options_for(trace)).ledger("vllm/pod-1", None).rows
-    named = trace.dataset.requests_at(rows.requests["arrival_ns"].to_pylist()[:3])
+    view = DiagnosisView(trace, diagnosing.options_for(trace))
+    rows, some = view.ledger("vllm/pod-1", None).rows, view.analysis.selection.traffic.take(np.arange(3))
+    named = view.analysis.ledger.with_ids(some).table
     assert named["attributes"].to_pylist() == [[("tenant.id", "shop")]] * 3
     assert rows.requests["attributes"].to_pylist() == [[("tenant.id", "shop")]] * len(rows.requests)
     assert set(rows.samples["series"].to_pylist()) == {"pod=pod-1"}
@@ -190,13 +192,11 @@ def test_requests_that_expire_after_they_were_read_leave_no_wrong_sum(store):
 def test_samples_steps_and_single_requests_come_without_reading_the_window(store):
     rows = runs.plug_in()
     trace, whole = stored(store, rows), in_memory(rows)
-    asked = whole.find("b-7")["arrival_ns"].to_pylist()
     for read in (
         lambda each: each.dataset.samples([Signal.KV_USAGE]),
         lambda each: each.dataset.steps(),
         lambda each: each.find("front-9"),
         lambda each: each.find("front-0"),
-        lambda each: each.dataset.requests_at(asked),
     ):
         found, expected = (sorted(read(each).to_pylist(), key=repr) for each in (trace, whole))
         assert found == expected != []
@@ -205,11 +205,20 @@ def test_samples_steps_and_single_requests_come_without_reading_the_window(store
     assert unread(trace)
 
 
+@pytest.mark.parametrize("run", [runs.halves, runs.untimed])
+def test_the_slowest_requests_have_their_ids_though_joined_or_untimed(store, run):
+    rows = Rows(changed(run().requests, prompt_tokens=None))  # so that nothing is fitted
+    found, whole = (
+        DiagnosisView(each, AnalysisOptions()).slowest for each in (stored(store, rows), in_memory(rows))
+    )
+    assert list(found["request_id"]) == list(whole["request_id"]) != []
+
+
 def test_mistakes_are_named_as_they_are_for_files(store):
     trace = stored(store, runs.stock())
     with pytest.raises(NoDataError, match="No request has the replica 'c'; there is 'a', 'b'"):
         diagnosis.diagnose(trace.dataset, AnalysisOptions(window=Window(replica="c")))
-    failed = runs.changed(runs.stock().requests, outcome="failed")
+    failed = changed(runs.stock().requests, outcome="failed")
     store.import_rows(Rows(failed), "failed")
     with pytest.raises(NoDataError, match=r"None of the \d+ requests completed"):
         diagnosis.diagnose(load_stored(store, "failed", Window()).dataset, AnalysisOptions())
