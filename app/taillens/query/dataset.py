@@ -113,7 +113,9 @@ class PartitionedDataset(WindowDataset):
                 return self._slim[1]
             stored, joins = self._built(options or AnalysisOptions()), self.joins
             try:
-                requests = read_slim(stored, self.reach, keys, joins.aliases(), self._in_pairs)
+                requests = read_slim(
+                    stored, self.window, Window(*self.reach), keys, joins.aliases(), self._in_pairs
+                )
                 refused = pa.concat_tables(
                     pq.ParquetFile(each.folder / "refused.parquet").read() for each in stored
                 )

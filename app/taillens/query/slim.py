@@ -1,17 +1,21 @@
 """Reads the numbers and labels of a large window's requests from its ledger: all that percentiles need."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from taillens.query.partitions import Stored
 from taillens_data.joins.arrays import translated
 from taillens_data.joins.clients import with_server_ids
 from taillens_data.joins.gateways import GATEWAY_COLUMNS
+from taillens_data.window import Window
 from taillens_diagnosis.core.attributes import Attributes
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.measure.selection import arriving
 from taillens_diagnosis.table.ledger import sole_tenant_key
 from taillens_diagnosis.table.survey import Map
 
@@ -24,53 +28,64 @@ _FOR_CLIENTS = ("request_id", "trace_id", "chunk_gaps_ns")  # to set their side 
 
 def read_slim(
     stored: Sequence[Stored],
-    reach: tuple[int, int],
+    window: Window,
+    reach: Window,
     keys: Collection[str],
     names: Mapping[str, str],
     spread: Map,
 ) -> pa.Table:
-    """Of the arrivals within `reach`, with the attributes `keys`, and with the replicas renamed."""
+    """Of the arrivals within `reach`, with the attributes `keys`, and with the replicas renamed.
+
+    Those in the `window` come first, so that selecting them needs no copy.
+    """
     both_sides = len({side for each in stored for side in each.partition.boundaries}) > 1
     columns = [*_DURATIONS, *_NUMBERS, *_LABELS, *_OTHERS, *(_FOR_CLIENTS if both_sides else ())]
     known = {key for each in stored for key in each.partition.attributes}
     tenant = set(keys) & {sole_tenant_key(known)}
     keys = sorted(set(keys) & known - tenant)
-    files = [_File(each, reach) for each in stored]
+    inside, around = zip(
+        *(_parts(each.folder / "ledger.parquet", window, reach) for each in stored), strict=True
+    )
+    parts = [*inside, *(each for each in around if each.wanted.true_count)]
     # Column by column, so that the table is never in memory twice.
-    read = spread(lambda name: _as_one(each.column(name, names) for each in files), columns)
+    read = spread(lambda name: _as_one(each.column(name, names) for each in parts), columns)
     found = dict(zip(columns, read, strict=True))
     found |= {f"attributes.{key}": found["tenant"] for key in tenant}
-    by_key = [each.attributes(keys) for each in files if keys]
+    by_key = [each.attributes(keys) for each in parts if keys]
     table = pa.table(found | {f"attributes.{key}": _as_one(each[key] for each in by_key) for key in keys})
     pa.default_memory_pool().release_unused()
     return with_server_ids(table) if both_sides else table
 
 
-class _File:
-    def __init__(self, stored: Stored, reach: tuple[int, int]) -> None:
-        self._path, self._fits = stored.folder / "ledger.parquet", stored.partition.fits
-        self._metadata, self._inside = pq.read_metadata(self._path), None
-        arrival = self._read("arrival_ns")
-        outside = pc.or_(pc.less(arrival, reach[0]), pc.greater(arrival, reach[1])).fill_null(False)
-        self._inside = pc.invert(outside) if pc.any(outside).as_py() else None
+class _Part(NamedTuple):
+    """Some of a file's rows."""
+
+    path: Path
+    metadata: pq.FileMetaData
+    wanted: pa.BooleanArray
 
     def column(self, name: str, names: Mapping[str, str]) -> pa.ChunkedArray:
-        found = self._read(name)
+        with pq.ParquetFile(self.path, metadata=self.metadata, read_dictionary=_LABELS) as file:
+            found = file.read([name], use_threads=False)[name]
+        found = found.filter(self.wanted) if self.wanted.false_count else found
         if name in _DURATIONS:  # with NaN for unknown, numpy uses them without a copy
             return found.cast(pa.float64(), safe=False).fill_null(np.nan)
-        if name == "replica" and names.keys() & {fit.model.replica for fit in self._fits}:
+        if name == "replica" and names:
             old, new = pa.array(list(names)), pa.array(list(names.values()))
             return translated(found.cast(pa.string()), old, new).dictionary_encode()
         return found
 
     def attributes(self, keys: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        attributes = Attributes(self._read("attributes"))
+        attributes = Attributes(self.column("attributes", {}))
         return {key: pa.chunked_array([attributes.of(key).dictionary_encode()]) for key in keys}
 
-    def _read(self, name: str) -> pa.ChunkedArray:
-        with pq.ParquetFile(self._path, metadata=self._metadata, read_dictionary=_LABELS) as file:
-            found = file.read([name], use_threads=False)[name]
-        return found if self._inside is None else found.filter(self._inside)
+
+def _parts(path: Path, window: Window, reach: Window) -> tuple[_Part, _Part]:
+    """The rows in the window, and the others within reach."""
+    with pq.ParquetFile(path) as file:
+        traffic, metadata = Traffic.of(file.read(["arrival_ns"], use_threads=False)), file.metadata
+    inside, near = (arriving(traffic, each.since_ns, each.until_ns) for each in (window, reach))
+    return _Part(path, metadata, pa.array(inside)), _Part(path, metadata, pa.array(near & ~inside))
 
 
 def _as_one(parts: Iterable[pa.ChunkedArray]) -> pa.Array:
