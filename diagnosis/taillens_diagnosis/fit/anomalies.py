@@ -17,6 +17,8 @@ from taillens_diagnosis.simulator.engine import SlowdownProfile
 _RECENT_SILENCES = 5  # before a stall, which show how long one usually is
 _RECENT_QUANTILE = 0.75
 _MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences too, but gradually
+_MANY_FAILED = 0.2  # of the arrivals: their prompts alone could then slow the steps as much as a fault
+_SURGE = 1.3  # times the usual rate; without one, the failures may come of the slow steps
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
 
@@ -45,6 +47,23 @@ def find_anomalies(fitted: FittedReplay, observed: Observations) -> tuple[Fitted
             paused, still_slow = _with_stalls(paused, every, observed)
             return paused, every, still_slow
     return explained, stalls, slow
+
+
+def apart_from_failures(slow: Intervals, served: Floats, failed: Floats) -> tuple[Intervals, Intervals]:
+    """The slow bins that are the engine's, and the intervals that a surge of failed requests explains.
+
+    A request that its client gave up on may have been computed in part, which the replay cannot know.
+    """
+    runs, every = union(*slow), np.sort(np.r_[served, failed])
+    lost, arrived = (
+        np.diff(np.searchsorted(each, np.array(runs)), axis=0)[0] for each in (np.sort(failed), every)
+    )
+    length = runs.end - runs.start
+    usual = (len(every) - arrived.sum()) / max(np.ptp(every) - length.sum(), 1e-9)
+    surge = (lost > _MANY_FAILED * arrived) & (arrived > _SURGE * usual * length)
+    abandoned = Intervals(runs.start[surge], runs.end[surge])
+    kept = abandoned.covered(*slow) == 0
+    return Intervals(slow.start[kept], slow.end[kept]), abandoned
 
 
 def _error(fitted: FittedReplay) -> float:

@@ -158,7 +158,7 @@ def _budget_change(model: Model) -> tuple[str, float] | None:
     """Each side of some moment is replayed clearly better with a budget of its own."""
     fitted, name = model.fitted, "max_num_batched_tokens"
     timeline, now = fitted.timeline, fitted.settings.max_num_batched_tokens
-    if model.batches or name in fitted.stated or not fitted.settings.chunked_prefill:
+    if model.batches or timeline.at_client or name in fitted.stated or not fitted.settings.chunked_prefill:
         return None
     now = min(now, 2 ** np.ceil(np.log2(timeline.computed.max())))
     usual = request_losses(fitted)

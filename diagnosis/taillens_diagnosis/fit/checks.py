@@ -8,11 +8,15 @@ from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
+from taillens_diagnosis.fit.streams import Streams
 from taillens_diagnosis.fit.timeline import FRONTEND_QUANTILE, SLACK_STEPS, RequestTimeline
+from taillens_diagnosis.measure.bursts import chunk_bursts
 from taillens_diagnosis.measure.samples import each_series, increase
 
 RECORD_ALL = "Record every request for a while (OTEL_TRACES_SAMPLER=always_on)."
 _NAME_EACH = "Give each engine its own service.instance.id, or name an attribute with --replica-from."
+_TEST_ONE = "Test one replica directly, or send the engine's spans (--otlp-traces-endpoint)."
+_SEVERAL = f"they seem to come from several replicas or a hosted API. {_TEST_ONE}"
 
 # All empirical. A stricter value refuses whole traces; a looser one gives causes for partial ones.
 MIN_TRACED = 0.85  # of the requests; the estimate is rough, so a whole trace can come out below 1
@@ -29,6 +33,7 @@ _LOOKBACK = 12  # earlier arrivals that a request is compared with
 _MIN_OVERTAKERS = 3  # fewer can be an accident of the clocks
 _SOME_OVERTAKING = 0.002  # of the requests; preemption can cause this much
 _MUCH_OVERTAKING = 0.05
+_MIN_SHARED = 0.5  # of the long gaps: one engine's streams share nearly all, and two replicas' few
 # Steps between tokens: the same step, the front end's jitter, two fractions of a step, and about one.
 _GAP_BINS = (0, 0.05, 0.2, 0.4, 0.55, 1.6)
 _MAX_BASE_STEPS = 1.5  # under a flood the usual step is long, and the last ones are a fraction of it
@@ -74,6 +79,35 @@ def inconsistent(
         )
     if error > (_MAX_PROBED_ERROR if one_engine else _MAX_ERROR):
         return f"No model of one engine fits it: the best is {error:.0%} off. Record steps with the probe."
+    return None
+
+
+def unlike_one_engine(traffic: Traffic, streams: Streams | None) -> str | None:
+    """What a client's chunk times show, before any model."""
+    if (bursts := chunk_bursts(traffic)) and bursts.held_back:
+        return f"Its chunks come in bursts, which hides the engine's steps. {_TEST_ONE}"
+    if streams is None or streams.shared is None:
+        return None
+    if streams.shared < _MIN_SHARED:
+        return f"Its streams do not pause together, so {_SEVERAL}"
+    unseen, pauses = streams.unprompted
+    if unseen >= _MIN_UNSEEN and unseen > _UNSEEN_FRACTION * pauses:
+        return (
+            f"Its streams often pause for work that is not in the file, so others use the server. {_TEST_ONE}"
+        )
+    return None
+
+
+def inconsistent_at_client(
+    fitted: FittedReplay, error: float, preempts: bool, streams: Streams | None
+) -> str | None:
+    """A client does not see who served it. Only shared pauses or a close fit show that one engine did."""
+    one_engine = streams is not None and streams.shared is not None
+    uneven = preempts or fitted.settings.draft_tokens > 0
+    if not (one_engine or uneven) and _overtaking(fitted.timeline) > _SOME_OVERTAKING:
+        return f"Its requests do not advance together, so {_SEVERAL}"
+    if error > (_MAX_ERROR if one_engine else _POOR_ERROR):
+        return f"No model of one engine fits it: the best is {error:.0%} off. {_TEST_ONE}"
     return None
 
 

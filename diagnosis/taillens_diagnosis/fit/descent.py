@@ -76,7 +76,7 @@ def _free(problem: Problem, settings: Settings) -> list[int]:
         "decode_launch": not settings.async_scheduling,
         "eager_launch": np.isinf(settings.max_cudagraph_capture_size),
         "experts": np.isinf(settings.experts_half_read_at),
-        "frontend_overhead": True,
+        "frontend_overhead": not problem.fitted.timeline.at_client,
         "prefill_overlap": settings.static,
     }
     return [k for k, name in enumerate(Costs._fields) if not fixed.get(name) and name not in problem.held]

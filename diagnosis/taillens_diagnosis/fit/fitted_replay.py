@@ -1,6 +1,6 @@
 """An engine together with the requests that it is fitted to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from taillens_diagnosis.simulator.workload import Times
 class FittedReplay(Engine):
     timeline: RequestTimeline
     pinned: Mask  # held back by a limit or a static batch
+    resumed: Floats = field(default_factory=lambda: np.empty(0))  # when preempted requests were seen to go on
     loss: float = np.inf  # that the search for its settings reached
 
     def take(self, rows: Ints) -> "FittedReplay":
@@ -39,7 +40,14 @@ class FittedReplay(Engine):
     @property
     def observed(self) -> Times:
         timeline = self.timeline
-        return Times(timeline.queued, timeline.admitted, timeline.first, self.finish, timeline.worst_gap)
+        return Times(
+            timeline.queued,
+            timeline.admitted,
+            timeline.first,
+            self.finish,
+            timeline.worst_gap,
+            timeline.entry,
+        )
 
     @cached_property
     def times(self) -> Times:
@@ -64,18 +72,22 @@ class FittedReplay(Engine):
         settings = settings._replace(max_num_seqs=np.inf, kv_cache_tokens=np.inf, max_wait=0.0)
         engine = Engine(costs, settings, self.slowdown)
         times = replay(_with_prefix(self._as_admitted, settings), engine, noise)
+        times = Times(*(each[: len(timeline)] for each in times))
         shift = np.where(self.pinned, timeline.admitted - times.admitted, 0)
         queued = np.where(self.pinned, timeline.queued, times.queued)
-        return Times(
-            queued, times.admitted + shift, times.first + shift, times.finish + shift, times.worst_gap
-        )
+        moved = (each + shift for each in (times.admitted, times.first, times.finish))
+        return Times(queued, *moved, times.worst_gap, timeline.entry)
 
     @cached_property
     def _as_admitted(self) -> RequestTimeline:
         timeline = self.timeline
         if not self.settings.static:
             just_before = timeline.admitted - timeline.step / 2
-            return replace(timeline, entry=np.where(self.pinned, just_before, timeline.entry))
+            admitted = replace(timeline, entry=np.where(self.pinned, just_before, timeline.entry))
+            # This replay preempts nobody, so each recomputation runs as a request of its own.
+            again = admitted.take(np.arange(len(self.resumed)) % len(admitted))
+            again = replace(again, entry=self.resumed, cached=np.maximum(again.cached, again.prompt // 2))
+            return RequestTimeline.concat([admitted, again.with_output(np.ones(len(again)))])
         starts = np.full(timeline.batch.max() + 1, np.inf)
         np.minimum.at(starts, timeline.batch, timeline.admitted)
         alike = np.zeros_like(timeline.priority)

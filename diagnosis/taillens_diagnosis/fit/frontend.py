@@ -13,6 +13,8 @@ def lag(timeline: RequestTimeline, frontend_overhead: float, events: Floats, sta
     The scheduler takes in arrivals between steps. So that wait is within one silence of the engine,
     and is brief unless a prefill or a stall filled the silence.
     """
+    if timeline.at_client:  # which cannot tell it from a wait in the queue
+        return np.zeros(len(timeline))
     before = timeline.queued - timeline.arrival - frontend_overhead
     slow = np.flatnonzero(before > SLACK_STEPS * timeline.step)
     since, until = timeline.arrival[slow], timeline.queued[slow]

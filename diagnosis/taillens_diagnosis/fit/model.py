@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from taillens_data.tables import PRIORITY_KEYS, Rows, Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, floats
+from taillens_diagnosis.core.arrays import Floats, Mask, floats, known
 from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.fit import checks, frontend, prefix_cache, queue_order, speculation
-from taillens_diagnosis.fit.anomalies import Observations, find_anomalies
+from taillens_diagnosis.fit.anomalies import Observations, apart_from_failures, find_anomalies
+from taillens_diagnosis.fit.at_client import fit_at_client, with_admissions
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.held_arrivals import HeldArrivals, find_held_arrivals
 from taillens_diagnosis.fit.limits import Admissions, Limit
@@ -21,7 +22,8 @@ from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
 from taillens_diagnosis.fit.stated import stated_queues, stated_settings, with_values
 from taillens_diagnosis.fit.static_batches import Batches
 from taillens_diagnosis.fit.step_log import StepLog, step_log_of
-from taillens_diagnosis.fit.timeline import RequestTimeline, place
+from taillens_diagnosis.fit.streams import Streams, streams_of
+from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline, place
 from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Queues, Settings
@@ -31,6 +33,7 @@ from taillens_diagnosis.simulator.workload import Times
 _MIN_REQUESTS = 5  # fewer cannot tell the costs apart
 _KV_FULL = 0.93  # a peak of the gauge that means a full cache; it is sampled, and can miss the true peak
 _KV_ROOMY = 0.7  # below this, the cache was not full
+_MIN_PREEMPTED = 3  # streams that stood still alone, to show a full KV cache; one can be a slow connection
 _IN_ORDER = 0.2  # of the delayed requests: a full KV cache lets nobody pass, so fewer are overtaken
 
 
@@ -51,6 +54,7 @@ class Model:
     preemptible: Mask  # ran while others were, or while the KV cache was full
     stalls: Intervals
     slow: Intervals
+    abandoned: Intervals  # in which steps went to a surge of requests that then failed
     held: HeldArrivals
     infers_hits: bool
     ambiguous_limit: bool  # either limit would explain the waits
@@ -70,6 +74,8 @@ class Observed:
     counts_hits: bool  # each span does
     preemptions: Floats  # of each request; NaN if not recorded
     overtaken: Mask
+    streams: Streams | None  # of a client
+    failed: Floats  # the arrivals of requests that failed and do not say how much of them ran
 
     def take(self, rows: Mask, own: Mask) -> "Observed":
         """Those not `own` are only load."""
@@ -87,19 +93,21 @@ class Observed:
         """Samples and steps count only while these requests were admitted."""
         if not admissions.delayed.any():
             return None
-        since, until = (
-            admissions.moment[admissions.delayed].min(),
-            admissions.moment[admissions.delayed].max(),
-        )
+        delayed = admissions.moment[admissions.delayed]
+        in_order = self.overtaken.sum() <= _IN_ORDER * admissions.delayed.sum()
+        return admissions.limit(self.kv_full(delayed.min(), delayed.max()), bool(in_order), whole_run)
+
+    def kv_full(self, since: float, until: float) -> bool | None:
+        """None if nothing says. A client sees it by preemptions, unless the engine reserves memory."""
         peak = np.nan if self.step_log is None else self.step_log.kv_peak
         for series in each_series(self.samples, Signal.KV_USAGE):
             first, stop = np.searchsorted(
                 self.timeline.clock.moments(pa.array(series.time_ns)), [since, until]
             )
             peak = np.fmax(peak, series.values[max(first - 1, 0) : stop + 1].max())
-        kv_full = True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None
-        in_order = self.overtaken.sum() <= _IN_ORDER * admissions.delayed.sum()
-        return admissions.limit(kv_full, bool(in_order), whole_run)
+        if np.isnan(peak) and self.streams:
+            return bool(self.preemptions.sum() >= _MIN_PREEMPTED)
+        return True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None
 
 
 def observe(rows: Rows, traffic: Traffic) -> Observed:
@@ -126,8 +134,17 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
     timeline = prefix_cache.with_hits(timeline, cached)
     inferred["shared_kv_tokens"] = prefix_cache.shared_kv_tokens(timeline)
 
+    streams, preemptions = None, floats(traffic.table["preemptions"])[timeline.row]
+    if timeline.at_client:
+        timeline, streams = with_admissions(timeline), streams_of(traffic, timeline)
+        if reason := checks.unlike_one_engine(traffic, streams):
+            raise UnmodelledError(reason)
+    if streams:
+        preemptions = np.bincount(streams.request[streams.preemptions], minlength=len(timeline)) * 1.0
+
+    failed = ~traffic.completed & ~np.isin(np.arange(len(traffic)), timeline.row)
     # Buckets and separate queues reorder by design.
-    passed = queue_order.overtaken(timeline) & (queues == Queues())
+    passed = queue_order.overtaken(timeline) & (queues == Queues() and not timeline.at_client)
     priority = queue_order.honoured_priority(timeline, traffic.number(PRIORITY_KEYS)[timeline.row], passed)
     return Observed(
         replace(timeline, stated_priority=priority).sorted_into(queues),
@@ -138,8 +155,10 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
         frozenset(stated),
         token_cost,
         recorded,
-        floats(traffic.table["preemptions"])[timeline.row],
+        preemptions,
         passed,
+        streams,
+        known(timeline.clock.moments(traffic.table["arrival_ns"])[failed]),
     )
 
 
@@ -152,11 +171,19 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
     # If the engine paused with its API server, it went on when the arrivals did.
     resumed = held.gaps.end[~held.in_frontend] + timeline.step
     tokens = timeline.first[timeline.timed], timeline.finish[timeline.timed]
-    events = np.unique(np.concatenate([*tokens, log.end if log else resumed]))
+    seen = log.end if log else observed.streams.chunks if observed.streams else resumed
+    events = np.unique(np.concatenate([*tokens, seen]))
     batches: Batches | None = Batches.of(timeline)
     looks_static = log.static if log else batches and batches.look_static(timeline)
+    if batches and timeline.at_client:  # lone requests, and waves of equal ones, also start and end together
+        looks_static = (
+            looks_static and 2 * batches.index.max() < len(timeline) and np.ptp(timeline.output) > 0
+        )
     if batches and (observed.settings.static if "static" in observed.stated else looks_static):
         fitted, limit = _fit_static(observed, batches), None
+    elif timeline.at_client:
+        batches, (fitted, limit) = None, _fit_at_client(observed, starts)
+        timeline = fitted.timeline
     else:
         batches, (fitted, limit) = None, _fit_continuous(observed, events, starts)
     unknown = not observed.token_cost and "shared_prefix_tokens" not in observed.stated
@@ -178,7 +205,12 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
         fitted, stalls, slow = find_anomalies(sharper, evidence)
     error = fit_error(timeline, fitted.times)
     reordered = bool(observed.overtaken.any())
-    if reason := checks.inconsistent(fitted, error, bool(preemptible.any() or batches), reordered, probed):
+    preempts = bool(preemptible.any() or batches)
+    if timeline.at_client:
+        reason = checks.inconsistent_at_client(fitted, error, preempts, observed.streams)
+    else:
+        reason = checks.inconsistent(fitted, error, preempts, reordered, probed)
+    if reason:
         raise UnmodelledError(reason)
     overtaken = observed.overtaken & (batches is None)
     ambiguous = bool(limit and limit.ambiguous and not observed.stated & set(LIMITS[2:]))
@@ -193,7 +225,7 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
         preempted,
         preemptible,
         stalls,
-        slow,
+        *apart_from_failures(slow, timeline.arrival, observed.failed),
         held,
         not observed.counts_hits,
         ambiguous,
@@ -204,7 +236,7 @@ def _whole_timeline(rows: Rows, traffic: Traffic, queues: Queues) -> RequestTime
     timeline = place(traffic, queues)
     if timeline is None:
         raise UnmodelledError(
-            "Its requests lack start times, token counts or TTFT. The taillens probe records all."
+            "Its requests lack start times, token counts or TTFT. `taillens bench` and the probe record all."
         )
     if reason := checks.incomplete(traffic, timeline, rows.samples):
         raise UnmodelledError(reason)
@@ -258,6 +290,16 @@ def _fit_continuous(
             fitted.with_limits(kv_cache_tokens=again.value) if again and again.name == limit.name else fitted
         )
     return fitted, limit
+
+
+def _fit_at_client(observed: Observed, starts: Sequence[Start]) -> tuple[FittedReplay, Limit | None]:
+    timeline, streams = observed.timeline, observed.streams
+    undisturbed = replace(timeline, timed=timeline.timed & ~(observed.preemptions > 0))
+    fitted = _unfitted(observed, undisturbed, observed.settings, timeline.timed)
+    if streams:
+        fitted = replace(fitted, resumed=streams.end[streams.preemptions] - SLACK_STEPS * timeline.step)
+    fitted, limit = fit_at_client(fitted, observed.kv_full(-np.inf, np.inf), starts)
+    return fitted.with_requests(timed=timeline.timed), limit
 
 
 def _with_requests_refined(

@@ -108,8 +108,15 @@ class Problem:
         attention = min(costs.attention, costs.prefill_token / settings.min_attention_context)
         launch = min(costs.decode_launch, costs.step)
         costs = costs._replace(decode_launch=launch, prefill_overlap=overlap, attention=attention)
+        if (timeline := self.fitted.timeline).at_client:
+            # Where all requests wait, only the quickest bounds the time on the way.
+            rest = (
+                timeline.first - timeline.arrival - np.maximum(costs.prefill_token * timeline.computed, step)
+            )
+            costs = costs._replace(frontend_overhead=min(costs.frontend_overhead, max(rest.min(), 0.0)))
         times = self.fitted.replay_with(costs, settings)
-        residuals = _log_times(self.fitted, times, self.scored)
+        later = costs.frontend_overhead - self.fitted.costs.frontend_overhead
+        residuals = _log_times(self.fitted, times, self.scored, later)
         residuals -= self.observed
         return Trial(
             costs, settings, residuals, max(float(np.abs(residuals).sum()) / len(residuals), _MIN_LOSS)
@@ -129,12 +136,15 @@ def _rounded(cost: float) -> float:
     return math.ldexp(round(fraction * _GRID) / _GRID, exponent)
 
 
-def _log_times(fitted: FittedReplay, times: Times, scored: Ints) -> Floats:
+def _log_times(fitted: FittedReplay, times: Times, scored: Ints, later: float = 0.0) -> Floats:
     """Each request's TTFT, queue, prefill and decode. Logs make errors relative."""
     queued, admitted, first, finish = (each[scored] for each in times[:4])
-    logs = np.concatenate([first - fitted.start[scored], admitted - queued, first - admitted, finish - first])
+    parts = [first - fitted.start[scored] + later, admitted - queued, first - admitted]
+    if fitted.timeline.at_client:  # only the TTFT was seen, and only a cap shows when a wait ended
+        parts = [parts[0] * (~fitted.pinned[scored] | np.isfinite(fitted.settings.max_num_seqs))]
+    logs = np.concatenate([*parts, finish - first])
     np.log(np.maximum(logs, 0) + fitted.timeline.step, out=logs)
-    logs[3 * len(scored) :] *= _DECODE_WEIGHT
+    logs[-len(scored) :] *= _DECODE_WEIGHT
     return logs
 
 

@@ -161,7 +161,8 @@ def _with_rare_eager_steps(problem: Problem, best: Trial, unknown: list[str]) ->
         return best
     fitted = replace(problem.fitted, costs=best.costs, settings=best.settings)
     timeline, times = fitted.timeline, fitted.times
-    late = (timeline.first - timeline.admitted - times.first + times.admitted)[problem.scored]
+    late = timeline.first - times.first
+    late = (late if timeline.at_client else late - timeline.admitted + times.admitted)[problem.scored]
     tokens = timeline.computed[problem.scored]
     for _, settings in CANDIDATES["max_cudagraph_capture_size"](timeline, best.costs, best.settings):
         size = settings.max_cudagraph_capture_size

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_data.tables import MAX_TOKENS_KEYS, SESSION_KEYS
+from taillens_data.tables import MAX_TOKENS_KEYS, SESSION_KEYS, Boundary
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, known, lower_quantile, mask
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
 from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.measure.closed_loop import pacing_of
 from taillens_diagnosis.simulator.engine import Queues
 from taillens_diagnosis.simulator.workload import Workload
 
@@ -27,6 +28,7 @@ _MAX_SPEED_RATIO = 50  # tokens a second, over the median request's: no speculat
 _MAX_PROMPT_RATIO = 50  # times the next longest prompts: a count above it is wrong, unless it was slow too
 _LONGEST_CONTEXT = 20_000_000  # more than any model takes
 _MOMENTS = ("arrival", "entry", "queued", "admitted", "first", "finish", "end")
+_DURATIONS = ("worst_gap", "think", "early")
 _ORDER = [(name, "ascending") for name in ("arrival_ns", "e2e_ns", "trace_id", "span_id")]
 
 
@@ -62,6 +64,7 @@ class RequestTimeline(Workload):
     """
 
     clock: Clock
+    at_client: bool  # the times are a client's, so `entry`, `queued` and `admitted` are inferred
     row: Ints  # in the traffic that this was made from
     arrival: Floats
     queued: Floats
@@ -73,6 +76,10 @@ class RequestTimeline(Workload):
     slo_class: np.ndarray  # text, or None
     offline: Mask
     own: Mask  # arrived in the interval that this timeline is of; the others overlap it
+    clients: Floats  # these four are its `Pacing`
+    think: Floats
+    early: Floats
+    opening: Mask
     # These are filled in later, where they are needed.
     stated_priority: Ints  # as far as the engine honours it
     reusable: Floats  # its cached tokens, had nothing been evicted
@@ -88,7 +95,7 @@ class RequestTimeline(Workload):
         return self.with_columns(**{name: getattr(self, name) + shift for name in _MOMENTS})
 
     def in_ms(self) -> Self:
-        scaled = {name: getattr(self, name) * self.clock.unit_ms for name in (*_MOMENTS, "worst_gap")}
+        scaled = {name: getattr(self, name) * self.clock.unit_ms for name in (*_MOMENTS, *_DURATIONS)}
         return replace(self.with_columns(**scaled), clock=Clock(self.clock.origin_ns, MS))
 
     def sorted_into(self, queues: Queues) -> Self:
@@ -100,7 +107,9 @@ class RequestTimeline(Workload):
     @cached_property
     def frontend_overhead(self) -> float:
         """The time before the queue, when nothing is in the way."""
-        return lower_quantile(self.queued - self.arrival, FRONTEND_QUANTILE)
+        return lower_quantile(
+            (self.entry if self.at_client else self.queued) - self.arrival, FRONTEND_QUANTILE
+        )
 
     @cached_property
     def step(self) -> float:
@@ -164,8 +173,14 @@ def place(traffic: Traffic, queues: Queues) -> RequestTimeline | None:
     zeros, output = np.zeros(len(row), dtype=np.int64), np.maximum(traffic.output_tokens[row], 1)
     cached = np.clip(np.nan_to_num(floats(traffic.table["cached_tokens"])[row]), 0, prompt - 1)
     sessions = traffic.first_attribute(SESSION_KEYS).take(row).combine_chunks().dictionary_encode().indices
+    pacing = pacing_of(traffic)
     timeline = RequestTimeline(
         clock=clock,
+        at_client=bool(traffic.where("boundary", Boundary.CLIENT).all()),
+        clients=pacing.clients[row],
+        opening=pacing.opening[row] > 0,
+        think=pacing.think[row] / clock.unit_ns,
+        early=pacing.early[row] / clock.unit_ns,
         row=row,
         **{name: (arrival + offset) / clock.unit_ns for name, offset in offsets.items()},
         prompt=prompt,

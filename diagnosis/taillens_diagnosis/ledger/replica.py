@@ -23,10 +23,6 @@ from taillens_diagnosis.ledger.peers import NO_PEERS, Peers, against_peers
 from taillens_diagnosis.measure.lengths import long_above
 from taillens_diagnosis.measure.short_lived import TOO_FEW
 
-_CLIENT_ONLY = (
-    "A client's file cannot see inside the engine. Send the engine's spans (--otlp-traces-endpoint)."
-)
-
 
 @dataclass(frozen=True, eq=False)
 class ReplicaLedger:
@@ -92,8 +88,6 @@ def replica_ledgers(
     everyone = np.ones(len(traffic), dtype=np.bool_)
     if peers.pool:
         return [replace(_ledger(rows, traffic, options, everyone, TOO_FEW), name=peers.pool)]
-    if traffic.where("boundary", Boundary.CLIENT).all():
-        return [_ledger(rows, traffic, options, everyone, _CLIENT_ONLY)]
     if options.is_sample:
         return [_ledger(rows, traffic, options, everyone, f"Its spans are a sample. {RECORD_ALL}")]
     try:
@@ -132,7 +126,7 @@ def _ledger(
     prompt_above = options.long_prompt_tokens or long_above(prompt)
     output_above = options.long_output_tokens or long_above(traffic.output_tokens[traffic.completed])
     long_prompt, long_output = prompt > prompt_above, traffic.output_tokens > output_above
-    evidence = Evidence.CLIENT_ONLY if model is _CLIENT_ONLY else Evidence.INFERRED
+    evidence = Evidence.CLIENT_ONLY if traffic.where("boundary", Boundary.CLIENT).all() else Evidence.INFERRED
     if isinstance(model, Model):
         # A long answer takes one token's share of a continuous step, but holds a whole static batch.
         long = (long_prompt | long_output if model.batches else long_prompt)[timeline.row]

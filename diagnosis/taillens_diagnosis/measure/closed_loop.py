@@ -21,7 +21,7 @@ _REGULAR = 0.3  # arrivals whose gaps vary by less than this share follow a cloc
 _MOST_THINKING = 4  # times the clients in flight, that a search allows for in all
 _SAMPLED_LAGS = 300  # for each number of clients that is tried
 _MIN_HELD = 0.2  # of the requests must have waited for a client, or the rate alone set the load
-_ONE_BURST = 0.1  # of the usual latency: a test that sent everything so quickly had a client for each request
+_ONE_BURST = 0.1  # of the usual latency: requests that left within this time left together
 
 
 class Pacing(NamedTuple):
@@ -30,6 +30,7 @@ class Pacing(NamedTuple):
     clients: Floats  # it waits until fewer than this many are in flight; infinite in an open loop
     think: Floats  # and then for this long
     early: Floats  # it was due this long before it left
+    opening: Floats  # 1 if it is in the burst with which several clients began
 
 
 class ClosedLoop(NamedTuple):
@@ -55,7 +56,7 @@ def pacing_of(traffic: Traffic) -> Pacing:
         arrival = traffic.arrival[rows]
         e2e, most = np.nan_to_num(traffic.e2e[rows]), stated[rows[0]]
         if tested[rows[0]] and np.ptp(arrival) < _ONE_BURST * np.median(e2e):
-            most = len(rows)
+            most = len(rows)  # a client for each request
         found[:, rows] = pacing(arrival, arrival + e2e, most, SECOND / per_s[rows[0]])
     return Pacing(*found)
 
@@ -63,7 +64,7 @@ def pacing_of(traffic: Traffic) -> Pacing:
 def pacing(arrival: Floats, end: Floats, stated: float = np.nan, interval: float = np.nan) -> Pacing:
     """Of one level, in order of arrival. `interval` is the mean time between requests under a rate limit."""
     size, ends, latency = len(arrival), np.sort(end), float(np.median(end - arrival))
-    open_loop = Pacing(np.full(size, np.inf), np.zeros(size), np.zeros(size))
+    open_loop = Pacing(np.full(size, np.inf), *np.zeros((3, size)))
     in_flight, stated = concurrency_at(arrival, end, arrival), np.minimum(stated, size)
     reached = stated >= 1 and in_flight.max() >= _MOST * stated
     clients = int(stated) if reached else _seen(arrival, ends, in_flight, latency)
@@ -81,7 +82,10 @@ def pacing(arrival: Floats, end: Floats, stated: float = np.nan, interval: float
         last = np.maximum.accumulate(np.where(held, 0, places))
         due = np.minimum(arrival, arrival[last] + (places - last) * interval)
         think = np.where(held, think, np.median(think[held]))
-    return Pacing(np.full(size, float(clients)), think, arrival - due)
+    at_once = clients > 1 and arrival[clients - 1] - arrival[0] < _ONE_BURST * latency
+    return Pacing(
+        np.full(size, float(clients)), think, arrival - due, (np.arange(size) < clients) * float(at_once)
+    )
 
 
 def _seen(arrival: Floats, ends: Floats, in_flight: Floats, latency: float) -> int | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.simulator import cache, policies, scheduling, wait_queue
+from taillens_diagnosis.simulator.clients import Clients, send
 from taillens_diagnosis.simulator.compiled import borrowed, compiled, entry_point
 from taillens_diagnosis.simulator.costs import Costs, gpu_time, launch_time, step_time
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
@@ -21,6 +22,7 @@ from taillens_diagnosis.simulator.workload import Times
 @entry_point
 def run(
     entry: Floats,
+    clients: Clients,
     requests: Record,
     costs: Costs,
     settings: Settings,
@@ -45,6 +47,7 @@ def run(
     factor, totals.next_finish = 1.0, np.inf
     totals.oldest_idle = totals.newest_idle = totals.shut_at = -1
     in_flight = steady = False
+    sent = send(clients, entry, 0, 0.0, now)
 
     while arrived < n or totals.waiting or totals.running or in_flight:
         previous = now
@@ -90,8 +93,9 @@ def run(
             now, gpu_free = now + skipped, gpu_free + skipped
         steady = only_decodes
         scheduling.finish_decodes(state)
+        sent = send(clients, entry, sent, totals.finished, now)
 
-    times = Times(queued, np.empty(n), np.empty(n), np.empty(n), np.full(n, np.nan))
+    times = Times(queued, np.empty(n), np.empty(n), np.empty(n), np.full(n, np.nan), entry)
     for i in range(n):
         request = requests[i]
         first, last = (

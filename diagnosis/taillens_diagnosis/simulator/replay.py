@@ -6,6 +6,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.simulator import continuous, own_work, static
+from taillens_diagnosis.simulator.clients import OPEN_LOOP, Clients
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Engine, Settings
 from taillens_diagnosis.simulator.own_work import OwnWork
@@ -21,14 +22,22 @@ _TYPES: list[Callable[..., object]] = [
 ]
 
 
-def replay(workload: Workload, engine: Engine, noise: Floats = NO_NOISE, blocks: Mask = _NO_GAPS) -> Times:
+def replay(
+    workload: Workload,
+    engine: Engine,
+    noise: Floats = NO_NOISE,
+    blocks: Mask = _NO_GAPS,
+    clients: Clients = OPEN_LOOP,
+) -> Times:
     """The workload may come in any order, and the times follow it.
 
     `noise` multiplies successive launch times, which without async scheduling are part of a step's base cost.
     A launch that `blocks` returns only when its own step is done. That holds back the result before it,
     which lengthens a gap but no request. Worst gaps are a third of the work, and unknown without `blocks`.
+    With `clients`, they send the workload in its order, and its entries and holds do not count.
     """
-    entry = workload.entry + workload.hold
+    hold = 0.0 if len(clients.limit) else workload.hold
+    entry = np.full(len(workload), np.inf) if len(clients.limit) else workload.entry + hold
     if not len(entry):
         return Times(*[entry] * len(Times._fields))
     order = np.argsort(entry, kind="stable") if (entry[1:] < entry[:-1]).any() else slice(None)
@@ -38,20 +47,20 @@ def replay(workload: Workload, engine: Engine, noise: Floats = NO_NOISE, blocks:
         pairs = np.c_[workload.priority, workload.bucket][order]
         bucket = np.ravel_multi_index(tuple((pairs - pairs.min(axis=0)).T), np.ptp(pairs, axis=0) + 1)
         costs = costs._replace(prefill_overlap=0.0)
-        times = static.run(entry, requests, bucket, costs, settings, engine.slowdown, noise)
+        times = static.run(entry, clients, requests, bucket, costs, settings, engine.slowdown, noise)
     else:
         if settings.evicts_sessions:
             requests["last_turn"] = last_turns(workload.session[order])
         totals, batch = np.zeros(1, TOTALS)[0], np.zeros(1, BATCH)[0]
         lists = np.empty((3, len(entry)), np.int64)
         times = continuous.run(
-            entry, requests, costs, settings, engine.slowdown, noise, blocks, totals, batch, lists
+            entry, clients, requests, costs, settings, engine.slowdown, noise, blocks, totals, batch, lists
         )
     if not isinstance(order, slice):
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         times = Times(*(each[back] for each in times))
-    return times._replace(queued=times.queued - workload.hold)
+    return times._replace(queued=times.queued - hold, entry=times.entry - hold)
 
 
 def alone(workload: Workload, engine: Engine) -> OwnWork:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints
+from taillens_diagnosis.simulator.clients import Clients, send
 from taillens_diagnosis.simulator.compiled import entry_point
 from taillens_diagnosis.simulator.costs import Costs, attention_pairs, gpu_time, launch_time
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
@@ -14,6 +15,7 @@ from taillens_diagnosis.simulator.workload import Times
 @entry_point
 def run(
     entry: Floats,
+    clients: Clients,
     requests: Record,
     bucket: Ints,
     costs: Costs,
@@ -23,11 +25,12 @@ def run(
 ) -> Times:
     """`entry` is in order. The requests of one bucket have one priority."""
     n = len(entry)
-    times = Times(entry.copy(), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n))
+    times = Times(entry, np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), entry)
     waiting, batch = np.empty(n, np.int64), np.empty(n, np.int64)
     in_bucket = np.zeros(bucket.max() + 1)
     n_waiting = arrived = interval = launches = 0
     now = -np.inf
+    sent, finished = send(clients, entry, 0, 0.0, now), 0.0
 
     while arrived < n or n_waiting:
         interval, now = resume(slowdown, interval, now if n_waiting else max(now, entry[arrived]))
@@ -86,4 +89,6 @@ def run(
                     times.worst_gap[i] = max(times.worst_gap[i], now - previous)
                 if step < requests[i].output or settings.return_with_batch:
                     times.finish[i] = now
+                finished += step + 1 == int(output if settings.return_with_batch else requests[i].output)
+            sent = send(clients, entry, sent, finished, now)
     return times

@@ -72,6 +72,7 @@ class Times(NamedTuple):
     first: Floats
     finish: Floats
     worst_gap: Floats  # under continuous batching, NaN unless the replay was told which launches block
+    entry: Floats  # in a closed loop this is a result too
 
 
 def last_turns(session: Ints) -> Ints:

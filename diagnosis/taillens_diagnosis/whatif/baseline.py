@@ -12,6 +12,7 @@ from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.simulator.engine import Engine
 from taillens_diagnosis.simulator.profiles import Profile, profile_of
 from taillens_diagnosis.simulator.workload import last_turns
+from taillens_diagnosis.whatif.closed_loop import recorded_loop
 from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.replay_case import ReplayCase, Usual
 from taillens_diagnosis.whatif.rerun import Latencies, observed
@@ -57,6 +58,12 @@ class Baseline:
     def routing(self) -> str:
         """Inferred. With one replica, it is what a router for more is assumed to do."""
         return observed_routing(on_one_clock(peers_of(self.cases)))
+
+    @cached_property
+    def clients(self) -> int | None:
+        """Of the whole system, in a closed loop."""
+        loop = recorded_loop(on_one_clock(self.cases))
+        return round(loop.clients * self.fleet({})) if loop else None
 
     @property
     def scattered_turns(self) -> float:

@@ -75,7 +75,12 @@ KEYS: Mapping[str, Key] = {
     "max_prompt_tokens": Key("prompts are cut to this", _TOKENS, _tokens),
     "prompt_scale": Key("every prompt's length times this", "a number from 0.01 to 10", _number(0.01, 10)),
     "prefix_hit_rate": Key("cached share of every prompt", "a share from 0 to 1", _number(0, 1)),
-    "rate_scale": Key("arrival rate times this", "a number from 0.01 to 100", _number(0.01, 100)),
+    "concurrency": Key(
+        "clients of a closed loop", "a whole number to 10,000", _number(1, 10_000, whole=True)
+    ),
+    "rate_scale": Key(
+        "arrival rate, or clients, times this", "a number from 0.01 to 100", _number(0.01, 100)
+    ),
     "replicas": Key("number of replicas", "a whole number to 1,000", _number(1, 1000, whole=True)),
     "routing": Key("which replica gets a request", f"one of {', '.join(ROUTINGS)}", _routing),
     "drain": Key("replicas that get no requests", "their names, with commas", _names, keeps_case=True),

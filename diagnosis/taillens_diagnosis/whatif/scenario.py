@@ -11,6 +11,7 @@ from taillens_diagnosis.core.arrays import MS, Floats, Mask
 from taillens_diagnosis.fit.timeline import Clock, RequestTimeline
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, SlowdownProfile
+from taillens_diagnosis.whatif.closed_loop import Loop, in_loop, recorded_loop
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.perturbations import Perturbation
 from taillens_diagnosis.whatif.replay_case import MOST_REQUESTS, ReplayCase
@@ -55,6 +56,9 @@ def scenario(recorded: Sequence[ReplayCase], replicas: int, changes: Changes) ->
     if size < 1:
         raise InputError("No replica would be left to serve the requests; drain fewer, or set more replicas.")
     rate *= replicas * (size + len(others)) / (wanted * len(cases))
+    loop = recorded_loop(cases)
+    if "concurrency" in changes:
+        loop = (loop or Loop(0))._replace(clients=changes["concurrency"])
     moves = bool(drained or "routing" in changes or size != len(peers))
     if rate != 1:
         cases = _at_rate(cases, rate)
@@ -67,7 +71,11 @@ def scenario(recorded: Sequence[ReplayCase], replicas: int, changes: Changes) ->
     if moves and any(len(case.requests) for case in peers_of(cases)):
         others = [case for case in cases if case.model != peers[0].model]
         cases = rerouted(peers_of(cases), changes.get("routing"), drained, size) + others
-    resized = (replace(case, requests=_resized(case.requests, changes)) for case in cases + moved)
+    cases += moved
+    if loop and (len(cases) > 1 or rate != 1 or "concurrency" in changes):
+        stated = len(recorded) / replicas if "concurrency" in changes else 1  # it is the whole fleet's number
+        cases = in_loop(cases, loop._replace(clients=loop.clients * rate * stated))
+    resized = (replace(case, requests=_resized(case.requests, changes)) for case in cases)
     return Scenario(tuple(resized), bool(moved))
 
 
@@ -112,6 +120,7 @@ def _at_rate(cases: list[ReplayCase], rate: float) -> list[ReplayCase]:
 
     def faster(requests: RequestTimeline) -> RequestTimeline:
         shift = (requests.arrival - start) * (1 / rate - 1)
+        requests = replace(requests, early=requests.early / rate)
         return RequestTimeline.concat([requests.later_by(shift + k * period) for k in range(repeats)])
 
     return [replace(case, requests=faster(case.requests)) for case in cases]

@@ -15,7 +15,7 @@ from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.whatif.rerun import Latencies
 from taillens_diagnosis.whatif.results import Estimate, Rate
 
-KEYS = tuple(f"{name}_ms" for name in Latencies._fields)
+KEYS = tuple(f"{name}_ms" for name in Latencies._fields[:-1])
 
 P99 = [field.name for field in fields(Distribution)].index("p99")  # its column in `Runs.stats`
 _INTERVAL_SIGMAS = 1.5  # standard deviations: about six reruns in seven
@@ -58,8 +58,9 @@ class Runs:
 
     def seconds(self) -> Floats:
         """First arrival to last finish."""
-        arrival = self.requests.arrival
-        return np.array([((arrival + run.e2e).max() - arrival.min()) / 1000 for run in self.latencies])
+        return np.array(
+            [((run.arrival + run.e2e).max() - run.arrival.min()) / 1000 for run in self.latencies]
+        )
 
     def attainment(self, slo: Slo) -> Floats:
         limits = {metric: np.full(len(self.requests), slo.limits_ms.get(metric, np.inf)) for metric in Metric}

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.perturbations import Perturbation
+from taillens_diagnosis.whatif.rerun import Latencies
 from taillens_diagnosis.whatif.scenario import Scenario
 from taillens_diagnosis.whatif.shift_resampling import slow_intervals
 from taillens_diagnosis.whatif.stats import P99, Runs
@@ -98,12 +98,10 @@ def _coverage(baseline: Baseline) -> Iterator[Caveat]:
 
 def keeps_growing(runs: Runs) -> bool:
     """Whether ever more requests are in flight, as they do when the engine cannot keep up."""
-    arrival = runs.requests.arrival
-    if len(arrival) < 25:
+    run = runs.latencies[len(runs.latencies) // 2]
+    if len(run.arrival) < 25 or np.isfinite(runs.requests.clients).any():
         return False
-    in_flight = concurrency_at(
-        arrival, arrival + runs.latencies[len(runs.latencies) // 2].e2e, np.sort(arrival)
-    )
+    in_flight = concurrency_at(run.arrival, run.arrival + run.e2e, np.sort(run.arrival))
     early, middle, late = (np.median(part) for part in np.array_split(in_flight, 5)[::2])
     return bool(middle > 1.5 * early + 2 and late > 1.25 * middle + 2)
 
@@ -120,10 +118,9 @@ def _saturation(runs: Runs, perturbations: list[Perturbation]) -> Iterator[Cavea
 
 
 def _extrapolation(baseline: Baseline, after: Scenario, runs: Runs) -> Iterator[Caveat]:
-    seen, observed = baseline.as_is, baseline.observed
-    middle = runs.latencies[len(runs.latencies) // 2]
-    most = _largest_batch(after, middle.ttft, middle.e2e)
-    had = _largest_batch(seen, observed.ttft, observed.e2e)
+    seen = baseline.as_is
+    most = _largest_batch(after, runs.latencies[len(runs.latencies) // 2])
+    had = _largest_batch(seen, baseline.observed)
     if most > _MAX_EXTRAPOLATION * had + 2:
         yield Caveat(
             f"Up to {most:,.0f} requests would decode together, but the trace shows only {had:,.0f}.",
@@ -152,8 +149,8 @@ def prefill_spread(baseline: Baseline, after: Scenario) -> float:
     return 0.25 * float(np.log2(max(longest / shown, 1)))
 
 
-def _largest_batch(scenario: Scenario, ttft: Floats, e2e: Floats) -> float:
-    first, end = scenario.requests.arrival + ttft, scenario.requests.arrival + e2e
+def _largest_batch(scenario: Scenario, run: Latencies) -> float:
+    first, end = run.arrival + run.ttft, run.arrival + run.e2e
     replicas = np.split(
         np.arange(len(first)), np.cumsum([each.requests.timed.sum() for each in scenario.cases])
     )

@@ -1,5 +1,7 @@
 """What sharing steps with ordinary requests costs: the price of throughput."""
 
+import numpy as np
+
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.ledger.explanation import Advice, Changes, Deployment, Explanation
@@ -25,4 +27,6 @@ class Batching(Explanation):
     )
 
     def claim(self, time: Remainder) -> Floats:
-        return time.take(time.left)
+        # In a test's opening burst requests wait for each other, in the engine or before it.
+        waited = np.maximum(time.requests.first - time.entry - self.replays.modelled.first[time.rows], 0)
+        return time.take(time.left) + time.take_residual(waited * time.requests.opening * time.has_prefill)

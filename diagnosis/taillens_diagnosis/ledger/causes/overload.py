@@ -51,7 +51,8 @@ class Overload(Explanation):
         if not self.model.batches:
             # Nobody shares steps while in the queue: a wait that no other cause claims is for the GPU itself.
             lost = np.maximum(time.unclaimed_wait, lost)
-        return time.take(lost)
+        # The clients of a closed loop wait for the engine, so their work never comes faster than it is done.
+        return time.take(lost * np.isinf(time.requests.clients))
 
     def _overloaded(self, who: Mask, judge: Mask) -> Intervals:
         """When the work of `who` came faster than the GPU could do it.
@@ -72,7 +73,7 @@ class Overload(Explanation):
             lower_quantile(each[judge], 0.5) for each in (own.prefill + own.decode, own.prefill)
         )
         piled = np.unique(busy.holding(entry[done - work - entry > min(usual, _BACKLOG_PREFILLS * prefill)]))
-        return Intervals(busy.start[piled], busy.end[piled])
+        return union(*np.c_[np.array(busy)[:, piled], np.array(self.model.abandoned)])
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:

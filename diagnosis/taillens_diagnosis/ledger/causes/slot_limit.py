@@ -5,11 +5,12 @@ import numpy as np
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import union
+from taillens_diagnosis.core.results import Evidence
 from taillens_diagnosis.core.words import count
+from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.ledger.explanation import Advice, Changes, Deployment, Explanation, TailFacts
 from taillens_diagnosis.ledger.remainder import Remainder
 from taillens_diagnosis.simulator.engine import Engine
-from taillens_diagnosis.simulator.workload import Workload
 
 _RAISE_BY = 4
 _SMALL_CHUNK_STEPS = 1.5  # a chunk that computes for fewer base steps leaves the GPU waiting for its weights
@@ -35,11 +36,13 @@ def _larger_budget(run: Deployment) -> list[Changes]:
     return [{"max_num_batched_tokens": int(each)} for each in sorted(larger)]
 
 
-def _binds(engine: Engine, requests: Workload) -> bool:
+def _binds(engine: Engine, requests: RequestTimeline) -> bool:
     """Whether the token budget is too small to keep the GPU busy, and ordinary prompts reach it."""
     budget, costs = engine.settings.max_num_batched_tokens, engine.costs
     small = budget < _LARGE_BUDGET and budget * costs.prefill_token < _SMALL_CHUNK_STEPS * costs.step
-    return bool(small and (requests.computed > budget).mean() > _BINDING)
+    # To a client, an API server that takes in a burst slowly looks like a small budget.
+    shows = (requests.computed > budget) & ~(requests.opening & requests.at_client)
+    return bool(small and shows.mean() > _BINDING)
 
 
 class SlotLimit(Explanation):
@@ -105,5 +108,10 @@ class SlotLimit(Explanation):
     def lost_to(cls, tail: TailFacts) -> str:
         cap, budget = map(tail.worst.settings.get, ("max_num_seqs", "max_num_batched_tokens"))
         if cap:
-            return f"behind a cap of {count(int(cap), 'running request')}"
+            where = (
+                ", in the engine or in a proxy before it"
+                if tail.worst.evidence is Evidence.CLIENT_ONLY
+                else ""
+            )
+            return f"behind a cap of {count(int(cap), 'running request')}{where}"
         return f"behind a budget of {int(budget):,} tokens a step" if budget else "behind a concurrency cap"

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.ledger.explanation import COSTS_NOTHING, Advice, Explanation, TailFacts
@@ -31,7 +33,11 @@ class SlowSteps(Explanation):
     def detect(self) -> bool:
         if not len(self.model.slow.start):
             return False
-        usual = SlowdownProfile.of(self.replays.peers.held)
+        since, factor = self.replays.current.slowdown
+        loaded = np.where(
+            self.model.abandoned.covered(since, since + self.model.fitted.timeline.step) > 0, factor, 1.0
+        )
+        usual = SlowdownProfile(since, loaded).with_stalls(self.replays.peers.held)
         self._without = self.replays.with_fault_removed(replace(self.replays.current, slowdown=usual))
         return True
 

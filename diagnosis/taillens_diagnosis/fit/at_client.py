@@ -1,0 +1,154 @@
+"""Fits an engine to a client's times, which do not say when a request was admitted.
+
+Each is taken to be admitted just in time for its first token. The costs are then fitted without the waits,
+and a limit is accepted only if a replay with it gives those waits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import nnls
+
+from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile
+from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.fit.fitted_replay import FittedReplay
+from taillens_diagnosis.fit.limits import Admissions, Limit
+from taillens_diagnosis.fit.problem import USUAL_TOKENS_A_STEP, batch_sizes
+from taillens_diagnosis.fit.search import Start, fit, refit
+from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, SLACK_STEPS, RequestTimeline
+from taillens_diagnosis.simulator.replay import replay
+
+_QUICK = 0.1  # the quantile of times that are taken to have met no queue
+_MIN_WAITS = 5  # fewer can be put down to any limit
+_LIMIT_QUANTILES = (0.5, 0.8, 0.95, 1.0)  # of what the engine held when they ended: the values to try
+_PEAK = 0.98  # the quantile that stands for the most that it held; a lower limit is disproved
+_FULL = 0.9  # of the KV cache: the tokens in flight are estimates
+_SLOT_STEPS = 8  # a prefill's fitted time may be too short by this much, as a slow launch takes several
+_VARIED = 0.05  # tokens in flight that vary by more than this share are not held by a KV cache
+_SPEEDS = (0.96, 1.0, 1.04)  # times the fitted costs: near saturation their error moves a wait by far more
+_CLEARLY_BETTER = 0.6  # times the error of the rival explanation
+
+
+def fit_at_client(
+    unfitted: FittedReplay, kv_full: bool | None, starts: Sequence[Start]
+) -> tuple[FittedReplay, Limit | None]:
+    """`kv_full` is what other evidence says."""
+    timeline = unfitted.timeline
+    waited = timeline.admitted - timeline.queued > SLACK_STEPS * timeline.step
+    fitted = _readmitted(fit(replace(unfitted, pinned=waited), starts))
+    limit = _limit(fitted, kv_full)
+    settings = unfitted.with_limits(**{limit.name: limit.value} if limit else {}).settings
+    # Chosen by what each met on arriving. Chosen by their waits, the others would be the quick ones only.
+    met = _held_at(fitted, timeline.arrival)
+    pinned = (met.sequences > settings.max_num_seqs) | (met.tokens > _FULL * settings.kv_cache_tokens)
+    limited = replace(fitted, settings=settings, pinned=pinned)
+    fitted = _readmitted(fit(limited.with_requests(admitted=_as_slots_came_free(limited)), starts))
+    return _readmitted(refit(fitted)) if pinned.any() else fitted, limit
+
+
+def _held_at(fitted: FittedReplay, moments: Floats) -> Admissions:
+    """What the engine would have held, had it admitted each request then."""
+    timeline = replace(fitted.timeline, queued=moments - SLACK_STEPS * fitted.timeline.step, admitted=moments)
+    return Admissions.of(timeline, fitted.settings)
+
+
+def _limit(fitted: FittedReplay, kv_full: bool | None) -> Limit | None:
+    timeline, admissions = fitted.timeline, Admissions.of(fitted.timeline, fitted.settings)
+    waited = timeline.timed & (admissions.wait > SLACK_STEPS * timeline.step)
+    if waited.sum() < _MIN_WAITS:
+        return None
+    at_first = _held_at(fitted, timeline.first)
+    name, ambiguous = _likelier_limit(at_first, waited, kv_full)
+    if name in fitted.stated:
+        return None
+    values = np.quantile(admissions.held(name)[waited], _LIMIT_QUANTILES, method="lower")
+    least = np.quantile(at_first.held(name), _PEAK, method="lower")
+    tried = np.unique(np.maximum(values, least).round()).tolist()
+    error, value = min((_error(fitted.with_limits(**{name: each}), waited), each) for each in tried)
+    return Limit(name, value, ambiguous) if error < _CLEARLY_BETTER * _error(fitted, waited) else None
+
+
+def _likelier_limit(at_first: Admissions, waited: Mask, kv_full: bool | None) -> tuple[str, bool]:
+    """The one that the engine seldom exceeded, and whether the other would look the same."""
+    sequences, tokens = (
+        np.quantile(each, _PEAK) / np.median(each[waited]) - 1
+        for each in (at_first.sequences, at_first.tokens)
+    )
+    if kv_full or tokens < _CLEARLY_BETTER * sequences:
+        return "kv_cache_tokens", False
+    # Requests of one length fill a cap and a KV cache alike.
+    return "max_num_seqs", kv_full is None and (tokens < _VARIED or sequences > _CLEARLY_BETTER * tokens)
+
+
+def _error(fitted: FittedReplay, waited: Mask) -> float:
+    """Of the TTFT's logarithm in a free replay, over those that waited in it or in the run."""
+    timeline, errors = fitted.timeline, []
+    for speed in _SPEEDS:
+        times = replay(fitted.workload, replace(fitted, costs=fitted.costs.scaled(speed)))
+        modelled, seen = (each.first - timeline.arrival + timeline.step for each in (times, timeline))
+        who = waited | (timeline.timed & (times.admitted - times.queued > SLACK_STEPS * timeline.step))
+        errors.append(float(np.abs(np.log(modelled / seen))[who].mean()))
+    return min(errors)
+
+
+def with_admissions(timeline: RequestTimeline) -> RequestTimeline:
+    """Before any fit. Prompts are computed in the order of their first tokens, each as late as it can be."""
+    step, order = timeline.step, np.argsort(timeline.first, kind="stable")
+    work = timeline.computed * _token_cost(timeline)
+    together = np.cumsum(np.diff(timeline.first[order], prepend=-np.inf) > step / 2)
+    done = np.cumsum(work[order])
+    latest = np.minimum.accumulate((timeline.first[order] - done)[::-1])[::-1] + done - work[order]
+    start = np.empty(len(timeline))
+    start[order] = latest[np.searchsorted(together, together)]
+    # An empty prefill takes its own step, and with async scheduling the one before.
+    fixed = np.clip(lower_quantile(start - timeline.arrival, _QUICK), step, 2 * step)
+    admitted = np.clip(start - fixed, timeline.arrival, timeline.first)
+    # An arrival waits for the running step, and a prefill makes that long.
+    running = concurrency_at(admitted, timeline.first, timeline.arrival) > (admitted == timeline.arrival)
+    firsts = np.r_[timeline.first[order], np.inf]
+    queued = np.where(running, firsts[np.searchsorted(firsts, timeline.arrival)], timeline.arrival)
+    return replace(timeline, queued=np.minimum(queued, admitted), admitted=admitted)
+
+
+def _readmitted(fitted: FittedReplay) -> FittedReplay:
+    """With each prefill as long as in the replay, and the fitted time on the way to the engine."""
+    timeline, times = fitted.timeline, fitted.times
+    entry = np.minimum(timeline.arrival + fitted.costs.frontend_overhead, timeline.first)
+    admitted = np.clip(timeline.first - (times.first - times.admitted), entry, timeline.first)
+    admitted = _as_slots_came_free(fitted.with_requests(entry=entry, admitted=admitted))
+    queued = np.clip(entry + times.queued - timeline.entry, entry, admitted)
+    return fitted.with_requests(entry=entry, queued=queued, admitted=admitted)
+
+
+def _as_slots_came_free(fitted: FittedReplay) -> Floats:
+    """Behind a cap the ends show the admissions, unless the engine was too busy to take the slot then."""
+    timeline, cap = fitted.timeline, fitted.settings.max_num_seqs
+    if cap >= len(timeline):
+        return timeline.admitted
+    free = np.full(len(timeline), -np.inf)
+    free[np.argsort(timeline.first, kind="stable")[int(cap) :]] = np.sort(timeline.finish)[: -int(cap)]
+    took = (free > timeline.entry) & (free < timeline.first)
+    took &= timeline.admitted - free < _SLOT_STEPS * timeline.step
+    return np.where(took & fitted.pinned, free, timeline.admitted)
+
+
+def _token_cost(timeline: RequestTimeline) -> float:
+    """From how much the prompts that came during an answer lengthened it. Quick first tokens bound it."""
+    tokens, step = timeline.computed, timeline.step
+    longer = timeline.timed & (tokens >= np.median(tokens[timeline.timed]))
+    most = lower_quantile(((timeline.first - timeline.arrival) / tokens)[longer], _QUICK)
+    usable = timeline.timed & (timeline.output > MIN_OUTPUT_TOKENS)
+    if not usable.any():
+        return most
+    steps, decode = timeline.decode_steps, np.maximum(timeline.finish - timeline.first, step)
+    met = _prefilled_by(timeline, timeline.finish + step / 2) - _prefilled_by(
+        timeline, timeline.first + step / 2
+    )
+    columns = (np.c_[steps, steps * batch_sizes(timeline), met] / decode[:, None])[usable]
+    found = nnls(columns, np.ones(len(columns)))[0][-1] or step / USUAL_TOKENS_A_STEP
+    return float(min(found, most))
+
+
+def _prefilled_by(timeline: RequestTimeline, moments: Floats) -> Floats:
+    return concurrency_at(timeline.first, np.full(len(timeline), np.inf), moments, timeline.computed)

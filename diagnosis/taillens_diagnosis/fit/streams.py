@@ -1,0 +1,84 @@
+"""What the times of streamed chunks show. One engine serves all streams in each step, so they share its gaps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from taillens_data.tables import STEPS
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.intervals import concurrency_at, union
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.measure.bursts import chunk_bursts
+from taillens_diagnosis.measure.metrics import token_gaps
+
+_MIN_STREAMED = 0.5  # of the requests must have chunk times
+_LONG_GAP = 3  # times the usual gap: a client's own jitter makes few as long
+_EDGE = 0.25  # of a gap, at either end, in which other streams may be read a little earlier or later
+_STOOD_STILL = 0.25  # the other streams got at most this share of their usual chunks
+_MIN_GAPS = 10  # long ones beside other streams, to judge by
+_PREEMPTED_GAP = 10  # times the usual gap
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Every gap between two chunks, on the timeline's clock."""
+
+    timeline: RequestTimeline
+    request: Ints
+    start: Floats
+    end: Floats
+
+    @cached_property
+    def chunks(self) -> Floats:
+        return np.sort(np.r_[self.timeline.first[self.timeline.timed], self.end])
+
+    @cached_property
+    def usual_gap(self) -> float:
+        return float(np.median(self.end - self.start))
+
+    @cached_property
+    def _long(self) -> tuple[Ints, Mask]:
+        """The long gaps that other streams ran beside, and whether those stood still too."""
+        long = np.flatnonzero(self.end - self.start > _LONG_GAP * self.usual_gap)
+        edge = _EDGE * (self.end - self.start)[long]
+        since, until = self.start[long] + edge, self.end[long] - edge
+        streaming = self.timeline.take(np.unique(self.request))
+        others = concurrency_at(streaming.first, streaming.finish, (since + until) / 2) - 1
+        got = np.searchsorted(self.chunks, until) - np.searchsorted(self.chunks, since)
+        still = got < _STOOD_STILL * others * (until - since) / self.usual_gap
+        return long[others > 0], still[others > 0]
+
+    @property
+    def shared(self) -> float | None:
+        """The share of the long gaps that the other streams had too. None if there are too few to say."""
+        long, still = self._long
+        return float(still.mean()) if len(long) >= _MIN_GAPS else None
+
+    @property
+    def preemptions(self) -> Ints:
+        """The gaps in which one stream stood still for long while the others went on."""
+        long, still = self._long
+        return long[~still & ((self.end - self.start)[long] > _PREEMPTED_GAP * self.usual_gap)]
+
+    @property
+    def unprompted(self) -> tuple[int, int]:
+        """Of the pauses that all streams shared, how many came while no request waited for a first token."""
+        long, still = self._long
+        edge = _EDGE * (self.end - self.start)[long[still]]
+        pauses = union(self.start[long[still]] + edge, self.end[long[still]] - edge)
+        waiting = union(self.timeline.arrival, self.timeline.first + self.usual_gap)
+        return int((waiting.covered(*pauses) == 0).sum()), len(pauses.start)
+
+
+def streams_of(traffic: Traffic, timeline: RequestTimeline) -> Streams | None:
+    if chunk_bursts(traffic):
+        return None
+    request, gaps_ms = token_gaps(traffic.take(timeline.row), STEPS.empty_table())
+    if len(np.unique(request)) <= _MIN_STREAMED * (timeline.timed & (timeline.output > 1)).sum():
+        return None
+    gaps = np.nan_to_num(gaps_ms) / timeline.clock.unit_ms
+    passed = np.cumsum(gaps)
+    end = timeline.first[request] + passed - (passed - gaps)[np.searchsorted(request, request)]
+    return Streams(timeline, request, end - gaps, end)
