@@ -78,7 +78,7 @@ def _likelier_limit(at_first: Admissions, waited: Mask, kv_full: bool | None) ->
     if kv_full or tokens < _CLEARLY_BETTER * sequences:
         return "kv_cache_tokens", False
     # Requests of one length fill a cap and a KV cache alike.
-    return "max_num_seqs", kv_full is None and (tokens < _VARIED or sequences > _CLEARLY_BETTER * tokens)
+    return "max_num_seqs", kv_full is None and bool(tokens < _VARIED or sequences > _CLEARLY_BETTER * tokens)
 
 
 def _error(fitted: FittedReplay, waited: Mask) -> float:

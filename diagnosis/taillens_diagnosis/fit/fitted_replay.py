@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.fit.streams import StreamedSteps
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Engine, Settings
@@ -17,7 +18,7 @@ from taillens_diagnosis.simulator.workload import Times
 class FittedReplay(Engine):
     timeline: RequestTimeline
     pinned: Mask  # held back by a limit or a static batch
-    resumed: Floats = field(default_factory=lambda: np.empty(0))  # when preempted requests were seen to go on
+    streamed: StreamedSteps = field(default_factory=StreamedSteps)
     loss: float = np.inf  # that the search for its settings reached
 
     def take(self, rows: Ints) -> "FittedReplay":
@@ -75,8 +76,8 @@ class FittedReplay(Engine):
         times = Times(*(each[: len(timeline)] for each in times))
         shift = np.where(self.pinned, timeline.admitted - times.admitted, 0)
         queued = np.where(self.pinned, timeline.queued, times.queued)
-        moved = (each + shift for each in (times.admitted, times.first, times.finish))
-        return Times(queued, *moved, times.worst_gap, timeline.entry)
+        admitted, first, finish = (each + shift for each in (times.admitted, times.first, times.finish))
+        return Times(queued, admitted, first, finish, times.worst_gap, timeline.entry)
 
     @cached_property
     def _as_admitted(self) -> RequestTimeline:
@@ -85,8 +86,10 @@ class FittedReplay(Engine):
             just_before = timeline.admitted - timeline.step / 2
             admitted = replace(timeline, entry=np.where(self.pinned, just_before, timeline.entry))
             # This replay preempts nobody, so each recomputation runs as a request of its own.
-            again = admitted.take(np.arange(len(self.resumed)) % len(admitted))
-            again = replace(again, entry=self.resumed, cached=np.maximum(again.cached, again.prompt // 2))
+            again = admitted.take(np.arange(len(self.streamed.resumed)) % len(admitted))
+            again = replace(
+                again, entry=self.streamed.resumed, cached=np.maximum(again.cached, again.prompt // 2)
+            )
             return RequestTimeline.concat([admitted, again.with_output(np.ones(len(again)))])
         starts = np.full(timeline.batch.max() + 1, np.inf)
         np.minimum.at(starts, timeline.batch, timeline.admitted)

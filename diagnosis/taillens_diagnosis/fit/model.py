@@ -23,7 +23,7 @@ from taillens_diagnosis.fit.stated import stated_queues, stated_settings, with_v
 from taillens_diagnosis.fit.static_batches import Batches
 from taillens_diagnosis.fit.step_log import StepLog, step_log_of
 from taillens_diagnosis.fit.streams import Streams, streams_of
-from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline, place
+from taillens_diagnosis.fit.timeline import RequestTimeline, place
 from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Queues, Settings
@@ -139,8 +139,12 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
         timeline, streams = with_admissions(timeline), streams_of(traffic, timeline)
         if reason := checks.unlike_one_engine(traffic, streams):
             raise UnmodelledError(reason)
+    if streams and streams.overlaps_steps:
+        stated["async_scheduling"] = True
     if streams:
-        preemptions = np.bincount(streams.request[streams.preemptions], minlength=len(timeline)) * 1.0
+        preemptions = np.bincount(streams.request[streams.preemptions], minlength=len(timeline)).astype(
+            np.float64
+        )
 
     failed = ~traffic.completed & ~np.isin(np.arange(len(traffic)), timeline.row)
     # Buckets and separate queues reorder by design.
@@ -176,9 +180,7 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
     batches: Batches | None = Batches.of(timeline)
     looks_static = log.static if log else batches and batches.look_static(timeline)
     if batches and timeline.at_client:  # lone requests, and waves of equal ones, also start and end together
-        looks_static = (
-            looks_static and 2 * batches.index.max() < len(timeline) and np.ptp(timeline.output) > 0
-        )
+        looks_static = bool(looks_static and batches.size.mean() >= 2 and np.ptp(timeline.output))
     if batches and (observed.settings.static if "static" in observed.stated else looks_static):
         fitted, limit = _fit_static(observed, batches), None
     elif timeline.at_client:
@@ -296,8 +298,7 @@ def _fit_at_client(observed: Observed, starts: Sequence[Start]) -> tuple[FittedR
     timeline, streams = observed.timeline, observed.streams
     undisturbed = replace(timeline, timed=timeline.timed & ~(observed.preemptions > 0))
     fitted = _unfitted(observed, undisturbed, observed.settings, timeline.timed)
-    if streams:
-        fitted = replace(fitted, resumed=streams.end[streams.preemptions] - SLACK_STEPS * timeline.step)
+    fitted = replace(fitted, streamed=streams.steps()) if streams else fitted
     fitted, limit = fit_at_client(fitted, observed.kv_full(-np.inf, np.inf), starts)
     return fitted.with_requests(timed=timeline.timed), limit
 

@@ -10,11 +10,12 @@ from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.sampling import sample
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline, uncontended
-from taillens_diagnosis.simulator.costs import Costs
+from taillens_diagnosis.simulator.costs import Costs, gpu_time, step_time
 from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.workload import Times
 
 _DECODE_WEIGHT = 4.0  # a decode averages many steps, so its time is the least noisy
+_STEP_WEIGHT = 2.0  # of all the steps that a client saw, for each request
 _GRID = 2**13  # costs keep 13 bits: finer than a fit can tell, and far coarser than rounding errors
 _MIN_LOSS = 5e-4  # a smaller loss is rounding, which must not choose among equal models
 FEWEST_TOKENS_A_STEP = 60  # prompt tokens that take a GPU as long as a base step: at least
@@ -117,10 +118,23 @@ class Problem:
         times = self.fitted.replay_with(costs, settings)
         later = costs.frontend_overhead - self.fitted.costs.frontend_overhead
         residuals = _log_times(self.fitted, times, self.scored, later)
-        residuals -= self.observed
+        residuals = np.r_[residuals - self.observed, self._step_errors(costs, settings)]
         return Trial(
             costs, settings, residuals, max(float(np.abs(residuals).sum()) / len(residuals), _MIN_LOSS)
         )
+
+    def _step_errors(self, costs: Costs, settings: Settings) -> Floats:
+        """Against the plain steps that a client saw. Whole requests cannot always tell those from prefills."""
+        moment, sequences, context, seen, count = self.fitted.streamed.decodes.T
+        if not len(seen):
+            return seen
+        half, slower = settings.experts_half_read_at, np.nan_to_num(self.fitted.slowdown.at(moment), posinf=1)
+        gpu = slower * [
+            gpu_time(costs, half, *each, 0.0, 0.0) for each in zip(sequences, context, strict=True)
+        ]
+        modelled = [step_time(costs.decode_launch, each, settings.async_scheduling) for each in gpu]
+        weight = np.sqrt(count) / np.sqrt(count).sum() * len(self.scored) * _STEP_WEIGHT
+        return np.asarray(weight * np.log(np.maximum(modelled, 1e-12) / np.maximum(seen, 1e-12)))
 
 
 def request_losses(fitted: FittedReplay) -> Floats:

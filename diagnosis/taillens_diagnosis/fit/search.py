@@ -75,7 +75,8 @@ def fit_error(timeline: RequestTimeline, times: Times) -> float:
 
 def _from_a_guess(problem: Problem, unknown: list[str]) -> Trial:
     fitted, starts = problem.fitted, []
-    for async_scheduling in (False,) if fitted.settings.static else (False, True):
+    known = fitted.settings.static or "async_scheduling" in fitted.stated
+    for async_scheduling in (fitted.settings.async_scheduling,) if known else (False, True):
         guess = first_guess(fitted.timeline, async_scheduling)
         guess = guess._replace(frontend_overhead=fitted.costs.frontend_overhead)
         trial = problem.trial(guess, fitted.settings._replace(async_scheduling=async_scheduling))

@@ -1,15 +1,16 @@
-"""What the times of streamed chunks show. One engine serves all streams in each step, so they share its gaps."""
+"""What the times of streamed chunks show. An engine serves all streams in a step, so they share its gaps."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from taillens_data.tables import STEPS
-from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask, group_medians
 from taillens_diagnosis.core.intervals import concurrency_at, union
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.measure.bursts import chunk_bursts
 from taillens_diagnosis.measure.metrics import token_gaps
 
@@ -19,6 +20,11 @@ _EDGE = 0.25  # of a gap, at either end, in which other streams may be read a li
 _STOOD_STILL = 0.25  # the other streams got at most this share of their usual chunks
 _MIN_GAPS = 10  # long ones beside other streams, to judge by
 _PREEMPTED_GAP = 10  # times the usual gap
+_OVERLAPPED = 0.2  # of the first tokens near a long gap; by chance a few per cent come a step after one
+_MOST_STEPS = 0.9  # of the steps must have a chunk, or a gap may hold several
+_PARTS = 6  # of the run, so that an incident stays in its own groups of steps
+_SIZE_RATIO = 1.4  # between the batches of two groups
+_MIN_STEPS = 5  # in a group
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,48 @@ class Streams:
         pauses = union(self.start[long[still]] + edge, self.end[long[still]] - edge)
         waiting = union(self.timeline.arrival, self.timeline.first + self.usual_gap)
         return int((waiting.covered(*pauses) == 0).sum()), len(pauses.start)
+
+    @property
+    def overlaps_steps(self) -> bool:
+        """With async scheduling a slow launch holds back the result before it, so its own comes a step later."""
+        long, still = self._long
+        ends, first = np.r_[-np.inf, np.sort(self.end[long[still]])], self.timeline.first[self.timeline.timed]
+        after = (first - ends[np.searchsorted(ends, first + self.usual_gap / 2) - 1]) / self.usual_gap
+        later = np.count_nonzero(np.round(after) == 1)
+        return bool(later >= _MIN_GAPS and later > _OVERLAPPED * np.count_nonzero(np.round(after) <= 1))
+
+    def steps(self) -> "StreamedSteps":
+        timeline, middle = self.timeline, (self.start + self.end) / 2
+        resumed = self.end[self.preemptions] - SLACK_STEPS * timeline.step
+        if len(middle) < _MOST_STEPS * timeline.decode_steps[np.unique(self.request)].sum():
+            return StreamedSteps(resumed)
+        slack = SLACK_STEPS * timeline.step
+        prefills = union(
+            np.r_[timeline.admitted, resumed] - slack, np.r_[timeline.first, resumed + slack] + slack
+        )
+        plain = prefills.covered(self.start, self.end) == 0
+        moment = middle[plain]
+        sequences, context = (
+            concurrency_at(timeline.first, timeline.finish, moment, each)
+            for each in (None, timeline.prompt + timeline.output / 2)
+        )
+        part = np.floor(moment / timeline.end.max() * _PARTS)
+        group = (
+            np.round(np.log(np.maximum(sequences, 1)) / np.log(_SIZE_RATIO)) * (_PARTS + 1) + part
+        ).astype(np.int64)
+        gaps = (self.end - self.start)[plain]
+        medians = [group_medians(group, each)[1] for each in (moment, sequences, context, gaps)]
+        count = np.bincount(np.unique(group, return_inverse=True)[1], 1 / np.maximum(sequences, 1))
+        return StreamedSteps(resumed, np.column_stack([*medians, count])[count >= _MIN_STEPS])
+
+
+class StreamedSteps(NamedTuple):
+    """What a fit takes from the streams."""
+
+    resumed: Floats = np.empty(0)  # when preempted requests went on
+    # A row for each part of the run and size of batch: the median moment, requests, context and duration
+    # of its steps without a prefill, and their number.
+    decodes: Floats = np.empty((0, 5))
 
 
 def streams_of(traffic: Traffic, timeline: RequestTimeline) -> Streams | None:

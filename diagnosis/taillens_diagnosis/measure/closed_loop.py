@@ -84,7 +84,10 @@ def pacing(arrival: Floats, end: Floats, stated: float = np.nan, interval: float
         think = np.where(held, think, np.median(think[held]))
     at_once = clients > 1 and arrival[clients - 1] - arrival[0] < _ONE_BURST * latency
     return Pacing(
-        np.full(size, float(clients)), think, arrival - due, (np.arange(size) < clients) * float(at_once)
+        np.full(size, float(clients)),
+        think,
+        arrival - due,
+        np.where(np.arange(size) < clients, float(at_once), 0.0),
     )
 
 
