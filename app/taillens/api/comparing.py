@@ -60,7 +60,7 @@ def compare(
     def analysed(old: AnySide, new: AnySide, stages: Stages = (None, None)) -> tuple[AnySide, AnySide]:
         if not (isinstance(old, Side) and isinstance(new, Side)):
             return old, new
-        of_base, of_candidate = _at_stage(old.options, stages[0]), _at_stage(new.options, stages[1])
+        of_base, of_candidate = _for_analysis(old.options, stages[0]), _for_analysis(new.options, stages[1])
         first = side_of(traces[0], of_base, "base")
         second = side_of(traces[1], comparison.against(first, of_candidate), "candidate")
         if revised := comparison.options_if_base_misses(first, second, of_base):
@@ -94,7 +94,9 @@ def _measured_sides(
     ]
 
 
-def _at_stage(options: AnalysisOptions, stage: str | None) -> AnalysisOptions:
+def _for_analysis(options: AnalysisOptions, stage: str | None) -> AnalysisOptions:
+    """A comparison reads none of what a brief analysis leaves out."""
+    options = replace(options, brief=True)
     if stage is None:
         return options
     others = [each for each in options.window.where if each[0] != STAGE_KEY]
