@@ -11,7 +11,7 @@ from pathlib import Path
 from taillens_collectors.core import archives, folders, levels
 from taillens_collectors.core.folders import Folder, Input, is_side_folder
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
-from taillens_collectors.core.parts import Hold, Part, Range, in_memory, joined
+from taillens_collectors.core.parts import Batch, Hold, Range, in_memory, joined
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import SideFileError, Source, UnusableError
 from taillens_collectors.formats import registry, tables
@@ -45,7 +45,7 @@ class FileAccount:
 
 @dataclass(frozen=True)
 class Reading:
-    parts: tuple[Part, ...]
+    parts: tuple[Batch, ...]
     remarks: Rows  # the skipped records, the warnings and the conditions
     files: tuple[FileAccount, ...]
     summaries: tuple[LoadSummary, ...] = ()  # of the levels of a load test whose requests were not saved
@@ -54,7 +54,7 @@ class Reading:
     def of(cls, rows: Rows) -> "Reading":
         """Rows that are in memory already, cut into parts."""
         parts = (
-            Part.of(
+            Batch.of(
                 Rows(**{name: getattr(rows, name)[start : start + _PART_ROWS].combine_chunks()}), in_memory
             )
             for name in ("requests", "steps", "samples")
@@ -237,8 +237,8 @@ def _subfolder_warnings(folder: str, has_files: bool, subfolders: list[str]) -> 
 
 
 def _reading(outcomes: _Outcomes, of_folders: list[str], hold: Hold) -> Reading:
-    every, remarks, accounts, problems, local = list[Part](), [], [], [], []
-    tables_read: list[list[Part]] = []
+    every, remarks, accounts, problems, local = list[Batch](), [], [], [], []
+    tables_read: list[list[Batch]] = []
     noted: dict[str, list[str]] = {}
     dropped_keys, sinks = DroppedKeys(), list(outcomes)
     of_levels, summaries = levels.arranged([each for each in sinks if isinstance(outcomes[each], str)], hold)
@@ -294,7 +294,7 @@ def _reading(outcomes: _Outcomes, of_folders: list[str], hold: Hold) -> Reading:
     return Reading(tuple(every), said, tuple(accounts), tuple(summaries))
 
 
-def _counts(parts: Sequence[Part]) -> tuple[int, int, int]:
+def _counts(parts: Sequence[Batch]) -> tuple[int, int, int]:
     return sum(p.requests for p in parts), sum(p.steps for p in parts), sum(p.samples for p in parts)
 
 

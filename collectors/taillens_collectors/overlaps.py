@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from taillens_collectors.core.parts import Hold, Part, joined
+from taillens_collectors.core.parts import Batch, Hold, joined
 from taillens_data.joins.arrays import codes, paired, without
 
 # Two clients may log an equal row by chance. In a real overlap nearly every row is equal: all but those
@@ -17,7 +17,7 @@ _REPEATED_SHARE = 0.5
 _COMPARED = ["arrival_ns", "e2e_ns", "ttft_ns", "outcome", "boundary", "replica"]
 
 
-def without_repeats(parts: list[Part], earlier: Sequence[list[Part]], hold: Hold) -> list[Part]:
+def without_repeats(parts: list[Batch], earlier: Sequence[list[Batch]], hold: Hold) -> list[Batch]:
     """Leaves out the requests that an earlier table has too. Only those of the overlap are read at once."""
     for other in earlier:
         (ours, places), (theirs, _) = _during(parts, other), _during(other, parts)
@@ -29,11 +29,11 @@ def without_repeats(parts: list[Part], earlier: Sequence[list[Part]], hold: Hold
             cuts = np.cumsum([len(rows) for rows in places.values()])[:-1]
             for (index, rows), dropped in zip(places.items(), np.split(repeated, cuts), strict=True):
                 whole = parts[index].read()
-                parts[index] = Part.of(replace(whole, requests=without(whole.requests, rows[dropped])), hold)
+                parts[index] = Batch.of(replace(whole, requests=without(whole.requests, rows[dropped])), hold)
     return parts
 
 
-def _during(parts: list[Part], other: list[Part]) -> tuple[list[pa.Table], dict[int, NDArray[np.int64]]]:
+def _during(parts: list[Batch], other: list[Batch]) -> tuple[list[pa.Table], dict[int, NDArray[np.int64]]]:
     """The requests that arrived between the other table's first and last, and their rows in each part."""
     found, places, bounds = [], {}, joined(part.arrivals for part in other)
     for index, part in enumerate(parts):

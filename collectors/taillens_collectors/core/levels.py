@@ -11,7 +11,7 @@ from pathlib import PurePath
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from taillens_collectors.core.parts import Hold, Part
+from taillens_collectors.core.parts import Batch, Hold
 from taillens_collectors.core.sink import Sink
 from taillens_data.clocks import is_date
 from taillens_data.joins.arrays import with_column
@@ -29,7 +29,7 @@ _SUFFIXES = re.compile(r"(?:\.[a-z]+)+$")
 class _Level:
     sink: Sink
     stated: LoadSummary
-    parts: list[Part]
+    parts: list[Batch]
     shift_ns: int = 0
 
     @cached_property
@@ -53,7 +53,7 @@ class _Level:
         return int(pc.max(ends).as_py()) + self.shift_ns
 
 
-def arranged(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Part]], list[LoadSummary]]:
+def arranged(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Batch]], list[LoadSummary]]:
     """The labelled rows of each file that has levels, and the summaries of the levels that have no rows."""
     every = [_Level(sink, *level) for sink in sinks for level in sink.levels()]
     every = [
@@ -68,7 +68,7 @@ def arranged(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Part]],
     unsaved.sort(key=every.index)
     saved = [stage for level in saved for stage in _described(level, unsaved, hold)]
     groups = [*_in_time(saved), *([level] for level in unsaved)]
-    parts: dict[Sink, list[Part]] = {level.sink: [] for level in every}
+    parts: dict[Sink, list[Batch]] = {level.sink: [] for level in every}
     summaries = []
     for group, stated in zip(groups, _named(groups), strict=True):
         for level in group:
@@ -109,7 +109,7 @@ def _described(level: _Level, unsaved: list[_Level], hold: Hold) -> Iterator[_Le
         requests = pa.concat_tables(part.read().requests for part in level.parts)
         for stage, size in zip(beside, sizes, strict=True):
             unsaved.remove(stage)
-            yield _Level(level.sink, stage.stated, [Part.of(Rows(requests[:size].combine_chunks()), hold)])
+            yield _Level(level.sink, stage.stated, [Batch.of(Rows(requests[:size].combine_chunks()), hold)])
             requests = requests[size:]
     else:
         completed = level.times.filter(pc.field("outcome") == Outcome.COMPLETED.value)
@@ -174,7 +174,7 @@ def _together(loads: list[LoadSummary]) -> LoadSummary:
     )
 
 
-def _labelled(part: Part, stated: LoadSummary, shift_ns: int, hold: Hold) -> Part:
+def _labelled(part: Batch, stated: LoadSummary, shift_ns: int, hold: Hold) -> Batch:
     rate = stated.request_rate and f"{stated.request_rate:g}"
     given = {STAGE_KEY: stated.stage, CONCURRENCY_KEY: stated.concurrency, REQUEST_RATE_KEY: rate}
     if stated.stage and stated.duration_s and part.arrivals is None:
@@ -183,7 +183,7 @@ def _labelled(part: Part, stated: LoadSummary, shift_ns: int, hold: Hold) -> Par
     requests = part.read().requests
     attributes = [[*labels, *pairs] for pairs in requests["attributes"].to_pylist()]
     requests = with_column(requests, "attributes", pa.array(attributes, requests["attributes"].type))
-    return Part.of(Rows(with_column(requests, "arrival_ns", pc.add(requests["arrival_ns"], shift_ns))), hold)
+    return Batch.of(Rows(with_column(requests, "arrival_ns", pc.add(requests["arrival_ns"], shift_ns))), hold)
 
 
 def _state_conditions(saved: list[_Level], sinks: Iterable[Sink]) -> None:

@@ -17,7 +17,7 @@ def in_memory(rows: Rows) -> Callable[[], Rows]:
 
 
 @dataclass(frozen=True)
-class Part:
+class Batch:
     read: Callable[[], Rows]
     requests: int
     steps: int
@@ -27,7 +27,7 @@ class Part:
     sample_times: Range
 
     @classmethod
-    def of(cls, rows: Rows, hold: Hold) -> "Part":
+    def of(cls, rows: Rows, hold: Hold) -> "Batch":
         requests, steps, samples = tables = rows.requests, rows.steps, rows.samples
         size = sum(table.get_total_buffer_size() for table in tables)
         times = _range(requests["arrival_ns"]), _range(samples["time_ns"])

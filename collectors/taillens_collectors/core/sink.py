@@ -8,7 +8,7 @@ import msgspec
 
 from taillens_collectors.core.limits import Budget
 from taillens_collectors.core.options import ReadOptions
-from taillens_collectors.core.parts import Hold, Part, in_memory
+from taillens_collectors.core.parts import Batch, Hold, in_memory
 from taillens_collectors.core.records import Request, Sample, Step, plain_table, requests_table
 from taillens_collectors.core.spans import Attributes, ResourceInfo, Span, placeholder
 from taillens_data.conditions import merged_conditions
@@ -44,7 +44,7 @@ class Sink:
         self._steps: list[Step] = []
         self._samples: list[Sample] = []
         self._hold = hold
-        self._parts: list[Part] = []
+        self._parts: list[Batch] = []
         self._levels: list[tuple[LoadSummary, int]] = []  # each with the place of its first part
         self._digest = b""
         self._origin = ResourceInfo({}, options)
@@ -66,7 +66,7 @@ class Sink:
         """The requests that follow, if any, are one level of a load test."""
         self._levels.append((stated, len(self.parts())))
 
-    def levels(self) -> list[tuple[LoadSummary, list[Part]]]:
+    def levels(self) -> list[tuple[LoadSummary, list[Batch]]]:
         edges = pairwise([*(start for _, start in self._levels), len(self.parts())])
         return [
             (stated, self._parts[slice(*edge)]) for (stated, _), edge in zip(self._levels, edges, strict=True)
@@ -106,7 +106,7 @@ class Sink:
         """For a reader that makes whole columns."""
         self.budget.spend("rows", len(rows.requests) + len(rows.steps) + len(rows.samples))
         kept = self.privacy.rows(rows, from_table=bool(self.column_names))
-        self._parts.append(Part.of(kept, self._hold))
+        self._parts.append(Batch.of(kept, self._hold))
 
     def skip(self, what: str, place: str = "", count: int = 1) -> None:
         """Leave records out. `what` completes "Skipped 3 × ..."."""
@@ -129,7 +129,7 @@ class Sink:
             skips.append(f"skipped {times:,} × {what}{where}.")
         return [without_addresses(note) for note in (*self._notes, *skips)]
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[Batch]:
         """All rows so far."""
         self._flush()
         return self._parts
