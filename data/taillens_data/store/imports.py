@@ -62,13 +62,13 @@ def import_batches(
         if not write.offered.total:
             raise InputError(" ".join(["The input holds no requests, steps or samples.", *notes.warnings]))
         if existing and write.added.requests:
+            _require_new_latencies(cursor, run, write, stamp_ns)
             if repeats := _remove_repeats(cursor, run, write, stamp_ns):
                 write = replace(write, added=write.added - Counts(repeats))
                 said.append(
                     f"{repeats:,} of the requests have the times of requests that run {name!r} held already, "
                     "and were left out. To read a file another way, import it under a new name."
                 )
-            _require_new_latencies(cursor, run, write, stamp_ns)
         lock_writers()
         with database.reading() as latest:
             if find_run(latest, name) != existing:
@@ -123,13 +123,16 @@ def _count(cursor: Cursor, query: str) -> int:
 
 
 def _require_new_latencies(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> None:
-    """A table's keys change when its times are read another way, as in another zone."""
-    if write.added.requests != run.requests:
-        return
-    new, old = (f"SELECT part, latency FROM {_stored(run, f'stored_ns {sign} {stamp_ns}')}" for sign in "=<")
+    """Refuses the run's own requests with other values, as when their times are read in another zone."""
+    new, old = (_stored(run, f"stored_ns {sign} {stamp_ns}") for sign in "=<")
+
+    def shared(columns: str, how: str = "ALL") -> int:
+        return _count(cursor, f"SELECT {columns} FROM {new} INTERSECT {how} SELECT {columns} FROM {old}")
+
     if (
-        _count(cursor, f"{new} INTERSECT ALL {old}") == run.requests
-        and _count(cursor, f"{new} INTERSECT {old}") >= _TELLING_LATENCIES
+        write.added.requests == run.requests
+        and shared("part, latency") == run.requests > shared(_VALUES)
+        and shared("latency", "DISTINCT") >= _TELLING_LATENCIES
     ):
         raise InputError(
             f"Run {run.name!r} holds these requests already, read another way, so nothing was stored; "
