@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from taillens.alerts import records
 from taillens.alerts.explain import explain
 from taillens.alerts.feed import RuleFeed
 from taillens.alerts.formats import title
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.notifier import Notifier
-from taillens.alerts.status import Notice, Silence
-from taillens.base.alert_settings import Format
+from taillens.alerts.status import ACCEPT_ASKED, Notice, Silence, read_silences, records_of
+from taillens.base.alert_settings import ReceiverKind
 from taillens.base.config import Config
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
@@ -57,9 +56,9 @@ class Evaluator:
         with suppress(StoreWriteError), store.database.writing() as cursor:
             tables.discard_others(cursor, (receiver.label for receiver in config.alerts.receivers))
         with store.database.reading() as cursor:
-            stored = records.decoded(tables.active(cursor))
+            stored = records_of(tables.active(cursor))
             since_ns = started_ns - round(memory_s(self.rules) * SECOND)
-            past = records.decoded(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
+            past = records_of(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
         self.rule_engine = RuleEngine(self.rules, started_ns, lag_s, (record.alert for record in stored))
         for record in reversed(past):
             self.rule_engine.baselines.remember(record.alert, record.alert.since_ns)
@@ -97,9 +96,9 @@ class Evaluator:
         accepted = set[str]()
         try:
             with self._store.database.reading() as cursor:
-                self._silences = records.silences(cursor, now_ns)
+                self._silences = read_silences(cursor, now_ns)
                 if self.incidents.records:
-                    accepted = {each.key for each in tables.history(cursor, 0, 100, records.ACCEPTED)}
+                    accepted = {each.key for each in tables.history(cursor, 0, 100, ACCEPT_ASKED)}
                 if self._config.fleet.evaluates_alerts:
                     self._feed.refresh(cursor, find_run(cursor, self._config.sources.run), now_ns)
         except Exception as error:
@@ -122,7 +121,7 @@ class Evaluator:
         for notice in notices:
             _log.warning("%s", for_terminal(f"{title(notice)}. {notice.ending or notice.summary}"))
         entries = list(self._entries(notices, now_ns))
-        self._history += [records.row(record) for record in moved]
+        self._history += [record.row() for record in moved]
         try:
             self._save(entries, now_ns)
         finally:
@@ -140,12 +139,12 @@ class Evaluator:
         for notifier in self.notifiers:
             every = [*(() if notifier.waiting else repeats), *notices]
             yield from notifier.entries(
-                every if notifier.receiver.kind is Format.ALERTMANAGER else aloud, now_ns
+                every if notifier.receiver.kind is ReceiverKind.ALERTMANAGER else aloud, now_ns
             )
 
     def _save(self, entries: Sequence[tables.OutboxEntry], now_ns: int) -> None:
         """In one commit, so that a crash can neither lose a notice nor repeat it."""
-        active = [records.row(record) for record in self.incidents.records.values()]
+        active = [record.row() for record in self.incidents.records.values()]
         prune = now_ns - self._pruned_ns >= _PRUNE_S * SECOND
         if active == self._saved and not (self._history or entries or prune):
             return

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from taillens.alerts.status import Notice
-from taillens.base.alert_settings import Format
+from taillens.base.alert_settings import ReceiverKind
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND, timestamp_s
 from taillens_diagnosis.core.words import duration
@@ -46,10 +46,10 @@ def lines(notice: Notice) -> Iterator[tuple[str, str]]:
         yield "Remedy", found.remedy
 
 
-def render(form: Format, notice: Notice, now_ns: int) -> object:
-    if form is Format.ALERTMANAGER:
+def render(form: ReceiverKind, notice: Notice, now_ns: int) -> object:
+    if form is ReceiverKind.ALERTMANAGER:
         return [_alertmanager(notice, now_ns)]
-    return _slack(notice) if form is Format.SLACK else _webhook(notice)
+    return _slack(notice) if form is ReceiverKind.SLACK else _webhook(notice)
 
 
 def for_chat(text: str) -> str:

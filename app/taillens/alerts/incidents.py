@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from urllib.parse import urlencode
 
-from taillens.alerts.records import Record
-from taillens.alerts.status import Explanation, Notice, Silence
+from taillens.alerts.status import Explanation, Notice, Record, Silence
 from taillens.base.times import SECOND, timestamp_s
 from taillens_diagnosis.alerts import rules as kinds
 from taillens_diagnosis.alerts.rules import NO_VALUE, Kind, Rule, Scope, Severity, overlap

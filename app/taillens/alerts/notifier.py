@@ -15,7 +15,7 @@ import msgspec
 
 from taillens.alerts.formats import render
 from taillens.alerts.status import Delivery, Explanation, Notice
-from taillens.base.alert_settings import Format, Receiver
+from taillens.base.alert_settings import Receiver, ReceiverKind
 from taillens.base.times import SECOND
 from taillens_data.database import Database
 from taillens_data.errors import StoreWriteError
@@ -124,7 +124,7 @@ def send_test(receivers: Sequence[Receiver], url: str | None) -> list[Delivery]:
 async def _post(receiver: Receiver, body: object) -> httpx.Response:
     """One deadline in all: a receiver that sends a byte at a time would outlast a time-out on each read."""
     parts, token = urlsplit(receiver.address()), receiver.token()
-    if receiver.kind is Format.ALERTMANAGER and not parts.path.rstrip("/").endswith(_ALERTS_PATH):
+    if receiver.kind is ReceiverKind.ALERTMANAGER and not parts.path.rstrip("/").endswith(_ALERTS_PATH):
         parts = parts._replace(path=parts.path.rstrip("/") + _ALERTS_PATH)
     headers = {"authorization": f"Bearer {token}"} if token else {}
     async with httpx.AsyncClient(timeout=None, trust_env=parts.hostname not in _LOOPBACK) as client:

@@ -8,9 +8,18 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from taillens.alerts import notifier, records
-from taillens.alerts.records import Record
-from taillens.alerts.status import Delivery, ReceiverStatus, RuleStatus, Silence, Status
+from taillens.alerts import notifier
+from taillens.alerts.status import (
+    ACCEPT_ASKED,
+    Delivery,
+    ReceiverStatus,
+    Record,
+    RuleStatus,
+    Silence,
+    Status,
+    read_silences,
+    records_of,
+)
 from taillens.base.times import SECOND
 from taillens.query.access import open_store, require_store
 from taillens.query.rpc import Client
@@ -47,9 +56,9 @@ class AlertService:
     def status(self) -> Status:
         evaluator = self.evaluator
         with self._database.reading() as cursor:
-            active = records.decoded(tables.active(cursor))
-            past = records.decoded(tables.history(cursor, 0, MOST_HISTORY))
-            silences, backlog = records.silences(cursor, time.time_ns()), tables.backlog(cursor)
+            active = records_of(tables.active(cursor))
+            past = records_of(tables.history(cursor, 0, MOST_HISTORY))
+            silences, backlog = read_silences(cursor, time.time_ns()), tables.backlog(cursor)
         receivers = {name: ReceiverStatus(name, None, *waiting) for name, waiting in backlog.items()}
         for each in evaluator.notifiers if evaluator else ():
             name = each.receiver.label
@@ -69,7 +78,7 @@ class AlertService:
         rules = self.evaluator.rules if self.evaluator else ()
         named = {name for rule in rules for name in (*rule.labels, *dict(rule.where))}
         with self._database.reading() as cursor:
-            named |= {name for record in records.decoded(tables.active(cursor)) for name in record.labels()}
+            named |= {name for record in records_of(tables.active(cursor)) for name in record.labels()}
         return [*MATCHABLE, *sorted(named - set(MATCHABLE))]
 
     def silence(self, matchers: Mapping[str, str], seconds: float, comment: str = "") -> Silence:
@@ -101,14 +110,14 @@ class AlertService:
     def accept(self, incident: str) -> None:
         """Takes what a rolling baseline alerts on as the new normal, at the next pass."""
         with self._database.writing() as cursor:
-            own = [record for record in records.decoded(tables.active(cursor)) if record.incident == incident]
+            own = [record for record in records_of(tables.active(cursor)) if record.incident == incident]
             if not own:
                 raise InputError(f"No incident {incident!r} is open; `taillens alerts list` shows their ids.")
             if not any(record.can_accept for record in own):
                 raise InputError(
                     f"Incident {incident} rests on no rolling baseline; silence it, or change its rule."
                 )
-            tables.add_history(cursor, [tables.Row(incident, records.ACCEPTED, time.time_ns(), "null")])
+            tables.add_history(cursor, [tables.Row(incident, ACCEPT_ASKED, time.time_ns(), "null")])
             # Otherwise diagnoses would go on comparing the engine with its earlier speed.
             if (notice := own[0].notice) and notice.explanation.cause is Cause.SLOW_STEPS:
                 add_marker(cursor, notice.run, ACCEPTED, None)

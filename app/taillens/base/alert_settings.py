@@ -103,14 +103,14 @@ def _pairs(where: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield f"{prefix}{key}", str(value)
 
 
-class Format(StrEnum):
+class ReceiverKind(StrEnum):
     WEBHOOK = "webhook"
     SLACK = "slack"
     ALERTMANAGER = "alertmanager"
 
 
 class Receiver(Section, frozen=True):
-    kind: Format
+    kind: ReceiverKind
     name: Name | None = None
     url: str | None = None
     url_env: str | None = None  # a Slack URL is a secret

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from taillens.base.escaping import for_terminal
-from taillens.cli import alerts, backup, bench, compare, diagnose, lab, requests, runs, scrub, serve, whatif
+from taillens.cli import alerts, bench, compare, diagnose, lab, requests, runs, serve, store, whatif
 from taillens.cli.options import with_groups
 from taillens_data.errors import NoDataError, TaillensError
 
@@ -35,9 +35,9 @@ app.command("compare")(with_groups(compare.compare))
 app.command("whatif")(with_groups(whatif.whatif))
 app.command("tune")(with_groups(whatif.tune))
 app.command("import")(with_groups(runs.import_files))
-app.command("export")(backup.export)
-app.command("restore")(backup.restore)
-app.command("scrub")(scrub.scrub)
+app.command("export")(store.export)
+app.command("restore")(store.restore)
+app.command("scrub")(store.scrub)
 app.command("lab")(lab.lab)
 app.command("bench")(with_groups(bench.bench))
 app.add_typer(alerts.app, name="alerts")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Out = Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")]
 
 
-class Format(StrEnum):
+class LedgerFormat(StrEnum):
     CSV = "csv"
     JSONL = "jsonl"
     PARQUET = "parquet"
@@ -42,7 +42,9 @@ def requests(
     source: SourceOptions,
     analysis_options: DiagnoseFlags,
     files: FileOptions,
-    form: Annotated[Format, typer.Option("--format", help="perfetto is a timeline.")] = Format.CSV,
+    form: Annotated[
+        LedgerFormat, typer.Option("--format", help="perfetto is a timeline.")
+    ] = LedgerFormat.CSV,
     out: Out = None,
 ) -> None:
     """Write the ledger: a row for each request, with its causes and who delayed it.
@@ -53,7 +55,7 @@ def requests(
 
     trace = _load(paths, source, files, form, out)
     asked = diagnosing.options_for(trace, **analysis_options.arguments())
-    if form is Format.PERFETTO:
+    if form is LedgerFormat.PERFETTO:
         from taillens.render.perfetto import perfetto_trace
 
         selection = trace.dataset.select(asked)
@@ -90,7 +92,7 @@ def sql(
 def _load(
     paths: list[str] | None, source: SourceOptions, files: FileOptions, form: str, out: Path | None
 ) -> "Trace":
-    if form == Format.PARQUET and out is None and sys.stdout.isatty():
+    if form == LedgerFormat.PARQUET and out is None and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal; name a file with --out.")
     trace = source.load(paths, files)
     if trace.origin.paths:  # a stored run's were told when it was imported

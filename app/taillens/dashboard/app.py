@@ -9,10 +9,10 @@ import streamlit as st
 from starlette.routing import BaseRoute
 from streamlit.web.bootstrap import load_config_options
 
-from taillens.dashboard import browser, controls, url, widgets
+from taillens.dashboard import browser, url, widgets
 from taillens.dashboard.cache import REFRESH_S, Cache
 from taillens.dashboard.context import Context
-from taillens.dashboard.frame import with_diagnosis
+from taillens.dashboard.frame import sidebar_settings, with_diagnosis
 from taillens.dashboard.views import alerts, batches, compare, data, fleet, gpu, overview, request, whatif
 from taillens.query.loading import default_run
 from taillens.server.auth import LOGIN_PATH
@@ -73,7 +73,7 @@ def show(services: Services, cache: Cache) -> None:
     with st.sidebar:
         browser.every(REFRESH_S, "menu", lambda _: _menu(context))  # for the count of firing alerts
         st.space("xsmall")
-        controls.settings(context)
+        sidebar_settings(context)
         if context.read_only:
             st.caption(f"Read only. [Sign in]({LOGIN_PATH}) to make changes.")
     with suppress(TaillensError):  # a wrong zone, which the page will name

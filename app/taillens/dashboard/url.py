@@ -131,7 +131,7 @@ def choice(label: str, name: str, titles: Mapping[str, str], **look: Any) -> str
     """Buttons for one of a few values. The first is the default."""
     chosen = value if (value := get(name) or "") in titles else next(iter(titles))
     st.segmented_control(
-        label, list(titles), required=True, format_func=titles.get, **bound(name, chosen), **look
+        label, list(titles), required=True, format_func=titles.__getitem__, **bound(name, chosen), **look
     )
     return chosen
 

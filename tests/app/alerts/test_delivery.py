@@ -8,7 +8,7 @@ import pytest
 from taillens.alerts.formats import render
 from taillens.alerts.notifier import Notifier, send
 from taillens.alerts.status import Explanation, Notice
-from taillens.base.alert_settings import Format, Receiver
+from taillens.base.alert_settings import Receiver, ReceiverKind
 from taillens_diagnosis.alerts.rules import Kind, Severity
 from taillens_diagnosis.core.causes import Cause
 
@@ -35,7 +35,7 @@ def assert_harmless(text):
 
 
 def test_trace_text_cannot_ping_link_or_forge_a_line_in_slack():
-    body = render(Format.SLACK, NOTICE, 0)
+    body = render(ReceiverKind.SLACK, NOTICE, 0)
     header, *sections, footer = (block["text"] for block in body["blocks"])
     assert {each["type"] for each in (header, *sections)} == {"plain_text"}
     for text in (body["text"], header["text"], *(each["text"] for each in sections)):
@@ -49,17 +49,17 @@ def test_trace_text_cannot_ping_link_or_forge_a_line_in_slack():
 
 
 def test_trace_text_stays_text_in_alertmanager_and_in_a_webhook():
-    [alert] = render(Format.ALERTMANAGER, NOTICE, 0)
+    [alert] = render(ReceiverKind.ALERTMANAGER, NOTICE, 0)
     for text in (*alert["labels"].values(), *alert["annotations"].values()):
         assert_harmless(text)
-    body = json.loads(json.dumps(render(Format.WEBHOOK, NOTICE, 0)))
+    body = json.loads(json.dumps(render(ReceiverKind.WEBHOOK, NOTICE, 0)))
     assert_harmless(body["text"].removesuffix(LINK))
     assert body["labels"] == {"model": EVIL}
 
 
 def test_alertmanager_knows_a_resolved_alert_by_its_labels():
     [firing], [over] = (
-        render(Format.ALERTMANAGER, n, 10**18) for n in (NOTICE, replace(NOTICE, resolved_ns=10**18))
+        render(ReceiverKind.ALERTMANAGER, n, 10**18) for n in (NOTICE, replace(NOTICE, resolved_ns=10**18))
     )
     assert firing["labels"] == over["labels"]
     assert over["endsAt"] == firing["startsAt"] < firing["endsAt"]
@@ -68,13 +68,13 @@ def test_alertmanager_knows_a_resolved_alert_by_its_labels():
 def test_a_receiver_takes_its_secrets_from_the_environment(inbox, monkeypatch):
     monkeypatch.setenv("HOOK", inbox.url + "/am/")
     monkeypatch.setenv("KEY", "s3cret")
-    assert send(Receiver(Format.ALERTMANAGER, url_env="HOOK", token_env="KEY"), NOTICE) is None
+    assert send(Receiver(ReceiverKind.ALERTMANAGER, url_env="HOOK", token_env="KEY"), NOTICE) is None
     assert (inbox.paths, inbox.headers[0]["authorization"]) == (["/am/api/v2/alerts"], "Bearer s3cret")
 
 
 def test_a_receiver_that_hangs_times_out(inbox):
     inbox.open.clear()
-    failure = send(Receiver(Format.SLACK, url=inbox.url, timeout_s=0.1), NOTICE)
+    failure = send(Receiver(ReceiverKind.SLACK, url=inbox.url, timeout_s=0.1), NOTICE)
     assert (failure.problem, failure.permanent) == ("It did not answer within 0.1 s.", False)
 
 
@@ -82,7 +82,7 @@ def test_a_problem_never_shows_the_url():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         failure = send(
-            Receiver(Format.SLACK, url=f"http://127.0.0.1:{unused.getsockname()[1]}/secret"), NOTICE
+            Receiver(ReceiverKind.SLACK, url=f"http://127.0.0.1:{unused.getsockname()[1]}/secret"), NOTICE
         )
     assert failure.problem == "No connection could be made; check its URL, and that it runs."
 
@@ -90,8 +90,8 @@ def test_a_problem_never_shows_the_url():
 @pytest.mark.parametrize(("severity", "reached"), [("warning", ["chat"]), ("critical", ["chat", "pager"])])
 def test_severity_picks_the_receivers(store, severity, reached):
     receivers = [
-        Receiver(Format.SLACK, "chat", "x"),
-        Receiver(Format.WEBHOOK, "pager", "x", min_severity=Severity.CRITICAL),
+        Receiver(ReceiverKind.SLACK, "chat", "x"),
+        Receiver(ReceiverKind.WEBHOOK, "pager", "x", min_severity=Severity.CRITICAL),
     ]
     notices = [replace(NOTICE, severity=Severity(severity))]
     entries = [entry for each in receivers for entry in Notifier(each, store.database).entries(notices, 0)]

@@ -23,6 +23,8 @@ from taillens_diagnosis.compare.compare import MIN_EFFECT
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
 
 _AGAINST = {"run": "Another run", "before": "The period before", "deploy": "Around a deploy"}
+_LEAST = "A smaller change decides nothing. Identical runs differ by up to 9%."
+_INTERVALS = "Lines are 95% intervals that allow for clustering. The grey band is the least change."
 _LOOKS = {
     Verdict.REGRESSION: ("red", "trending_up"),
     Verdict.IMPROVEMENT: ("green", "trending_down"),
@@ -37,33 +39,12 @@ def has_own_range() -> bool:
 
 
 def show(context: Context, data: DiagnosisView) -> None:
-    against = url.get("against") or "run"
-    if against not in _AGAINST:
-        against = "run"
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        st.segmented_control(
-            "Compare with",
-            list(_AGAINST),
-            required=True,
-            format_func=_AGAINST.__getitem__,
-            **url.bound("against", against),
-        )
-        base = (
-            _choose_run(context)
-            if against == "run"
-            else _choose_marker(context)
-            if against == "deploy"
-            else ""
-        )
-        effect = url.get("effect") or f"{MIN_EFFECT * 100:g}"
-        st.selectbox(
-            "Least change, %",
-            list(dict.fromkeys(["10", "20", "50", effect])),
-            accept_new_options=True,
-            width=150,
-            help="A smaller change decides nothing. Identical runs differ by up to 9%.",
-            **url.bound("effect", effect),
-        )
+        against = url.choice("Compare with", "against", _AGAINST)
+        choose = {"run": _choose_run, "deploy": _choose_marker}.get(against)
+        base = choose(context) if choose else ""
+        usual, default = ["10", "20", "50"], f"{MIN_EFFECT * 100:g}"
+        effect = url.open_choice("Least change, %", "effect", usual, default, width=150, help=_LEAST)
     if base is None:
         widgets.info(_what_is_missing(context, against))
         return
@@ -76,15 +57,8 @@ def show(context: Context, data: DiagnosisView) -> None:
             )
 
     runs = [context.run, *([run_named(context.runs, base)] if against == "run" else [])]
-    key = (
-        "compare",
-        replace(context.view, metric=None, tz=None),
-        against,
-        base,
-        effect,
-        url.get("base_since"),
-        url.get("base_until"),
-    )
+    base_range = url.get("base_since"), url.get("base_until")
+    key = ("compare", replace(context.view, metric=None, tz=None), against, base, effect, base_range)
     _result(context, context.cached(key, runs, make, data.options.window))
 
 
@@ -135,10 +109,9 @@ def _sides(context: Context, data: DiagnosisView, against: str, base: str) -> tu
     if against == "run":
         # A replica of one run is seldom in another.
         replica = view.replica if base == view.run else None
-        since, until = url.get("base_since"), url.get("base_until")
-        return context.load(
-            base, make_window(since, until, view.model, replica, url.filters(view.where))
-        ), data.trace
+        ends = url.get("base_since"), url.get("base_until")
+        window = make_window(*ends, view.model, replica, url.filters(view.where))
+        return context.load(base, window), data.trace
     if period.start_ns is None or period.end_ns is None or period.start_ns <= (context.run.first_ns or 0):
         raise InputError("Nothing came before this range. Drag across the slow period on the Overview first.")
     before = replace(
@@ -152,38 +125,22 @@ def _result(context: Context, result: Comparison) -> None:
     with st.container(border=True, gap="xsmall"):
         verdict = f":{color}[:material/{icon}: {comparison.VERDICTS[result.verdict]}.]"
         st.markdown(f"#### {verdict} {for_markdown(result.summary)}", anchors=False)
-        st.markdown(
-            "  \n".join(
-                f"**{name}:** {for_markdown(widgets.reworded(text))}"
-                for name, text in comparison.headline(result)
-            )
-        )
+        st.markdown(widgets.labelled(comparison.headline(result)))
         widgets.caption(
             f"Base: {_side(context, result.base)}. Candidate: {_side(context, result.candidate)}."
         )
     widgets.warnings(result.warnings)
     percentiles, causes = st.columns(2, gap="medium")
     if result.percentiles:
-        with percentiles.container(gap=None):
-            widgets.heading(
-                "Latency, candidate against base",
-                "Lines are 95% intervals that allow for clustering. The grey band is the least change.",
-            )
-            widgets.chart(
-                changes.percentile_changes(result, browser.is_narrow()),
-                "percentiles",
-                "The change in each percentile",
-            )
+        with percentiles, widgets.section("Latency, candidate against base", _INTERVALS, gap=None):
+            figure = changes.percentile_changes(result, browser.is_narrow())
+            widgets.chart(figure, "percentiles", "The change in each percentile")
     asked = [tail for tail in result.tails if tail.metric == (context.view.metric or "e2e").lower()]
     for tail in (asked or result.tails)[:1]:
-        with causes.container(gap=None):
-            widgets.heading(
-                f"The change in the slowest 1%'s {tail.metric.upper()}, by cause",
-                "The parts add up to the change in their mean.",
-            )
-            widgets.chart(
-                changes.cause_changes(tail, browser.is_narrow()), "causes", "The change in the tail by cause"
-            )
+        title = f"The change in the slowest 1%'s {tail.metric.upper()}, by cause"
+        with causes, widgets.section(title, "The parts add up to the change in their mean.", gap=None):
+            figure = changes.cause_changes(tail, browser.is_narrow())
+            widgets.chart(figure, "causes", "The change in the tail by cause")
     _remedies(result)
     every = comparison.tables(replace(result, remedies=()))
     widgets.tabs({table.title: partial(_table, table) for table in every})

@@ -25,6 +25,7 @@ from taillens_diagnosis.whatif.predict import predict
 from taillens_diagnosis.whatif.results import Prediction
 from taillens_diagnosis.whatif.tune import tune
 
+_RANGES = "Lines show the likely range. The grey band is 10% either way."
 _CURVES = (
     "The same requests, replayed at other arrival rates. Capacity is the highest rate at which the SLO's "
     "target holds. The farther from the recorded rate, the less certain."
@@ -32,10 +33,7 @@ _CURVES = (
 
 
 def show(context: Context, data: DiagnosisView) -> None:
-    stated, typed = (
-        whatif_controls.from_url(whatif_controls.CURRENT),
-        whatif_controls.from_url(whatif_controls.SET),
-    )
+    stated, typed = map(whatif_controls.from_url, (whatif_controls.CURRENT, whatif_controls.SET))
     if stated:  # first, so that a mistake in them can be put right
         whatif_controls.statements(stated)
     baseline = data.cached(("baseline", str(stated)), partial(_baseline, data, stated))
@@ -54,57 +52,41 @@ def show(context: Context, data: DiagnosisView) -> None:
     widgets.warnings(result.warnings)
     widgets.tiles(predictions.tiles(result))
     effects, curve = st.columns(2, gap="medium")
-    with effects.container(gap=None):
-        widgets.heading(
-            "P99, predicted against observed", "Lines show the likely range. The grey band is 10% either way."
-        )
-        widgets.chart(
-            p99_changes(result, browser.is_narrow()), "predicted", "Each P99 as predicted, against observed"
-        )
+    with effects, widgets.section("P99, predicted against observed", _RANGES, gap=None):
+        figure = p99_changes(result, browser.is_narrow())
+        widgets.chart(figure, "predicted", "Each P99 as predicted, against observed")
     _tables(result, stated)  # before the curves, which take longest
-    with curve.container(gap=None):
-        widgets.heading("Throughput against P99", _CURVES)
-        with st.spinner("Replaying at other rates…"):
-            _curves(data, baseline, stated, changes)
+    with (
+        curve,
+        widgets.section("Throughput against P99", _CURVES, gap=None),
+        st.spinner("Replaying at other rates…"),
+    ):
+        _curves(data, baseline, stated, changes)
 
 
 def _baseline(data: DiagnosisView, stated: Mapping[str, str]) -> Baseline:
-    return (
-        predicting.fit_baseline(data.trace, data.options, stated)
-        if stated
-        else baseline_of(data.analysis.shards)
-    )
+    if stated:
+        return predicting.fit_baseline(data.trace, data.options, stated)
+    return baseline_of(data.analysis.shards)
 
 
 def _starting_points(data: DiagnosisView, typed: Mapping[str, str]) -> None:
-    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+    with widgets.row(gap="xsmall"):
         for number, remedy in enumerate(data.diagnosis.remedies):
             if remedy.gain:
-                st.button(
+                url.button(
                     for_markdown(remedy.action),
-                    f"remedy-{number}",
-                    for_markdown(phrases.assignments(remedy.gain.changes)),
-                    url.update,
-                    (whatif_controls.only(remedy.gain.changes),),
+                    whatif_controls.only(remedy.gain.changes),
+                    key=f"remedy-{number}",
+                    help=for_markdown(phrases.assignments(remedy.gain.changes)),
                     type="primary" if remedy.gain.changes == typed else "secondary",
                     size="small",
                 )
-        st.button(
-            "Search for the best settings",
-            help=None if data.options.slo else "Set an SLO in the sidebar first.",
-            on_click=url.update,
-            args=({"tune": 1},),
-            disabled=data.options.slo is None,
-            icon=":material/search:",
-            size="small",
-        )
+        why_not = None if data.options.slo else "Set an SLO in the sidebar first."
+        look = {"help": why_not, "disabled": bool(why_not), "icon": ":material/search:", "size": "small"}
+        url.button("Search for the best settings", {"tune": 1}, **look)
         if typed or url.get("tune"):
-            st.button(
-                "Clear",
-                on_click=url.update,
-                args=({**whatif_controls.only({}), "tune": None},),
-                type="tertiary",
-            )
+            url.button("Clear", {**whatif_controls.only({}), "tune": None}, type="tertiary")
 
 
 def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) -> None:
@@ -120,9 +102,7 @@ def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) 
         for warning in far_capacity(baseline, found.best):
             widgets.caption(warning)
         if found.best.changes:
-            st.button(
-                "Try these settings", on_click=url.update, args=(whatif_controls.only(found.best.changes),)
-            )
+            url.button("Try these settings", whatif_controls.only(found.best.changes))
         with st.expander(f"All {count(len(found.trials), 'setting')} tried", type="compact"):
             widgets.table(tables.trials(found.trials), "trials")
 
@@ -130,11 +110,8 @@ def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) 
 def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], changes: Changes) -> None:
     slo = data.options.slo
     search = data.cached(("search", str(stated)), partial(CapacitySearch, baseline, slo or Slo()))
-    variants = {
-        "as now": {},
-        "changed": {key: value for key, value in changes.items() if key != "rate_scale"},
-    }
-    variants = {name: each for name, each in variants.items() if each or name == "as now"}
+    changed = {key: value for key, value in changes.items() if key != "rate_scale"}
+    variants = {"as now": {}, "changed": changed} if changed else {"as now": {}}
     trials = {
         name: data.cached(("trial", str(stated), str(each)), partial(search.trial, each))
         for name, each in variants.items()
