@@ -28,6 +28,7 @@ from taillens_diagnosis.findings.shard import most_affected, shard_results, with
 from taillens_diagnosis.findings.span_losses import span_losses
 from taillens_diagnosis.findings.tails import MATERIAL, Spans
 from taillens_diagnosis.findings.tenants import tenants
+from taillens_diagnosis.findings.traffic_shape import with_traffic_shape
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.selection import Selection, arriving, no_such_attribute
 from taillens_diagnosis.measure.summary import summarize
@@ -96,6 +97,7 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
     spans = _spans(ledger, measured, options)
     measured, losses = other.summary(spans.summary), other.losses(span_losses(spans))
     found = other.qualified(finding(measured, losses, options.slo), measured)
+    found = with_traffic_shape(found, selection.traffic, options.percentile)
     about = replace(options, metric=found.metric if found.fault else options.metric)
     causes, shards = _causes_to_remedy(spans, found), list(spans.shards)
     if causes:

@@ -35,7 +35,7 @@ _EVIDENCE = {
     Evidence.INFERRED: ("violet", "functions", "From request spans, with a cost model fitted to this trace."),
     Evidence.SAMPLED: ("blue", "scatter_plot", "Only some requests have spans, so no culprit is named."),
     Evidence.METRICS: ("blue", "monitoring", "From the engine's gauges, counters and histograms."),
-    Evidence.CLIENT_ONLY: ("gray", "visibility_off", "A client cannot see inside the engine."),
+    Evidence.CLIENT_ONLY: ("gray", "visibility_off", "From a load tester's times, without the engine's own."),
 }
 _MS = 10**6
 _WHOLE = 0.95  # of an axis: a box that covers so much does not narrow it

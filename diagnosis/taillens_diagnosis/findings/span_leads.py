@@ -27,6 +27,7 @@ _ONE_REPLICA = 0.5  # times the weight, as a replica's own tail holds fewer requ
 _BOUND_MISSED = 3  # times the weight, as the user has said that this latency matters
 _LONG_RATIO = 1.2  # times the median length, for the tail to be called long
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
+_SEND_SPANS = "A client cannot see inside the engine. Send the engine's spans (--otlp-traces-endpoint)."
 _TOOK = {
     Metric.E2E: "took {}",
     Metric.TTFT: "waited {} for their first token",
@@ -80,7 +81,8 @@ def _found(tail: Tail, text: str, cause: Cause) -> Finding:
     main = tail.most(cause if tail.group.causes_ms[cause] else None)
     evidence, replicas = main.model.evidence, (tail.replica,) if tail.replica else ()
     needs_steps = tail.group.share(Cause.UNEXPLAINED) >= MATERIAL and evidence is not Evidence.RECORDED
-    record_next = main.unmodelled or main.undecided or (_RECORD_STEPS if needs_steps else None)
+    finer = _SEND_SPANS if evidence is Evidence.CLIENT_ONLY else _RECORD_STEPS
+    record_next = main.unmodelled or main.undecided or (finer if needs_steps else None)
     return Finding(text, cause, cause in FAULTS, evidence, record_next, tail.metric, replicas)
 
 

@@ -35,16 +35,18 @@ def fit_at_client(
 ) -> tuple[FittedReplay, Limit | None]:
     """`kv_full` is what other evidence says."""
     timeline = unfitted.timeline
-    waited = timeline.admitted - timeline.queued > SLACK_STEPS * timeline.step
-    fitted = _readmitted(fit(replace(unfitted, pinned=waited), starts))
-    limit = _limit(fitted, kv_full)
+    met, held = (_held_at(unfitted, moments) for moments in (timeline.arrival, timeline.first))
+
+    def limited(fitted: FittedReplay, sequences: float, tokens: float) -> FittedReplay:
+        # Chosen by what each met on arriving. Chosen by their waits, the others would be the quick ones only.
+        fitted = replace(fitted, pinned=(met.sequences > sequences) | (met.tokens > _FULL * tokens))
+        return _readmitted(fit(fitted.with_requests(admitted=_as_slots_came_free(fitted)), starts))
+
+    fitted = limited(unfitted, np.quantile(held.sequences, _PEAK), np.quantile(held.tokens, _PEAK))
+    limit = _limit(fitted, held, kv_full)
     settings = unfitted.with_limits(**{limit.name: limit.value} if limit else {}).settings
-    # Chosen by what each met on arriving. Chosen by their waits, the others would be the quick ones only.
-    met = _held_at(fitted, timeline.arrival)
-    pinned = (met.sequences > settings.max_num_seqs) | (met.tokens > _FULL * settings.kv_cache_tokens)
-    limited = replace(fitted, settings=settings, pinned=pinned)
-    fitted = _readmitted(fit(limited.with_requests(admitted=_as_slots_came_free(limited)), starts))
-    return _readmitted(refit(fitted)) if pinned.any() else fitted, limit
+    fitted = limited(replace(fitted, settings=settings), settings.max_num_seqs, settings.kv_cache_tokens)
+    return _readmitted(refit(fitted)) if fitted.pinned.any() else fitted, limit
 
 
 def _held_at(fitted: FittedReplay, moments: Floats) -> Admissions:
@@ -53,20 +55,22 @@ def _held_at(fitted: FittedReplay, moments: Floats) -> Admissions:
     return Admissions.of(timeline, fitted.settings)
 
 
-def _limit(fitted: FittedReplay, kv_full: bool | None) -> Limit | None:
+def _limit(fitted: FittedReplay, at_first: Admissions, kv_full: bool | None) -> Limit | None:
     timeline, admissions = fitted.timeline, Admissions.of(fitted.timeline, fitted.settings)
-    waited = timeline.timed & (admissions.wait > SLACK_STEPS * timeline.step)
+    waited = timeline.timed & fitted.pinned & (admissions.wait > SLACK_STEPS * timeline.step)
     if waited.sum() < _MIN_WAITS:
         return None
-    at_first = _held_at(fitted, timeline.first)
     name, ambiguous = _likelier_limit(at_first, waited, kv_full)
     if name in fitted.stated:
         return None
     values = np.quantile(admissions.held(name)[waited], _LIMIT_QUANTILES, method="lower")
     least = np.quantile(at_first.held(name), _PEAK, method="lower")
     tried = np.unique(np.maximum(values, least).round()).tolist()
-    error, value = min((_error(fitted.with_limits(**{name: each}), waited), each) for each in tried)
-    return Limit(name, value, ambiguous) if error < _CLEARLY_BETTER * _error(fitted, waited) else None
+    errors = {each: _error(fitted.with_limits(**{name: each}), waited) for each in tried}
+    value = min(errors, key=errors.__getitem__)
+    if name == "max_num_seqs" and errors[tried[0]] * _CLEARLY_BETTER < errors[value]:
+        value = tried[0]  # the count that was seen; one more only makes up for an error in the costs
+    return Limit(name, value, ambiguous) if errors[value] < _CLEARLY_BETTER * _error(fitted, waited) else None
 
 
 def _likelier_limit(at_first: Admissions, waited: Mask, kv_full: bool | None) -> tuple[str, bool]:
@@ -85,8 +89,10 @@ def _error(fitted: FittedReplay, waited: Mask) -> float:
     """Of the TTFT's logarithm in a free replay, over those that waited in it or in the run."""
     timeline, errors = fitted.timeline, []
     for speed in _SPEEDS:
-        times = replay(fitted.workload, replace(fitted, costs=fitted.costs.scaled(speed)))
-        modelled, seen = (each.first - timeline.arrival + timeline.step for each in (times, timeline))
+        times = replay(
+            fitted.workload, replace(fitted, costs=fitted.costs.scaled(speed)), clients=timeline.loop
+        )
+        modelled, seen = (each.first - each.entry + timeline.step for each in (times, timeline))
         who = waited | (timeline.timed & (times.admitted - times.queued > SLACK_STEPS * timeline.step))
         errors.append(float(np.abs(np.log(modelled / seen))[who].mean()))
     return min(errors)

@@ -33,6 +33,7 @@ _LOOKBACK = 12  # earlier arrivals that a request is compared with
 _MIN_OVERTAKERS = 3  # fewer can be an accident of the clocks
 _SOME_OVERTAKING = 0.002  # of the requests; preemption can cause this much
 _MUCH_OVERTAKING = 0.05
+_CLIENT_JITTER_STEPS = 3  # a client with several workers may read an answer's end so much later
 _MIN_SHARED = 0.5  # of the long gaps: one engine's streams share nearly all, and two replicas' few
 # Steps between tokens: the same step, the front end's jitter, two fractions of a step, and about one.
 _GAP_BINS = (0, 0.05, 0.2, 0.4, 0.55, 1.6)
@@ -103,10 +104,11 @@ def inconsistent_at_client(
 ) -> str | None:
     """A client does not see who served it. Only shared pauses or a close fit show that one engine did."""
     one_engine = streams is not None and streams.shared is not None
-    uneven = preempts or fitted.settings.draft_tokens > 0
-    if not (one_engine or uneven) and _overtaking(fitted.timeline) > _SOME_OVERTAKING:
+    # Waits behind one limit also speak for one engine, though they do not prove it.
+    most = _MUCH_OVERTAKING if fitted.pinned.any() or fitted.settings.draft_tokens else _SOME_OVERTAKING
+    if not (one_engine or preempts) and _overtaking(fitted.timeline) > most:
         return f"Its requests do not advance together, so {_SEVERAL}"
-    if error > (_MAX_ERROR if one_engine else _POOR_ERROR):
+    if error > (_MAX_ERROR if one_engine or fitted.pinned.any() else _POOR_ERROR):
         return f"No model of one engine fits it: the best is {error:.0%} off. {_TEST_ONE}"
     return None
 
@@ -153,11 +155,12 @@ def _overtaking(timeline: RequestTimeline) -> float:
     order = order[timeline.timed[order]]
     first, finish, output = timeline.first[order], timeline.finish[order], timeline.decode_steps[order]
     overtook = np.zeros(len(order), dtype=np.bool_)
+    margin = timeline.step * (_CLIENT_JITTER_STEPS if timeline.at_client else 1)
     for back in range(1, min(_LOOKBACK, len(order))):
         overtook[back:] |= (
             (first[back:] > first[:-back])
             & (output[back:] >= output[:-back])
-            & (finish[back:] < finish[:-back] - timeline.step)
+            & (finish[back:] < finish[:-back] - margin)
         )
     return float(overtook.mean()) if overtook.sum() >= _MIN_OVERTAKERS else 0.0
 

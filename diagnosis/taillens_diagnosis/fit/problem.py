@@ -124,7 +124,7 @@ class Problem:
         )
 
     def _step_errors(self, costs: Costs, settings: Settings) -> Floats:
-        """Against the plain steps that a client saw. Whole requests cannot always tell those from prefills."""
+        """Against the plain steps that a client saw, which whole requests may not tell from prefills."""
         moment, sequences, context, seen, count = self.fitted.streamed.decodes.T
         if not len(seen):
             return seen

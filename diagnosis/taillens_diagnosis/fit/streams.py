@@ -79,7 +79,7 @@ class Streams:
 
     @property
     def overlaps_steps(self) -> bool:
-        """With async scheduling a slow launch holds back the result before it, so its own comes a step later."""
+        """With async scheduling a slow launch delays the result before it, and its own follows a step on."""
         long, still = self._long
         ends, first = np.r_[-np.inf, np.sort(self.end[long[still]])], self.timeline.first[self.timeline.timed]
         after = (first - ends[np.searchsorted(ends, first + self.usual_gap / 2) - 1]) / self.usual_gap

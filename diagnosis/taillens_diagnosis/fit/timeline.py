@@ -13,6 +13,7 @@ from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, known
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.closed_loop import pacing_of
+from taillens_diagnosis.simulator.clients import OPEN_LOOP, Clients
 from taillens_diagnosis.simulator.engine import Queues
 from taillens_diagnosis.simulator.workload import Workload
 
@@ -103,6 +104,14 @@ class RequestTimeline(Workload):
             self.stated_priority.max(initial=0) + 1
         )
         return replace(self, bucket=queues.bucket(self.prompt), priority=priority)
+
+    @property
+    def loop(self) -> Clients:
+        """Its clients, on the engine's side of the front end."""
+        if np.isinf(self.clients).all():
+            return OPEN_LOOP
+        think = np.median(self.end - self.finish) + self.think + self.entry - self.arrival
+        return Clients(self.clients, think, self.entry - self.early)
 
     @cached_property
     def frontend_overhead(self) -> float:

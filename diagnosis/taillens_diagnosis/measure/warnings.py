@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.compute as pc
 
-from taillens_data.tables import Boundary
+from taillens_data.tables import STAGE_KEY, Boundary
 from taillens_diagnosis.core.arrays import MS
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS, AnalysisOptions
 from taillens_diagnosis.core.results import Summary
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, duration
+from taillens_diagnosis.measure.closed_loop import pacing_of
 from taillens_diagnosis.measure.metrics import Gaps, leaves_out_queue
 from taillens_diagnosis.measure.percentiles import Ranked
 
@@ -88,11 +89,11 @@ def chunk_warnings(gaps: Gaps) -> Iterator[str]:
 
 def _sweep(traffic: Traffic) -> Iterator[str]:
     """Only one that the source declares: real load goes up and down all day."""
-    stages = pc.count_distinct(traffic.attribute("stage")).as_py()
-    if stages > 1:
+    stages = pc.unique(traffic.attribute(STAGE_KEY)).drop_null().to_pylist()
+    if len(stages) > 1:
         yield (
-            f"This run is a sweep of {stages} load levels, so its percentiles are of a mixture. "
-            "Select one with --since and --until."
+            f"This run is a sweep of {len(stages)} load levels, so its percentiles are of a mixture. "
+            f"`taillens capacity` gives each; or select one, as with --where '{STAGE_KEY}={stages[-1]}'."
         )
 
 
@@ -109,6 +110,7 @@ def _warm_up(summary: Summary, traffic: Traffic, options: AnalysisOptions) -> It
     if (
         np.count_nonzero(early) <= 0.2 * len(early)
         and np.median(values[early][np.argsort(arrival[early])[:5]]) > summary.typical.value_ms
+        and not pacing_of(traffic).opening.any()  # the finding names a test's own start
     ):
         yield (
             f"The {len(slowest)} slowest requests all arrived in the first "

@@ -6,7 +6,6 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.fit.timeline import RequestTimeline
-from taillens_diagnosis.simulator.clients import OPEN_LOOP, Clients
 from taillens_diagnosis.simulator.engine import Engine
 from taillens_diagnosis.simulator.noise import blocking_launches, launch_noise
 from taillens_diagnosis.simulator.replay import replay
@@ -29,11 +28,8 @@ def observed(requests: RequestTimeline) -> Latencies:
 def rerun(requests: RequestTimeline, engine: Engine, seed: int = 0) -> Latencies:
     """Of every request, in their order."""
     noise, blocks = launch_noise(engine.jitter, seed), blocking_launches(seed)
-    way_in, way_out, clients = requests.entry - requests.arrival, requests.end - requests.finish, OPEN_LOOP
-    if np.isfinite(requests.clients).any():
-        think = np.median(way_out) + requests.think + way_in
-        clients = Clients(requests.clients, think, requests.entry - requests.early)
-    times = replay(requests.sorted_into(engine.queues), engine, noise, blocks, clients)
+    way_in, way_out = requests.entry - requests.arrival, requests.end - requests.finish
+    times = replay(requests.sorted_into(engine.queues), engine, noise, blocks, requests.loop)
     return _latencies(requests, times.entry - way_in, times.first, times.finish + way_out, times.worst_gap)
 
 

@@ -14,7 +14,7 @@ from taillens.render.table import Table, rounded
 from taillens.render.tables import requests as tables
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis, Evidence, MixedBatch
+from taillens_diagnosis.core.results import Diagnosis, MixedBatch
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES
 
 _RANKED = (
@@ -42,9 +42,7 @@ def show(context: Context, data: DiagnosisView) -> None:
 
 
 def _none(context: Context, result: Diagnosis) -> None:
-    if result.finding.evidence is Evidence.CLIENT_ONLY or all(
-        each.fit_error is None for each in result.replicas
-    ):
+    if all(each.fit_error is None for each in result.replicas):
         widgets.sentence("This run cannot show which requests ran together.")
         widgets.caption(result.finding.record_next or "Send the engine's spans, with their token counts.")
     else:

@@ -11,6 +11,8 @@ from taillens_diagnosis.ledger.remainder import Remainder
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _MEASURABLE_UP_TO = 2.6  # slower steps than this tend to overload the engine, which blurs their factor
+_MAX_CLIENT_ERROR = 0.05  # a client's times give no other check that slow steps are not just a poor fit
+_UNEVEN = "Its steps vary more than its load explains. Check whether other work shares the server's machine."
 
 
 class SlowSteps(Explanation):
@@ -42,7 +44,14 @@ class SlowSteps(Explanation):
         return True
 
     def claim(self, time: Remainder) -> Floats:
+        if self.undecided:
+            time.leave_unexplained(time.saved_by(self._without))
         return time.take(time.saved_by(self._without))
+
+    @property
+    def undecided(self) -> str | None:
+        rough = self.model.fitted.timeline.at_client and self.model.error > _MAX_CLIENT_ERROR
+        return _UNEVEN if rough else None
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:
