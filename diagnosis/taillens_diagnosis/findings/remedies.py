@@ -23,6 +23,8 @@ def remedies(
     causes: Sequence[Cause], shards: Sequence[ShardResult], options: AnalysisOptions, traffic: Traffic
 ) -> tuple[Remedy, ...]:
     """For the tail of `options.metric` in the selected `traffic`. Values suit the first cause's replica."""
+    if not causes:
+        return ()
     main = most_affected(shards, causes[0], options.metric)
     fleet = len({shard.model.replica for shard in shards}) > 1
     disaggregated = traffic.table["transfer_ns"].null_count < len(traffic)
