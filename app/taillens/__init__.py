@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from taillens.api.comparing import compare
     from taillens.api.diagnosing import diagnose, requests, runs, timeline
     from taillens.api.predicting import tune, whatif
+    from taillens.api.sizing import capacity
     from taillens.api.sql import sql
     from taillens.query.importing import import_files
     from taillens.query.loading import ReadOptions, Trace, load
@@ -27,6 +28,7 @@ __all__ = [
     "ReadOptions",
     "TaillensError",
     "Trace",
+    "capacity",
     "compare",
     "diagnose",
     "import_files",
@@ -43,7 +45,7 @@ __all__ = [
 # Imported on first use, so that `taillens --help` starts without pandas or DuckDB.
 _MODULES = dict.fromkeys(["ReadOptions", "Trace", "load"], "query.loading") | {"tables": "render.frames"}
 _MODULES |= {"compare": "api.comparing", "tune": "api.predicting", "whatif": "api.predicting"}
-_MODULES |= {"import_files": "query.importing", "sql": "api.sql"}
+_MODULES |= {"capacity": "api.sizing", "import_files": "query.importing", "sql": "api.sql"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
-from taillens_diagnosis.diagnose import of_requests
+from taillens_diagnosis.diagnose import analyze
 from taillens_diagnosis.findings.shard import baseline_of
 from taillens_diagnosis.whatif import predict as prediction
 from taillens_diagnosis.whatif import tune as tuning
@@ -53,7 +53,7 @@ def tune(
 def fit_baseline(trace: Trace, options: AnalysisOptions, current: Values | None = None) -> Baseline:
     """The slow part, a fit of the engine. Any number of predictions can then be made on it."""
     stated = replace(options, settings=texts(parse_changes(current or {}, current=True)))
-    analysis = of_requests(trace.dataset, stated)
+    analysis = analyze(trace.dataset, stated)
     baseline = baseline_of(analysis.shards)
     if options.slo and not analysis.diagnosis.goodput:
         raise NoDataError(

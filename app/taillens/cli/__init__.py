@@ -17,7 +17,7 @@ from taillens_data.errors import NoDataError, TaillensError
 
 BAD_INPUT, NO_FIGURE = 2, 3
 ONE_BLAS_THREAD = "OPENBLAS_NUM_THREADS", "1"  # the matrices are tiny, and more threads only spin
-ANALYSES = ("diagnose", "requests", "sql", "compare", "whatif", "tune")
+ANALYSES = ("diagnose", "requests", "sql", "compare", "whatif", "tune", "capacity")
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # Python's 700 searches the modules' own objects over and over
 
 app = typer.Typer(
@@ -34,6 +34,7 @@ app.command("sql")(with_groups(requests.sql))
 app.command("compare")(with_groups(compare.compare))
 app.command("whatif")(with_groups(whatif.whatif))
 app.command("tune")(with_groups(whatif.tune))
+app.command("capacity")(with_groups(whatif.capacity))
 app.command("import")(with_groups(runs.import_files))
 app.command("export")(store.export)
 app.command("restore")(store.restore)

@@ -1,6 +1,9 @@
-"""`taillens whatif` and `taillens tune`."""
+"""`taillens whatif`, `taillens tune` and `taillens capacity`."""
 
+from dataclasses import replace
 from typing import Annotated
+
+import typer
 
 from taillens.base.arguments import Changes, PredictFlags, Slo, analysis_flag, pairs
 from taillens.cli.options import FileOptions, Json, Paths, SourceOptions
@@ -53,3 +56,37 @@ def tune(
     trace = source.load(paths, files)
     result = predicting.tune(trace, slo=slo, **engine.arguments())
     print_result(result, tuning_report, trace.origin, as_json)
+
+
+def capacity(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PATH...]", help="A load test or spans. Several are the levels of a sweep."),
+    ] = None,
+    *,
+    slo: Slo = None,
+    traffic: Annotated[
+        str | None,
+        analysis_flag(metavar="5x|RATE", help="To size for: requests/s, or times the highest measured."),
+    ] = None,
+    gpu_hour: Annotated[
+        float | None, analysis_flag(metavar="PRICE", help="Of all the GPUs of one replica, for an hour.")
+    ] = None,
+    engine: PredictFlags,
+    source: SourceOptions,
+    files: FileOptions,
+    as_json: Json = False,
+) -> None:
+    """Say how many users and requests a replica takes, where the knee is, and how many replicas it needs.
+
+    Example: taillens capacity runs/sweep --slo ttft=500ms,tpot=50ms --traffic 120 --gpu-hour 2.50
+    """
+    from taillens.api import sizing
+    from taillens.render.terminal.whatif import capacity_report
+
+    traces = [source.load([path], files) for path in paths or ()] or [source.load(None, files)]
+    result = sizing.capacity(traces, slo=slo, traffic=traffic, gpu_hour=gpu_hour, **engine.arguments())
+    origin = replace(
+        traces[0].origin, label=", ".join(each.origin.label for each in traces), paths=tuple(paths or ())
+    )
+    print_result(result, capacity_report, origin, as_json)

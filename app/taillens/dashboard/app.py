@@ -13,7 +13,18 @@ from taillens.dashboard import browser, url, widgets
 from taillens.dashboard.cache import REFRESH_S, Cache
 from taillens.dashboard.context import Context
 from taillens.dashboard.frame import sidebar_settings, with_diagnosis
-from taillens.dashboard.views import alerts, batches, compare, data, fleet, gpu, overview, request, whatif
+from taillens.dashboard.views import (
+    alerts,
+    batches,
+    capacity,
+    compare,
+    data,
+    fleet,
+    gpu,
+    overview,
+    request,
+    whatif,
+)
 from taillens.query.loading import default_run
 from taillens.server.auth import LOGIN_PATH
 from taillens.server.services import Services
@@ -27,6 +38,12 @@ PAGES = (
     ("request", "Request", "manage_search", with_diagnosis(request.show, follows=False)),
     ("gpu", "GPU and memory", "memory", with_diagnosis(gpu.show)),
     ("whatif", "What if", "tune", with_diagnosis(whatif.show, follows=False, needs_requests=True)),
+    (
+        "capacity",
+        "Capacity",
+        "speed",
+        with_diagnosis(capacity.show, lengths=False, follows=False, needs_requests=True),
+    ),
     (
         "compare",
         "Compare",

@@ -14,11 +14,11 @@ from taillens.render.phrases import assignments
 from taillens.render.terminal.comparison import comparison_report
 from taillens.render.terminal.diagnosis import diagnosis_report
 from taillens.render.terminal.layout import WIDTH, Report
-from taillens.render.terminal.whatif import prediction_report, tuning_report
+from taillens.render.terminal.whatif import capacity_report, prediction_report, tuning_report
 from taillens_diagnosis.compare.results import Comparison
 from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.words import duration
-from taillens_diagnosis.whatif.results import Prediction, Tuning
+from taillens_diagnosis.whatif.results import Capacity, Prediction, Tuning
 
 T = TypeVar("T")
 
@@ -28,6 +28,7 @@ def add_views() -> None:
     _add(Comparison, lambda each: f"{each.verdict}. {each.summary}", comparison_report)
     _add(Prediction, _predicted, lambda each: prediction_report(each, "Prediction"))
     _add(Tuning, lambda each: each.text, lambda each: tuning_report(each, "Tuning"))
+    _add(Capacity, lambda each: each.text, lambda each: capacity_report(each, "Capacity"))
 
 
 def _add(kind: type[T], headline: Callable[[T], str], report: Callable[[T], Report]) -> None:

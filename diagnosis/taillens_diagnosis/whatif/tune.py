@@ -16,7 +16,7 @@ from taillens_diagnosis.whatif.capacity import CapacitySearch, far_capacity
 from taillens_diagnosis.whatif.changes import texts
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.predict import predict
-from taillens_diagnosis.whatif.results import Trial, Tuning
+from taillens_diagnosis.whatif.results import Trial, Tuning, per_second
 
 _MORE_ATTAINMENT = 0.01  # a restart is worth only a gain beyond the replay's noise
 _MORE_CAPACITY = 1.05  # likewise
@@ -163,7 +163,11 @@ def _queues(baseline: Baseline, _: Changes) -> Iterator[Changes]:
 
 
 def _verdict(baseline: Baseline, slo: Slo, current: Trial, best: Trial, needed: int | None) -> str:
-    rate = f"{baseline.offered_per_s:.3g} requests/s"
+    def most(trial: Trial) -> str:
+        users = f"{count(trial.max_concurrency, 'user')} and " if trial.max_concurrency else ""
+        return users + per_second(trial.capacity_per_s)
+
+    rate = count(baseline.clients, "user") if baseline.clients else per_second(baseline.offered_per_s)
     if best.attainment < slo.target:
         enough = (
             f"{count(needed, 'replica')} would"
@@ -174,12 +178,12 @@ def _verdict(baseline: Baseline, slo: Slo, current: Trial, best: Trial, needed: 
             f"No setting meets the SLO at {rate}: the best reaches {share(best.attainment)} of requests, "
             f"where the target is {share(slo.target)}; {enough}."
         )
-    capacity = f"capacity is {best.capacity_per_s:.3g} requests/s"
+    capacity = f"capacity is {most(best)}"
     if not best.changes:
         met = f"{share(best.attainment)} meet the SLO at {rate}"
         return f"Keep the settings: none is clearly better. {met}, and {capacity}."
     settings = ", ".join(f"{name}={value}" for name, value in best.changes.items())
     return (
         f"Set {settings}: {share(best.attainment)} would meet the SLO at {rate} "
-        f"(now {share(current.attainment)}), and {capacity} (now {current.capacity_per_s:.3g})."
+        f"(now {share(current.attainment)}), and {capacity} (now {most(current)})."
     )

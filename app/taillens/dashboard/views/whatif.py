@@ -13,7 +13,6 @@ from taillens.dashboard.context import Context
 from taillens.render import phrases, predictions
 from taillens.render.charts.predictions import p99_changes, trade_off
 from taillens.render.tables import whatif as tables
-from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.findings.shard import baseline_of
 from taillens_diagnosis.ledger.explanation import Changes
@@ -27,8 +26,8 @@ from taillens_diagnosis.whatif.tune import tune
 
 _RANGES = "Lines show the likely range. The grey band is 10% either way."
 _CURVES = (
-    "The same requests, replayed at other arrival rates. Capacity is the highest rate at which the SLO's "
-    "target holds. The farther from the recorded rate, the less certain."
+    "The same requests, replayed at other loads. Capacity is the highest rate at which the SLO's "
+    "target holds. The farther from the recorded load, the less certain."
 )
 
 
@@ -109,8 +108,8 @@ def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) 
 
 def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], changes: Changes) -> None:
     slo = data.options.slo
-    search = data.cached(("search", str(stated)), partial(CapacitySearch, baseline, slo or Slo()))
-    changed = {key: value for key, value in changes.items() if key != "rate_scale"}
+    search = data.cached(("search", str(stated)), partial(CapacitySearch, baseline, slo))
+    changed = {key: value for key, value in changes.items() if key not in ("rate_scale", "concurrency")}
     variants = {"as now": {}, "changed": changed} if changed else {"as now": {}}
     trials = {
         name: data.cached(("trial", str(stated), str(each)), partial(search.trial, each))
@@ -123,7 +122,7 @@ def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], 
         )
         for name, each in variants.items()
     }
-    figure = trade_off(curves, slo, data.options.metric, baseline.offered_per_s)
+    figure = trade_off(curves, slo, data.options.metric, baseline.offered_per_s, "as recorded")
     widgets.chart(figure, "trade-off", "P99 against throughput, with the SLO")
     if slo:
         capacities = ", ".join(
@@ -134,7 +133,7 @@ def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], 
             " ".join([f"Capacity, with {phrases.share(slo.target)} in the SLO: {capacities}.", *warnings])
         )
     with st.expander("The curves as a table", type="compact"):
-        widgets.table(tables.curves(curves).without(*(() if slo else ("Goodput/s", "In SLO, %"))), "curves")
+        widgets.table(tables.curves(curves), "curves")
 
 
 def _tables(result: Prediction, stated: Mapping[str, str]) -> None:

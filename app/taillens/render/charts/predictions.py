@@ -21,10 +21,10 @@ from taillens.render.charts.style import (
     swatch,
     vertical_line,
 )
-from taillens.render.phrases import METRICS, rate
+from taillens.render.phrases import METRICS
 from taillens.render.predictions import LEAST_CHANGE, predicted_p99s
 from taillens_diagnosis.core.slo import Metric, Slo
-from taillens_diagnosis.whatif.results import Point, Prediction
+from taillens_diagnosis.whatif.results import Level, Prediction
 
 _PANEL_PX = 130
 _GAP_PX = 42
@@ -49,9 +49,13 @@ def p99_changes(result: Prediction, narrow: bool = False) -> go.Figure:
 
 
 def trade_off(
-    curves: Mapping[str, Sequence[Point]], slo: Slo | None, asked: Metric, offered_per_s: float
+    curves: Mapping[str, Sequence[Level]],
+    slo: Slo | None,
+    asked: Metric,
+    marked_per_s: float | None,
+    mark: str,
 ) -> go.Figure:
-    """A panel for each metric that the SLO bounds."""
+    """A panel for each metric that the SLO bounds. `mark` names the throughput that gets a line."""
     limits = dict(slo.limits_ms) if slo else {}
     measured = [
         metric
@@ -59,7 +63,7 @@ def trade_off(
         if all(f"{metric}_ms" in point.p99_ms for curve in curves.values() for point in curve)
     ]
     metrics = [metric for metric in limits if metric in measured] or [
-        asked if asked in measured else Metric.E2E
+        asked if asked in measured else measured[0]
     ]
     panel = _PANEL_PX * (2 if len(metrics) == 1 else 1)
     height = len(metrics) * (panel + _GAP_PX) - _GAP_PX
@@ -72,7 +76,7 @@ def trade_off(
         values = [limit] if limit else []
         for name, points in curves.items():
             values += (p99 := [max(point.p99_ms[f"{metric}_ms"], 0.01) for point in points])
-            met = [f"<br>{phrases.share(point.attainment)} in the SLO" * bool(slo) for point in points]
+            met = [f"<br>{point.load}{_in_slo(point)}" for point in points]
             served = [point.requests_per_s for point in points]
             curve = scatter(served, p99, "lines+markers", yaxis=y, name=name, line={"color": colors[name]})
             traces.append(curve | {"text": met, "hovertemplate": "%{x:,.3r} requests/s: %{y:,.3r} ms%{text}"})
@@ -88,12 +92,10 @@ def trade_off(
             note(f"<b>P99 {metric.upper()}</b>, all requests", 0, top),
             note("   ".join(key), 1, top, xanchor="right"),
         ]
-    layout["shapes"].append(vertical_line(offered_per_s, GREY, 1))
-    title = {
-        "text": f"requests/s served (dotted: the recorded {rate(offered_per_s)})",
-        "standoff": 10,
-        "font": {"size": 12},
-    }
+    if marked_per_s:
+        layout["shapes"].append(vertical_line(marked_per_s, GREY, 1))
+    dotted = f" (dotted: {mark}, {phrases.rate(marked_per_s)})" if marked_per_s else ""
+    title = {"text": f"requests/s served{dotted}", "standoff": 10, "font": {"size": 12}}
     return figure(
         traces,
         height + 76,
@@ -102,3 +104,7 @@ def trade_off(
         hovermode="closest",
         **layout,
     )
+
+
+def _in_slo(level: Level) -> str:
+    return "" if level.attainment is None else f", {phrases.share(level.attainment)} in the SLO"

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from taillens.render.phrases import METRICS, assignments, milliseconds, percent
 from taillens.render.predictions import SHOWN_METRICS, PredictedP99
 from taillens.render.table import Cell, InMs, Table, rounded
-from taillens_diagnosis.whatif.results import Point, Prediction, Trial
-
-_P99_TITLES = [InMs(f"P99 {METRICS[key][0]}") for key in SHOWN_METRICS]
+from taillens_diagnosis.ledger.causes import NAMES
+from taillens_diagnosis.whatif.results import Capacity, Level, Prediction, Trial
 
 
 def p99s(figures: Iterable[PredictedP99], title: str = "All predicted figures") -> Table:
@@ -48,31 +47,50 @@ def settings(result: Prediction) -> Table:
 
 
 def trials(tried: Iterable[Trial], title: str = "Settings tried") -> Table:
-    rows: list[list[Cell]] = [
-        [
-            assignments(each.changes) or "as now",
-            percent(each.attainment),
-            _rate(each.capacity_per_s),
-            *_p99_cells(each.p99_ms),
-        ]
+    rows = (
+        {
+            "Settings": assignments(each.changes) or "as now",
+            "In SLO, %": percent(each.attainment),
+            "Most users": each.max_concurrency,
+            "Capacity/s": _rate(each.capacity_per_s),
+            **_p99_cells(each.p99_ms),
+        }
         for each in tried
-    ]
-    return Table(title, ["Settings", "In SLO, %", "Capacity/s", *_P99_TITLES], rows)
+    )
+    return Table.of(title, rows)
 
 
-def curves(by_settings: Mapping[str, Sequence[Point]], title: str = "Throughput against latency") -> Table:
-    rows: list[list[Cell]] = []
-    for name, points in by_settings.items():
-        for point in points:
-            rates = map(_rate, (point.offered_per_s, point.requests_per_s, point.goodput_per_s))
-            rows.append([name, *rates, percent(point.attainment), *_p99_cells(point.p99_ms)])
-    header = ["Settings", "Offered/s", "Served/s", "Goodput/s", "In SLO, %"]
-    return Table(title, [*header, *_P99_TITLES], rows)
+def curves(by_settings: Mapping[str, Sequence[Level]], title: str = "Throughput against latency") -> Table:
+    rows = ({"Settings": name, **_level_cells(each)} for name, own in by_settings.items() for each in own)
+    return Table.of(title, rows)
 
 
-def _p99_cells(p99_ms: Mapping[str, float]) -> list[Cell]:
-    return [rounded(p99_ms.get(key)) for key in SHOWN_METRICS]
+def levels(result: Capacity) -> Table:
+    rows = []
+    for each in result.levels:
+        source = "predicted" if not each.measured else "summary" if each.finding is None else "measured"
+        rows.append({"Level": source, **_level_cells(each), "Cause": each.cause and NAMES[each.cause]})
+    return Table.of("Levels", rows).without("Goodput/s", "P99 Worst gap, ms")
 
 
-def _rate(per_s: float) -> float | None:
-    return rounded(per_s) if per_s >= 1 else float(f"{per_s:.2g}")
+def _level_cells(level: Level) -> dict[str | InMs, Cell]:
+    met: Cell = None if level.attainment is None else percent(level.attainment)
+    if bounds := level.attainment_bounds:
+        met = f"{percent(bounds.low):g} to {percent(bounds.high or 0):g}"
+    return {
+        "Users": level.concurrency,
+        "Offered/s": _rate(level.offered_per_s),
+        "Served/s": _rate(level.requests_per_s),
+        "Output tok/s": _rate(level.output_tokens_per_s),
+        "Goodput/s": _rate(level.goodput_per_s),
+        "In SLO, %": met,
+        **_p99_cells(level.p99_ms),
+    }
+
+
+def _p99_cells(p99_ms: Mapping[str, float]) -> dict[str | InMs, Cell]:
+    return {InMs(f"P99 {METRICS[key][0]}"): rounded(p99_ms.get(key)) for key in SHOWN_METRICS}
+
+
+def _rate(per_s: float | None) -> float | None:
+    return rounded(per_s) if per_s is None or per_s >= 1 else float(f"{per_s:.2g}")

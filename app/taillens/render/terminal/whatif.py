@@ -1,4 +1,4 @@
-"""The reports that `taillens whatif` and `taillens tune` print."""
+"""The reports that `taillens whatif`, `tune` and `capacity` print."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -10,7 +10,7 @@ from taillens.render.tables import whatif as tables
 from taillens.render.terminal.layout import Report, heading, labelled, plain, table, warnings
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.whatif.changes import KEYS
-from taillens_diagnosis.whatif.results import Prediction, Rate, Rates, Tuning
+from taillens_diagnosis.whatif.results import Capacity, Prediction, Rate, Rates, Tuning
 
 _BEST = 5
 
@@ -42,6 +42,14 @@ def tuning_report(result: Tuning, source: str) -> Report:
     if result.best.changes:
         yield from _latencies(result.prediction)
     yield from _fidelity(result.prediction)
+    yield from warnings(result.warnings)
+
+
+def capacity_report(result: Capacity, source: str) -> Report:
+    yield plain(f"{source}: capacity" + (f" for {result.slo.replace(',', ', ')}" if result.slo else ""))
+    yield heading(result.text)
+    yield from map(plain, result.details)
+    yield from table(tables.levels(result))
     yield from warnings(result.warnings)
 
 
