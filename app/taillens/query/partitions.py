@@ -43,13 +43,9 @@ _MOST_EARLIER = 20_000  # rows of them
 _WITH_STATISTICS = ["fit", "arrival_ns", "held_from_ns"]
 # Rows at least, so that two cores share a partition, and a query for one fit skips most of it.
 _ROW_GROUP = 16_384
-_REPETITIVE = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
-_REPETITIVE += [
-    "gateway_failure",
-    "attributes.key_value.key",
-    "attributes.key_value.value",
-    "gaps_ms.list.element",
-]
+_LABELS = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
+_ENTRIES = ["attributes.key_value.key", "attributes.key_value.value", "gaps_ms.list.element"]
+_REPETITIVE = [*_LABELS, "gateway_failure", *_ENTRIES]
 _SINGLE = (*CAUSE_COLUMNS, "alone_ms", "engine_ms")  # half the size, and still far finer than the model
 
 

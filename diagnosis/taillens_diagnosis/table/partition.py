@@ -108,20 +108,20 @@ class Builder:
             fits.append(replace(fit, key=first_key + len(fits)))
             ledger, context, replayed = (_with_key(each, fits[-1].key) for each in tables)
             keep(Tables(ledger, context, replayed, EMPTY.refused))
-        beside = [] if clients is None else [clients.take(_within(clients, self.interval))]
-        for each in beside:
-            keep(EMPTY._replace(ledger=_conformed(each.table, {})))
         calls = Traffic.of(unserved(self.rows.gateway_calls))
-        keep(
-            EMPTY._replace(
-                refused=calls.table.select(GATEWAY_CALLS.names).filter(_within(calls, self.interval))
-            )
-        )
-        groups = {name: group.name for group in fleet.groups for name in group.rows}
-        keys = tuple(traffic.attributes.commonest_first())
-        boundaries = tuple(name for side in (traffic, *beside) for name in side.tally("boundary"))
+        refused = calls.take(_within(calls, self.interval)).table.select(GATEWAY_CALLS.names)
+        keep(EMPTY._replace(refused=refused))
+        if clients is not None:
+            keep(EMPTY._replace(ledger=_conformed(clients.take(_within(clients, self.interval)).table, {})))
         return Partition(
-            self.interval, tuple(fits), groups, keys, boundaries, self._has_gaps, self.options, self.past
+            self.interval,
+            tuple(fits),
+            peer_groups={name: group.name for group in fleet.groups for name in group.rows},
+            attributes=tuple(traffic.attributes.commonest_first()),
+            boundaries=tuple(self.rows.requests["boundary"].unique().to_pylist()),
+            has_gaps=self._has_gaps,
+            options=self.options,
+            past=self.past,
         )
 
     def in_memory(self, wanted: Mask) -> tuple[Partition, Tables]:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pytest
 
 from taillens.api import comparing, diagnosing
+from taillens.api.view import DiagnosisView
 from taillens.query import dataset as datasets
 from taillens.query import partitions, window_dataset
 from taillens.query.loading import load_stored
@@ -121,6 +122,15 @@ def test_a_partition_is_made_once_for_every_range_filter_and_question(store, bui
     whole = at_once(store, **asked)
     assert_agree(found, whole)
     assert (found.goodput, found.tenants) == (whole.goodput, whole.tenants)
+
+
+@pytest.mark.parametrize("large_rows", [0, 10**6])
+def test_a_filter_by_one_of_two_tenant_keys_selects_by_that_key(store, large_rows, monkeypatch):
+    monkeypatch.setattr(datasets, "LARGE_ROWS", large_rows)
+    both = [[("tenant.id", "shop"), ("tenant", "odd" if n % 3 else "even")] for n in range(30)]
+    add_live(store, Rows(changed(unfitted("a", 30), attributes=both)))
+    found = analyze(store, window=Window(where=(("tenant", "even"),)))
+    assert (found.requests.completed, sum(each.requests for each in found.replicas)) == (10, 10)
 
 
 def test_a_stated_setting_or_other_code_gets_its_own_ledger_but_the_archive_does_not(
@@ -240,6 +250,9 @@ def test_a_window_inside_a_lasting_slowdown_is_held_against_the_past_until_it_is
     assert [each.slower for model in found.replicas for each in model.slow_steps][:1] == [
         pytest.approx(1.8, rel=0.1)
     ]
+    options = options_of(1700, 1800, now=3000)
+    view = DiagnosisView(load_stored(store, "live", options.window), options)
+    assert view.ledger("vllm/1", at(1750)).attribution.replays.peers.slower == pytest.approx(1.8, rel=0.1)
     store.mark("live", "accepted", at(1550))
     assert not analyze(store, since=1700, until=1800, now=3000).finding.fault
 
