@@ -118,17 +118,19 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
         with ThreadPoolExecutor(1) as beside:  # the replays of the remedies run while the ledger is queried
             advice = beside.submit(remedies, causes, shards, about, selection.traffic)
             group_by, by_tenant = tenants(ledger, shards, options)
-            slo = None if other.favours_slow else options.slo
-            diagnosis = replace(
-                diagnosis,
-                mixed_batches=mixed_batches(ledger),
-                culprits=culprit_groups(ledger),
-                group_by=group_by,
-                tenants=by_tenant,
-                classes=length_classes(ledger),
-                fleet=fleet(losses, measured.period, selection.traffic, slo),
-                remedies=with_outside(measured, found, advice.result()),
-            )
+            batches, culprits = mixed_batches(ledger), culprit_groups(ledger)
+        diagnosis = replace(
+            diagnosis,
+            remedies=with_outside(measured, found, advice.result()),
+            mixed_batches=batches,
+            culprits=culprits,
+            group_by=group_by,
+            tenants=by_tenant,
+            classes=length_classes(ledger),  # only now: like the remedies, it copies every latency
+            fleet=fleet(
+                losses, measured.period, selection.traffic, None if other.favours_slow else options.slo
+            ),
+        )
     diagnosis = replace(diagnosis, warnings=tuple(_warnings(diagnosis, spans, losses)))
     return Analysis(options, diagnosis, ledger, tuple(shards))
 

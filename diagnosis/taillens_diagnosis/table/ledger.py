@@ -27,7 +27,7 @@ import pyarrow.compute as pc
 from taillens_data.database import Cursor, first_line, scratch_database
 from taillens_data.errors import TaillensError
 from taillens_data.query import parquet, texts
-from taillens_data.tables import TENANT_KEYS
+from taillens_data.tables import TENANT_KEYS, Outcome
 from taillens_diagnosis.core.arrays import floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
@@ -38,6 +38,7 @@ from taillens_diagnosis.measure.selection import Scope, Selection
 from taillens_diagnosis.table.partition import Fit, Partition, Tables
 
 _REQUESTS_AT_ONCE = 1_200_000  # in the result of one query, to bound its memory
+_WITH_GAPS_AT_ONCE = 20_000  # likewise, where each has an entry for every token
 
 
 class LedgerGoneError(TaillensError):
@@ -106,10 +107,12 @@ class Ledger:
                     f"The ledger cannot be read ({first_line(error)}); ask again."
                 ) from error
 
-    def by_fit(self, query: str, keys: Collection[int]) -> Iterator[tuple[int, pa.Table]]:
+    def by_fit(
+        self, query: str, keys: Collection[int], at_once: int = _REQUESTS_AT_ONCE
+    ) -> Iterator[tuple[int, pa.Table]]:
         """Runs a query that keeps each fit's rows together, on some fits at a time. `$fits` selects them."""
         fits = [fit for fit in self.fits if fit.key in keys]
-        batches = np.cumsum([fit.model.requests for fit in fits]) // _REQUESTS_AT_ONCE
+        batches = np.cumsum([fit.model.requests for fit in fits]) // at_once
         for _, own in groupby(zip(batches, fits, strict=True), itemgetter(0)):
             found = self.table(query.replace("$fits", among([fit.key for _, fit in own])))
             key = found["fit"].to_numpy()
@@ -117,20 +120,20 @@ class Ledger:
                 yield int(key[first]), found[first:stop]
 
     def gaps(self) -> Gaps:
-        """Between the selected requests' tokens. A partition's are counted at a time, to bound the memory."""
-        counted = pa.concat_tables(
-            self.table(f"""
-                SELECT ms, count(*) AS gaps FROM (
-                    SELECT unnest(gaps_ms) AS ms FROM requests WHERE {among([fit.key for fit in each.fits])})
-                GROUP BY ms""")
-            for each in self.partitions
-            if each.fits
-        ).sort_by("ms")
-        [chunked] = self.sql("""
-            SELECT coalesce(sum(output_tokens - 1), 0)::DOUBLE, coalesce(sum(len(gaps_ms)), 0)::DOUBLE
-            FROM requests WHERE len(chunk_gaps_ns) > 0 AND len(gaps_ms) > 0 AND output_tokens > 1""")
+        """Between the selected requests' tokens. Each fit's are counted, since steps repeat them."""
+        query, keys = "SELECT fit, gaps_ms FROM requests WHERE $fits", {fit.key for fit in self.fits}
+        counted = (
+            np.unique(floats(pc.list_flatten(own["gaps_ms"])), return_counts=True)
+            for _, own in self.by_fit(query, keys, _WITH_GAPS_AT_ONCE)
+        )
+        values_ms, counts = map(np.concatenate, zip(*counted, strict=True))
+        rising = np.argsort(values_ms, kind="stable")
+        [chunked] = self.sql(f"""
+            SELECT coalesce(sum(output_tokens - 1), 0)::DOUBLE, coalesce(sum(len(chunk_gaps_ns)), 0)::DOUBLE
+            FROM requests WHERE len(chunk_gaps_ns) > 0 AND output_tokens > 1
+                AND outcome = '{Outcome.COMPLETED}'""")
         worst_ms = known(floats(self.table("SELECT worst_gap_ms FROM requests")[0]))
-        return Gaps(floats(counted["ms"]), counted["gaps"].to_numpy(), worst_ms, *chunked)
+        return Gaps(values_ms[rising], counts[rising], worst_ms, *chunked)
 
     def with_ids(self, some: Traffic) -> Traffic:
         """Gives a few selected requests the ids and attributes that a slim table lacks."""
