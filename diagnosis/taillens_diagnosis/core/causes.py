@@ -13,6 +13,7 @@ class Cause(StrEnum):
     PASSED_OVER = "passed_over"
     IMBALANCE = "imbalance"
     OVERLOAD = "overload"
+    KV_TRANSFER = "kv_transfer"
     KV_PRESSURE = "kv_pressure"
     PREFIX_CACHE_MISS = "prefix_cache_miss"
     SLOW_STEPS = "slow_steps"

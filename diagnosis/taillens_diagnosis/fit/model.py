@@ -50,6 +50,7 @@ class Model:
     behind_cap: Mask
     behind_kv: Mask
     overtaken: Mask
+    pulls: Mask  # waited for their KV, and behind no limit
     preempted: Mask  # known to have been
     preemptible: Mask  # ran while others were, or while the KV cache was full
     stalls: Intervals
@@ -74,6 +75,7 @@ class Observed:
     counts_hits: bool  # each span does
     preemptions: Floats  # of each request; NaN if not recorded
     overtaken: Mask
+    pulls: Mask  # their KV came from elsewhere
     streams: Streams | None  # of a client
     failed: Floats  # the arrivals of requests that failed and do not say how much of them ran
 
@@ -86,6 +88,7 @@ class Observed:
             timeline=timeline,
             step_log=log,
             preemptions=self.preemptions[rows],
+            pulls=self.pulls[rows],
             overtaken=(self.overtaken & own)[rows],
         )
 
@@ -124,6 +127,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
             found.draft_tokens,
         )
 
+    pulls = ~np.isnan(floats(traffic.table["transfer_ns"])[timeline.row])
     token_cost, counted = None, prefix_cache.counted_hits(timeline, rows.samples)
     recorded = traffic.table["cached_tokens"].null_count < len(traffic)
     cached = timeline.cached if recorded or counted is None else counted
@@ -132,6 +136,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
     if recorded or counted is not None:
         stated["shared_prefix_tokens"] = 0.0
     timeline = prefix_cache.with_hits(timeline, cached)
+    timeline = replace(timeline, shared=timeline.shared * ~pulls)  # each gets blocks of its own
     inferred["shared_kv_tokens"] = prefix_cache.shared_kv_tokens(timeline)
 
     streams, preemptions = None, floats(traffic.table["preemptions"])[timeline.row]
@@ -148,7 +153,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
 
     failed = ~traffic.completed & ~np.isin(np.arange(len(traffic)), timeline.row)
     # Buckets and separate queues reorder by design.
-    passed = queue_order.overtaken(timeline) & (queues == Queues() and not timeline.at_client)
+    passed = queue_order.overtaken(timeline) & ~pulls & (queues == Queues() and not timeline.at_client)
     priority = queue_order.honoured_priority(timeline, traffic.number(PRIORITY_KEYS)[timeline.row], passed)
     return Observed(
         replace(timeline, stated_priority=priority).sorted_into(queues),
@@ -161,6 +166,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
         recorded,
         preemptions,
         passed,
+        pulls,
         streams,
         known(timeline.clock.moments(traffic.table["arrival_ns"])[failed]),
     )
@@ -224,6 +230,7 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
         behind_cap,
         behind_kv,
         overtaken,
+        observed.pulls & ~fitted.pinned,
         preempted,
         preemptible,
         stalls,
@@ -276,9 +283,9 @@ def _fit_continuous(
         timeline, timeline.frontend_overhead, events, Intervals(timeline.arrival[:1], events[-1:])
     )
     timeline = timeline.entering_after(lag)
-    # Why the others were overtaken is not modelled. They wait in a replay for as long as they did.
+    # Neither overtaking nor a transfer is modelled. Those wait in a replay for as long as they did.
     hold = np.maximum(timeline.admitted - timeline.step / 2 - timeline.entry, 0) * (
-        observed.overtaken & ~pinned
+        (observed.overtaken | observed.pulls) & ~pinned
     )
     fitted = fit(_unfitted(observed, replace(timeline, hold=hold), settings, pinned), starts)
     if (

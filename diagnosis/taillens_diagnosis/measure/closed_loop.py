@@ -13,6 +13,7 @@ from taillens_diagnosis.core.arrays import SECOND, Floats
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.traffic import Traffic
 
+_MOST_REQUESTS = 200_000  # a load test has fewer, and a search among more would take seconds
 _MIN_LAGS = 12  # fewer can match by chance
 _MOST = 0.8  # of the lags must match; a client can be late now and then
 _AT_ONCE = 0.02  # of the usual latency: a shorter lag is only the client's own overhead
@@ -49,6 +50,8 @@ def pacing_of(traffic: Traffic) -> Pacing:
     found = np.zeros((len(Pacing._fields), len(traffic)))
     found[0] = np.where(np.isnan(per_s) & (stated >= 1), stated, np.inf)
     levels = pc.dictionary_encode(traffic.attribute(STAGE_KEY).combine_chunks(), "encode").indices.to_numpy()
+    if len(traffic) > _MOST_REQUESTS:
+        return Pacing(*found)
     tested = traffic.where("boundary", Boundary.CLIENT)
     order = np.lexsort((traffic.arrival, levels))
     order = order[~np.isnan(traffic.arrival[order])]

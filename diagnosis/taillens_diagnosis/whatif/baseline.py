@@ -38,6 +38,10 @@ class Baseline:
         return self.cases[0].engine
 
     @property
+    def prefill_replicas(self) -> int:
+        return 0
+
+    @property
     def usual(self) -> Usual:
         return self.cases[0].usual
 

@@ -111,7 +111,7 @@ class Gains:
             affected = _during(traffic, [*self._replayed, *self._affected(cause)])
             values = traffic.metric_ms(self._options.metric)
             step = len(values) // _MOST_MAPPED + 1
-            sides = (np.sort(known(values[who]))[::-step] for who in (affected, ~affected))
+            sides = (np.sort(known(values[who]))[::-step].copy() for who in (affected, ~affected))
             still_missed = 0
             if self._options.slo:
                 met, judged = meets(traffic, self._options.slo)
