@@ -87,6 +87,9 @@ class Signal(StrEnum):
     FAILED = "failed_total"  # errors and refusals; the probe's count has aborts too
     CANCELLED = "cancelled_total"  # the client hung up; SGLang may count the request as completed too
     PROBE_DROPPED = "probe_dropped_total"
+    # Events that a log reports: each is a sample of 1, at its time.
+    COMPILATION = "compilation"
+    OUT_OF_MEMORY = "out_of_memory"
     # Cumulative histogram buckets: `bound` is the upper edge in seconds, infinite for the last.
     E2E_BUCKET = "e2e_bucket"
     TTFT_BUCKET = "ttft_bucket"
@@ -95,8 +98,9 @@ class Signal(StrEnum):
     PREFILL_BUCKET = "prefill_bucket"
     DECODE_BUCKET = "decode_bucket"
     TPOT_BUCKET = "tpot_bucket"
-    PROMPT_BUCKET = "prompt_bucket"  # this and the next have their edges in tokens
+    PROMPT_BUCKET = "prompt_bucket"  # this and the next two have their edges in tokens
     COMPUTED_BUCKET = "computed_bucket"
+    OUTPUT_BUCKET = "output_bucket"
     # Each latency histogram's cumulative seconds and observations, which give an exact mean.
     E2E_SUM = "e2e_sum"
     E2E_COUNT = "e2e_count"
