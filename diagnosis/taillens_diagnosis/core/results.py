@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from taillens_data.tables import Boundary
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.partial_results import Sampling, Scraped
+from taillens_diagnosis.core.partial_results import Bounds, Sampling, Scraped
 from taillens_diagnosis.core.slo import Metric
 
 
@@ -331,6 +331,9 @@ class Tenant:
     delay_caused_share: float | None
     delay_suffered_ms: float | None  # because of other requests
     delay_suffered_share: float | None
+    # Shares of the error budget: by its requests' misses, and by the misses that its requests caused.
+    budget_spent: float | None = None
+    budget_caused: float | None = None
 
 
 @dataclass(frozen=True)
@@ -384,6 +387,47 @@ class ReplicaModel:
     frontend_pauses: tuple[Disruption, ...] = ()  # in which the API server passed nothing on, either way
 
 
+@dataclass(frozen=True)
+class Day:
+    """From midnight in the zone asked for. What histograms only bound is None, and is in `bounds`."""
+
+    start_ns: int
+    requests: int
+    replica_s: float  # for which the replicas were seen serving, summed
+    attainment: float | None = None
+    e2e_p99_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    e2e_mean_ms: float | None = None
+    ttft_mean_ms: float | None = None
+    tpot_mean_ms: float | None = None
+    prompt_tokens: float | None = None  # this and the next two are of the mean request
+    cached_tokens: float | None = None
+    output_tokens: float | None = None
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trend:
+    text: str
+    metric: Metric
+    ratio: float  # of that latency, on the later days to the earlier ones
+    drift: bool = False  # a lasting rise, which is neither the weekly cycle nor chance
+    cause: Cause | None = None  # this and the next are None without a drift
+    lost_ms: float | None = None  # summed over the requests
+
+
+@dataclass(frozen=True)
+class ErrorBudget:
+    """The misses that the SLO's target allows in the window. A share of it exceeds 1 if it is overspent."""
+
+    allowed: float  # requests
+    spent: float  # from histograms, at least
+    spent_at_most: float
+    left: float  # at least; negative if it may be overspent
+    spent_by_cause: Mapping[str, float]  # with "failed"; they add up to `spent`, and the largest is first
+
+
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis(Measurements):
     """From every span, a sample of them, or scrapes alone. What the evidence cannot show is None or empty."""
@@ -399,6 +443,9 @@ class Diagnosis(Measurements):
     classes: tuple[LengthClass, ...] = ()
     replicas: tuple[ReplicaModel, ...] = ()
     incidents: tuple[Incident, ...] = ()  # worst first
+    days: tuple[Day, ...] = ()  # of a window of several
+    trend: Trend | None = None
+    error_budget: ErrorBudget | None = None  # None without an SLO, or with a target of 100%
     fleet: Fleet | None = None  # None with one replica
     sampling: Sampling | None = None  # None where every request has its span
     scraped: Scraped | None = None  # where there are no requests, or they got no model

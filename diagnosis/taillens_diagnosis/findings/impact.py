@@ -18,7 +18,7 @@ from taillens_diagnosis.table.partition import Fit
 
 MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%
 FAULT_SHARE = 1 - 1 / MIN_EFFECT  # of a latency, which then is that much longer
-_NOTICED_MS = 30.0  # a shorter wait is not worth a page, whatever its ratio. An SLO can still ask for it
+NOTICED_MS = 30.0  # a shorter wait is not worth a page, whatever its ratio. An SLO can still ask for it
 _OWN_TAIL = 10  # requests at least, in one replica's tail: among many replicas, some have an unlucky few
 _MIN_TRIMMED = 3  # requests: of two, neither is the odd one
 
@@ -101,7 +101,7 @@ class Impact:
 
 
 def noise_ms(fit: Fit, metric: Metric) -> float:
-    return 0.0 if metric is Metric.TPOT else max(_NOTICED_MS, NOISE_STEPS * fit.step_ms)
+    return 0.0 if metric is Metric.TPOT else max(NOTICED_MS, NOISE_STEPS * fit.step_ms)
 
 
 def levels(ledger: Ledger, metric: Metric, percentile: float) -> Levels | None:
