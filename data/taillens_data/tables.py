@@ -71,6 +71,11 @@ class Signal(StrEnum):
     KV_CAPACITY = "kv_capacity_tokens"
     RUNNING = "running"
     WAITING = "waiting"
+    DEFERRED = "deferred"  # of the waiting: those held back by a KV transfer, an adapter's slot or a grammar
+    TRANSFERRING = "transferring"  # of the waiting: those whose KV is on its way
+    PREALLOCATING = "preallocating"  # of the waiting: those for which a decode replica has no memory yet
+    ADAPTERS = "adapters"  # the LoRA adapters that have a running or waiting request
+    ADAPTER_SLOTS = "adapter_slots"
     PREFIX_HIT_RATE = "prefix_hit_rate"
     PREFIX_QUERIES = "prefix_queries_total"
     PREFIX_HITS = "prefix_hits_total"
@@ -82,6 +87,7 @@ class Signal(StrEnum):
     PROMPT_TOKENS = "prompt_tokens_total"
     CACHED_TOKENS = "cached_tokens_total"  # of the prompt tokens, and counted when they are
     COMPUTED_TOKENS = "computed_tokens_total"  # prompt tokens, counted as they are computed
+    LOADED_TOKENS = "loaded_tokens_total"  # prompt tokens whose KV came from another replica or host memory
     OUTPUT_TOKENS = "output_tokens_total"
     COMPLETED = "completed_total"
     FAILED = "failed_total"  # errors and refusals; the probe's count has aborts too
@@ -116,6 +122,8 @@ class Signal(StrEnum):
     DECODE_COUNT = "decode_count"
     TPOT_SUM = "tpot_sum"
     TPOT_COUNT = "tpot_count"
+    TRANSFER_SUM = "transfer_sum"  # of KV; each tensor-parallel rank counts its own
+    TRANSFER_COUNT = "transfer_count"
 
 
 REQUESTS = pa.schema(

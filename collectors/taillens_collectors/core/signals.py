@@ -21,6 +21,11 @@ _NAMES = {
     "tgi_batch_current_size llamacpp:requests_processing",
     Signal.WAITING: "vllm:num_requests_waiting sglang:num_queue_reqs trtllm_num_requests_waiting "
     "tgi_queue_size llamacpp:requests_deferred",
+    Signal.DEFERRED: "vllm:num_requests_waiting_by_reason",
+    Signal.TRANSFERRING: "vllm:num_requests_kv_fetch_by_stage",
+    Signal.TRANSFER_SUM: "vllm:nixl_xfer_time_seconds_sum vllm:mooncake_xfer_time_seconds_sum",
+    Signal.TRANSFER_COUNT: "vllm:nixl_xfer_time_seconds_count vllm:mooncake_xfer_time_seconds_count",
+    Signal.LOADED_TOKENS: "vllm:external_prefix_cache_hits_total",
     Signal.PREFIX_HIT_RATE: "vllm:gpu_prefix_cache_hit_rate sglang:cache_hit_rate trtllm_kv_cache_hit_rate",
     Signal.PREFIX_QUERIES: "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
     Signal.PREFIX_HITS: "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total",
@@ -60,7 +65,9 @@ _NAMES = {
     "gen_ai.server.time_per_output_token",
     Signal.PROMPT_BUCKET: "vllm:request_prompt_tokens sglang:prompt_tokens_histogram",
     Signal.COMPUTED_BUCKET: "vllm:request_prefill_kv_computed_tokens sglang:uncached_prompt_tokens_histogram",
+    Signal.OUTPUT_BUCKET: "vllm:request_generation_tokens sglang:generation_tokens_histogram",
 }
+_LORA = "vllm_lora_requests_info"  # its labels hold the figures, and its value is when they were last true
 _ENGINES = ("vllm", "sglang", "trtllm", "tgi", "llamacpp")  # as their metrics' names begin
 
 
@@ -88,6 +95,9 @@ _SIGNALS: dict[str, tuple[tuple[Signal, float], ...]] = {
         for suffix, part in _parts(signal).items()
     },
     **{f"taillens_{signal}": ((signal, 1),) for signal in Signal},
+    "sglang_num_decode_prealloc_queue_reqs": ((Signal.PREALLOCATING, 1), (Signal.WAITING, 1)),
+    "sglang_num_decode_transfer_queue_reqs": ((Signal.TRANSFERRING, 1), (Signal.WAITING, 1)),
+    _LORA: ((Signal.ADAPTERS, 1), (Signal.ADAPTER_SLOTS, 1)),
     "DCGM_FI_DEV_FB_USED": ((Signal.GPU_MEMORY_USED, MIB), (Signal.GPU_MEMORY_CAPACITY, MIB)),
     "DCGM_FI_DEV_FB_FREE": ((Signal.GPU_MEMORY_CAPACITY, MIB),),
     "DCGM_FI_DEV_FB_RESERVED": ((Signal.GPU_MEMORY_CAPACITY, MIB),),
@@ -101,7 +111,14 @@ _SERIES_LABELS = (
 )
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 # Reported for each priority and also as a total, whose label is empty.
-_BY_PRIORITY = ("sglang_num_running_reqs", "sglang_num_queue_reqs")
+_BY_PRIORITY = re.compile(r"sglang_num_(running|\w*queue)_reqs")
+# The one series of each of these that is read.
+_ONLY = {
+    "sglang_realtime_tokens_total": ("mode", "prefill_compute"),
+    "vllm_num_requests_waiting_by_reason": ("reason", "deferred"),
+    "vllm_num_requests_kv_fetch_by_stage": ("stage", "in_progress"),
+}
+_ROLE_LABELS = ("engine_type", "llm_d_ai_role", "dynamo_component")
 # By the label `finished_reason` or `err`. vLLM's "abort" is its own: it does not count a client's.
 _ENDINGS = {
     **dict.fromkeys(("abort", "error", "timeout"), Signal.FAILED),
@@ -127,11 +144,18 @@ def _is_wanted(metric: str, labels: Mapping[str, str]) -> bool:
     # Every rank reports the same scheduler. With data-parallel attention, only the first has a rank 0.
     if labels.get("dp_rank", "0") == "0" and any(labels.get(rank, "0") != "0" for rank in _RANKS):
         return False
-    if metric == "sglang_realtime_tokens_total":
-        return labels.get("mode") == "prefill_compute"
+    if metric in _ONLY:
+        return _ONLY[metric] in labels.items()
     if metric == _SGLANG_HTTP:
         return bool(_GENERATES.search(labels.get("endpoint", "")))
-    return not (labels.get("priority") and metric in _BY_PRIORITY)
+    return not (labels.get("priority") and _BY_PRIORITY.fullmatch(metric))
+
+
+def _adapters(signal: Signal, labels: Mapping[str, str]) -> float:
+    if signal is Signal.ADAPTER_SLOTS:
+        return number(labels.get("max_lora")) or 0
+    lists = (labels.get(f"{state}_lora_adapters", "") for state in ("running", "waiting"))
+    return len({name for each in lists for name in each.split(",") if name})
 
 
 class Term(NamedTuple):
@@ -151,6 +175,7 @@ class Readings:
         self._sink = sink
         self._replica = replica
         self._terms = defaultdict[tuple[Signal, str, int | None, float | None], dict[str, float]](dict)
+        self._newest = dict[tuple[Signal, str, int | None], float]()
 
     def series(self, metric: str, labels: Mapping[str, str]) -> list[Term]:
         metric = _normalised(metric)
@@ -158,7 +183,8 @@ class Readings:
             return []
         if (engine := metric.partition("_")[0]) in _ENGINES:
             self._sink.conditions["engine"] = engine
-        if labels.get("engine_type") in ("prefill", "decode"):
+        if (role := next(filter(None, map(labels.get, _ROLE_LABELS)), None)) in ("prefill", "decode"):
+            labels = {**labels, "engine_type": role}
             self._sink.conditions["disaggregated"] = "true"
         if hardware := labels.get("modelName") or labels.get("hw.model") or labels.get("hw_model"):
             self._sink.conditions["hardware"] = hardware[:MAX_TEXT]
@@ -175,8 +201,10 @@ class Readings:
                 signal = _ENDINGS.get(labels.get("finished_reason") or labels.get("err", ""), signal)
             if metric == "vllm_cache_config_info":
                 factor = self._cache_tokens(labels)
-            adds_up = signal in (Signal.FAILED, Signal.GPU_MEMORY_CAPACITY)
-            if factor:
+            adds_up = signal in (Signal.FAILED, Signal.WAITING, Signal.GPU_MEMORY_CAPACITY)
+            if metric == _LORA:
+                found.append(Term(signal, name, bound, _adapters(signal, labels), _LORA))
+            elif factor:
                 found.append(Term(signal, name, bound, factor, f"{metric if adds_up else ''}{rest}"))
         return found
 
@@ -189,8 +217,12 @@ class Readings:
 
     def add(self, series: list[Term], time_ns: int | None, value: float) -> None:
         for signal, name, bound, factor, term in series:
+            if term == _LORA:
+                if value >= self._newest.get((signal, name, time_ns), 0):
+                    self._newest[signal, name, time_ns] = value
+                    self._terms[signal, name, time_ns, bound][term] = factor
             # vLLM V0 writes -1 for "unknown", and DCGM a number near the largest that fits.
-            if 0 <= value * factor < 2**60:
+            elif 0 <= value * factor < 2**60:
                 self._terms[signal, name, time_ns, bound][term] = value * factor
 
     def flush(self) -> None:
@@ -200,6 +232,7 @@ class Readings:
             value = max(terms.values()) if signal in _SHARES else math.fsum(terms.values())
             self._sink.add_sample(Sample(self._replica, signal, name, time_ns, bound, value))
         self._terms.clear()
+        self._newest.clear()
 
 
 def _is_whole_capacity(terms: Mapping[str, float]) -> bool:
