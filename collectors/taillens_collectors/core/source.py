@@ -78,6 +78,14 @@ class Source:
         decoded = self.head.decode(self.encoding, "replace").removeprefix("\ufeff")
         return decoded.replace("\r\n", "\n").replace("\r", "\n")
 
+    def text_ahead(self, most: int) -> Iterator[str]:
+        """Ever longer beginnings of the text, up to `most` bytes past the head. The file is not used up."""
+        yield self.text_head
+        for size in (_ENCODING_SAMPLE, most):
+            more, rest = _peek(self._rest, size)
+            self._rest = chain([more], rest)
+            yield (self.head + more).decode(self.encoding, "replace").replace("\r", "\n")
+
     def lines(self) -> Iterator[str]:
         """Each ends in a newline, but for a last line that has none."""
         for block in self.blocks():

@@ -18,7 +18,6 @@ from taillens_collectors.formats import (
     inference_perf,
     jaeger,
     json_stream,
-    llamacpp_log,
     llamacpp_replies,
     llmperf,
     nvidia_smi,
@@ -26,14 +25,14 @@ from taillens_collectors.formats import (
     otlp_proto,
     prometheus,
     sdk_console,
-    sglang_log,
+    sglang_export,
     summaries,
     tables,
     trtllm_stats,
-    vllm_log,
     workbook,
     zipkin,
 )
+from taillens_collectors.formats.logs import engines
 from taillens_data.errors import InputError
 
 
@@ -71,7 +70,7 @@ JSON = (
     sdk_console.FORMAT,
     *TESTERS,
     dynamo.FORMAT,
-    sglang_log.FORMAT,
+    sglang_export.FORMAT,
     llamacpp_replies.FORMAT,
     trtllm_stats.ITERATIONS,
     trtllm_stats.REQUESTS,
@@ -83,11 +82,9 @@ SUMMARY = Format("Load test summary", summaries.is_text, summaries.read_text)
 TEXT = (
     Format("Prometheus text", prometheus.matches, prometheus.read),
     Format("nvidia-smi log", nvidia_smi.matches, nvidia_smi.read),
-    Format("vLLM log", vllm_log.matches, vllm_log.read),
-    Format("llama.cpp log", llamacpp_log.matches, llamacpp_log.read),
     Format("CSV table", delimited.matches, delimited.read),
 )
-_KNOWN = "give traces, a benchmark's results, a table of requests, a saved scrape or an nvidia-smi log"
+_KNOWN = "give traces, a benchmark's results, a table of requests, a saved scrape or a log"
 _NO_TESTERS = "is not a load tester's own file; to read it, give its folder by itself."
 _TRITON = "a Triton trace, which has no tokens, prefill or decode; export the LLM backend's own spans"
 _WITHOUT_TOKENS = {
@@ -120,6 +117,8 @@ def read(source: Source, sink: Sink, only_testers: bool = False) -> str:
     if found is None and not source.text_head.strip():
         raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
     found = found or next((each for each in (SUMMARY, STREAMED_REPLIES) if each.matches(source)), None)
+    if found is None and not only_testers and engines.matches(source, sink.options):
+        return engines.read(source, sink)
     if found is None and json_stream.looks_like_json(source.text_head):
         return _read_json(source, sink, only_testers)
     found = found or next((format_ for format_ in TEXT if format_.matches(source)), None)

@@ -15,6 +15,7 @@ from taillens_data.tables import Signal
 _LABEL = re.compile(r"([\w.]+)=([^,]*),?")
 _TARGET_LABELS = ("instance", "pod")
 _COUNTERS = (Signal.PROMPT_TOKENS, Signal.OUTPUT_TOKENS, Signal.COMPLETED)
+EVENTS = (Signal.COMPILATION, Signal.OUT_OF_MEMORY)
 _SKEW_NS = 3 * 10**9  # between two scrapers' stamps for one reading: their clocks, and a slow scrape
 _LONGER_NS = 30 * 10**9  # Prometheus's scrapes are used if they cover two of its usual intervals more
 
@@ -34,6 +35,7 @@ def target_of(series: str) -> str:
 
 def without_repeated_targets(samples: pa.Table) -> pa.Table:
     """Of two sources for one engine, keeps the direct scrape unless Prometheus covers more time."""
+    samples = _without_repeated_logs(samples)
     direct, stored = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for series in sorted(pc.unique(samples["series"]).drop_null().to_pylist()):
         if address := _address_of(series):
@@ -47,6 +49,25 @@ def without_repeated_targets(samples: pa.Table) -> pa.Table:
         if (twin := _same_engine(address, stored, counters)) is not None:
             samples = _merged(samples, own, stored.pop(twin))
     return samples
+
+
+def _without_repeated_logs(samples: pa.Table) -> pa.Table:
+    """Beside scrapes of the same time, a log adds only its events. They keep no label but the pod."""
+    logs = {each: labels_of(each) for each in pc.unique(samples["series"]).drop_null().to_pylist()}
+    if not (logs := {series: labels for series, labels in logs.items() if "log" in labels}):
+        return samples
+    logged, running = pc.field("series").isin(list(logs)), pc.field("name") == Signal.RUNNING.value
+    log, scraped = (pc.min_max(samples.filter(e & running)["time_ns"]).as_py() for e in (logged, ~logged))
+    if log["min"] is None or scraped["min"] == scraped["max"]:
+        return samples
+    if log["min"] > scraped["max"] or scraped["min"] > log["max"]:
+        return samples
+    events = samples.filter(logged & pc.field("name").isin(list(map(str, EVENTS))))
+    pods = [
+        f"pod={logs[each]['pod']}" if "pod" in logs[each] else "" for each in events["series"].to_pylist()
+    ]
+    events = with_column(events, "series", pa.array(pods, pa.string()))
+    return pa.concat_tables([samples.filter(~logged), events])
 
 
 def _address_of(series: str) -> str:

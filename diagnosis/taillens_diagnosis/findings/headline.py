@@ -28,6 +28,8 @@ def finding(measured: Measurements, losses: Losses, slo: Slo | None) -> Finding:
         found = _of_an_incident(lead.found, losses)
     else:
         found = _with_where_and_when(lead.found, losses, measured.period)
+    unsaid = [each for each in losses.quoted(found.cause, None) if each not in found.text]
+    found = replace(found, text=" ".join([found.text, *unsaid]))
     weight = (lead.weight or 0) if lead and found.fault else 0
     if slo:
         found = _with_slo(found, losses.attainment, slo)

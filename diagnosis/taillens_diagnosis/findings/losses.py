@@ -5,7 +5,7 @@ fill in a `Losses`. The headline, the incidents and the fleet table read nothing
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -53,10 +53,15 @@ class Losses:
     doubt: str | None = None  # a sentence for the finding if nothing leads, and else a warning
     estimated: bool = False
     culprits: FindCulprits | None = None
+    # Sentences on what the engines' logs report during an incident, or else at any time.
+    quoted: Callable[[Cause, Incident | None], Sequence[str]] = lambda *_: ()
 
     @cached_property
     def incidents(self) -> tuple[Incident, ...]:
-        return incidents(self.by_interval, self.replicas, self.estimated, self.culprits)
+        found = incidents(self.by_interval, self.replicas, self.estimated, self.culprits)
+        return tuple(
+            replace(each, text=" ".join([each.text, *self.quoted(each.cause, each)])) for each in found
+        )
 
     @cached_property
     def lead(self) -> Lead | None:

@@ -53,6 +53,12 @@ class Account:
     def take_waiting(self, cause: Cause, where: Mask, evidence: str) -> None:
         self._take_noticed(cause, np.zeros(len(where)), self.waiting_s * where, evidence)
 
+    def take_silence(self, cause: Cause, where: Mask, evidence: str) -> None:
+        """For intervals without a token, which have no step to compare."""
+        self._take_noticed(
+            cause, (self.load.running_s - self._taken_s) * where, self.waiting_s * where, evidence
+        )
+
     def take_pauses(self, cause: Cause, pause_s: Floats, pauses: Floats, evidence: str) -> None:
         """Every request in flight loses a pause, however small a part of its interval that is."""
         load, history = self.load, self.load.history
@@ -75,8 +81,9 @@ class Account:
         noticed = self.noticed(slowed, waiting) & (slowed + waiting > 0)
         slowed, waiting = slowed * noticed, waiting * noticed
         metric = Metric.TTFT if waiting.sum() > slowed.sum() else Metric.TPOT
-        hurt = (self.load.arrived + self.load.admitted) / 2 * noticed
-        self._add(Delay(cause, self.load, slowed + waiting, hurt, metric, evidence), slowed, waiting)
+        load = self.load  # a log counts no arrivals, so those in flight stand for them
+        hurt = noticed * (load.in_flight[1:] if load.history.from_log else (load.arrived + load.admitted) / 2)
+        self._add(Delay(cause, load, slowed + waiting, hurt, metric, evidence), slowed, waiting)
 
     def _add(self, delay: Delay, slowed: Floats, waiting: Floats) -> None:
         self._taken_s += slowed

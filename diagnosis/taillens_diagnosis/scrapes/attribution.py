@@ -7,6 +7,7 @@ import numpy as np
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.scrapes.account import Account, Delay
 from taillens_diagnosis.scrapes.load import Load
+from taillens_diagnosis.scrapes.logged import take_logged
 from taillens_diagnosis.scrapes.peers import PeerLoads
 from taillens_diagnosis.scrapes.prompts import take_prompts
 from taillens_diagnosis.scrapes.queueing import take_imbalance, take_limits, take_overload
@@ -21,6 +22,9 @@ def delays_of(groups: Sequence[PeerLoads]) -> list[Delay]:
 
 def _delays(load: Load, group: PeerLoads) -> list[Delay]:
     account = Account(load)
+    if load.history.from_log:
+        take_logged(account, group)
+        return account.delays
     gaps = longest_gaps(load)
     own, peers = slowdown(load, group, gaps)
     take_stalls(account, gaps)

@@ -69,6 +69,8 @@ def warnings_of(scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:
         return
     if restarts := round(scrapes.total(lambda load: load.history.restarted)):
         yield f"The counters show {count(restarts, 'restart')} of an engine. That time is not judged."
+    if scrapes.from_logs:  # an idle engine writes no lines, so a pause in them is no hole
+        return
     if holes := round(scrapes.total(lambda load: ~load.history.unbroken & ~load.history.restarted)):
         yield f"The scrapes have {count(holes, 'hole')}, which cannot be judged."
     if options.slo and options.slo.class_limits_ms:

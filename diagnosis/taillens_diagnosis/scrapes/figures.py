@@ -16,9 +16,8 @@ _PHASES = ("queue", "prefill", "decode")
 
 
 def scraped(scrapes: Scrapes, slo: Slo | None) -> Scraped:
-    histograms = {
-        f"{kind}_ms": found for kind in (*LATENCIES, *_PHASES) if (found := _figures(scrapes, kind))
-    }
+    kinds = () if scrapes.from_logs else (*LATENCIES, *_PHASES)  # a log's steps are no histogram
+    histograms = {f"{kind}_ms": found for kind in kinds if (found := _figures(scrapes, kind))}
     lost_ms = dict[Cause, float]()
     for each in scrapes.delays:
         lost_ms[each.cause] = lost_ms.get(each.cause, 0) + 1000 * float(each.lost_s.sum())

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from taillens_data.errors import InputError
 from taillens_data.joins.arrays import with_column
-from taillens_data.joins.targets import labels_of, target_of
+from taillens_data.joins.targets import EVENTS, labels_of, target_of
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats
 from taillens_diagnosis.measure.samples import increase
@@ -24,7 +24,7 @@ COUNTERS = tuple(
     if each.endswith(("_total", "_sum", "_count")) and not each.startswith(("spec_", "probe_"))
 )
 HISTOGRAMS = tuple(each for each in Signal if each.endswith("_bucket"))
-SIGNALS = (*GAUGES, *COUNTERS, *HISTOGRAMS)
+SIGNALS = (*GAUGES, *COUNTERS, *HISTOGRAMS, *EVENTS)
 
 _HOLE_SCRAPES = 5  # a wait of more usual intervals than this is a hole in the record
 _HOLE_S = 90  # if it is also longer than this
@@ -59,6 +59,8 @@ class History:
     restarted: Mask
     timed: bool  # otherwise it has one interval, of unknown length
     since_start: bool  # whether that interval is all the time since the engine started
+    events: Mapping[Signal, Ints] = field(default_factory=dict)  # their times, as a log gave them
+    from_log: bool = False  # whether the gauges and counters are a log's too
 
     @cached_property
     def seconds(self) -> Floats:
@@ -132,7 +134,7 @@ class _Engine(NamedTuple):
 def histories(samples: pa.Table) -> list[History]:
     """In the order of their names."""
     engines, roles = defaultdict[_Engine, list[_Readings]](list), dict[_Engine, str]()
-    members = _members(scraped := _scraped(samples))
+    members, logs = _members(scraped := _scraped(samples)), set[_Engine]()
     for owner, label, series in _each_series(scraped):
         own = members[_engine(owner, label)]
         for engine in own:
@@ -142,8 +144,14 @@ def histories(samples: pa.Table) -> list[History]:
             engines[engine].append(series._replace(values=series.values / len(own)))
             if (role := labels_of(label).get("engine_type")) in ("prefill", "decode"):
                 roles[engine] = role
+            if "log" in labels_of(label):
+                logs.add(engine)
     names = _names(list(engines))
-    found = (_history(names[each], each.model or None, roles.get(each), own) for each, own in engines.items())
+    found = (
+        replace(_history(names[each], each.model or None, roles.get(each), own), from_log=each in logs)
+        for each, own in engines.items()
+        if any(series.signal not in EVENTS for series in own)
+    )
     return sorted(found, key=lambda each: each.replica)
 
 
@@ -184,7 +192,7 @@ def _engine(owner: str | None, series: str) -> _Engine:
     """SGLang's ranks have gauges of their own but share their counters, so only vLLM's are told apart."""
     labels = labels_of(series)
     parts = (labels.get(key, "") for key in ("engine", "model_name", "started"))
-    return _Engine(owner or "", target_of(series), *parts)
+    return _Engine(owner or "", target_of(series) or labels.get("log", ""), *parts)
 
 
 def _scraped(samples: pa.Table) -> pa.Table:
@@ -222,6 +230,8 @@ def _names(engines: Sequence[_Engine]) -> dict[_Engine, str]:
 
 
 def _history(name: str, model: str | None, role: str | None, own: Sequence[_Readings]) -> History:
+    events = {each.signal: each.time_ns for each in own if each.signal in EVENTS}
+    own = [each for each in own if each.signal not in EVENTS]
     time_ns = max((each.time_ns for each in own), key=len)
     timed, saves = len(time_ns) > 1, len({each.saved for each in own})
     if saves > 1:
@@ -246,7 +256,9 @@ def _history(name: str, model: str | None, role: str | None, own: Sequence[_Read
             restarted[np.clip(np.searchsorted(at, known[1:][np.diff(values) < 0]) - 1, 0, len(at) - 2)] = True
     histograms = {signal: _histogram(each) for signal, each in buckets.items() if np.inf in each}
     since_start = not timed and saves == 1
-    return History(name, model, role, time_ns, gauges, counters, histograms, restarted, timed, since_start)
+    return History(
+        name, model, role, time_ns, gauges, counters, histograms, restarted, timed, since_start, events
+    )
 
 
 def _last_less_first(name: str, own: Sequence[_Readings]) -> list[_Readings]:

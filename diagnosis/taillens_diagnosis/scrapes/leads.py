@@ -1,21 +1,23 @@
 """What the scrapes say, in words, with the one next thing to record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.core.arrays import SECOND, Ints, Mask
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Evidence, Finding
+from taillens_diagnosis.core.results import Evidence, Finding, Incident
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.words import count, duration, sentence
+from taillens_diagnosis.core.words import between, count, duration, on_replicas, sentence
 from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
 from taillens_diagnosis.findings.incidents import Loss, is_incident
 from taillens_diagnosis.findings.losses import MIN_REQUESTS, Lead
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
+from taillens_diagnosis.scrapes.history import History
 from taillens_diagnosis.scrapes.load import Load, ratio
+from taillens_diagnosis.scrapes.logged import compiled_while_running
 from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -32,11 +34,49 @@ _NOT_WHY = "the metrics do not say why"
 _SPANS = "Record the engine's spans: they give exact percentiles, who delayed whom, and the gain of each fix."
 _SOONER = "Scrape every 5 s or sooner, or diagnose a longer window."
 _HISTOGRAMS = "Keep the engine's histograms in the scrapes: they show the tail, and every pause."
+_METRICS = (
+    "Scrape the engine's /metrics, or record its spans: a log has no latencies, and counts no requests."
+)
+_FLAT = 0.97  # of a limit: a slot is empty for a moment after its request ends
+_FLAT_LINES = 0.75  # of the lines, that are at it
+_FLAT_REQUESTS = 16  # fewer can stay the same by chance
 
 
 def leads(scrapes: Scrapes, losses: Sequence[Loss]) -> Iterator[Lead]:
     for cause in dict.fromkeys(each.cause for each in losses):
         yield _lead(scrapes, cause, [each for each in losses if each.cause is cause])
+    # A log dates a compilation, but does not time it. A few are usual after a start.
+    stalled = scrapes.total(compiled_while_running)
+    if stalled and stalled >= _TAIL * scrapes.total(lambda load: load.had_work) and scrapes.from_logs:
+        text = f"{NAMES[Cause.STALL]}: running requests waited for compilation, for a time that is not logged"
+        yield Lead(Finding(text, Cause.STALL, True, Evidence.METRICS, _METRICS, Metric.TPOT), _TAIL)
+
+
+def quoted(scrapes: Scrapes, cause: Cause, incident: Incident | None) -> list[str]:
+    """In our own words, since a log's may hold a prompt."""
+    loads = [each for each in scrapes.loads if not incident or each.history.replica in incident.replicas]
+    since_ns, until_ns = scrapes.since_ns, scrapes.until_ns
+    if incident:  # what set it off may have come just before it
+        margin_ns = round(2 * scrapes.spacing_s * SECOND)
+        since_ns, until_ns = incident.start_ns - margin_ns, incident.end_ns + margin_ns
+    reports: dict[str, Callable[[History], Ints]] = {
+        "the engine ran out of GPU memory": lambda own: own.events.get(Signal.OUT_OF_MEMORY, own.time_ns[:0]),
+        "the engine compiled {}": lambda own: own.events.get(Signal.COMPILATION, own.time_ns[:0]),
+    }
+    if incident or cause is not Cause.KV_PRESSURE:
+        reports["the KV cache was full and requests were preempted"] = lambda own: own.time_ns[1:][
+            (own.gained(Signal.PREEMPTIONS) > 0) & own.from_log
+        ]
+    found = []
+    for what, times_of in reports.items():
+        own = {load.history.replica: times_of(load.history).tolist() for load in loads}
+        own = {name: [each for each in own[name] if since_ns <= each <= until_ns] for name in own}
+        if times := sorted(each for times in own.values() for each in times):
+            names = [name for name in own if own[name]]
+            where = f" {on_replicas(names, len(scrapes.loads))}" if len(scrapes.loads) > 1 else ""
+            what = what.format(count(len(times), "kernel"))
+            found.append(f"The log says that {what}{where} {between(times[0], times[-1])}.")
+    return found
 
 
 def _lead(scrapes: Scrapes, cause: Cause, losses: Sequence[Loss]) -> Lead:
@@ -54,12 +94,17 @@ def _lead(scrapes: Scrapes, cause: Cause, losses: Sequence[Loss]) -> Lead:
         cost = f"Requests lost about {duration(lost_ms)} in all"
         if scrapes.counted and (requests := round(min(hurt, scrapes.requests))):
             cost = f"About {count(requests, 'request')} lost about {duration(lost_ms / requests)} each"
-        text = f"{NAMES[cause]}: {text}. {cost}" if fault else f"{text}, and {_NOT_WHY}. {cost}"
-    record_next, replicas = _SPANS if fault else _record_next(scrapes), (name,) if named else ()
+        text = f"{NAMES[cause]}: {text}. {cost}" if fault else f"{text}, and {_not_why(scrapes)}. {cost}"
+    record_next = _SPANS if fault and not scrapes.from_logs else _record_next(scrapes)
+    replicas = (name,) if named else ()
     found = Finding(
         text, cause, fault, Evidence.METRICS, record_next, worst.metric, replicas if len(losses) == 1 else ()
     )
     return Lead(found, float(share) if material else None)
+
+
+def _not_why(scrapes: Scrapes) -> str:
+    return "the log does not say why" if scrapes.from_logs else _NOT_WHY
 
 
 def without_a_fault(scrapes: Scrapes) -> Finding:
@@ -75,6 +120,11 @@ def without_a_fault(scrapes: Scrapes) -> Finding:
 
 def _doubt(scrapes: Scrapes) -> str | None:
     """Why no fault would show even if there were one, or what is wrong without a cause."""
+    crashes = (each for load in scrapes.loads for each in load.history.events.get(Signal.OUT_OF_MEMORY, ()))
+    if any(scrapes.since_ns <= each <= scrapes.until_ns for each in crashes):
+        return "the engine failed"
+    if scrapes.from_logs:
+        return _doubt_of_logs(scrapes)
     timed = [load for load in scrapes.loads if not np.isnan(load.usual_step)]
     if far := timed and _far_tail(
         scrapes, max(e.usual_step for e in timed), max(e.usual_ttft for e in timed)
@@ -104,6 +154,21 @@ def _doubt(scrapes: Scrapes) -> str | None:
     return None
 
 
+def _doubt_of_logs(scrapes: Scrapes) -> str:
+    """A log never shows that nothing is wrong."""
+    running, waiting = (
+        np.concatenate([load.history.gauge(each)[1:][scrapes.chosen(load)] for load in scrapes.loads])
+        for each in (Signal.RUNNING, Signal.WAITING)
+    )
+    if (often := np.mean(waiting >= 1)) >= _OFTEN_QUEUED:
+        return f"requests were waiting at {often:.0%} of the readings, and {_not_why(scrapes)}"
+    text = "no fault shows in the log, but it could miss one: it has no latencies"
+    at_most = running >= _FLAT * (most := running.max())
+    if most >= _FLAT_REQUESTS and at_most.sum() >= max(_FLAT_LINES * len(running), _MIN_SCRAPES):
+        text += f". Running requests stayed at {most:.0f}: that many clients, or a limit before the engine"
+    return text
+
+
 def _spikes(load: Load) -> Mask:
     """A brief fault is diluted in its interval's means, but still lifts them."""
     history = load.history
@@ -131,6 +196,8 @@ def _shows_pauses(scrapes: Scrapes) -> bool:
 
 
 def _record_next(scrapes: Scrapes) -> str:
+    if scrapes.from_logs:
+        return _METRICS
     if not _shows_pauses(scrapes) and not any(load.history.histograms for load in scrapes.loads):
         return _HISTOGRAMS
     few = np.median([scrapes.chosen(load).sum() + 1 for load in scrapes.loads]) < 2 * _MIN_SCRAPES

@@ -137,7 +137,10 @@ class Load:
         steps = history.gained(Signal.STEPS)
         busy = usable & self.had_work & (self.decoded >= _BUSY_BATCH * steps)
         gaps_s = history.gained(Signal.ITL_SUM)
-        by_gaps = mean(gaps_s, history.gained(Signal.ITL_COUNT), usable & (gaps_s > 0), _MIN_GAPS)
+        if history.from_log and Signal.ITL_SUM not in history.counters:
+            # By Little's law. It is rough, since the requests are counted at two moments only.
+            gaps_s = self.running_s * self.had_work
+        by_gaps = mean(gaps_s, self.decoded, usable & (gaps_s > 0), _MIN_GAPS)
         return np.where(usable, np.fmin(by_gaps, mean(history.seconds, steps, busy, 1)), np.nan)
 
     @cached_property
@@ -196,7 +199,9 @@ class Load:
         got = history.around(self.arrived, SMOOTHING_S)
         # The square root makes a small count's spread the same as a large one's.
         unlikely = 2 * (np.sqrt(got) - np.sqrt(usual)) >= SIGMAS + 0.5
-        return np.asarray((got >= _SURGE * usual) & unlikely & (len(got) > MIN_INTERVALS))
+        return np.asarray(
+            (got >= _SURGE * usual) & unlikely & (len(got) > MIN_INTERVALS) & (not history.from_log)
+        )
 
     def local_median(self, values: Floats) -> Floats:
         """Traffic rises and falls through the day, which is no fault."""

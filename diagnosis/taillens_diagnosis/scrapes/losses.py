@@ -14,7 +14,7 @@ from taillens_diagnosis.findings.incidents import Loss
 from taillens_diagnosis.findings.losses import Cells, Columns, Losses
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.account import Delay
-from taillens_diagnosis.scrapes.leads import leads, of_one_scrape, without_a_fault
+from taillens_diagnosis.scrapes.leads import leads, of_one_scrape, quoted, without_a_fault
 from taillens_diagnosis.scrapes.load import quantile, ratio
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -37,6 +37,7 @@ def scrape_losses(scrapes: Scrapes, slo: Slo | None) -> Losses:
         rows=[] if scrapes.single or len(scrapes.loads) < 2 else list(_rows(scrapes, to_faults_s)),
         cells=partial(_cells, scrapes, to_faults_s),
         estimated=True,
+        quoted=partial(quoted, scrapes),
     )
 
 

@@ -3,17 +3,17 @@
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import count, duration
 from taillens_diagnosis.scrapes.account import Account
 from taillens_diagnosis.scrapes.history import GAUGES
-from taillens_diagnosis.scrapes.load import SIGMAS, SMOOTHING_S, ratio
+from taillens_diagnosis.scrapes.load import SIGMAS, SMOOTHING_S, Load, ratio
 from taillens_diagnosis.scrapes.peers import PeerLoads
 
 KV_FULL = 0.9  # the next request does not fit well before the last block is taken
 _KV_ROOMY = 0.5  # above it, memory that is reserved for answers may be what holds requests back
-_SATURATED_STEPS = 3  # times an empty step: a larger batch would then only make steps longer
+SATURATED_STEPS = 3  # times an empty step: a larger batch would then only make steps longer
 _SATURATED_PREFILL = 0.7  # of the time
 _CAP_SLACK = 0.08  # of a cap, and at least one: a slot is empty for a step after its request ends
 _AT_CAP = 0.75  # of the scrapes that saw a queue, the share that must be at the cap
@@ -30,7 +30,7 @@ _BACKLOG_TTFTS = 3  # of waiting: chance queues a few prompts behind each other 
 def saturated(account: Account) -> Mask:
     load = account.load
     prefill = 1 - load.pace / load.step
-    return (np.fmax(account.step, load.step) >= _SATURATED_STEPS * load.empty_step) | (
+    return (np.fmax(account.step, load.step) >= SATURATED_STEPS * load.empty_step) | (
         prefill >= _SATURATED_PREFILL
     )
 
@@ -53,6 +53,8 @@ def take_limits(account: Account) -> None:
         mostly = (short & queued).sum() >= queued.sum() / 2
         where = history.near(short, load.lifetime_s) | (mostly & ~full)
         account.take_waiting(Cause.KV_PRESSURE, where, "; ".join(filter(None, signs)))
+    if history.from_log:  # without output, the queue may be behind one long prefill
+        queued &= ~np.isnan(load.step)
     if (queued := queued & ~short & ~full).any():
         _take_cap(account, queued, full)
 
@@ -71,7 +73,9 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
     plain = at_cap & (running == running.max()) & (waiting >= _PLAIN_QUEUE * cap) & (usage < _KV_ROOMY)
     enough = at_cap.sum() >= _MIN_AT_CAP or plain.sum() >= 2
     flat = at_cap.sum() >= _AT_CAP * queued.sum() and running[first : last + 1].max() <= cap
-    if cap and enough and flat and usage[at_cap].mean() < (_KV_ROOMY if np.ptp(running[at_cap]) else KV_FULL):
+    # In a log, the same few long requests can be running at every line.
+    roomy = _KV_ROOMY if np.ptp(running[at_cap]) or history.from_log else KV_FULL
+    if cap and enough and flat and usage[at_cap].mean() < roomy:
         evidence = f"running requests stopped at {cap:.0f} while up to {waiting[at_cap].max():,.0f} waited"
         if Signal.KV_USAGE in history.gauges:
             evidence += f", with the KV cache at most {usage[at_cap].max():.0%} full"
@@ -93,6 +97,10 @@ def take_imbalance(account: Account, group: PeerLoads) -> None:
         account.take(Cause.IMBALANCE, where, evidence, np.fmin(peers_step, load.usual_step))
 
 
+def piled_up(load: Load, in_flight: Floats, waiting: Floats) -> Mask:
+    return (in_flight >= _PILED * (load.local_median(in_flight) + 1)) | (waiting >= _LONG_QUEUE)
+
+
 def take_overload(account: Account) -> None:
     """Long steps alone are the price of throughput. It takes a backlog, or a surge that slowed them."""
     load, history = account.load, account.load.history
@@ -103,7 +111,7 @@ def take_overload(account: Account) -> None:
         history.around(np.maximum(load.admitted, load.arrived), reach_s),
     )
     most = [np.maximum(each[:-1], each[1:]) for each in (load.in_flight, history.gauge(Signal.WAITING))]
-    piled = (most[0] >= _PILED * (load.local_median(most[0]) + 1)) | (most[1] >= _LONG_QUEUE)
+    piled = piled_up(load, *most)
     slowed = account.step >= 2 * load.local_median(load.step)
     over = (full & piled & (wait > _BACKLOG_TTFTS * load.usual_ttft)) | (
         surge & (full | slowed | (wait > load.usual_ttft))
@@ -114,5 +122,5 @@ def take_overload(account: Account) -> None:
             f"work arrived faster than the GPU can do it, with up to {load.in_flight.max():,.0f} requests in "
             f"flight and steps of {duration(1000 * peak)}, against {duration(1000 * load.empty_step)} at best"
         )
-        usual = min(load.usual_step, _SATURATED_STEPS * load.empty_step / 2)
+        usual = min(load.usual_step, SATURATED_STEPS * load.empty_step / 2)
         account.take(Cause.OVERLOAD, history.near(over, load.lifetime_s), evidence, usual)

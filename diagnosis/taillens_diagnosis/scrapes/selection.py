@@ -74,6 +74,10 @@ class Scrapes:
     def counted(self) -> bool:
         return all(load.counted for load in self.loads)
 
+    @property
+    def from_logs(self) -> bool:
+        return all(load.history.from_log for load in self.loads)
+
     @cached_property
     def spacing_s(self) -> float:
         return float(np.median([load.history.spacing_s for load in self.loads]))

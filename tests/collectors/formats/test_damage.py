@@ -145,7 +145,10 @@ TEXT_RECORDS = {  # the header, and a line
         "timestamp, clocks_event_reasons.active, memory.used\n",
         "2027/01/15 08:00:0{n}.000, 10{n}, N/A",
     ),
-    "vllm log": ("", "2027-01-15 08:00:0{n},000 INFO Running: 10{n} reqs, GPU KV cache usage: 0%"),
+    "vllm log": (
+        "",
+        "2027-01-15 08:00:0{n} Avg prompt throughput: 0, Running: 10{n} reqs, GPU KV cache usage: 0%",
+    ),
 }
 
 

@@ -49,3 +49,22 @@ def test_without_the_queue_only_a_bound_on_tpot_is_judged(slo, attainment):
 def test_timings_that_are_cut_off_are_counted():
     rows = read(logged(0) + logged(1).rpartition("total")[0])
     assert (rows.requests.num_rows, rows.skipped) == (1, 1)
+
+
+@pytest.mark.parametrize(("wrapper", "start_ns"), [("", 0), ("2027-01-15T08:01:00Z ", ns(0))])
+def test_a_slots_launch_and_release_are_its_requests_times(wrapper, start_ns):
+    said = (
+        "1.00.000.000 I srv    load_model: initializing slots, n_slots = 4\n",
+        "1.02.500.250 I slot launch_slot_: id  0 | task 7 | processing task, is_child = 0\n",
+        "1.02.600.000 I slot launch_slot_: id  1 | task 9 | processing task, is_child = 0\n",
+        f"1.03.700.750 I {logged(7)}",
+        "1.03.701.000 I slot      release: id  0 | task 7 | stop processing: n_tokens = 159, truncated = 0\n",
+        "1.03.800.000 W srv          stop: cancel task, id_task = 9\n",
+        "1.03.900.000 I slot      release: id  1 | task 9 | stop processing: n_tokens = 80, truncated = 0\n",
+    )
+    rows = read("".join(wrapper + each for each in said))
+    assert [(each["arrival_ns"] - start_ns, each["e2e_ns"], each["outcome"]) for each in requests(rows)] == [
+        (62_500_250_000, 1_200_500_000, "completed"),
+        (62_600_000_000, 1_300_000_000, "cancelled"),
+    ]
+    assert rows.conditions["max_num_seqs"] == "4"

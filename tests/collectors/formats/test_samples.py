@@ -115,7 +115,7 @@ def test_otlp_metrics_in_json_and_among_framed_traces():
 def test_vllms_log_lines_become_samples():
     rows = read(VLLM_LOG)
     assert (rows.samples["value"].to_pylist(), rows.samples["time_ns"][0].as_py()) == (
-        [2, 5, 0.125, 0],
+        [2, 5, 0.125, 0, 0, 0],
         ns(500),
     )
 

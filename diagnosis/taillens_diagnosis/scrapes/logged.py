@@ -1,0 +1,78 @@
+"""The causes that a log shows. It counts no requests and times steps roughly, so only large changes count."""
+
+import numpy as np
+
+from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import Floats, Mask, true_ranges
+from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.scrapes.account import Account
+from taillens_diagnosis.scrapes.load import Load, quantile, ratio
+from taillens_diagnosis.scrapes.peers import PeerLoads
+from taillens_diagnosis.scrapes.queueing import SATURATED_STEPS, piled_up, take_limits
+from taillens_diagnosis.scrapes.speed import slowdown, take_slow_steps
+
+_CHANGE = 2  # times the usual step, work or context: a healthy log's lines differ by less
+_BUSY = 4  # running requests: with fewer, vLLM may have been idle for most of the time between two lines
+_ROUNDED_AWAY = 0.005  # of the KV cache: SGLang writes any less as 0
+_SLOW_S = 60  # that steps must stay slow: chance does not keep the count of running requests high for so long
+
+
+def take_logged(account: Account, group: PeerLoads) -> None:
+    load, history = account.load, account.load.history
+    running, waiting = (_lower(history.gauge(each)) for each in (Signal.RUNNING, Signal.WAITING))
+    timed = (running >= _BUSY) | (Signal.ITL_SUM in history.counters)
+    slow, quick = load.step >= _CHANGE * load.usual_step, load.step <= load.usual_step
+
+    def times_usual(values: Floats) -> Floats:
+        return values / (quantile(values[quick], 0.5) or np.finfo(float).eps)
+
+    prompts, tokens = (times_usual(load.rate(each)) for each in (load.computed, load.decoded))
+    usage = np.maximum(history.gauge(Signal.KV_USAGE), _ROUNDED_AWAY)
+    context = times_usual(ratio(usage, history.gauge(Signal.RUNNING))[1:])
+    silent = load.had_work & (load.decoded + load.computed == 0)
+    compiled = compiled_while_running(load)
+    account.take(Cause.STALL, compiled & slow & timed, "tokens came far more slowly while kernels compiled")
+    # Prompts are counted when their prefill ends, which can be a line after the steps that it made long.
+    prefilling = history.near(prompts >= _CHANGE, 0)
+    own, _ = slowdown(load, group, np.zeros(len(slow)))
+    own = np.where(_lasting(load, (own >= _CHANGE) & timed & ~prefilling), own, np.nan)
+    take_slow_steps(account, group, own, own * np.nan)
+    take_limits(account)
+    piled = piled_up(load, _lower(load.in_flight), waiting)
+    # Long prompts and slow steps pile requests up too, but with more context each, or with no more output.
+    over = (
+        piled & (load.step >= SATURATED_STEPS * load.usual_step) & (tokens >= _CHANGE) & (context < _CHANGE)
+    )
+    if over.any():
+        evidence = (
+            f"work arrived faster than the GPU can do it, with up to {load.in_flight[1:][over].max():,.0f} "
+            f"requests in flight and {duration(1000 * load.step[over].max())} between tokens, against "
+            f"{duration(1000 * load.usual_step)} at other times"
+        )
+        account.take(Cause.OVERLOAD, history.near(over, 0), evidence)
+    # One line can catch a request that waits for the next step.
+    account.take_waiting(Cause.UNEXPLAINED, history.near(waiting >= 1, 0), "requests waited in the queue")
+    account.take(Cause.UNEXPLAINED, piled & slow, "requests piled up, and their tokens came far more slowly")
+    # A long prefill looks the same, and so does a count that went stale when its client hung up.
+    if (silent := _lasting(load, silent, 2 * history.spacing_s)).any():
+        account.take_silence(Cause.UNEXPLAINED, silent, "no token was counted while requests were running")
+
+
+def compiled_while_running(load: Load) -> Mask:
+    """The intervals that began with requests running, and in which the log reports a compilation."""
+    history = load.history
+    reported = np.searchsorted(history.events.get(Signal.COMPILATION, []), history.time_ns)
+    return np.asarray((np.diff(reported) > 0) & (history.gauge(Signal.RUNNING)[:-1] > 0) & history.unbroken)
+
+
+def _lasting(load: Load, flags: Mask, seconds: float = _SLOW_S) -> Mask:
+    found = np.zeros(len(flags), np.bool_)
+    for first, stop in zip(*true_ranges(flags), strict=True):
+        found[first:stop] = load.history.seconds[first:stop].sum() >= seconds
+    return found
+
+
+def _lower(gauge: Floats) -> Floats:
+    """Of each interval's two ends."""
+    return np.minimum(gauge[:-1], gauge[1:])
