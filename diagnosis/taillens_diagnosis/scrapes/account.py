@@ -53,12 +53,6 @@ class Account:
     def take_waiting(self, cause: Cause, where: Mask, evidence: str) -> None:
         self._take_noticed(cause, np.zeros(len(where)), self.waiting_s * where, evidence)
 
-    def take_silence(self, cause: Cause, where: Mask, evidence: str) -> None:
-        """For intervals without a token, which have no step to compare."""
-        self._take_noticed(
-            cause, (self.load.running_s - self._taken_s) * where, self.waiting_s * where, evidence
-        )
-
     def take_pauses(self, cause: Cause, pause_s: Floats, pauses: Floats, evidence: str) -> None:
         """Every request in flight loses a pause, however small a part of its interval that is."""
         load, history = self.load, self.load.history

@@ -1,11 +1,13 @@
 """What the scrapes say, in words, with the one next thing to record."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import SECOND, Ints, Mask
+from taillens_diagnosis.core.arrays import SECOND, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding, Incident
 from taillens_diagnosis.core.slo import Metric
@@ -15,9 +17,8 @@ from taillens_diagnosis.findings.incidents import Loss, is_incident
 from taillens_diagnosis.findings.losses import MIN_REQUESTS, Lead
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
-from taillens_diagnosis.scrapes.history import History
 from taillens_diagnosis.scrapes.load import Load, ratio
-from taillens_diagnosis.scrapes.logged import compiled_while_running
+from taillens_diagnosis.scrapes.logged import compiled_while_running, reported, without_tokens
 from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
@@ -53,29 +54,25 @@ def leads(scrapes: Scrapes, losses: Sequence[Loss]) -> Iterator[Lead]:
 
 
 def quoted(scrapes: Scrapes, cause: Cause, incident: Incident | None) -> list[str]:
-    """In our own words, since a log's may hold a prompt."""
+    """What the logs report during an incident, or in the whole window."""
     loads = [each for each in scrapes.loads if not incident or each.history.replica in incident.replicas]
     since_ns, until_ns = scrapes.since_ns, scrapes.until_ns
     if incident:  # what set it off may have come just before it
         margin_ns = round(2 * scrapes.spacing_s * SECOND)
         since_ns, until_ns = incident.start_ns - margin_ns, incident.end_ns + margin_ns
-    reports: dict[str, Callable[[History], Ints]] = {
-        "the engine ran out of GPU memory": lambda own: own.events.get(Signal.OUT_OF_MEMORY, own.time_ns[:0]),
-        "the engine compiled {}": lambda own: own.events.get(Signal.COMPILATION, own.time_ns[:0]),
-    }
-    if incident or cause is not Cause.KV_PRESSURE:
-        reports["the KV cache was full and requests were preempted"] = lambda own: own.time_ns[1:][
-            (own.gained(Signal.PREEMPTIONS) > 0) & own.from_log
-        ]
+    reports = defaultdict[str, dict[str, list[int]]](dict)
+    for load in loads:
+        for what, times_ns in reported(
+            load, with_preemptions=bool(incident) or cause is not Cause.KV_PRESSURE
+        ):
+            if within := [each for each in times_ns.tolist() if since_ns <= each <= until_ns]:
+                reports[what][load.history.replica] = within
     found = []
-    for what, times_of in reports.items():
-        own = {load.history.replica: times_of(load.history).tolist() for load in loads}
-        own = {name: [each for each in own[name] if since_ns <= each <= until_ns] for name in own}
-        if times := sorted(each for times in own.values() for each in times):
-            names = [name for name in own if own[name]]
-            where = f" {on_replicas(names, len(scrapes.loads))}" if len(scrapes.loads) > 1 else ""
-            what = what.format(count(len(times), "kernel"))
-            found.append(f"The log says that {what}{where} {between(times[0], times[-1])}.")
+    for what, by_replica in reports.items():
+        times = sorted(chain(*by_replica.values()))
+        where = f" {on_replicas(list(by_replica), len(scrapes.loads))}" if len(scrapes.loads) > 1 else ""
+        when = f"{'at times ' if times[0] < times[-1] else ''}{between(times[0], times[-1])}"
+        found.append(f"The log says that {what.format(kernels=count(len(times), 'kernel'))}{where} {when}.")
     return found
 
 
@@ -160,6 +157,8 @@ def _doubt_of_logs(scrapes: Scrapes) -> str:
         np.concatenate([load.history.gauge(each)[1:][scrapes.chosen(load)] for load in scrapes.loads])
         for each in (Signal.RUNNING, Signal.WAITING)
     )
+    if scrapes.total(without_tokens):
+        return "requests stood still, as they do in a hang, or behind one very long prompt"
     if (often := np.mean(waiting >= 1)) >= _OFTEN_QUEUED:
         return f"requests were waiting at {often:.0%} of the readings, and {_not_why(scrapes)}"
     text = "no fault shows in the log, but it could miss one: it has no latencies"

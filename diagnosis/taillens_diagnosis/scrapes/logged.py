@@ -1,9 +1,11 @@
 """The causes that a log shows. It counts no requests and times steps roughly, so only large changes count."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, true_ranges
+from taillens_diagnosis.core.arrays import Floats, Ints, Mask, true_ranges
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.account import Account
@@ -30,7 +32,6 @@ def take_logged(account: Account, group: PeerLoads) -> None:
     prompts, tokens = (times_usual(load.rate(each)) for each in (load.computed, load.decoded))
     usage = np.maximum(history.gauge(Signal.KV_USAGE), _ROUNDED_AWAY)
     context = times_usual(ratio(usage, history.gauge(Signal.RUNNING))[1:])
-    silent = load.had_work & (load.decoded + load.computed == 0)
     compiled = compiled_while_running(load)
     account.take(Cause.STALL, compiled & slow & timed, "tokens came far more slowly while kernels compiled")
     # Prompts are counted when their prefill ends, which can be a line after the steps that it made long.
@@ -54,9 +55,24 @@ def take_logged(account: Account, group: PeerLoads) -> None:
     # One line can catch a request that waits for the next step.
     account.take_waiting(Cause.UNEXPLAINED, history.near(waiting >= 1, 0), "requests waited in the queue")
     account.take(Cause.UNEXPLAINED, piled & slow, "requests piled up, and their tokens came far more slowly")
-    # A long prefill looks the same, and so does a count that went stale when its client hung up.
-    if (silent := _lasting(load, silent, 2 * history.spacing_s)).any():
-        account.take_silence(Cause.UNEXPLAINED, silent, "no token was counted while requests were running")
+
+
+def reported(load: Load, with_preemptions: bool) -> Iterator[tuple[str, Ints]]:
+    """What a log can report, in our own words since its own may hold a prompt, and when it did."""
+    history, ends_ns = load.history, load.history.time_ns[1:]
+    yield "the engine ran out of GPU memory", history.events.get(Signal.OUT_OF_MEMORY, ends_ns[:0])
+    yield "the engine compiled {kernels}", history.events.get(Signal.COMPILATION, ends_ns[:0])
+    yield "no token came while requests were running", ends_ns[without_tokens(load)]
+    if with_preemptions and history.from_log:
+        yield (
+            "the KV cache was full and requests were preempted",
+            ends_ns[history.gained(Signal.PREEMPTIONS) > 0],
+        )
+
+
+def without_tokens(load: Load) -> Mask:
+    """The intervals of a log in which requests ran, and it counted no token."""
+    return load.had_work & (load.decoded + load.computed == 0) & load.history.from_log
 
 
 def compiled_while_running(load: Load) -> Mask:
@@ -66,10 +82,10 @@ def compiled_while_running(load: Load) -> Mask:
     return np.asarray((np.diff(reported) > 0) & (history.gauge(Signal.RUNNING)[:-1] > 0) & history.unbroken)
 
 
-def _lasting(load: Load, flags: Mask, seconds: float = _SLOW_S) -> Mask:
+def _lasting(load: Load, flags: Mask) -> Mask:
     found = np.zeros(len(flags), np.bool_)
     for first, stop in zip(*true_ranges(flags), strict=True):
-        found[first:stop] = load.history.seconds[first:stop].sum() >= seconds
+        found[first:stop] = load.history.seconds[first:stop].sum() >= _SLOW_S
     return found
 
 

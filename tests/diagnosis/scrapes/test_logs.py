@@ -66,7 +66,7 @@ def test_compilation_while_requests_run_is_a_stall_of_unknown_length():
     lines = [*steady(0, 30), compiling(23), compiling(23), *steady(30, 80), compiling(76), *steady(80, 110)]
     finding = found_in(*lines).finding
     assert (finding.cause, finding.fault) == ("stall", True)
-    assert "compiled 2 kernels from 14:13:43 to 14:14:36" in finding.text
+    assert "compiled 2 kernels at times from 14:13:43 to 14:14:36" in finding.text
     assert "lost" not in finding.text
     assert "secret" not in finding.text
 
@@ -96,9 +96,9 @@ def test_running_out_of_memory_is_never_no_fault():
 
 
 def test_requests_without_tokens_are_unexplained_since_a_long_prefill_looks_the_same():
-    silent = [statistics(each, 8, prompt=0, output=0) for each in (100, 110, 120)]
-    finding = found_in(*steady(0, 100), *silent, *steady(130, 200)).finding
-    assert (finding.cause, finding.text[:20]) == ("unexplained", "No token was counted")
+    finding = found_in(*steady(0, 100), statistics(100, 8, prompt=0, output=0)).finding
+    assert (finding.cause, finding.text[:20]) == ("unexplained", "Requests stood still")
+    assert "no token came while requests were running at 14:15:00" in finding.text
 
 
 def test_a_ceiling_without_a_queue_is_pointed_out():

@@ -33,7 +33,7 @@ class Slots:
             self._begin().arrival_ns = line.time_ns
         elif prompt := _WHOLE_PROMPT.search(message):
             (request or self._begin()).prompt_tokens = int(prompt[1])
-        elif timing := _TIMING.search(message):
+        elif (timing := _TIMING.search(message)) and (request or timing[1] == "prompt eval"):
             self._timing(request or self._begin(), timing, line)
         elif request and named and request.outcome == Outcome.COMPLETED:
             endings = (outcome for opening, outcome in _ENDINGS.items() if message.startswith(opening))
