@@ -1,12 +1,13 @@
-"""A real Prometheus on a free loopback port."""
+"""A real Prometheus or VictoriaMetrics on a free loopback port."""
 
 import gzip
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -14,9 +15,9 @@ import pytest
 from tests.app.servers import wait_for
 
 
-def program(name):
+def program(name, package="prometheus"):
     if (found := shutil.which(name)) is None:
-        missing = f"{name} is not installed; on Debian: apt-get install prometheus"
+        missing = f"{name} is not installed; on Debian: apt-get install {package}"
         (pytest.fail if os.environ.get("TAILLENS_REQUIRE_PROMETHEUS") else pytest.skip)(missing)
     return found
 
@@ -51,3 +52,37 @@ def prometheus(folder, *flags, config=None, prefix=""):
             yield url
         finally:
             process.kill()
+
+
+@contextmanager
+def victoria_metrics(folder, text):
+    """Gives its URL once it can be asked for all of `text`, which has a time on each line."""
+    with socket.create_server(("127.0.0.1", 0)) as free:  # it does not say which port 0 gave it
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [program("victoria-metrics", "victoria-metrics"), f"-httpListenAddr={address}"]
+    command += [f"-storageDataPath={folder / 'victoria'}", "-retentionPeriod=100y"]
+    log, lines = folder / "victoria.log", text.splitlines()
+
+    def is_stored():
+        http.get("/internal/force_flush")
+        exported = http.get("/api/v1/export", params={"match[]": '{__name__!=""}'}).text.splitlines()
+        return sum(len(json.loads(each)["values"]) for each in exported) == len(lines)
+
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stderr=output) as process,
+        httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http,
+    ):
+        try:
+            wait_for(lambda: _answers(http) or process.poll())
+            assert process.poll() is None, log.read_text()
+            http.post("/api/v1/import/prometheus", content=text).raise_for_status()
+            wait_for(is_stored)
+            yield f"http://{address}"
+        finally:
+            process.kill()
+
+
+def _answers(http):
+    with suppress(httpx.ConnectError):
+        return http.get("/health").is_success

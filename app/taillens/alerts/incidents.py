@@ -12,8 +12,9 @@ from taillens.base.times import SECOND, timestamp_s
 from taillens_diagnosis.alerts import rules as kinds
 from taillens_diagnosis.alerts.rules import NO_VALUE, Kind, Rule, Scope, Severity, overlap
 from taillens_diagnosis.alerts.states import Alert, Key, State
+from taillens_diagnosis.core.causes import Cause
 
-_TOGETHER_S = 300  # latency alerts that start so close are one incident
+_TOGETHER_S = 300  # latency alerts that start so close are one incident, unless their causes differ
 _SAME_CAUSE_S = 1800
 _MOST_NAMED = 5
 _EARLIER_NS = 300 * SECOND
@@ -77,10 +78,9 @@ class Incidents:
         ]
         near = [each for each in candidates if overlap(self._place(alert), self._place(each[0].alert))]
         member = next((each for each in candidates if _same_pass(rule, each[1], now_ns)), None)
-        member = member or next((each for each in near if _related(rule, each[1], now_ns)), None)
         if member is None:
             explanation = self._explain(rule, alert)
-            member = next((each for each in near if _same_cause(explanation, each[1], now_ns)), None)
+            member = next((each for each in near if _same_trouble(rule, explanation, each[1], now_ns)), None)
             if member is None:
                 self.records[alert.key] = replace(record, notice=self._notice(rule, alert, explanation))
                 return
@@ -150,13 +150,10 @@ def _same_pass(rule: Rule, notice: Notice, now_ns: int) -> bool:
     return notice.started_ns == now_ns and notice.rule == rule.name and rule.kind not in kinds.SELF_CHECKS
 
 
-def _related(rule: Rule, notice: Notice, now_ns: int) -> bool:
-    """The same trouble seen another way, within minutes."""
-    related = (rule.kind in kinds.SLOWING and notice.kind in kinds.SLOWING) or rule.kind is notice.kind
-    return related and now_ns - notice.started_ns <= _TOGETHER_S * SECOND
-
-
-def _same_cause(found: Explanation, notice: Notice, now_ns: int) -> bool:
+def _same_trouble(rule: Rule, found: Explanation, notice: Notice, now_ns: int) -> bool:
     """Only for a while, or an alert that never ends would keep later incidents from being told."""
-    alike = found.cause is not None and found.cause is notice.explanation.cause
-    return alike and now_ns - notice.started_ns <= _SAME_CAUSE_S * SECOND
+    age_s = (now_ns - notice.started_ns) / SECOND
+    if {found.cause, notice.explanation.cause}.isdisjoint((None, Cause.UNEXPLAINED)):
+        return found.cause is notice.explanation.cause and age_s <= _SAME_CAUSE_S
+    related = (rule.kind in kinds.SLOWING and notice.kind in kinds.SLOWING) or rule.kind is notice.kind
+    return related and age_s <= _TOGETHER_S

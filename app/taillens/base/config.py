@@ -37,6 +37,7 @@ class Sources(Section, frozen=True):
     scrape_interval_s: Seconds = 1.0
     prometheus: str | None = None
     selector: str | None = None
+    prometheus_headers: tuple[str, ...] = ()
     prometheus_interval_s: Seconds = 15.0
     prometheus_backfill_s: Seconds = 900.0
     gpu: bool = False

@@ -38,7 +38,7 @@ class Sides(Places, TwoWindows):
         from taillens.query.loading import with_scrapes
         from taillens.query.prometheus import prometheus_source
 
-        source = prometheus_source(self.prometheus, self.selector)
+        source = prometheus_source(self.prometheus, self.selector, self.prometheus_headers)
         with open_store(data_folder(self.data_dir)) as store:
             before, after = comparing.around_marker(store, self, marker, self.span, self.cluster)
         return with_scrapes(before, source), with_scrapes(after, source)

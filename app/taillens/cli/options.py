@@ -39,6 +39,8 @@ Prometheus = Annotated[
     source_flag(metavar="URL", help="Read the engines' metrics in the window from this Prometheus."),
 ]
 Selector = Annotated[str | None, source_flag(metavar="LABELS", help=SELECTOR_HELP)]
+HEADER_HELP = "Send this header to Prometheus: 'X-Scope-OrgID: team'. Repeats."
+Headers = Annotated[list[str] | None, source_flag("--prometheus-header", metavar="HEADER", help=HEADER_HELP)]
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Places:
     cluster: Cluster = None
     prometheus: Prometheus = None
     selector: Selector = None
+    prometheus_headers: Headers = None
 
 
 @dataclass(frozen=True)

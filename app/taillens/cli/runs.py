@@ -10,7 +10,7 @@ from taillens.base.arguments import source_flag
 from taillens.base.config import data_folder
 from taillens.base.escaping import for_terminal
 from taillens.base.times import format_time, parse_time_ns
-from taillens.cli.options import DataDir, FileOptions, Json, Prometheus, Selector
+from taillens.cli.options import DataDir, FileOptions, Headers, Json, Prometheus, Selector
 from taillens.cli.output import print_json, print_warnings, reading_progress
 from taillens_data.errors import InputError
 
@@ -36,6 +36,7 @@ def import_files(
     data_dir: DataDir = None,
     prometheus: Prometheus = None,
     selector: Selector = None,
+    prometheus_headers: Headers = None,
     since: Annotated[str | None, source_flag(metavar="TIME", help="Prometheus's scrapes from then.")] = None,
     until: Annotated[str | None, source_flag(metavar="TIME", help="And before then.")] = None,
     files: FileOptions,
@@ -55,6 +56,7 @@ def import_files(
             data_dir=data_dir,
             prometheus=prometheus,
             selector=selector,
+            prometheus_headers=prometheus_headers,
             since=since,
             until=until,
             options=files.parsed(),

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from taillens.base.config import load_config
-from taillens.cli.options import LABEL_HELP, SELECTOR_HELP, Cluster, DataDir
+from taillens.cli.options import HEADER_HELP, LABEL_HELP, SELECTOR_HELP, Cluster, DataDir
 from taillens.server.compiling import compiling_replay
 
 
@@ -42,6 +42,9 @@ class LiveOptions:
         str | None, typer.Option(metavar="URL", help="Follow the engines' metrics in this Prometheus.")
     ] = None
     selector: Annotated[str | None, typer.Option(metavar="LABELS", help=SELECTOR_HELP)] = None
+    prometheus_headers: Annotated[
+        list[str] | None, typer.Option("--prometheus-header", metavar="HEADER", help=HEADER_HELP)
+    ] = None
     gpu: Annotated[bool | None, typer.Option("--gpu", help="Sample this machine's GPUs through NVML.")] = None
     replica_from: Annotated[
         str | None, typer.Option(metavar="ATTRIBUTE", help="The attribute that tells replicas apart.")

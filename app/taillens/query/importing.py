@@ -10,7 +10,7 @@ from pathlib import Path
 from taillens.base.config import data_folder
 from taillens.query.access import open_store
 from taillens.query.loading import PathLike, make_window
-from taillens.query.prometheus import merged, prometheus_source
+from taillens.query.prometheus import Headers, merged, prometheus_source
 from taillens_collectors.core.options import DEFAULTS, ReadOptions
 from taillens_collectors.files import Progress, Reading, read_paths
 from taillens_data.errors import InputError
@@ -28,6 +28,7 @@ def import_files(
     data_dir: PathLike | None = None,
     prometheus: str | None = None,
     selector: str | None = None,
+    prometheus_headers: Headers = None,
     since: str | datetime | None = None,
     until: str | datetime | None = None,
     options: ReadOptions = DEFAULTS,
@@ -36,7 +37,8 @@ def import_files(
     """Stores files, folders and Prometheus's scrapes as one run. Importing them again changes nothing."""
     if run is not None:
         check_name(run)
-    source, window = prometheus_source(prometheus, selector), make_window(since, until, None, None)
+    source = prometheus_source(prometheus, selector, prometheus_headers)
+    window = make_window(since, until, None, None)
     if source is None and (since or until):
         raise InputError("Files are imported whole; --since and --until are for --prometheus.")
     suggestion = suggest_name([Path(path).resolve() for path in paths]) if paths else "prometheus"

@@ -16,7 +16,7 @@ from taillens.base.frames import to_frame
 from taillens.base.times import SECOND, format_time, parse_time_ns
 from taillens.query.access import open_store
 from taillens.query.dataset import dataset_of
-from taillens.query.prometheus import Prometheus, merged, prometheus_source
+from taillens.query.prometheus import Headers, Prometheus, merged, prometheus_source
 from taillens.query.source import InMemory, StoredRun
 from taillens.query.window_dataset import WindowDataset
 from taillens_collectors.core.options import DEFAULTS
@@ -104,6 +104,7 @@ def load(
     cluster: str | None = None,
     prometheus: str | None = None,
     selector: str | None = None,
+    prometheus_headers: Headers = None,
     options: ReadOptions = DEFAULTS,
     progress: Progress | None = None,
 ) -> Trace:
@@ -111,7 +112,8 @@ def load(
 
     The scrapes of `prometheus`, a URL, are added to those. With no path and no `run`, they are read alone.
     """
-    window, source = make_window(since, until, model, replica, where), prometheus_source(prometheus, selector)
+    window = make_window(since, until, model, replica, where)
+    source = prometheus_source(prometheus, selector, prometheus_headers)
     names = [os.fspath(path) for path in paths]
     if len(names) == 1 and run is None and names[0].startswith(RUN_PREFIX) and not Path(names[0]).exists():
         names, run = [], names[0].removeprefix(RUN_PREFIX)

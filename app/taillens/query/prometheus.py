@@ -1,8 +1,8 @@
 """A window of a Prometheus server's scrapes, alone or beside what was read from files or the store."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import pyarrow.compute as pc
 
@@ -12,20 +12,25 @@ from taillens_data.errors import InputError, NoDataError
 from taillens_data.tables import Rows
 from taillens_data.window import MARGIN_NS, Window
 
+Headers = Mapping[str, str] | Sequence[str] | None  # or texts such as "X-Scope-OrgID: team"
+
 _MS = 10**6
-_TRIES = 3  # of a read whose replies have warnings, as when one of Thanos's stores does not answer
 
 
 @dataclass(frozen=True)
 class Prometheus:
     url: str
     matchers: tuple[str, ...]
+    headers: tuple[str, ...] = field(default=(), repr=False, compare=False)  # they may hold a secret
 
     @classmethod
-    def of(cls, url: str, selector: str | None) -> "Prometheus":
+    def of(cls, url: str, selector: str | None, headers: Headers = None) -> "Prometheus":
         from taillens_collectors.prometheus.client import base_url  # httpx is slow to import
 
-        return cls(str(base_url(url)), parse_selector(selector))
+        lines = (
+            [f"{key}: {each}" for key, each in headers.items()] if isinstance(headers, Mapping) else headers
+        )
+        return cls(str(base_url(url)), parse_selector(selector), tuple(lines or ()))
 
     @property
     def label(self) -> str:
@@ -36,16 +41,13 @@ class Prometheus:
     ) -> Rows:
         """The scrapes of the window, or of the part of it that `beside`, which is assembled, covers."""
         from taillens_collectors.prometheus.client import Client
-        from taillens_collectors.prometheus.history import read_history, why_empty
+        from taillens_collectors.prometheus.history import read_window, why_empty
 
         since_ns, until_ns = _interval(window, beside)
         # The margin gives each counter a scrape on both sides of the window.
         start_ms, end_ms = max(since_ns - MARGIN_NS, 0) // _MS, (until_ns + MARGIN_NS) // _MS
-        with Client(self.url) as client:
-            for _ in range(_TRIES):
-                if not (found := read_history(client, self.matchers, start_ms, end_ms, progress)).warned:
-                    break
-            if (rows := found.rows).samples.num_rows:
+        with Client(self.url, self.headers) as client:
+            if (rows := read_window(client, self.matchers, start_ms, end_ms, progress)).samples.num_rows:
                 return rows
             why = why_empty(client, self.matchers, start_ms, end_ms)
         empty = f"Prometheus at {self.url} gave no scrapes from {format_range(since_ns, until_ns)}. {why}"
@@ -54,10 +56,10 @@ class Prometheus:
         return Rows(warnings=(empty, *rows.warnings))
 
 
-def prometheus_source(url: str | None, selector: str | None) -> Prometheus | None:
-    if url is None and selector is not None:
-        raise InputError("A selector chooses series of a Prometheus; give --prometheus URL too.")
-    return None if url is None else Prometheus.of(url, selector)
+def prometheus_source(url: str | None, selector: str | None, headers: Headers) -> Prometheus | None:
+    if url is None and (selector is not None or headers):
+        raise InputError("A selector or a header is for a Prometheus; give --prometheus URL too.")
+    return None if url is None else Prometheus.of(url, selector, headers)
 
 
 def merged(rows: Rows, scrapes: Rows) -> Rows:

@@ -41,7 +41,8 @@ class Progress:
 
 
 def configured(config: Config) -> Prometheus | None:
-    return prometheus_source(config.sources.prometheus, config.sources.selector)
+    sources = config.sources
+    return prometheus_source(sources.prometheus, sources.selector, sources.prometheus_headers)
 
 
 def followed(services: Services) -> Prometheus | None:
@@ -112,7 +113,7 @@ class Following:
         if source is None:
             self._services.monitor.report_source(SOURCE_NAME)  # its last problem no longer holds
             return
-        client = Client(source.url, use_credentials=source == configured(config))
+        client = Client(source.url, source.headers, use_credentials=source == configured(config))
         backfill_ms = round(config.sources.prometheus_backfill_s * 1000)
         retention_ms = round(config.retention.samples_days * 86_400_000)
         saved = progress_of(self._services, source)
@@ -125,6 +126,7 @@ class Following:
         for start in range(0, samples.num_rows, _ROWS_A_COMMIT):
             notes = Rows() if start else poll.rows
             self._ingest.commit(Decoded(replace(notes, samples=samples.slice(start, _ROWS_A_COMMIT))))
+        source = replace(source, headers=())  # a secret is never written
         saved = Progress(source, self._services.config.sources.run, poll.position, poll.rows.warnings)
         _write(self._services.store.folder / PROGRESS_FILE, saved)
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from taillens_collectors.core.records import Sample
@@ -41,19 +42,21 @@ _NAMES = {
     Signal.COMPUTED_TOKENS: "sglang:realtime_tokens_total",
     Signal.OUTPUT_TOKENS: "vllm:generation_tokens_total sglang:generation_tokens_total "
     "llamacpp:tokens_predicted_total trtllm_generation_tokens_total tgi_request_generated_tokens_sum",
-    # TGI's counters get `_total` only on the way through a Collector.
     Signal.COMPLETED: "vllm:request_success_total sglang:num_requests_total trtllm_request_success_total "
-    "tgi_request_success tgi_request_success_total",
+    "tgi_request_success",
     Signal.FAILED: "vllm:admission_rejections_total sglang:http_responses_total trtllm_request_error_total "
-    "tgi_request_failure tgi_request_failure_total",
+    "tgi_request_failure",
     Signal.CANCELLED: "sglang:num_aborted_requests_total",
-    Signal.GPU_MEMORY_USED: "hw.gpu.memory.usage",
-    Signal.GPU_MEMORY_CAPACITY: "hw.gpu.memory.limit",
-    Signal.GPU_UTILIZATION: "hw.gpu.utilization",
+    # OpenTelemetry's names get their unit on the way to Prometheus.
+    Signal.GPU_MEMORY_USED: "hw.gpu.memory.usage hw.gpu.memory.usage_bytes",
+    Signal.GPU_MEMORY_CAPACITY: "hw.gpu.memory.limit hw.gpu.memory.limit_bytes",
+    Signal.GPU_UTILIZATION: "hw.gpu.utilization hw.gpu.utilization_ratio",
     Signal.E2E_BUCKET: "vllm:e2e_request_latency_seconds sglang:e2e_request_latency_seconds "
-    "trtllm_e2e_request_latency_seconds tgi_request_duration gen_ai.server.request.duration",
+    "trtllm_e2e_request_latency_seconds tgi_request_duration gen_ai.server.request.duration "
+    "gen_ai.server.request.duration_seconds",
     Signal.TTFT_BUCKET: "vllm:time_to_first_token_seconds sglang:time_to_first_token_seconds "
-    "trtllm_time_to_first_token_seconds gen_ai.server.time_to_first_token",
+    "trtllm_time_to_first_token_seconds gen_ai.server.time_to_first_token "
+    "gen_ai.server.time_to_first_token_seconds",
     Signal.ITL_BUCKET: "vllm:inter_token_latency_seconds vllm:time_per_output_token_seconds "
     "sglang:inter_token_latency_seconds",
     Signal.QUEUE_BUCKET: "vllm:request_queue_time_seconds sglang:queue_time_seconds "
@@ -62,7 +65,7 @@ _NAMES = {
     Signal.DECODE_BUCKET: "vllm:request_decode_time_seconds trtllm_request_decode_time_seconds",
     Signal.TPOT_BUCKET: "vllm:request_time_per_output_token_seconds "
     "sglang:request_time_per_output_token_seconds trtllm_time_per_output_token_seconds "
-    "gen_ai.server.time_per_output_token",
+    "gen_ai.server.time_per_output_token gen_ai.server.time_per_output_token_seconds",
     Signal.PROMPT_BUCKET: "vllm:request_prompt_tokens sglang:prompt_tokens_histogram",
     Signal.COMPUTED_BUCKET: "vllm:request_prefill_kv_computed_tokens sglang:uncached_prompt_tokens_histogram",
     Signal.OUTPUT_BUCKET: "vllm:request_generation_tokens sglang:generation_tokens_histogram",
@@ -127,17 +130,20 @@ _ENDINGS = {
 _GENERATES = re.compile(r"/(generate|completions|responses|messages)$")
 _SGLANG_HTTP = "sglang_http_responses_total"  # its only count of refusals and errors
 # Their engines have no series of failures until the first. Without a 0 before it, a burst would be missed.
-_START_FAILURES_AT_0 = (
-    _SGLANG_HTTP,
-    "trtllm_request_success_total",
-    "tgi_request_success",
-    "tgi_request_success_total",
-)
+_START_FAILURES_AT_0 = (_SGLANG_HTTP, "trtllm_request_success_total", "tgi_request_success")
 _SHARES = (Signal.KV_USAGE, Signal.PREFIX_HIT_RATE, Signal.GPU_UTILIZATION)
 
 
+@lru_cache(maxsize=4096)  # it is asked for every line of a scrape
+def _listed_name(name: str) -> str:
+    """Empty if unknown. Ray adds a prefix, and a Collector adds a counter's `_total` or trims it."""
+    name = _normalised(name).removeprefix("ray_")
+    spellings = (name, f"{name}_total", name.removesuffix("_total"))
+    return next((each for each in spellings if each in _SIGNALS), "")
+
+
 def is_known(name: str) -> bool:
-    return _normalised(name) in _SIGNALS
+    return bool(_listed_name(name))
 
 
 def _is_wanted(metric: str, labels: Mapping[str, str]) -> bool:
@@ -178,7 +184,7 @@ class Readings:
         self._newest = dict[tuple[Signal, str, int | None], float]()
 
     def series(self, metric: str, labels: Mapping[str, str]) -> list[Term]:
-        metric = _normalised(metric)
+        metric = _listed_name(metric)
         if not _is_wanted(metric, labels):
             return []
         if (engine := metric.partition("_")[0]) in _ENGINES:

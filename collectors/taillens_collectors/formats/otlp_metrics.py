@@ -48,9 +48,7 @@ def _labels(pairs: Sequence[KeyValue]) -> dict[str, str]:
 
 
 def _read_numbers(metric: Metric, readings: Readings, sink: Sink) -> None:
-    # A Collector that scraped the engine may have trimmed the suffix from its counters.
-    name = next(filter(is_known, (metric.name, f"{metric.name}_total")), None)
-    if name is None:
+    if not is_known(name := metric.name):
         return
     for point in (*metric.gauge.data_points, *metric.sum.data_points):
         time_ns = instant(point.time_unix_nano, 1)

@@ -44,6 +44,8 @@ def own_labels(labels: Mapping[str, str]) -> dict[str, str]:
             own[key] = value
     if pod := next(filter(None, map(own.get, _POD_LABELS)), None):
         own["pod"] = pod
+    if actor := own.get("ReplicaId") or own.get("WorkerId"):  # Ray reports a node's engines under one target
+        own["engine"] = f"{own.get('engine', '0')}-{actor[:8]}"
     return own
 
 

@@ -32,6 +32,10 @@ def parse_selector(text: str | None) -> tuple[str, ...]:
     return tuple(matchers)
 
 
+def equal_to(label: str, value: str) -> str:
+    return f"{label}={_quoted(value)}"
+
+
 def one_of(label: str, values: Iterable[str]) -> str:
     return f"{label}=~{_quoted('|'.join(map(re.escape, sorted(values))))}"
 

@@ -34,6 +34,7 @@ def with_owner(samples: pa.Table, replicas: Collection[str]) -> pa.Table:
         instance = _RANK.sub("", replica).rpartition("/")[2]
         for name in (instance, _PORT_OR_PID.sub("", instance)):  # a label may lack the process id
             by_name[name].add(replica)
+    samples = _under_traced_names(samples, replicas, by_name)
     series = pc.unique(samples["series"])
     owners = pa.array([_named_by(each, by_name) for each in series.to_pylist()], pa.string())
     labelled = owners.take(pc.index_in(samples["series"], value_set=series))
@@ -84,6 +85,23 @@ def _engines(samples: pa.Table) -> dict[tuple[str | None, str], str]:
     found = {(owner, target_of(series)): series for owner, series in pairs}
     # One with an owner and no target is a probe's own report, of an engine that may be scraped as well.
     return {(owner, target): series for (owner, target), series in found.items() if target or not owner}
+
+
+def _under_traced_names(
+    samples: pa.Table, replicas: Collection[str], by_name: Mapping[str, set[str]]
+) -> pa.Table:
+    """A Collector gives its scrapes the job's name as their service, so only their pod matches the spans'."""
+    pairs, renamed = distinct_pairs(samples["replica"], samples["series"]), dict[str, str]()
+    for owner, series in pairs:
+        if owner and owner not in replicas:
+            traced = _named_by(f"{series},pod={owner.rpartition('/')[2]}", by_name)
+            if traced and (traced, series) not in pairs:  # or it is a pod of that name in another namespace
+                renamed[f"{owner} {series}"] = traced
+    if not renamed:
+        return samples
+    places = pc.index_in(joined(samples["replica"], " ", samples["series"]), pa.array(list(renamed)))
+    owners = pa.array(list(renamed.values())).take(places)
+    return with_column(samples, "replica", pc.coalesce(owners, samples["replica"]))
 
 
 def _named_by(series: str, by_name: Mapping[str, set[str]]) -> str | None:

@@ -1,12 +1,16 @@
 """A live run that has only the plain simulator's scrapes."""
 
+import json
+
 import pyarrow.compute as pc
+import pytest
 
 from taillens_data.joins.arrays import with_column
 from taillens_data.tables import Rows
 from tests.app.alerts.test_evaluator import BEGIN_NS, Live
+from tests.diagnosis.plain.inputs import Slowdown
 from tests.diagnosis.plain.scrapes import to_rows, to_text
-from tests.diagnosis.scrapes.engines import START_NS, chats
+from tests.diagnosis.scrapes.engines import START_NS, chats, with_more
 
 
 def test_a_slow_pod_is_told_with_its_cause(store, inbox):
@@ -31,3 +35,14 @@ def test_a_slow_pod_is_told_with_its_cause(store, inbox):
     [notice] = inbox.bodies
     assert (notice["rule"], notice["cause"]) == ("scraped_fault", "slow_steps")
     assert notice["labels"] == {"replica": "pod-1", "seen_in": "metrics"}
+
+
+@pytest.mark.slow
+def test_a_new_cause_is_told_though_another_causes_incident_is_open(taillens, tmp_path):
+    slowed = chats(0, 2, 660).with_engine(slowdowns=(Slowdown(330_000, 660_000, 2.5),))
+    flooded = with_more(chats(1, 2, 660), range(480_000, 600_000, 45))
+    pods = (to_text(each, every_s=15, pod=f"pod-{n}") for n, each in enumerate((slowed, flooded)))
+    (tmp_path / "metrics.prom").write_text("".join(pods))
+    replayed = json.loads(taillens("alerts", "replay", tmp_path / "metrics.prom", "--json").out)
+    opened = [each for each in replayed["notifications"] if not each["resolved_ns"]]
+    assert [each["explanation"]["cause"] for each in opened] == ["slow_steps", "imbalance"]

@@ -1,5 +1,6 @@
-"""A real Prometheus: backfilled from recordings, and scraping a stand-in for an engine."""
+"""A real Prometheus and VictoriaMetrics: backfilled, and scraping a stand-in for an engine."""
 
+import gzip
 import itertools
 import json
 import threading
@@ -12,7 +13,7 @@ import pytest
 import taillens as package
 from taillens.base.times import timestamp
 from taillens_data.recordings import FOLDER
-from tests.app.prometheus import backfill, prometheus
+from tests.app.prometheus import backfill, prometheus, victoria_metrics
 from tests.app.servers import Server, wait_for
 
 pytestmark = pytest.mark.slow
@@ -81,6 +82,46 @@ def test_a_selector_that_matches_nothing(taillens, backfilled, window):
     assert 'matches {model_name="x"}. They have model_name = llama-8b-shape' in done.err
     done = taillens("diagnose", "--prometheus", backfilled.removesuffix("/a/prometheus"), *flags)
     assert (done.status, "path prefix" in done.err) == (2, True)
+
+
+def counted_seconds(end_s):
+    """Two pods' counters, scraped every 15 s for two hours, whose value is the time of the scrape."""
+    return "".join(
+        f'{name}{{job="vllm",pod="{pod}"}} {second} {second * 1000}\n'
+        for pod, last_s in (("stays", end_s), ("goes", end_s - 3600))
+        for name in ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
+        for second in range(end_s - 7200, last_s, 15)
+    )
+
+
+@pytest.mark.parametrize("kind", ["prometheus", "victoria-metrics"])
+def test_too_many_scrapes_are_read_on_a_grid_that_repeats_none(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("taillens_collectors.prometheus.history.MAX_VALUES", 600)
+    text = counted_seconds(end_s := 1_700_000_047)  # 7 s after a whole minute
+    if kind == "prometheus":
+        (tmp_path / "scrapes.gz").write_bytes(gzip.compress(text.encode()))
+        backfill(tmp_path, tmp_path / "scrapes.gz")
+    with prometheus(tmp_path) if kind == "prometheus" else victoria_metrics(tmp_path, text) as url:
+        since, until = (timestamp(each * 10**9) for each in (end_s - 7200, end_s + 600))
+        trace = package.load(prometheus=url, since=since, until=until)
+    samples = trace.samples
+    assert "one every 2 min was read" in trace.rows.warnings[0]
+    assert set(samples["time_ns"] // 10**9 - samples["value"]) == {8}
+    assert samples.groupby("series").size().to_dict() == {"pod=goes": 2 * 30, "pod=stays": 2 * 60}
+
+
+def test_a_server_follows_victoria_metrics(tmp_path):
+    text, store = counted_seconds(end_s := int(time.time()) - 45), tmp_path / "store"
+
+    def stored():
+        samples = None if package.runs(store).empty else package.load(data_dir=store, since="1h").samples
+        return [samples] if samples is not None and samples["value"].max() == end_s - 15 else []
+
+    with victoria_metrics(tmp_path, text) as url, Server(store, "--prometheus", url):
+        [samples] = wait_for(stored)
+    seconds = sorted(samples["time_ns"] // 10**9)
+    assert seconds == sorted([*range(seconds[0], end_s, 15)] * 2) == sorted(samples["value"])
+    assert len(seconds) > 2 * 40
 
 
 @pytest.fixture

@@ -34,23 +34,34 @@ class FakePrometheus:
         route = request.url.path.removeprefix("/prom/api/v1/")
         if route == "query":
             data = self._query(fields)
+        elif route == "query_range":
+            data = self._last_over_time(fields)
         else:
             start, end = (float(fields[key]) * 1000 for key in ("start", "end"))
             series = [labels for labels, _ in self._select(fields.get("match[]", ""), start, end)]
             data = {
                 "series": series,
-                "labels": sorted({key for labels in series for key in labels}),
                 "label/__name__/values": sorted({labels["__name__"] for labels in series}),
             }[route]
         return httpx.Response(200, json={"status": "success", "data": data, "warnings": self.warnings})
 
     def _query(self, fields):
-        if fields["query"] == "time()":
-            return {"resultType": "scalar", "result": [self.now_ms / 1000, str(self.now_ms / 1000)]}
+        if fields["query"] == "vector(time())":
+            now = {"metric": {}, "value": [self.now_ms / 1000, str(self.now_ms / 1000)]}
+            return {"resultType": "vector", "result": [now]}
         end = round(float(fields["time"]) * 1000)
         found = self._select(fields["query"], end - length_ms(fields), end)
         result = [{"metric": labels, "values": values} for labels, values in found]
         return {"resultType": "matrix", "result": result}
+
+    def _last_over_time(self, fields):
+        start, end, step = (round(float(fields[key]) * 1000) for key in ("start", "end", "step"))
+        lookback, found = length_ms({"query": fields["query"].removesuffix(")")}), {}
+        for at in range(start, end + 1, step):
+            for labels, values in self._select(fields["query"], at - lookback, at):
+                series = found.setdefault(str(labels), {"metric": labels, "values": []})
+                series["values"].append([at / 1000, values[-1][1]])
+        return {"resultType": "matrix", "result": list(found.values())}
 
     def _select(self, selector, start, end):
         tests = {"=": str.__eq__, "!=": str.__ne__, "=~": re.fullmatch}
