@@ -26,6 +26,7 @@ _NAMES = {
     Signal.TRANSFERRING: "vllm:num_requests_kv_fetch_by_stage",
     Signal.TRANSFER_SUM: "vllm:nixl_xfer_time_seconds_sum vllm:mooncake_xfer_time_seconds_sum",
     Signal.TRANSFER_COUNT: "vllm:nixl_xfer_time_seconds_count vllm:mooncake_xfer_time_seconds_count",
+    Signal.PREFILL_SUM: "sglang:per_stage_req_latency_seconds_sum",
     Signal.LOADED_TOKENS: "vllm:external_prefix_cache_hits_total",
     Signal.PREFIX_HIT_RATE: "vllm:gpu_prefix_cache_hit_rate sglang:cache_hit_rate trtllm_kv_cache_hit_rate",
     Signal.PREFIX_QUERIES: "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
@@ -118,6 +119,7 @@ _BY_PRIORITY = re.compile(r"sglang_num_(running|\w*queue)_reqs")
 # The one series of each of these that is read.
 _ONLY = {
     "sglang_realtime_tokens_total": ("mode", "prefill_compute"),
+    "sglang_per_stage_req_latency_seconds_sum": ("stage", "prefill_forward"),
     "vllm_num_requests_waiting_by_reason": ("reason", "deferred"),
     "vllm_num_requests_kv_fetch_by_stage": ("stage", "in_progress"),
 }
