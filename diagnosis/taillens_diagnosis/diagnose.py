@@ -24,6 +24,7 @@ from taillens_diagnosis.findings.losses import Losses
 from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batches
 from taillens_diagnosis.findings.outside import with_outside
 from taillens_diagnosis.findings.remedies import remedies
+from taillens_diagnosis.findings.review import review
 from taillens_diagnosis.findings.shard import most_affected, shard_results, with_cases
 from taillens_diagnosis.findings.span_losses import span_losses
 from taillens_diagnosis.findings.tails import MATERIAL, Spans
@@ -96,7 +97,8 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
         ledger = dataset.ledger(selection, options)
     spans = _spans(ledger, measured, options)
     measured, losses = other.summary(spans.summary), other.losses(span_losses(spans))
-    found = other.qualified(finding(measured, losses, options.slo), measured)
+    reviewed = review(losses, measured.period, options)
+    found = other.qualified(finding(measured, losses, options.slo, reviewed.trend), measured)
     found = with_traffic_shape(found, selection.traffic, options.percentile)
     about = replace(options, metric=found.metric if found.fault else options.metric)
     causes, shards = _causes_to_remedy(spans, found), list(spans.shards)
@@ -105,6 +107,7 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
         shards = with_cases(ledger, shards, spans.levels, options, main)
     diagnosis = Diagnosis(
         **vars(measured),
+        **reviewed._asdict(),
         finding=found,
         remedies=(),
         long_prompt_tokens=selection.scope.long_prompt_tokens,
@@ -117,7 +120,9 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
     if not options.brief:
         with ThreadPoolExecutor(1) as beside:  # the replays of the remedies run while the ledger is queried
             advice = beside.submit(remedies, causes, shards, about, selection.traffic)
-            group_by, by_tenant = tenants(ledger, shards, options)
+            group_by, by_tenant = tenants(
+                ledger, shards, options, None if other.sampling else reviewed.error_budget
+            )
             batches, culprits = mixed_batches(ledger), culprit_groups(ledger)
         diagnosis = replace(
             diagnosis,

@@ -9,7 +9,7 @@ import pyarrow as pa
 from taillens.base.config import data_folder
 from taillens.base.times import parse_duration_s
 from taillens.query.access import open_store
-from taillens.query.loading import PathLike, Trace, load
+from taillens.query.loading import PathLike, ReadOptions, Trace, load
 from taillens.render.request_files import flat_frame
 from taillens_data.errors import InputError
 from taillens_diagnosis import diagnose as diagnosis
@@ -37,11 +37,13 @@ def diagnose(
     length_class: str | None = None,
     group_by: str | None = None,
     sample_rate: float | None = None,
+    time_zone: str | None = None,
 ) -> Diagnosis:
     """The result's fields are the keys of `taillens diagnose --json`.
 
     Without `metric` the finding weighs all three latencies, and `tail` is that of E2E.
     From scrapes alone, the fields that need requests are None or empty.
+    `days` begin at midnight in `time_zone`.
     """
     trace = as_trace(source)
     analysis_options = options_for(
@@ -55,6 +57,7 @@ def diagnose(
         length_class=length_class,
         group_by=group_by,
         sample_rate=sample_rate,
+        time_zone=time_zone,
     )
     return diagnosis.diagnose(trace.dataset, analysis_options)
 
@@ -122,6 +125,7 @@ def options_for(
     length_class: str | None = None,
     group_by: str | None = None,
     sample_rate: float | None = None,
+    time_zone: str | None = None,
 ) -> AnalysisOptions:
     if length_class not in (None, *Lengths):
         raise InputError(f"{length_class!r} is not a length class; choose from {', '.join(Lengths)}.")
@@ -139,5 +143,6 @@ def options_for(
         long_prompt_tokens=long_prompt,
         long_output_tokens=long_output,
         sample_rate=sample_rate,
+        zone=ReadOptions(time_zone=time_zone).zone(),
         now_ns=trace.now_ns,
     )

@@ -40,3 +40,6 @@ class Zone:
         except ValueError:
             return parse_time_ns(text)
         return parse_time_ns(moment if moment.tzinfo else moment.replace(tzinfo=timezone(self.offset)))
+
+
+UTC = Zone()

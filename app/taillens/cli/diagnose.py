@@ -1,6 +1,7 @@
 """`taillens diagnose`."""
 
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -32,7 +33,7 @@ def diagnose(
     source: SourceOptions,
     analysis_options: DiagnoseFlags,
     files: FileOptions,
-    form: Annotated[Format, typer.Option("--format", help="Markdown suits a pull request.")] = Format.TEXT,
+    form: Annotated[Format, typer.Option("--format", help="Markdown suits a post-mortem.")] = Format.TEXT,
     as_json: Json = False,
     fail_on: Annotated[
         FailOn | None,
@@ -51,15 +52,16 @@ def diagnose(
     if fail_on is FailOn.SLO and analysis_options.slo is None:
         raise InputError("--fail-on slo needs an SLO, such as --slo ttft=200ms,target=99%.")
     from taillens.api import diagnosing
+    from taillens.base.zones import Zone
     from taillens.render.markdown import diagnosis_markdown
     from taillens.render.terminal.diagnosis import diagnosis_report
     from taillens.render.terminal.layout import show
     from taillens_diagnosis.compare.gate import if_all_failed, on_fault, on_slo
 
-    trace = source.load(paths, files)
-    options = diagnosing.options_for(trace, **analysis_options.arguments())
+    trace = source.load(paths, files if paths else replace(files, time_zone=None))
+    options = diagnosing.options_for(trace, **analysis_options.arguments(), time_zone=files.time_zone)
     try:
-        result = _diagnosed(trace, options, html)
+        result = _diagnosed(trace, options, html, files.time_zone)
     except NoDataError:
         if not fail_on or not (gate := if_all_failed(trace.dataset.select(options).traffic)):
             raise
@@ -67,19 +69,22 @@ def diagnose(
         gate = on_fault(result) if fail_on is FailOn.FAULT else None
         if fail_on is FailOn.SLO and options.slo:
             gate = on_slo(result, options.slo)
+        zone = Zone.named(files.time_zone, result.period.end_ns or 0)
         if as_json or form is Format.JSON:
             print_json(result, source=trace.origin, **({"gate": gate} if gate else {}))
         elif form is Format.MARKDOWN:
-            sys.stdout.buffer.write(diagnosis_markdown(result, trace.origin.label, gate).encode())
+            sys.stdout.buffer.write(diagnosis_markdown(result, trace.origin.label, gate, zone).encode())
         else:
-            show(diagnosis_report(result, trace.origin.label))
+            show(diagnosis_report(result, trace.origin.label, zone))
     if gate:
         sys.stdout.flush()  # so that the gate's line comes last in a CI log
         print(for_terminal(str(gate)), file=sys.stderr)
         raise typer.Exit(_STATUS[gate.status])
 
 
-def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) -> "Diagnosis":
+def _diagnosed(
+    trace: "Trace", options: "AnalysisOptions", html: Path | None, zone: str | None
+) -> "Diagnosis":
     from taillens_diagnosis.diagnose import diagnose as diagnosis_of
 
     if html is None:
@@ -88,7 +93,7 @@ def _diagnosed(trace: "Trace", options: "AnalysisOptions", html: Path | None) ->
     from taillens.base.zones import Zone
 
     view = DiagnosisView(trace, options)
-    page = view.html(Zone(), trace.markers)
+    page = view.html(Zone.named(zone, view.period.end_ns or 0), trace.markers)
     with opened(html) as file:
         file.write(page.encode(errors="replace"))
     return view.diagnosis

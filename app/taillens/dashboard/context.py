@@ -23,6 +23,7 @@ from taillens.server.services import Services
 from taillens_data.errors import InputError, TaillensError
 from taillens_data.runs import Run, RunKind, Traffic, run_named
 from taillens_data.window import MARGIN_NS, Window
+from taillens_diagnosis.findings.trend import DAY_NS
 
 T = TypeVar("T")
 
@@ -86,6 +87,8 @@ class Context:
         run = run_named(self.runs, view.run or "")
         window = make_window(view.since, view.until, view.model, view.replica, url.filters(view.where))
         percentile = url.to_percent("percentile", view.percentile or "99")
+        # Only days depend on the zone, so a short run is not diagnosed again for another.
+        zone = self.zone if (run.last_ns or 0) - (run.first_ns or 0) > DAY_NS or not run.requests else Zone()
 
         def make() -> DiagnosisView:
             trace = self.load(run.name, window)
@@ -96,10 +99,11 @@ class Context:
                 slo=view.slo,
                 length_class=view.length,
                 group_by=view.group_by,
+                time_zone=zone.label if zone.offset else None,
             )
             return DiagnosisView(trace, options)
 
-        return self.cached(("diagnosis", view), [run], make, window)
+        return self.cached(("diagnosis", view, zone), [run], make, window)
 
     def load(self, run: str, window: Window) -> Trace:
         as_of_ns = self.as_of_ns if run == self.view.run else None

@@ -4,14 +4,11 @@ A flag, a time in UTC and a path each have a fixed form. The words around them a
 """
 
 import re
-from datetime import timezone
 from pathlib import Path
 
 from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
 from taillens_data.errors import InputError
-from taillens_diagnosis.core.results import Finding
-from taillens_diagnosis.core.words import between
 
 ON_IMPORT = {
     "column": "Column mapping",
@@ -55,13 +52,6 @@ def for_page(message: str, zone: Zone, store_folder: Path | None = None) -> str:
     flags = dict.fromkeys(_FLAG.findall(" ".join(message.split("`")[::2])))
     controls = "; ".join(f"--{flag} is {_CONTROLS[flag]}" for flag in flags if flag in _CONTROLS)
     return f"{message} (Here, {controls}.)" if controls else message
-
-
-def finding_in_zone(finding: Finding, zone: Zone) -> str:
-    if finding.start_ns is None or finding.end_ns is None:
-        return finding.text
-    times = finding.start_ns, finding.end_ns
-    return finding.text.replace(between(*times), between(*times, timezone(zone.offset)))
 
 
 def _in_zone(found: re.Match[str], zone: Zone) -> str:

@@ -61,6 +61,7 @@ def html_report(
     template = environment.from_string(files(__package__).joinpath("report.html.j2").read_text("utf-8"))
     return template.render(
         result=result,
+        finding=phrases.finding_in_zone(result.finding, zone),
         source=source,
         length_class=series.options.length_class,
         period=zone.range(time.start_ns, time.end_ns) if time else phrases.period(result.period),

@@ -1,12 +1,12 @@
-"""A comparison or a diagnosis as a comment for a pull request."""
+"""A comparison or a diagnosis as Markdown, for a pull request or a post-mortem."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from taillens.base.escaping import for_terminal
-from taillens.base.zones import Zone
+from taillens.base.zones import UTC, Zone
 from taillens.render import phrases, remedies
-from taillens.render.sections import sections
+from taillens.render.sections import review_sections, sections
 from taillens.render.table import Table
 from taillens.render.tables.comparison import VERDICTS, headline, tables
 from taillens_diagnosis.compare.gate import Gate, Status
@@ -14,6 +14,7 @@ from taillens_diagnosis.compare.results import Comparison
 from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.words import count
 
+_MOST_REMEDIES = 3
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!]")
 # A forge makes mentions, links and emoji of these even when they are escaped.
 _AUTOMATIC = re.compile(r"(?<=[@#])|(?<=:)(?=[^\s\d])|(?<=www)(?=\.)|(?<=gh)(?=-\d)", re.IGNORECASE)
@@ -26,8 +27,9 @@ def markdown(result: Comparison) -> str:
     return opening + _folded(sources, result.warnings, tables(result))
 
 
-def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None) -> str:
-    finding, cards = result.finding, remedies.cards(result)
+def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None, zone: Zone = UTC) -> str:
+    """What a post-mortem needs is in the open, and the other figures are folded."""
+    finding = result.finding
     is_undecided = gate and gate.status is Status.UNDECIDED and gate.reason != finding.text
     facts = {
         "Gate": gate.reason if gate and is_undecided else None,
@@ -35,13 +37,21 @@ def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None)
         "Requests": phrases.outcomes(result.requests),
         "Evidence": f"{finding.evidence}. {finding.record_next or ''}",
     }
-    if cards and finding.fault:
-        gain = f" Predicted: {cards[0].gain}." if cards[0].gain else ""
-        facts["What to try"] = f"{cards[0].instruction}{gain} Cost: {result.remedies[0].cost}"
-    shown = sections(result, Zone(), brief=True).values()
+    shown = sections(result, zone, brief=True, by_time=True)
+    first = [shown.pop(name) for name in ("incidents", *review_sections(result, zone)) if name in shown]
     title = f"gate {gate.status}" if gate else "diagnosis"
-    opening = _opening(title, finding.text, [(label, text) for label, text in facts.items() if text])
-    return opening + _folded([f"Source: {source}, {phrases.period(result.period)}"], result.warnings, shown)
+    opening = _opening(title, phrases.finding_in_zone(finding, zone), [(k, v) for k, v in facts.items() if v])
+    story = "".join(f"{line}\n" for line in (*_titled(first), *_remedies(result)))
+    source = f"Source: {source}, {phrases.period(result.period)}"
+    return opening + story + _folded([source], result.warnings, shown.values())
+
+
+def _remedies(result: Diagnosis) -> Iterator[str]:
+    if result.remedies and (result.finding.fault or (result.trend and result.trend.drift)):
+        yield from ("", "### What to try", "")
+        for number, card in enumerate(remedies.cards(result)[:_MOST_REMEDIES], start=1):
+            gain = f" Predicted: {card.gain}." if card.gain else ""
+            yield f"{number}. " + _text(f"{card.instruction}{gain} Cost: {card.notes.get('Cost', '')}")
 
 
 def _opening(title: str, summary: str, facts: Iterable[tuple[str, str]]) -> str:
@@ -54,10 +64,13 @@ def _folded(sources: Sequence[str], warnings: Sequence[str], shown: Iterable[Tab
     lines = ["", f"<details><summary>{title}</summary>", "", *(f"- {_text(text)}" for text in sources)]
     if warnings:
         lines += ["", "### Warnings", "", *(f"- {_text(text)}" for text in warnings)]
+    return "\n".join([*lines, *_titled(shown), "", "</details>", ""])
+
+
+def _titled(shown: Iterable[Table]) -> Iterator[str]:
     for table in shown:
         if table.rows:
-            lines += ["", f"### {_text(table.title)}", "", *_table(table)]
-    return "\n".join([*lines, "", "</details>", ""])
+            yield from ("", f"### {_text(table.title)}", "", *_table(table))
 
 
 def _table(table: Table) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """The names, definitions and sentences that the terminal and the pages have in common."""
 
 from collections.abc import Mapping, Sequence
+from datetime import timezone
 
 from taillens.base.times import format_range
+from taillens.base.zones import Zone
 from taillens_data.store.imports import Imported
 from taillens_data.store.writes import Counts as StoredCounts
 from taillens_data.tables import Signal
@@ -14,6 +16,7 @@ from taillens_diagnosis.core.results import (
     Diagnosis,
     Distribution,
     Effect,
+    Finding,
     Goodput,
     Metrics,
     MixedBatch,
@@ -129,6 +132,13 @@ def slo_met(result: Diagnosis) -> str | None:
         if scraped and scraped.slo and scraped.attainment
         else None
     )
+
+
+def finding_in_zone(finding: Finding, zone: Zone) -> str:
+    if finding.start_ns is None or finding.end_ns is None:
+        return finding.text
+    times = finding.start_ns, finding.end_ns
+    return finding.text.replace(words.between(*times), words.between(*times, timezone(zone.offset)))
 
 
 def met(how_many: str, slo: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from taillens.base.zones import Zone
 from taillens.render.table import Table
-from taillens.render.tables import fleet, latencies, model, requests
+from taillens.render.tables import fleet, latencies, model, requests, review
 from taillens_diagnosis.core.results import Diagnosis
 
 # The columns that do not fit in a terminal.
@@ -16,12 +16,17 @@ _WIDE = {
 }
 
 
-def sections(result: Diagnosis, zone: Zone, brief: bool) -> dict[str, Table]:
+def review_sections(result: Diagnosis, zone: Zone) -> dict[str, Table]:
+    return {"days": review.days(result, zone), "error-budget": review.error_budget(result)}
+
+
+def sections(result: Diagnosis, zone: Zone, brief: bool, by_time: bool = False) -> dict[str, Table]:
     """In the order of reading. A terminal or a comment gets fewer rows, and nothing that is ordinary."""
     most_replicas, most_incidents, most_batches, most_ids = (8, 8, 3, 1) if brief else (50, 20, 10, 3)
     culprits = requests.notable(result.culprits) if brief else result.culprits
     found = {
-        "incidents": fleet.incidents(result.incidents, zone, most_incidents),
+        "incidents": fleet.incidents(result.incidents, zone, most_incidents, by_time),
+        **review_sections(result, zone),
         "fleet": fleet.replicas(result.fleet, most_replicas),
         "latencies": latencies.latencies(result),
         "gateway": latencies.gateway(result),

@@ -6,23 +6,26 @@ from dataclasses import replace
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.results import Counts, Finding, Incident, Measurements, Period
+from taillens_diagnosis.core.results import Counts, Finding, Incident, Measurements, Period, Trend
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import between, duration, on_replicas, sentence, share
+from taillens_diagnosis.findings.impact import MIN_EFFECT
 from taillens_diagnosis.findings.losses import Losses
 from taillens_diagnosis.findings.outside import time_outside
+from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.metrics import standstill_above
 
 _HELD = 0.9  # of a fault's time: the fewest replicas with this much hold it, if they are at most half
 _THROUGHOUT = 0.8  # of the window: a longer incident needs no times
 
 
-def finding(measured: Measurements, losses: Losses, slo: Slo | None) -> Finding:
+def finding(measured: Measurements, losses: Losses, slo: Slo | None, trend: Trend | None = None) -> Finding:
     """Failures come first where there are more of them than the tail holds, then time outside the server."""
     failures = _failures(measured, losses.requests)
     held, standstills = time_outside(measured), _standstills(measured)
+    rise = trend if trend and (trend.drift or trend.ratio >= MIN_EFFECT) else None
     if not (lead := losses.lead):
-        found = losses.otherwise(bool(failures or held or standstills or losses.doubt))
+        found = losses.otherwise(bool(failures or held or standstills or rise or losses.doubt))
         found = replace(found, text=f"{found.text} But {losses.doubt}") if losses.doubt else found
     elif lead.weight is None:
         found = _of_an_incident(lead.found, losses)
@@ -30,9 +33,10 @@ def finding(measured: Measurements, losses: Losses, slo: Slo | None) -> Finding:
         found = _with_where_and_when(lead.found, losses, measured.period)
     unsaid = [each for each in losses.quoted(found.cause, None) if each not in found.text]
     found = replace(found, text=" ".join([found.text, *unsaid]))
+    found = _with_rise(found, rise, losses) if rise else found
     weight = (lead.weight or 0) if lead and found.fault else 0
     if slo:
-        found = _with_slo(found, losses.attainment, slo)
+        found = _with_slo(found, losses.attainment, slo, found.fault or bool(rise and rise.drift))
     if standstills and not found.fault:
         found = replace(found, text=f"{standstills} {found.text}")
     if held and held.weight >= weight:
@@ -40,6 +44,17 @@ def finding(measured: Measurements, losses: Losses, slo: Slo | None) -> Finding:
     elif held:
         found = replace(found, text=f"{found.text} {held.text}")
     return replace(found, text=f"{failures} {found.text}") if failures else found
+
+
+def _with_rise(found: Finding, rise: Trend, losses: Losses) -> Finding:
+    """A drift leads if it cost more than any incident."""
+    if not rise.cause or any(each.lost_ms > (rise.lost_ms or 0) for each in losses.incidents):
+        return replace(found, text=f"{found.text} {rise.text}")
+    if found.fault and found.cause is rise.cause:
+        return replace(found, text=f"{rise.text} {found.text}")
+    text = f"{rise.text} {found.text}" if losses.lead else rise.text
+    fault = found.fault or rise.cause in FAULTS
+    return replace(found, text=text, cause=rise.cause, fault=fault, metric=rise.metric, replicas=())
 
 
 def _with_where_and_when(found: Finding, losses: Losses, period: Period) -> Finding:
@@ -88,15 +103,15 @@ def _of_an_incident(found: Finding, losses: Losses) -> Finding:
     )
 
 
-def _with_slo(found: Finding, met: Bounds | None, slo: Slo) -> Finding:
-    """A missed SLO comes first, unless a fault does."""
+def _with_slo(found: Finding, met: Bounds | None, slo: Slo, explained: bool) -> Finding:
+    """A missed SLO comes first, unless a fault or a drift does."""
     if met and met.low >= slo.target:
         return found
     if not met or met.high is None or met.high >= slo.target:
         return replace(found, text=f"{found.text} The evidence does not say whether the SLO was met.")
     most = f"{'Only' if met.low == met.high else 'At most'} {share(met.high)} of requests"
     missed = f"{most if met.high else 'No request'} met the SLO, against a target of {share(slo.target)}."
-    return replace(found, text=f"{found.text} {missed}" if found.fault else f"{missed} {found.text}")
+    return replace(found, text=f"{found.text} {missed}" if explained else f"{missed} {found.text}")
 
 
 def _failures(measured: Measurements, counts: Counts) -> str | None:

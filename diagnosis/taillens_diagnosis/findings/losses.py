@@ -4,14 +4,15 @@ Spans (`span_losses.py`), scrapes (`scrapes/losses.py`) and a sample (`scrapes/o
 fill in a `Losses`. The headline, the incidents and the fleet table read nothing else of them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.results import Counts, Finding, FleetRow, Incident
+from taillens_diagnosis.core.results import Counts, Day, Finding, FleetRow, Incident
 from taillens_diagnosis.findings.incidents import FindCulprits, Loss, incidents
 
 MIN_REQUESTS = 100  # to say that no fault shows; fewer have no P99
@@ -35,6 +36,13 @@ class Columns(NamedTuple):
     number: int
 
 
+class Misses(NamedTuple):
+    """Of the SLO."""
+
+    judged: int
+    by_cause: Counter[str]  # with "failed"
+
+
 # By replica and column: the requests, the share of their time lost to faults, and P95 TTFT, TPOT and E2E.
 Cells = Mapping[tuple[str, int], Sequence[float | None]]
 
@@ -50,6 +58,8 @@ class Losses:
     replicas: int
     rows: Sequence[FleetRow]  # without the figures that `fleet` adds; none for a single replica
     cells: Callable[[Columns], Cells]
+    days: Callable[[Columns], Iterable[Day]]  # those with requests
+    misses: Callable[[], Misses]  # asked only if there is an attainment
     doubt: str | None = None  # a sentence for the finding if nothing leads, and else a warning
     estimated: bool = False
     culprits: FindCulprits | None = None

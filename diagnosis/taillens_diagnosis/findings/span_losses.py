@@ -4,26 +4,29 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from taillens_data.tables import Outcome
 from taillens_diagnosis.core.arrays import MS, SECOND, Floats, floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.results import CulpritGroup, FleetRow, Incident
+from taillens_diagnosis.core.results import CulpritGroup, Day, FleetRow, Incident
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.culprits import culprit_groups
 from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT, Group
 from taillens_diagnosis.findings.incidents import Loss
-from taillens_diagnosis.findings.losses import Cells, Columns, Losses
+from taillens_diagnosis.findings.losses import Cells, Columns, Losses, Misses
+from taillens_diagnosis.findings.misses import misses
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.findings.span_leads import leads, without_a_fault
 from taillens_diagnosis.findings.tails import Spans, noticed, of_replicas
 from taillens_diagnosis.fit.speed import SLOWER, Speed
 from taillens_diagnosis.ledger.causes import FAULTS
+from taillens_diagnosis.measure.groups import figures_of
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.table.ledger import among
 
@@ -58,6 +61,8 @@ def span_losses(spans: Spans) -> Losses:
         replicas=spans.replicas,
         rows=rows,
         cells=partial(_cells, spans),
+        days=partial(_days, spans),
+        misses=partial(_misses, spans),
         culprits=partial(_culprits, spans),
     )
 
@@ -192,6 +197,32 @@ def _unlike_peers(rows: Iterable[FleetRow]) -> str | None:
                 "which is a fault unless their GPUs differ (the resource attribute gpu.name would tell)."
             )
     return None
+
+
+def _misses(spans: Spans) -> Misses:
+    ledger, goodput = spans.ledger, spans.summary.goodput
+    judged, met = (goodput.judged, goodput.met) if goodput else (0, 0)
+    found = Counter(dict(ledger.sql(f"SELECT cause, count(*) FROM {misses(ledger)} GROUP BY 1 ORDER BY 1")))
+    found[Outcome.FAILED] = judged - met - found.total()
+    return Misses(judged, found)
+
+
+def _days(spans: Spans, columns: Columns) -> Iterator[Day]:
+    traffic, tokens = spans.ledger.selection.traffic, ("prompt_tokens", "cached_tokens", "output_tokens")
+    day_of = (traffic.arrival + (traffic.origin_ns - columns.start_ns)) // columns.width_ns
+    found = spans.ledger.sql(f"""
+        SELECT day, sum(seconds), {", ".join(f"weighted_avg({each}, n)" for each in tokens)} FROM (
+            SELECT (arrival_ns - {columns.start_ns}) // {columns.width_ns} AS day, count(*) AS n,
+                (max(arrival_ns) - min(arrival_ns)) / 1e9 AS seconds,
+                {", ".join(f"avg({each}) AS {each}" for each in tokens)}
+            FROM requests WHERE arrival_ns IS NOT NULL GROUP BY day, replica)
+        GROUP BY day ORDER BY day""")
+    figures = figures_of(traffic, {at: np.flatnonzero(day_of == at) for at, *_ in found}, spans.options.slo)
+    for at, seconds, *lengths in found:
+        own, fields = figures[at], dict[str, Any](zip(tokens, lengths, strict=True))
+        for metric, each in own.latencies.items():
+            fields |= {f"{metric}_p99_ms": each.p99, f"{metric}_mean_ms": each.mean} if each else {}
+        yield Day(columns.start_ns + at * columns.width_ns, own.requests, seconds, own.attainment, **fields)
 
 
 def _cells(spans: Spans, columns: Columns) -> Cells:

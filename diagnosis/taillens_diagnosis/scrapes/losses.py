@@ -12,7 +12,7 @@ from taillens_diagnosis.core.results import FleetRow
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.findings.incidents import Loss
 from taillens_diagnosis.findings.losses import Cells, Columns, Losses
-from taillens_diagnosis.scrapes import figures
+from taillens_diagnosis.scrapes import figures, review
 from taillens_diagnosis.scrapes.account import Delay
 from taillens_diagnosis.scrapes.leads import leads, of_one_scrape, quoted, without_a_fault
 from taillens_diagnosis.scrapes.load import quantile, ratio
@@ -36,6 +36,8 @@ def scrape_losses(scrapes: Scrapes, slo: Slo | None) -> Losses:
         replicas=len(scrapes.loads),
         rows=[] if scrapes.single or len(scrapes.loads) < 2 else list(_rows(scrapes, to_faults_s)),
         cells=partial(_cells, scrapes, to_faults_s),
+        days=partial(review.days, scrapes, slo),
+        misses=partial(review.misses, scrapes, slo),
         estimated=True,
         quoted=partial(quoted, scrapes),
     )

@@ -64,7 +64,10 @@ class OtherEvidence:
         if self.scrapes:
             found = scrape_losses(self.scrapes, self.options.slo)
             found = found if found.rows else replace(found, rows=of_spans.rows, cells=of_spans.cells)
-            found = found if self.sampling else replace(found, attainment=of_spans.attainment)
+            if not self.sampling:
+                found = replace(
+                    found, attainment=of_spans.attainment, days=of_spans.days, misses=of_spans.misses
+                )
             if (found.lead.found if found.lead else found.otherwise(True)).cause is not Cause.UNEXPLAINED:
                 return found
         fair = self.sampling and self.sampling.kind is SamplingKind.HEAD

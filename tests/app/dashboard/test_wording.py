@@ -5,7 +5,8 @@ import pytest
 
 from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
-from taillens.dashboard.wording import finding_in_zone, for_page
+from taillens.dashboard.wording import for_page
+from taillens.render.phrases import finding_in_zone
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding
 from taillens_diagnosis.core.words import between

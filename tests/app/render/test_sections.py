@@ -47,7 +47,9 @@ def test_every_report_has_the_sections_that_the_evidence_gives(request, capsys, 
     printed, html = capsys.readouterr().out, view.html(Zone(), ())
     for title in titles:
         assert f"\n{title}" in printed
-        assert f"### {title}\n" in diagnosis_markdown(view.result, "a run")
+        assert f"### {title.replace('worst first', 'in time order')}\n" in diagnosis_markdown(
+            view.result, "a run"
+        )
         assert f"<h2>{title}</h2>" in html
     assert not {"fleet", "gateway", "tenants"} & set(sections(view.result, Zone(), brief=False))
 

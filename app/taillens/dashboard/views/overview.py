@@ -8,10 +8,10 @@ from taillens.api.view import Band, DiagnosisView
 from taillens.base.escaping import for_markdown
 from taillens.dashboard import browser, links, upload, url, whatif_controls, widgets
 from taillens.dashboard.context import Context
-from taillens.dashboard.wording import finding_in_zone
 from taillens.render import phrases, remedies
 from taillens.render.charts import heat, panels, splits
 from taillens.render.charts.time_axis import TimeAxis
+from taillens.render.sections import review_sections
 from taillens.render.series import requests_table
 from taillens.render.table import Table
 from taillens.render.tables import latencies as tables
@@ -45,6 +45,8 @@ def show(context: Context, data: DiagnosisView) -> None:
     _splits(result)
     widgets.warnings(warnings)
     links.incident_table(context, result)
+    for name, table in review_sections(result, context.zone).items():
+        _section(table, name)
     _section(tables.histograms(result), "histograms")
     _heat_map(data, time)
     if (band := _band()) and result.tail:
@@ -66,7 +68,7 @@ def _section(table: Table, name: str) -> None:
 
 def _finding(context: Context, data: DiagnosisView, result: Diagnosis, warnings: list[str]) -> None:
     with st.container(gap="xxsmall"):
-        widgets.sentence(finding_in_zone(result.finding, context.zone))
+        widgets.sentence(phrases.finding_in_zone(result.finding, context.zone))
         with widgets.row(gap="xxsmall"):
             widgets.evidence(result.finding.evidence)
             if warnings:  # they stand below the split, which may be off the screen

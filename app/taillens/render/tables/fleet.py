@@ -39,7 +39,7 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
     return Table.of(_title("Replicas", len(rows), len(every)), rows, note=_REPLICAS)
 
 
-def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None) -> Table:
+def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None, by_time: bool = False) -> Table:
     def row(rank: int, each: Incident) -> dict[str, Cell]:
         start, end = (zone.exact(time_ns)[5:19] for time_ns in (each.start_ns, each.end_ns))
         names, more = ", ".join(each.replicas[:_MOST_NAMES]), len(each.replicas) - _MOST_NAMES
@@ -55,9 +55,11 @@ def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None) ->
             "Caused by": f"{group.attribute}={group.value} ({group.share_of_delay:.0%})" if group else None,
         }
 
-    rows = [row(*each) for each in enumerate(found[:most], start=1)]
+    ranked = list(enumerate(found[:most], start=1))
+    rows = [row(*each) for each in (sorted(ranked, key=lambda each: each[1].start_ns) if by_time else ranked)]
     note = "Hurt: the requests that it delayed noticeably. Lost: their delay, summed."
-    return Table.of(_title("Incidents", len(rows), len(found)), rows, note=note)
+    title = _title("Incidents", len(rows), len(found), "in time order" if by_time else "worst first")
+    return Table.of(title, rows, note=note)
 
 
 def fleet_sentence(fleet: Fleet) -> str:
@@ -71,5 +73,5 @@ def fleet_sentence(fleet: Fleet) -> str:
     return f"{some} a fault, and {worst.replica} is worst. {lost}"
 
 
-def _title(name: str, shown: int, total: int) -> str:
-    return f"{name}, worst first" if shown == total else f"{name}, the worst {shown} of {total:,}"
+def _title(name: str, shown: int, total: int, order: str = "worst first") -> str:
+    return f"{name}, {order}" if shown == total else f"{name}, the worst {shown} of {total:,}"

@@ -1,19 +1,19 @@
 """The report that `taillens diagnose` prints."""
 
-from taillens.base.zones import Zone
+from taillens.base.zones import UTC, Zone
 from taillens.render import phrases, remedies
 from taillens.render.sections import sections
 from taillens.render.terminal.layout import Report, heading, labelled, plain, table, warnings
 from taillens_diagnosis.core.results import Diagnosis
 
 
-def diagnosis_report(result: Diagnosis, source: str) -> Report:
+def diagnosis_report(result: Diagnosis, source: str, zone: Zone = UTC) -> Report:
     errors = [each.fit_error for each in result.replicas if each.fit_error is not None]
     fit = f". The replay matches a typical request's time to within {max(errors):.1%}" if errors else ""
     yield plain(f"{source}: {phrases.period(result.period)}")
-    yield heading(result.finding.text)
+    yield heading(phrases.finding_in_zone(result.finding, zone))
     yield plain(f"Evidence: {result.finding.evidence}{fit}. {result.finding.record_next or ''}", "dim")
-    for section in sections(result, Zone(), brief=True).values():
+    for section in sections(result, zone, brief=True).values():
         yield from table(section)
     yield from _remedies(result)
     yield from warnings(result.warnings)
