@@ -38,6 +38,7 @@ _HISTOGRAMS = "Keep the engine's histograms in the scrapes: they show the tail, 
 _METRICS = (
     "Scrape the engine's /metrics, or record its spans: a log has no latencies, and counts no requests."
 )
+_COMPILING = 3  # intervals: a healthy engine compiles in one or two, when its traffic begins
 _FLAT = 0.97  # of a limit: a slot is empty for a moment after its request ends
 _FLAT_LINES = 0.75  # of the lines, that are at it
 _FLAT_REQUESTS = 16  # fewer can stay the same by chance
@@ -46,11 +47,13 @@ _FLAT_REQUESTS = 16  # fewer can stay the same by chance
 def leads(scrapes: Scrapes, losses: Sequence[Loss]) -> Iterator[Lead]:
     for cause in dict.fromkeys(each.cause for each in losses):
         yield _lead(scrapes, cause, [each for each in losses if each.cause is cause])
-    # A log dates a compilation, but does not time it. A few are usual after a start.
-    stalled = scrapes.total(compiled_while_running)
-    if stalled and stalled >= _TAIL * scrapes.total(lambda load: load.had_work) and scrapes.from_logs:
+    # A log dates a compilation, but does not time it.
+    least = max(_TAIL * scrapes.total(lambda load: load.had_work), _COMPILING)
+    if scrapes.from_logs and scrapes.total(compiled_while_running) >= least:
         text = f"{NAMES[Cause.STALL]}: running requests waited for compilation, for a time that is not logged"
-        yield Lead(Finding(text, Cause.STALL, True, Evidence.METRICS, _METRICS, Metric.TPOT), _TAIL)
+        names = [e.history.replica for e in scrapes.loads if scrapes.of(e).total(compiled_while_running)]
+        replicas = tuple(names) if len(names) < len(scrapes.loads) else ()
+        yield Lead(Finding(text, Cause.STALL, True, Evidence.METRICS, _METRICS, Metric.TPOT, replicas), _TAIL)
 
 
 def quoted(scrapes: Scrapes, cause: Cause, incident: Incident | None) -> list[str]:

@@ -9,7 +9,7 @@ from taillens_diagnosis.core.arrays import Floats, Ints, Mask, true_ranges
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.account import Account
-from taillens_diagnosis.scrapes.load import Load, quantile, ratio
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS, Load, quantile, ratio
 from taillens_diagnosis.scrapes.peers import PeerLoads
 from taillens_diagnosis.scrapes.queueing import SATURATED_STEPS, piled_up, take_limits
 from taillens_diagnosis.scrapes.speed import slowdown, take_slow_steps
@@ -72,7 +72,9 @@ def reported(load: Load, with_preemptions: bool) -> Iterator[tuple[str, Ints]]:
 
 def without_tokens(load: Load) -> Mask:
     """The intervals of a log in which requests ran, and it counted no token."""
-    return load.had_work & (load.decoded + load.computed == 0) & load.history.from_log
+    return (
+        load.had_work & (load.decoded + load.computed == 0) & (load.history.from_log and load.history.timed)
+    )
 
 
 def compiled_while_running(load: Load) -> Mask:
@@ -85,7 +87,9 @@ def compiled_while_running(load: Load) -> Mask:
 def _lasting(load: Load, flags: Mask) -> Mask:
     found = np.zeros(len(flags), np.bool_)
     for first, stop in zip(*true_ranges(flags), strict=True):
-        found[first:stop] = load.history.seconds[first:stop].sum() >= _SLOW_S
+        found[first:stop] = (
+            stop - first >= MIN_INTERVALS and load.history.seconds[first:stop].sum() >= _SLOW_S
+        )
     return found
 
 

@@ -20,6 +20,7 @@ WRAPPERS = {
     "json-file": lambda at, line: json.dumps({"log": line, "time": f"{at:%Y-%m-%dT%H:%M:%S}Z"}) + "\n",
     "kubectl": lambda at, line: f"[pod/llm-0/server] {at:%Y-%m-%dT%H:%M:%S}Z {line}",
     "CRI": lambda at, line: f"{at:%Y-%m-%dT%H:%M:%S}Z stdout F {line}",
+    "web page": lambda at, line: line if at == moment(0) else line.replace(" ", "\xa0"),
     "compose": lambda at, line: f"llm-0  | {line}",
     "journald": lambda at, line: f"{at:%b %d %H:%M:%S} dgx llm[88]: {line}",
     "journald ISO": lambda at, line: f"{at:%Y-%m-%dT%H:%M:%S}+0000 dgx llm[88]: {line}",
@@ -160,6 +161,10 @@ def test_lines_that_cannot_be_used_are_counted():
         statistics(0, 1) + decode(0, 1).partition("] ")[2] + statistics(10, 123).partition("3 reqs")[0]
     )
     assert (values(rows, "running"), rows.skipped) == ([1], 2)
+
+
+def test_a_log_with_its_newest_line_first_gets_a_warning():
+    assert "go backwards" in read(decode(10, 1) + decode(0, 1)).warnings[0]
 
 
 def test_an_engine_that_never_started_says_why():

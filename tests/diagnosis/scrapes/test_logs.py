@@ -63,17 +63,27 @@ def test_a_pile_of_requests_is_overload_unless_they_are_longer_than_usual(usage,
 
 
 def test_compilation_while_requests_run_is_a_stall_of_unknown_length():
-    lines = [*steady(0, 30), compiling(23), compiling(23), *steady(30, 80), compiling(76), *steady(80, 110)]
+    lines = [
+        *steady(0, 30),
+        compiling(23),
+        compiling(23),
+        *steady(30, 80),
+        compiling(76),
+        compiling(86),
+        *steady(80, 110),
+    ]
     finding = found_in(*lines).finding
     assert (finding.cause, finding.fault) == ("stall", True)
-    assert "compiled 2 kernels at times from 14:13:43 to 14:14:36" in finding.text
+    assert "compiled 3 kernels at times from 14:13:43 to 14:14:46" in finding.text
     assert "lost" not in finding.text
     assert "secret" not in finding.text
 
 
 def test_compilation_for_the_first_request_is_no_fault():
     idle = statistics(10, 0, prompt=0, output=0)
-    assert not found_in(compiling(3), idle, compiling(14), *steady(20, 200)).finding.fault
+    assert not found_in(
+        compiling(3), idle, compiling(14), *steady(20, 50), compiling(45), *steady(50, 200)
+    ).finding.fault
 
 
 def test_a_full_kv_cache_and_then_slow_steps_are_two_incidents():
@@ -87,6 +97,18 @@ def test_a_full_kv_cache_and_then_slow_steps_are_two_incidents():
     ]
     assert found.finding.cause == "slow_steps"
     assert "the KV cache was full and requests were preempted at 14:15:" in found.finding.text
+
+
+def test_idle_time_between_decode_lines_alone_is_not_slow_steps():
+    busy, sporadic = (
+        [decode(e, 1, rate=40) for e in range(90)],
+        [decode(100 + 10 * e, 1, rate=4) for e in range(30)],
+    )
+    assert not found_in(*busy, *sporadic).finding.fault
+
+
+def test_one_line_does_not_show_that_tokens_stopped():
+    assert "no token" not in found_in(statistics(0, 3)).finding.text
 
 
 def test_running_out_of_memory_is_never_no_fault():

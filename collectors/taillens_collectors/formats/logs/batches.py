@@ -22,6 +22,7 @@ _VLLM_GAUGES = {
 _SGLANG_POOLS = ("token usage", "full token usage", "swa token usage", "mamba usage")
 _SGLANG_SAMPLE_S = 5  # it writes many lines a second, and stamps them to the second
 _SGLANG_PREFILL_S = 60  # of prefill lines alone, after which a sample is due anyway
+_SELDOM_IDLE = 4  # running requests, which seldom all end before the next line
 _VLLM_INTERVAL_S = 10.0  # its default, until the log shows another
 DECODE_LOG_INTERVAL = 40  # SGLang's default: the decode steps between two lines
 
@@ -74,8 +75,9 @@ class Scheduler:
                 tokens = steps * batch * fields.get("accept len", 1)
                 self._counters[Signal.ITL_COUNT] += tokens
                 self._counters[Signal.ITL_SUM] += tokens * batch / rate
-            # A decode pool has no prefill lines to show that it was idle.
-            self._idle, self._decoding = "#transfer-req" in fields, running
+            # A decode pool, or a log that was filtered, has no prefill lines to show that it was idle.
+            unknown = not self._counters[Signal.COMPUTED_TOKENS] and not fields["#queue-req"]
+            self._idle, self._decoding = unknown and running < _SELDOM_IDLE, running
         elif not running:
             self._idle = True
         usage = max(fields.get(pool, 0) for pool in _SGLANG_POOLS)
@@ -126,10 +128,12 @@ class Scheduler:
 
     def _begin(self, line: Line, is_whole: bool) -> bool:
         if line.time_ns is None or not is_whole:
-            what = "line that is cut off" if line.time_ns else "line of statistics without a time"
+            what = (
+                "line that is cut off" if line.time_ns else "line without a date, which `docker logs -t` adds"
+            )
             self._sink.skip(what, f"line {line.number}")
             return False
-        if line.time_ns < self._time_ns - _VLLM_INTERVAL_S * 1e9:
+        if line.time_ns < self._time_ns - _SGLANG_SAMPLE_S * 1e9:
             self._sink.note("its times go backwards; give each engine's log by itself, oldest line first.")
         # Counters run from the first line, so another file of the same name must be another series.
         first = f"{line.time_ns} {line.message.strip()}"

@@ -43,7 +43,7 @@ def split(text: str, openings: re.Pattern[str]) -> tuple[str, str] | None:
     """The prefix and the message. Words after a quotation mark are somebody's prompt, not the engine's."""
     if text.startswith("{"):
         text = _from_json(text)
-    text = _COLOUR.sub("", text)
+    text = _COLOUR.sub("", text).replace("\xa0", " ")  # as copied from a web page
     found = openings.search(text, 0, _LONGEST_PREFIX)
     if not found or "'" in (prefix := text[: found.start()]) or '"' in prefix:
         return None
