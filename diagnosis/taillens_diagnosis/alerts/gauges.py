@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from taillens_data.joins.targets import without_repeated_targets
+from taillens_data.joins.targets import labels_of, without_repeated_targets
 from taillens_data.tables import Signal
 from taillens_diagnosis.alerts.checks import failing
 from taillens_diagnosis.alerts.rules import SEEN_IN_METRICS, Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading
 from taillens_diagnosis.core.arrays import SECOND, Floats
-from taillens_diagnosis.measure.samples import Series, each_series, failure_counters, increase
+from taillens_diagnosis.measure.samples import ONE_TOKEN, Series, each_series, failure_counters, increase
 
 SIGNALS = (
     Signal.KV_USAGE,
@@ -24,6 +24,7 @@ SIGNALS = (
     Signal.PROBE_DROPPED,
     Signal.FAILED,
     Signal.COMPLETED,
+    Signal.OUTPUT_TOKENS,
 )
 _HYSTERESIS = 0.03
 _COVERED = 0.4  # of the window
@@ -42,6 +43,7 @@ class Gauges:
         once = without_repeated_targets(samples)
         self._series[Signal.COMPLETED] = list(each_series(once, Signal.COMPLETED))
         self._engine_failures, self._probe_failures = failure_counters(once)
+        self._first_halves = _first_halves(self._series[Signal.COMPLETED], self._series[Signal.OUTPUT_TOKENS])
 
     def last_samples(self, now_ns: int) -> dict[str, int]:
         """Of each scrape target or GPU."""
@@ -70,7 +72,8 @@ class Gauges:
         # An engine may have a probe, whose series has no labels, and be scraped too.
         by_source = Counter[bool]()
         for each in self._series[Signal.COMPLETED]:
-            by_source[bool(each.label)] += round(increase(_between(each, since_ns, now_ns)).sum())
+            if (each.replica, each.label) not in self._first_halves:
+                by_source[bool(each.label)] += round(increase(_between(each, since_ns, now_ns)).sum())
         return float(max(by_source.values(), default=0))
 
     def watermarks(
@@ -117,6 +120,8 @@ class Gauges:
         failed = self._engine_failures + ([] if spans_see_failures else self._probe_failures)
         sources = {(series.replica, series.label) for series in failed}
         unread = {(series.replica, series.label) for series in self._probe_failures} - sources
+        if "replica" not in rule.labels:
+            unread |= self._first_halves
         completed = [s for s in self._series[Signal.COMPLETED] if (s.replica, s.label) not in unread]
         for signal, counters in ((Signal.FAILED, failed), (Signal.COMPLETED, completed)):
             for series in counters:
@@ -159,6 +164,19 @@ def reserves_all_memory(engines: set[str | None], conditions: Mapping[str, str])
         return float(conditions.get("gpu_memory_utilization", "")) >= _RESERVED_UP_TO - _HYSTERESIS
     except ValueError:
         return not engines or "vllm" in engines
+
+
+def _first_halves(completed: list[Series], output: list[Series]) -> set[Device]:
+    """The prefill replicas, whose requests another replica of their model counts again."""
+    tokens = {(each.replica, each.label): each.values[-1] for each in output}
+    prefills, others = dict[Device, str | None](), set[str | None]()
+    for each in completed:
+        model, own = labels_of(each.label).get("model_name"), (each.replica, each.label)
+        if 0 < tokens.get(own, 0) < ONE_TOKEN * each.values[-1]:
+            prefills[own] = model
+        elif tokens.get(own):
+            others.add(model)
+    return {own for own, model in prefills.items() if model in others}
 
 
 def _between(series: Series, since_ns: int, until_ns: int) -> Floats:

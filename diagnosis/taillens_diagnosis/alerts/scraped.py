@@ -54,6 +54,8 @@ def judge(rule: Rule, latest: Round, before: Judgements) -> Iterator[tuple[Scope
         if found is None:
             continue
         strength, text = found
+        if text and len(pools := {load.pool for load in loads}) == 1 and (pool := pools.pop()):
+            text = f"{text} This is in {pool}."
         reading = Reading(True, text, since_ns, now_ns)
         began_ns = began_ns if strength >= STAYS else 0
         yield scope, Judgement(strength, reading, _leading(side, recent), began_ns=began_ns)

@@ -103,7 +103,7 @@ def _mean(scrapes: Scrapes, latency: str) -> Mean | None:
         [
             [
                 np.diff(load.history.total_at(each * scrapes.chosen(load), edges))
-                for each in _parts(load, latency)
+                for each in _parts(scrapes, load, latency)
             ]
             for load in scrapes.loads
         ],
@@ -112,9 +112,11 @@ def _mean(scrapes: Scrapes, latency: str) -> Mean | None:
     return Mean.of(1000 * seconds, counts)
 
 
-def _parts(load: Load, latency: str) -> tuple[Floats, Floats]:
+def _parts(scrapes: Scrapes, load: Load, latency: str) -> tuple[Floats, Floats]:
     """Without its histogram, E2E follows from the gauges by Little's law."""
     history, total, count = load.history, Signal(f"{latency}_sum"), Signal(f"{latency}_count")
     if latency == "e2e" and total not in history.counters:
-        return load.spent_s, load.finished
-    return history.gained(total), history.gained(count)
+        return load.spent_s, load.finished * scrapes.adds(load, count)
+    return history.gained(total) * scrapes.adds(load, total), history.gained(count) * scrapes.adds(
+        load, count
+    )

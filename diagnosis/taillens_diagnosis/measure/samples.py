@@ -21,6 +21,7 @@ WATERMARKS = (
     Signal.RUNNING,
     Signal.WAITING,
 )
+ONE_TOKEN = 1.5  # output tokens a request, below which a replica only prefills
 
 
 @dataclass(frozen=True)

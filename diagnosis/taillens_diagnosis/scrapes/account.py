@@ -1,6 +1,6 @@
 """The time that a replica's requests spent beyond the usual, which the causes take in turn."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Account:
         self.step = np.where(np.isnan(own := load.step_over(0)), load.step, own)
         self.waiting_s = load.waiting_s.copy()
         self._taken_s = np.zeros(len(self.step))  # of the running time
+        self.settled = np.zeros(len(self.step), dtype=np.bool_)  # intervals that no later cause may claim
 
     def slowed_s(self, usual: Floats | float | None = None) -> Floats:
         """The running time that steps of the `usual` length would have saved, and no cause has taken."""
@@ -52,6 +53,10 @@ class Account:
 
     def take_waiting(self, cause: Cause, where: Mask, evidence: str) -> None:
         self._take_noticed(cause, np.zeros(len(where)), self.waiting_s * where, evidence)
+
+    def take_slower(self, cause: Cause, times: float, evidence: str) -> None:
+        """For a replica that is slower throughout."""
+        self._take_noticed(cause, self.load.running_s * (1 - 1 / times), self.waiting_s, evidence)
 
     def take_pauses(self, cause: Cause, pause_s: Floats, pauses: Floats, evidence: str) -> None:
         """Every request in flight loses a pause, however small a part of its interval that is."""
@@ -82,6 +87,7 @@ class Account:
     def _add(self, delay: Delay, slowed: Floats, waiting: Floats) -> None:
         self._taken_s += slowed
         self.waiting_s = self.waiting_s - waiting
+        delay = replace(delay, lost_s=delay.lost_s * ~self.settled, hurt=delay.hurt * ~self.settled)
         if delay.lost_s.any():
             self.delays.append(delay)
 

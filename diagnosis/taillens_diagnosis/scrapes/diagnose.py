@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Rows, Signal
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, Measurements
 from taillens_diagnosis.core.words import count
@@ -36,11 +37,25 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
     return Diagnosis(
         **vars(measured),
         finding=found,
-        remedies=unpredicted(found.cause, rows.conditions, several) if found.fault else (),
+        remedies=unpredicted(found.cause, _conditions(rows, scrapes, found.cause), several)
+        if found.fault
+        else (),
         incidents=losses.incidents,
         fleet=fleet(losses, scrapes.period),
         scraped=figures.scraped(scrapes, options.slo),
     )
+
+
+def _conditions(rows: Rows, scrapes: Scrapes, cause: Cause) -> dict[str, str]:
+    """With what the remedies need to know of the replica that lost most to the cause."""
+    found, own = dict(rows.conditions), [each for each in scrapes.delays if each.cause is cause]
+    if own:
+        history = max(own, key=lambda each: each.lost_s.sum()).load.history
+        if history.role:
+            found |= {"disaggregated": "true", f"{history.role}_pool": history.replica}
+        if slots := history.gauge(Signal.ADAPTER_SLOTS).max():
+            found["max_loras"] = f"{slots:.0f}"
+    return found
 
 
 def _unused(rows: Rows, scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:
@@ -60,6 +75,19 @@ def _unused(rows: Rows, scrapes: Scrapes, options: AnalysisOptions) -> Iterator[
 def warnings_of(scrapes: Scrapes, options: AnalysisOptions) -> Iterator[str]:
     if cancelled := round(scrapes.gained(Signal.CANCELLED) or 0):
         yield f"The clients of {count(cancelled, 'request')} hung up. Those are not counted as failed."
+    if attempts := round(scrapes.total(lambda load: load.abandoned.attempts)):
+        yield (
+            f"Clients gave up on about {count(attempts, 'attempt')} between admission and the first token. "
+            "Those are in no count or latency here, and vLLM counts none that was still in the queue."
+        )
+    if (ttft := scrapes.histogram(Signal.TTFT_BUCKET)) and ttft.at_most:
+        yield (
+            "No histogram holds a whole request's TTFT or E2E. Their means are the sum of the prefill pool's "
+            "and the decode pool's, without the proxy's time, and their percentiles are bounded from both. "
+            "Where the halves overlap (push mode), the sum is too high."
+        )
+    elif scrapes.lacks_prefills:
+        yield "TTFT and E2E are those of the decode pool, without the time in the prefill pool before it."
     if scrapes.single:
         yield (
             "With one scrape of an engine, the counts and latencies are of all the time since it started."

@@ -6,7 +6,7 @@ from taillens_data.tables import Outcome, Signal
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures, Scraped
 from taillens_diagnosis.core.results import Counts, Throughput
-from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.history import Histogram
 from taillens_diagnosis.scrapes.selection import Scrapes
@@ -40,10 +40,9 @@ def bounds_ms(histogram: Histogram, percentile: float) -> Bounds:
     """It may be interpolated between two values, and those may lie in different buckets."""
     total = histogram.counts.sum()
     rank = percentile / 100 * (total - 1)
-    low, high = (
-        histogram.bucket_of(min((each + 0.5) / total, 1)) for each in (np.floor(rank), np.ceil(rank))
-    )
-    edge = float(histogram.edges[high])
+    most = histogram.at_most or histogram
+    low = histogram.bucket_of(min((np.floor(rank) + 0.5) / total, 1))
+    edge = float(most.edges[most.bucket_of(min((np.ceil(rank) + 0.5) / total, 1))])
     return Bounds(
         1000 * float(histogram.lower_edges[max(low, 0)]), 1000 * edge if np.isfinite(edge) else None
     )
@@ -94,7 +93,10 @@ def attainment(scrapes: Scrapes, slo: Slo) -> Bounds | None:
             low = 0
             continue
         shares, limit = histogram.counts[0] / histogram.counts.sum(), round(limit_ms / 1000, 9)
-        low -= shares[histogram.edges > limit].sum()
+        most = histogram.at_most or histogram
+        low -= most.counts[0, most.edges > limit].sum() / most.counts.sum()
+        if scrapes.lacks_prefills and metric is not Metric.TPOT:
+            low = 0
         high, judged = min(high, 1 - shares[histogram.lower_edges >= limit].sum()), True
     seen = counts(scrapes)
     served = 1 - seen.failed / ((seen.completed or 0) + seen.failed) if seen.failed else 1

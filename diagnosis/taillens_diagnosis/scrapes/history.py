@@ -18,13 +18,15 @@ from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats
 from taillens_diagnosis.measure.samples import increase
 
 GAUGES = (Signal.RUNNING, Signal.WAITING, Signal.KV_USAGE)
+_REASONS = (Signal.DEFERRED, Signal.TRANSFERRING, Signal.PREALLOCATING, Signal.ADAPTERS, Signal.ADAPTER_SLOTS)
+_EVERY_GAUGE = (*GAUGES, *_REASONS)
 COUNTERS = tuple(
     each
     for each in Signal
     if each.endswith(("_total", "_sum", "_count")) and not each.startswith(("spec_", "probe_"))
 )
 HISTOGRAMS = tuple(each for each in Signal if each.endswith("_bucket"))
-SIGNALS = (*GAUGES, *COUNTERS, *HISTOGRAMS, *EVENTS)
+SIGNALS = (*_EVERY_GAUGE, *COUNTERS, *HISTOGRAMS, *EVENTS)
 
 _HOLE_SCRAPES = 5  # a wait of more usual intervals than this is a hole in the record
 _HOLE_S = 90  # if it is also longer than this
@@ -34,6 +36,8 @@ _UNNAMED = "engine"
 class Histogram(NamedTuple):
     edges: Floats  # each bucket's upper one, ascending
     counts: Floats  # a row for each interval, and a column for each bucket; not cumulative
+    # Where no histogram holds whole requests, `counts` is the least that they took, and this is the most.
+    at_most: "Histogram | None" = None
 
     @property
     def lower_edges(self) -> Floats:
@@ -73,6 +77,10 @@ class History:
     @cached_property
     def unbroken(self) -> Mask:
         return ~self.restarted & (self.seconds <= max(_HOLE_SCRAPES * self.spacing_s, _HOLE_S))
+
+    @property
+    def readings(self) -> Mapping[Signal, Floats]:
+        return {**self.gauges, **self.counters}
 
     def gained(self, *signals: Signal) -> Floats:
         """Of the first of these counters that was scraped, else zeros."""
@@ -243,7 +251,7 @@ def _history(name: str, model: str | None, role: str | None, own: Sequence[_Read
     restarted = np.zeros(len(time_ns) - 1, dtype=np.bool_)
     for signal, bound, times, values, _ in own:
         at, known = time_ns - time_ns[0], times - time_ns[0]
-        if signal in GAUGES:
+        if signal in _EVERY_GAUGE:
             combine = np.maximum if signal is Signal.KV_USAGE else np.add
             gauges[signal] = combine(gauges.get(signal, 0.0), np.interp(at, known, values))
             continue
@@ -265,10 +273,10 @@ def _last_less_first(name: str, own: Sequence[_Readings]) -> list[_Readings]:
     """Of scrapes without times: the last one's gauges, and what the counters gained since the first."""
     totals = defaultdict[tuple[Signal, float], Counter[float]](Counter)
     for each in own:
-        if each.signal not in GAUGES:
+        if each.signal not in _EVERY_GAUGE:
             totals[each.signal, each.bound][each.saved] += each.values[0]
     order = sorted({each.saved for each in own})
-    found = [each for each in own if each.signal in GAUGES and each.saved == order[-1]]
+    found = [each for each in own if each.signal in _EVERY_GAUGE and each.saved == order[-1]]
     for (signal, bound), total in totals.items():
         values = np.array([total[saved] for saved in order], dtype=np.float64)
         if (np.diff(values) < 0).any():

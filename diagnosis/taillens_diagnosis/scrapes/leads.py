@@ -16,10 +16,10 @@ from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
 from taillens_diagnosis.findings.incidents import Loss, is_incident
 from taillens_diagnosis.findings.losses import MIN_REQUESTS, Lead
 from taillens_diagnosis.ledger.causes import NAMES
+from taillens_diagnosis.measure.unseen import KV_FULL
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.load import Load, ratio
 from taillens_diagnosis.scrapes.logged import compiled_while_running, reported, without_tokens
-from taillens_diagnosis.scrapes.queueing import KV_FULL
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _TAIL = 0.01  # of the requests: a fault that hurts fewer moves no P99
@@ -85,6 +85,7 @@ def _lead(scrapes: Scrapes, cause: Cause, losses: Sequence[Loss]) -> Lead:
     name, named = worst.load.history.replica, len(scrapes.loads) > 1
     where = f"on {name}, the worst of {len(losses):,} replicas" if len(losses) > 1 else f"on replica {name}"
     text = f"{where}, {worst.evidence}" if named else worst.evidence
+    text = f"in {worst.load.pool}, {text}" if worst.load.pool else text
     lost_ms, hurt = sum(each.lost_ms.sum() for each in losses), sum(each.hurt.sum() for each in losses)
     share = lost_ms / 1000 / (scrapes.total(lambda load: load.spent_s) or np.inf)
     latencies_lost = sum(each.lost_ms.sum() / each.usual_ms for each in losses)
@@ -126,14 +127,13 @@ def _doubt(scrapes: Scrapes) -> str | None:
     if scrapes.from_logs:
         return _doubt_of_logs(scrapes)
     timed = [load for load in scrapes.loads if not np.isnan(load.usual_step)]
-    if far := timed and _far_tail(
-        scrapes, max(e.usual_step for e in timed), max(e.usual_ttft for e in timed)
-    ):
+    ttft_s = max((e.usual_ttft for e in (*timed, *scrapes.first_halves.values())), default=0)
+    if far := timed and _far_tail(scrapes, max(e.usual_step for e in timed), ttft_s):
         return f"{far}, and {_NOT_WHY}"
     idle = not scrapes.requests and not scrapes.total(lambda load: load.running_s)
     if idle and all(Signal.RUNNING in load.history.gauges for load in scrapes.loads):
         return "the engine served no request in this window"
-    if scrapes.total(_spikes):
+    if scrapes.total(lambda load: _spikes(load) & (not load.only_prefills)):
         return f"latency jumped for a moment, and {_NOT_WHY}"
     queued = scrapes.total(lambda load: load.history.gauge(Signal.WAITING)[1:] >= 1)
     often = queued / scrapes.total(lambda load: np.ones(len(load.arrived)))
@@ -142,6 +142,8 @@ def _doubt(scrapes: Scrapes) -> str | None:
     cannot = "no fault shows in the metrics, but they could miss one"
     if not timed:
         return f"{cannot}: they do not give the time of a step"
+    if any(e.loads[0].history.role == "decode" and not e.prefills for e in scrapes.groups):
+        return f"{cannot}: the prefill pool was not scraped"
     if not _shows_pauses(scrapes):
         apart = duration(1000 * scrapes.spacing_s)
         return f"{cannot}: they have no histogram of the gaps between tokens, and are {apart} apart"

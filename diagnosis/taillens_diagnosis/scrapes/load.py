@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask, known, rolling_median
+from taillens_diagnosis.measure.unseen import Abandoned, abandoned_between
 from taillens_diagnosis.scrapes.history import History
 
 SMOOTHING_S = 5  # a prompt is counted at its first token, which can be seconds after its work began
@@ -19,8 +21,9 @@ _MOST_TOKENS = 600  # and the highest
 _PRIOR_SPREAD = 0.03  # of the time, in prefill: where the load varies less, the figure above prevails
 _MOST_PAIRED = 200  # intervals, whose pairs give the cost of a prompt token
 _LOCAL_S = 600  # of the time around an interval, whose median is the usual value there
-_SURGE = 1.25  # times the usual arrivals
+SURGE = 1.25  # times the usual arrivals
 SIGMAS = 4  # standard deviations of a Poisson count, which chance does not reach
+_FEW_TRANSFERS = 8  # a decode replica can have fewer under way at every scrape, each for a moment
 _FIRST_TOKEN_STEPS = 3  # the running step, its own, and one in flight
 
 
@@ -36,6 +39,20 @@ def quantile(values: Floats, share: float) -> float:
 @dataclass(frozen=True)
 class Load:
     history: History
+    only_prefills: ClassVar[bool] = False
+
+    @property
+    def pool(self) -> str | None:
+        return f"the {self.history.role} pool" if self.history.role else None
+
+    @property
+    def waits_through_prefill(self) -> bool:
+        """SGLang's decode replica gets a request when the prefill replica does, and times the whole of it."""
+        return self.history.role == "decode" and Signal.PREALLOCATING in self.history.gauges
+
+    @cached_property
+    def abandoned(self) -> Abandoned:
+        return abandoned_between(self.history.time_ns, self.history.readings)
 
     @property
     def counted(self) -> bool:
@@ -79,13 +96,20 @@ class Load:
 
     @cached_property
     def cached(self) -> Floats:
-        return self._when_computed(self.history.gained(Signal.CACHED_TOKENS, Signal.PREFIX_HITS))
+        """Or loaded from elsewhere, which is no miss."""
+        gained = self.history.gained
+        if self.history.role == "decode" and Signal.LOADED_TOKENS not in self.history.counters:
+            return self.prompt
+        found = gained(Signal.PREFIX_HITS) + gained(Signal.LOADED_TOKENS)
+        return self._when_computed(self.history.counters.get(Signal.CACHED_TOKENS, found))
 
     @cached_property
     def computed(self) -> Floats:
         if Signal.COMPUTED_TOKENS in self.history.counters:
             return self.history.gained(Signal.COMPUTED_TOKENS)
-        return np.maximum(self.prompt - self.cached, 0)
+        hits, queries = (self.history.gained(each) for each in (Signal.PREFIX_HITS, Signal.PREFIX_QUERIES))
+        wasted = self.abandoned.tokens * (1 - np.nan_to_num(ratio(hits, queries)))
+        return np.maximum(self.prompt - self.cached, 0) + wasted
 
     @cached_property
     def usual_prompt(self) -> float:
@@ -101,6 +125,12 @@ class Load:
 
     @cached_property
     def waiting_s(self) -> Floats:
+        if self.waits_through_prefill and Signal.TTFT_SUM in self.history.counters:
+            return self.history.gained(Signal.TTFT_SUM)  # its queue time leaves out both waits for the KV
+        return self.queued_s
+
+    @cached_property
+    def queued_s(self) -> Floats:
         """The histogram's sum is exact, where a gauge sees only the moments of the scrapes."""
         history, seen = self.history, self._area(Signal.WAITING)
         if Signal.QUEUE_SUM not in history.counters:
@@ -110,6 +140,7 @@ class Load:
         )
         # Requests that still wait at the end, or that never get in, are in no histogram.
         waiting = history.gauge(Signal.WAITING)
+        waiting = waiting * (history.role != "decode" or waiting >= _FEW_TRANSFERS)
         return np.maximum(counted, np.minimum(waiting[:-1], waiting[1:]) * history.seconds * history.unbroken)
 
     @cached_property
@@ -200,7 +231,7 @@ class Load:
         # The square root makes a small count's spread the same as a large one's.
         unlikely = 2 * (np.sqrt(got) - np.sqrt(usual)) >= SIGMAS + 0.5
         return np.asarray(
-            (got >= _SURGE * usual) & unlikely & (len(got) > MIN_INTERVALS) & (not history.from_log)
+            (got >= SURGE * usual) & unlikely & (len(got) > MIN_INTERVALS) & (not history.from_log)
         )
 
     def local_median(self, values: Floats) -> Floats:
@@ -222,4 +253,4 @@ class Load:
         return (gauge[:-1] + gauge[1:]) / 2 * self.history.seconds * self.history.unbroken
 
     def _when_computed(self, tokens: Floats) -> Floats:
-        return self.history.earlier(tokens, self.lifetime_s * self.counts_tokens_late)
+        return self.history.earlier(tokens, self.lifetime_s) if self.counts_tokens_late else tokens

@@ -134,7 +134,9 @@ def _scrapes_beside(dataset: Dataset, selection: Selection, options: AnalysisOpt
         return None
     window = Window(period.start_ns, period.end_ns, replica=options.window.replica)
     samples = dataset.samples(SIGNALS)
-    if (sole := sole_replica(selection)) is not None:  # or other engines' requests would count as unsampled
+    # Other engines' requests would count as unsampled. A prefill pool's are the same requests.
+    split = selection.traffic.table["transfer_ns"].null_count < len(selection.traffic)
+    if (sole := sole_replica(selection)) is not None and not split:
         samples = samples.filter(pc.field("replica") == sole)
     try:
         found = select_scrapes(samples, replace(options, window=window, warmup_s=0))

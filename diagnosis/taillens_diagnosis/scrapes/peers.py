@@ -7,11 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints
 from taillens_diagnosis.scrapes.load import Load, ratio
 
-_PREFILL_OUTPUT = 1.5  # tokens a request: a replica that only prefills gives one
 _MOST_MOMENTS = 2000
 
 
@@ -19,17 +17,34 @@ _MOST_MOMENTS = 2000
 class PeerLoads:
     name: str
     loads: Sequence[Load]
+    prefills: Sequence[Load] = ()  # the prefill pool, if this is the decode pool
 
     def even_arrivals(self, load: Load) -> Floats:
         """In each of its intervals, had the replicas that were up got the same."""
-        origin = self._moments[0]
-        total: Floats = np.interp(load.history.time_ns - origin, self._moments - origin, self._even_total)
-        return np.diff(total)
+        return self._gained(load, self._even_total)
+
+    def prefill_s(self, load: Load) -> Floats:
+        """In each of its intervals, the time that the mean request spent in the prefill pool."""
+        return ratio(*(self._gained(load, each) for each in self._prefill_totals))
 
     def quickest_half_step(self, load: Load) -> Floats:
         """In each of its intervals, the lower median of the replicas' steps."""
         place = np.searchsorted(self._moments, load.history.time_ns[1:])
         return self._median_step[np.minimum(place, len(self._moments) - 1)]
+
+    def _gained(self, load: Load, total: Floats) -> Floats:
+        origin = self._moments[0]
+        at_scrapes: Floats = np.interp(load.history.time_ns - origin, self._moments - origin, total)
+        return np.diff(at_scrapes)
+
+    @cached_property
+    def _prefill_totals(self) -> Floats:
+        """Of the time spent and the requests, at each moment."""
+        totals = [
+            [load.history.total_at(each, self._moments) for each in (load.spent_s, load.finished)]
+            for load in self.prefills
+        ]
+        return np.asarray(np.sum(totals, axis=0))
 
     @cached_property
     def _moments(self) -> Ints:
@@ -62,10 +77,14 @@ class PeerLoads:
 
 
 def groups_of(loads: Sequence[Load]) -> list[PeerLoads]:
-    members = defaultdict[str, list[Load]](list)
+    members = defaultdict[tuple[str | None, str | None], list[Load]](list)
     for load in loads:
-        history = load.history
-        only_prefills = 0 < history.gained(Signal.OUTPUT_TOKENS).sum() < _PREFILL_OUTPUT * load.finished.sum()
-        role = history.role or ("prefill" if only_prefills else None)
-        members[", ".join(filter(None, (history.model, role)))].append(load)
-    return [PeerLoads(name, own) for name, own in members.items()]
+        members[load.history.model, load.pool or ("one token" if load.only_prefills else None)].append(load)
+    return [
+        PeerLoads(
+            ", ".join(filter(None, (model, pool))),
+            own,
+            members.get((model, "the prefill pool"), ()) if pool == "the decode pool" else (),
+        )
+        for (model, pool), own in members.items()
+    ]

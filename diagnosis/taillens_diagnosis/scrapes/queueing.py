@@ -3,16 +3,17 @@
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.arrays import Floats, Mask, true_ranges
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import count, duration
+from taillens_diagnosis.measure.unseen import KV_FULL
 from taillens_diagnosis.scrapes.account import Account
 from taillens_diagnosis.scrapes.history import GAUGES
-from taillens_diagnosis.scrapes.load import SIGMAS, SMOOTHING_S, Load, ratio
+from taillens_diagnosis.scrapes.load import SIGMAS, SMOOTHING_S, SURGE, Load, ratio
 from taillens_diagnosis.scrapes.peers import PeerLoads
+from taillens_diagnosis.scrapes.pools import BACKLOG_S
 
-KV_FULL = 0.9  # the next request does not fit well before the last block is taken
-_KV_ROOMY = 0.5  # above it, memory that is reserved for answers may be what holds requests back
+KV_ROOMY = 0.5  # above it, memory that is reserved for answers may be what holds requests back
 SATURATED_STEPS = 3  # times an empty step: a larger batch would then only make steps longer
 _SATURATED_PREFILL = 0.7  # of the time
 _CAP_SLACK = 0.08  # of a cap, and at least one: a slot is empty for a step after its request ends
@@ -25,6 +26,8 @@ HOT_STEP = 1.3  # times the peers' step
 _PILED = 3  # times the usual requests in flight
 _LONG_QUEUE = 16  # requests waiting
 _BACKLOG_TTFTS = 3  # of waiting: chance queues a few prompts behind each other on any busy engine
+_GIVEN_UP = 0.1  # of the attempts in a backlog: a few clients hang up at any time
+_NOTICED_WAIT_S = 0.1  # short prompts at a high rate share each step, and wait for little more than one
 
 
 def saturated(account: Account) -> Mask:
@@ -37,15 +40,17 @@ def saturated(account: Account) -> Mask:
 
 def take_limits(account: Account) -> None:
     load, history = account.load, account.load.history
-    _, waiting, usage = (history.gauge(each)[1:] for each in GAUGES)
+    running, waiting, usage = (history.gauge(each)[1:] for each in GAUGES)
+    deferred = np.maximum(*(history.gauge(each)[1:] for each in (Signal.DEFERRED, Signal.TRANSFERRING)))
     preempted, full = history.gained(Signal.PREEMPTIONS), saturated(account)
-    queued = (waiting >= 1) & history.unbroken
-    short = ((queued & (usage >= KV_FULL)) | (preempted > 0)) & ~(
-        full & history.near(load.surge, load.lifetime_s)
-    )
+    queued = (waiting - deferred >= 1) & history.unbroken
+    # SGLang's decode replica keeps memory in reserve, so it makes requests wait well before it is full.
+    no_room = (usage >= KV_FULL) | ((history.gauge(Signal.PREALLOCATING)[1:] >= 1) & (usage >= KV_ROOMY))
+    short = ((queued & no_room) | (preempted > 0)) & ~(full & history.near(load.surge, load.lifetime_s))
+    short &= deferred <= running  # or else it is slow transfers that hold the memory
     if short.any():
         signs = (
-            f"the KV cache reached {usage.max():.0%}" if usage.max() >= KV_FULL else None,
+            f"the KV cache reached {usage.max():.0%}" if no_room.any() else None,
             f"up to {count(round(waiting.max()), 'request')} waited" if queued.any() else None,
             f"there were {count(round(preempted.sum()), 'preemption')}" if preempted.any() else None,
         )
@@ -55,7 +60,7 @@ def take_limits(account: Account) -> None:
         account.take_waiting(Cause.KV_PRESSURE, where, "; ".join(filter(None, signs)))
     if history.from_log:  # without output, the queue may be behind one long prefill
         queued &= ~np.isnan(load.step)
-    if (queued := queued & ~short & ~full).any():
+    if (queued := queued & ~short & ~full).any() and not load.only_prefills:
         _take_cap(account, queued, full)
 
 
@@ -64,17 +69,21 @@ def _take_cap(account: Account, queued: Mask, full: Mask) -> None:
     running, waiting, usage = (history.gauge(each)[1:] for each in GAUGES)
     cap = np.quantile(running[queued], _AT_CAP, method="higher")
     slack = max(1, _CAP_SLACK * cap) if cap > 3 else 0
+    if history.role == "decode":  # a slow link keeps a queue at every scrape, so chance has many tries
+        cap, slack = running.max(), slack * (Signal.TRANSFERRING in history.gauges)
     at_cap = queued & (running >= cap - slack) & (running <= cap)
+    if not at_cap.any():
+        return
     first, last = np.flatnonzero(at_cap)[[0, -1]]
     # The cap held since the last scrape above it, and until the next: a restart can change the setting.
     above, capped = np.flatnonzero(running > cap), np.zeros(len(running), dtype=np.bool_)
     capped[above[above < first].max(initial=-1) + 1 : above[above > last].min(initial=len(running))] = True
     # Two scrapes can meet the same count by chance, but not with a long queue and an empty cache.
-    plain = at_cap & (running == running.max()) & (waiting >= _PLAIN_QUEUE * cap) & (usage < _KV_ROOMY)
+    plain = at_cap & (running == running.max()) & (waiting >= _PLAIN_QUEUE * cap) & (usage < KV_ROOMY)
     enough = at_cap.sum() >= _MIN_AT_CAP or plain.sum() >= 2
     flat = at_cap.sum() >= _AT_CAP * queued.sum() and running[first : last + 1].max() <= cap
     # In a log, the same few long requests can be running at every line.
-    roomy = _KV_ROOMY if np.ptp(running[at_cap]) or history.from_log else KV_FULL
+    roomy = KV_ROOMY if np.ptp(running[at_cap]) or history.from_log else KV_FULL
     if cap and enough and flat and usage[at_cap].mean() < roomy:
         evidence = f"running requests stopped at {cap:.0f} while up to {waiting[at_cap].max():,.0f} waited"
         if Signal.KV_USAGE in history.gauges:
@@ -116,11 +125,64 @@ def take_overload(account: Account) -> None:
     over = (full & piled & (wait > _BACKLOG_TTFTS * load.usual_ttft)) | (
         surge & (full | slowed | (wait > load.usual_ttft))
     )
-    if over.any():
-        peak = np.nanmax(np.where(over, np.fmax(account.step, 0), 0))
+    _take_overload(account, history.near(over, load.lifetime_s))
+
+
+def take_retries(account: Account) -> None:
+    """A backlog in which clients gave up while the GPU got more prompts than usual. In a stall it gets fewer.
+
+    Their work is in few counters, so to every other cause the steps look too long for their load.
+    """
+    load, history = account.load, account.load.history
+    waiting, full = history.gauge(Signal.WAITING), saturated(account)
+    work, over = load.rate(load.computed + load.abandoned.tokens), np.zeros(len(full), dtype=np.bool_)
+    more = full & (work >= SURGE * load.local_median(work))
+    for first, stop in zip(*true_ranges(np.maximum(waiting[:-1], waiting[1:]) >= _LONG_QUEUE), strict=True):
+        given_up = _given_up(account)[first:stop]
+        many = (given_up * more[first:stop]).sum() >= max(_GIVEN_UP * load.admitted[first:stop].sum(), 1)
+        over[first:stop] = many
+    over = history.near(over, load.lifetime_s)
+    _take_overload(account, over)
+    account.settled |= over
+
+
+def _given_up(account: Account) -> Floats:
+    return account.load.abandoned.attempts + account.load.history.gained(Signal.CANCELLED)
+
+
+def _take_overload(account: Account, over: Mask) -> None:
+    if not over.any():
+        return
+    load, peak = account.load, np.nanmax(np.where(over, np.fmax(account.step, 0), 0))
+    evidence = (
+        f"work arrived faster than the GPU can do it, with up to {load.in_flight.max():,.0f} requests in "
+        f"flight and steps of {duration(1000 * peak)}, against {duration(1000 * load.empty_step)} at best"
+    )
+    usual = min(load.usual_step, SATURATED_STEPS * load.empty_step / 2)
+    account.take(Cause.OVERLOAD, over, evidence + _retries(account, over), usual)
+
+
+def _retries(account: Account, over: Mask) -> str:
+    if (attempts := round(_given_up(account)[over].sum())) <= _GIVEN_UP * account.load.admitted[over].sum():
+        return ""
+    return f". Clients gave up on {count(attempts, 'attempt')} or more, and their retries add to the load"
+
+
+def take_prefill_overload(account: Account) -> None:
+    load, history = account.load, account.load.history
+    per_s = ratio(*(history.around(each, BACKLOG_S) for each in (load.computed, history.seconds)))
+    if (over := (per_s * load.token_s >= _SATURATED_PREFILL) & prefills_wait(account)).any():
         evidence = (
-            f"work arrived faster than the GPU can do it, with up to {load.in_flight.max():,.0f} requests in "
-            f"flight and steps of {duration(1000 * peak)}, against {duration(1000 * load.empty_step)} at best"
+            "prompts arrived about as fast as the GPU can compute them, or faster: up to "
+            f"{per_s.max():,.0f} tokens a second, with up to "
+            f"{load.in_flight.max():,.0f} requests in flight"
         )
-        usual = min(load.usual_step, SATURATED_STEPS * load.empty_step / 2)
-        account.take(Cause.OVERLOAD, history.near(over, load.lifetime_s), evidence, usual)
+        where = history.near(over, BACKLOG_S)
+        account.take_waiting(Cause.OVERLOAD, where, evidence + _retries(account, where))
+
+
+def prefills_wait(account: Account) -> Mask:
+    """For long enough to double their time."""
+    load = account.load
+    wait_s = ratio(*(load.history.around(each, BACKLOG_S) for each in (account.waiting_s, load.admitted)))
+    return wait_s > max(load.usual_ttft, _NOTICED_WAIT_S)

@@ -61,7 +61,7 @@ def _named_rate(text: str) -> float:
 def _favours_slow(traffic: Traffic, scrapes: Scrapes) -> bool | None:
     """None if the metrics have nothing to compare the spans with."""
     e2e = known(traffic.metric_ms(Metric.E2E))
-    finished = scrapes.total(lambda load: load.finished)
+    finished = scrapes.finished
     if len(e2e) < _MIN_SPANS or finished < MIN_COUNTED:
         return None
     by_gauges = 1000 * scrapes.total(lambda load: load.spent_s) / finished  # Little's law
@@ -76,6 +76,7 @@ def _favours_slow(traffic: Traffic, scrapes: Scrapes) -> bool | None:
 def _too_many_slow(seconds: Floats, scrapes: Scrapes, metric: Metric) -> bool:
     if not (histogram := scrapes.histogram(Signal(f"{metric}_bucket"))):
         return False
+    histogram = histogram.at_most or histogram
     due = len(seconds) * np.maximum(1 - np.cumsum(histogram.counts[0]) / histogram.counts.sum(), 0)
     seen = len(seconds) - np.searchsorted(np.sort(seconds), histogram.edges, side="right")
     # The square root makes a small count's spread the same as a large one's.

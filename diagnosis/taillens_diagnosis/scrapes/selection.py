@@ -18,6 +18,7 @@ from taillens_diagnosis.scrapes.attribution import delays_of
 from taillens_diagnosis.scrapes.history import Histogram, histories
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.peers import PeerLoads, groups_of
+from taillens_diagnosis.scrapes.pools import counts_in_whole, loads_of, of_both_halves
 
 _LATEST = 2**63 - 1
 
@@ -41,11 +42,37 @@ class Scrapes:
         """Of the first of these counters that each replica has. None if none has any."""
         if not any(each in load.history.counters for load in self.loads for each in signals):
             return None
-        return self.total(lambda load: load.history.gained(*signals))
+        return self.total(lambda load: load.history.gained(*signals) * self.adds(load, signals[0]))
+
+    @cached_property
+    def first_halves(self) -> dict[str, Load]:
+        """By name, the prefill replicas whose requests go on to a selected decode replica."""
+        models = {each.history.model for each in self.loads if each.history.role == "decode"}
+        prefills = (each for each in self.loads if each.history.role == "prefill")
+        return {each.history.replica: each for each in prefills if each.history.model in models}
+
+    def adds(self, load: Load, signal: Signal) -> bool:
+        """Whether this replica's counter belongs in the total, in which each request counts once."""
+        return load.history.replica not in self.first_halves or counts_in_whole(load, signal)
+
+    @property
+    def finished(self) -> float:
+        return self.total(lambda load: load.finished * self.adds(load, Signal.COMPLETED))
+
+    @property
+    def lacks_prefills(self) -> bool:
+        """Whether the latencies are those of a decode pool, without the prefill that came before."""
+        decodes = (e for e in self.loads if e.history.role == "decode" and not e.waits_through_prefill)
+        return not self.first_halves and any(decodes)
 
     def histogram(self, signal: Signal) -> Histogram | None:
         """With one row. Where the replicas' buckets differ, it has the edges that they share."""
-        own = [(found, load) for load in self.loads if (found := load.history.histograms.get(signal))]
+        last = self._pooled(signal, [e for e in self.loads if e.history.replica not in self.first_halves])
+        first = self._pooled(signal, [e for e in self.first_halves.values() if counts_in_whole(e, signal)])
+        return of_both_halves(first, last) if first and last else last
+
+    def _pooled(self, signal: Signal, loads: Sequence[Load]) -> Histogram | None:
+        own = [(found, load) for load in loads if (found := load.history.histograms.get(signal))]
         if not own:
             return None
         edges = np.array(sorted(set.intersection(*(set(each.edges.tolist()) for each, _ in own))))
@@ -91,7 +118,7 @@ class Scrapes:
     @cached_property
     def requests(self) -> float:
         """That were served in the window, as far as the counters know."""
-        return max(self.total(lambda load: load.finished), self.total(lambda load: load.arrived))
+        return max(self.finished, self.total(lambda load: load.arrived * self.adds(load, Signal.COMPLETED)))
 
     @cached_property
     def delays(self) -> list[Delay]:
@@ -112,7 +139,7 @@ class Scrapes:
 
 def select_scrapes(samples: pa.Table, options: AnalysisOptions) -> Scrapes | None:
     """None if the samples hold no metric of an engine."""
-    loads = [Load(each) for each in histories(samples)]
+    loads = loads_of(histories(samples))
     loads = [each for each in loads if each.history.timed] or loads
     if not loads:
         return None

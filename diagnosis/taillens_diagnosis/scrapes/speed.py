@@ -114,6 +114,21 @@ def take_slow_steps(account: Account, group: PeerLoads, own: Floats, peers: Floa
     account.take(Cause.SLOW_STEPS, history.near(slow, load.lifetime_s), evidence, usual)
 
 
+def take_slow_prefills(account: Account, group: PeerLoads) -> None:
+    """Against peers with like prompts, and for no more of them: a busy replica's token time errs upwards."""
+    load = account.load
+    peers = [each for each in group.loads if each is not load and each.token_s]
+    if not peers:
+        return
+    own, *theirs = (
+        (e.token_s, e.usual_prompt, e.computed.sum() / e.history.seconds.sum()) for e in (load, *peers)
+    )
+    times, longer, busier = own / np.median(theirs, axis=0)
+    if times >= _SLOWER_ONCE and max(longer, 1 / longer, busier) < SLOWER:
+        evidence = f"a prompt token took about {times:.1f} times as long as on its peers, for no more work"
+        account.take_slower(Cause.SLOW_STEPS, times, evidence)
+
+
 def _prompts_grew(load: Load, first: int, stop: int) -> bool:
     """Where a request's tokens are counted at its end, those of a long interval show only after it."""
     history = load.history

@@ -48,7 +48,7 @@ def to_text(
         """Each event is a time, a value, and how many times it was seen."""
         if not histograms:
             return
-        at, values, counts = np.array(sorted(events), dtype=float).T
+        at, values, counts = np.array(sorted(events) or [(0, 0, 0)], dtype=float).T
         last = np.searchsorted(at, times, "right")
         for part, amounts in (("_sum", values * counts), ("_count", counts)):
             series[name + part, ""] = np.r_[0, np.cumsum(amounts)][last]
