@@ -72,9 +72,9 @@ def reported(load: Load, with_preemptions: bool) -> Iterator[tuple[str, Ints]]:
 
 def without_tokens(load: Load) -> Mask:
     """The intervals of a log in which requests ran, and it counted no token."""
-    return (
-        load.had_work & (load.decoded + load.computed == 0) & (load.history.from_log and load.history.timed)
-    )
+    if not (load.history.from_log and load.history.timed):
+        return np.zeros_like(load.had_work)
+    return np.asarray(load.had_work & (load.decoded + load.computed == 0))
 
 
 def compiled_while_running(load: Load) -> Mask:
