@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, tzinfo
+from datetime import tzinfo
 from enum import StrEnum
 
 from taillens_data.errors import InputError
@@ -34,7 +34,7 @@ class AnalysisOptions:
     settings: Mapping[str, str] = field(default_factory=dict)  # of the engine, as the user states them
     now_ns: int | None = None  # set for a live source, whose newest requests are provisional
     sample_rate: float | None = None  # the share of the requests that have a span, as the user states it
-    zone: tzinfo = UTC  # in which days begin
+    zone: tzinfo | None = None  # in which days begin, if not UTC; a stored partition's options have none
     any_metric: bool = False  # the user chose no metric, so the finding weighs all three
     sampled: bool = False  # the spans were found to be a sample
     predicts: bool = True  # otherwise there are no remedies, and nothing to predict with

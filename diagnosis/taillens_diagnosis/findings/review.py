@@ -1,6 +1,6 @@
 """What a review asks of any evidence: a row for each day, their trend, and the error budget."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from taillens_diagnosis.core.arrays import SECOND
@@ -33,7 +33,7 @@ def _days(losses: Losses, period: Period, options: AnalysisOptions) -> tuple[Day
     """All have the offset that the zone has at the end, as a page's times do."""
     if period.start_ns is None or period.end_ns is None:
         return ()
-    offset = datetime.fromtimestamp(period.end_ns // SECOND, options.zone).utcoffset() or timedelta(0)
+    offset = datetime.fromtimestamp(period.end_ns // SECOND, options.zone or UTC).utcoffset() or timedelta(0)
     start_ns = period.start_ns - (period.start_ns + round(offset.total_seconds() * SECOND)) % DAY_NS
     number = (period.end_ns - start_ns) // DAY_NS + 1
     days = tuple(losses.days(Columns(start_ns, DAY_NS, number))) if number >= _MIN_DAYS else ()
