@@ -60,7 +60,10 @@ class FileOptions:
     date_order: Annotated[str | None, _file_flag(metavar="dmy|mdy", help="How to read 01/02/2026.")] = None
     time_zone: Annotated[
         str | None,
-        _file_flag(metavar="ZONE", help="Of times that carry none: Europe/Paris, +02:00. Default: UTC."),
+        _file_flag(
+            metavar="ZONE",
+            help="Of times that carry none, and of a diagnosis: Europe/Paris, +02:00. Default: UTC.",
+        ),
     ] = None
     decimal: Annotated[str | None, _file_flag(metavar=".|,", help="The decimal mark.")] = None
     encoding: Annotated[

@@ -11,6 +11,7 @@ from taillens_diagnosis.core.words import count
 from taillens_diagnosis.findings.fleet import fleet
 from taillens_diagnosis.findings.headline import finding
 from taillens_diagnosis.findings.remedies import unpredicted
+from taillens_diagnosis.findings.review import review
 from taillens_diagnosis.measure import samples
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.history import with_replica_names
@@ -33,9 +34,12 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
         conditions=dict(rows.conditions),
         warnings=(*rows.warnings, *warnings_of(scrapes, options), *_unused(rows, scrapes, options)),
     )
-    found, several = finding(measured, losses, options.slo), any(len(e.loads) > 1 for e in scrapes.groups)
+    reviewed = review(losses, scrapes.period, options)
+    found = finding(measured, losses, options.slo, reviewed.trend)
+    several = any(len(each.loads) > 1 for each in scrapes.groups)
     return Diagnosis(
         **vars(measured),
+        **reviewed._asdict(),
         finding=found,
         remedies=unpredicted(found.cause, _conditions(rows, scrapes, found.cause), several)
         if found.fault
