@@ -27,6 +27,7 @@ SESSION_KEYS = ("session.id", "gen_ai.conversation.id", "session_id", "conversat
 HARDWARE_KEYS = ("hw.model", "gpu.name")
 PRIORITY_KEYS = ("gen_ai.request.priority", "request.priority", "priority")
 MAX_TOKENS_KEYS = ("gen_ai.request.max_tokens", "max_tokens", "max_completion_tokens", "max_new_tokens")
+PREFILL_REPLICA_KEY = "prefill_replica"  # of a disaggregated request, whose `replica` decoded it
 # In the attributes of a load tester's row.
 STAGE_KEY = "stage"  # names its level, in a test of several
 CONCURRENCY_KEY = "concurrency"  # the most requests that the tester kept in flight at that level
@@ -146,7 +147,7 @@ REQUESTS = pa.schema(
         ("queue_ns", pa.int64()),
         ("prefill_ns", pa.int64()),  # admission to first token, without queueing
         ("decode_ns", pa.int64()),
-        ("transfer_ns", pa.int64()),  # between the halves of a disaggregated request
+        ("transfer_ns", pa.int64()),  # of a disaggregated request: its decoder's wait for the KV
         ("prompt_tokens", pa.int32()),  # cached ones included
         ("cached_tokens", pa.int32()),
         ("output_tokens", pa.int32()),
@@ -237,6 +238,7 @@ class Rows:
     # What the source says of the run: hardware, engine_version, max_num_seqs, duration_s and the like.
     conditions: Mapping[str, str] = field(default_factory=dict)
     gateway_calls: pa.Table = field(default_factory=cache(GATEWAY_CALLS.empty_table))  # filled by the joins
+    prefill_halves: pa.Table = field(default_factory=cache(REQUESTS.empty_table))  # likewise
 
     @classmethod
     def concat(cls, parts: Iterable["Rows"]) -> "Rows":
@@ -249,4 +251,5 @@ class Rows:
             warnings=tuple(dict.fromkeys(text for part in every for text in part.warnings)),
             conditions=merged_conditions(*(part.conditions for part in every)),
             gateway_calls=pa.concat_tables(part.gateway_calls for part in every),
+            prefill_halves=pa.concat_tables(part.prefill_halves for part in every),
         )

@@ -103,7 +103,7 @@ class RuleFeed:
                 cursor, run, since_ns, until_ns, ids=in_parts, attributes=self._attributes
             )
             if in_parts:
-                requests, joins = join_requests(requests, Window())
+                requests, joins, _ = join_requests(requests, Window())
                 self._prefilling |= joins.prefilling
                 requests = joins.under_engines(_without_waiting_halves(requests, self._prefilling))
             requests = engines.under_engines(checked_requests(requests, Window())[0])

@@ -18,13 +18,14 @@ from taillens.render.tiles import Tile, headline_tiles
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import of_traced_engines
 from taillens_data.markers import Marker
-from taillens_data.tables import REQUESTS, Signal
+from taillens_data.tables import PREFILL_REPLICA_KEY, REQUESTS, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, MixedBatch, Period
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
 from taillens_diagnosis.drilldown import contrast, one_request, tracks
 from taillens_diagnosis.drilldown import over_time as timeline
+from taillens_diagnosis.drilldown.one_request import RequestDetail, find_row, request_detail
 from taillens_diagnosis.drilldown.waterfall import Waterfall, batch_waterfall
 from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.ledger.replica import ReplicaLedger
@@ -36,6 +37,7 @@ Band = tuple[float, float]
 T = TypeVar("T")
 
 _MOST_CACHED = 100  # answers that a view remembers
+_OF_PREFILL = ("delayed_by", "backlog_age_ms", "delayed", "victims", "caused_ms", "cache_use")
 _MOST_LEDGERS = 2  # fitted replicas that it keeps for the pages of single requests
 _TREND_BUCKETS = 240
 _DRAWN = [signal for signal in Signal if not signal.endswith(("_bucket", "_sum", "_count"))]
@@ -151,7 +153,8 @@ class DiagnosisView:
     def _samples(self) -> pa.Table:
         drawn = self.trace.dataset.samples(_DRAWN)
         if self._analysis:
-            return of_traced_engines(drawn, self._analysis.selection.everything.rows_by_replica)
+            traced = self._analysis.selection.everything.rows_by_replica, self._analysis.ledger.peer_groups
+            return of_traced_engines(drawn, {name for each in traced for name in each})
         return with_replica_names(drawn) if self.result else drawn
 
     @property
@@ -192,6 +195,18 @@ class DiagnosisView:
         entry = (around_ns, sides[side][0], (spans[side]["min"] or 0, spans[side]["max"] or 0))
         self._ledgers = [entry, *self._ledgers[: _MOST_LEDGERS - 1]]
         return sides[side][0]
+
+    def request_detail(self, ledger: ReplicaLedger, row: int) -> RequestDetail:
+        """Who delayed a disaggregated request, and whom it delayed, are on its prefill replica."""
+        detail = request_detail(ledger, row)
+        if not detail.facts.get("prefill.arrival_ns") or detail.facts["prefill.fit"] is None:
+            return detail
+        arrival_ns = detail.facts["prefill.arrival_ns"]
+        prefills = self.ledger(dict(detail.facts["attributes"])[PREFILL_REPLICA_KEY], arrival_ns)
+        if (place := find_row(prefills.traffic, detail.facts["request_id"], arrival_ns)) is None:
+            return detail
+        half = request_detail(prefills, place)
+        return replace(detail, **{name: getattr(half, name) for name in _OF_PREFILL})
 
     def waterfall(self, batch: MixedBatch) -> Waterfall:
         return batch_waterfall(self.ledger(batch.replica, batch.start_ns), batch)

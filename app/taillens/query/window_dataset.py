@@ -100,5 +100,5 @@ class WindowDataset(Dataset):
         found = self.source.fetch(Table.REQUESTS, request=text)
         if len(ids := pc.unique(found["request_id"]).to_pylist()) == 1 and ids != [text]:
             found = self.source.fetch(Table.REQUESTS, request=ids[0])
-        requests, joins = join_requests(found, Window())
+        requests, joins, _ = join_requests(found, Window())
         return joins.under_engines(requests)

@@ -10,7 +10,7 @@ from taillens_data.tables import FRAGMENT_MARK, Outcome, Part
 
 ROOT = re.compile(r"(prefill|decode)? ?Req ")
 _STAGES = (
-    *("prefill_waiting", "prefill_forward", "chunked_prefill"),
+    *("prefill_bootstrap", "prefill_waiting", "prefill_forward", "chunked_prefill"),
     *("decode_waiting", "decode_forward", "decode_loop"),
 )
 # The `reason` on a scheduler's span. The first are answered with 503.
@@ -125,7 +125,10 @@ def _add_phases(request: Request, root: Span, stages: dict[str, list[Span]]) -> 
         request.decode_ns = between(prefill.end_ns, max(span.end_ns for span in decoding))
     later_tokens = (request.output_tokens or 1) - 1
     flush = (request.decode_ns or 0) * min(1, (_FLUSH_TOKENS - 1) / max(later_tokens, 1))
-    if request.ttft_ns is None or (later_tokens and 0 < 0.8 * flush <= request.ttft_ns - first_token):
+    if request.part == Part.PREFILL:  # whose root's first token can include the transfer
+        request.ttft_ns = first_token
+        request.transfer_ns = float(sum(span.duration_ns for span in stages["prefill_bootstrap"])) or None
+    elif request.ttft_ns is None or (later_tokens and 0 < 0.8 * flush <= request.ttft_ns - first_token):
         request.ttft_ns = first_token
 
 

@@ -8,6 +8,7 @@ from taillens_collectors.core.records import Request
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import between, count, instant, nanoseconds, text
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, converted
+from taillens_data.tables import PREFILL_REPLICA_KEY
 
 _SCHEMA = "dynamo.request.trace."
 
@@ -64,7 +65,7 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
             output_tokens=count(given.output_tokens),
         )
         if prefiller and decoder and prefiller != decoder:
-            request.attributes = [("prefill_replica", f"dynamo/{prefiller}")]
+            request.attributes = [(PREFILL_REPLICA_KEY, f"dynamo/{prefiller}")]
         sink.add_request(request)
 
 

@@ -29,14 +29,15 @@ def assemble(rows: Rows, asked_replica: str | None = None) -> Rows:
 
 def joined(rows: Rows, counted: Window, asked_replica: str | None = None) -> tuple[Rows, JoinStats]:
     """`assemble` for one of several partitions, whose warnings are of the `counted` arrivals alone."""
-    requests, found = join_requests(rows.requests, counted)
+    requests, found, halves = join_requests(rows.requests, counted)
     requests, flaws = checked_requests(requests, counted)
     found += flaws
     found += shared_engines(requests, found.unpaired(replicas_of(requests)), asked_replica)
     requests = with_server_ids(found.under_engines(requests))
-    samples = with_owner(found.under_engines(rows.samples), replicas_of(requests))
+    samples = with_owner(found.under_engines(rows.samples), replicas_of(requests) | replicas_of(halves))
     steps, calls = with_whole_steps(rows.steps), gateway_calls(rows.requests)
-    return replace(rows, requests=requests, steps=steps, samples=samples, gateway_calls=calls), found
+    rows = replace(rows, requests=requests, steps=steps, samples=samples, gateway_calls=calls)
+    return replace(rows, prefill_halves=found.under_engines(halves)), found
 
 
 def checked_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
@@ -46,10 +47,10 @@ def checked_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, Joi
     return requests, misdated + impossible
 
 
-def join_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
-    """Of a request's parts. It warns only of the `counted` arrivals: the others may not be read whole."""
+def join_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats, pa.Table]:
+    """Of a request's parts, with the prefill halves. Only `counted` arrivals are sure to be whole."""
     if pc.any(pc.equal(requests["part"], Part.SCHEDULER)).as_py():
         requests = with_revisions(requests)
     requests, of_records = with_scheduler_records(with_inherited(requests))
-    requests, of_halves = with_halves_joined(requests, counted)
-    return requests, of_records + of_halves
+    requests, of_halves, halves = with_halves_joined(requests, counted)
+    return requests, of_records + of_halves, halves

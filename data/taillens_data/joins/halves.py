@@ -1,5 +1,7 @@
 """A request that was prefilled on one server and decoded on another, as one row."""
 
+from functools import reduce
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +13,7 @@ from taillens_data.joins.arrays import (
     distinct_pairs,
     holds,
     joined,
+    merged_maps,
     positions,
     unique_keys,
     with_column,
@@ -18,7 +21,7 @@ from taillens_data.joins.arrays import (
     without,
 )
 from taillens_data.joins.stats import JoinStats
-from taillens_data.tables import Outcome, Part
+from taillens_data.tables import PREFILL_REPLICA_KEY, Outcome, Part
 from taillens_data.window import Window
 
 _LONGEST_HANDOVER_NS = 600 * 10**9
@@ -33,25 +36,27 @@ _LONE = (
 )
 
 
-def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
-    found = JoinStats()
+def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats, pa.Table]:
+    """With the prefill halves, each under its whole request's trace and span id."""
+    found, halves = JoinStats(), requests[:0]
     for key in ("room", "request_id", "trace_id"):
         prefill, decode = _by_room(requests) if key == "room" else _by_first_token(requests, key)
         if len(prefill):
-            merged, skewed = _merged(requests.take(prefill), requests.take(decode), key == "room")
+            merged, skewed, own = _merged(requests.take(prefill), requests.take(decode), key == "room")
+            halves = pa.concat_tables([halves, own])
             pairs = distinct_pairs(requests["replica"].take(prefill), merged["replica"])
             found += JoinStats(prefilling=frozenset(one for one, other in pairs if one != other))
             found += JoinStats.about(arriving(merged.filter(skewed), counted), _SKEWED)
             requests = pa.concat_tables([without(requests, np.concatenate([prefill, decode])), merged])
     if pc.all(holds(requests["part"], Part.WHOLE), min_count=0).as_py():
-        return requests, found
+        return requests, found, halves
     lone = positions(
         pc.and_(holds(requests["part"], Part.PREFILL), holds(requests["outcome"], Outcome.COMPLETED))
     )
     own = arriving(requests.take(lone), counted)
     found += JoinStats.about(own, _LONE) + JoinStats(set_aside=own.num_rows)
     requests = without(requests, lone)
-    return with_column(requests, "part", pa.repeat(Part.WHOLE.value, requests.num_rows)), found
+    return with_column(requests, "part", pa.repeat(Part.WHOLE.value, requests.num_rows)), found, halves
 
 
 def _by_room(requests: pa.Table) -> tuple[Positions, Positions]:
@@ -92,40 +97,56 @@ def _by_first_token(requests: pa.Table, key: str) -> tuple[Positions, Positions]
     return rows[one[paired]], rows[two[paired]]
 
 
-def _merged(prefill: pa.Table, decode: pa.Table, side_by_side: bool) -> tuple[pa.Table, pa.ChunkedArray]:
-    """The decode half's row, extended back to the prefill half's start; and a mask of clock skew.
+def _merged(prefill: pa.Table, decode: pa.Table, staged: bool) -> tuple[pa.Table, pa.ChunkedArray, pa.Table]:
+    """The decode half's row, extended back to the request's start; a mask of clock skew; the prefill half.
 
-    SGLang's router calls both servers at once, and the decode server waits for the KV cache.
-    A vLLM proxy calls them in turn.
+    A proxy calls the two servers in turn, or both at once. Either way the transfer is what the decoder
+    waited for after the prefill ended. vLLM counts that in its queue time. SGLang is `staged`: its queue
+    comes after the transfer, and its prefill half's `transfer_ns` is a wait for the decoder's memory.
     """
-    if side_by_side:
-        arrival, lead = decode["arrival_ns"], pa.repeat(0, decode.num_rows)
-        handover = pc.subtract(
-            pc.add(decode["arrival_ns"], decode["ttft_ns"]), pc.add(prefill["arrival_ns"], prefill["ttft_ns"])
-        )
-        phases = {name: prefill[name] for name in ("queue_ns", "prefill_ns")}
-    else:
-        arrival = prefill["arrival_ns"]
-        handover = pc.subtract(decode["arrival_ns"], pc.add(arrival, prefill["e2e_ns"]))
-        lead = pc.add(prefill["e2e_ns"], pc.max_element_wise(handover, 0))
-        phases = {name: pc.add(prefill[name], decode[name]) for name in ("queue_ns", "prefill_ns")}
-    skewed = pc.less(handover, 0).fill_null(False)
+
+    def plus(*parts: pa.ChunkedArray) -> pa.ChunkedArray:
+        return reduce(pc.add, (each.fill_null(0) for each in parts[1:]), parts[0])
+
+    own_ns = pc.coalesce(prefill["ttft_ns"], prefill["e2e_ns"])
+    prefilled = pc.add(prefill["arrival_ns"], own_ns)
+    after = plus(decode["prefill_ns"].fill_null(0), *([decode["queue_ns"]] if staged else []))
+    admitted = pc.subtract(pc.add(decode["arrival_ns"], decode["ttft_ns"]), after)
+    skewed = pc.less(admitted, prefilled).fill_null(False)
+    start = pc.if_else(pc.and_(skewed, not staged), prefilled, decode["arrival_ns"])
+    arrival = pc.min_element_wise(prefill["arrival_ns"], start)
+    lead, waited = pc.subtract(start, arrival), pc.if_else(skewed, None, pc.subtract(admitted, prefilled))
+    memory = (
+        prefill["transfer_ns"].fill_null(0)
+        if staged
+        else pa.chunked_array([np.zeros(len(prefill), np.int64)])
+    )
     columns = {
-        **phases,
         "arrival_ns": arrival,
         "e2e_ns": pc.add(lead, decode["e2e_ns"]),
         "ttft_ns": pc.add(lead, decode["ttft_ns"]),
-        "transfer_ns": pc.if_else(skewed, None, handover),
+        "queue_ns": plus(prefill["queue_ns"], memory, *([decode["queue_ns"]] if staged else [])),
+        "prefill_ns": plus(prefill["prefill_ns"], decode["prefill_ns"]),
+        "transfer_ns": waited if staged else pc.min_element_wise(waited, decode["queue_ns"]),
         "cached_tokens": prefill["cached_tokens"],
         "outcome": pc.if_else(
             holds(prefill["outcome"], Outcome.COMPLETED), decode["outcome"], prefill["outcome"]
         ),
         "part": pa.repeat(Part.WHOLE.value, decode.num_rows),
-        "attributes": with_entry(decode["attributes"], "prefill_replica", prefill["replica"]),
+        "attributes": with_entry(decode["attributes"], PREFILL_REPLICA_KEY, prefill["replica"]),
         "discarded": pc.if_else(
             pc.equal(pc.list_value_length(decode["discarded"]), 0), prefill["discarded"], decode["discarded"]
         ),
     }
+    half = {name: decode[name] for name in ("trace_id", "span_id", "request_id")} | {
+        "arrival_ns": pc.add(prefill["arrival_ns"], memory),
+        **dict.fromkeys(("e2e_ns", "ttft_ns"), pc.subtract(own_ns, memory)),
+        "transfer_ns": pc.if_else(pc.greater(memory, 0), memory, None),
+        "part": pa.repeat(Part.PREFILL.value, decode.num_rows),
+        "attributes": merged_maps([prefill["attributes"], decode["attributes"]]),
+    }
     for name, values in columns.items():
         decode = with_column(decode, name, values)
-    return decode, skewed
+    for name, values in half.items():
+        prefill = with_column(prefill, name, values)
+    return decode, skewed, prefill

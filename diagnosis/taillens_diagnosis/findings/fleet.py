@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from taillens_data.tables import PREFILL_REPLICA_KEY
+from taillens_diagnosis.core.arrays import Ints
 from taillens_diagnosis.core.results import Fleet, FleetHeatMap, FleetRow, Period
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.core.traffic import Traffic
@@ -23,7 +27,11 @@ def fleet(
     """Only a replica that has spans in `traffic` gets percentiles and an attainment."""
     if len(losses.rows) < 2:
         return None
-    figures = figures_of(traffic, traffic.rows_by_replica, slo) if traffic else {}
+    figures = (
+        figures_of(traffic, {**_by_prefill_replica(traffic), **traffic.rows_by_replica}, slo)
+        if traffic
+        else {}
+    )
     struck = {name: each.cause for each in reversed(losses.incidents) for name in each.replicas}
     counted, totals = all(row.requests is not None for row in losses.rows), Counter[str]()
     for row in losses.rows:
@@ -38,6 +46,13 @@ def fleet(
 
     rows = tuple(sorted(map(completed, losses.rows), key=_worst_first))
     return Fleet(rows, _heat_map(losses, period, rows))
+
+
+def _by_prefill_replica(traffic: Traffic) -> dict[str, Ints]:
+    if traffic.table["transfer_ns"].null_count == len(traffic):
+        return {}
+    codes, names = traffic.attribute_codes([PREFILL_REPLICA_KEY])
+    return {name: np.flatnonzero(codes == code) for code, name in enumerate(names)}
 
 
 def _worst_first(row: FleetRow) -> tuple[bool, float, float, str]:

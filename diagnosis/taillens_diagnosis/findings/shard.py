@@ -23,6 +23,7 @@ from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.replay_case import MOST_REPLAYED, for_tail, within_limit
 
 _INTERVALS = ("stalls", "slow_steps", "frontend_pauses")  # the fields of a model that list some
+_SPAN = "count(*), min(arrival_ns), max(arrival_ns), max(arrival_ns + coalesce(e2e_ns, 0))"
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,17 @@ def shard_results(ledger: Ledger, levels: Mapping[Metric, Levels]) -> list[Shard
     """Of the fits that have a selected request, by replica and then by time."""
     found = {metric: impacts(ledger, metric, each) for metric, each in levels.items()}
     causes, fits, shards = ledger.causes(Metric.E2E), {fit.key: fit for fit in ledger.fits}, []
+    # A prefill replica has no rows of its own, and so no share of any tail.
+    prefilled = (
+        f"""UNION ALL SELECT prefill_fit, 0, {[0] * len(causes)}, {_SPAN} FROM requests
+        WHERE prefill_fit IS NOT NULL GROUP BY prefill_fit"""
+        if any(fit.pool for fit in ledger.fits)
+        else ""
+    )
     for key, measured, sums, *figures in ledger.sql(f"""
         SELECT fit, count(e2e_ms), [{", ".join(f"sum(e2e_{cause})" for cause in causes)}]::DOUBLE[],
-            count(*), min(arrival_ns), max(arrival_ns), max(arrival_ns + coalesce(e2e_ns, 0))
-        FROM requests GROUP BY fit"""):
+            {_SPAN}
+        FROM requests GROUP BY fit {prefilled}"""):
         fit = replace(fits[key], model=_of_selected(fits[key].model, *figures))
         own = {metric: each[key] for metric, each in found.items()}
         shards.append(ShardResult(**vars(fit), impacts=own, total=Group(measured, by_cause(causes, sums))))
@@ -141,7 +149,15 @@ def baseline_of(shards: Sequence[ShardResult], main: ShardResult | None = None) 
     first = modelled[0][1]
     modelled.sort(key=lambda each: not _beside(each[1], first))  # rerouting needs them all at one time
     # Short-lived pods came and went, so they are no measure of the fleet's size.
-    names = tuple(sorted({shard.model.replica for shard in shards if shard.unmodelled != TOO_FEW}))
+    names = tuple(
+        sorted(
+            {
+                shard.model.replica
+                for shard in shards
+                if shard.unmodelled != TOO_FEW and shard.pool != "prefill"
+            }
+        )
+    )
     return Baseline(
         within_limit([case for case, _ in modelled], len(names)),
         len(names),

@@ -142,9 +142,10 @@ def _took(tail: Tail) -> str:
 
 
 def _lost(tail: Tail) -> str:
-    facts = TailFacts(tail.most(tail.fault).model, [each.model for each in tail.shards], tail.culprits)
+    facts = TailFacts(tail.holder.model, [each.model for each in tail.shards], tail.culprits)
+    where = f", in the {tail.holder.pool} pool" if tail.holder.pool else ""
     to = EXPLANATIONS[tail.fault].lost_to(facts)
-    return f"{_took(tail)}, and lost {duration(tail.group.mean_ms(tail.fault))} of that {to}"
+    return f"{_took(tail)}, and lost {duration(tail.group.mean_ms(tail.fault))} of that {to}{where}"
 
 
 def _unexplained(tail: Tail) -> str:

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from taillens_data.tables import Outcome
-from taillens_diagnosis.core.arrays import MS, SECOND, Floats, floats, known
+from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Mask, floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.results import CulpritGroup, Day, FleetRow, Incident
+from taillens_diagnosis.core.results import CulpritGroup, Day, FleetRow, Incident, ReplicaModel
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.culprits import culprit_groups
@@ -48,6 +48,9 @@ class _Latency(NamedTuple):
     noise_ms: float
     ordinary_ms: float  # the tail that it has anyway
 
+    def take(self, rows: Mask) -> "_Latency":
+        return self._replace(values=self.values[rows], without_faults=self.without_faults[rows])
+
 
 def span_losses(spans: Spans) -> Losses:
     rows, goodput = list(_rows(spans)) if spans.replicas > 1 else [], spans.summary.goodput
@@ -70,12 +73,13 @@ def span_losses(spans: Spans) -> Losses:
 def _by_interval(spans: Spans) -> Iterator[Loss]:
     ledger, struck = spans.ledger, {shard.key: shard for shard in spans.shards if noticed(shard)}
     causes = sorted({cause for shard in struck.values() for cause in noticed(shard)})
+    models = {fit.key: fit.model for fit in (*ledger.fits, *spans.shards)}
     columns = [
         *(f"{metric}_ms, {ledger.sum_of(metric, FAULTS)} AS {metric}_faults" for metric in Metric),
         *(f"{metric}_{cause}" for cause in causes for metric in Metric),
     ]
     query = f"""
-        SELECT fit, arrival_ns, e2e_ns, {", ".join(columns)} FROM requests
+        SELECT fit, prefill_fit, arrival_ns, e2e_ns, {", ".join(columns)} FROM requests
         WHERE $fits AND e2e_ms IS NOT NULL AND arrival_ns IS NOT NULL"""
     for key, table in ledger.by_fit(query, struck):
         shard, table = struck[key], table.sort_by("arrival_ns")
@@ -84,8 +88,11 @@ def _by_interval(spans: Spans) -> Iterator[Loss]:
             for metric, each in shard.impacts.items()
             if table[f"{metric}_ms"].null_count < len(table)
         }
-        traffic = Traffic.of(table)
-        yield from (_loss(shard, traffic, latencies, cause) for cause in noticed(shard))
+        for cause in noticed(shard):
+            holder = table["prefill_fit" if cause in shard.upstream else "fit"].fill_null(key).to_numpy()
+            for each in np.unique(holder):
+                own = {metric: whole.take(holder == each) for metric, whole in latencies.items()}
+                yield _loss(models[each], Traffic.of(table).take(holder == each), own, cause)
 
 
 def _latency(table: pa.Table, metric: Metric, noise_ms: float) -> _Latency:
@@ -98,7 +105,7 @@ def _latency(table: pa.Table, metric: Metric, noise_ms: float) -> _Latency:
     return _Latency(values, without, noise_ms, ordinary_ms)
 
 
-def _loss(shard: ShardResult, traffic: Traffic, latencies: Mapping[Metric, _Latency], cause: Cause) -> Loss:
+def _loss(model: ReplicaModel, traffic: Traffic, latencies: Mapping[Metric, _Latency], cause: Cause) -> Loss:
     """The traffic is in order of arrival."""
     (delayed, hurt), lost_ms = np.zeros((2, len(traffic)), dtype=np.bool_), np.zeros(len(traffic))
     for metric, each in latencies.items():
@@ -126,7 +133,7 @@ def _loss(shard: ShardResult, traffic: Traffic, latencies: Mapping[Metric, _Late
         traffic.origin_ns + np.where(victims > 0, each, arrival[first]).round().astype(np.int64)
         for each in (start, end)
     )
-    model, struck = shard.model, victims >= _MIN_HURT_SHARE * arrivals
+    struck = victims >= _MIN_HURT_SHARE * arrivals
     pauses = {Cause.STALL: model.stalls, Cause.FRONTEND: model.frontend_pauses}.get(cause)
     return Loss(model.replica, cause, start_ns, end_ns, struck, sums[0], sums[1], victims, usual_ms, pauses)
 
@@ -145,13 +152,15 @@ def _culprits(spans: Spans, incident: Incident) -> Sequence[CulpritGroup]:
 
 def _rows(spans: Spans) -> Iterator[FleetRow]:
     """Replicas that share a pool have none."""
-    groups, requests = spans.ledger.peer_groups, spans.ledger.selection.traffic.rows_by_replica
+    groups, requests = spans.ledger.peer_groups, spans.ledger.selection.traffic.tally("replica")
+    for shard in (each for each in spans.shards if each.pool == "prefill"):
+        requests[shard.model.replica] = requests.get(shard.model.replica, 0) + shard.model.requests
     by_name = groupby(spans.shards, lambda shard: shard.model.replica)
     own = {name: list(each) for name, each in by_name if name in requests}
     # A replica's fault is the one that raised its own tail most.
     tails = [each for run in spans.run_tails for each in of_replicas(run) if each.names_a_fault]
     raised = sorted((each for each in tails if each.by_faults >= MIN_EFFECT), key=lambda each: each.by_faults)
-    faults = {each.replica: each.fault for each in raised}
+    faults = {each.holder.model.replica: each.fault for each in raised}
     for group, size in Counter(groups.values()).items():
         peers = {name: each for name, each in own.items() if groups[name] == group}
         slower = _slower(peers)
@@ -160,11 +169,22 @@ def _rows(spans: Spans) -> Iterator[FleetRow]:
                 name,
                 group,
                 size - 1,
-                len(requests[name]),
+                requests[name],
                 slower=slower.get(name),
                 fault=faults.get(name),
-                fault_share=Group.total(shard.total for shard in shards).share(*FAULTS),
+                fault_share=_fault_share(spans, shards),
             )
+
+
+def _fault_share(spans: Spans, shards: Sequence[ShardResult]) -> float:
+    """Of its requests' time. What they lost in prefill counts on the prefill replica."""
+    upstream = sorted({cause for shard in spans.shards for cause in shard.upstream})
+    if shards[0].pool != "prefill":
+        own = [cause for cause in FAULTS if cause not in upstream or not shards[0].pool]
+        return Group.total(shard.total for shard in shards).share(*own)
+    lost, keys = spans.ledger.sum_of(Metric.E2E, upstream), [shard.key for shard in shards]
+    query = f"SELECT coalesce(sum({lost}) / sum(e2e_ms), 0) FROM requests WHERE prefill_fit IN {keys}"
+    return float(spans.ledger.sql(query)[0][0])
 
 
 def _slower(own: Mapping[str, Sequence[ShardResult]]) -> dict[str, float]:
@@ -234,11 +254,16 @@ def _cells(spans: Spans, columns: Columns) -> Cells:
     names = list(dict.fromkeys(shard.model.replica for shard in spans.shards))
     line_of = {name: line for line, name in enumerate(names)}
     places = [{"fit": shard.key, "line": line_of[shard.model.replica]} for shard in spans.shards]
+    pooled = any(shard.pool for shard in spans.shards)
+    joined = ["fit", "prefill_fit"] if pooled else ["fit"]
+    requests = " UNION ALL ".join(
+        f"FROM requests JOIN places ON requests.{key} = places.fit" for key in joined
+    )
     found = spans.ledger.sql(
         f"""SELECT line, {column}, count(*),
                 round(sum({spans.ledger.sum_of(Metric.E2E, FAULTS)}) / nullif(sum(e2e_ms), 0), 4),
                 {", ".join(percentiles)}
-            FROM requests JOIN places USING (fit) WHERE arrival_ns IS NOT NULL GROUP BY ALL""",
+            FROM ({requests}) WHERE arrival_ns IS NOT NULL GROUP BY ALL""",
         places=pa.Table.from_pylist(places),
     )
     return {(names[line], at): figures for line, at, *figures in found}

@@ -25,6 +25,7 @@ from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.table.ledger import Ledger, among, exact
+from taillens_diagnosis.table.partition import Fit
 
 MATERIAL = 0.15  # of a tail's time
 _RIVAL = 0.75  # of the unexplained time: a smaller fault may be only a part of what that is
@@ -72,9 +73,15 @@ class Tail:
         ]
 
     @property
+    def holder(self) -> Fit:
+        """Where its fault struck most, which may be a replica that prefilled its requests."""
+        worst = self.most(self.fault)
+        return next((fit for fit in self.ledger.fits if fit.key == worst.upstream.get(self.fault)), worst)
+
+    @property
     def culprits(self) -> Culprits:
         """Of its requests, and of any others that missed the bound."""
-        ms, fits = f"{self.metric}_ms", among([shard.key for shard in self.shards])
+        ms, fits = f"{self.metric}_ms", among([self.holder.key, *(shard.key for shard in self.shards)])
         victims = f"({ms} >= {exact(self.figures.observed_ms)} OR {ms} > {self.metric}_limit_ms)"
         return culprits_of(self.ledger, f"{fits} AND {victims}")
 

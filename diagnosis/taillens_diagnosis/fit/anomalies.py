@@ -12,13 +12,16 @@ from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
 from taillens_diagnosis.fit.slow_steps import find_slow
 from taillens_diagnosis.fit.stalls import find_stalls, possible_pauses
+from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _RECENT_SILENCES = 5  # before a stall, which show how long one usually is
 _RECENT_QUANTILE = 0.75
 _MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences too, but gradually
 _MANY_FAILED = 0.2  # of the arrivals: their prompts alone could then slow the steps as much as a fault
-_SURGE = 1.3  # times the usual rate; without one, the failures may come of the slow steps
+_LONG_QUEUE_STEPS = 100  # a client may well give up after so long a wait
+_SURGE = 0.05  # over the usual arrivals; without any more, the failures may come of the slow steps
+_SIGMAS = 3  # and by so many standard deviations of chance
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
 
@@ -49,18 +52,24 @@ def find_anomalies(fitted: FittedReplay, observed: Observations) -> tuple[Fitted
     return explained, stalls, slow
 
 
-def apart_from_failures(slow: Intervals, served: Floats, failed: Floats) -> tuple[Intervals, Intervals]:
+def apart_from_failures(
+    slow: Intervals, timeline: RequestTimeline, failed: Floats | None
+) -> tuple[Intervals, Intervals]:
     """The slow bins that are the engine's, and the intervals that a surge of failed requests explains.
 
     A request that its client gave up on may have been computed in part, which the replay cannot know.
+    Where `failed` arrivals are not visible, a long queue is taken for a sign of them.
     """
-    runs, every = union(*slow), np.sort(np.r_[served, failed])
-    lost, arrived = (
-        np.diff(np.searchsorted(each, np.array(runs)), axis=0)[0] for each in (np.sort(failed), every)
-    )
-    length = runs.end - runs.start
+    runs, every = union(*slow), np.sort(np.r_[timeline.arrival, [] if failed is None else failed])
+    queued = timeline.arrival[timeline.admitted - timeline.queued > _LONG_QUEUE_STEPS * timeline.step]
+
+    def among(moments: Floats, since: Floats, until: Floats) -> Floats:
+        return np.subtract(np.searchsorted(moments, until), np.searchsorted(moments, since), dtype=np.float64)
+
+    arrived, length = among(every, *runs), runs.end - runs.start
     usual = (len(every) - arrived.sum()) / max(np.ptp(every) - length.sum(), 1e-9)
-    surge = (lost > _MANY_FAILED * arrived) & (arrived > _SURGE * usual * length)
+    surge = arrived - usual * length > _SIGMAS * np.sqrt(usual * length) + _SURGE * usual * length
+    surge &= among(np.sort(queued if failed is None else failed), *runs) > _MANY_FAILED * arrived
     abandoned = Intervals(runs.start[surge], runs.end[surge])
     kept = abandoned.covered(*slow) == 0
     return Intervals(slow.start[kept], slow.end[kept]), abandoned

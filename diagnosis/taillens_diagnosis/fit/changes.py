@@ -104,7 +104,7 @@ def _limit_change(observed: Observed) -> tuple[str, float] | None:
     admissions = Admissions.of(timeline, observed.settings).take(timeline.own)
     waits = admissions.delayed & admissions.freed
     names = [name for name in _OTHER_LIMIT if name not in observed.stated]
-    if observed.settings.static or waits.sum() < _MIN_WAITS or not names:
+    if observed.settings.static or observed.pulls.any() or waits.sum() < _MIN_WAITS or not names:
         return None
     arrival = timeline.arrival[timeline.own]
     for name in names:

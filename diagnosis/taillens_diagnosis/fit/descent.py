@@ -75,6 +75,7 @@ def _free(problem: Problem, settings: Settings) -> list[int]:
     fixed = {
         "decode_launch": not settings.async_scheduling,
         "eager_launch": np.isinf(settings.max_cudagraph_capture_size),
+        **dict.fromkeys(("sequence", "context_token"), not problem.fitted.timeline.decode_steps.any()),
         "experts": np.isinf(settings.experts_half_read_at),
         "frontend_overhead": not problem.fitted.timeline.at_client,
         "prefill_overlap": settings.static,

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from taillens_data.tables import PRIORITY_KEYS, Rows, Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, floats, known
+from taillens_data.joins.gateways import unserved
+from taillens_data.tables import PRIORITY_KEYS, Outcome, Rows, Signal
+from taillens_diagnosis.core.arrays import Floats, Mask, floats, known, mask
 from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
 from taillens_diagnosis.core.traffic import Traffic
@@ -77,7 +78,7 @@ class Observed:
     overtaken: Mask
     pulls: Mask  # their KV came from elsewhere
     streams: Streams | None  # of a client
-    failed: Floats  # the arrivals of requests that failed and do not say how much of them ran
+    failed: Floats | None  # the arrivals of requests that failed and do not say how much of them ran
 
     def take(self, rows: Mask, own: Mask) -> "Observed":
         """Those not `own` are only load."""
@@ -127,7 +128,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
             found.draft_tokens,
         )
 
-    pulls = ~np.isnan(floats(traffic.table["transfer_ns"])[timeline.row])
+    pulls = ~np.isnan(floats(traffic.table["transfer_ns"])[timeline.row]) & (timeline.computed == 1)
     token_cost, counted = None, prefix_cache.counted_hits(timeline, rows.samples)
     recorded = traffic.table["cached_tokens"].null_count < len(traffic)
     cached = timeline.cached if recorded or counted is None else counted
@@ -151,7 +152,6 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
             np.float64
         )
 
-    failed = ~traffic.completed & ~np.isin(np.arange(len(traffic)), timeline.row)
     # Buckets and separate queues reorder by design.
     passed = queue_order.overtaken(timeline) & ~pulls & (queues == Queues() and not timeline.at_client)
     priority = queue_order.honoured_priority(timeline, traffic.number(PRIORITY_KEYS)[timeline.row], passed)
@@ -168,7 +168,7 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
         passed,
         pulls,
         streams,
-        known(timeline.clock.moments(traffic.table["arrival_ns"])[failed]),
+        _failed_arrivals(rows, traffic, timeline),
     )
 
 
@@ -234,7 +234,7 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
         preempted,
         preemptible,
         stalls,
-        *apart_from_failures(slow, timeline.arrival, observed.failed),
+        *apart_from_failures(slow, timeline, observed.failed),
         held,
         not observed.counts_hits,
         ambiguous,
@@ -250,6 +250,18 @@ def _whole_timeline(rows: Rows, traffic: Traffic, queues: Queues) -> RequestTime
     if reason := checks.incomplete(traffic, timeline, rows.samples):
         raise UnmodelledError(reason)
     return timeline
+
+
+def _failed_arrivals(rows: Rows, traffic: Traffic, timeline: RequestTimeline) -> Floats | None:
+    """None where they leave no record. A refused request cost the engine nothing."""
+    calls = Traffic.of(unserved(rows.gateway_calls))
+    if not (len(calls) or mask(traffic.table["failures_visible"]).any()):
+        return None
+    unplaced = traffic.take(~np.isin(np.arange(len(traffic)), timeline.row))
+    lost = (
+        each.take(~each.completed & ~each.where("outcome", Outcome.REFUSED)) for each in (calls, unplaced)
+    )
+    return known(np.concatenate([timeline.clock.moments(each.table["arrival_ns"]) for each in lost]))
 
 
 def _unfitted(

@@ -179,7 +179,7 @@ def first_guess(timeline: RequestTimeline, async_scheduling: bool = False) -> Co
     base = float(np.clip(_BASE_FRACTION * max(fastest, default=step), _MIN_BASE_FRACTION * step, most))
     return Costs(*[0.0] * len(Costs._fields))._replace(
         step=base,
-        sequence=(most - base) / max(float(np.median(batch_sizes(timeline))), 1),
+        sequence=(most - base) * bool(len(fastest)) / max(float(np.median(batch_sizes(timeline))), 1),
         prefill_token=per_token,
         prefill_overlap=base / 2 * async_scheduling,
         decode_launch=base * _DECODE_LAUNCH_FRACTION * async_scheduling,

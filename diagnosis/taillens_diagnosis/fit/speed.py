@@ -32,7 +32,7 @@ class Work(NamedTuple):
     """A replica's usual step."""
 
     sequences: float
-    context: float
+    context: float  # 0 on a replica that only prefills
     prefills: float  # that start in it
     computed: float  # tokens of each
     cached: float
@@ -57,7 +57,9 @@ class Speed:
         steps = requests.decode_steps + 1
         work = Work(
             sequences,
-            sequences * float(np.average(requests.prompt + requests.output / 2, weights=steps)),
+            sequences * float(np.average(requests.prompt + requests.output / 2, weights=steps))
+            if requests.decode_steps.any()
+            else 0.0,
             sequences / float(steps.mean()),
             float(requests.computed.mean()),
             float(requests.cached.mean()),
@@ -76,8 +78,8 @@ class Speed:
         """
         ratios = []
         for work in (self.work, other.work):
-            decode = self._step_ms(work, 0) / other._step_ms(work, 0)
             whole = self.mean_step_ms(work) / other.mean_step_ms(work)
+            decode = self._step_ms(work, 0) / other._step_ms(work, 0) if work.context else whole
             ratio = float(np.clip(whole, decode / _PREFILL_LEEWAY, decode * _PREFILL_LEEWAY))
             ratios += [ratio, ratio * self.steps_per_token / other.steps_per_token]
         return float(np.clip(1, min(ratios), max(ratios)))
@@ -85,7 +87,7 @@ class Speed:
     def comparable(self, other: "Speed") -> bool:
         """False if their difference may come from how unlike their work is, as when one is saturated."""
         apart = np.exp(
-            np.abs(np.log(np.divide(self.work[:2], other.work[:2]))).max()
+            np.abs(np.log(np.divide(np.fmax(self.work[:2], 1), np.fmax(other.work[:2], 1)))).max()
         )  # sequences and context
         ratio = np.exp(abs(np.log(self.slower_than(other))))
         return not SLOWER <= ratio < SLOWER * max(apart / _LIKE_BATCHES, 1) ** _EXTRAPOLATION

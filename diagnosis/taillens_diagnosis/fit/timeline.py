@@ -29,7 +29,7 @@ _MAX_SPEED_RATIO = 50  # tokens a second, over the median request's: no speculat
 _MAX_PROMPT_RATIO = 50  # times the next longest prompts: a count above it is wrong, unless it was slow too
 _LONGEST_CONTEXT = 20_000_000  # more than any model takes
 _MOMENTS = ("arrival", "entry", "queued", "admitted", "first", "finish", "end")
-_DURATIONS = ("worst_gap", "think", "early")
+_DURATIONS = ("worst_gap", "think", "early", "hold")
 _ORDER = [(name, "ascending") for name in ("arrival_ns", "e2e_ns", "trace_id", "span_id")]
 
 
@@ -85,6 +85,7 @@ class RequestTimeline(Workload):
     stated_priority: Ints  # as far as the engine honours it
     reusable: Floats  # its cached tokens, had nothing been evicted
     batch: Ints  # the static batch that it ran in
+    split: Mask  # prefilled by a pool of other replicas
     long: Mask  # in prompt or in output
     worst_gap: Floats
 
@@ -209,6 +210,7 @@ def place(traffic: Traffic, queues: Queues) -> RequestTimeline | None:
         slo_class=slo_class.to_numpy(zero_copy_only=False),
         offline=mask(pc.equal(slo_class, "offline")),
         batch=zeros,
+        split=zeros > 0,
         long=zeros > 0,
         worst_gap=np.full(len(row), np.nan),
     )

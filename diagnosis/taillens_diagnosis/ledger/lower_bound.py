@@ -3,10 +3,11 @@
 import numpy as np
 
 from taillens_data.tables import STEPS
-from taillens_diagnosis.core.arrays import MS, Floats, Ints, known
+from taillens_diagnosis.core.arrays import MS, Floats, Ints, floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.ledger.halves import is_split
 from taillens_diagnosis.measure.metrics import standstill_above, token_gaps
 
 _QUICK = 0.1
@@ -31,9 +32,14 @@ class LowerBound:
         parts[Cause.LONG_INPUT] += (metric is not Metric.TPOT) * self._prompt_ms[rows]
         parts[Cause.LONG_OUTPUT] += (metric is not Metric.TTFT) * self._output_ms[rows]
         observed = {Metric.E2E: e2e, Metric.TTFT: ttft, Metric.TPOT: e2e - ttft}[metric]
-        parts[Cause.UNEXPLAINED] += np.maximum(
-            observed - parts[Cause.LONG_INPUT] - parts[Cause.LONG_OUTPUT], 0
-        )
+        rest = np.maximum(observed - parts[Cause.LONG_INPUT] - parts[Cause.LONG_OUTPUT], 0)
+        if metric is not Metric.TPOT:  # only SGLang times a transfer apart from the other waits
+            measured = np.fmin(floats(self._traffic.table["transfer_ns"]), self._traffic.queue) / MS
+            measured = (
+                np.nan_to_num(measured) * self._traffic.where("engine", "sglang") * is_split(self._traffic)
+            )
+            parts[Cause.KV_TRANSFER] += np.minimum(measured[rows], rest)
+        parts[Cause.UNEXPLAINED] += rest - parts[Cause.KV_TRANSFER]
         return parts
 
 

@@ -18,6 +18,7 @@ from taillens_diagnosis.fit.model import Model, UnmodelledError, observe
 from taillens_diagnosis.ledger.attribution import Attribution
 from taillens_diagnosis.ledger.blame import Blame
 from taillens_diagnosis.ledger.counterfactuals import Counterfactuals
+from taillens_diagnosis.ledger.halves import at_decoder, is_split, lead_ms
 from taillens_diagnosis.ledger.lower_bound import LowerBound
 from taillens_diagnosis.ledger.peers import NO_PEERS, Peers, against_peers
 from taillens_diagnosis.measure.lengths import long_above
@@ -51,8 +52,10 @@ class ReplicaLedger:
             for cause, time in self.attribution.causes(metric, place[rows[placed]]).items():
                 parts[cause][placed] = time * timeline.clock.unit_ms
         if not placed.all():
-            for cause, ms in LowerBound(self.traffic).causes_ms(metric, rows[~placed]).items():
+            for cause, ms in LowerBound(at_decoder(self.traffic)).causes_ms(metric, rows[~placed]).items():
                 parts[cause][~placed] = ms
+        if metric is not Metric.TPOT and is_split(self.traffic):
+            parts = {cause: parts[cause] + ms[rows] for cause, ms in lead_ms(self.traffic).items()}
         per = self.traffic.token_gaps[rows] if metric is Metric.TPOT else 1
         return {cause: ms / per for cause, ms in parts.items()}
 
@@ -65,6 +68,9 @@ class ReplicaLedger:
             computed[timeline.row] = np.where(
                 np.isnan(computed[timeline.row]), timeline.computed, computed[timeline.row]
             )
+        if is_split(self.traffic):
+            prefilled = floats(self.traffic.table["prefill.computed_tokens"])
+            computed = np.where(np.isnan(floats(self.traffic.table["prefill.ttft_ns"])), computed, prefilled)
         return computed
 
     def blame(self, victims: Mask) -> Blame:
@@ -91,7 +97,7 @@ def replica_ledgers(
     if options.is_sample:
         return [_ledger(rows, traffic, options, everyone, f"Its spans are a sample. {RECORD_ALL}")]
     try:
-        observed = observe(rows, traffic)
+        observed = observe(rows, at_decoder(traffic))
     except UnmodelledError as error:
         return [_ledger(rows, traffic, options, everyone, str(error))]
     clock, ledgers = observed.timeline.clock, []

@@ -41,12 +41,15 @@ class Shard:
         )
         arrival = traffic.arrival[places]
         outside = (arrival + np.nan_to_num(traffic.e2e[places]) < since) | (arrival > until)
+        failed = rows.gateway_calls.filter(rows.gateway_calls["span_id"].is_null())
         return replace(
             rows,
             requests=traffic.table.take(places[~outside]),
+            prefill_halves=rows.prefill_halves[:0],
             steps=self._between(rows.steps, pc.field("start_ns")),
             samples=self._between(rows.samples, pc.field("time_ns")),
-            gateway_calls=rows.gateway_calls[:0],
+            # A failed call does not say who had it, so each replica gets an even share.
+            gateway_calls=failed.take(np.arange(0, len(failed), len(traffic.rows_by_replica))),
         )
 
     def _between(self, table: pa.Table, time: pc.Expression) -> pa.Table:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens_data.errors import NoDataError
-from taillens_data.joins.owners import of_traced_engines
+from taillens_data.joins.owners import of_traced_engines, replicas_of
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -37,7 +37,9 @@ def summarize(selection: Selection, options: AnalysisOptions, gaps: Gaps) -> Sum
     values = traffic.metric_ms(options.metric)
     if not len(ranked := Ranked.of(values)):
         raise NoDataError(" ".join([_why_no_latency(traffic, options.metric), *rows.warnings]))
-    traced = of_traced_engines(rows.samples, selection.everything.tally("replica"))
+    traced = of_traced_engines(
+        rows.samples, {*selection.everything.tally("replica"), *replicas_of(rows.prefill_halves)}
+    )
     readings = samples.within(traced, period, options.window.replica)
     clients = selected_clients(selection)
     gateway = gateway_side(rows, selection, options.percentile)

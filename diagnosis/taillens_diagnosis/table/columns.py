@@ -3,8 +3,11 @@
 None depends on the window, the metric, the percentile or the SLO, so one table serves every question.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, exactly_summable
 from taillens_diagnosis.core.causes import Cause
@@ -12,6 +15,7 @@ from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.ledger.attribution import Attribution
 from taillens_diagnosis.ledger.engine_use import EngineUse
+from taillens_diagnosis.ledger.halves import is_split
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 from taillens_diagnosis.measure.metrics import token_gaps, worst_of
 
@@ -23,6 +27,8 @@ LEDGER = pa.schema(
     [
         ("fit", pa.int64()),  # with the next, the key
         ("row", pa.int32()),
+        ("prefill_fit", pa.int64()),  # with the next, the key of a disaggregated request's prefill half
+        ("prefill_row", pa.int32()),
         ("tenant", pa.string()),
         *((f"{metric}_ms", pa.float64()) for metric in Metric),  # null unless it completed
         ("gaps_ms", pa.list_(pa.float64())),  # between its tokens or chunks, where those were recorded
@@ -58,7 +64,22 @@ def ledger_columns(ledger: ReplicaLedger, own: Mask) -> dict[str, pa.Array]:
     if (timed := ~np.isnan(gaps_ms)).any():
         found["gaps_ms"] = _lists(request[timed], pa.array(gaps_ms[timed]), len(traffic))
         found["worst_gap_ms"] = pa.array(worst_of(len(traffic), request, gaps_ms), from_pandas=True)
-    return found | (_modelled(ledger, ledger.attribution) if ledger.attribution else {})
+    found |= _modelled(ledger, ledger.attribution) if ledger.attribution else {}
+    return found | (_of_prefill_half(traffic.table, found) if is_split(traffic) else {})
+
+
+def _of_prefill_half(table: pa.Table, own: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+    """Long prompts delay a disaggregated request where it is prefilled."""
+    alone_ms = pc.add(
+        own.get("alone_ms", pa.scalar(None, pa.float64())), table["prefill.alone_ms"].fill_null(0)
+    )
+    delayed_by = own.get("delayed_by", table["prefill.delayed_by"])
+    return {
+        "prefill_fit": table["prefill.fit"],
+        "prefill_row": table["prefill.row"],
+        "alone_ms": alone_ms,
+        "delayed_by": pc.if_else(table["prefill.fit"].is_valid(), table["prefill.delayed_by"], delayed_by),
+    }
 
 
 def _modelled(ledger: ReplicaLedger, attribution: Attribution) -> dict[str, pa.Array]:

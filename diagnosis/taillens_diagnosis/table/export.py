@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from taillens_data.tables import REQUESTS, Boundary
+from taillens_data.tables import REQUESTS, Boundary, Part
 from taillens_diagnosis.core.arrays import MS, Floats, floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.phases import phases_ms
-from taillens_diagnosis.table.ledger import Ledger, among
+from taillens_diagnosis.table.ledger import WHERE_PREFILLED, Ledger, among
 
 _PHASES = {
     Boundary.SERVER: ("queue", "prefill", "transfer", "decode", "outside", "unknown"),
@@ -28,7 +28,8 @@ _WITH_OTHERS = f"""
     WITH pairs AS (
         SELECT victims.*, culprits.request_id AS culprit_id
         FROM (SELECT fit, row AS victim, request_id AS victim_id, unnest(delayed_by, recursive := true)
-              FROM everyone WHERE $fits AND matches) AS victims
+              FROM (SELECT * REPLACE ({WHERE_PREFILLED}) FROM everyone)
+              WHERE $fits AND matches AND part != '{Part.PREFILL}') AS victims
         LEFT JOIN (SELECT fit, row AS culprit, request_id FROM everyone WHERE $fits) AS culprits
         USING (fit, culprit)),
     sides AS (
@@ -47,7 +48,8 @@ _WITH_OTHERS = f"""
         FROM entries GROUP BY fit, row)
     SELECT requests.* EXCLUDE (delayed_by), coalesce(lists.delayed_by, []) AS delayed_by,
         coalesce(delayed, []) AS delayed
-    FROM requests LEFT JOIN lists USING (fit, row) WHERE $fits ORDER BY arrival_ns, fit, row"""
+    FROM (SELECT * REPLACE ({WHERE_PREFILLED}) FROM requests) AS requests LEFT JOIN lists USING (fit, row)
+    WHERE $fits ORDER BY arrival_ns, fit, row"""
 
 
 def request_tables(ledger: Ledger, metric: Metric = Metric.E2E) -> Iterator[pa.Table]:

@@ -7,6 +7,7 @@
 | `delays`   | a selected request's delay (`ms`) by one `culprit`, which is a `row` of the same `fit` |
 | `replays`  | a request as the simulator takes it                                                    |
 
+A disaggregated request's prefill half is only in `everyone`, and stands for it in `delays`.
 The rows of `requests` are in order of `fit`, and those of `replays` then in the order of the replay.
 """
 
@@ -37,6 +38,7 @@ from taillens_diagnosis.measure.metrics import Gaps
 from taillens_diagnosis.measure.selection import Scope, Selection
 from taillens_diagnosis.table.partition import Fit, Partition, Tables
 
+WHERE_PREFILLED = "coalesce(prefill_fit, fit) AS fit, coalesce(prefill_row, row) AS row"
 _REQUESTS_AT_ONCE = 1_200_000  # in the result of one query, to bound its memory
 _WITH_GAPS_AT_ONCE = 20_000  # likewise, where each has an entry for every token
 
@@ -85,7 +87,8 @@ class Ledger:
                 SELECT * REPLACE ({replica} AS replica), {self._limits(slo)} FROM ledger WHERE {matches};
             CREATE TEMP VIEW everyone AS SELECT *, coalesce({matches}, false) AS matches FROM (
                 SELECT *, true AS own FROM ledger UNION ALL SELECT *, false FROM context);
-            CREATE TEMP VIEW delays AS SELECT *, unnest(delayed_by, recursive := true)
+            CREATE TEMP VIEW delays AS
+                SELECT * REPLACE ({WHERE_PREFILLED}), unnest(delayed_by, recursive := true)
                 FROM requests WHERE e2e_{Cause.MIXED_BATCH} > 0""")
 
     def sql(self, query: str, **tables: pa.Table) -> list[tuple[Any, ...]]:

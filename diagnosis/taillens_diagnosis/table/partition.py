@@ -8,25 +8,33 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from taillens_data.joins.gateways import GATEWAY_COLUMNS, unserved, with_gateway_columns
-from taillens_data.tables import GATEWAY_CALLS, REQUESTS, TENANT_KEYS, Rows
+from taillens_data.tables import GATEWAY_CALLS, REQUESTS, TENANT_KEYS, Part, Rows
 from taillens_data.window import Window
-from taillens_diagnosis.core.arrays import Mask
+from taillens_diagnosis.core.arrays import Mask, floats
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import ReplicaModel
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.speed import Speed, pace_ms
+from taillens_diagnosis.ledger.causes import FAULTS
+from taillens_diagnosis.ledger.halves import is_split, with_prefill_columns
 from taillens_diagnosis.ledger.peers import Peers
 from taillens_diagnosis.ledger.replica import ReplicaLedger, replica_ledgers
 from taillens_diagnosis.measure.metrics import has_gaps
 from taillens_diagnosis.measure.selection import Scope, arriving, sides
 from taillens_diagnosis.measure.shards import Shard, shards_of
+from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN
+from taillens_diagnosis.simulator.router import infer_routing
+from taillens_diagnosis.simulator.workload import Workload
 from taillens_diagnosis.table import replays
 from taillens_diagnosis.table.columns import CAUSE_COLUMNS, LEDGER, ledger_columns
 from taillens_diagnosis.table.describe import describe
 from taillens_diagnosis.table.survey import Map, Survey, survey
-from taillens_diagnosis.whatif.replay_case import ReplayCase, replay_case
+from taillens_diagnosis.whatif.pools import whole_case
+from taillens_diagnosis.whatif.replay_case import PrefillPool, ReplayCase, replay_case
 
 _GATEWAY = zip(GATEWAY_COLUMNS, (pa.int64(), pa.string()), strict=True)
 SCHEMA = pa.schema([*REQUESTS, *_GATEWAY, *LEDGER])
@@ -48,6 +56,8 @@ class Fit:
     step_ms: float
     causes: tuple[str, ...]  # the ledger's columns in which it has any time
     case: ReplayCase | None  # without its requests, which are in `Tables.replays`
+    pool: str | None  # "prefill" or "decode", in a disaggregated deployment
+    upstream: Mapping[Cause, int]  # for the faults that its requests met mostly in prefill, that fit's key
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,23 @@ class Builder:
     @cached_property
     def _sides(self) -> tuple[Traffic, Traffic | None]:
         traffic, clients = sides(self.rows.requests)
+        if self._prefilled:
+            table = with_prefill_columns(traffic.table, self.rows.prefill_halves, self._prefilled[1].ledger)
+            traffic = Traffic(table, traffic.origin_ns)
         return self._with_gateway(traffic), None if clients is None else self._with_gateway(clients)
+
+    @cached_property
+    def _prefill_pool(self) -> "Builder":
+        rows, halves = self.rows, self.rows.prefill_halves
+        rows = replace(rows, requests=halves, prefill_halves=halves[:0], gateway_calls=rows.gateway_calls[:0])
+        # The settings that are stated of a run are its decoders'.
+        settings = {name: each for name, each in self.options.settings.items() if name in LIMITS[:2]}
+        return replace(self, rows=rows, options=replace(self.options, settings=settings))
+
+    @cached_property
+    def _prefilled(self) -> tuple[Partition, Tables] | None:
+        """A prefill pool is fitted first, as a deployment of its own."""
+        return self._prefill_pool.in_memory(None) if self.rows.prefill_halves.num_rows else None
 
     @property
     def traffic(self) -> Traffic:
@@ -104,7 +130,13 @@ class Builder:
         traffic, clients = self._sides
         fleet, work = self._plan(traffic, wanted)
         fits, first_key = list[Fit](), (self.interval.since_ns or 0) // (60 * 10**9) * _MOST_FITS
-        for fit, tables in chain.from_iterable(self.map(partial(_fit_shard, self.options), work)):
+        groups, pool = {name: group.name for group in fleet.groups for name in group.rows}, None
+        if self._prefilled:
+            prefills, halves = self._prefilled
+            keep(EMPTY._replace(context=pa.concat_tables([halves.ledger, halves.context])))
+            fits, pool = [replace(each, case=None) for each in prefills.fits], _pool_of(prefills, halves)
+            groups = _in_pool(groups, "decode") | _in_pool(prefills.peer_groups, "prefill")
+        for fit, tables in chain.from_iterable(self.map(partial(_fit_shard, self.options, pool), work)):
             fits.append(replace(fit, key=first_key + len(fits)))
             ledger, context, replayed = (_with_key(each, fits[-1].key) for each in tables)
             keep(Tables(ledger, context, replayed, EMPTY.refused))
@@ -116,7 +148,7 @@ class Builder:
         return Partition(
             self.interval,
             tuple(fits),
-            peer_groups={name: group.name for group in fleet.groups for name in group.rows},
+            peer_groups=groups,
             attributes=tuple(traffic.attributes.commonest_first()),
             boundaries=tuple(self.rows.requests["boundary"].unique().to_pylist()),
             has_gaps=self._has_gaps,
@@ -124,7 +156,7 @@ class Builder:
             past=self.past,
         )
 
-    def in_memory(self, wanted: Mask) -> tuple[Partition, Tables]:
+    def in_memory(self, wanted: Mask | None) -> tuple[Partition, Tables]:
         parts: list[Tables] = []
         partition = self.build(parts.append, wanted)
         return partition, Tables(*map(pa.concat_tables, zip(*parts, strict=True)))
@@ -135,6 +167,9 @@ class Builder:
         With `around_ns`, only that of the selected request that arrived nearest to then.
         """
         traffic = self.traffic
+        if self._prefilled and scope.window.replica not in (None, *traffic.rows_by_replica):
+            yield from self._prefill_pool.replica_ledgers(scope, around_ns)
+            return
         wanted = scope.selects(traffic) & _within(traffic, self.interval)
         if around_ns is not None and wanted.any():
             distance = np.nan_to_num(np.abs(traffic.arrival - (around_ns - traffic.origin_ns)))
@@ -182,13 +217,47 @@ def _replica_ledgers(options: AnalysisOptions, work: _Work) -> list[tuple[Replic
     return [(each, own & each.own) for each in replica_ledgers(work.rows, traffic, options, own, work.peers)]
 
 
-def _fit_shard(options: AnalysisOptions, work: _Work) -> list[tuple[Fit, Sequence[pa.Table]]]:
+def _in_pool(groups: Mapping[str, str], pool: str) -> dict[str, str]:
+    several = len(set(groups.values())) > 1
+    return {
+        replica: f"{pool} pool, {name}" if several else f"{pool} pool" for replica, name in groups.items()
+    }
+
+
+def _pool_of(prefills: Partition, halves: Tables) -> PrefillPool | None:
+    """Its engines are taken to be like the busiest. None if that has no model."""
+    busiest = max(prefills.fits, key=lambda fit: fit.model.requests, default=None)
+    if not (busiest and busiest.case):
+        return None
+    traffic = Traffic.of(halves.ledger.sort_by("arrival_ns"))
+    load = Workload.of(traffic.arrival, *np.ones((3, len(traffic))))
+    replica = np.unique(traffic.codes("replica")[0], return_inverse=True)[1]
+    routing = infer_routing(load, traffic.arrival + traffic.e2e, replica)
+    engine = replace(busiest.case.engine, slowdown=NO_SLOWDOWN)
+    return PrefillPool(engine, len(traffic.rows_by_replica), routing, 0.0, None)
+
+
+def _upstream(traffic: Traffic, columns: Mapping[str, pa.Array]) -> dict[Cause, int]:
+    found, key = {}, traffic.table["prefill.fit"].fill_null(-1).to_numpy()
+    keys, place = np.unique(key, return_inverse=True)
+    for cause in (each for each in FAULTS if f"e2e_{each}" in columns):
+        lost = np.bincount(place, np.nan_to_num(floats(traffic.table[f"prefill.e2e_{cause}"])))
+        if 2 * lost.sum() > pc.sum(columns[f"e2e_{cause}"]).as_py():
+            found[cause] = int(keys[lost.argmax()])
+    return found
+
+
+def _fit_shard(
+    options: AnalysisOptions, pool: PrefillPool | None, work: _Work
+) -> list[tuple[Fit, Sequence[pa.Table]]]:
     found = list[tuple[Fit, Sequence[pa.Table]]]()
     for ledger, own in _replica_ledgers(options, work):
         traffic, attribution = ledger.traffic, ledger.attribution
         columns = ledger_columns(ledger, own) | {"tenant": traffic.first_attribute(TENANT_KEYS)}
         case = replay_case(attribution.replays, traffic, work.rows.steps) if attribution else None
-        model = describe(ledger, own)
+        model, split = describe(ledger, own), is_split(traffic)
+        if case and split:
+            case = pool and whole_case(case, pool, traffic, ledger.computed_tokens)
         fit = Fit(
             key=0,
             model=replace(model, slower_than_peers=None) if work.against_past else model,
@@ -201,6 +270,8 @@ def _fit_shard(options: AnalysisOptions, work: _Work) -> list[tuple[Fit, Sequenc
             step_ms=pace_ms(traffic) or 0.0,
             causes=tuple(name for name in CAUSE_COLUMNS if name in columns),
             case=case and replays.without_requests(case),
+            pool="decode" if split else "prefill" if traffic.where("part", Part.PREFILL).all() else None,
+            upstream=_upstream(traffic, columns) if split else {},
         )
         replayed = np.zeros(len(traffic), dtype=np.bool_)
         replayed[case.requests.row if case else []] = True

@@ -14,6 +14,7 @@ from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.model import UnmodelledError, learn, observe
 from taillens_diagnosis.fit.sampling import WHOLE
 from taillens_diagnosis.fit.speed import SAME_SPEED, Speed, pace_ms, quickest_first
+from taillens_diagnosis.ledger.halves import at_decoder, is_split
 from taillens_diagnosis.ledger.lockstep import LongPrefills
 from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
 from taillens_diagnosis.measure.lengths import long_above
@@ -78,7 +79,8 @@ def survey(
         if len(group.rows) == 1:
             found |= dict.fromkeys(group.rows, shared)
             continue
-        shared = replace(shared, prefills=_long_prefills(traffic, group, options))
+        if not is_split(traffic):
+            shared = replace(shared, prefills=_long_prefills(traffic, group, options))
         hot, moved = hot_intervals(traffic, group), _moved_turns(traffic, group)
         for name in group.rows:
             found[name] = replace(shared, hot=hot.get(name, ()), moved=moved.get(name, MovedTurns()))
@@ -89,7 +91,7 @@ def speed_of(options: AnalysisOptions, rows: Rows) -> Speed | None:
     """`rows` are one replica's."""
     rows = replace(rows, conditions={**rows.conditions, **options.settings})
     try:
-        return Speed.of(learn(observe(rows, Traffic.of(rows.requests))))
+        return Speed.of(learn(observe(rows, at_decoder(Traffic.of(rows.requests)))))
     except UnmodelledError:
         return None
 
@@ -101,9 +103,12 @@ def _unlike(traffic: Traffic, group: PeerGroup) -> list[str]:
         if len(rows) < FEWEST_REQUESTS:
             continue
         own = traffic.numbers.take(rows)
-        if (pace := pace_ms(own, FEWEST_REQUESTS)) is not None and len(known(own.arrival)):
+        per_token = known(own.prefill / np.maximum(own.prompt_tokens, 1))
+        prefills_only = len(per_token) and (own.output_tokens == 1).all()
+        pace = float(np.median(per_token)) if prefills_only else pace_ms(own, FEWEST_REQUESTS)
+        if pace is not None and len(known(own.arrival)):
             paces[name] = pace
-            if len(per_token := known(own.prefill / np.maximum(own.prompt_tokens, 1))):
+            if len(per_token):
                 prefills.append(float(np.median(per_token)))
     if len(paces) < 2 or (
         max(paces.values()) < SAME_SPEED * min(paces.values())

@@ -39,7 +39,7 @@ class Baseline:
 
     @property
     def prefill_replicas(self) -> int:
-        return 0
+        return pool.replicas if (pool := self.cases[0].pool) else 0
 
     @property
     def usual(self) -> Usual:
@@ -67,7 +67,7 @@ class Baseline:
     def clients(self) -> int | None:
         """Of the whole system, in a closed loop."""
         loop = recorded_loop(on_one_clock(self.cases))
-        return round(loop.clients * self.fleet({})) if loop else None
+        return round(loop.clients * self.fleet({})) if loop and not self.prefill_replicas else None
 
     @property
     def scattered_turns(self) -> float:
@@ -139,6 +139,8 @@ class Baseline:
     def alternatives(self) -> list["Baseline"]:
         """With the main replica's engine as fitted, and then as each other that fits its trace as well."""
         main, *others = self.cases
+        if main.pool:  # whose requests' times are of two engines
+            return [self]
         fitted = FittedReplay(**vars(main.engine), timeline=main.requests, pinned=main.pinned)
         engines = (
             replace(main.engine, costs=each.costs, settings=each.settings) for each in alternatives(fitted)

@@ -81,7 +81,11 @@ KEYS: Mapping[str, Key] = {
     "rate_scale": Key(
         "arrival rate, or clients, times this", "a number from 0.01 to 100", _number(0.01, 100)
     ),
-    "replicas": Key("number of replicas", "a whole number to 1,000", _number(1, 1000, whole=True)),
+    "replicas": Key(
+        "number of replicas that decode", "a whole number to 1,000", _number(1, 1000, whole=True)
+    ),
+    "prefill_replicas": Key("replicas that only prefill", "0 to 1,000", _number(0, 1000, whole=True)),
+    "kv_transfer_us_per_token": Key("time to move a token's KV", "0 or more µs", _number(0, 1e6)),
     "routing": Key("which replica gets a request", f"one of {', '.join(ROUTINGS)}", _routing),
     "drain": Key("replicas that get no requests", "their names, with commas", _names, keeps_case=True),
     "stalls": Key("the run's stalls happen again", _EITHER, _SWITCH.__getitem__),

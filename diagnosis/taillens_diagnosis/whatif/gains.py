@@ -21,6 +21,7 @@ from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share
 
 _REPLAYS = 3
+_ALIKE = 1.05  # of gains within this ratio, the one that costs the other latencies least is shown
 _MOST_MAPPED = 200_000  # latencies; evenly spaced ranks stand for more
 _LEVELS = 1 - np.geomspace(
     1, 1e-4, 161
@@ -69,7 +70,9 @@ class Gains:
         for changes in options:
             with suppress(InputError):  # another replica batches in a way that the change does not apply to
                 gains.append(self._of(changes, self._reach(cause)))
-        return min(filter(None, gains), key=lambda gain: gain.after_ms, default=None)
+        found = list(filter(None, gains))
+        alike = (each for each in found if each.after_ms <= _ALIKE * min(gain.after_ms for gain in found))
+        return min(alike, key=lambda gain: (_harm(gain), gain.after_ms), default=None)
 
     def _of(self, changes: Changes, reach: _Reach) -> Gain | None:
         """Of all requests, wherever the change sends them, so that remedies can be ranked."""
@@ -166,6 +169,10 @@ class Gains:
             for key in KEYS
         }
         return {name: ms for name, ms in found.items() if not np.isnan(ms)}
+
+
+def _harm(gain: Gain) -> float:
+    return max((each.after_ms / each.before_ms for each in gain.worse), default=1.0)
 
 
 def _during(traffic: Traffic, periods: Iterable[Served]) -> Mask:

@@ -137,9 +137,13 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
 
 
 def _routing(baseline: Baseline, changes: Changes) -> tuple[Setting, ...]:
+    sizes = {"prefill_replicas": baseline.prefill_replicas, "replicas": baseline.replicas}
+    pools = tuple(
+        Setting(name, str(size), "inferred") for name, size in sizes.items() if baseline.prefill_replicas
+    )
     if len(baseline.cases) > 1:
-        return (Setting("routing", baseline.routing, "inferred"),)
-    return (Setting("routing", baseline.routing, "assumed"),) * ("replicas" in changes)
+        return (*pools, Setting("routing", baseline.routing, "inferred"))
+    return pools + (Setting("routing", baseline.routing, "assumed"),) * ("replicas" in changes)
 
 
 def _require_an_end(after: Scenario, changes: Changes) -> None:

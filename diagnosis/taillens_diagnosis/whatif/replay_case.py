@@ -35,6 +35,15 @@ class Usual(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PrefillPool:
+    engine: Engine
+    replicas: int
+    routing: str
+    handover: float  # from the end of a prefill until its decoder can admit it, at the least
+    us_per_token: float | None  # of a transfer; None if each takes as long as it did
+
+
+@dataclass(frozen=True)
 class ReplayCase:
     replica: str
     requests: RequestTimeline  # `timed` marks those that count in the statistics
@@ -44,6 +53,7 @@ class ReplayCase:
     tail_ns: Ints  # when the tail's requests among them arrived
     model: str | None  # requests can move only between replicas that serve the same one
     session_keys: Ints  # for each number in `requests.session`, one that is the same on every replica
+    pool: PrefillPool | None = None  # that prefilled its `split` requests
 
     @property
     def in_tail(self) -> int:

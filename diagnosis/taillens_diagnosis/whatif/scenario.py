@@ -14,7 +14,8 @@ from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, SlowdownProfile
 from taillens_diagnosis.whatif.closed_loop import Loop, in_loop, recorded_loop
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.perturbations import Perturbation
-from taillens_diagnosis.whatif.replay_case import MOST_REQUESTS, ReplayCase
+from taillens_diagnosis.whatif.pools import changed_pool, handed_over
+from taillens_diagnosis.whatif.replay_case import MOST_REQUESTS, PrefillPool, ReplayCase
 from taillens_diagnosis.whatif.rerun import Latencies, rerun
 from taillens_diagnosis.whatif.routing import in_order, rerouted
 
@@ -25,6 +26,7 @@ class Scenario:
 
     cases: tuple[ReplayCase, ...]
     isolated: bool = False  # the last replica is the one for long prompts
+    pool: PrefillPool | None = None
 
     @cached_property
     def requests(self) -> RequestTimeline:
@@ -37,8 +39,13 @@ class Scenario:
 
     def run(self, perturbation: Perturbation) -> Latencies:
         results = []
+        every = handed_over(self.cases, self.pool, perturbation) if self.pool else None
         for number, case in enumerate(self.cases):
-            times = rerun(case.requests, perturbation.applied_to(case), perturbation.seed + number)
+            times = rerun(
+                every[number] if every else case.requests,
+                perturbation.applied_to(case),
+                perturbation.seed + number,
+            )
             results.append([each[case.requests.timed] for each in times])
         return Latencies(*map(np.concatenate, zip(*results, strict=True)))
 
@@ -56,27 +63,46 @@ def scenario(recorded: Sequence[ReplayCase], replicas: int, changes: Changes) ->
     if size < 1:
         raise InputError("No replica would be left to serve the requests; drain fewer, or set more replicas.")
     rate *= replicas * (size + len(others)) / (wanted * len(cases))
-    loop = recorded_loop(cases)
+    loop, pool = recorded_loop(cases), changed_pool(cases[0], changes)
+    if pool and "concurrency" in changes:
+        raise InputError(
+            "A closed loop cannot be replayed on prefill and decode pools; set rate_scale instead."
+        )
+    cases = [replace(case, requests=_on_pools(case, pool)) for case in cases]
     if "concurrency" in changes:
         loop = (loop or Loop(0))._replace(clients=changes["concurrency"])
-    moves = bool(drained or "routing" in changes or size != len(peers))
+    # Without its prefill pool, the router that chose among those chooses among all.
+    routing = changes.get("routing", cases[0].pool.routing if cases[0].pool and not pool else None)
+    moves = bool(drained or routing or size != len(peers))
     if rate != 1:
         cases = _at_rate(cases, rate)
     moved = []
     if over := changes.get("isolate_prompts_over"):
         everyone, _ = in_order(cases)
         engine = replace(busiest.engine, slowdown=NO_SLOWDOWN)
+        everyone = replace(everyone, split=everyone.split & False, hold=everyone.hold * ~everyone.split)
         moved = [replace(busiest, requests=everyone.take(everyone.prompt > over), engine=engine)]
         cases = [replace(case, requests=case.requests.take(case.requests.prompt <= over)) for case in cases]
     if moves and any(len(case.requests) for case in peers_of(cases)):
         others = [case for case in cases if case.model != peers[0].model]
-        cases = rerouted(peers_of(cases), changes.get("routing"), drained, size) + others
+        cases = rerouted(peers_of(cases), routing, drained, size) + others
     cases += moved
-    if loop and (len(cases) > 1 or rate != 1 or "concurrency" in changes):
+    if loop and not pool and (len(cases) > 1 or rate != 1 or "concurrency" in changes):
         stated = len(recorded) / replicas if "concurrency" in changes else 1  # it is the whole fleet's number
         cases = in_loop(cases, loop._replace(clients=loop.clients * rate * stated))
     resized = (replace(case, requests=_resized(case.requests, changes)) for case in cases)
-    return Scenario(tuple(resized), bool(moved))
+    if pool and len(recorded) < replicas:  # the pool serves the decoders that are not replayed too
+        pool = replace(pool, replicas=max(round(pool.replicas * size / wanted), 1))
+    return Scenario(tuple(resized), bool(moved), pool)
+
+
+def _on_pools(case: ReplayCase, pool: PrefillPool | None) -> RequestTimeline:
+    """With a pool the arrivals stay as they were, even those of a closed loop."""
+    requests = case.requests
+    if pool:
+        split = requests.split if case.pool else np.ones_like(requests.split)
+        return replace(requests, split=split, clients=requests.clients + np.inf)
+    return replace(requests, hold=requests.hold * ~requests.split)
 
 
 def peers_of(cases: Sequence[ReplayCase]) -> list[ReplayCase]:
@@ -136,6 +162,7 @@ def _resized(requests: RequestTimeline, changes: Changes) -> RequestTimeline:
     return replace(
         requests.with_output(np.minimum(requests.output, changes.get("max_output_tokens", np.inf))),
         prompt=prompt,
+        hold=requests.hold * np.where(requests.split, prompt / requests.prompt, 1),
         cached=cached,
         shared=cached
         if "prefix_hit_rate" in changes

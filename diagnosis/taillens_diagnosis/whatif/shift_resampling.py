@@ -24,7 +24,9 @@ def slow_intervals(scenario: Scenario) -> int:
 def shifted_replays(scenario: Scenario) -> Runs:
     """Replays with the slow intervals where they were, and then elsewhere. None, if they are not frequent."""
     shares = np.arange(_SHIFTS if slow_intervals(scenario) else 0) / _SHIFTS
-    shifted = (Scenario(tuple(_rotate(case, share) for case in scenario.cases)) for share in shares)
+    shifted = (
+        replace(scenario, cases=tuple(_rotate(case, share) for case in scenario.cases)) for share in shares
+    )
     return Runs(scenario.requests, [each.run(Perturbation()) for each in shifted])
 
 

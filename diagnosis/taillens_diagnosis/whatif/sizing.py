@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
+from operator import itemgetter
 
 from taillens_data.errors import InputError
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import count
+from taillens_diagnosis.ledger.causes.overload import other_splits
+from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
-from taillens_diagnosis.whatif.capacity import MAX_TRUSTED_SCALE
+from taillens_diagnosis.whatif.capacity import MAX_TRUSTED_SCALE, CapacitySearch
 from taillens_diagnosis.whatif.knee import Ladder, knee_of
 from taillens_diagnosis.whatif.results import Capacity, Level, per_second
 
@@ -54,6 +57,7 @@ def size(measured: Sequence[Measured], slo: Slo | None, plan: Plan) -> Capacity:
     # The busiest level shows the most of the engine's limits.
     baseline = next((each.baseline for each in measured[::-1] if each.baseline), None)
     ladder = baseline and Ladder(baseline, slo)
+    replicas += baseline.prefill_replicas if baseline else 0
     if len({each.load for each in levels}) == 1:
         if ladder:
             levels = ladder.around(levels)
@@ -79,6 +83,8 @@ def size(measured: Sequence[Measured], slo: Slo | None, plan: Plan) -> Capacity:
     text, *details = *said, *on_the_knee
     if replicas > 1:
         details.append(f"The levels and the knee are of all {replicas:,} replicas together.")
+    if baseline and baseline.prefill_replicas and slo:
+        details.append(_best_split(baseline, slo))
     # The first level that missed the SLO, or else the busiest.
     if diagnosed := [each for each in (missed, *levels[::-1]) if each and each.finding]:
         details.append(f"At {diagnosed[0].load}: {diagnosed[0].finding}")
@@ -98,6 +104,18 @@ def size(measured: Sequence[Measured], slo: Slo | None, plan: Plan) -> Capacity:
         cost_per_million_tokens=cost,
         warnings=tuple(dict.fromkeys(warnings)),
     )
+
+
+def _best_split(baseline: Baseline, slo: Slo) -> str:
+    search = CapacitySearch(baseline, slo)
+    now: Changes = {"prefill_replicas": baseline.prefill_replicas, "replicas": baseline.replicas}
+    scale, best = max(
+        ((search.highest_load(each), each) for each in (now, *other_splits(baseline))), key=itemgetter(0)
+    )
+    split = f"{best['prefill_replicas']} that prefill and {best['replicas']} that decode"
+    split = split if best["prefill_replicas"] else "no pools at all"
+    rate = per_second(scale * baseline.offered_per_s)
+    return f"Of the same replicas, the best split is predicted to be {split}: {rate} in all."
 
 
 def _in_order(measured: Sequence[Measured]) -> list[Measured]:

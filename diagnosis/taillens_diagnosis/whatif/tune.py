@@ -9,6 +9,7 @@ from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.words import count, share
 from taillens_diagnosis.ledger.causes.imbalance import even_routings
 from taillens_diagnosis.ledger.causes.mixed_batch import bucket_by_length, queue_by_length
+from taillens_diagnosis.ledger.causes.overload import other_splits
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.simulator.profiles import profile_of
 from taillens_diagnosis.whatif.baseline import Baseline
@@ -19,6 +20,7 @@ from taillens_diagnosis.whatif.predict import predict
 from taillens_diagnosis.whatif.results import Trial, Tuning, per_second
 
 _MORE_ATTAINMENT = 0.01  # a restart is worth only a gain beyond the replay's noise
+_NO_FLAGS = ("routing", "replicas", "prefill_replicas")
 _MORE_CAPACITY = 1.05  # likewise
 
 
@@ -37,7 +39,7 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
 
     # One setting at a time, twice over, since each moves the best value of the others.
     for _ in range(2):
-        for choices in (_routings, _policies, _budgets, _sequences, _prefill_caps, _waits, _queues):
+        for choices in (_routings, _splits, _policies, _budgets, _sequences, _prefill_caps, _waits, _queues):
             options = [_usable(baseline, {**best, **choice}) for choice in choices(baseline, best)]
             candidate = max(options, key=lambda changes: rank(tried(changes)), default=best)
             if _clearly_better(tried(candidate), tried(best), slo.target):
@@ -46,7 +48,7 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
     current, chosen = trials[""], tried(best)
     meets = chosen.attainment >= slo.target
     needed = search.replicas_needed(best)
-    settings = {name: value for name, value in texts(best).items() if name != "routing"}
+    settings = {name: value for name, value in texts(best).items() if name not in _NO_FLAGS}
     flags = (baseline.profile.flags_for({name: value}, None) for name, value in settings.items())
     prediction = predict(baseline, best, slo)
     text = _verdict(baseline, slo, current, chosen, needed)
@@ -105,6 +107,14 @@ def _routings(baseline: Baseline, _: Changes) -> list[Changes]:
     """Only where the replay can tell what moving requests would do."""
     movable = len(baseline.cases) > 1 and baseline.ran_together and not baseline.hits_may_not_move
     return even_routings(baseline) if movable else []
+
+
+def _splits(baseline: Baseline, _: Changes) -> list[Changes]:
+    """An ordinary fleet gains by pools only where long prompts delay the others."""
+    worth = baseline.prefill_replicas or (
+        baseline.requests.long.any() and not baseline.engine.settings.static
+    )
+    return other_splits(baseline) if worth and baseline.ran_together else []
 
 
 def _policies(baseline: Baseline, best: Changes) -> Iterator[Changes]:

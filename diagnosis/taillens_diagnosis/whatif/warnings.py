@@ -60,6 +60,7 @@ def caveats(
     if "prefix_hit_rate" in changes and "shared_prefix_tokens" not in baseline.engine.stated:
         yield Caveat("Nothing records today's cache hits, so they are inferred. Scrape /metrics.", 0.1)
     yield from _routing(baseline, changes)
+    yield from _pools(baseline, changes, after)
     if changes.keys() & _CUTS:
         yield Caveat("Cutting prompts or answers can change their quality, which taillens does not measure.")
     if "isolate_prompts_over" in changes and after.stay.all():
@@ -83,6 +84,18 @@ def _routing(baseline: Baseline, changes: Changes) -> Iterator[Caveat]:
         text = "Cache hits are assumed to follow a request to another replica. Send session.id to know."
         yield Caveat(text, 0.2)
     yield Caveat("A real router will put other requests together. The likely ranges allow for that.", 0.05)
+
+
+def _pools(baseline: Baseline, changes: Changes, after: Scenario) -> Iterator[Caveat]:
+    if bool(after.pool) != bool(baseline.prefill_replicas):
+        yield Caveat("Prefill and decode are assumed to cost the same, together or apart.", 0.05)
+    if after.pool and not baseline.prefill_replicas and "kv_transfer_us_per_token" not in changes:
+        link = f"{after.pool.us_per_token:g} µs a token"
+        yield Caveat(
+            f"A transfer is assumed to take {link}. Set kv_transfer_us_per_token for your link.", 0.1
+        )
+    if after.pool and any(np.isfinite(case.requests.clients).any() for case in baseline.cases):
+        yield Caveat("On pools a closed loop is replayed with its arrivals as they were.", 0.25)
 
 
 def _coverage(baseline: Baseline) -> Iterator[Caveat]:

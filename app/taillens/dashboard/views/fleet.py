@@ -8,8 +8,9 @@ from taillens.dashboard.context import Context
 from taillens.render.charts.heat import MOST_ROWS, fleet_figure
 from taillens.render.charts.style import RED
 from taillens.render.tables import fleet as tables
+from taillens_data.tables import PREFILL_REPLICA_KEY
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import Diagnosis, Fleet
+from taillens_diagnosis.core.results import Diagnosis, Fleet, FleetRow
 
 _FAULTS, _LATENCY = "faults", "latency"
 
@@ -27,7 +28,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         with widgets.row():
             widgets.evidence(result.finding.evidence)
             context.link(
-                "overview", "Diagnose the worst replica", {"replica": names[0]}, ":material/troubleshoot:"
+                "overview", "Diagnose the worst replica", _only(fleet.rows[0]), ":material/troubleshoot:"
             )
             chosen = st.selectbox(
                 "Diagnose a replica",
@@ -38,10 +39,16 @@ def show(context: Context, data: DiagnosisView) -> None:
                 width=240,
             )
     if chosen is not None:
-        context.go("overview", {"replica": chosen})
+        context.go("overview", _only(fleet.rows[names.index(chosen)]))
     _replicas(context, fleet)
     _heat_map(context, data, fleet)
     links.incident_table(context, result)
+
+
+def _only(row: FleetRow) -> dict[str, str]:
+    """The filter for its requests. A disaggregated request's own replica is its decoder."""
+    prefills = row.peer_group.startswith("prefill pool") and row.e2e_p99_ms is not None
+    return {"where": f"{PREFILL_REPLICA_KEY}={row.replica}"} if prefills else {"replica": row.replica}
 
 
 def _one_replica(context: Context, result: Diagnosis) -> None:
@@ -65,7 +72,7 @@ def _replicas(context: Context, fleet: Fleet) -> None:
     widgets.table(
         table,
         "replicas",
-        on_open=lambda row: context.go("overview", {"replica": fleet.rows[row].replica}),
+        on_open=lambda row: context.go("overview", _only(fleet.rows[row])),
         action="Diagnose",
         rows=6,
         columns={"Lost, %": lost},
@@ -93,7 +100,7 @@ def _heat_map(context: Context, data: DiagnosisView, fleet: Fleet) -> None:
             figure,
             "fleet-heat-map",
             "Heat map of the replicas over time, worst first",
-            lambda row: context.go("overview", {"replica": fleet.rows[row].replica}),
+            lambda row: context.go("overview", _only(fleet.rows[row])),
         )
         widgets.caption(
             f"By arrival, in {time.zone.label}. A cell is {words.duration(fleet.heat_map.bucket_ns / 1e6)}, "

@@ -23,7 +23,7 @@ from taillens_data.runs import Run
 from taillens_data.store import StoreAccess
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.drilldown.one_request import RequestDetail, find_row, request_detail
+from taillens_diagnosis.drilldown.one_request import RequestDetail, find_row
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.ledger.replica import ReplicaLedger
 
@@ -56,7 +56,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         return
     with st.spinner("Working out its ledger…"):
         ledger, row = _locate(context, data, name, replica, at_ns)
-        detail = request_detail(ledger, row)
+        detail = data.request_detail(ledger, row)
     with bar:
         st.space("stretch")
         if detail.facts["arrival_ns"] is not None:

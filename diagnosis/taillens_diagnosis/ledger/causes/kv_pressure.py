@@ -7,6 +7,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import round_down
 from taillens_diagnosis.ledger.causes.batching import fewer_sequences
 from taillens_diagnosis.ledger.causes.long_input import halve_prompts
+from taillens_diagnosis.ledger.causes.overload import OTHER_SPLIT
 from taillens_diagnosis.ledger.explanation import (
     CHANGES_ANSWERS,
     Advice,
@@ -41,6 +42,7 @@ class KvPressure(Explanation):
             "max_num_seqs",
             fewer_sequences,
         ),
+        OTHER_SPLIT,
         Advice("Shorten the prompts.", CHANGES_ANSWERS, propose=halve_prompts),
     )
 

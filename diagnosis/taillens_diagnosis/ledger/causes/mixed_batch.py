@@ -7,6 +7,7 @@ import numpy as np
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.words import round_down
+from taillens_diagnosis.ledger.causes.overload import OTHER_SPLIT, other_splits
 from taillens_diagnosis.ledger.explanation import Advice, Changes, Deployment, Explanation, TailFacts
 from taillens_diagnosis.ledger.remainder import Remainder
 from taillens_diagnosis.measure.lengths import long_above
@@ -63,6 +64,14 @@ class MixedBatch(Explanation):
             buys_gpus=True,
             static=False,
         ),
+        Advice(
+            "Disaggregate: let some of the replicas only prefill, and the others only decode.",
+            "A KV connector and a fast link. First tokens wait for the transfer, and for fewer replicas.",
+            propose=lambda run: [] if run.prefill_replicas else other_splits(run),
+            needs_values=True,
+            static=False,
+        ),
+        OTHER_SPLIT,
         Advice(
             "Batch only requests of similar length together.",
             "Batches fill more slowly.",

@@ -82,6 +82,8 @@ class SlotLimit(Explanation):
         saved, kept = time.saved_by(self._lifted), self._kept[time.rows]
         # Where a higher cap costs the others next to nothing, the GPU had room, and no wait was overload.
         lost = np.where(kept >= _MOSTLY_KEPT, saved, np.minimum(saved, self._gain[time.rows] * kept))
+        # A replay lacks the requests that were given up, which would have filled any free slot.
+        lost *= self.model.abandoned.covered(time.requests.arrival, time.requests.first) == 0
         if self.model.ambiguous_limit:
             time.leave_unexplained(lost)
         return time.take(lost * (not self.model.ambiguous_limit))
