@@ -1,6 +1,7 @@
 """A diagnosis with the evidence that pages and reports draw. Each part is computed on first use."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar, cast
 

@@ -21,7 +21,7 @@ _MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences 
 _MANY_FAILED = 0.2  # of the arrivals: their prompts alone could then slow the steps as much as a fault
 _LONG_QUEUE_STEPS = 100  # a client may well give up after so long a wait
 _SURGE = 0.05  # over the usual arrivals; without any more, the failures may come of the slow steps
-_SIGMAS = 3  # and by so many standard deviations of chance
+_SIGMAS = 4  # and by so many standard deviations of chance
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
 
@@ -68,11 +68,17 @@ def apart_from_failures(
 
     arrived, length = among(every, *runs), runs.end - runs.start
     usual = (len(every) - arrived.sum()) / max(np.ptp(every) - length.sum(), 1e-9)
-    surge = arrived - usual * length > _SIGMAS * np.sqrt(usual * length) + _SURGE * usual * length
+    # Later in a surge few arrivals are served, so it may show only within a latency of the start.
+    near = [among(every, runs.start + each, runs.start + each + 1) for each in (-1.0, -0.5, 0.0)]
+    surge = _are_many(arrived, usual * length) | _are_many(np.max(near, axis=0), usual + 0 * length)
     surge &= among(np.sort(queued if failed is None else failed), *runs) > _MANY_FAILED * arrived
     abandoned = Intervals(runs.start[surge], runs.end[surge])
     kept = abandoned.covered(*slow) == 0
     return Intervals(slow.start[kept], slow.end[kept]), abandoned
+
+
+def _are_many(arrived: Floats, usual: Floats) -> Mask:
+    return np.asarray(arrived > (1 + _SURGE) * usual + _SIGMAS * np.sqrt(usual))
 
 
 def _error(fitted: FittedReplay) -> float:

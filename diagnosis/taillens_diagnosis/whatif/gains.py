@@ -21,7 +21,7 @@ from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share
 
 _REPLAYS = 3
-_ALIKE = 1.05  # of gains within this ratio, the one that costs the other latencies least is shown
+_ALIKE = 1.1  # of gains within this ratio, the one that costs the other latencies least is shown
 _MOST_MAPPED = 200_000  # latencies; evenly spaced ranks stand for more
 _LEVELS = 1 - np.geomspace(
     1, 1e-4, 161
