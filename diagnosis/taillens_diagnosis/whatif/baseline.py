@@ -32,6 +32,9 @@ class Baseline:
     selected: int  # completed requests in the whole run
     engine_name: str | None
     names: tuple[str, ...] = ()  # of all the replicas
+    synthetic: str = ""  # if the requests are, a warning that says what the figures rest on
+    spread: float = 0.0  # the relative uncertainty that this adds
+    unobserved: tuple[str, ...] = ()  # the metrics that only the replay gives
 
     @property
     def engine(self) -> Engine:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -73,6 +73,7 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
         shifted_replays(after),
     )
     observed, replayed = everyone.observed.metrics(), everyone.as_is.metrics()
+    observed = replace(observed, **dict.fromkeys(baseline.unobserved))
     errors = {
         key: getattr(replayed, key).p99 / real.p99 - 1
         for key in KEYS
@@ -124,7 +125,7 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
         classes=tuple(
             ClassPrediction(
                 name,
-                each.observed.metrics(),
+                replace(each.observed.metrics(), **dict.fromkeys(KEYS * bool(baseline.synthetic))),
                 each.as_is.metrics(),
                 each.estimates(spread, unpinned),
                 rates(each),
@@ -133,6 +134,7 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
             if len(each.changed.requests)
         ),
         warnings=tuple(each.text for each in found),
+        estimated=bool(baseline.synthetic),
     )
 
 

@@ -11,12 +11,11 @@ from taillens_data.tables import SESSION_KEYS
 from taillens_diagnosis.core.arrays import MS, Ints, Mask, hashed
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.jitter import drift, with_jitter
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.ledger.counterfactuals import Counterfactuals
 from taillens_diagnosis.measure.metrics import worst_gaps
-from taillens_diagnosis.simulator.engine import Engine
+from taillens_diagnosis.simulator.engine import Engine, Settings
 
 MOST_REQUESTS = 30_000
 MOST_REPLAYED = 200_000  # in all the cases of a run
@@ -78,7 +77,7 @@ def replay_case(replays: Counterfactuals, traffic: Traffic, steps: pa.Table) -> 
         requests.in_ms(),
         fitted.pinned,
         with_jitter(fitted).in_units_of(timeline.clock.unit_ms),
-        _usual(fitted),
+        usual_of(fitted.workload, fitted.settings, drift(fitted)),
         np.empty(0, dtype=np.int64),
         traffic.table["model"][0].as_py(),
         _session_keys(traffic, timeline),
@@ -143,8 +142,7 @@ def _session_keys(traffic: Traffic, timeline: RequestTimeline) -> Ints:
     return keys
 
 
-def _usual(fitted: FittedReplay) -> Usual:
-    timeline, settings = fitted.workload, fitted.settings
+def usual_of(timeline: RequestTimeline, settings: Settings, speed_drift: float) -> Usual:
     moments = timeline.first[:: len(timeline) // _MOMENTS + 1]
     sequences, context = (
         float(concurrency_at(timeline.first, timeline.finish, moments, each).mean())
@@ -152,7 +150,7 @@ def _usual(fitted: FittedReplay) -> Usual:
     )
     most = min(settings.max_num_batched_tokens, settings.long_prefill_token_threshold)
     chunk = float(np.average(np.minimum(timeline.computed, most), weights=timeline.computed))
-    return Usual(sequences, context, chunk, drift(fitted))
+    return Usual(sequences, context, chunk, speed_drift)
 
 
 def _densest(tail: Mask, chosen: Mask) -> Ints:

@@ -68,6 +68,7 @@ class Prediction:
     slo: str | None
     classes: tuple[ClassPrediction, ...]
     warnings: tuple[str, ...]
+    estimated: bool = False  # `observed` comes from histograms, and is exact only to a bucket
 
 
 @dataclass(frozen=True)

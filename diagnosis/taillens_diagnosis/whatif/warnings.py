@@ -35,6 +35,8 @@ def caveats(
     perturbations: list[Perturbation],
     errors: dict[str, float],
 ) -> Iterator[Caveat]:
+    if baseline.synthetic:
+        yield Caveat(baseline.synthetic, baseline.spread)
     yield from _coverage(baseline)
     poor = {
         key: error
