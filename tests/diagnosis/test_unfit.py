@@ -113,11 +113,14 @@ def test_too_few_requests_say_so():
     assert_declined(Rows(rows.requests.slice(0, 3)), "only 3 complete requests")
 
 
-def test_a_clients_file_supports_only_own_work():
+def test_a_clients_file_without_start_times_supports_only_own_work():
     table = served(chats(), boundary="client").requests
+    table = table.set_column(
+        table.column_names.index("arrival_ns"), "arrival_ns", pa.nulls(len(table), pa.int64())
+    )
     result = diagnose(Rows(table), AnalysisOptions())
     assert result.finding.evidence == "client only"
-    assert "engine's spans" in result.finding.record_next
+    assert "start times" in result.finding.record_next
     assert {cause for cause, ms in result.tail.causes_ms.items() if ms} == {
         Cause.LONG_INPUT,
         Cause.LONG_OUTPUT,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from taillens_data.errors import InputError, NoDataError
+from taillens_data.errors import InputError
 from taillens_data.tables import Rows
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric, parse_slo
@@ -174,11 +174,6 @@ def test_leaving_what_the_trace_can_tell_warns_and_widens(baseline, changes, wor
 def test_an_impossible_setting_is_refused_with_the_valid_ones(baseline, changes, words):
     with pytest.raises(InputError, match=words):
         what_if(baseline, **changes)
-
-
-def test_a_clients_file_cannot_be_replayed():
-    with pytest.raises(NoDataError, match="engine's spans"):
-        fitted_to(served(CHATS, boundary="client"))
 
 
 def test_remedies_are_ranked_by_gain_and_say_what_gets_worse():

@@ -25,7 +25,7 @@ from taillens_diagnosis.fit.static_batches import Batches
 from taillens_diagnosis.fit.step_log import StepLog, step_log_of
 from taillens_diagnosis.fit.streams import Streams, streams_of
 from taillens_diagnosis.fit.timeline import RequestTimeline, place
-from taillens_diagnosis.measure.samples import each_series, increase
+from taillens_diagnosis.measure.samples import each_series, increase, total_increase
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Queues, Settings
 from taillens_diagnosis.simulator.profiles import profile_of
@@ -138,6 +138,10 @@ def observe(rows: Rows, traffic: Traffic) -> Observed:
         stated["shared_prefix_tokens"] = 0.0
     timeline = prefix_cache.with_hits(timeline, cached)
     timeline = replace(timeline, shared=timeline.shared * ~pulls)  # each gets blocks of its own
+    if not pulls.any() and total_increase(rows.samples, Signal.LOADED_TOKENS):
+        # From host memory. A wait is for that only if no prompt was being computed meanwhile.
+        waits = Admissions.of(timeline, Settings())
+        pulls = (timeline.cached > 0) & waits.delayed & (waits.idle_wait > waits.wait / 2)
     inferred["shared_kv_tokens"] = prefix_cache.shared_kv_tokens(timeline)
 
     streams, preemptions = None, floats(traffic.table["preemptions"])[timeline.row]

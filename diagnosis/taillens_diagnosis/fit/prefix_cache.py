@@ -67,6 +67,9 @@ def counted_hits(timeline: RequestTimeline, samples: pa.Table) -> Floats | None:
         (timeline.clock.moments(pa.array(series.time_ns)), np.r_[0, np.cumsum(increase(series.values))])
         for (series,) in counters
     )
+    for loaded in list(each_series(samples, Signal.LOADED_TOKENS))[:1]:  # from host memory: no miss either
+        moments = timeline.clock.moments(pa.array(loaded.time_ns))
+        hits = hits + np.interp(hit_times, moments, np.r_[0, np.cumsum(increase(loaded.values))])
     index = np.arange(len(timeline))
     low, high = (
         np.maximum(index - _NEIGHBOURS // 2, 0),

@@ -59,6 +59,7 @@ class Advice:
     predictable: bool = True  # otherwise its values are only for its flag
     reroutes: bool = False  # among the replicas that there are, so it needs several
     buys_gpus: bool = False
+    only_if: str | None = None  # a condition of the run, without which it is not offered
 
 
 class TailFacts(NamedTuple):

@@ -107,6 +107,7 @@ PROFILES = {
             "kv_cache_8_bits": "--kv-cache-dtype fp8",
             "separate_queues": "--scheduling-policy priority",
             "max_in_flight": "--max-num-queued-reqs {}",
+            "max_loras": "--max-loras N",
         },
         flags_since={"max_in_flight": (0, 35)},
         largest_usual_cap=1024,

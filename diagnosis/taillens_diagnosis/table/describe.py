@@ -13,12 +13,14 @@ from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.slow_factor import slow_factor
 from taillens_diagnosis.fit.stated import describe_costs, describe_settings
 from taillens_diagnosis.ledger.replica import ReplicaLedger
+from taillens_diagnosis.measure.unseen import adapter_slots
 
 
 def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
     model = ledger.attribution.model if ledger.attribution else None
     peers = ledger.attribution.replays.peers if ledger.attribution else None
     hot = peers.load[peers.load > 1] if peers else np.empty(0)
+    slots = adapter_slots(ledger.rows.samples) if model and model.overtaken.any() else None
     arrivals = known(ledger.traffic.arrival[chosen])
     prompt, output = (
         int(tokens) if np.isfinite(tokens) else None
@@ -34,7 +36,8 @@ def describe(ledger: ReplicaLedger, chosen: Mask) -> ReplicaModel:
         long_output_tokens=output,
         fit_error=model.error if model else None,
         costs_ms=describe_costs(model.fitted) if model else {},
-        settings=describe_settings(model.fitted) if model else {},
+        settings=(describe_settings(model.fitted) if model else {})
+        | ({"max_loras": str(slots)} if slots else {}),
         stalls=_intervals(model, model.stalls, chosen) if model else (),
         slow_steps=_intervals(model, union(*model.slow), chosen, partial(slow_factor, model))
         if model

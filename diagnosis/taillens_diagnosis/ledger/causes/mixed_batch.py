@@ -69,6 +69,7 @@ class MixedBatch(Explanation):
             "A KV connector and a fast link. First tokens wait for the transfer, and for fewer replicas.",
             propose=lambda run: [] if run.prefill_replicas else other_splits(run),
             needs_values=True,
+            only_if="modelled",
             static=False,
         ),
         OTHER_SPLIT,

@@ -38,6 +38,7 @@ OTHER_SPLIT = Advice(
     ],
     needs_values=True,
     reroutes=True,
+    only_if="disaggregated",
 )
 
 
@@ -61,7 +62,12 @@ class Overload(Explanation):
         ),
         OTHER_SPLIT,
         Advice(
-            "Add a prefill replica.", "More GPUs.", propose=_more_prefill, needs_values=True, buys_gpus=True
+            "Add a prefill replica.",
+            "More GPUs.",
+            propose=_more_prefill,
+            needs_values=True,
+            buys_gpus=True,
+            only_if="prefill_pool",
         ),
         Advice("Add replicas.", "More GPUs.", propose=_more_replicas, buys_gpus=True),
     )

@@ -13,6 +13,12 @@ class PassedOver(Explanation):
     cause, name, order = Cause.PASSED_OVER, "passed over in the queue", 90
     remedies = (
         Advice(
+            "Give more LoRA adapters a slot at once.",
+            "GPU memory for each slot.",
+            "max_loras",
+            only_if="max_loras",
+        ),
+        Advice(
             "Check what holds these requests: a low priority, a LoRA adapter slot, or compiling a grammar.",
             COSTS_NOTHING,
         ),
@@ -29,4 +35,8 @@ class PassedOver(Explanation):
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:
+        if slots := tail.worst.settings.get("max_loras"):
+            return (
+                f"waiting for a LoRA adapter's slot, of which there {'is' if slots == '1' else 'are'} {slots}"
+            )
         return "in the queue, while later arrivals were admitted"
