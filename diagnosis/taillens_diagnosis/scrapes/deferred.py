@@ -14,6 +14,9 @@ from taillens_diagnosis.scrapes.pools import BACKLOG_S
 from taillens_diagnosis.scrapes.queueing import KV_ROOMY, saturated
 
 _FAIR_TRANSFER = 0.5  # of the time of its prefill: a quicker transfer is the price of two pools
+_AT_ONCE = (
+    0.7  # of a prefill: a decode replica that seldom waits less gets its requests before they are ready
+)
 _FAIR_AT_ONCE = 2  # times the prefill, which does not include the wait for the step before it
 _REASON_S = 30  # of scrapes, over which the reasons for waiting are counted
 
@@ -53,7 +56,7 @@ def excuse_usual_wait(account: Account, group: PeerLoads) -> Floats:
         history.around(np.nan_to_num(each), BACKLOG_S)
         for each in (prefill_s, load.usual_ttft * load.admitted, load.waiting_s)
     )
-    at_once = load.waits_through_prefill or quantile(ratio(waiting_s, prefill_s), 0.1) >= 1
+    at_once = load.waits_through_prefill or quantile(ratio(waiting_s, prefill_s), 0.25) >= _AT_ONCE
     usual_s = _FAIR_AT_ONCE * prefill_s + steps_s if at_once else _FAIR_TRANSFER * prefill_s
     excused = np.minimum(np.nan_to_num(ratio(usual_s, waiting_s)), 1)
     account.waiting_s = account.waiting_s * (1 - excused)

@@ -144,6 +144,8 @@ def _doubt(scrapes: Scrapes) -> str | None:
         return f"{cannot}: they do not give the time of a step"
     if any(e.loads[0].history.role == "decode" and not e.prefills for e in scrapes.groups):
         return f"{cannot}: the prefill pool was not scraped"
+    if scrapes.total(_decodes_when_full):
+        return f"{cannot}: the decode pool's KV cache was full at times"
     if not _shows_pauses(scrapes):
         apart = duration(1000 * scrapes.spacing_s)
         return f"{cannot}: they have no histogram of the gaps between tokens, and are {apart} apart"
@@ -171,6 +173,12 @@ def _doubt_of_logs(scrapes: Scrapes) -> str:
     if most >= _FLAT_REQUESTS and at_most.sum() >= max(_FLAT_LINES * len(running), _MIN_SCRAPES):
         text += f". Running requests stayed at {most:.0f}: that many clients, or a limit before the engine"
     return text
+
+
+def _decodes_when_full(load: Load) -> Mask:
+    history = load.history
+    full = (history.gauge(Signal.KV_USAGE)[1:] >= KV_FULL) | (history.gained(Signal.PREEMPTIONS) > 0)
+    return full & (history.role == "decode")
 
 
 def _spikes(load: Load) -> Mask:

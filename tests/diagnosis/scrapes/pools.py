@@ -46,12 +46,15 @@ class Pools:
     kv_tokens: int = 500_000  # of each decode replica
     shows: str = "reasons"  # of a transfer in vLLM: or "nixl", or "nothing"
     every_s: float = 5
+    seconds: int = 100
     seed: int = 0
 
     def run(self):
         """The scrapes, and each whole request's TTFT in ms."""
         rng = random.Random(self.seed)
-        arrivals = sorted(rng.uniform(0, 100_000) for _ in range(round(100 * self.per_s)))
+        arrivals = sorted(
+            rng.uniform(0, 1000 * self.seconds) for _ in range(round(self.seconds * self.per_s))
+        )
         requests = [
             Request(str(number), at, rng.randint(500, 2500), rng.randint(15, 45))
             for number, at in enumerate(arrivals)

@@ -76,6 +76,14 @@ def test_a_request_counts_once_and_its_ttft_is_the_whole_requests(engine):
     }
 
 
+def test_a_prefill_that_a_quiet_decode_replica_waits_through_is_no_transfer():
+    assert said(of(run(Pools(push=True, per_s=1.5, seed=23))[0])) is None
+
+
+def test_a_wait_for_memory_that_hides_in_the_prefills_time_is_not_called_healthy():
+    assert said(of(run(Pools(push=True, kv_tokens=7500, seed=23))[0])) in ("kv_pressure", "unexplained")
+
+
 def test_a_decode_pool_alone_proves_neither_health_nor_the_slo():
     result = of(without(run(Pools("vllm"))[0], 'pod="prefill'), slo=parse_slo("ttft=2s"))
     assert "the prefill pool was not scraped" in result.finding.text
