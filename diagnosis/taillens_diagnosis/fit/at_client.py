@@ -15,9 +15,10 @@ from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.limits import Admissions, Limit
 from taillens_diagnosis.fit.problem import USUAL_TOKENS_A_STEP, batch_sizes
-from taillens_diagnosis.fit.search import Start, fit, refit
+from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.simulator.replay import replay
+from taillens_diagnosis.simulator.workload import Times
 
 _QUICK = 0.1  # the quantile of times that are taken to have met no queue
 _MIN_WAITS = 5  # fewer can be put down to any limit
@@ -25,7 +26,7 @@ _LIMIT_QUANTILES = (0.5, 0.8, 0.95, 1.0)  # of what the engine held when they en
 _PEAK = 0.98  # the quantile that stands for the most that it held; a lower limit is disproved
 _FULL = 0.9  # of the KV cache: the tokens in flight are estimates
 _SLOT_STEPS = 8  # a prefill's fitted time may be too short by this much, as a slow launch takes several
-_VARIED = 0.05  # tokens in flight that vary by more than this share are not held by a KV cache
+_VARIED = 0.05  # a larger spread shows that no limit holds that quantity
 _SPEEDS = (0.96, 1.0, 1.04)  # times the fitted costs: near saturation their error moves a wait by far more
 _CLEARLY_BETTER = 0.6  # times the error of the rival explanation
 
@@ -37,16 +38,46 @@ def fit_at_client(
     timeline = unfitted.timeline
     met, held = (_held_at(unfitted, moments) for moments in (timeline.arrival, timeline.first))
 
-    def limited(fitted: FittedReplay, sequences: float, tokens: float) -> FittedReplay:
+    def limited(fitted: FittedReplay, **limits: float) -> FittedReplay:
+        fitted = fitted.with_limits(**limits)
+        return behind(fitted, fitted.settings.max_num_seqs, fitted.settings.kv_cache_tokens)
+
+    def behind(fitted: FittedReplay, sequences: float, tokens: float) -> FittedReplay:
         # Chosen by what each met on arriving. Chosen by their waits, the others would be the quick ones only.
-        fitted = replace(fitted, pinned=(met.sequences > sequences) | (met.tokens > _FULL * tokens))
+        pinned = (met.sequences > sequences) | (met.tokens > _FULL * tokens)
+        fitted = replace(fitted, pinned=pinned)
         return _readmitted(fit(fitted.with_requests(admitted=_as_slots_came_free(fitted)), starts))
 
-    fitted = limited(unfitted, np.quantile(held.sequences, _PEAK), np.quantile(held.tokens, _PEAK))
-    limit = _limit(fitted, held, kv_full)
-    settings = unfitted.with_limits(**{limit.name: limit.value} if limit else {}).settings
-    fitted = limited(replace(fitted, settings=settings), settings.max_num_seqs, settings.kv_cache_tokens)
-    return _readmitted(refit(fitted)) if fitted.pinned.any() else fitted, limit
+    # Without the waits, a small token budget cannot be told from slow prefills, so it is not tried yet.
+    rough = replace(unfitted, stated=unfitted.stated | {"max_num_batched_tokens"})
+    rough = behind(rough, np.quantile(held.sequences, _PEAK), np.quantile(held.tokens, _PEAK))
+    waited = timeline.timed & rough.pinned & _waited(rough.timeline, timeline.step)
+    limit = _limit(rough, waited, held, kv_full) if waited.sum() >= _MIN_WAITS else None
+    fitted = limited(unfitted)
+    if limit:
+        rough = replace(rough, settings=unfitted.settings, stated=unfitted.stated)
+        rival, fitted = fitted, limited(rough, **{limit.name: limit.value})
+        # A small budget gives long waits too, but leaves no hard edge in what the engine holds.
+        seen = kv_full or (
+            _spread(held.held(limit.name), waited) < _VARIED
+            and _in_engine(fitted) < _in_engine(rival) / _CLEARLY_BETTER
+        )
+        if not seen and _error(fitted, waited) > _CLEARLY_BETTER * _error(rival, waited):
+            fitted, limit = rival, None
+    return _readmitted(refit(fitted)), limit
+
+
+def _in_engine(fitted: FittedReplay) -> float:
+    return fit_error(fitted.timeline, fitted.times)
+
+
+def _spread(held: Floats, waited: Mask) -> float:
+    """By what share the engine's peak exceeded what it usually held while requests waited."""
+    return float(np.quantile(held, _PEAK) / np.median(held[waited]) - 1)
+
+
+def _waited(times: RequestTimeline | Times, step: float) -> Mask:
+    return np.asarray(times.admitted - times.queued > SLACK_STEPS * step)
 
 
 def _held_at(fitted: FittedReplay, moments: Floats) -> Admissions:
@@ -55,11 +86,9 @@ def _held_at(fitted: FittedReplay, moments: Floats) -> Admissions:
     return Admissions.of(timeline, fitted.settings)
 
 
-def _limit(fitted: FittedReplay, at_first: Admissions, kv_full: bool | None) -> Limit | None:
-    timeline, admissions = fitted.timeline, Admissions.of(fitted.timeline, fitted.settings)
-    waited = timeline.timed & fitted.pinned & (admissions.wait > SLACK_STEPS * timeline.step)
-    if waited.sum() < _MIN_WAITS:
-        return None
+def _limit(fitted: FittedReplay, waited: Mask, at_first: Admissions, kv_full: bool | None) -> Limit | None:
+    """The one that would explain those waits, if one would."""
+    admissions = Admissions.of(fitted.timeline, fitted.settings)
     name, ambiguous = _likelier_limit(at_first, waited, kv_full)
     if name in fitted.stated:
         return None
@@ -70,19 +99,17 @@ def _limit(fitted: FittedReplay, at_first: Admissions, kv_full: bool | None) -> 
     value = min(errors, key=errors.__getitem__)
     if name == "max_num_seqs" and errors[tried[0]] * _CLEARLY_BETTER < errors[value]:
         value = tried[0]  # the count that was seen; one more only makes up for an error in the costs
-    return Limit(name, value, ambiguous) if errors[value] < _CLEARLY_BETTER * _error(fitted, waited) else None
+    explains = kv_full or errors[value] < _CLEARLY_BETTER * _error(fitted, waited)
+    return Limit(name, value, ambiguous) if explains else None
 
 
 def _likelier_limit(at_first: Admissions, waited: Mask, kv_full: bool | None) -> tuple[str, bool]:
     """The one that the engine seldom exceeded, and whether the other would look the same."""
-    sequences, tokens = (
-        np.quantile(each, _PEAK) / np.median(each[waited]) - 1
-        for each in (at_first.sequences, at_first.tokens)
-    )
+    sequences, tokens = _spread(at_first.sequences, waited), _spread(at_first.tokens, waited)
     if kv_full or tokens < _CLEARLY_BETTER * sequences:
         return "kv_cache_tokens", False
     # Requests of one length fill a cap and a KV cache alike.
-    return "max_num_seqs", kv_full is None and bool(tokens < _VARIED or sequences > _CLEARLY_BETTER * tokens)
+    return "max_num_seqs", kv_full is None and (tokens < _VARIED or sequences > _CLEARLY_BETTER * tokens)
 
 
 def _error(fitted: FittedReplay, waited: Mask) -> float:
@@ -93,7 +120,7 @@ def _error(fitted: FittedReplay, waited: Mask) -> float:
             fitted.workload, replace(fitted, costs=fitted.costs.scaled(speed)), clients=timeline.loop
         )
         modelled, seen = (each.first - each.entry + timeline.step for each in (times, timeline))
-        who = waited | (timeline.timed & (times.admitted - times.queued > SLACK_STEPS * timeline.step))
+        who = waited | (timeline.timed & _waited(times, timeline.step))
         errors.append(float(np.abs(np.log(modelled / seen))[who].mean()))
     return min(errors)
 

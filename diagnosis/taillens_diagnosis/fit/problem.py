@@ -112,7 +112,9 @@ class Problem:
         if (timeline := self.fitted.timeline).at_client:
             # Where all requests wait, only the quickest bounds the time on the way.
             rest = (
-                timeline.first - timeline.arrival - np.maximum(costs.prefill_token * timeline.computed, step)
+                timeline.first
+                - timeline.arrival
+                - np.maximum(costs.prefill_token * timeline.computed, max(step, costs.prefill_launch))
             )
             costs = costs._replace(frontend_overhead=min(costs.frontend_overhead, max(rest.min(), 0.0)))
         times = self.fitted.replay_with(costs, settings)

@@ -12,7 +12,7 @@ from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.ledger.halves import lead_ms, usual_pull
 from taillens_diagnosis.simulator import router
-from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN
+from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Engine
 from taillens_diagnosis.simulator.noise import launch_noise
 from taillens_diagnosis.simulator.replay import alone, replay
 from taillens_diagnosis.whatif.engines import changed_engine
@@ -62,6 +62,22 @@ def changed_pool(case: ReplayCase, changes: Changes) -> PrefillPool | None:
         replicas=wanted or pool.replicas,
         routing=changes.get("routing", pool.routing),
         us_per_token=changes.get("kv_transfer_us_per_token", pool.us_per_token),
+    )
+
+
+def on_pools(case: ReplayCase, pool: PrefillPool | None) -> ReplayCase:
+    """With a pool the arrivals stay as they were, even those of a closed loop."""
+    requests = case.requests
+    if not pool:
+        return replace(case, requests=replace(requests, hold=requests.hold * ~requests.split))
+    split = requests.split if case.pool else np.ones_like(requests.split)
+    return replace(case, requests=replace(requests, split=split, clients=requests.clients + np.inf))
+
+
+def as_decoder(requests: RequestTimeline, engine: Engine) -> Engine:
+    """The last token of a prompt is launched as a decode is."""
+    return (
+        replace(engine, costs=engine.costs._replace(prefill_launch=0.0)) if requests.split.all() else engine
     )
 
 

@@ -87,6 +87,10 @@ def replay_case(replays: Counterfactuals, traffic: Traffic, steps: pa.Table) -> 
 def for_tail(case: ReplayCase, chosen: Mask, tail: Mask) -> ReplayCase:
     """Of a long trace, the interval that holds most of the tail. Only the `chosen` requests count."""
     rows = _densest(tail, chosen)
+    if (
+        len(clients := np.unique(case.requests.clients[chosen])) == 1
+    ):  # one level of a sweep is replayed alone
+        rows = rows[case.requests.clients[rows] == clients[0]]
     requests = replace(case.requests, timed=case.requests.timed & chosen).take(rows)
     return replace(
         case, requests=requests, pinned=case.pinned[rows], tail_ns=case.arrival_ns[rows][tail[rows]]

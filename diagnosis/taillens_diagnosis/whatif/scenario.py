@@ -14,7 +14,7 @@ from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, SlowdownProfile
 from taillens_diagnosis.whatif.closed_loop import Loop, in_loop, recorded_loop
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.perturbations import Perturbation
-from taillens_diagnosis.whatif.pools import changed_pool, handed_over
+from taillens_diagnosis.whatif.pools import as_decoder, changed_pool, handed_over, on_pools
 from taillens_diagnosis.whatif.replay_case import MOST_REQUESTS, PrefillPool, ReplayCase
 from taillens_diagnosis.whatif.rerun import Latencies, rerun
 from taillens_diagnosis.whatif.routing import in_order, rerouted
@@ -39,13 +39,12 @@ class Scenario:
 
     def run(self, perturbation: Perturbation) -> Latencies:
         results = []
-        every = handed_over(self.cases, self.pool, perturbation) if self.pool else None
+        decoded = handed_over(self.cases, self.pool, perturbation) if self.pool else None
         for number, case in enumerate(self.cases):
-            times = rerun(
-                every[number] if every else case.requests,
-                perturbation.applied_to(case),
-                perturbation.seed + number,
-            )
+            requests, engine = case.requests, perturbation.applied_to(case)
+            if decoded:
+                requests, engine = decoded[number], as_decoder(requests, engine)
+            times = rerun(requests, engine, perturbation.seed + number)
             results.append([each[case.requests.timed] for each in times])
         return Latencies(*map(np.concatenate, zip(*results, strict=True)))
 
@@ -68,7 +67,7 @@ def scenario(recorded: Sequence[ReplayCase], replicas: int, changes: Changes) ->
         raise InputError(
             "A closed loop cannot be replayed on prefill and decode pools; set rate_scale instead."
         )
-    cases = [replace(case, requests=_on_pools(case, pool)) for case in cases]
+    cases = [on_pools(case, pool) for case in cases]
     if "concurrency" in changes:
         loop = (loop or Loop(0))._replace(clients=changes["concurrency"])
     # Without its prefill pool, the router that chose among those chooses among all.
@@ -94,15 +93,6 @@ def scenario(recorded: Sequence[ReplayCase], replicas: int, changes: Changes) ->
     if pool and len(recorded) < replicas:  # the pool serves the decoders that are not replayed too
         pool = replace(pool, replicas=max(round(pool.replicas * size / wanted), 1))
     return Scenario(tuple(resized), bool(moved), pool)
-
-
-def _on_pools(case: ReplayCase, pool: PrefillPool | None) -> RequestTimeline:
-    """With a pool the arrivals stay as they were, even those of a closed loop."""
-    requests = case.requests
-    if pool:
-        split = requests.split if case.pool else np.ones_like(requests.split)
-        return replace(requests, split=split, clients=requests.clients + np.inf)
-    return replace(requests, hold=requests.hold * ~requests.split)
 
 
 def peers_of(cases: Sequence[ReplayCase]) -> list[ReplayCase]:

@@ -49,7 +49,7 @@ def simulate(engine: Engine, requests: Iterable[Request], logged: bool = False) 
     in_flight = deque()  # of (end, outputs)
     now = -math.inf
     steps = peak_running = peak_kv = logged_preemptions = 0
-    log, last_token = [], {}
+    log = []
     while arrivals or in_flight or scheduler.running or scheduler.waiting:
         while changes and changes[0][0] <= now:
             scheduler.configure(changes.popleft()[1])
@@ -74,8 +74,9 @@ def simulate(engine: Engine, requests: Iterable[Request], logged: bool = False) 
             outputs = [each for each in outputs if not each[0].finished]
             _deliver(outputs, scheduler, now)
             if logged:
-                gaps = [now - last_token[each] for each, _ in outputs if each in last_token]
-                last_token.update((each, now) for each, _ in outputs)
+                gaps = [now - each.tokens_at[-1] for each, _ in outputs if each.tokens_at]
+                for each, _ in outputs:
+                    each.tokens_at.append(now)
                 counts = sum(tokens for _, tokens in outputs), scheduler.preemptions - logged_preemptions
                 state = len(scheduler.running), len(scheduler.waiting), scheduler.cache.used
                 log.append(LoggedStep(now, gaps, *counts, *state))

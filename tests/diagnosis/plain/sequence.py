@@ -16,6 +16,7 @@ class Result:
     finish: float
     cached: int  # at its first admission
     preemptions: int
+    tokens_at: tuple[float, ...] = ()  # when each of its chunks came, in a logged run
 
 
 class Sequence:
@@ -33,6 +34,7 @@ class Sequence:
         self.queued = self.admitted = self.first = self.finish = math.nan
         self.cached = self.preemptions = 0
         self.finished = False
+        self.tokens_at = []
 
     @property
     def tokens(self) -> int:
@@ -48,4 +50,4 @@ class Sequence:
 
     def result(self) -> Result:
         times = self.queued, self.admitted, self.first, self.finish
-        return Result(self.request, *times, self.cached, self.preemptions)
+        return Result(self.request, *times, self.cached, self.preemptions, tuple(self.tokens_at))
