@@ -1,8 +1,9 @@
 """From rows to a diagnosis, with whatever they hold: every span, a sample of them, or only scrapes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import unmatched_warning
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.partial_results import SamplingKind
 from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Summary
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
@@ -25,7 +27,7 @@ from taillens_diagnosis.findings.mixed_batches import MOST_BATCHES, mixed_batche
 from taillens_diagnosis.findings.outside import with_outside
 from taillens_diagnosis.findings.remedies import remedies
 from taillens_diagnosis.findings.review import review
-from taillens_diagnosis.findings.shard import most_affected, shard_results, with_cases
+from taillens_diagnosis.findings.shard import baseline_of, most_affected, shard_results, with_cases
 from taillens_diagnosis.findings.span_losses import span_losses
 from taillens_diagnosis.findings.tails import MATERIAL, Spans
 from taillens_diagnosis.findings.tenants import tenants
@@ -35,10 +37,13 @@ from taillens_diagnosis.measure.selection import Selection, arriving, no_such_at
 from taillens_diagnosis.measure.summary import summarize
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.diagnose import diagnose_scrapes
-from taillens_diagnosis.scrapes.other_evidence import other_evidence, sole_replica
+from taillens_diagnosis.scrapes.model.baseline import ScrapedBaseline, scraped_baseline
+from taillens_diagnosis.scrapes.model.uses import with_gains
+from taillens_diagnosis.scrapes.other_evidence import OtherEvidence, other_evidence, sole_replica
 from taillens_diagnosis.scrapes.selection import Scrapes, select_scrapes
 from taillens_diagnosis.table.dataset import Dataset
 from taillens_diagnosis.table.ledger import Ledger, LedgerGoneError
+from taillens_diagnosis.whatif.baseline import Baseline
 
 
 def diagnose(dataset: Dataset, options: AnalysisOptions) -> Diagnosis:
@@ -84,7 +89,25 @@ def scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Scrapes | None:
 
 def of_scrapes_alone(dataset: Dataset, options: AnalysisOptions) -> Diagnosis | None:
     scrapes = scrapes_alone(dataset, options)
-    return diagnose_scrapes(scrapes, dataset.rows, options) if scrapes else None
+    if not scrapes:
+        return None
+    found = diagnose_scrapes(scrapes, dataset.rows, options)
+    return with_gains(found, partial(scraped_baseline, scrapes, dataset, options), options)
+
+
+def baseline(dataset: Dataset, options: AnalysisOptions, analysis: Analysis | None = None) -> Baseline:
+    """To predict with: from every span, or else from the scrapes. An `analysis` at hand saves its fit."""
+    if not analysis and (scrapes := scrapes_alone(dataset, options)):
+        return scraped_baseline(scrapes, dataset, options)
+    analysis = analysis or analyze(dataset, options)
+    return analysis.scraped() if analysis.scraped else baseline_of(analysis.shards)
+
+
+def _beside_sample(other: OtherEvidence, dataset: Dataset) -> Callable[[], ScrapedBaseline] | None:
+    if not (other.sampling and other.scrapes):
+        return None
+    sample = other.traffic if other.sampling.kind is SamplingKind.HEAD else None
+    return cache(partial(scraped_baseline, other.scrapes, dataset, other.options, sample))
 
 
 def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
@@ -117,6 +140,7 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
         sampling=other.sampling,
         scraped=figures.scraped(other.scrapes, options.slo) if other.scrapes else None,
     )
+    scraped = _beside_sample(other, dataset)
     if not options.brief:
         with ThreadPoolExecutor(1) as beside:  # the replays of the remedies run while the ledger is queried
             advice = beside.submit(remedies, causes, shards, about, selection.traffic)
@@ -124,9 +148,11 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
                 ledger, shards, options, None if other.sampling else reviewed.error_budget
             )
             batches, culprits = mixed_batches(ledger), culprit_groups(ledger)
+        diagnosis = replace(diagnosis, remedies=advice.result())
+        diagnosis = with_gains(diagnosis, scraped, options) if scraped else diagnosis
         diagnosis = replace(
             diagnosis,
-            remedies=with_outside(measured, found, advice.result()),
+            remedies=with_outside(measured, found, diagnosis.remedies),
             mixed_batches=batches,
             culprits=culprits,
             group_by=group_by,
@@ -137,7 +163,7 @@ def _analysis(dataset: Dataset, options: AnalysisOptions) -> Analysis:
             ),
         )
     diagnosis = replace(diagnosis, warnings=tuple(_warnings(diagnosis, spans, losses)))
-    return Analysis(options, diagnosis, ledger, tuple(shards))
+    return Analysis(options, diagnosis, ledger, tuple(shards), scraped)
 
 
 def _spans(ledger: Ledger, measured: Summary, options: AnalysisOptions) -> Spans:

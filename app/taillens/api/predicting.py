@@ -8,8 +8,7 @@ from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
-from taillens_diagnosis.diagnose import analyze
-from taillens_diagnosis.findings.shard import baseline_of
+from taillens_diagnosis.diagnose import analyze, baseline, scrapes_alone
 from taillens_diagnosis.whatif import predict as prediction
 from taillens_diagnosis.whatif import tune as tuning
 from taillens_diagnosis.whatif.baseline import Baseline
@@ -53,11 +52,11 @@ def tune(
 def fit_baseline(trace: Trace, options: AnalysisOptions, current: Values | None = None) -> Baseline:
     """The slow part, a fit of the engine. Any number of predictions can then be made on it."""
     stated = replace(options, settings=texts(parse_changes(current or {}, current=True)))
-    analysis = analyze(trace.dataset, stated)
-    baseline = baseline_of(analysis.shards)
-    if options.slo and not analysis.diagnosis.goodput:
+    analysis = None if scrapes_alone(trace.dataset, stated) else analyze(trace.dataset, stated)
+    found = baseline(trace.dataset, stated, analysis)
+    if options.slo and analysis and not (analysis.diagnosis.goodput or found.synthetic):
         raise NoDataError(
             "The SLO bounds a latency that these requests do not show whole, so its attainment cannot be "
             "predicted. Bound only TPOT, or add a client's file."
         )
-    return baseline
+    return found

@@ -16,8 +16,9 @@ from taillens_data.tables import STAGE_KEY, Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.diagnose import analyze
+from taillens_diagnosis.diagnose import analyze, baseline, of_scrapes_alone
 from taillens_diagnosis.findings.levels import of_analysis, of_selection, of_summary
+from taillens_diagnosis.scrapes.model.uses import level_of
 from taillens_diagnosis.table.dataset import Dataset
 from taillens_diagnosis.whatif.changes import parse_changes, texts
 from taillens_diagnosis.whatif.results import Capacity
@@ -83,6 +84,9 @@ def measured_levels(trace: Trace, options: AnalysisOptions) -> Iterator[Measured
         if not dataset.rows.requests.num_rows:
             return
         dataset = Dataset(replace(dataset.rows, warnings=tuple(warnings)))
+    elif alone := of_scrapes_alone(dataset, replace(options, predicts=False)):
+        yield level_of(label, alone, baseline(dataset, options), options.slo)
+        return
     elif not (dataset.is_large or dataset.rows.requests.num_rows):
         raise NoDataError(
             f"{label} has no requests. Each PATH is a level, so give a run's files as a folder."
@@ -93,10 +97,12 @@ def measured_levels(trace: Trace, options: AnalysisOptions) -> Iterator[Measured
         ((each, _stage(dataset.rows, each)) for each in stages) if stages else [(label, dataset)]
     ):
         selection = level.select(options)
-        if selection.traffic.completed.any():
-            yield of_analysis(name, analyze(level, options))
-        else:
+        if not selection.traffic.completed.any():
             yield of_selection(name, selection, options.slo)
+        elif (analysis := analyze(level, options)).scraped:
+            yield level_of(name, analysis.diagnosis, analysis.scraped(), options.slo)
+        else:
+            yield of_analysis(name, analysis)
 
 
 def _stage(rows: Rows, name: str) -> Dataset:

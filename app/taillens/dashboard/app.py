@@ -37,13 +37,8 @@ PAGES = (
     ("batches", "Batches", "view_timeline", with_diagnosis(batches.show, needs_requests=True)),
     ("request", "Request", "manage_search", with_diagnosis(request.show, follows=False)),
     ("gpu", "GPU and memory", "memory", with_diagnosis(gpu.show)),
-    ("whatif", "What if", "tune", with_diagnosis(whatif.show, follows=False, needs_requests=True)),
-    (
-        "capacity",
-        "Capacity",
-        "speed",
-        with_diagnosis(capacity.show, lengths=False, follows=False, needs_requests=True),
-    ),
+    ("whatif", "What if", "tune", with_diagnosis(whatif.show, follows=False)),
+    ("capacity", "Capacity", "speed", with_diagnosis(capacity.show, lengths=False, follows=False)),
     (
         "compare",
         "Compare",

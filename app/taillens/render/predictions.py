@@ -28,6 +28,7 @@ class PredictedP99:
     observed: Distribution | None
     replayed: Distribution
     predicted: Estimate
+    estimated: bool  # `observed` is exact only to a histogram's bucket
 
     @property
     def before_ms(self) -> float:
@@ -36,7 +37,8 @@ class PredictedP99:
 
     @property
     def shift(self) -> str:
-        return f"from {milliseconds(self.before_ms)} to {milliseconds(self.predicted.p99)} ms"
+        about = "about " * self.estimated
+        return f"from {about}{milliseconds(self.before_ms)} to {milliseconds(self.predicted.p99)} ms"
 
     @property
     def outcome(self) -> Outcome:
@@ -70,7 +72,8 @@ def sentence(result: Prediction, metric: Metric) -> str:
 
 
 def replay_errors(result: Prediction) -> str:
-    return ", ".join(f"{METRICS[key][0]} {error:+.0%}" for key, error in result.replay_error.items())
+    errors = (f"{METRICS[key][0]} {error:+.0%}" for key, error in result.replay_error.items())
+    return ", ".join(errors) or "unknown, since nothing records a latency"
 
 
 def fidelity(result: Prediction, baseline: Baseline) -> str:
@@ -82,12 +85,12 @@ def fidelity(result: Prediction, baseline: Baseline) -> str:
 
 
 def tiles(result: Prediction) -> list[Tile]:
-    found = []
+    found, was = [], "was about" if result.estimated else "was"
     for each in _main(result):
         name, meaning = METRICS[each.key]
         after, change = each.predicted, each.predicted.p99 / (each.before_ms or np.nan) - 1
         details = (
-            f"{'was' if each.observed else 'replayed as'} {milliseconds(each.before_ms)} ms",
+            f"{was if each.observed else 'replayed as'} {milliseconds(each.before_ms)} ms",
             f"likely {milliseconds(after.p99_low)} to {milliseconds(after.p99_high)}",
         )
         good = {Outcome.BETTER: True, Outcome.WORSE: False}.get(each.outcome)
@@ -125,7 +128,7 @@ def predicted_p99s(result: Prediction) -> Iterator[PredictedP99]:
         for key in SHOWN_METRICS:
             observed, replayed, predicted = (getattr(side, key) for side in sides)
             if replayed and predicted:
-                yield PredictedP99(group, key, observed, replayed, predicted)
+                yield PredictedP99(group, key, observed, replayed, predicted, result.estimated)
 
 
 def _main(result: Prediction) -> list[PredictedP99]:

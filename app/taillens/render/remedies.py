@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds
+from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, Gain, Remedy
 
 
@@ -42,12 +43,12 @@ def _cuts(gain: Gain) -> str:
 
 
 def _card(remedy: Remedy, result: Diagnosis) -> Card:
-    gain, tail = remedy.gain, result.tail
-    if gain is None or tail is None:
+    gain, percentile = remedy.gain, (result.tail or AnalysisOptions).percentile
+    if gain is None:
         return Card(remedy.action, remedy.flag, None, False, {"Cost": remedy.cost}, {})
     change = f" ({gain.after_ms / gain.before_ms - 1:+.0%})" if gain.before_ms else ""
     shift = f"{milliseconds(gain.before_ms)} → {milliseconds(gain.after_ms)} ms"
-    where = ", roughly" if gain.requests < 0.9 * (result.requests.completed or 0) else ""
+    where = ", roughly" if result.scraped or gain.requests < 0.9 * (result.requests.completed or 0) else ""
     notes = {
         "Meets the SLO": _attainment(gain),
         "Cuts short": _cuts(gain),
@@ -59,7 +60,7 @@ def _card(remedy: Remedy, result: Diagnosis) -> Card:
     return Card(
         remedy.action,
         remedy.flag,
-        f"P{tail.percentile:g} {gain.metric.upper()} {shift}{change}{where}",
+        f"P{percentile:g} {gain.metric.upper()} {shift}{change}{where}",
         gain.after_ms < gain.before_ms,
         {name: text for name, text in notes.items() if text},
         gain.changes,

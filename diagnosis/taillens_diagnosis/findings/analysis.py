@@ -1,6 +1,6 @@
 """A diagnosis of requests with what it was made from, and the warnings about its models."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -14,6 +14,7 @@ from taillens_diagnosis.findings.impact import Group
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.table.ledger import Ledger
+from taillens_diagnosis.whatif.baseline import Baseline
 
 _MOST_CHANGES = 5  # named in warnings; a rollout changes every replica
 _WARN_ERROR = 0.1  # a larger fit error gets a warning
@@ -27,6 +28,7 @@ class Analysis:
     diagnosis: Diagnosis
     ledger: Ledger
     shards: tuple[ShardResult, ...]
+    scraped: Callable[[], Baseline] | None = None  # fits one to the scrapes beside a sample of the spans
 
     @property
     def selection(self) -> Selection:

@@ -1,6 +1,6 @@
 """What to change for each cause, with its cost and its predicted gain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -10,7 +10,8 @@ from taillens_diagnosis.findings.shard import ShardResult, baseline_of, most_aff
 from taillens_diagnosis.ledger.causes import EXPLANATIONS
 from taillens_diagnosis.ledger.explanation import COSTS_NOTHING, Advice
 from taillens_diagnosis.simulator.profiles import profile_of
-from taillens_diagnosis.whatif.changes import STATIC_POLICIES, texts
+from taillens_diagnosis.whatif.baseline import Baseline
+from taillens_diagnosis.whatif.changes import texts
 from taillens_diagnosis.whatif.gains import Gains, Served
 
 _AFFECTED = 0.01  # of some requests' time: where a cause took less, its remedy has nothing to act on
@@ -28,15 +29,23 @@ def remedies(
     main = most_affected(shards, causes[0], options.metric)
     fleet = len({shard.model.replica for shard in shards}) > 1
     disaggregated = traffic.table["transfer_ns"].null_count < len(traffic)
+    conditions = {"engine": main.engine or "", "engine_version": main.engine_version or ""}
+    conditions |= {"disaggregated": "yes"} if disaggregated else {}
     if not (main.case and main.case.requests.timed.any()):
-        conditions = {"engine": main.engine or "", "engine_version": main.engine_version or ""}
-        return unpredicted(causes[0], conditions | ({"disaggregated": "yes"} if disaggregated else {}), fleet)
+        return unpredicted(causes[0], conditions, fleet)
     baseline = baseline_of(shards, main)
     gains = Gains(baseline, options, traffic, lambda cause: _affected(shards, cause))
-    profile = baseline.profile.disaggregated() if disaggregated else baseline.profile
-    static = main.model.settings.get("policy") in STATIC_POLICIES
+    return predicted(causes, baseline, gains, {**main.model.settings, **conditions}, fleet)
+
+
+def predicted(
+    causes: Sequence[Cause], baseline: Baseline, gains: Gains, conditions: Mapping[str, str], fleet: bool
+) -> tuple[Remedy, ...]:
+    profile = baseline.profile.disaggregated() if "disaggregated" in conditions else baseline.profile
+    static, version = baseline.engine.settings.static, conditions.get("engine_version") or None
+    met = {*conditions, "modelled", *["prefill_pool"] * bool(baseline.prefill_replicas)}
     found: dict[object, tuple[Advice, Remedy]] = {}
-    for cause, advice in [(each, own) for each in causes for own in _advice(each, static, fleet)]:
+    for cause, advice in [(each, own) for each in causes for own in _advice(each, static, fleet, met)]:
         proposed = advice.propose(baseline)
         values = [own for each in proposed if (own := profile.allowed(each, baseline.engine.settings))]
         if not values and (proposed or advice.needs_values):
@@ -47,7 +56,7 @@ def remedies(
                 continue
             gain = None  # a fault that struck too few requests to move the percentile is still worth a look
         chosen = gain.changes if gain else texts(values[0]) if values and not advice.predictable else {}
-        flag = advice.setting and profile.flags_for(chosen, main.engine_version, advice.setting)
+        flag = advice.setting and profile.flags_for(chosen, version, advice.setting)
         same = tuple(chosen.items()) or advice.action  # two causes may share a remedy
         cost = " ".join([advice.cost, *profile.caveats_for(chosen)])
         found.setdefault(same, (advice, Remedy(cause, advice.action, flag or None, cost, gain)))
@@ -60,7 +69,7 @@ def unpredicted(cause: Cause, conditions: Mapping[str, str], fleet: bool) -> tup
     if "disaggregated" in conditions:
         profile = profile.disaggregated()
     found = []
-    for each in _advice(cause, False, fleet):
+    for each in _advice(cause, False, fleet, conditions):
         # Gauges show a cap on running requests, and never a small token budget.
         if cause is Cause.SLOT_LIMIT and each.setting == "max_num_batched_tokens":
             continue
@@ -70,9 +79,9 @@ def unpredicted(cause: Cause, conditions: Mapping[str, str], fleet: bool) -> tup
     return _ranked(found)
 
 
-def _advice(cause: Cause, static: bool, fleet: bool) -> list[Advice]:
-    """That applies to this kind of batching, and to this many replicas."""
-    every = EXPLANATIONS[cause].remedies
+def _advice(cause: Cause, static: bool, fleet: bool, conditions: Collection[str]) -> list[Advice]:
+    """That applies to this kind of batching, to this many replicas, and under these conditions."""
+    every = (each for each in EXPLANATIONS[cause].remedies if each.only_if in (None, *conditions))
     return [each for each in every if each.static in (None, static) and (fleet or not each.reroutes)]
 
 

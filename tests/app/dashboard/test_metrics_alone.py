@@ -25,6 +25,7 @@ def test_the_overview_gives_the_finding_with_bounds(scraped):
 @pytest.mark.parametrize("page", EVERY_PAGE)
 def test_every_page_works_or_says_what_it_lacks(scraped, page):
     app = scraped.open(page, run="pods")
-    expected = dict.fromkeys(["batches", "request", "whatif"], "only the engine's metrics")
+    expected = dict.fromkeys(["batches", "request"], "only the engine's metrics")
+    expected |= dict.fromkeys(["whatif", "capacity"], "requests are synthetic")
     assert not app.error
     assert (expected | {"fleet": "only pod-1 has a fault"}).get(page, "") in text(app)

@@ -117,6 +117,7 @@ def _vllm(run, counter, histogram):
     per_token = _ended(run, lambda each: (each.finish - each.first) / 1000 / max(each.request.output - 1, 1))
     histogram("request_time_per_output_token_seconds", _GAP_S, per_token)
     histogram("request_prompt_tokens", _TOKENS, _ended(run, lambda each: each.request.prompt))
+    histogram("request_generation_tokens", _TOKENS, _ended(run, lambda each: each.request.output))
     computed = _ended(run, lambda each: each.request.prompt - each.cached)
     histogram("request_prefill_kv_computed_tokens", _TOKENS, computed)
 

@@ -13,8 +13,8 @@ from taillens.dashboard.context import Context
 from taillens.render import phrases, predictions
 from taillens.render.charts.predictions import p99_changes, trade_off
 from taillens.render.tables import whatif as tables
+from taillens_diagnosis import diagnose
 from taillens_diagnosis.core.words import count
-from taillens_diagnosis.findings.shard import baseline_of
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.capacity import CapacitySearch, far_capacity
@@ -64,9 +64,9 @@ def show(context: Context, data: DiagnosisView) -> None:
 
 
 def _baseline(data: DiagnosisView, stated: Mapping[str, str]) -> Baseline:
-    if stated:
+    if stated or data.why_no_diagnosis:
         return predicting.fit_baseline(data.trace, data.options, stated)
-    return baseline_of(data.analysis.shards)
+    return diagnose.baseline(data.trace.dataset, data.options, data.analysis)
 
 
 def _starting_points(data: DiagnosisView, typed: Mapping[str, str]) -> None:
@@ -142,7 +142,7 @@ def _tables(result: Prediction, stated: Mapping[str, str]) -> None:
         if not stated:
             whatif_controls.statements(stated)
 
-    figures = tables.p99s(predictions.predicted_p99s(result))
+    figures = tables.p99s(list(predictions.predicted_p99s(result)))
     widgets.tabs(
         {
             "All predicted figures": lambda: widgets.table(figures, "prediction", rows=12),

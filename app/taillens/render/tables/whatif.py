@@ -9,12 +9,12 @@ from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.whatif.results import Capacity, Level, Prediction, Trial
 
 
-def p99s(figures: Iterable[PredictedP99], title: str = "All predicted figures") -> Table:
+def p99s(figures: Sequence[PredictedP99], title: str = "All predicted figures") -> Table:
     header: list[str | InMs] = [
         "Requests",
         "Count",
         InMs("Metric"),
-        "P99 observed",
+        "P99 estimated" if any(each.estimated for each in figures) else "P99 observed",
         "P99 replayed",
         "P99 predicted",
         "Likely",

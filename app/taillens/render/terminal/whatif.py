@@ -64,7 +64,8 @@ def _load(result: Prediction) -> Report:
     groups = {"": result.rates} | {
         f", {each.name}": each.rates for each in result.classes if len(result.classes) > 1
     }
-    yield from table(Table("Load", ["", "observed", "predicted", "likely"], list(_rate_rows(groups)), left=1))
+    before = "estimated" if result.estimated else "observed"
+    yield from table(Table("Load", ["", before, "predicted", "likely"], list(_rate_rows(groups)), left=1))
 
 
 def _rate_rows(groups: Mapping[str, Rates]) -> Iterator[list[str]]:
@@ -81,7 +82,10 @@ def _rate_rows(groups: Mapping[str, Rates]) -> Iterator[list[str]]:
 
 
 def _fidelity(result: Prediction) -> Report:
-    lines = [("Check", f"with nothing changed, the replay misses the real P99 by: {replay_errors(result)}")]
+    whose = "estimated" if result.estimated else "real"
+    lines = [
+        ("Check", f"with nothing changed, the replay misses the {whose} P99 by: {replay_errors(result)}")
+    ]
     for source in ("stated", "inferred", "assumed"):
         named = {each.name: each.value for each in result.current if each.source == source}
         if unreached := [name for name in named if source == "assumed" and named[name] == "0"]:

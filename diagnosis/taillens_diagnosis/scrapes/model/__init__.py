@@ -1,0 +1,1 @@
+"""A model of the engine and its traffic from scrapes, for predictions."""
