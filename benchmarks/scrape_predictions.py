@@ -55,11 +55,11 @@ def main(first: int, stop: int) -> None:
             found[engine].append((said.p99 / real - 1, said.p99_low <= real <= said.p99_high))
         print(draw, *(f"{error:+.0%}{'' if holds else '!'}" for error, holds in found[engine][-3:]))
     for engine, own in found.items():
-        errors = [error for error, _ in own]
+        errors, holds = zip(*own, strict=True)
+        usual, of_ttft = (statistics.median(map(abs, each)) for each in (errors, errors[::3]))
         print(
-            f"{engine}: {len(own) // 3} predicted, {refused[engine]} refused; median error "
-            f"{statistics.median(map(abs, errors)):.1%}, of TTFT {statistics.median(map(abs, errors[::3])):.1%}, "
-            f"from {min(errors):+.0%} to {max(errors):+.0%}; {sum(holds for _, holds in own)} of {len(own)} hold"
+            f"{engine}: {len(own) // 3} predicted, {refused[engine]} refused; median error {usual:.1%}, "
+            f"of TTFT {of_ttft:.1%}, {min(errors):+.0%} to {max(errors):+.0%}; {sum(holds)} hold"
         )
 
 

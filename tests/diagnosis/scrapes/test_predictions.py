@@ -65,6 +65,9 @@ def test_without_histograms_no_latency_is_called_observed():
     found = predict(fitted(scraped("slot_limit", histograms=False)), {"max_num_seqs": 256})
     assert (found.observed.ttft_ms, found.observed.e2e_ms, found.replay_error) == (None, None, {})
     assert found.predicted.ttft_ms.p99_high > 2.5 * found.predicted.ttft_ms.p99_low
+    remedy = diagnose(Dataset(scraped("slot_limit", histograms=False)), AnalysisOptions()).remedies[0]
+    assert remedy.gain is None
+    assert int(remedy.flag.removeprefix("--max-num-seqs ")) > 9
 
 
 def test_a_sample_of_spans_stands_in_for_the_histograms():

@@ -160,7 +160,8 @@ def _remedies(context: Context, result: Diagnosis) -> None:
     predicted = any(each.gain for each in result.remedies)
     how = "Gains are predicted by replaying these requests with the change."
     widgets.heading(
-        remedies.title(result), how if predicted else "Predicting a gain takes every request's span."
+        remedies.title(result),
+        how if predicted else "Predicting a gain takes spans, or histograms that a replay can match.",
     )
     grid = st.grid(min(len(result.remedies), 4), min_column_width=290, gap="xsmall", border=True)
     for card in remedies.cards(result):

@@ -5,7 +5,7 @@ Scrapes show less than spans do, so each cost has a prior, and keeps it where th
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -67,17 +67,17 @@ class Problem:
         def of_steps(point: Floats) -> Floats:
             costs = self.costs(point, settings)
             errors = np.log(self._slowness(costs, settings, self._fitted_steps)) / _STEP_ERROR
-            return np.r_[point, _robust(errors)]
+            return np.concatenate([point, _robust(errors)])
 
         start = least_squares(of_steps, np.zeros(len(_PRIORS)), ftol=1e-3).x
         noise = self.noise(Fit(0, start, settings))
 
         def residuals(point: Floats) -> Floats:
-            return np.r_[of_steps(point), _robust(self.errors(Fit(0, point, settings), draw) / noise)]
+            errors = self.errors(Fit(0, point, settings), draw) / noise
+            return np.concatenate([of_steps(point), _robust(errors)])
 
-        found = least_squares(
-            residuals, start, lambda point: approx_fprime(point, residuals, _DELTAS), max_nfev=_ROUNDS
-        )
+        slopes = partial(approx_fprime, f=residuals, epsilon=_DELTAS)
+        found = least_squares(residuals, start, slopes, max_nfev=_ROUNDS)
         # A model in which chance moves the figures further is no better for that.
         return Fit(found.cost + np.log(noise).sum(), found.x, settings)
 
@@ -109,15 +109,14 @@ class Problem:
 
     def noise(self, fit: Fit) -> Floats:
         """How far each figure moves by chance, as a logarithm."""
-        return np.hypot(
-            np.std([self.errors(fit, each) for each in self.draws[:_NOISE_DRAWS]], axis=0), _REPLAY_ERROR
-        )
+        errors = [self.errors(fit, each) for each in self.draws[:_NOISE_DRAWS]]
+        return np.asarray(np.hypot(np.std(errors, axis=0), _REPLAY_ERROR))
 
     def errors(self, fit: Fit, draw: Sequence[Workload]) -> Floats:
         """The logarithm of each replayed figure over the scraped one: the `means`, and then the edges."""
         replicas = list(map(self._replayed, self.scrapes.loads, draw, self.engines(fit)))
         values = {kind: known(np.concatenate([each[kind] for each in replicas])) for kind in replicas[0]}
-        found = [[values[kind].mean() / mean for kind, mean in self.means.items()]]
+        found = [np.array([values[kind].mean() / mean for kind, mean in self.means.items()])]
         found += [
             np.quantile(values[kind], below) / edges_ms for kind, (edges_ms, below) in self.edges.items()
         ]

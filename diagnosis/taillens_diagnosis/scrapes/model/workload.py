@@ -50,7 +50,7 @@ def workload_of(scrapes: Scrapes, load: Load, sample: Traffic | None, seed: int)
         block = _interval_of_each(requests * len(arrival) / requests.sum())
         totals = tokens / np.maximum(requests, 1) * np.bincount(block, minlength=len(tokens))
         own = _lengths(histogram, block, totals, random)
-        return np.r_[random.choice(own, len(earlier)), own]
+        return np.concatenate([random.choice(own, len(earlier)), own])
 
     prompts, outputs = lengths_of(scrapes.of(load), sample)
     generated = history.gained(Signal.OUTPUT_TOKENS)
