@@ -114,6 +114,11 @@ def test_what_a_kv_cache_does_to_hits_is_not_guessed():
         predict(fitted(to_rows(to_text(sharing_a_prefix(10**9)))), {"kv_cache_tokens": 10**6})
 
 
+def test_removing_a_stall_that_the_metrics_do_not_show_is_not_said_to_gain_nothing():
+    with pytest.raises(InputError, match="no stalls to remove"):
+        predict(fitted(scraped("slow_steps")), {"stalls": False})
+
+
 def test_of_a_long_window_the_time_of_the_fault_is_replayed(monkeypatch):
     monkeypatch.setattr(part, "_MOST_REQUESTS", 360)
     found = fitted(scraped("slow_steps"))

@@ -61,6 +61,12 @@ class ScrapedBaseline(Baseline):
     def under(self, changes: Changes) -> Scenario:
         if "kv_cache_tokens" in changes and self.hits_may_not_move:
             raise InputError("Metrics do not show what another KV cache would do to its hits; record spans.")
+        factors = np.concatenate([case.engine.slowdown.factor for case in self.cases])
+        shown = {"stalls": np.isinf(factors), "slow_steps": np.isfinite(factors) & (factors > 1)}
+        for name, where in shown.items():
+            if changes == {name: False} and not where.any():
+                missed = name.replace("_", " ")
+                raise InputError(f"The metrics show no {missed} to remove, but can miss some; record spans.")
         return super().under(changes)
 
     def traffic(self, metric: Metric) -> Traffic:
@@ -83,7 +89,7 @@ def scraped_baseline(
     if options.window.where or options.length_class or (options.slo and options.slo.class_limits_ms):
         raise no_model("Metrics cannot tell requests apart by a class, an attribute or a length")
     peers = worst_peers(scrapes)
-    part, conditions = worst_part(peers), {**dataset.conditions, **options.settings}
+    part, conditions = worst_part(scrapes, peers), {**dataset.conditions, **options.settings}
     found = {
         str(kind): part.histogram(Signal(f"{kind}_bucket"))
         or (histogram_of(sample.metric_ms(kind) / 1000) if sample else None)
@@ -94,7 +100,7 @@ def scraped_baseline(
     stated = _kv_size(part.loads[0], dataset) | stated_settings(conditions, 1)
     if stated.get("static"):
         raise no_model("Metrics do not show static batches")
-    problem = Problem(part, histograms, draws)
+    problem = Problem(part, scrapes.faults, histograms, draws)
     best, *others = search(problem, profile_of(conditions.get("engine")).usual, stated)
     if histograms and np.isfinite(best.settings.max_num_seqs):
         draws += [list(map(_with_priorities, each)) for each in draws[-_RANKED_DRAWS:]]

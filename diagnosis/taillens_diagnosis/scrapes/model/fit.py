@@ -14,6 +14,7 @@ from scipy.optimize import approx_fprime, least_squares
 from taillens_diagnosis.core.arrays import MS, Floats, Mask, known, true_ranges
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at
+from taillens_diagnosis.scrapes.account import Delay
 from taillens_diagnosis.scrapes.figures import mean_ms
 from taillens_diagnosis.scrapes.history import Histogram
 from taillens_diagnosis.scrapes.load import Load, quantile
@@ -58,6 +59,7 @@ class Problem:
     """Times are in ms from the start of the scrapes' period."""
 
     scrapes: Scrapes
+    faults: Sequence[Delay]  # of the whole window, since finding them again is slow
     histograms: Mapping[str, Histogram]  # of the latencies
     draws: Sequence[Sequence[Workload]]  # each has a workload for every replica
 
@@ -172,7 +174,7 @@ class Problem:
             tokens = load.rate(load.computed) * load.step / with_prefill
             context = batch * np.average(work.prompt + work.output / 2, weights=work.output)
             pairs = tokens * np.average(work.cached + work.computed / 2, weights=work.computed)
-            own = [each for each in self.scrapes.faults if each.load is load]
+            own = [each for each in self.faults if each.load is load]
             slow, stalled = (
                 sum((each.lost_s for each in own if each.cause is cause), 0 * running) > 0
                 for cause in (Cause.SLOW_STEPS, Cause.STALL)

@@ -38,7 +38,7 @@ def worst_peers(scrapes: Scrapes) -> Scrapes:
     lost = (peers.gained(Signal.FAILED) or 0) + peers.total(lambda load: load.abandoned.attempts)
     if (failed := lost / max(lost + (counts(peers).completed or 0), 1)) > _MAX_FAILED:
         raise no_model(f"A replay has no failures, and {failed:.0%} of the requests failed or were given up")
-    if any(each.cause is Cause.PASSED_OVER for each in peers.faults):
+    if any(each.cause is Cause.PASSED_OVER for each in scrapes.faults):
         raise no_model("A replay does not pass requests over, as this engine did")
     moments = loads[0].history.time_ns[1:][peers.chosen(loads[0])]
     in_flight = sum(np.interp(moments, load.history.time_ns, load.in_flight) for load in peers.loads)
@@ -48,14 +48,14 @@ def worst_peers(scrapes: Scrapes) -> Scrapes:
     return peers
 
 
-def worst_part(peers: Scrapes) -> Scrapes:
+def worst_part(scrapes: Scrapes, peers: Scrapes) -> Scrapes:
     """As many replicas, and as much of the time around the first one's losses, as a fit can replay."""
     worst = peers.loads[0]
     each = peers.requests / peers.total(lambda load: np.ones(len(load.arrived)))  # in an interval
     most = np.clip(_MOST_REQUESTS // (each * 2 * MIN_INTERVALS), 2, _MOST_REPLICAS)
     loads, chosen = peers.loads[:: math.ceil(len(peers.loads) / most)], np.flatnonzero(peers.chosen(worst))
     width = min(max(int(_MOST_REQUESTS / (each * len(loads))), 2 * MIN_INTERVALS), len(chosen))
-    first = chosen[np.argmax(np.convolve(_lost_s(peers, worst)[chosen], np.hamming(width), "valid"))]
+    first = chosen[np.argmax(np.convolve(_lost_s(scrapes, worst)[chosen], np.hamming(width), "valid"))]
     since_ns, until_ns = worst.history.time_ns[[first, first + width]].tolist()
     part = replace(peers, since_ns=since_ns, until_ns=until_ns)
 
