@@ -1,10 +1,11 @@
 """How often the finding names the fault, on engines and traffic drawn at random.
 
-    python -m benchmarks.fault_draws [--draws 200] [--first SEED] [--only KIND] [--scrapes S] [--verbose]
+    python -m benchmarks.fault_draws [--draws 200] [--first SEED] [--only KIND] [--verbose]
+                                     [--scrapes S | --client chunks|ends]
 
 All draws are simulated, by the plain simulator in tests/, which shares no code with the product. Each fault
 is established by a twin run without it. Draws are kept in the temporary folder until the simulator changes.
-Exits 1 if a target is missed. From scrapes, only that on wrong answers applies.
+Exits 1 if a target is missed. From scrapes or a client, only that on wrong answers applies.
 """
 
 import argparse
@@ -81,6 +82,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--only", choices=KINDS, metavar="KIND", help=", ".join(KINDS))
     parser.add_argument("--scrapes", type=float, metavar="S", help="use metrics alone, S seconds apart")
+    parser.add_argument("--client", choices=("chunks", "ends"), help="use a client's times of those tokens")
     parser.add_argument("--verbose", action="store_true", help="print every draw, and the finding's text")
     arguments = parser.parse_args()
     if arguments.draws < 1:
@@ -94,7 +96,7 @@ def main() -> int:
         drawn = cached_draw(seed, folder)
         drawing_s += time.perf_counter() - before
         try:
-            said = judge(drawn, arguments.scrapes)
+            said = judge(drawn, arguments.scrapes, arguments.client)
         except Exception as error:
             error.add_note(str(drawn))
             raise
@@ -116,7 +118,8 @@ def main() -> int:
     print(f"\nTargets: at least {LEAST_NAMED:.0%} of faults named, at most {MOST_WRONG:.0%} of draws wrong.")
     print(f"{time.perf_counter() - started:.0f} s, of which {drawing_s:.0f} s to simulate or load the draws.")
     named, wrong = shares(outcomes)
-    return int(wrong > MOST_WRONG or (not arguments.scrapes and named is not None and named < LEAST_NAMED))
+    from_spans = not (arguments.scrapes or arguments.client)
+    return int(wrong > MOST_WRONG or (from_spans and named is not None and named < LEAST_NAMED))
 
 
 if __name__ == "__main__":

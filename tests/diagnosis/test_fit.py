@@ -7,7 +7,8 @@ import pytest
 
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.model import learn, observe
+from taillens_diagnosis.fit.model import learn
+from taillens_diagnosis.fit.observed import observe
 from taillens_diagnosis.fit.problem import Problem
 from taillens_diagnosis.fit.speed import Speed
 from tests.diagnosis.pipeline import diagnose

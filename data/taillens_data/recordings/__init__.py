@@ -1,4 +1,4 @@
-"""Real recordings and one emulated run, for the demo. README.md in this folder says where they came from."""
+"""Real recordings and emulated runs, for the demo. README.md in this folder says where they came from."""
 
 from pathlib import Path
 
@@ -14,4 +14,6 @@ DESCRIPTIONS = {
     "engine-stall": "Chat, with the engine core paused for 1.2 s and 0.9 s.",
     "cpu-static-batches": "The torch engine on a CPU, with every step recorded: chat and four documents.",
     "emulated-fleet": "Emulated, with no GPU: two replicas, one slow for 80 s, and a tenant's documents.",
+    "emulated-load-test": "Emulated, with no GPU: a load tester's file of 72 users, on 20 slots.",
+    "emulated-pools": "Emulated, with no GPU: one prefill replica for three that decode.",
 }

@@ -8,7 +8,8 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.fit.limits import Admissions
-from taillens_diagnosis.fit.model import Model, Observed, UnmodelledError, learn
+from taillens_diagnosis.fit.model import Model, learn
+from taillens_diagnosis.fit.observed import Observed, UnmodelledError
 from taillens_diagnosis.fit.problem import request_losses
 from taillens_diagnosis.fit.search import Start
 

@@ -1,4 +1,4 @@
-"""From one replica's rows to a model of its engine, and of what went wrong in it."""
+"""From what one replica's rows show to a model of its engine, and of what went wrong in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,40 +6,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from taillens_data.joins.gateways import unserved
-from taillens_data.tables import PRIORITY_KEYS, Outcome, Rows, Signal
-from taillens_diagnosis.core.arrays import Floats, Mask, floats, known, mask
+from taillens_data.tables import Signal
+from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
-from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count
-from taillens_diagnosis.fit import checks, frontend, prefix_cache, queue_order, speculation
+from taillens_diagnosis.fit import checks, frontend, prefix_cache, speculation
 from taillens_diagnosis.fit.anomalies import Observations, apart_from_failures, find_anomalies
-from taillens_diagnosis.fit.at_client import fit_at_client, with_admissions
+from taillens_diagnosis.fit.at_client import fit_at_client
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.held_arrivals import HeldArrivals, find_held_arrivals
 from taillens_diagnosis.fit.limits import Admissions, Limit
+from taillens_diagnosis.fit.observed import Observed, UnmodelledError
 from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
-from taillens_diagnosis.fit.stated import stated_queues, stated_settings, with_values
+from taillens_diagnosis.fit.stated import with_values
 from taillens_diagnosis.fit.static_batches import Batches
-from taillens_diagnosis.fit.step_log import StepLog, step_log_of
-from taillens_diagnosis.fit.streams import Streams, streams_of
-from taillens_diagnosis.fit.timeline import RequestTimeline, place
-from taillens_diagnosis.measure.samples import each_series, increase, total_increase
+from taillens_diagnosis.fit.step_log import StepLog
+from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.costs import Costs
-from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Queues, Settings
-from taillens_diagnosis.simulator.profiles import profile_of
+from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Settings
 from taillens_diagnosis.simulator.workload import Times
 
 _MIN_REQUESTS = 5  # fewer cannot tell the costs apart
-_KV_FULL = 0.93  # a peak of the gauge that means a full cache; it is sampled, and can miss the true peak
-_KV_ROOMY = 0.7  # below this, the cache was not full
-_MIN_PREEMPTED = 3  # streams that stood still alone, to show a full KV cache; one can be a slow connection
-_IN_ORDER = 0.2  # of the delayed requests: a full KV cache lets nobody pass, so fewer are overtaken
-
-
-class UnmodelledError(Exception):
-    """Why a replica has no model, and what to record for one."""
 
 
 @dataclass(frozen=True)
@@ -62,120 +51,6 @@ class Model:
     ambiguous_limit: bool  # either limit would explain the waits
 
 
-@dataclass(frozen=True)
-class Observed:
-    """What a replica's rows show before any costs are fitted."""
-
-    timeline: RequestTimeline
-    step_log: StepLog | None
-    samples: pa.Table
-    settings: Settings  # as stated, or else as usual for this engine
-    queues: Queues
-    stated: frozenset[str]
-    token_cost: prefix_cache.TokenCost | None  # where the cached tokens are inferred request by request
-    counts_hits: bool  # each span does
-    preemptions: Floats  # of each request; NaN if not recorded
-    overtaken: Mask
-    pulls: Mask  # their KV came from elsewhere
-    streams: Streams | None  # of a client
-    failed: Floats | None  # the arrivals of requests that failed and do not say how much of them ran
-
-    def take(self, rows: Mask, own: Mask) -> "Observed":
-        """Those not `own` are only load."""
-        timeline = replace(self.timeline, timed=self.timeline.timed & own, own=own).take(rows)
-        log = self.step_log and self.step_log.take(rows)
-        return replace(
-            self,
-            timeline=timeline,
-            step_log=log,
-            preemptions=self.preemptions[rows],
-            pulls=self.pulls[rows],
-            overtaken=(self.overtaken & own)[rows],
-        )
-
-    def limit(self, admissions: Admissions, whole_run: bool = True) -> Limit | None:
-        """Samples and steps count only while these requests were admitted."""
-        if not admissions.delayed.any():
-            return None
-        delayed = admissions.moment[admissions.delayed]
-        in_order = self.overtaken.sum() <= _IN_ORDER * admissions.delayed.sum()
-        return admissions.limit(self.kv_full(delayed.min(), delayed.max()), bool(in_order), whole_run)
-
-    def kv_full(self, since: float, until: float) -> bool | None:
-        """None if nothing says. A client sees it by preemptions, unless the engine reserves memory."""
-        peak = np.nan if self.step_log is None else self.step_log.kv_peak
-        for series in each_series(self.samples, Signal.KV_USAGE):
-            first, stop = np.searchsorted(
-                self.timeline.clock.moments(pa.array(series.time_ns)), [since, until]
-            )
-            peak = np.fmax(peak, series.values[max(first - 1, 0) : stop + 1].max())
-        if np.isnan(peak) and self.streams:
-            return bool(self.preemptions.sum() >= _MIN_PREEMPTED)
-        return True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None
-
-
-def observe(rows: Rows, traffic: Traffic) -> Observed:
-    """`rows` and `traffic` are one replica's."""
-    queues = stated_queues(rows.conditions)
-    timeline = _whole_timeline(rows, traffic, queues)
-    engines = list(traffic.tally("engine"))
-    profile = profile_of(engines[0] if len(engines) == 1 else None)
-    stated = {**stated_settings(rows.conditions, timeline.clock.unit_ms), **profile.fixed}
-    inferred: dict[str, object] = {}
-    if found := speculation.find_speculation(timeline, rows.samples):
-        timeline, inferred["draft_tokens"] = (
-            speculation.at_mean_acceptance(timeline, found),
-            found.draft_tokens,
-        )
-
-    pulls = ~np.isnan(floats(traffic.table["transfer_ns"])[timeline.row]) & (timeline.computed == 1)
-    token_cost, counted = None, prefix_cache.counted_hits(timeline, rows.samples)
-    recorded = traffic.table["cached_tokens"].null_count < len(traffic)
-    cached = timeline.cached if recorded or counted is None else counted
-    if not recorded and (by_timing := prefix_cache.hits_by_timing(timeline, counted)):
-        cached, token_cost = by_timing
-    if recorded or counted is not None:
-        stated["shared_prefix_tokens"] = 0.0
-    timeline = prefix_cache.with_hits(timeline, cached)
-    timeline = replace(timeline, shared=timeline.shared * ~pulls)  # each gets blocks of its own
-    if not pulls.any() and total_increase(rows.samples, Signal.LOADED_TOKENS):
-        # From host memory. A wait is for that only if no prompt was being computed meanwhile.
-        waits = Admissions.of(timeline, Settings())
-        pulls = (timeline.cached > 0) & waits.delayed & (waits.idle_wait > waits.wait / 2)
-    inferred["shared_kv_tokens"] = prefix_cache.shared_kv_tokens(timeline)
-
-    streams, preemptions = None, floats(traffic.table["preemptions"])[timeline.row]
-    if timeline.at_client:
-        timeline, streams = with_admissions(timeline), streams_of(traffic, timeline)
-        if reason := checks.unlike_one_engine(traffic, streams):
-            raise UnmodelledError(reason)
-    if streams and streams.overlaps_steps:
-        stated["async_scheduling"] = True
-    if streams:
-        preemptions = np.bincount(streams.request[streams.preemptions], minlength=len(timeline)).astype(
-            np.float64
-        )
-
-    # Buckets and separate queues reorder by design.
-    passed = queue_order.overtaken(timeline) & ~pulls & (queues == Queues() and not timeline.at_client)
-    priority = queue_order.honoured_priority(timeline, traffic.number(PRIORITY_KEYS)[timeline.row], passed)
-    return Observed(
-        replace(timeline, stated_priority=priority).sorted_into(queues),
-        step_log_of(rows.steps, traffic, timeline),
-        rows.samples,
-        with_values(Settings(), {**profile.usual, **inferred, **stated}),
-        queues,
-        frozenset(stated),
-        token_cost,
-        recorded,
-        preemptions,
-        passed,
-        pulls,
-        streams,
-        _failed_arrivals(rows, traffic, timeline),
-    )
-
-
 def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start] = ()) -> Model:
     """`now_ns` is when the rows were read, if more are to come."""
     timeline, log = observed.timeline, observed.step_log
@@ -185,7 +60,7 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
     # If the engine paused with its API server, it went on when the arrivals did.
     resumed = held.gaps.end[~held.in_frontend] + timeline.step
     tokens = timeline.first[timeline.timed], timeline.finish[timeline.timed]
-    seen = log.end if log else observed.streams.chunks if observed.streams else resumed
+    seen = log.end if log else observed.streams.chunks if observed.streams and timeline.at_client else resumed
     events = np.unique(np.concatenate([*tokens, seen]))
     batches: Batches | None = Batches.of(timeline)
     looks_static = log.static if log else batches and batches.look_static(timeline)
@@ -245,35 +120,17 @@ def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start]
     )
 
 
-def _whole_timeline(rows: Rows, traffic: Traffic, queues: Queues) -> RequestTimeline:
-    timeline = place(traffic, queues)
-    if timeline is None:
-        raise UnmodelledError(
-            "Its requests lack start times, token counts or TTFT. `taillens bench` and the probe record all."
-        )
-    if reason := checks.incomplete(traffic, timeline, rows.samples):
-        raise UnmodelledError(reason)
-    return timeline
-
-
-def _failed_arrivals(rows: Rows, traffic: Traffic, timeline: RequestTimeline) -> Floats | None:
-    """None where they leave no record. A refused request cost the engine nothing."""
-    calls = Traffic.of(unserved(rows.gateway_calls))
-    if not (len(calls) or mask(traffic.table["failures_visible"]).any()):
-        return None
-    unplaced = traffic.take(~np.isin(np.arange(len(traffic)), timeline.row))
-    lost = (
-        each.take(~each.completed & ~each.where("outcome", Outcome.REFUSED)) for each in (calls, unplaced)
-    )
-    return known(np.concatenate([timeline.clock.moments(each.table["arrival_ns"]) for each in lost]))
-
-
 def _unfitted(
     observed: Observed, timeline: RequestTimeline, settings: Settings, pinned: Mask
 ) -> FittedReplay:
     costs = Costs(*[0.0] * len(Costs._fields))._replace(frontend_overhead=timeline.frontend_overhead)
-    return FittedReplay(
+    fitted = FittedReplay(
         costs, settings, queues=observed.queues, stated=observed.stated, timeline=timeline, pinned=pinned
+    )
+    return (
+        replace(fitted, streamed=observed.streams.steps())
+        if observed.streams and not settings.static
+        else fitted
     )
 
 
@@ -318,10 +175,9 @@ def _fit_continuous(
 
 
 def _fit_at_client(observed: Observed, starts: Sequence[Start]) -> tuple[FittedReplay, Limit | None]:
-    timeline, streams = observed.timeline, observed.streams
+    timeline = observed.timeline
     undisturbed = replace(timeline, timed=timeline.timed & ~(observed.preemptions > 0))
     fitted = _unfitted(observed, undisturbed, observed.settings, timeline.timed)
-    fitted = replace(fitted, streamed=streams.steps()) if streams else fitted
     fitted, limit = fit_at_client(fitted, observed.kv_full(-np.inf, np.inf), starts)
     return fitted.with_requests(timed=timeline.timed), limit
 

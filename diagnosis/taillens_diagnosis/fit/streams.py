@@ -69,6 +69,10 @@ class Streams:
         return long[~still & ((self.end - self.start)[long] > _PREEMPTED_GAP * self.usual_gap)]
 
     @property
+    def preemptions_by_request(self) -> Floats:
+        return np.bincount(self.request[self.preemptions], minlength=len(self.timeline)).astype(np.float64)
+
+    @property
     def unprompted(self) -> tuple[int, int]:
         """Of the pauses that all streams shared, how many came while no request waited for a first token."""
         long, still = self._long

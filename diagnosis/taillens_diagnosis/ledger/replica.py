@@ -14,7 +14,8 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.changes import settings_periods
 from taillens_diagnosis.fit.checks import RECORD_ALL
-from taillens_diagnosis.fit.model import Model, UnmodelledError, observe
+from taillens_diagnosis.fit.model import Model
+from taillens_diagnosis.fit.observed import UnmodelledError, observe
 from taillens_diagnosis.ledger.attribution import Attribution
 from taillens_diagnosis.ledger.blame import Blame
 from taillens_diagnosis.ledger.counterfactuals import Counterfactuals

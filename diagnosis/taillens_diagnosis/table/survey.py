@@ -11,7 +11,8 @@ from taillens_data.tables import Boundary, Rows
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, known
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.model import UnmodelledError, learn, observe
+from taillens_diagnosis.fit.model import learn
+from taillens_diagnosis.fit.observed import UnmodelledError, observe
 from taillens_diagnosis.fit.sampling import WHOLE
 from taillens_diagnosis.fit.speed import SAME_SPEED, Speed, pace_ms, quickest_first
 from taillens_diagnosis.ledger.halves import at_decoder, is_split
