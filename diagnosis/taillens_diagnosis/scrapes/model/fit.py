@@ -122,7 +122,7 @@ class Problem:
         found += [
             np.quantile(values[kind], below) / edges_ms for kind, (edges_ms, below) in self.edges.items()
         ]
-        return np.log(np.maximum(np.concatenate(found), 1e-9))
+        return np.asarray(np.log(np.maximum(np.concatenate(found), 1e-9)))
 
     @cached_property
     def edges(self) -> dict[str, tuple[Floats, Floats]]:
