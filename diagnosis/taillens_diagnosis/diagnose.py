@@ -59,9 +59,6 @@ def analyze(dataset: Dataset, options: AnalysisOptions) -> Analysis:
         return _analysis(dataset, options)
 
 
-of_requests = analyze
-
-
 def summary(dataset: Dataset, options: AnalysisOptions) -> tuple[Summary, Selection]:
     """The figures that need no model of the engine."""
     selection = dataset.select(options)

@@ -66,11 +66,11 @@ def of_analysis(name: str, analysis: Analysis) -> Measured:
     figures = {key: each for key in KEYS if (each := getattr(found.metrics, key))}
     level = replace(
         bare.level,
-        requests_per_s=found.throughput and found.throughput.requests_per_s,
-        output_tokens_per_s=found.throughput and found.throughput.output_tokens_per_s,
-        goodput_per_s=goodput and goodput.requests_per_s,
-        attainment=goodput and goodput.attainment,
-        meets_slo=goodput and goodput.attainment >= goodput.target and not behind,
+        requests_per_s=found.throughput.requests_per_s if found.throughput else None,
+        output_tokens_per_s=found.throughput.output_tokens_per_s if found.throughput else None,
+        goodput_per_s=goodput.requests_per_s if goodput else None,
+        attainment=goodput.attainment if goodput else None,
+        meets_slo=goodput.attainment >= goodput.target and not behind if goodput else None,
         mean_ms={key: each.mean for key, each in figures.items()},
         p99_ms={key: each.p99 for key, each in figures.items()},
         cause=found.finding.cause,

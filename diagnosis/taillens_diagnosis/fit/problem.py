@@ -129,7 +129,7 @@ class Problem:
         """Against the plain steps that a client saw, which whole requests may not tell from prefills."""
         moment, sequences, context, seen, count = self.fitted.streamed.decodes.T
         if not len(seen):
-            return seen
+            return np.empty(0)
         half, slower = settings.experts_half_read_at, np.nan_to_num(self.fitted.slowdown.at(moment), posinf=1)
         gpu = slower * [
             gpu_time(costs, half, *each, 0.0, 0.0) for each in zip(sequences, context, strict=True)

@@ -47,8 +47,9 @@ def take_logged(account: Account, group: PeerLoads) -> None:
     )
     if over.any():
         evidence = (
-            f"work arrived faster than the GPU can do it, with up to {load.in_flight[1:][over].max():,.0f} "
-            f"requests in flight and {duration(1000 * load.step[over].max())} between tokens, against "
+            f"work arrived faster than the engine can do it, with up to "
+            f"{load.in_flight[1:][over].max():,.0f} requests in flight and "
+            f"{duration(1000 * load.step[over].max())} between tokens, against "
             f"{duration(1000 * load.usual_step)} at other times"
         )
         account.take(Cause.OVERLOAD, history.near(over, 0), evidence)

@@ -1,4 +1,4 @@
-"""Why requests piled up: a full KV cache, a cap, uneven routing, or more work than the GPU can do."""
+"""Why requests piled up: a full KV cache, a cap, uneven routing, or more work than the engine can do."""
 
 import numpy as np
 
@@ -155,7 +155,7 @@ def _take_overload(account: Account, over: Mask) -> None:
         return
     load, peak = account.load, np.nanmax(np.where(over, np.fmax(account.step, 0), 0))
     evidence = (
-        f"work arrived faster than the GPU can do it, with up to {load.in_flight.max():,.0f} requests in "
+        f"work arrived faster than the engine can do it, with up to {load.in_flight.max():,.0f} requests in "
         f"flight and steps of {duration(1000 * peak)}, against {duration(1000 * load.empty_step)} at best"
     )
     usual = min(load.usual_step, SATURATED_STEPS * load.empty_step / 2)

@@ -257,7 +257,7 @@ def _fit_shard(
         case = replay_case(attribution.replays, traffic, work.rows.steps) if attribution else None
         model, split = describe(ledger, own), is_split(traffic)
         if case and split:
-            case = pool and whole_case(case, pool, traffic, ledger.computed_tokens)
+            case = whole_case(case, pool, traffic, ledger.computed_tokens) if pool else None
         fit = Fit(
             key=0,
             model=replace(model, slower_than_peers=None) if work.against_past else model,

@@ -32,7 +32,7 @@ def whole_case(case: ReplayCase, pool: PrefillPool, traffic: Traffic, computed: 
     fixed = pool.engine.costs.step - pool.engine.costs.prefill_overlap
     costs = costs._replace(prefill_overlap=float(np.clip(costs.step - fixed, 0, costs.step)))
     settings = {name: getattr(pool.engine.settings, name) for name in _PREFILL_SETTINGS}
-    lead = sum(lead_ms(traffic).values())[requests.row]
+    lead = np.sum(list(lead_ms(traffic).values()), axis=0)[requests.row]
     split, arrival = lead > 0, requests.arrival - lead
     cached = np.where(split, np.nan_to_num(requests.prompt - computed[requests.row]), requests.cached)
     entry = np.where(split, arrival + pool.engine.costs.frontend_overhead, requests.entry)

@@ -56,7 +56,7 @@ def size(measured: Sequence[Measured], slo: Slo | None, plan: Plan) -> Capacity:
         notes.append("The server is taken to be one replica; if not, state how many (--current replicas=N).")
     # The busiest level shows the most of the engine's limits.
     baseline = next((each.baseline for each in measured[::-1] if each.baseline), None)
-    ladder = baseline and Ladder(baseline, slo)
+    ladder = Ladder(baseline, slo) if baseline else None
     replicas += baseline.prefill_replicas if baseline else 0
     if len({each.load for each in levels}) == 1:
         if ladder:

@@ -1,5 +1,7 @@
 """The headline, the incidents and the fleet table, on losses that are small enough to work out by hand."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ from taillens_diagnosis.core.slo import parse_slo
 from taillens_diagnosis.findings.fleet import fleet
 from taillens_diagnosis.findings.headline import finding
 from taillens_diagnosis.findings.incidents import Loss
-from taillens_diagnosis.findings.losses import Lead, Losses
+from taillens_diagnosis.findings.losses import Lead, Losses, Misses
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.scrapes.engines import FAULTS, scraped, traced
 
@@ -59,6 +61,8 @@ def losses(*by_interval, leads=(), attainment=None):
         replicas=3,
         rows=[FleetRow(name, "", 2, requests) for name, requests in (("a", 225), ("b", 450), ("c", 225))],
         cells=lambda _: {},
+        days=lambda _: (),
+        misses=lambda: Misses(900, Counter()),
     )
 
 

@@ -1,4 +1,4 @@
-"""Time that passed because work arrived faster than the GPU can do it."""
+"""Time that passed because work arrived faster than the engine can do it."""
 
 import math
 
@@ -113,4 +113,4 @@ class Overload(Explanation):
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:
-        return "to overload: work arrived faster than the GPU can do it"
+        return "to overload: work arrived faster than the engine can do it"

@@ -26,7 +26,7 @@ class SlowSteps(Explanation):
             reroutes=True,
         ),
         Advice(
-            "Find what slows the GPU: a second process on it, throttling, or a deploy.",
+            "Find what slows the engine: another process on its hardware, throttling, a leak, or a deploy.",
             COSTS_NOTHING,
             propose=lambda _: [{"slow_steps": False}],
         ),
