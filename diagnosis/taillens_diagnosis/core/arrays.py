@@ -82,3 +82,11 @@ def group_medians(groups: Ints, values: Floats) -> tuple[Ints, Floats]:
 def ranks(values: Floats) -> Floats:
     """Equal values share the mean of their ranks."""
     return np.array(pd.Series(values).rank())
+
+
+def change_point(values: Floats | Mask) -> int:
+    """How many of the values come before the likeliest step, up or down, in their mean. Found by CUSUM.
+
+    There always is one, so the caller must test whether the two sides differ.
+    """
+    return int(np.abs(np.cumsum(values - np.mean(values))).argmax()) + 1
