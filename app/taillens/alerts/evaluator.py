@@ -1,18 +1,20 @@
 """A pass of the rules over the live run: read what is new, move the alerts on, and fill the outbox."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from taillens.alerts import settings
 from taillens.alerts.explain import explain
 from taillens.alerts.feed import RuleFeed
 from taillens.alerts.formats import title
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.notifier import Notifier
-from taillens.alerts.status import ACCEPT_ASKED, Notice, Silence, read_silences, records_of
-from taillens.base.alert_settings import ReceiverKind
+from taillens.alerts.status import ACCEPT_ASKED, Notice, Record, Silence, read_silences, records_of
+from taillens.base.alert_settings import Receiver, ReceiverKind
 from taillens.base.config import Config
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
@@ -44,38 +46,66 @@ class Evaluator:
         own_problems: Callable[[], Mapping[Component, str]] = dict,
     ) -> None:
         """Fails if a pinned baseline is missing, so that the server does not start."""
-        started_ns, lag_s = now_ns or time.time_ns(), config.fleet.lag_s
-        self._store, self._config, self.url = store, config, url
+        self._store, self.config, self.url = store, config, url
         self._own_problems = own_problems
-        self.rules = tuple(
-            rule
-            for rule in config.alerts.resolve(config.slo)
-            if config.fleet.evaluates_alerts or rule.kind in SELF_CHECKS
-        )
-        self.notifiers = [Notifier(receiver, store.database) for receiver in config.alerts.receivers]
-        with suppress(StoreWriteError), store.database.writing() as cursor:
-            tables.discard_others(cursor, (receiver.label for receiver in config.alerts.receivers))
+        self._changing = threading.Lock()  # the settings change only between passes
+        self.saved = settings.read(store.folder)
+        in_force = self.saved.under(config)
+        self.slo, self.rules = in_force.slo, _rules(in_force)
+        self.notifiers: list[Notifier] = []
+        self._connect(in_force.alerts.receivers)
         with store.database.reading() as cursor:
             stored = records_of(tables.active(cursor))
-            since_ns = started_ns - round(memory_s(self.rules) * SECOND)
-            past = records_of(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
-        self.rule_engine = RuleEngine(self.rules, started_ns, lag_s, (record.alert for record in stored))
-        for record in reversed(past):
-            self.rule_engine.baselines.remember(record.alert, record.alert.since_ns)
-        self._pinned: dict[str, tuple[int, int]] = {}  # each rule's baseline run, and its revision
         self.pin_problems: dict[str, str] = {}
+        self._start(stored, now_ns or time.time_ns())
         for rule in self.rules:
             with suppress(ArchiveError):  # each pass tries again
                 self._pin(rule)
-        explained = partial(explain, self.rule_engine, self._read)
-        self.incidents = Incidents(self.rules, config.sources.run, url, explained, stored)
-        self._feed = RuleFeed(self.rule_engine, lag_s)
         self._history: list[tables.Row] = []  # until the store has taken them
         self._silences: Sequence[Silence] = ()
-        self._saved: Sequence[tables.Row] | None = None
+        self._stored: Sequence[tables.Row] | None = None
         self._repeated_ns = self._pruned_ns = 0
         self.evaluated_ns: int | None = None
         self.problem: str | None = None
+
+    def change(self, edit: Callable[[settings.Saved], settings.Saved], now_ns: int | None = None) -> None:
+        """Saves settings made in the browser, and puts them in force. Wrong ones change nothing."""
+        with self._changing:
+            saved, now_ns = edit(self.saved), now_ns or time.time_ns()
+            rules = _rules(in_force := saved.under(self.config))
+            settings.write(self._store.folder, saved)
+            self.saved, self.slo = saved, in_force.slo
+            if rules != self.rules:
+                self.rules = rules
+                self._start(list(self.incidents.records.values()), now_ns)
+            # A new receiver will hear of an open incident's end, so it hears of its start.
+            for notifier in self._connect(in_force.alerts.receivers):
+                entries = list(notifier.entries(self.incidents.open(), now_ns))
+                with suppress(StoreWriteError), self._store.database.writing() as cursor:
+                    tables.enqueue(cursor, entries)
+                notifier.waiting += entries
+
+    def _connect(self, receivers: Sequence[Receiver]) -> list[Notifier]:
+        """Returns the notifiers that are new."""
+        database, kept = self._store.database, {each.receiver: each for each in self.notifiers}
+        self.notifiers = [kept.get(receiver) or Notifier(receiver, database) for receiver in receivers]
+        with suppress(StoreWriteError), database.writing() as cursor:
+            tables.discard_others(cursor, (receiver.label for receiver in receivers))
+        return [each for each in self.notifiers if each.receiver not in kept]
+
+    def _start(self, records: Sequence[Record], now_ns: int) -> None:
+        """The alerts go on from their records, and the next pass reads the rules' past from the store."""
+        with self._store.database.reading() as cursor:
+            since_ns = now_ns - round(memory_s(self.rules) * SECOND)
+            past = records_of(tables.history(cursor, since_ns, 100_000, State.RESOLVED))
+        lag_s = self.config.fleet.lag_s
+        self.rule_engine = RuleEngine(self.rules, now_ns, lag_s, (record.alert for record in records))
+        for record in reversed(past):
+            self.rule_engine.baselines.remember(record.alert, record.alert.since_ns)
+        self._pinned: dict[str, tuple[int, int]] = {}  # each rule's baseline run, and its revision
+        explained = partial(explain, self.rule_engine, self._read)
+        self.incidents = Incidents(self.rules, self.config.sources.run, self.url, explained, records)
+        self._feed = RuleFeed(self.rule_engine, lag_s)
 
     def judge(self, found: Round) -> None:
         """On the rounds' thread. The next pass acts on it."""
@@ -84,7 +114,8 @@ class Evaluator:
 
     def evaluate(self, now_ns: int | None = None) -> None:
         try:
-            self._evaluate(now_ns or time.time_ns())
+            with self._changing:
+                self._evaluate(now_ns or time.time_ns())
         except Exception as error:
             self.problem = f"The latest pass of the rules failed. {_said(error)}"
             raise
@@ -99,8 +130,8 @@ class Evaluator:
                 self._silences = read_silences(cursor, now_ns)
                 if self.incidents.records:
                     accepted = {each.key for each in tables.history(cursor, 0, 100, ACCEPT_ASKED)}
-                if self._config.fleet.evaluates_alerts:
-                    self._feed.refresh(cursor, find_run(cursor, self._config.sources.run), now_ns)
+                if self.config.fleet.evaluates_alerts:
+                    self._feed.refresh(cursor, find_run(cursor, self.config.sources.run), now_ns)
         except Exception as error:
             problems.setdefault(Component.STORE, f"The alert rules cannot read the store. {_said(error)}")
             raise
@@ -129,9 +160,7 @@ class Evaluator:
                 notifier.waiting += [each for each in entries if each.receiver == notifier.receiver.label]
 
     def _entries(self, notices: Sequence[Notice], now_ns: int) -> Iterator[tables.OutboxEntry]:
-        """A silenced incident ends unannounced. Alertmanager still hears it, or it would go on paging."""
-        silenced = [n for n in notices if any(each.covers(n.matchable()) for each in self._silences)]
-        aloud = [notice for notice in notices if not (notice.resolved_ns and notice in silenced)]
+        """A silence holds back no end of an incident that was told, or it would stay open at the receiver."""
         repeats = []
         if now_ns - self._repeated_ns >= _REPEAT_S * SECOND:
             self._repeated_ns, told = now_ns, {notice.incident for notice in notices}
@@ -139,14 +168,14 @@ class Evaluator:
         for notifier in self.notifiers:
             every = [*(() if notifier.waiting else repeats), *notices]
             yield from notifier.entries(
-                every if notifier.receiver.kind is ReceiverKind.ALERTMANAGER else aloud, now_ns
+                every if notifier.receiver.kind is ReceiverKind.ALERTMANAGER else notices, now_ns
             )
 
     def _save(self, entries: Sequence[tables.OutboxEntry], now_ns: int) -> None:
         """In one commit, so that a crash can neither lose a notice nor repeat it."""
         active = [record.row() for record in self.incidents.records.values()]
         prune = now_ns - self._pruned_ns >= _PRUNE_S * SECOND
-        if active == self._saved and not (self._history or entries or prune):
+        if active == self._stored and not (self._history or entries or prune):
             return
         with self._store.database.writing() as cursor:
             tables.replace_active(cursor, active)
@@ -154,7 +183,7 @@ class Evaluator:
             tables.enqueue(cursor, entries)
             if prune:
                 tables.prune(cursor, now_ns - _HISTORY_S * SECOND, now_ns)
-        self._saved, self._history = active, []
+        self._stored, self._history = active, []
         self._pruned_ns = now_ns if prune else self._pruned_ns
 
     def _follow_pins(self) -> None:
@@ -176,7 +205,7 @@ class Evaluator:
                 f"The rule {rule.name!r} has the baseline {rule.baseline!r}, but the store has no such run; "
                 "make it with `taillens import` or `taillens runs pin`."
             )
-        if run.name == self._config.sources.run:
+        if run.name == self.config.sources.run:
             raise InputError(
                 f"The rule {rule.name!r} has the live run as its baseline; leave that out for a rolling one."
             )
@@ -185,7 +214,12 @@ class Evaluator:
             self._pinned[rule.name] = (run.run_id, run.revision)
 
     def _read(self, window: Window, run: str | None) -> Trace:
-        return load_stored(self._store, run or self._config.sources.run, window, self._config.fleet.cluster)
+        return load_stored(self._store, run or self.config.sources.run, window, self.config.fleet.cluster)
+
+
+def _rules(config: Config) -> tuple[Rule, ...]:
+    every = config.alerts.resolve(config.slo)
+    return tuple(rule for rule in every if config.fleet.evaluates_alerts or rule.kind in SELF_CHECKS)
 
 
 def _said(error: Exception) -> str:

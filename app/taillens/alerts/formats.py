@@ -9,12 +9,14 @@ from taillens.alerts.status import Notice
 from taillens.base.alert_settings import ReceiverKind
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND, timestamp_s
+from taillens_diagnosis.alerts.states import ACCEPTED
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import NAMES
 
 VALID_S = 900  # Alertmanager resolves an alert that is not repeated within this time
 _MOST_TEXT = 2900  # Slack refuses longer blocks
 _MOST_HEADER = 150
+_ENDINGS = {None: "Resolved", ACCEPTED: "Accepted as normal"}  # only a recovery is called resolved
 # Chat tools and Alertmanager's templates pass text on into their own markup, so its marks become look-alikes.
 _LOOK_ALIKES = str.maketrans("<>@`[]&", "‹›＠ˋ［］＆")  # noqa: RUF001
 _NOT_IN_LABEL = re.compile(r"^\d|\W", re.ASCII)  # as in tenant.id
@@ -23,7 +25,7 @@ _LINKS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?<=mailto)(?=:)", re.IGNORECA
 
 def title(notice: Notice) -> str:
     where = ", ".join(f"{name} {value}" for name, value in notice.labels.items())
-    state = "Resolved" if notice.resolved_ns else notice.severity.capitalize()
+    state = _ENDINGS.get(notice.ending, "Ended") if notice.resolved_ns else notice.severity.capitalize()
     return f"{state}: {notice.rule}" + (f" ({where})" if where else "")
 
 

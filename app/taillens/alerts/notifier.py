@@ -14,13 +14,14 @@ import httpx
 import msgspec
 
 from taillens.alerts.formats import render
-from taillens.alerts.status import Delivery, Explanation, Notice
+from taillens.alerts.status import MOST_DELIVERIES, Delivery, Explanation, Notice, read_deliveries
 from taillens.base.alert_settings import Receiver, ReceiverKind
 from taillens.base.times import SECOND
 from taillens_data.database import Database
 from taillens_data.errors import StoreWriteError
 from taillens_data.store import alerts as tables
 from taillens_diagnosis.alerts.rules import Kind, Severity
+from taillens_diagnosis.alerts.states import State
 
 _log = logging.getLogger(__name__)
 _MOST_WAIT_S = 300
@@ -44,7 +45,10 @@ class Notifier:
         self.receiver, self._database = receiver, database
         with database.reading() as cursor:
             self.waiting = deque(tables.outbox(cursor, receiver.label))
-        self.problem = self.waiting[0].problem if self.waiting else None
+            own = (each for each in read_deliveries(cursor) if each.receiver == receiver.label)
+        self.deliveries = deque(own, MOST_DELIVERIES)  # the latest first
+        earlier = self.deliveries or self.waiting
+        self.problem = earlier[0].problem if earlier else None
 
     def entries(self, notices: Sequence[Notice], now_ns: int) -> Iterator[tables.OutboxEntry]:
         for number, notice in enumerate(notices):
@@ -57,15 +61,20 @@ class Notifier:
     def deliver(self, now_ns: int | None = None) -> None:
         """In order, so that an incident is never resolved before it fires. At least once."""
         while self.waiting and (entry := self.waiting[0]).due_ns <= (at_ns := now_ns or time.time_ns()):
-            failure = send(self.receiver, msgspec.json.decode(entry.body, type=Notice))
+            notice = msgspec.json.decode(entry.body, type=Notice)
+            failure, state = (
+                send(self.receiver, notice),
+                State.RESOLVED if notice.resolved_ns else State.FIRING,
+            )
+            sent = Delivery(self.receiver.label, None, at_ns, notice.incident, state)
             expired = at_ns - int(entry.id.partition("-")[0]) > _EXPIRY_S * SECOND
             if failure is None or failure.permanent or expired:
-                self.report(f"{failure.problem} The notice was dropped." if failure else None)
+                self.record(replace(sent, problem=failure and f"{failure.problem} The notice was dropped."))
                 self.waiting.popleft()
                 with suppress(StoreWriteError), self._database.writing() as cursor:
                     tables.discard_up_to(cursor, entry)
             else:
-                self.report(failure.problem)
+                self.record(replace(sent, problem=failure.problem))
                 wait_s = min(max(2.0 ** min(entry.attempts, 20), failure.retry_after_s), _MOST_WAIT_S)
                 due_ns = (now_ns or time.time_ns()) + round(wait_s * SECOND)
                 entry = replace(entry, attempts=entry.attempts + 1, due_ns=due_ns, problem=failure.problem)
@@ -73,10 +82,19 @@ class Notifier:
                 with suppress(StoreWriteError), self._database.writing() as cursor:
                     tables.postpone(cursor, entry)
 
-    def report(self, problem: str | None) -> None:
-        if problem != self.problem:
-            _log.warning("The receiver %s: %s", self.receiver.label, problem or "It works again.")
-        self.problem = problem
+    def record(self, sent: Delivery) -> None:
+        """A retry or a repeat is kept only if it went differently."""
+        is_repeat = sent.incident and any(
+            replace(each, time_ns=sent.time_ns) == sent for each in list(self.deliveries)
+        )
+        if sent.problem != self.problem:
+            _log.warning("The receiver %s: %s", sent.receiver, sent.problem or "It works again.")
+        elif is_repeat:
+            return
+        self.problem = sent.problem
+        self.deliveries.appendleft(sent)
+        with suppress(StoreWriteError), self._database.writing() as cursor:
+            tables.add_history(cursor, [sent.row()])
 
 
 def send(receiver: Receiver, notice: Notice) -> Failure | None:
@@ -117,7 +135,9 @@ def send_test(receivers: Sequence[Receiver], url: str | None) -> list[Delivery]:
     )
     for receiver in receivers:
         failure = send(receiver, replace(notice, severity=receiver.min_severity))
-        found.append(Delivery(receiver.label, failure.problem if failure else None))
+        found.append(
+            Delivery(receiver.label, failure.problem if failure else None, now_ns, None, State.FIRING)
+        )
     return found
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from taillens.alerts.formats import lines, title
 from taillens.alerts.replay import Replayed
-from taillens.alerts.status import Entry, Status
+from taillens.alerts.status import Delivery, Entry, Status
 from taillens.base.times import format_time
 from taillens.base.zones import Zone
 from taillens.render import phrases
 from taillens.render.table import Table
 from taillens.render.terminal.layout import Report, heading, labelled, plain, table
-from taillens_diagnosis.alerts.states import State
+from taillens_diagnosis.alerts.states import ACCEPTED, State
 from taillens_diagnosis.core.words import count
 
 _MOST_HISTORY = 15
@@ -39,6 +39,7 @@ def status_report(status: Status) -> Report:
     ]
     yield from table(Table("Silences", ["Id", "Of", "Until (UTC)", "Comment"], silences))
     yield from table(receivers_table(status))
+    yield from table(deliveries_table(status.deliveries[:_MOST_HISTORY], Zone()))
     if status.rules and not status.receivers:
         yield heading("No receiver is set, so alerts show only here, on the dashboard and in the log.")
     yield from table(entries_table("History, the latest first", status.history[:_MOST_HISTORY], Zone()))
@@ -68,7 +69,8 @@ def entries_table(title: str, entries: Sequence[Entry], zone: Zone) -> Table:
     rows = [
         [
             zone.exact(each.time_ns)[:19],
-            f"{each.state}, silenced" if each.silenced else str(each.state),
+            ("accepted" if each.summary == ACCEPTED else each.state)
+            + (", silenced" if each.silenced else ""),
             each.notice.incident if each.notice else None,
             each.rule,
             phrases.assignments(each.labels) or "all requests",
@@ -88,5 +90,29 @@ def rules_table(status: Status) -> Table:
 
 
 def receivers_table(status: Status) -> Table:
-    rows = [(each.name, each.kind, each.waiting, each.problem or "no failure") for each in status.receivers]
+    tried = {each.receiver for each in status.deliveries}
+    rows = [
+        (
+            each.name,
+            each.kind,
+            each.waiting,
+            each.problem or ("delivered" if each.name in tried else "none yet"),
+        )
+        for each in status.receivers
+    ]
     return Table("Receivers", ["Receiver", "Kind", "Waiting", "Last delivery"], rows)
+
+
+def deliveries_table(deliveries: Sequence[Delivery], zone: Zone) -> Table:
+    rows = [
+        (
+            zone.exact(each.time_ns)[:19],
+            each.receiver,
+            f"incident {each.incident} {'began' if each.state is State.FIRING else 'ended'}"
+            if each.incident
+            else "a trial",
+            f"Not delivered. {each.problem}" if each.problem else "Delivered.",
+        )
+        for each in deliveries
+    ]
+    return Table("Who was told what", [f"Time ({zone.label})", "Receiver", "Notice", "Outcome"], rows)

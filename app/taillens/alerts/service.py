@@ -17,6 +17,7 @@ from taillens.alerts.status import (
     RuleStatus,
     Silence,
     Status,
+    read_deliveries,
     read_silences,
     records_of,
 )
@@ -39,6 +40,7 @@ MATCHABLE = ("rule", "severity", *LABELS, "source", "device", "seen_in", "compon
 MOST_HISTORY = 200
 _MOST_SILENCE_S = 366 * 86400
 _MOST_COMMENT = 500
+_SAME_SILENCE_NS = 10 * SECOND  # two that end so close together are one, asked for twice
 _CHOICES: dict[str, Sequence[str]] = {
     "severity": list(Severity),
     "length": list(Lengths),
@@ -57,20 +59,25 @@ class AlertService:
         evaluator = self.evaluator
         with self._database.reading() as cursor:
             active = records_of(tables.active(cursor))
-            past = records_of(tables.history(cursor, 0, MOST_HISTORY))
+            past = records_of(tables.history(cursor, 0, MOST_HISTORY, *State))
+            deliveries = read_deliveries(cursor)
             silences, backlog = read_silences(cursor, time.time_ns()), tables.backlog(cursor)
         receivers = {name: ReceiverStatus(name, None, *waiting) for name, waiting in backlog.items()}
         for each in evaluator.notifiers if evaluator else ():
             name = each.receiver.label
             receivers[name] = ReceiverStatus(name, each.receiver.kind, len(each.waiting), each.problem)
+            deliveries += each.deliveries  # also those that a full disk kept out of the store
+        # An incident that outlasted its silence was told after its first line of history was written.
+        told = {None, *(record.incident for record in (*active, *past) if record.told)}
         return Status(
             evaluator.evaluated_ns if evaluator else None,
             evaluator.problem if evaluator else self._why_none,
             tuple(_rule_status(rule, active, evaluator) for rule in evaluator.rules) if evaluator else (),
             tuple(record.entry(record.silenced(silences)) for record in active),
-            tuple(record.entry(record.notice is not None and not record.told) for record in past),
+            tuple(record.entry(record.incident not in told) for record in past),
             tuple(silences),
             tuple(receivers.values()),
+            tuple(sorted(dict.fromkeys(deliveries), key=lambda each: -each.time_ns)),
         )
 
     def labels(self) -> list[str]:
@@ -95,6 +102,9 @@ class AlertService:
             secrets.token_hex(4), dict(matchers), time.time_ns() + round(seconds * SECOND), comment
         )
         with self._database.writing() as cursor:
+            for each in read_silences(cursor, silence.until_ns - _SAME_SILENCE_NS):
+                if (each.matchers, each.comment) == (matchers, comment) and each.until_ns <= silence.until_ns:
+                    return each
             tables.add_silence(
                 cursor, tables.SilenceRow(silence.id, json.dumps(silence.matchers), silence.until_ns, comment)
             )
@@ -122,13 +132,14 @@ class AlertService:
             if (notice := own[0].notice) and notice.explanation.cause is Cause.SLOW_STEPS:
                 add_marker(cursor, notice.run, ACCEPTED, None)
 
-    def send_test(self) -> list[Delivery]:
+    def send_test(self, name: str | None = None) -> list[Delivery]:
+        """To the named receiver, or else to all."""
         if self.evaluator is None:
             raise InputError(f"{self._why_none} Give the file that names the receivers, with --config.")
-        notifiers = self.evaluator.notifiers
+        notifiers = [each for each in self.evaluator.notifiers if name in (None, each.receiver.label)]
         deliveries = notifier.send_test([each.receiver for each in notifiers], self.evaluator.url)
         for each, delivery in zip(notifiers, deliveries, strict=True):
-            each.report(delivery.problem)
+            each.record(delivery)
         return deliveries
 
 
@@ -154,8 +165,8 @@ def _chosen(label: str, value: str, choices: Sequence[str] | None) -> str:
 
 def _rule_status(rule: Rule, active: list[Record], evaluator: "Evaluator") -> RuleStatus:
     states = {record.alert.state for record in active if record.alert.rule == rule.name}
-    note = evaluator.rule_engine.notes.get(rule.name)
-    otherwise = "unknown" if note or evaluator.problem or evaluator.evaluated_ns is None else "ok"
+    note = evaluator.rule_engine.notes.get(rule.name, "It waits for the next evaluation.")
+    otherwise = "unknown" if note or evaluator.problem else "ok"
     state = next((each.value for each in (State.FIRING, State.PENDING) if each in states), otherwise)
     note = evaluator.pin_problems.get(rule.name, note)
     by = (*rule.by, *filter(None, [rule.group_by]))

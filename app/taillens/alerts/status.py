@@ -14,6 +14,8 @@ from taillens_diagnosis.compare.results import Origin
 from taillens_diagnosis.core.causes import Cause
 
 ACCEPT_ASKED = "accepted"  # a line of history by which a user asks the next pass to end an incident
+DELIVERY = "delivery"  # a line of history that says what came of sending a notice
+MOST_DELIVERIES = 1000  # read back from the history
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,6 @@ class Notice:
     resolved_ns: int | None = None
     ending: str | None = None
 
-    def matchable(self) -> dict[str, str]:
-        return {"rule": self.rule, "severity": self.severity.value, **self.labels}
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -71,7 +70,12 @@ class Silence:
     comment: str
 
     def covers(self, labels: Mapping[str, str]) -> bool:
-        return all(labels.get(name) == value for name, value in self.matchers.items())
+        """A replica is named like service/pod, and its pod's name is enough."""
+        pods = labels.get("replica", "").split("/")[1:]
+        return all(
+            labels.get(name) == value or (name == "replica" and value in pods)
+            for name, value in self.matchers.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,12 @@ class ReceiverStatus:
 class Delivery:
     receiver: str
     problem: str | None
+    time_ns: int
+    incident: str | None  # None for a trial
+    state: State  # that the notice told of
+
+    def row(self) -> tables.Row:
+        return tables.Row(self.receiver, DELIVERY, self.time_ns, msgspec.json.encode(self).decode())
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,7 @@ class Status:
     history: tuple[Entry, ...]  # the latest first
     silences: tuple[Silence, ...]
     receivers: tuple[ReceiverStatus, ...]
+    deliveries: tuple[Delivery, ...]  # the latest first
 
 
 @dataclass(frozen=True)
@@ -148,7 +159,13 @@ class Record:
 
 
 def records_of(rows: Iterable[tables.Row]) -> list[Record]:
-    return [msgspec.json.decode(each.detail, type=Record) for each in rows if each.state != ACCEPT_ASKED]
+    return [msgspec.json.decode(each.detail, type=Record) for each in rows]
+
+
+def read_deliveries(cursor: Cursor) -> list[Delivery]:
+    """The latest first."""
+    rows = tables.history(cursor, 0, MOST_DELIVERIES, DELIVERY)
+    return [msgspec.json.decode(each.detail, type=Delivery) for each in rows]
 
 
 def read_silences(cursor: Cursor, now_ns: int) -> list[Silence]:

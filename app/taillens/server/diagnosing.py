@@ -57,8 +57,7 @@ class BackgroundDiagnosis:
     ) -> None:
         self._store, self._config, self._monitor, self._alerts = store, config, monitor, alerts
         self._lag_ns = round(config.fleet.lag_s * SECOND)
-        self._slo = parse_slo(config.slo) if config.slo else None
-        self.exporter = Exporter(store.folder, self._slo)
+        self.exporter = Exporter(store.folder, None)
         # Without saved counters, what is stored already may have been counted before.
         self._earlier = self._run() if self.exporter.is_new else None
         self._stopping = threading.Event()
@@ -83,6 +82,8 @@ class BackgroundDiagnosis:
 
     def run_once(self, now_ns: int) -> bool:
         """Returns whether there was anything to diagnose."""
+        slo = self._alerts.slo if self._alerts else self._config.slo  # the Alerts page can change it
+        self.exporter.slo = parse_slo(slo) if slo else None
         if self._earlier is not None:
             self.exporter.publish(self._diagnose(self._earlier, now_ns), now_ns, count=False)
             self._earlier = None
@@ -114,6 +115,6 @@ class BackgroundDiagnosis:
         crowded_ns = (pc.max(beyond).as_py() or 0) * MINUTE_NS
         shortest_ns = SHORTEST_NS + round(self._monitor.backlog_s() * SECOND)
         window = Window(max(since_ns, min(crowded_ns, now_ns - shortest_ns)))
-        options = AnalysisOptions(slo=self._slo, window=window, now_ns=now_ns - self._lag_ns)
+        options = AnalysisOptions(slo=self.exporter.slo, window=window, now_ns=now_ns - self._lag_ns)
         check = self._alerts.rule_engine.rounds if self._alerts else None
         return diagnose_round(read, options, now_ns, check)

@@ -54,7 +54,7 @@ class _Saved:
 
 class Exporter(Collector):
     def __init__(self, folder: Path, slo: Slo | None) -> None:
-        self._path, self._slo = folder / FILE_NAME, slo
+        self._path, self.slo = folder / FILE_NAME, slo
         saved = self._read()
         self.is_new, self._saved = saved is None, saved or _Saved()
         self._families = list(_counter_families(self._saved.counters))
@@ -83,7 +83,7 @@ class Exporter(Collector):
             more = added.get(source, Total()) if count else Total()
             counters[shown] = _Counter(shown, total + more, found.now_ns)
         self._save(_Saved(tuple(counters.values()), found.since_ns, counted))
-        recent = figures_of(traffic, _groups(rows, counters), self._slo) if traffic else {}
+        recent = figures_of(traffic, _groups(rows, counters), self.slo) if traffic else {}
         incidents = [each for each in found.incidents if each.end_ns >= found.now_ns - OPEN_NS]
         self._families = [
             *_counter_families(self._saved.counters),

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from taillens.alerts.evaluator import Evaluator
+from taillens.alerts.notifier import Notifier
 from taillens.alerts.service import AlertService
 from taillens.base.config import Config
 from taillens.base.times import SECOND
@@ -13,7 +14,7 @@ from taillens.server.maintenance import maintenance_tasks
 from taillens.server.monitoring import Monitor
 from taillens.server.services import Services
 from taillens.server.sources import source_tasks
-from taillens.server.tasks import Task
+from taillens.server.tasks import Task, repeating
 from taillens_data.store import Store
 from taillens_diagnosis.alerts.rules import Component
 from taillens_diagnosis.alerts.states import State
@@ -33,14 +34,27 @@ def background_tasks(
     if alerts:
         interval_s = config.alerts.interval_s
         tasks.append(Task("Evaluating the alert rules", interval_s, alerts.evaluate))
-        for notifier in alerts.notifiers:
-            tasks.append(
-                Task(f"Delivering to {notifier.receiver.label}", min(1, interval_s), notifier.deliver)
-            )
+        tasks.append(_delivering(alerts, min(1, interval_s), stack.enter_context(ExitStack())))
     if config.fleet.evaluates_alerts:  # every collector of a fleet sees all of it, so only one may count it
         diagnosis = BackgroundDiagnosis(services.store, config, monitor, alerts)
         tasks.append(replace(monitor.task("Diagnosing", 2, diagnosis.run_if_due), interrupt=diagnosis.stop))
     return tasks
+
+
+def _delivering(alerts: Evaluator, interval_s: float, stack: ExitStack) -> Task:
+    """Keeps a thread for each receiver, as they are added and removed."""
+    threads: dict[Notifier, ExitStack] = {}
+
+    def follow() -> None:
+        notifiers = set(alerts.notifiers)
+        for new in notifiers - threads.keys():
+            task = Task(f"Delivering to {new.receiver.label}", interval_s, new.deliver)
+            threads[new] = stack.enter_context(ExitStack())
+            threads[new].enter_context(repeating([task]))
+        for gone in threads.keys() - notifiers:
+            threads.pop(gone).close()
+
+    return Task("Following the receivers", interval_s, follow)
 
 
 def alert_service(store: Store, config: Config, monitor: Monitor, alerts: Evaluator | None) -> AlertService:

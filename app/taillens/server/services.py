@@ -31,5 +31,11 @@ class Services:
         return bool(self.roles)
 
     @property
+    def slo(self) -> str | None:
+        """That of the settings, or else the one set on the Alerts page."""
+        evaluator = self.alerts.evaluator
+        return evaluator.slo if evaluator else self.config.slo
+
+    @property
     def alerts(self) -> AlertService:
         return self.alert_service or AlertService(self.store)

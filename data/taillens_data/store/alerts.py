@@ -47,12 +47,12 @@ def active(cursor: Cursor) -> list[Row]:
     return [Row(*row) for row in cursor.sql("SELECT * FROM alerts ORDER BY since_ns, key").fetchall()]
 
 
-def history(cursor: Cursor, since_ns: int, limit: int, state: str | None = None) -> list[Row]:
+def history(cursor: Cursor, since_ns: int, limit: int, *states: str) -> list[Row]:
     """The latest first."""
     found = cursor.execute(
-        """SELECT * FROM alert_history WHERE time_ns >= ? AND state = coalesce(?, state)
+        """SELECT * FROM alert_history WHERE time_ns >= ? AND list_contains(?::TEXT[], state)
            ORDER BY time_ns DESC, rowid DESC LIMIT ?""",
-        [since_ns, state, limit],
+        [since_ns, list(map(str, states)), limit],
     ).fetchall()
     return [Row(*row) for row in found]
 

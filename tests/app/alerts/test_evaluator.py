@@ -255,12 +255,12 @@ def test_a_plug_ins_record_and_the_engines_span_are_one_request(store, inbox):
 
 
 @pytest.mark.usefixtures("unexplained")
-def test_an_incident_that_is_silenced_while_it_fires_ends_unannounced(store, inbox):
+def test_an_incident_that_is_silenced_while_it_fires_still_ends_at_its_receiver(store, inbox):
     live = Live(store, inbox).learn()
     assert live.run(flow(600, 720, 3), 720) == [FIRING]
     live.service.silence({"severity": "Warning"}, 3600)
     assert [each.silenced for each in live.service.status().alerts] == [True]
-    assert live.run(flow(720, 960), 960, step=60) == [FIRING]
+    assert live.run(flow(720, 960), 960, step=60) == [FIRING, RESOLVED]
     assert live.service.status().history[0].state == "resolved"
 
 

@@ -8,12 +8,12 @@ from functools import partial
 import streamlit as st
 
 from taillens.alerts import formats
-from taillens.alerts.report import entries_table, receivers_table, rules_table
+from taillens.alerts.report import deliveries_table, entries_table
 from taillens.alerts.status import Entry, Notice, Silence, Status
 from taillens.base.escaping import for_markdown
 from taillens.base.times import parse_duration_s
 from taillens.base.zones import Zone
-from taillens.dashboard import browser, url, widgets
+from taillens.dashboard import alert_settings, browser, url, widgets
 from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
 from taillens.render.phrases import assignments
@@ -23,11 +23,9 @@ from taillens_diagnosis.alerts.states import State
 from taillens_diagnosis.core.words import count, duration
 
 _MOST_CARDS = 10
-_TRIAL = "alerts-trial"
-_TRIAL_SHOWN_S = 60
 _ACCEPT = "Ends the incident, and lets the rolling baseline learn today's latencies."
 _SILENCED = (
-    "A silenced alert is still evaluated and recorded, but nobody is told. "
+    "A silenced alert is still evaluated and recorded, but nobody is told that it began. "
     "If Alertmanager has it already, silence it there too."
 )
 _LENGTHS = ("1h", "4h", "1d", "7d")
@@ -45,8 +43,10 @@ def _page(context: Context, zone: Zone) -> None:
     status = context.services.alerts.status()
     with st.container():  # of its own, so that the form below keeps its place and what was typed in it
         _now(context, zone, status)
+    alert_settings.receivers(context, status)
+    alert_settings.rules(context, status)
     _silences(context, status)
-    _receivers(context, status)
+    _history(context, status)
 
 
 def _now(context: Context, zone: Zone, status: Status) -> None:
@@ -60,18 +60,30 @@ def _now(context: Context, zone: Zone, status: Status) -> None:
     incidents = {entry.notice.incident: entry for entry in reversed(firing) if entry.notice}
     for entry in list(incidents.values())[:_MOST_CARDS]:
         assert entry.notice is not None
-        _incident(context, zone, entry.notice, entry.silenced)
+        _incident(context, zone, entry.notice, entry.silenced, _told(status, entry.notice))
     if len(status.alerts) > min(len(incidents), _MOST_CARDS):
         widgets.heading("Firing and pending")
         _entries(context, status.alerts, "alerts")
-    if status.rules:
-        widgets.heading("Rules", "Change them, or add more, in the settings file.")
-        widgets.prose_table(rules_table(status), "rules")
-    widgets.heading("History")
-    if status.history:
-        _entries(context, status.history, "alert-history")
-    else:
-        st.caption("No alert has fired yet.")
+
+
+def _history(context: Context, status: Status) -> None:
+    with widgets.section("History"):
+        if status.history:
+            _entries(context, status.history, "alert-history")
+        else:
+            st.caption("No alert has fired yet.")
+    if status.deliveries:
+        table = deliveries_table(status.deliveries, context.zone)
+        with widgets.section(table.title):
+            widgets.table(table, "deliveries", rows=6)
+
+
+def _told(status: Status, notice: Notice) -> str:
+    tries = [each for each in reversed(status.deliveries) if each.incident == notice.incident]
+    reached = dict.fromkeys(each.receiver for each in tries if not each.problem)
+    missed = {each.receiver: each.problem for each in tries if each.receiver not in reached}
+    told = f"{', '.join(reached)}." if reached else "No delivery is on record."
+    return " ".join([told, *(f"Not {name}: {problem}" for name, problem in missed.items())])
 
 
 def _sentence(status: Status, firing: int, pending: int) -> str:
@@ -85,14 +97,14 @@ def _sentence(status: Status, firing: int, pending: int) -> str:
     return f"Nothing is firing.{waiting}{unsure}"
 
 
-def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool) -> None:
+def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool, told: str) -> None:
     color = "red" if notice.severity is Severity.CRITICAL else "orange"
     service, incident = context.services.alerts, notice.incident
     with st.container(border=True, gap="xsmall"):
         since = f"since {zone.exact(notice.started_ns)[:19]} {zone.label}{', silenced' if silenced else ''}"
         title = for_markdown(formats.title(notice))
         st.markdown(f":{color}[**{title}**] &ensp; :gray[{for_markdown(since)}]")
-        st.markdown(widgets.labelled(formats.lines(notice)))
+        st.markdown(widgets.labelled([*formats.lines(notice), ("Told", told)]))
         with widgets.row(), widgets.showing_errors():
             context.link("overview", "Diagnose this window", _window(notice), ":material/troubleshoot:")
             if not silenced and context.action("Silence for 1 h", key=f"silence-{incident}", size="small"):
@@ -101,7 +113,7 @@ def _incident(context: Context, zone: Zone, notice: Notice, silenced: bool) -> N
             accept = partial(context.action, key=f"accept-{incident}", help=_ACCEPT, size="small")
             if notice.kind in LEARNING and accept("Accept as normal"):
                 service.accept(incident)
-                st.toast("It will resolve at the next evaluation.")
+                st.toast("It will end at the next evaluation.")
 
 
 def _window(notice: Notice) -> url.Changes:
@@ -123,12 +135,12 @@ def _silences(context: Context, status: Status) -> None:
     with widgets.section("Silences", _SILENCED), widgets.showing_errors():
         with st.container(gap="xsmall"):
             for silence in status.silences[: widgets.MOST_ROWS]:
-                _silence(context, silence)
+                _silence(context, silence, status.alerts)
         with st.form("silence", border=False), st.container(horizontal=True, vertical_alignment="bottom"):
             rules, labels = [rule.name for rule in status.rules], service.labels()
             rule = st.selectbox("Rule", rules, None, placeholder="All rules", width=160)
             label = st.selectbox("Only where", [name for name in labels if name != "rule"], width=130)
-            value = st.text_input("is", placeholder="anything", width=180).strip()
+            value = st.text_input("is", width=180).strip()
             length = st.selectbox("For", _LENGTHS, accept_new_options=True, width=100)
             comment = st.text_input("Comment")
             added = context.action("Add silence", st.form_submit_button)
@@ -138,7 +150,7 @@ def _silences(context: Context, status: Status) -> None:
             st.rerun()
 
 
-def _silence(context: Context, silence: Silence) -> None:
+def _silence(context: Context, silence: Silence, alerts: Sequence[Entry]) -> None:
     with widgets.row():
         if context.action("End", key=f"end-{silence.id}", size="small"):
             with suppress(InputError):  # someone else has ended it
@@ -146,31 +158,9 @@ def _silence(context: Context, silence: Silence) -> None:
             st.rerun()
         covered = for_markdown(assignments(silence.matchers) or "Everything")
         until = f"until {context.zone.exact(silence.until_ns)[:16]} {context.zone.label}"
-        st.markdown(f"**{covered}** {for_markdown(f'{until}. {silence.comment}')}")
-
-
-def _receivers(context: Context, status: Status) -> None:
-    with widgets.section("Receivers"):
-        if not status.receivers:
-            st.caption(
-                "None, so alerts show only here. Add a webhook, Slack or Alertmanager in the settings:"
-            )
-            widgets.code('[[alerts.receivers]]\nkind = "slack"\nurl_env = "SLACK_WEBHOOK_URL"', "toml")
-            return
-        table = st.container()
-        if context.action("Send a trial notification", icon=":material/send:"):
-            with st.spinner("Sending…"):
-                st.session_state[_TRIAL] = context.services.alerts.send_test(), time.monotonic()
-            status = context.services.alerts.status()
-        with table:
-            widgets.table(receivers_table(status), "receivers")
-        deliveries, sent = st.session_state.get(_TRIAL, ((), 0))
-        if time.monotonic() - sent < _TRIAL_SHOWN_S:
-            for each in deliveries:
-                if each.problem:
-                    widgets.error(f"{each.receiver}: {each.problem}")
-                else:
-                    st.success(for_markdown(f"{each.receiver} took the trial."))
+        held = sum(silence.covers({"rule": a.rule, "severity": a.severity, **a.labels}) for a in alerts)
+        now = f"It covers {count(held, 'alert') if held else 'no alert'} now."
+        st.markdown(f"**{covered}** {for_markdown(f'{until}. {now} {silence.comment}')}")
 
 
 def _ago(time_ns: int) -> str:
