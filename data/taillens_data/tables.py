@@ -68,6 +68,7 @@ class Signal(StrEnum):
     GPU_ALLOCATOR_PEAK = "gpu_allocator_peak_bytes"
     GPU_UTILIZATION = "gpu_utilization"
     GPU_THROTTLE_REASONS = "gpu_throttle_reasons"  # NVML's bit mask
+    PROCESS_MEMORY = "process_memory_bytes"  # resident, of an engine without a GPU
     KV_USAGE = "kv_usage"
     KV_CAPACITY = "kv_capacity_tokens"
     RUNNING = "running"

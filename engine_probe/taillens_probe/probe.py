@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar, get_args
 
 from taillens_probe import spans
@@ -70,7 +71,7 @@ class Probe:
 
         self._gpu = GpuSampler(owner=os.getpid(), reset_peak=reset_peak)
         if self._gpu.unavailable:
-            logger.warning("%s No GPU figures will be recorded.", self._gpu.unavailable)
+            logger.warning("%s The memory of this process is recorded instead.", self._gpu.unavailable)
         known: dict[str, Any] = {"hardware": self._gpu.hardware, **(conditions or {})}
         capacity = str(known.get("kv_cache_tokens"))
         self._kv_capacity = int(capacity) if capacity.isdecimal() else None
@@ -185,8 +186,17 @@ class Probe:
 
     def _read(self) -> list[Reading]:
         values = self._tracker.metrics() | {"kv_capacity_tokens": self._kv_capacity}
+        values["process_memory_bytes"] = _resident_bytes() if self._gpu.unavailable else None
         own = [Reading(name, "", float(value)) for name, value in values.items() if value is not None]
         return own + self._gpu.read()
+
+
+def _resident_bytes() -> int | None:
+    """On Linux."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return None
 
 
 def _cuda_event_factory() -> Callable[[], Any]:

@@ -105,6 +105,15 @@ def test_without_a_gpu_it_says_so_and_invents_nothing(monkeypatch, file, caplog)
     assert "taillens.condition.hardware" not in recording.resource
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it is read from /proc")
+def test_without_a_gpu_the_process_s_memory_is_recorded(monkeypatch, file):
+    monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
+    with Probe(file=file) as probe:
+        answer(probe, "a")
+    [recorded] = [name for name in read(file).samples if "memory" in name]
+    assert recorded.endswith("process_memory_bytes")
+
+
 @pytest.mark.parametrize(
     ("visible", "used"),
     [

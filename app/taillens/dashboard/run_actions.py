@@ -83,7 +83,8 @@ def _pin(context: Context, run: Run) -> None:
     def copy() -> str:
         ends = (zone.parse_ns(text) if text.strip() else None for text in (since, until))
         pinned = store.pin_window(run.name, Window(next(ends), next(ends)), name)
-        return f"Pinned {count(pinned.requests, 'request')} of {run.name!r} as {name!r}."
+        held = count(pinned.requests, "request") if pinned.requests else count(pinned.samples, "sample")
+        return f"Pinned {held} of {run.name!r} as {name!r}."
 
     _confirm(context, run, "Pin it", copy)
 

@@ -25,7 +25,7 @@ from taillens_data.errors import TaillensError
 _OUTCOME, _UNSEEN = "import outcome", "import outcome unseen"
 # Names that tools give to every file, so that they tell no run from another.
 _STOCK_NAMES = {"spans", "traces", "trace", "otlp", "probe", "client", "requests", "results", "export"}
-_QUESTIONS, _ASK_AGAIN = "import questions", "import questions outdated"
+_QUESTIONS, _ASK_AGAIN, _ASKED_OF = "import questions", "import questions outdated", "import options asked"
 _FIELDS = {
     "a duration": reading.DURATION_FIELDS,
     "a moment": reading.TIME_FIELDS,
@@ -64,7 +64,10 @@ class Form:
             options = self._given = self._controls()
         if self._last:
             st.caption("Filled in as for the last import with these columns.")
-        if st.session_state.pop(_ASK_AGAIN, False) or (self._last and _QUESTIONS not in st.session_state):
+        # The controls above can answer a question too.
+        changed = st.session_state.get(_QUESTIONS) and st.session_state.get(_ASKED_OF) != options
+        is_first = self._last and _QUESTIONS not in st.session_state
+        if st.session_state.pop(_ASK_AGAIN, False) or changed or is_first:
             self.find_questions()
         answered = True
         for question in st.session_state.get(_QUESTIONS, ()):
@@ -100,7 +103,7 @@ class Form:
                     options = question.answer(
                         options, chosen if chosen in question.choices else question.choices[0]
                     )
-        st.session_state[_QUESTIONS] = list(found.values())
+        st.session_state.update({_QUESTIONS: list(found.values()), _ASKED_OF: self._given})
         return not found.keys() <= before
 
     def remember(self) -> None:
@@ -175,8 +178,8 @@ def show_form(context: Context) -> None:
         st.caption(READ_ONLY)
         return
     uploads = st.file_uploader(
-        "Traces, benchmark results, request tables (xlsx too), saved scrapes, nvidia-smi logs, "
-        "or a zip or tar.gz of them. They are read as one run.",
+        "Drop a load tester's folder or an engine's log here. Traces, request tables, saved scrapes, "
+        "nvidia-smi logs, and a zip or tar.gz of any of them work too. They are read as one run.",
         accept_multiple_files=True,
         on_change=forget_questions,
     )

@@ -62,6 +62,9 @@ TRACKS: Mapping[Track, TrackInfo] = {
         "The torch allocator's peak since it was last reset, so it holds spikes between samples too.",
         "the probe",
     ),
+    Track.PROCESS_MEMORY: TrackInfo(
+        "Process memory", "GiB", "The resident memory of an engine that has no GPU.", "the probe"
+    ),
     Track.KV_USAGE: TrackInfo("KV cache", "%", "The share of KV cache blocks in use.", _SCRAPE),
     Track.UTILIZATION: TrackInfo("GPU utilisation", "%", "The share of time in which any kernel ran.", _NVML),
     Track.THROTTLED: TrackInfo("GPU throttled", "1 = yes", "Clocks were cut for power or heat.", "the probe"),

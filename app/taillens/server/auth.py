@@ -17,11 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from taillens.base.config import ROLE_HEADER, Role, Server
 from taillens.server.permissions import Permissions
-from taillens_collectors.receivers.exports import Reason, RefusedError
-from taillens_collectors.receivers.otlp_http import refusal_response
+from taillens_collectors.receivers.exports import Reason, RefusedError, Telemetry
+from taillens_collectors.receivers.otlp_http import JSON, PROTOBUF, refusal_response
 
 COOKIE = "taillens_session"
-LOGIN_PATH = "/login"
+LOGIN_PATH, LOGOUT_PATH = "/login", "/logout"
 
 _COOKIE_AGE_S = 30 * 86400
 _MAX_FORM_BYTES = 16_384
@@ -31,6 +31,9 @@ _WHY_REFUSED = {
     Role.READ: "This token can only read, through the pages, /api/v1/ and /metrics; use another.",
     Role.SEND: "This token can only send telemetry and deploy markers; use another.",
 }
+_EXPORT_PATHS = [f"/v1/{each}" for each in Telemetry]
+_WRONG_PATH = "Nothing takes exports at that path; send spans to /v1/traces, and metrics to /v1/metrics."
+_WRONG_PROTOCOL = "gRPC came to an HTTP port; send it to the gRPC port, or set the protocol to http/protobuf."
 _ENTER_TOKEN = "Enter this server's token."
 _LOGIN_PAGE = """<!doctype html><meta charset="utf-8"><title>taillens</title>
 <meta name="color-scheme" content="light dark"><meta name="viewport" content="width=device-width">
@@ -104,7 +107,7 @@ class AuthMiddleware:
     app: ASGIApp
     policy: AccessPolicy
     permissions: Permissions
-    on_refused: Callable[[Reason], None]
+    on_refused: Callable[[RefusedError], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -115,7 +118,11 @@ class AuthMiddleware:
             connection.headers.get("authorization", ""), connection.cookies.get(COOKIE, "")
         )
         method, path = scope.get("method", "WEBSOCKET"), scope["path"]
-        if foreign is None and path != LOGIN_PATH and self.permissions.allows(role, method, path):
+        if (misdirected := _why_misdirected(connection, method, role)) is not None:
+            self.on_refused(RefusedError(Reason.UNSUPPORTED, misdirected))
+            return await PlainTextResponse(misdirected, 404)(scope, receive, send)
+        is_own = path in (LOGIN_PATH, LOGOUT_PATH)
+        if foreign is None and not is_own and self.permissions.allows(role, method, path):
             MutableHeaders(scope=scope)[ROLE_HEADER] = role or ""
             return await self.app(scope, receive, send)
         if scope["type"] == "websocket":
@@ -134,14 +141,19 @@ class AuthMiddleware:
     async def _refuse(self, request: Request, foreign: str | None, role: Role | None) -> Response:
         path = request.scope["path"]
         is_export = path.startswith("/v1/")
+        refusal = RefusedError(Reason.UNAUTHORIZED, foreign or _WHY_REFUSED.get(role, _NO_TOKEN))
         if is_export:
-            self.on_refused(Reason.UNAUTHORIZED)
+            self.on_refused(refusal)
         if foreign is not None:
             return PlainTextResponse(foreign, 403)
         if path == LOGIN_PATH:
             return await self._log_in(request)
+        if path == LOGOUT_PATH:
+            response: Response = RedirectResponse(LOGIN_PATH, 303)
+            response.delete_cookie(COOKIE)
+            return response
         if is_export:
-            response = refusal_response(request, RefusedError(Reason.UNAUTHORIZED, _WHY_REFUSED[role]))
+            response = refusal_response(request, refusal)
         elif role is not None:
             return PlainTextResponse(
                 _WHY_REFUSED[role], 403, {"WWW-Authenticate": 'Bearer error="insufficient_scope"'}
@@ -175,6 +187,17 @@ class AuthMiddleware:
         # Lax, so that a link in an alert opens the page; the origin check covers the rest.
         response.set_cookie(COOKIE, self.policy.session(role), _COOKIE_AGE_S, httponly=True, secure=secure)
         return response
+
+
+def _why_misdirected(connection: HTTPConnection, method: str, role: Role | None) -> str | None:
+    """Of an export that cannot arrive. A wrong path is told only to a sender whose token is right."""
+    if method == "PRI":  # how HTTP/2 opens a connection
+        return _WRONG_PROTOCOL
+    path, media_type = connection.scope["path"], connection.headers.get("content-type", "")
+    if method != "POST" or path in _EXPORT_PATHS or role not in (Role.FULL, Role.SEND):
+        return None
+    is_otlp = media_type.startswith(PROTOBUF) or (path == "/" and media_type.startswith(JSON))
+    return _WRONG_PATH if is_otlp or path.startswith("/v1/") or "/v1/traces" in path else None
 
 
 def _login_page(prompt: str, target: str, status: int = 401) -> Response:

@@ -75,7 +75,10 @@ class Ingest:
                 self._changed.notify()
         receipt = self.commit(batch)
         if export.telemetry is Telemetry.TRACES:
-            self._monitor.accepted.inc(max(0, batch.received - receipt.rejected))
+            self._monitor.accepted.inc(spans := max(0, batch.received - receipt.rejected))
+            self._monitor.spans += spans
+        if receipt.rejected:
+            self._monitor.lost(None, receipt.message)
         return receipt
 
     def commit(self, batch: live.Decoded) -> Receipt:

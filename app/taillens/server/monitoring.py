@@ -15,7 +15,7 @@ from starlette.routing import Route
 from taillens.base.escaping import for_terminal
 from taillens.base.times import SECOND
 from taillens.server.tasks import Task
-from taillens_collectors.receivers.exports import Reason
+from taillens_collectors.receivers.exports import Reason, RefusedError
 from taillens_data.errors import ArchiveError, TaillensError
 from taillens_data.store.writes import Counts
 from taillens_data.tables import Rows, count_requests
@@ -30,6 +30,15 @@ class SourceState:
     problem: str | None
     last_ns: int | None  # when it last delivered
     component: Component | None = None  # where the problem lies, if it is not an engine's
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Exports that were refused for one reason, or stored only in part."""
+
+    exports: int
+    last_ns: int
+    why: str  # of the last
 
 
 class Monitor:
@@ -56,16 +65,24 @@ class Monitor:
         self.store_problem: str | None = None
         self.check_store: Callable[[], None] = lambda: None  # brings `store_problem` up to date
         self._sources: dict[str, SourceState] = {}
+        self.losses: dict[Reason | None, Loss] = {}  # since the start; None is for those stored in part
+        self.spans = self.requests = 0  # since the start
 
     def exports_waiting(self) -> bool:
         return any(sample.value for family in self.queued.collect() for sample in family.samples)
 
-    def refused(self, reason: Reason) -> None:
-        self._refused.labels(reason).inc()
+    def refused(self, refusal: RefusedError) -> None:
+        self._refused.labels(refusal.reason).inc()
+        self.lost(refusal.reason, str(refusal))
+
+    def lost(self, reason: Reason | None, why: str) -> None:
+        before = self.losses.get(reason)
+        self.losses[reason] = Loss(before.exports + 1 if before else 1, time.time_ns(), why)
 
     def committed(self, rows: Rows, added: Counts) -> None:
         for table, count in vars(added).items():
             self._stored.labels(table).inc(count)
+        self.requests += len(rows.requests)
         self._duplicates.inc(count_requests(rows.requests) - added.requests)
         self._skipped.inc(rows.skipped)
         newest_ns = pc.max(pc.add(rows.requests["arrival_ns"], rows.requests["e2e_ns"])).as_py()

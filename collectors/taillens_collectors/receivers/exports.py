@@ -87,7 +87,7 @@ class Intake:
         self,
         handle: Callable[[Export], Receipt],
         *,
-        on_refused: Callable[[Reason], None],
+        on_refused: Callable[[RefusedError], None],
         max_export_bytes: int,
         max_buffered_bytes: int,
     ) -> None:

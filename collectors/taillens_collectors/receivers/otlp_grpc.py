@@ -58,5 +58,5 @@ def _export(
             claim(len(body))
             return intake.deliver(Export(telemetry, body)).response(telemetry).SerializeToString()
     except RefusedError as refusal:
-        intake.on_refused(refusal.reason)
+        intake.on_refused(refusal)
         context.abort(grpc.StatusCode[refusal.code], str(refusal))

@@ -38,7 +38,7 @@ def otlp_routes(intake: Intake) -> list[Route]:
             with intake.buffering() as claim:
                 receipt = await _handle(intake, telemetry, request, claim, threads)
         except RefusedError as refusal:
-            intake.on_refused(refusal.reason)
+            intake.on_refused(refusal)
             return refusal_response(request, refusal)
         return _respond(request, receipt.response(telemetry), 200)
 

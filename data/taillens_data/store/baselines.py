@@ -37,8 +37,10 @@ def pin_copy(database: Database, run: str, window: Window, name: str) -> Run:
             with database.writing() as cursor:
                 add_rows(cursor, require_run(cursor, name), rows)
         with database.writing() as cursor:
-            if not require_run(cursor, name).requests:
-                raise InputError(f"Run {run!r} has no requests in that window; widen it.")
+            held = require_run(cursor, name)
+            if not (held.requests if found.requests else held.samples):  # or the run has metrics alone
+                what = "requests" if found.requests else "samples"
+                raise InputError(f"Run {run!r} has no {what} in that window; widen it.")
             update_run(cursor, copy, revised=True, stated=found.stated, pinned=True)
             return require_run(cursor, name)
     except BaseException:

@@ -25,6 +25,7 @@ class Track(StrEnum):
     GPU_MEMORY = "gpu_memory_used_bytes"
     OTHERS_MEMORY = "gpu_memory_others_bytes"
     ALLOCATOR_PEAK = "gpu_allocator_peak_bytes"
+    PROCESS_MEMORY = "process_memory_bytes"
     KV_USAGE = "kv_usage"
     UTILIZATION = "gpu_utilization"
     THROTTLED = "throttled"
@@ -94,11 +95,12 @@ def trends(samples: pa.Table, steps: pa.Table, traffic: Traffic, buckets: Bucket
         or _summed(request("preemptions"), buckets, "requests"),
         Track.GPU_MEMORY: gauge(Signal.GPU_MEMORY_USED),
         Track.ALLOCATOR_PEAK: gauge(Signal.GPU_ALLOCATOR_PEAK),
+        Track.PROCESS_MEMORY: gauge(Signal.PROCESS_MEMORY),
         Track.OTHERS_MEMORY: gauge(Signal.GPU_MEMORY_OTHERS),
         Track.UTILIZATION: gauge(Signal.GPU_UTILIZATION),
         Track.THROTTLED: gauge(Signal.GPU_THROTTLE_REASONS, _is_throttled),
         Track.BATCH_SIZE: step("members") or gauge(Signal.RUNNING),
-        Track.WAITING: step("waiting") or gauge(Signal.WAITING),
+        Track.WAITING: gauge(Signal.WAITING) or step("waiting"),  # its peak is then the watermark
         Track.IN_FLIGHT: _in_flight(traffic, buckets),
         Track.PREFIX_HIT_RATE: _summed(
             counter(Signal.PREFIX_HITS), buckets, "samples", counter(Signal.PREFIX_QUERIES)

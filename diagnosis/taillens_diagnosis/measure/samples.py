@@ -17,6 +17,7 @@ WATERMARKS = (
     Signal.GPU_MEMORY_USED,
     Signal.GPU_MEMORY_OTHERS,
     Signal.GPU_ALLOCATOR_PEAK,
+    Signal.PROCESS_MEMORY,
     Signal.KV_USAGE,
     Signal.RUNNING,
     Signal.WAITING,

@@ -6,12 +6,16 @@ import pytest
 
 from taillens.base.config import Role
 from taillens.base.times import parse_time_ns
+from taillens.server.ingest import Ingest
+from taillens_collectors.receivers.exports import Export, Telemetry
 from taillens_data.recordings import FOLDER
 from taillens_data.runs import run_named
+from taillens_data.window import Window
 from tests.app.dashboard.pages import button, figures, query, text
+from tests.app.spans import empty_export, export
 from tests.collectors.tabular.test_misreads import BODY, NAMES, SUMMARY, stamped
 from tests.collectors.test_archives import workbook, zipped
-from tests.data.rows import request, rows
+from tests.data.rows import request, rows, sample
 
 LOG = b"request_id,e2e_ms\na,20\n"
 UNCLEAR = b"request_id,timestamp,latency,ttft\na,03/04/2026 10:00:00,2,300\nb,03/04/2026 10:00:01,2,300\n"
@@ -143,3 +147,33 @@ def test_an_end_stamp_is_asked_about(site):
     button(app, "Import").click().run()
     questions(app)["columns-latency_s"].select("finish").run()
     assert figures(button(app, "Import").click().run())["P99 E2E"].startswith("2,9")
+
+
+def test_a_question_that_the_controls_answer_is_not_asked_again(site):
+    app = with_files(site, {"test.csv": b"request_id,Round trip\na,20\n"})
+    button(app, "Import").click().run()
+    assert "columns-e2e" in questions(app)
+    app.selectbox(key="column-e2e").select("Round trip")
+    app.selectbox(key="unit").select("ms").run()
+    assert questions(app) == {}
+    button(app, "Import").click().run()
+    assert held(site) == {"test": 1}
+
+
+def test_spans_that_hold_no_request_are_said_to_have_come(site):
+    message, spans = empty_export("web")
+    spans.add(trace_id=b"t" * 16, span_id=b"s" * 8, name="GET", start_time_unix_nano=1, end_time_unix_nano=2)
+    ingest = Ingest(site.store, site.services.config, site.services.monitor)
+    with ingest.running():
+        ingest.receive(Export(Telemetry.TRACES, message.SerializeToString()))
+        said = text(site.open("data"))
+        assert ("1 span arrived" in said, "No span has arrived" in said) == (True, False)
+        ingest.receive(Export(Telemetry.TRACES, export([1])))
+    assert "no request could be read" not in text(site.open("data"))
+
+
+def test_a_live_run_of_metrics_alone_can_be_pinned(site):
+    with site.store.live_commit("live") as commit:
+        commit.add(rows(samples=[sample(0.5, at) for at in range(5)]))
+    pinned = site.store.pin_window("live", Window(), "calm")
+    assert (pinned.pinned, pinned.samples) == (True, 5)

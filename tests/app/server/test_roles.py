@@ -15,6 +15,7 @@ import pytest
 from starlette.routing import Mount, WebSocketRoute
 from streamlit.web.server.starlette.starlette_app import create_streamlit_routes
 
+from taillens.alerts import settings
 from taillens.alerts.service import open_alerts
 from taillens.base.config import ROLE_HEADER
 from taillens.dashboard.app import UNEXPECTED
@@ -29,7 +30,7 @@ from tests.app.alerts.test_alertmanager import spans
 from tests.app.browser import chromium, drawn, page_of
 from tests.app.dashboard.pages import EVERY_PAGE, Site
 from tests.app.server.test_serve import opens_websocket
-from tests.app.servers import PROTOBUF, Server, wait_for
+from tests.app.servers import PROTOBUF, TRACE_SERVICE, Server, wait_for
 from tests.app.spans import export
 from tests.app.websocket_page import Page
 from tests.data.rows import request, rows
@@ -72,6 +73,7 @@ ACTIONS = {
     "rename": ("data", "renamed", ["Rename", ("type", "New name", "other"), "Rename it"]),
     "delete": ("data", "deleted", ["Delete", "Delete it"]),
     "send a trial": ("alerts", "live", ["Send a trial notification"]),
+    "set the SLO": ("alerts", "live", [("type", "SLO to alert on", "e2e=1000s"), "Save"]),
     "end a silence": ("alerts", "live", ["End"]),
     "silence an incident": ("alerts", "live", ["Silence for 1 h"]),
     "add a silence": ("alerts", "live", ["Add silence"]),
@@ -207,6 +209,28 @@ def test_signing_in(server, client):
     assert cookie(server, "full")["cookie"] == f"taillens_session={released}"
 
 
+def test_signing_out(server, client):
+    answer = client.post(f"{server.url}/logout", headers=cookie(server, "read"))
+    assert (answer.headers["location"], "Max-Age=0" in answer.headers["set-cookie"]) == ("/login", True)
+
+
+def test_the_data_page_says_what_was_refused_and_does_not_blame_the_token_for_a_path(server, client):
+    def said():
+        with Page(server, cookie(server, "read"), "data", "") as page:
+            return page.text().replace("\\", "").replace("\u2060", "")
+
+    body, otlp = export([10**6], "other"), server.traces_url.removesuffix("/v1/traces")
+    for path in ("/", "/v1/trace", "/v1/traces/v1/traces"):
+        answer = client.post(otlp + path, content=body, headers=PROTOBUF | bearer("send"))
+        assert (answer.status_code, "send spans to /v1/traces" in answer.text) == (404, True)
+    assert "Nothing takes exports at that path" in said()
+    client.post(server.traces_url, content=body, headers=PROTOBUF)
+    assert "This server needs its token" in said()
+    with grpc.insecure_channel(otlp.partition("//")[2], [("grpc.enable_http_proxy", 0)]) as channel:
+        assert channel.unary_unary(TRACE_SERVICE).future(body).exception()
+    wait_for(lambda: "gRPC came to an HTTP port" in said(), 30)
+
+
 def test_the_probe_answers_a_kubelet_and_says_nothing(server, client):
     for host in ("10.1.2.3:4318", "[fd00::3]:4318"):  # only the header: the request goes to loopback
         answer = client.get(server.traces_url.replace("/v1/traces", "/livez"), headers={"host": host})
@@ -222,7 +246,8 @@ def state(server, inbox):
             run.name: (run.pinned, run.requests, run.stated, store.markers(run.name)) for run in store.runs()
         }
         status = alerts.status()
-    return runs, status.silences, [each.state for each in status.alerts], len(inbox.bodies)
+    saved = settings.read(server.data_dir)
+    return runs, status.silences, [each.state for each in status.alerts], len(inbox.bodies), saved
 
 
 def follow(page, steps):
@@ -257,7 +282,7 @@ def test_a_reader_s_browser_shows_pages_and_downloads_with_nothing_refused(serve
         page.get_by_role("button", name="Sign in").click()
         drawn(page, READ_ONLY)
         with page.expect_download() as download:
-            page.get_by_role("button", name="CSV").first.click()
+            page.locator(".st-key-download-runs-csv").get_by_role("button").click()
         assert "kept" in download.value.path().read_text(encoding="utf-8")
         assert [url for url in refused if not url.endswith("favicon.ico")] == []
 

@@ -24,7 +24,10 @@ class Sink:
     def __init__(self):
         self.exports, self.refusals, self.answer = [], [], Receipt()
         self.intake = Intake(
-            self.handle, on_refused=self.refusals.append, max_export_bytes=LIMIT, max_buffered_bytes=2 * LIMIT
+            self.handle,
+            on_refused=lambda refusal: self.refusals.append(refusal.reason),
+            max_export_bytes=LIMIT,
+            max_buffered_bytes=2 * LIMIT,
         )
 
     def handle(self, export):

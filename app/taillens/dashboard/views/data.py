@@ -1,6 +1,7 @@
 """Getting traces in, how fresh they are, and what the store holds."""
 
 import time
+from collections.abc import Iterator
 from functools import partial
 
 import streamlit as st
@@ -12,6 +13,8 @@ from taillens.dashboard.context import Context
 from taillens.render.table import Table
 from taillens.render.tables.runs import runs_table
 from taillens.server import following
+from taillens.server.auth import LOGOUT_PATH
+from taillens.server.monitoring import Monitor
 from taillens.server.services import Services
 from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
@@ -34,8 +37,16 @@ _ENGINES = {
         "http://localhost:8000/prometheus/metrics",
     ),
     "TGI": ("text-generation-launcher --model-id MODEL --otlp-endpoint {url}", None),
-    "Any OpenTelemetry SDK": ("export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={http}/v1/traces", None),
+    "Any OpenTelemetry SDK": (
+        "export OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf\n"
+        "export OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={http}/v1/traces",
+        None,
+    ),
 }
+_NO_REQUEST = (
+    "but no request could be read from them. They may be a proxy's or an application's, lack token counts, "
+    "or wait for their trace's root span. Send the engine's own spans, as shown below."
+)
 _NOTES = {
     "vLLM with steps": "Install taillens-probe beside vLLM first. It adds batches, preemptions and aborts.",
     "TensorRT-LLM": "It sends a span only with return_perf_metrics on.",
@@ -44,17 +55,21 @@ _NOTES = {
 
 def show(context: Context) -> None:
     if not any(map(_has_data, context.runs)):
-        widgets.sentence("The store is empty. Import a file, or connect an engine or Prometheus.")
+        widgets.sentence(
+            "The store is empty. Drop in a load test or a log, or connect an engine or Prometheus."
+        )
         st.caption("To look around first, `taillens demo` opens real recordings.")
         browser.every(2, "first-data", partial(_wait_for_data, context))
     upload.show_outcome()
     with widgets.section("Import files"):
         upload.show_form(context)
+    browser.every(REFRESH_S, "sources", lambda _: _sources(context))
     if context.runs:
         _runs(context)
-    browser.every(REFRESH_S, "sources", lambda _: _sources(context))
     _prometheus(context)
     _connect(context.services)
+    if context.services.needs_token:  # a link button would open another tab
+        st.html(f'<form action="{LOGOUT_PATH}" method="post"><button>Sign out</button></form>')
 
 
 def _has_data(run: Run) -> bool:
@@ -102,11 +117,27 @@ def _sources(context: Context) -> None:
         "Sources", "Counted from the newest request's arrival. Its span is sent only when it ends."
     ):
         behind = f"The background diagnosis is {words.duration(1000 * monitor.backlog_s())} behind."
-        widgets.warnings(monitor.problems() + ([behind] if monitor.backlog_s() >= _BEHIND_S else []))
+        unstored = list(_unstored(monitor, now_ns))
+        widgets.warnings([*unstored, *monitor.problems(), *[behind] * (monitor.backlog_s() >= _BEHIND_S)])
         if rows:
             widgets.table(Table("Sources", ["Source", "Gives", "Newest data", "State"], rows), "sources")
-        else:
-            st.caption("Nothing has sent spans to this server, and it polls nothing.")
+        elif not unstored:
+            widgets.caption(
+                "No span has arrived, and this server polls nothing. If an engine is sending, check its "
+                "address and protocol: HTTP that is sent to the gRPC port leaves no trace here."
+            )
+
+
+def _unstored(monitor: Monitor, now_ns: int) -> Iterator[str]:
+    """What has arrived since the server's start and gave no request, and why."""
+    if monitor.spans and not monitor.requests:
+        yield f"{words.count(monitor.spans, 'span')} arrived since the server started, {_NO_REQUEST}"
+    for reason, loss in sorted(monitor.losses.items(), key=lambda each: -each[1].last_ns):
+        what, ago = (
+            "refused" if reason else "stored only in part",
+            words.duration((now_ns - loss.last_ns) / 1e6),
+        )
+        yield f"{words.count(loss.exports, 'export')} {what}, the last {ago} ago: {loss.why}"
 
 
 def _prometheus(context: Context) -> None:
@@ -148,6 +179,7 @@ def _connect(services: Services) -> None:
         widgets.code(command)
         widgets.caption(
             f"{_NOTES.get(engine, '')} Spans fill the run {services.config.sources.run!r}. "
-            "The address is as seen from this server's machine. For KV usage, queues and GPU memory too:"
+            f"gRPC goes to {grpc}, and HTTP to {services.urls.otlp_http}/v1/traces, "
+            "as seen from this server's machine. For KV usage, queues and GPU memory too:"
         )
         widgets.code(f"taillens serve --gpu{f' --scrape {metrics}' if metrics else ''}")

@@ -8,13 +8,14 @@ from taillens.api.view import DiagnosisView
 from taillens.dashboard import browser, widgets
 from taillens.dashboard.context import Context
 from taillens.dashboard.wording import ON_IMPORT
+from taillens.render import memory
 from taillens.render.charts import panels
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.series import RARE, TRACKS, peaks_table, readings_table
-from taillens.render.tiles import engine_tiles
 from taillens_diagnosis.drilldown.tracks import Track
 
-_EXPECTED = [track for track in Track if track not in (*RARE, Track.FAILED)]
+_EXPECTED = [track for track in Track if track not in (*RARE, Track.FAILED, Track.PROCESS_MEMORY)]
+_OF_A_GPU = (Track.GPU_MEMORY, Track.OTHERS_MEMORY, Track.ALLOCATOR_PEAK, Track.UTILIZATION)
 
 
 def show(context: Context, data: DiagnosisView) -> None:
@@ -23,7 +24,13 @@ def show(context: Context, data: DiagnosisView) -> None:
         widgets.info(data.why_no_diagnosis or "These requests have no start times, so there is no time axis.")
         return
     series, zone, elsewhere = data.series, time.zone, data.recorded_at_other_times()
-    widgets.tiles(engine_tiles(series, time.zone, elsewhere))
+    first, *rest = memory.findings(series)
+    with st.container(gap="xxsmall"):
+        widgets.sentence(first)
+        if rest:
+            widgets.caption(" ".join(rest))
+    if tiles := memory.tiles(series, zone):
+        widgets.tiles(tiles)
     widgets.warnings([*context.services.monitor.problems(), *_at_other_times(elsewhere, time)])
     columns = panels.engine_columns(series)
     if any(columns):
@@ -55,8 +62,9 @@ def _at_other_times(elsewhere: Mapping[Track, tuple[int, int]], time: TimeAxis) 
 
 def _missing(context: Context, recorded: Collection[Track]) -> None:
     by_source: dict[str, list[str]] = {}
+    has_no_gpu = Track.PROCESS_MEMORY in recorded
     for track in _EXPECTED:
-        if track not in recorded:
+        if track not in recorded and not (has_no_gpu and track in _OF_A_GPU):
             by_source.setdefault(TRACKS[track].comes_from, []).append(TRACKS[track].name)
     if by_source:
         lines = [f"{', '.join(names)}: from {source}." for source, names in by_source.items()]

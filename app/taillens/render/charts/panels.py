@@ -171,11 +171,10 @@ def overview_columns(series: TimeSeries) -> list[list[Panel]]:
 
 
 def engine_columns(series: TimeSeries) -> list[list[Panel]]:
-    """Memory first and then the scheduler, with the P99 at the head of both columns."""
+    """The latency, then memory, and then the scheduler."""
     shown = [each for each, trend in series.trends.items() if trend.peak or each not in RARE]
-    head = _present([latency(series, series.options.metric)])
-    columns = _halves(_present([track(series, which) for which in shown if which is not Track.FAILED]))
-    return [[*head, *column] for column in columns if column] or [head]
+    tracks = [track(series, which) for which in shown if which is not Track.FAILED]
+    return [half for half in _halves(_present([latency(series, series.options.metric), *tracks])) if half]
 
 
 def explanation(series: TimeSeries, time: TimeAxis) -> str:
