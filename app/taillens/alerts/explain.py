@@ -201,7 +201,7 @@ def _cause(
     if result and is_worse and result.cause and known_cause in (None, result.cause):
         told = f"{finding.text} " if finding.fault and finding.cause is result.cause else ""
         first = "".join(f" First to move: {each.signal}." for each in result.onsets[:1] if each.after_s)
-        reason = result.origin_reason.replace("the base's", "the baseline's")
+        reason = (result.origin_reason or "").replace("the base's", "the baseline's")
         return result.cause, result.origin, f"{told}{reason.replace('the candidate', 'this window')}{first}"
     if known_cause and finding.cause is not known_cause:
         lost = now.analysis.total_causes()[known_cause] if now.analysis else 0

@@ -69,7 +69,8 @@ class Notifier:
             sent = Delivery(self.receiver.label, None, at_ns, notice.incident, state)
             expired = at_ns - int(entry.id.partition("-")[0]) > _EXPIRY_S * SECOND
             if failure is None or failure.permanent or expired:
-                self.record(replace(sent, problem=failure and f"{failure.problem} The notice was dropped."))
+                dropped = f"{failure.problem} The notice was dropped." if failure else None
+                self.record(replace(sent, problem=dropped))
                 self.waiting.popleft()
                 with suppress(StoreWriteError), self._database.writing() as cursor:
                     tables.discard_up_to(cursor, entry)

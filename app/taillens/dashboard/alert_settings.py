@@ -97,7 +97,7 @@ def _change_rules(context: Context, evaluator: Evaluator) -> None:
         was_off = [kind for kind in kinds if kind in evaluator.saved.off]
         off = st.multiselect("Rules turned off", kinds, was_off, placeholder="None", width=320)
         clicked = context.action("Save", st.form_submit_button)
-    fixed = ["the SLO"] * bool(config.slo) + [rule.name for rule in config.alerts.rules]
+    fixed = ["the SLO"] * bool(config.slo) + [f"the rule {rule.name}" for rule in config.alerts.rules]
     if fixed := fixed + ["that the default rules are off"] * (not config.alerts.defaults):
         widgets.caption(f"Set in the server's settings, and changed only there: {', '.join(fixed)}.")
     if clicked:

@@ -41,8 +41,8 @@ def _growth(name: str, values: pd.Series) -> str | None:
     growth = levels[-1] - levels[0]
     if growth < _LEAST_GROWTH or np.diff(levels).min() < _LEAST_RISE * growth:
         return None
-    minute = pd.Timedelta(minutes=1)
-    per_minute = growth / ((parts[-1].index.mean() - parts[0].index.mean()) / minute)
+    first, last = (pd.DatetimeIndex(part.index).mean() for part in (parts[0], parts[-1]))
+    per_minute = growth / ((last - first) / pd.Timedelta(minutes=1))
     lasted = duration((values.index[-1] - values.index[0]) / pd.Timedelta(milliseconds=1))
     speed = f"about {phrases.rate(per_minute / _MIB)} MiB a minute"
     return f"{name} grew steadily for {lasted}, by {speed}. It may be a leak."

@@ -75,7 +75,7 @@ def test_the_slo_and_the_rules_change_at_once_and_outlast_a_restart(store, inbox
 
     live = Live(store, inbox, slo="e2e=5s", rules=[{"name": "silent"}])
     assert (live.evaluator.slo, "silent" in rule_names(live)) == ("e2e=5s", True)
-    assert "changed only there: the SLO, silent." in text(page(live))
+    assert "changed only there: the SLO, the rule silent." in text(page(live))
 
 
 def test_a_reader_can_change_nothing(store, inbox):
@@ -105,7 +105,7 @@ def test_a_refused_notice_is_still_shown_as_such_after_a_restart(store, inbox):
     live.run(flow(600, 720, 3), 720)
     live.restart()
     assert "400 Bad Request" in receivers_table(live.service.status()).rows[0][-1]
-    assert "No delivery is on record. Not webhook: It answered 400" in text(page(live))
+    assert "No delivery is on record. Not delivered to webhook: It answered 400" in text(page(live))
 
 
 def test_history_calls_silenced_only_what_was_never_told(store, inbox):

@@ -83,7 +83,7 @@ def _told(status: Status, notice: Notice) -> str:
     reached = dict.fromkeys(each.receiver for each in tries if not each.problem)
     missed = {each.receiver: each.problem for each in tries if each.receiver not in reached}
     told = f"{', '.join(reached)}." if reached else "No delivery is on record."
-    return " ".join([told, *(f"Not {name}: {problem}" for name, problem in missed.items())])
+    return " ".join([told, *(f"Not delivered to {name}: {problem}" for name, problem in missed.items())])
 
 
 def _sentence(status: Status, firing: int, pending: int) -> str:

@@ -43,6 +43,8 @@ _ENGINES = {
         None,
     ),
 }
+_SIGN_OUT = f"""<form action="{LOGOUT_PATH}" method="post"><button style="font: inherit; color: inherit;
+background: none; border: 1px solid #8886; border-radius: 6px; padding: 6px 12px">Sign out</button></form>"""
 _NO_REQUEST = (
     "but no request could be read from them. They may be a proxy's or an application's, lack token counts, "
     "or wait for their trace's root span. Send the engine's own spans, as shown below."
@@ -69,7 +71,7 @@ def show(context: Context) -> None:
     _prometheus(context)
     _connect(context.services)
     if context.services.needs_token:  # a link button would open another tab
-        st.html(f'<form action="{LOGOUT_PATH}" method="post"><button>Sign out</button></form>')
+        st.html(_SIGN_OUT)
 
 
 def _has_data(run: Run) -> bool:
@@ -137,7 +139,7 @@ def _unstored(monitor: Monitor, now_ns: int) -> Iterator[str]:
             "refused" if reason else "stored only in part",
             words.duration((now_ns - loss.last_ns) / 1e6),
         )
-        yield f"{words.count(loss.exports, 'export')} {what}, the last {ago} ago: {loss.why}"
+        yield f"{words.count(loss.exports, 'export')} {what}, most recently {ago} ago. {loss.why}"
 
 
 def _prometheus(context: Context) -> None:
