@@ -6,12 +6,14 @@ from functools import cached_property, partial
 from typing import TypeVar, cast
 
 import pandas as pd
+import plotly.graph_objects as go
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from taillens.base.times import SECOND
 from taillens.base.zones import Zone
 from taillens.query.loading import Trace
+from taillens.render.charts import timeline as charts
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.html_report import html_report
 from taillens.render.series import TimeSeries
@@ -22,9 +24,10 @@ from taillens_data.markers import Marker
 from taillens_data.tables import PREFILL_REPLICA_KEY, REQUESTS, Signal
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, MixedBatch, Period
+from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
-from taillens_diagnosis.drilldown import contrast, one_request, tracks
+from taillens_diagnosis.drilldown import contrast, one_request, tail, tracks
 from taillens_diagnosis.drilldown import over_time as timeline
 from taillens_diagnosis.drilldown.one_request import RequestDetail, find_row, request_detail
 from taillens_diagnosis.drilldown.waterfall import Waterfall, batch_waterfall
@@ -49,7 +52,8 @@ _NEEDS_SPANS = (
 
 
 class DiagnosisView:
-    def __init__(self, trace: Trace, options: AnalysisOptions) -> None:
+    def __init__(self, trace: Trace, options: AnalysisOptions, asked: Metric | None = None) -> None:
+        """Without a latency that was `asked` for, the charts are of the finding's."""
         self.trace, self.options = trace, options
         self._analysis: Analysis | None = None
         self.why_no_diagnosis: str | None = None  # there may still be samples to draw
@@ -63,6 +67,7 @@ class DiagnosisView:
                 self.result = self._analysis.diagnosis
         except NoDataError as error:
             self.why_no_diagnosis = str(error)
+        self.metric = tail.leading_metric(self.result, asked) if self.result else options.metric
         self._cached: dict[Hashable, object] = {}
         self._ledgers: list[tuple[int | None, ReplicaLedger, tuple[int, int]]] = []
 
@@ -75,6 +80,11 @@ class DiagnosisView:
     @property
     def diagnosis(self) -> Diagnosis:
         return self.result or self.analysis.diagnosis
+
+    @cached_property
+    def shown(self) -> Diagnosis:
+        """With the tail of `metric`."""
+        return tail.split_of(self._analysis, self.metric) if self._analysis else self.diagnosis
 
     @property
     def size(self) -> int:
@@ -106,9 +116,22 @@ class DiagnosisView:
         sees_failures = found.requests.failed is not None
         return TimeSeries(self.options, over_time, bucket_ns, sees_failures, self._trends(), found.watermarks)
 
-    @cached_property
-    def heat_map(self) -> timeline.HeatMap | None:
-        return timeline.heat_map(self._analysis.selection, self.options.metric) if self._analysis else None
+    def timeline(self, chart: str, time: TimeAxis, narrow: bool) -> go.Figure | None:
+        """`chart` is "phases", "causes" or "requests"."""
+        return charts.timeline(self._latency_row(chart, time), self.series, time, narrow)
+
+    def _latency_row(self, chart: str, time: TimeAxis) -> charts.Row | None:
+        if not self._analysis:
+            return None
+        slo_ms = self.options.slo.limits_ms.get(self.metric) if self.options.slo else None
+        if chart == "requests":
+            heat = self.cached(chart, partial(timeline.heat_map, self._analysis.selection, self.metric))
+            return heat and charts.every_request(heat, slo_ms, time)
+        found = self.cached("tail", partial(tail.TailOverTime, self._analysis, self.metric))
+        if not found.buckets.count:
+            return None
+        parts = self.cached(chart, found.by_cause if chart == "causes" else found.by_phase)
+        return charts.stacked(found, parts, chart == "causes", slo_ms, time)
 
     @cached_property
     def tiles(self) -> list[Tile]:
@@ -118,7 +141,7 @@ class DiagnosisView:
 
     @cached_property
     def slowest(self) -> pd.DataFrame:
-        worst = one_request.slowest(self.analysis.selection.traffic, self.options.metric, SLOWEST)
+        worst = one_request.slowest(self.analysis.selection.traffic, self.metric, SLOWEST)
         return one_request.listing(self.analysis.ledger.with_ids(worst))
 
     def _trends(self) -> Mapping[tracks.Track, tracks.Trend]:
@@ -167,7 +190,7 @@ class DiagnosisView:
         make = partial(
             contrast.of_band,
             self.analysis.selection.traffic,
-            self.options.metric,
+            self.metric,
             *band_ms,
             self.analysis.ledger.with_ids,
         )
@@ -214,7 +237,7 @@ class DiagnosisView:
 
     def html(self, zone: Zone, markers: Sequence[Marker]) -> str:
         """A report that needs no other file."""
-        result = self.diagnosis
+        result = self.shown
         return html_report(
             self.trace.origin.label,
             result,
@@ -222,7 +245,7 @@ class DiagnosisView:
             TimeAxis.of(self.period, zone, markers, result),
             zone,
             tiles=self.tiles,
-            heat_map=self.heat_map,
+            timeline=self.timeline,
             slowest=self.slowest if self._analysis else pd.DataFrame(),
             worst_batch=self.waterfall(result.mixed_batches[0]) if result.mixed_batches else None,
         )

@@ -100,7 +100,8 @@ class DiagnoseFlags(_Question):
     metric: Annotated[
         str | None,
         analysis_flag(
-            metavar="e2e|ttft|tpot", help="Only this latency. Default: weigh all three, and split E2E's tail."
+            metavar="e2e|ttft|tpot",
+            help="Only this latency. Default: weigh all three, and show the finding's.",
         ),
     ] = None
     percentile: Annotated[float, analysis_flag(metavar="P", help="Where the tail begins.")] = 99

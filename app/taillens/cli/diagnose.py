@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from taillens.query.loading import Trace
     from taillens_diagnosis.core.options import AnalysisOptions
     from taillens_diagnosis.core.results import Diagnosis
+    from taillens_diagnosis.core.slo import Metric
 
 _STATUS = {"passed": 0, "failed": 1, "undecided": 3}
 
@@ -61,7 +62,8 @@ def diagnose(
     trace = source.load(paths, files if paths else replace(files, time_zone=None))
     options = diagnosing.options_for(trace, **analysis_options.arguments(), time_zone=files.time_zone)
     try:
-        result = _diagnosed(trace, options, html, files.time_zone)
+        asked = options.metric if analysis_options.metric else None
+        result, shown = _diagnosed(trace, options, asked, html, files.time_zone)
     except NoDataError:
         if not fail_on or not (gate := if_all_failed(trace.dataset.select(options).traffic)):
             raise
@@ -73,9 +75,9 @@ def diagnose(
         if as_json or form is Format.JSON:
             print_json(result, source=trace.origin, **({"gate": gate} if gate else {}))
         elif form is Format.MARKDOWN:
-            sys.stdout.buffer.write(diagnosis_markdown(result, trace.origin.label, gate, zone).encode())
+            sys.stdout.buffer.write(diagnosis_markdown(shown, trace.origin.label, gate, zone).encode())
         else:
-            show(diagnosis_report(result, trace.origin.label, zone))
+            show(diagnosis_report(shown, trace.origin.label, zone))
     if gate:
         sys.stdout.flush()  # so that the gate's line comes last in a CI log
         print(for_terminal(str(gate)), file=sys.stderr)
@@ -83,17 +85,22 @@ def diagnose(
 
 
 def _diagnosed(
-    trace: "Trace", options: "AnalysisOptions", html: Path | None, zone: str | None
-) -> "Diagnosis":
-    from taillens_diagnosis.diagnose import diagnose as diagnosis_of
+    trace: "Trace", options: "AnalysisOptions", asked: "Metric | None", html: Path | None, zone: str | None
+) -> tuple["Diagnosis", "Diagnosis"]:
+    """As the JSON has it, and with the tail of the latency that a report leads with."""
+    from taillens_diagnosis.diagnose import analyze, of_scrapes_alone
+    from taillens_diagnosis.drilldown.tail import leading_metric, split_of
 
     if html is None:
-        return diagnosis_of(trace.dataset, options)
+        if result := of_scrapes_alone(trace.dataset, options):
+            return result, result
+        analysis = analyze(trace.dataset, options)
+        return analysis.diagnosis, split_of(analysis, leading_metric(analysis.diagnosis, asked))
     from taillens.api.view import DiagnosisView
     from taillens.base.zones import Zone
 
-    view = DiagnosisView(trace, options)
+    view = DiagnosisView(trace, options, asked)
     page = view.html(Zone.named(zone, view.period.end_ns or 0), trace.markers)
     with opened(html) as file:
         file.write(page.encode(errors="replace"))
-    return view.diagnosis
+    return view.diagnosis, view.shown

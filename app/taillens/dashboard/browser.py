@@ -1,12 +1,15 @@
 """The server's side of page.js."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib.resources import files
+from zoneinfo import available_timezones
 
 import streamlit as st
 
 _SCRIPT, _STYLE = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.js", "page.css"))
 _NARROW = "narrow screen"
+_zones = cache(available_timezones)
 
 
 def set_up() -> None:
@@ -22,6 +25,11 @@ def set_up() -> None:
 
 def is_narrow() -> bool:
     return bool(st.session_state.get(_NARROW))
+
+
+def zone() -> str:
+    """The browser's own, if this machine knows it."""
+    return name if (name := st.context.timezone or "") in _zones() else "UTC"
 
 
 def every(seconds: float, name: str, draw: Callable[[bool], None]) -> None:

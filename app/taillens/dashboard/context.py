@@ -69,7 +69,7 @@ class Context:
     @property
     def zone(self) -> Zone:
         chosen = [run.last_ns for run in self.runs if run.name == self.view.run]
-        return Zone.named(self.view.tz, next(filter(None, chosen), time.time_ns()))
+        return Zone.named(self.view.tz or browser.zone(), next(filter(None, chosen), time.time_ns()))
 
     @property
     def is_live(self) -> bool:
@@ -101,7 +101,7 @@ class Context:
                 group_by=view.group_by,
                 time_zone=zone.label if zone.offset else None,
             )
-            return DiagnosisView(trace, options)
+            return DiagnosisView(trace, options, options.metric if view.metric else None)
 
         return self.cached(("diagnosis", view, zone), [run], make, window)
 

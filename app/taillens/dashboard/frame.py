@@ -21,6 +21,8 @@ from taillens_diagnosis.core.slo import Metric
 _FLAGS = {"length": "length-class", "group_by": "group-by"}
 _NO_FLAG = ("tz", "paused", "where")  # the last has a flag for each of its parts
 _MS = 10**6
+_AUTO = "Auto"  # the latency that the finding is about
+_UNFILTERED = "The filter does not apply to the engine's gauges, or to the bars of a batch's timeline."
 _LENGTHS: dict[str, str] = {
     Lengths.SHORT: "Short requests",
     Lengths.LONG_PROMPT: "Long prompts",
@@ -28,8 +30,8 @@ _LENGTHS: dict[str, str] = {
 }
 _SLO_HELP = "Bounds, and the share that must meet them: ttft=200ms,tpot=50ms,offline.e2e=60s,target=95%"
 _WHERE_HELP = (
-    "An attribute and its value. Put commas between several, and double quotes around one that holds a "
-    "comma. The other requests still count as causes of delay."
+    "An attribute and its value, such as tenant.id=archive. Put commas between several, and double "
+    "quotes around one that holds a comma. The other requests still count as causes of delay."
 )
 
 
@@ -74,6 +76,8 @@ def with_diagnosis(
                 time_range.pause_button(context, data)
         with st.sidebar:
             _share(context, data)
+        if context.view.where or context.view.model or (lengths and context.view.length):
+            widgets.caption(_UNFILTERED)
         with widgets.showing_errors():
             if needs_requests and data.why_no_diagnosis:
                 widgets.info(data.why_no_diagnosis)
@@ -141,18 +145,17 @@ def _toolbar(context: Context, lengths: bool, replicas: bool) -> DeltaGenerator:
             _filter("replica", view.replica, {each.replica for each in traffic})
         if lengths:
             _filter("length", view.length, list(map(str, Lengths)), lambda name: _LENGTHS.get(name, name))
-        metric = (view.metric or Metric.E2E).lower()
+        chosen = view.metric and view.metric.lower()
         st.segmented_control(
             "Tail of",
-            list(map(str, Metric)),
+            [_AUTO, *map(str, Metric)],
             required=True,
-            format_func=str.upper,
+            format_func=lambda name: name if name == _AUTO else name.upper(),
             label_visibility="collapsed",
             **url.bound(
                 "metric",
-                metric if metric in list(Metric) else None,
-                # E2E is the default, under which the finding weighs all three latencies.
-                lambda name: {"metric": None if name == Metric.E2E else name, "band": None},
+                chosen if chosen in list(Metric) else _AUTO,
+                lambda name: {"metric": None if name == _AUTO else name, "band": None},
             ),
         )
         if view.where:  # the sidebar, which sets it, may be closed
@@ -185,17 +188,17 @@ def sidebar_settings(context: Context) -> None:
     own = context.services.config.slo
     st.text_input(
         "SLO",
-        placeholder="ttft=200ms,tpot=50ms",
+        placeholder="None",
         help=_SLO_HELP,
         **url.bound("slo", context.slo or "", lambda text: {"slo": text.strip() or (own and "none")}),
     )
-    _text("Only requests with", "where", "tenant.id=archive", _WHERE_HELP)
+    _text("Only requests with", "where", "No filter", _WHERE_HELP)
     _text(
-        "Group by", "group_by", "the tenant", "An attribute. The Overview gets a row for each of its values."
+        "Group by", "group_by", "The tenant", "An attribute. The Overview gets a row for each of its values."
     )
     url.open_choice("Tail from percentile", "percentile", ["90", "95", "99", "99.9"], "99")
     meaning = "Or type one, such as Europe/Paris or +02:00."
-    url.open_choice("Time zone", "tz", ["UTC", st.context.timezone], "UTC", help=meaning)
+    url.open_choice("Time zone", "tz", [browser.zone(), "UTC"], browser.zone(), help=meaning)
 
 
 def _text(label: str, name: str, example: str, meaning: str) -> None:

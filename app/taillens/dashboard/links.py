@@ -5,34 +5,21 @@ from collections.abc import Sequence
 import pandas as pd
 import streamlit as st
 
-from taillens.base.times import SECOND, timestamp_s
 from taillens.dashboard import widgets
 from taillens.dashboard.context import Context
-from taillens.dashboard.url import OF_A_RANGE, Changes
+from taillens.dashboard.url import Changes
 from taillens.render.charts.style import CAUSE_COLORS
 from taillens.render.table import Table
 from taillens.render.tables import fleet as fleet_tables
 from taillens.render.tables import requests as tables
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Diagnosis, Incident, MixedBatch, Period
+from taillens_diagnosis.core.results import Diagnosis, Incident, MixedBatch
 from taillens_diagnosis.drilldown.waterfall import Lane
 
 
-def to_incident(context: Context, incident: Incident, period: Period) -> Changes:
-    """Adds its length on each side, within `period`: without usual steps, slow ones look like overload.
-
-    A view is of one replica or of all, so only an incident on one replica narrows it to that.
-    """
-    length = max(incident.end_ns - incident.start_ns, SECOND)
-    since, until = incident.start_ns - length, incident.end_ns + length
-    changes: dict[str, object] = dict.fromkeys(OF_A_RANGE)
-    if since > (period.start_ns or 0):
-        changes["since"] = timestamp_s(since)
-    if until < (period.end_ns or 0):
-        changes["until"] = timestamp_s(until + SECOND)
-    if len(incident.replicas) == 1 and _has_several_replicas(context):
-        changes["replica"] = incident.replicas[0]
-    return changes
+def to_incident(incident: Incident) -> Changes:
+    middle_ns = (incident.start_ns + incident.end_ns) // 2
+    return {"incident": middle_ns, "cause": incident.cause, "on": next(iter(incident.replicas), None)}
 
 
 def to_batch(batch: MixedBatch) -> Changes:
@@ -79,20 +66,16 @@ def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) 
 
 
 def incident_table(context: Context, result: Diagnosis) -> None:
-    if not (incidents := result.incidents):
-        return
-    table = fleet_tables.incidents(incidents, context.zone)
-    with widgets.section(
-        table.title, "An incident is a period of time with one cause, on some replicas.", gap="xxsmall"
-    ):
-        widgets.table(
-            table if result.fleet else _replica_if_several(context, table),
-            "incidents",
-            on_open=lambda row: context.go("overview", to_incident(context, incidents[row], result.period)),
-            action="Diagnose",
-            rows=5,
-            columns={"#": st.column_config.NumberColumn(width=36)},
-        )
+    table = fleet_tables.incidents(result.incidents, context.zone)
+    widgets.table(
+        table if result.fleet else _replica_if_several(context, table),
+        "incidents",
+        on_open=lambda row: context.go("overview", to_incident(result.incidents[row])),
+        columns={
+            "#": st.column_config.NumberColumn(width=36),
+            "Caused by": st.column_config.TextColumn(width=220),
+        },
+    )
 
 
 def _has_several_replicas(context: Context) -> bool:

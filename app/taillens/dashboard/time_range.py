@@ -11,22 +11,26 @@ from taillens.dashboard import url, widgets
 from taillens.dashboard.context import Context
 from taillens_data.errors import InputError
 from taillens_diagnosis.core.results import Period
+from taillens_diagnosis.findings.trend import DAY_NS
 
 _RECENT = ("5m", "15m", "1h", "6h", "24h", "7d")
 _FORGET = dict.fromkeys(url.OF_A_RANGE)
 _BEFORE_PAUSE = "range before the pause"
-_TYPED = "A time such as 2026-03-01 14:30, or 15m for 15 minutes ago. A request counts where it arrived."
+_TYPED = (
+    "A time such as 14:30 or 2026-03-01 14:30, or 15m for 15 minutes ago. A request counts where it arrived."
+)
 
 
 def show(context: Context, period: Period | None, zone: Zone) -> None:
     """`period` is None when the view could not be diagnosed, which a wrong range may be the reason for."""
     view, live = context.view, context.is_live
+    end_ns = period.end_ns if period else None
     with st.popover(_name(period, zone), icon=":material/schedule:"):
         if live:
             recent = view.since if view.since in _RECENT and not view.until else None
             st.pills("The last", _RECENT, **url.bound("recent", recent, _last))
-        field("since", "Since", "an hour before the end" if live else "the start", zone)
-        field("until", "Until", "the end", zone)
+        field("since", "Since", "an hour before the end" if live else "the start", zone, end_ns)
+        field("until", "Until", "the end", zone, end_ns)
         widgets.caption("Or drag over any chart of time.")
     if view.since or view.until:
         if period and period.start_ns is not None and period.end_ns is not None:
@@ -64,10 +68,19 @@ def pause_button(context: Context, data: DiagnosisView) -> None:
         st.button("Live", "pause", "Click to hold these figures", pause, icon=":material/pause:")
 
 
-def field(name: str, label: str, when_empty: str, zone: Zone) -> None:
-    """The URL has the time in UTC, so that a link means the same in any zone."""
+def field(name: str, label: str, when_empty: str, zone: Zone, near_ns: int | None = None) -> None:
+    """The URL has the time in UTC, so that a link means the same in any zone.
+
+    A time of day is taken on the day that puts it closest to `near_ns`.
+    """
 
     def changes(text: str) -> url.Changes:
+        if (
+            near_ns
+            and (day_ns := _typed_ns(f"{zone.wall(near_ns).date()} {text.strip()}", zone))
+            and ":" in text
+        ):
+            text = timestamp(day_ns + round((near_ns - day_ns) / DAY_NS) * DAY_NS)
         return {name: text.strip() if (ns := _typed_ns(text, zone)) is None else timestamp(ns), **_FORGET}
 
     time_ns = _typed_ns(stored := url.get(name) or "", Zone())

@@ -15,7 +15,7 @@ from taillens_data.errors import InputError
 Changes = Mapping[str, object]  # None or "" takes a parameter out
 
 # The parameters that point into a time range, that choose requests, and that mean nothing in another run.
-OF_A_RANGE = ("band", "batch", "at", "on")
+OF_A_RANGE = ("band", "batch", "at", "on", "incident", "cause")
 _FILTERS = ("since", "until", "model", "replica", "where")
 OF_A_RUN = ("run", *_FILTERS, *OF_A_RANGE, "group_by", "request", "marker", "paused")
 

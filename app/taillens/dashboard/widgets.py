@@ -123,6 +123,8 @@ def evidence(grade: Evidence) -> None:
 
 
 def tiles(every: Sequence[Tile]) -> None:
+    if not every:
+        return
     grid = st.grid(len(every), min_column_width=140, gap="xsmall", border=True)
     for tile in every:
         with grid.container(gap="xxsmall"):
@@ -131,7 +133,8 @@ def tiles(every: Sequence[Tile]) -> None:
             if tile.verdict:
                 color, mark = {True: ("green", "✓ "), False: ("red", "✗ "), None: ("gray", "")}[tile.good]
                 lines.append(f":{color}[**{mark}{for_markdown(tile.verdict)}**]")
-            st.markdown("  \n".join(f":small[{line}]" for line in lines))
+            if lines:
+                st.markdown("  \n".join(f":small[{line}]" for line in lines))
 
 
 def tabs(contents: Mapping[str, Callable[[], object]]) -> None:
@@ -156,6 +159,9 @@ def time_chart(figure: go.Figure, key: str, about: str, time: TimeAxis, bands: b
         rows = figure.layout.yaxis.range if bands else None
         url.update(dragged(st.session_state[key]["selection"], time, rows))
 
+    if browser.is_narrow():  # a swipe must scroll
+        chart(figure, key, about)
+        return
     st.plotly_chart(figure, key=key, config=_CONFIG, alt=about, on_select=narrow, selection_mode="box")
 
 

@@ -1,7 +1,7 @@
 """A diagnosis as one HTML file that needs nothing else, for a post-mortem."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from importlib.resources import files
 
@@ -20,7 +20,6 @@ from taillens.render.series import TimeSeries
 from taillens.render.tables import requests
 from taillens.render.tiles import Tile
 from taillens_diagnosis.core.results import Diagnosis
-from taillens_diagnosis.drilldown.over_time import HeatMap
 from taillens_diagnosis.drilldown.waterfall import Waterfall
 
 _ROWS = 10
@@ -34,7 +33,7 @@ def html_report(
     zone: Zone,
     *,
     tiles: Sequence[Tile],
-    heat_map: HeatMap | None,
+    timeline: Callable[[str, TimeAxis, bool], go.Figure | None],
     slowest: pd.DataFrame,
     worst_batch: Waterfall | None,
 ) -> str:
@@ -44,14 +43,17 @@ def html_report(
     )
 
     def charts(narrow: bool) -> dict[str, object]:
-        drawn = dict[str, go.Figure | None]()
-        if result.tail and result.typical:
-            drawn["phases"], drawn["causes"] = splits.tail_bars(result.tail, result.typical, narrow)
+        drawn: dict[str, go.Figure | None] = {
+            name: each.figure for name, each in splits.where_and_why(result, narrow).items()
+        }
         drawn["batch"] = worst_batch and lanes.batch_timeline(worst_batch, narrow)
         if time is not None:
-            drawn["heat"] = heat_map and heat.heat_figure(heat_map, series, time, narrow)
+            drawn["timeline"] = timeline("phases", time, narrow)
+            if result.tail:
+                drawn |= {f"timeline_{name}": timeline(name, time, narrow) for name in ("causes", "requests")}
             drawn["fleet"] = result.fleet and heat.fleet_figure(result.fleet, time, narrow=narrow)
-            drawn["over_time"] = panels.panel_grid(panels.overview_columns(series), time, narrow)
+            if result.tail:
+                drawn["over_time"] = panels.panel_grid(panels.overview_columns(series), time, narrow)
             if series.watermarks:
                 drawn["engine"] = panels.panel_grid(panels.engine_columns(series), time, narrow)
         return {name: _spec(figure) for name, figure in drawn.items() if figure is not None}
@@ -61,17 +63,17 @@ def html_report(
     template = environment.from_string(files(__package__).joinpath("report.html.j2").read_text("utf-8"))
     return template.render(
         result=result,
-        finding=phrases.finding_in_zone(result.finding, zone),
+        finding=phrases.finding_in_zone(result, zone),
         source=source,
         length_class=series.options.length_class,
         period=zone.range(time.start_ns, time.end_ns) if time else phrases.period(result.period),
         tiles=tiles,
+        best=next(iter(remedies.cards(result)), None) if result.finding.fault else None,
+        splits=splits.where_and_why(result, narrow=False),
         remedies=remedies.cards(result),
         remedies_title=remedies.title(result),
         worst_batch=phrases.batch_sentence(result.mixed_batches[0]) if worst_batch else None,
-        over_time=panels.explanation(series, time) if time else "",
         tables=listed,
-        most_replicas=heat.MOST_ROWS,
         charts={name: (for_laptop[name], for_phone[name]) for name in for_laptop},
         plotly=Markup(get_plotlyjs()),
         version=version("taillens"),

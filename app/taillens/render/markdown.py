@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from taillens.base.escaping import for_terminal
 from taillens.base.zones import UTC, Zone
 from taillens.render import phrases, remedies
-from taillens.render.sections import review_sections, sections
+from taillens.render.sections import sections
 from taillens.render.table import Table
 from taillens.render.tables.comparison import VERDICTS, headline, tables
 from taillens_diagnosis.compare.gate import Gate, Status
@@ -38,9 +38,9 @@ def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None,
         "Evidence": f"{finding.evidence}. {finding.record_next or ''}",
     }
     shown = sections(result, zone, brief=True, by_time=True)
-    first = [shown.pop(name) for name in ("incidents", *review_sections(result, zone)) if name in shown]
+    first = [shown.pop(name) for name in ("incidents", "days", "error-budget") if name in shown]
     title = f"gate {gate.status}" if gate else "diagnosis"
-    opening = _opening(title, phrases.finding_in_zone(finding, zone), [(k, v) for k, v in facts.items() if v])
+    opening = _opening(title, phrases.finding_in_zone(result, zone), [(k, v) for k, v in facts.items() if v])
     story = "".join(f"{line}\n" for line in (*_titled(first), *_remedies(result)))
     source = f"Source: {source}, {phrases.period(result.period)}"
     return opening + story + _folded([source], result.warnings, shown.values())

@@ -1,6 +1,6 @@
 """The names, definitions and sentences that the terminal and the pages have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timezone
 
 from taillens.base.times import format_range
@@ -18,10 +18,12 @@ from taillens_diagnosis.core.results import (
     Effect,
     Finding,
     Goodput,
+    Incident,
     Metrics,
     MixedBatch,
     Period,
     Split,
+    Tenant,
     Throughput,
     Watermark,
 )
@@ -76,7 +78,7 @@ def rates(throughput: Throughput) -> list[str]:
 
 
 def phase_name(phase: str) -> str:
-    return phase.replace("_", " ")
+    return "overhead" if phase == "outside" else phase.replace("_", " ")
 
 
 def phase_list(split: Split) -> str:
@@ -134,11 +136,25 @@ def slo_met(result: Diagnosis) -> str | None:
     )
 
 
-def finding_in_zone(finding: Finding, zone: Zone) -> str:
-    if finding.start_ns is None or finding.end_ns is None:
-        return finding.text
-    times = finding.start_ns, finding.end_ns
-    return finding.text.replace(words.between(*times), words.between(*times, timezone(zone.offset)))
+def finding_in_zone(result: Diagnosis, zone: Zone) -> str:
+    return in_zone(result.finding.text, zone, [result.finding, *result.incidents])
+
+
+def in_zone(text: str, zone: Zone, named: Iterable[Finding | Incident]) -> str:
+    """A sentence gives times in UTC."""
+    for each in named:
+        if each.start_ns is not None and each.end_ns is not None:
+            times = each.start_ns, each.end_ns
+            text = text.replace(words.between(*times), words.between(*times, timezone(zone.offset)))
+    return text
+
+
+def by_harm(tenants: Sequence[Tenant]) -> list[Tenant]:
+    """First the one whose share of the delay most exceeds its share of the requests."""
+    requests = sum(each.requests for each in tenants) or 1
+    if not any(each.delay_caused_share for each in tenants):
+        return list(tenants)
+    return sorted(tenants, key=lambda each: each.requests / requests - (each.delay_caused_share or 0))
 
 
 def met(how_many: str, slo: str) -> str:

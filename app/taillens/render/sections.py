@@ -16,24 +16,21 @@ _WIDE = {
 }
 
 
-def review_sections(result: Diagnosis, zone: Zone) -> dict[str, Table]:
-    return {"days": review.days(result, zone), "error-budget": review.error_budget(result)}
-
-
 def sections(result: Diagnosis, zone: Zone, brief: bool, by_time: bool = False) -> dict[str, Table]:
     """In the order of reading. A terminal or a comment gets fewer rows, and nothing that is ordinary."""
     most_replicas, most_incidents, most_batches, most_ids = (8, 8, 3, 1) if brief else (50, 20, 10, 3)
     culprits = requests.notable(result.culprits) if brief else result.culprits
     found = {
         "incidents": fleet.incidents(result.incidents, zone, most_incidents, by_time),
-        **review_sections(result, zone),
+        "phases": latencies.phases(result),
+        "causes": latencies.causes(result),
+        "days": review.days(result, zone),
+        "error-budget": review.error_budget(result),
         "fleet": fleet.replicas(result.fleet, most_replicas),
         "latencies": latencies.latencies(result),
         "gateway": latencies.gateway(result),
         "histograms": latencies.histograms(result),
         "load": latencies.load(result),
-        "phases": latencies.phases(result),
-        "causes": latencies.causes(result),
         "batches": requests.batches(result.mixed_batches, zone, most_batches, most_ids),
         "culprits": requests.culprits(culprits[:most_batches]) if result.mixed_batches or not brief else None,
         "classes": requests.classes(result) if len(result.classes) > 1 or not brief else None,

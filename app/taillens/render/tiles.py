@@ -7,8 +7,9 @@ from taillens.base.zones import Zone
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds, rate
 from taillens.render.series import TRACKS, TimeSeries
+from taillens_diagnosis.core import words
 from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures
-from taillens_diagnosis.core.results import Diagnosis, Distribution
+from taillens_diagnosis.core.results import Diagnosis, Distribution, Incident
 from taillens_diagnosis.core.slo import Metric, Slo
 from taillens_diagnosis.drilldown.tracks import Track, Trend
 
@@ -36,16 +37,30 @@ def headline_tiles(result: Diagnosis, slo: Slo | None, within_bounds: Mapping[Me
         histograms = result.scraped.histograms
         # SGLang has no histogram of TPOT, so ITL stands in.
         keys = ("ttft_ms", "tpot_ms" if "tpot_ms" in histograms else "itl_ms", "e2e_ms")
-        latencies = [_bounded(key, histograms[key]) for key in keys if key in histograms]
+        latencies: list[Tile | None] = [_bounded(key, histograms[key]) for key in keys if key in histograms]
     else:
         latencies = [_latency(result, metric, slo, within_bounds.get(metric)) for metric in phrases.LATENCIES]
-    return [*latencies, _throughput(result), _goodput(result, slo), _failures(result)]
+    return list(filter(None, [*latencies, _throughput(result), _goodput(result, slo), _failures(result)]))
+
+
+def incident_tiles(incident: Incident) -> list[Tile]:
+    lost, length = incident.lost_ms, (incident.end_ns - incident.start_ns) / 1e6
+    found = [
+        Tile("Lasted", words.duration(length), (), "From the first request that it delayed to the last."),
+        Tile("Time lost", words.duration(lost), (), "To this cause, summed over the requests."),
+    ]
+    if requests := incident.requests:
+        found += [
+            Tile("Requests delayed", f"{requests:,}", (), "Those that it delayed noticeably."),
+            Tile("Mean delay", words.duration(lost / requests), (), "The time lost, over those requests."),
+        ]
+    return found
 
 
 def _bounded(key: str, figures: HistogramFigures) -> Tile:
     name, meaning = phrases.METRICS[key]
     value = _short(figures.p99) if figures.p99 else "unknown"
-    details = (f"mean {milliseconds(figures.mean)} ms", f"n = {figures.count:,} in the histogram")
+    details = (f"mean {milliseconds(figures.mean)} ms",)
     return Tile(
         f"P99 {name}", value, details, f"{meaning} A histogram only bounds a percentile; its mean is exact."
     )
@@ -86,16 +101,13 @@ def _basis(trend: Trend) -> str:
     return f"from {trend.readings:,} {trend.source}"
 
 
-def _latency(result: Diagnosis, metric: Metric, slo: Slo | None, within: float | None) -> Tile:
+def _latency(result: Diagnosis, metric: Metric, slo: Slo | None, within: float | None) -> Tile | None:
     name, meaning = phrases.METRICS[f"{metric}_ms"]
-    label, meaning = f"P99 {name}", f"{meaning} Measured at the {result.boundary}, of completed requests."
     figures: Distribution | None = getattr(result.metrics, f"{metric}_ms")
     if figures is None:
-        return Tile(label, "unknown", ("The source does not record it.",), meaning)
-    details = [
-        f"P50 {milliseconds(figures.p50)} · P95 {milliseconds(figures.p95)}",
-        f"n = {figures.count:,} at the {result.boundary}",
-    ]
+        return None
+    meaning += f" Measured at the {result.boundary}, of {figures.count:,} completed requests."
+    details = [f"P50 {milliseconds(figures.p50)} · P95 {milliseconds(figures.p95)}"]
     if result.client and (seen := getattr(result.client.metrics, f"{metric}_ms")):
         details.append(f"client's P99 {milliseconds(seen.p99)} ms")
     if metric is Metric.E2E and result.gateway and (held := result.gateway.held_ms):
@@ -103,26 +115,24 @@ def _latency(result: Diagnosis, metric: Metric, slo: Slo | None, within: float |
         meaning += " What the gateway adds is the P99 of its E2E less the server's."
     verdict, good = None, None
     if slo and within is not None:
-        bound = "in SLO" if slo.class_limits_ms else f"≤ {slo.limits_ms[metric]:,g} ms"
+        bound = "in SLO" if slo.class_limits_ms else f"within {slo.limits_ms[metric]:,g} ms"
         verdict, good = f"{phrases.share(within)} {bound}", within >= slo.target
         if good and within < _P99:  # a tick would read as the P99's
-            verdict, good = f"{verdict}, but not the P99", None
-    return Tile(label, f"{milliseconds(figures.p99)} ms", tuple(details), meaning, verdict, good)
+            good = None
+    return Tile(f"P99 {name}", f"{milliseconds(figures.p99)} ms", tuple(details), meaning, verdict, good)
 
 
-def _throughput(result: Diagnosis) -> Tile:
+def _throughput(result: Diagnosis) -> Tile | None:
     if result.throughput is None:
-        return Tile(
-            "Throughput", "unknown", ("The source lacks times, or a count of all requests.",), _THROUGHPUT
-        )
-    tokens = phrases.rates(result.throughput)[1:]
+        return None
     value = f"{rate(result.throughput.requests_per_s)} req/s"
-    return Tile("Throughput", value, tuple(tokens) or ("Token counts are not recorded.",), _THROUGHPUT)
+    counted = f"n = {result.requests.completed or 0:,} at the {result.boundary}"
+    return Tile("Throughput", value, (*phrases.rates(result.throughput)[1:2], counted), _THROUGHPUT)
 
 
-def _goodput(result: Diagnosis, slo: Slo | None) -> Tile:
+def _goodput(result: Diagnosis, slo: Slo | None) -> Tile | None:
     if slo is None:
-        return Tile("Goodput", "no SLO", ("Set one on a latency that is recorded.",), _GOODPUT)
+        return None
     goodput, target = result.goodput, f"the target is {phrases.share(slo.target)}"
     if goodput is None and result.scraped and (met := result.scraped.attainment):
         good = True if met.low >= slo.target else False if (met.high or 0) < slo.target else None
@@ -130,23 +140,24 @@ def _goodput(result: Diagnosis, slo: Slo | None) -> Tile:
         meaning = f"The share of the requests that met the SLO: {phrases.slo_met(result)}."
         return Tile("In SLO", phrases.shares(met), (target,), meaning, verdict, good)
     if goodput is None:
-        return Tile("Goodput", "not judged", ("This evidence cannot judge the SLO.",), _GOODPUT)
+        return None  # the finding says that the SLO cannot be judged
     return Tile(
         "Goodput",
         "unknown" if goodput.requests_per_s is None else f"{rate(goodput.requests_per_s)} req/s",
-        (f"{goodput.met:,} of {goodput.judged:,} met it", target),
+        (f"{goodput.met:,} of {goodput.judged:,} met it",),
         f"{_GOODPUT} {phrases.attainment(goodput)}.",
         f"{phrases.share(goodput.attainment)} in SLO",
         goodput.attainment >= goodput.target,
     )
 
 
-def _failures(result: Diagnosis) -> Tile:
+def _failures(result: Diagnosis) -> Tile | None:
     counts = result.requests
     details = [phrases.completed(counts), *([f"{counts.skipped:,} skipped"] if counts.skipped else [])]
     if result.gateway:
         details.append(f"{result.gateway.failed:,} failed at the gateway")
     if counts.failed is None:
-        return Tile("Errors", "not visible", tuple(details), _FAILURES)
-    verdict = f"{counts.failed_share:.2%} of requests" if counts.failed_share else None
+        at_gateway = result.gateway and result.gateway.failed
+        return Tile("Errors", f"{at_gateway:,}", ("at the gateway",), _FAILURES) if at_gateway else None
+    verdict = f"{phrases.share(counts.failed_share)} of requests" if counts.failed_share else None
     return Tile("Errors", f"{counts.failed:,}", tuple(details), _FAILURES, verdict, not counts.failed)

@@ -41,6 +41,11 @@ class Buckets:
     def sums(self, bucket: Ints, weights: np.ndarray | None = None) -> Floats:
         return np.bincount(bucket, weights, self.count).astype(np.float64)
 
+    def groups(self, bucket: Ints, values: Floats) -> list[Floats]:
+        # With 16-bit keys the sort is a radix sort, and linear.
+        order = np.argsort(bucket.astype(np.min_scalar_type(self.count)), kind="stable")
+        return np.split(values[order], np.cumsum(self.sums(bucket)).astype(np.int64))[:-1]
+
     @property
     def times(self) -> pd.DatetimeIndex:
         starts = self.start_ns + np.arange(self.count) * self.width_ns
@@ -75,7 +80,7 @@ def requests_over_time(selection: Selection, slo: Slo | None, width_ns: int) -> 
     and `{metric}_p50_ms`, `_p95_ms` and `_p99_ms`.
     """
     traffic = _timed(selection.traffic)
-    buckets = _covering(traffic, width_ns)
+    buckets = covering(traffic, width_ns)
     bucket, done = buckets.of(traffic, traffic.arrival), traffic.completed
     seconds = _observed_s(selection, traffic, buckets)
     columns: dict[str, np.ndarray] = {
@@ -88,11 +93,8 @@ def requests_over_time(selection: Selection, slo: Slo | None, width_ns: int) -> 
     if slo is not None:
         met, judged = meets(traffic, slo)
         columns["goodput_per_s"] = buckets.sums(bucket, met) / seconds * (1 if judged.any() else np.nan)
-    # With 16-bit keys the sort is a radix sort, and linear.
-    order = np.argsort(bucket.astype(np.min_scalar_type(buckets.count)), kind="stable")
-    splits = np.cumsum(buckets.sums(bucket)).astype(np.int64)[:-1]
     for metric in Metric:
-        groups = np.split(traffic.metric_ms(metric)[order], splits) if buckets.count else []
+        groups = buckets.groups(bucket, traffic.metric_ms(metric))
         stats = np.array([_percentiles(values) for values in groups]).reshape(-1, len(LEVELS))
         columns |= {f"{metric}_p{level}_ms": stats[:, k] for k, level in enumerate(LEVELS)}
     return pd.DataFrame(columns, index=buckets.times)
@@ -105,7 +107,7 @@ def heat_map(selection: Selection, metric: Metric) -> HeatMap | None:
     measured = ~np.isnan(values)
     if not measured.any():
         return None
-    buckets = _covering(traffic, bucket_ns(selection.period, int(np.clip(len(traffic), 40, _HEAT_COLUMNS))))
+    buckets = covering(traffic, bucket_ns(selection.period, int(np.clip(len(traffic), 40, _HEAT_COLUMNS))))
     logs = np.log10(np.maximum(values[measured], _LEAST_MS))
     spare = max(1 - np.ptp(logs), 0.02) / 2  # at least a decade, so that noise does not look like spread
     low, high = logs.min() - spare, logs.max() + spare
@@ -133,7 +135,7 @@ def _timed(traffic: Traffic) -> Traffic:
     return traffic.take(~np.isnan(traffic.arrival))
 
 
-def _covering(traffic: Traffic, width_ns: int) -> Buckets:
+def covering(traffic: Traffic, width_ns: int) -> Buckets:
     if not len(traffic):
         return Buckets(0, width_ns, 0)
     first, last = (traffic.epoch_ns(moment) for moment in (traffic.arrival.min(), traffic.arrival.max()))

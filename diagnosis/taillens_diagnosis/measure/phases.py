@@ -9,9 +9,21 @@ from taillens_diagnosis.core.arrays import MS, Floats, Mask, floats
 from taillens_diagnosis.core.results import Split
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.measure.percentiles import Ranked
 
 
-def split(
+def tail_and_typical(
+    traffic: Traffic, boundary: Boundary, metric: Metric, percentile: float, values: Floats, ranked: Ranked
+) -> tuple[Split, Split]:
+    """`values` are each request's metric, and `ranked` the known ones."""
+    cut, (low, high) = ranked.percentile(percentile), ranked.middle_tenth()
+    return (
+        _split(traffic, boundary, metric, percentile, cut, values >= cut),
+        _split(traffic, boundary, metric, 50.0, ranked.percentile(50), (values >= low) & (values <= high)),
+    )
+
+
+def _split(
     traffic: Traffic, boundary: Boundary, metric: Metric, percentile: float, value_ms: float, group: Mask
 ) -> Split:
     """Percentiles do not add, so a split is of the group's mean."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -43,10 +42,9 @@ def summarize(selection: Selection, options: AnalysisOptions, gaps: Gaps) -> Sum
     readings = samples.within(traced, period, options.window.replica)
     clients = selected_clients(selection)
     gateway = gateway_side(rows, selection, options.percentile)
-    cut, (low, high) = ranked.percentile(options.percentile), ranked.middle_tenth()
-    split = partial(phases.split, traffic, boundary, options.metric)
-    tail = split(options.percentile, cut, values >= cut)
-    typical = split(50.0, ranked.percentile(50), (values >= low) & (values <= high))
+    tail, typical = phases.tail_and_typical(
+        traffic, boundary, options.metric, options.percentile, values, ranked
+    )
     asked = ranked.distribution()
     del values, ranked  # a large run's memory peaks in what follows
     summary = Summary(

@@ -132,7 +132,7 @@ def test_an_alert_s_link_opens_its_window_and_the_alert_can_be_silenced(page, se
     [alert] = wait_for(lambda: inbox.bodies)
     expect(page.get_by_test_id("stSidebar").get_by_role("link", name="Alerts")).to_contain_text("1")
     page.goto(alert["link"])
-    drawn(page, "of every request")
+    drawn(page, "over time")
     asked = parameters(page)
     window = {name: asked[name] for name in ("run", "since", "until", "replica")}
     expected = taillens.diagnose(taillens.load(data_dir=server.data_dir, **window), metric=asked["metric"])
@@ -154,7 +154,7 @@ def test_an_alert_s_link_opens_its_window_and_the_alert_can_be_silenced(page, se
     drawn(page, "from a terminal")
     expect(page.get_by_label("Comment")).to_have_value("half typed")
     page.get_by_role("link", name="Diagnose this window").click()
-    drawn(page, "of every request")
+    drawn(page, "over time")
     assert parameters(page) == asked
 
 
@@ -163,7 +163,7 @@ def test_a_drag_diagnoses_its_range_and_the_link_and_the_report_keep_it(page, se
     visit(page, "/?run=stall&tz=%2B02:00")
     drawn(page, "while the engine stood still")
     whole = figure(page, "P99 E2E").inner_text()
-    drag(page, "heat-map", 0.05, 0.2)
+    drag(page, "timeline", 0.05, 0.2)
     drawn(page, "Reset")
 
     window = {name: parameters(page)[name] for name in ("since", "until")}
@@ -187,7 +187,7 @@ def test_a_drag_diagnoses_its_range_and_the_link_and_the_report_keep_it(page, se
     reader = page.context.new_page()
     reader.goto(report.as_uri())
     expect(reader.locator(".tiles")).to_contain_text(p99)
-    expect(reader.locator("#heat image, #causes .point").first).to_be_attached()
+    expect(reader.locator("#timeline .point").first).to_be_attached()
     reader.close()
 
 
@@ -246,7 +246,7 @@ def test_one_request_gives_its_figures_and_says_how_little_they_rest_on(page):
 def test_a_client_s_file_gives_its_figures_and_no_prediction(page):
     table = "e2e_ms,ttft_ms,prompt_tokens,output_tokens\n" + "750,50,200,36\n" * 30
     upload(page, [{"name": "client.csv", "mimeType": "text/csv", "buffer": table.encode()}])
-    drawn(page, "n = 30 at the client")
+    drawn(page, "Where the tail")
     expect(figure(page, "P99 TPOT")).to_have_text("20.0 ms")
     go_to(page, "What if", "cannot see inside the engine")
 

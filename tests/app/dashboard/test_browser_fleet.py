@@ -1,13 +1,13 @@
 """From a fleet's Overview to its bad replica, an incident, the tenant behind it, and the predicted fix."""
 
 import re
+from datetime import datetime
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 import taillens
-from taillens.base.times import parse_time_ns
 from taillens_data.recordings import FOLDER
 from tests.app.browser import drawn, page_of, parameters
 from tests.app.dashboard.test_browser_layout import NARROWEST_PLOT, OVERPRINTED
@@ -16,7 +16,11 @@ from tests.app.servers import Server, wait_for
 pytestmark = pytest.mark.slow
 
 SLOW_REPLICA = "vllm/vllm-1"
-DOCUMENTS = ("2026-12-21T08:17:30Z", "2026-12-21T08:18:30Z")  # as they were planted, in a run of 260 s
+# As they were planted, in the time of Tokyo: the cause and where, its start and end, and its fix.
+PLANTED = {
+    "slow steps": (f"Slow steps on replica {SLOW_REPLICA}", "17:17:20", "17:18:40", "throttling"),
+    "others' long requests": ("on every replica.* tenant.id=archive", "17:17:30", "17:18:30", "long prompts"),
+}
 HEADER_PX, ROW_PX = 35, 30
 
 
@@ -28,11 +32,9 @@ def server(tmp_path_factory):
         yield running
 
 
-def open_row(page, heading, text):
+def open_row(page, name, text):
     """A table is a canvas, with its text in a hidden copy. A row's button is in the first column."""
-    grid = page.get_by_role("heading", name=heading).locator(
-        "xpath=following::*[@data-testid='stDataFrame'][1]"
-    )
+    grid = page.locator(f".st-key-table-{name}").get_by_test_id("stDataFrame")
     grid.evaluate("grid => grid.scrollIntoView({block: 'center'})")
     rows = grid.locator("tbody tr")
     expect(rows.filter(has_text=text)).to_have_count(1)
@@ -66,25 +68,37 @@ def test_the_path_from_a_fleet_to_a_fix(browser, server):
         assert (urlsplit(page.url).path, parameters(page)["replica"]) == ("/", SLOW_REPLICA)
 
         replica = page.url
-        open_row(page, "Incidents, worst first", "tenant.id=archive")
-        drawn(page, "Reset")
-        since, until = (parse_time_ns(parameters(page)[end]) for end in ("since", "until"))
-        assert since < parse_time_ns(DOCUMENTS[0]) < parse_time_ns(DOCUMENTS[1]) < until < since + 185e9
-        drawn(page, "times as long as usual")  # the slow steps at that time are not taken for overload
-        assert page.get_by_test_id("stMain").evaluate("main => main.scrollTop") == 0
-
-        incident = page.url
-        open_row(page, "Who uses the engine", "archive")
-        drawn(page, "tenant.id=archive")
+        page.get_by_role("tab", name="Tenants").click()
+        open_row(page, "tenants", "archive")
+        drawn(page, "The filter does not apply to the engine's gauges")
         assert parameters(page)["where"] == "tenant.id=archive"
         page.go_back()
-        drawn(page, "Who uses the engine")
-        assert page.url == incident != replica
+        drawn(page, "n = 796 at the server")
+        assert page.url.startswith(replica)
 
-        link(page, "Try a fix").click()
+        link(page, "Try this fix").click()
         drawn(page, "would go from")
         assert (urlsplit(page.url).path, parameters(page)["set.slow_steps"]) == ("/whatif", "false")
         assert parameters(page)["replica"] == SLOW_REPLICA
+
+
+def test_each_incident_opens_as_it_was_planted_and_in_the_browser_s_zone(browser, server):
+    with page_of(browser, server, "Asia/Tokyo", 1366, 768) as page:
+        page.goto("/")
+        drawn(page, "P99 TPOT over time")  # the finding's latency
+        for rank, (cause, (sentence, *planted, fix)) in enumerate(PLANTED.items(), start=1):
+            open_row(page, "incidents", cause)
+            drawn(page, f"Incident {rank} of {len(PLANTED)}")
+            assert page.get_by_test_id("stMain").evaluate("main => main.scrollTop") == 0
+            said = page.locator("h4").inner_text().replace("\u2060", "")
+            assert re.search(sentence, said)
+            found = re.search(r"from (\S+) to (\S+) UTC\+09:00", said).groups()
+            for times in zip(found, planted, strict=True):
+                at, truth = (datetime.strptime(each, "%H:%M:%S") for each in times)
+                assert abs((at - truth).total_seconds()) <= 10  # the last long prompt came before the end
+            expect(page.get_by_text("Best fix:").locator("..")).to_contain_text(fix)
+        page.reload()
+        drawn(page, "Who caused it")
 
 
 def test_the_fleet_page_can_be_read_on_a_phone(browser, server):

@@ -66,7 +66,7 @@ def lines_fill_their_plots(page, plots):
 @pytest.mark.parametrize(("zone", "tz"), [("Asia/Tokyo", "UTC"), ("America/Los_Angeles", "Europe/Paris")])
 def test_lines_lie_inside_their_plots_in_any_zone(browser, server, report, zone, tz):
     with page_of(browser, server, zone, 1366, 768) as page:
-        page.goto(f"/?tz={tz}")
+        page.goto(f"/?tz={tz}&tab=Over+time")
         drawn(page, "Over time")
         lines_fill_their_plots(page, 8)
         split = page.locator(".st-key-phases .point").last.bounding_box()
@@ -75,6 +75,8 @@ def test_lines_lie_inside_their_plots_in_any_zone(browser, server, report, zone,
         drawn(page, "Peaks and definitions")
         lines_fill_their_plots(page, 10)
         page.goto(report)
+        for title in ("Latency and load over time", "GPU and memory"):
+            page.get_by_role("heading", name=title).click()
         lines_fill_their_plots(page, 18)
 
 
@@ -91,10 +93,12 @@ def test_charts_can_be_read_on_a_phone(browser, server, report):
         "/compare?base=healthy-a": "Regression",
     }
     with page_of(browser, server, "America/Sao_Paulo", 390, 844) as page:
-        page.goto("/")
+        page.goto("/?tab=Over+time")
         page.wait_for_function("document.querySelector('.st-key-over-time')?.offsetHeight > 1000")
         drawn(page, FINDING)
         readable()
+        drags = "[...document.querySelectorAll('.js-plotly-plot')].map(chart => chart._fullLayout.dragmode)"
+        assert set(page.evaluate(drags)) == {False}  # so that a swipe scrolls
         page.get_by_test_id("stExpandSidebarButton").click()
         page.get_by_test_id("stSidebar").get_by_role("link", name="Data").click()
         drawn(page, "Import files")
@@ -166,7 +170,7 @@ def test_the_first_import_opens_its_run_on_a_busy_machine(browser, tmp_path):
                 for round_ in range(4):
                     page.wait_for_timeout(500 * round_)
                     upload(page, files)
-                    drawn(page, "of every request")
+                    drawn(page, "over time")
                     assert (urlsplit(page.url).path, errors) == ("/", [])
                     delete = [
                         "runs",

@@ -30,9 +30,10 @@ THIN_RUNS = {
 def test_the_demo_opens_on_the_mixed_recording_and_names_it_in_the_link(demo):
     app = demo.open()
     assert (app.selectbox(key="url-run").options, query(app)) == (list(DESCRIPTIONS), {"run": "mixed-8192"})
-    assert (figures(app)["P99 TPOT"], figures(app)["Errors"]) == ("39.2 ms", "not visible")
-    assert "84.5% ≤ 200 ms" in text(app)
-    assert "high-water mark 113.6 of 140.4 GiB" in json.dumps(chart(app, "over-time"))
+    assert (figures(app)["P99 TPOT"], figures(app).get("Errors")) == ("39.2 ms", None)
+    assert text(app).count("Failures are not visible") == 1
+    assert "84.5% within 200 ms" in text(app)
+    assert "GPU memory: peak 113.6 of 140.4 GiB" in json.dumps(chart(app, "timeline"))
     [tail, _] = chart(app, "causes")["data"]
     assert tail["y"][0] == "others' long requests"
     assert dict(zip(tail["y"], tail["marker"]["color"], strict=True)).items() <= {
@@ -56,6 +57,8 @@ def test_controls_write_the_url_and_another_run_forgets_the_range(demo):
     app = demo.open("gpu", run="mixed-8192", tz="+02:00")
     app.text_input(key="url-since").input("2026-12-25 05:04").run()
     assert query(app)["since"] == "2026-12-25T03:04:00Z"
+    app.text_input(key="url-until").input("05:04:20").run()
+    assert query(app)["until"] == "2026-12-25T03:04:20Z"
     app.selectbox(key="url-run").select("kv-pressure").run()
     assert query(app) == {"run": "kv-pressure", "tz": "+02:00"}
     assert (figures(app)["KV cache"], figures(app)["Preemptions"]) == ("99.9%", "98")
@@ -96,7 +99,7 @@ def test_a_deploy_is_marked_and_gives_a_before_and_after(site):
     slower = [request(n, start_s + n / 10, (1 + n % 7 / 10) * (1 if n < 300 else 3)) for n in range(600)]
     site.store.import_rows(rows(slower), "run")
     site.store.mark("run", "v2", deployed_ns)
-    assert "⚑ v2" in [each["text"] for each in chart(site.open(), "heat-map")["layout"]["annotations"]]
+    assert "⚑ v2" in [each["text"] for each in chart(site.open(), "timeline")["layout"]["annotations"]]
     deploy = site.open("compare", against="deploy", effect="15%", since="2021-01-01")
     assert "Regression" in text(deploy)
     assert "url-since" not in [each.key for each in deploy.text_input]
@@ -114,9 +117,7 @@ def test_every_page_has_something_to_say_of_a_thin_run(site, run):
 
 def test_what_a_source_does_not_record_is_not_zero(site):
     site.store.import_rows(rows([request(1, at=None, boundary="client")]), "client")
-    shown = figures(site.open())
-    assert (shown["P99 E2E"], shown["P99 TTFT"]) == ("1,000 ms", "unknown")
-    assert (shown["Throughput"], shown["Errors"]) == ("unknown", "not visible")
+    assert figures(site.open()) == {"P99 E2E": "1,000 ms"}
 
 
 def test_samples_alone_are_drawn_and_a_source_that_is_down_is_named(site):
@@ -125,13 +126,13 @@ def test_samples_alone_are_drawn_and_a_source_that_is_down_is_named(site):
     app = site.open()
     assert "they could miss one" in text(app)
     assert "It cannot be reached" in app.warning[0].value
-    assert "high-water mark 40.0%" in json.dumps(chart(app, "over-time"))
+    assert "KV cache: peak 40.0%" in json.dumps(chart(app, "timeline"))
 
 
 def test_the_probe_s_drops_are_shown(site):
     drops = [sample(count, at, name="probe_dropped_total") for at, count in ((0, 0), (1, 37))]
     site.store.import_rows(rows([request(1)], samples=drops), "run")
-    assert any("37" in warning.value and "probe" in warning.value for warning in site.open().warning)
+    assert any("37" in caption.value and "probe" in caption.value for caption in site.open().caption)
     assert "Probe drops" in json.dumps(chart(site.open("gpu"), "engine"))
 
 
@@ -238,10 +239,10 @@ def test_a_request_is_found_by_its_id_as_people_paste_it(demo, typed):
     [row] = [each for each in requests if each["request_id"] == "cmpl-f4201b98e5ea1143-0"]
     app = demo.open("request", request=typed.format(trace=row["trace_id"].upper(), span=row["span_id"]))
     assert "cmpl-f4201b98e5ea1143-0 arrived" in text(app)
-    [outside] = [trace for trace in chart(app, "waterfall")["data"] if trace.get("name") == "outside"]
+    [outside] = [trace for trace in chart(app, "waterfall")["data"] if trace.get("name") == "overhead"]
     phases = chart(app, "phases")["data"][0]
     own_row = [ms for ms, y in zip(outside["x"], outside["y"], strict=True) if y == min(outside["y"])]
-    assert sum(own_row) == pytest.approx(phases["x"][phases["y"].index("outside")], abs=0.01)
+    assert sum(own_row) == pytest.approx(phases["x"][phases["y"].index("overhead")], abs=0.01)
 
 
 def test_an_id_of_another_run_is_pointed_to(demo):
@@ -264,7 +265,7 @@ def test_a_delay_by_a_prompt_that_was_already_done_is_called_a_backlog(demo):
 def test_a_p99_over_its_bound_has_no_tick_although_the_target_is_met(site):
     site.store.import_rows(rows([request(n, n, 0.1 if n < 95 else 1) for n in range(100)]), "run")
     said = text(site.open(slo="e2e=200ms,target=90%"))
-    assert "[**95% ≤ 200 ms, but not the P99" in said
+    assert ":gray[**95% within 200 ms" in said
     assert "✓ 95% in SLO" in said
 
 
@@ -281,8 +282,8 @@ def test_tables_and_messages_follow_the_zone(demo):
 
 def test_charts_of_time_send_no_number_for_a_time(demo):
     """Plotly would shift it to the browser's zone."""
-    spec = chart(demo.open(tz="-08:00"), "over-time")
+    spec = chart(demo.open(tz="-08:00"), "timeline")
     start, end = spec["layout"]["xaxis"]["range"]
     assert start.startswith("2026-12-24T19:03:49")
-    times = [x for trace in spec["data"] for x in trace["x"]]
+    times = [x for trace in spec["data"] for x in trace["base" if trace["name"] == "incidents" else "x"]]
     assert sum(start <= x <= end for x in times) > 0.95 * len(times)

@@ -6,7 +6,7 @@ import pytest
 from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
 from taillens.dashboard.wording import for_page
-from taillens.render.phrases import finding_in_zone
+from taillens.render.phrases import in_zone
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding
 from taillens_diagnosis.core.words import between
@@ -65,7 +65,9 @@ def test_a_finding_s_times_are_in_the_page_s_zone():
     start_ns, end_ns = (parse_time_ns(f"2028-02-28T{time}") for time in ("22:59:00", "23:01:00"))
     text = f"A stall, {between(start_ns, end_ns)}."
     finding = Finding(text, Cause.STALL, True, Evidence.INFERRED, None, start_ns=start_ns, end_ns=end_ns)
-    assert finding_in_zone(finding, Zone()) == "A stall, from 22:59:00 to 23:01:00 UTC on 28 February."
-    assert finding_in_zone(finding, PARIS) == (
+    assert (
+        in_zone(finding.text, Zone(), [finding]) == "A stall, from 22:59:00 to 23:01:00 UTC on 28 February."
+    )
+    assert in_zone(finding.text, PARIS, [finding]) == (
         "A stall, from 23:59:00 on 28 February to 00:01:00 UTC+01:00 on 29 February."
     )

@@ -62,12 +62,7 @@ def test_the_terminal_names_the_unit_once_and_a_comment_in_each_column(of_spans,
     assert "| P99, ms |" in diagnosis_markdown(of_spans.result, "a run")
 
 
-def test_the_goodput_tile_tells_an_slo_that_cannot_be_judged_from_none(of_spans):
-    unjudged = replace(of_spans.result, goodput=None)
-    values = [
-        tile.value
-        for slo in (None, parse_slo("ttft=250ms"))
-        for tile in headline_tiles(unjudged, slo, {})
-        if tile.label == "Goodput"
-    ]
-    assert values == ["no SLO", "not judged"]
+def test_a_figure_that_is_not_known_has_no_tile(of_spans):
+    unjudged = replace(of_spans.result, goodput=None, throughput=None)
+    labels = [tile.label for tile in headline_tiles(unjudged, parse_slo("ttft=250ms"), {})]
+    assert labels == ["P99 TTFT", "P99 TPOT", "P99 E2E"]

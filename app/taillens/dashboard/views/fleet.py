@@ -42,7 +42,9 @@ def show(context: Context, data: DiagnosisView) -> None:
         context.go("overview", _only(fleet.rows[names.index(chosen)]))
     _replicas(context, fleet)
     _heat_map(context, data, fleet)
-    links.incident_table(context, result)
+    if result.incidents:
+        with widgets.section("Incidents, worst first", gap="xxsmall"):
+            links.incident_table(context, result)
 
 
 def _only(row: FleetRow) -> dict[str, str]:
@@ -83,7 +85,7 @@ def _heat_map(context: Context, data: DiagnosisView, fleet: Fleet) -> None:
     time = context.time_axis(data)
     if time is None or fleet.heat_map is None:
         return
-    metric, total = data.options.metric, len(fleet.rows)
+    metric, total = data.metric, len(fleet.rows)
     first = min(max(int(url.number("row") or 1), 1), total) - 1
     with st.container(gap="xxsmall"):
         with widgets.row():

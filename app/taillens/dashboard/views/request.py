@@ -67,7 +67,7 @@ def show(context: Context, data: DiagnosisView) -> None:
                 "application/json",
                 help="This replica's requests, steps and gauges in the window. Open the file in Perfetto.",
             )
-    _detail(context, detail, data.options.metric)
+    _detail(context, detail, data.metric)
 
 
 def _find(context: Context, data: DiagnosisView, text: str) -> pd.DataFrame:
@@ -91,7 +91,12 @@ def _choose(context: Context, name: str, found: pd.DataFrame) -> None:
             ("similar", name), runs, partial(_similar_ids, context.services.store, runs, name)
         )
     if similar.empty:
-        widgets.info(f"No request in any run has the id {name[:200]!r}, or one like it.")
+        like = (
+            f". A part of one needs {_SHORTEST_PART} characters"
+            if len(name) < _SHORTEST_PART
+            else ", or one like it"
+        )
+        widgets.info(f"No request in any run has the id {name[:200]!r}{like}.")
         return
 
     def open_row(row: int) -> None:
@@ -111,7 +116,7 @@ def _slowest(context: Context, data: DiagnosisView) -> None:
     if data.why_no_diagnosis:
         widgets.info(data.why_no_diagnosis)
         return
-    widgets.heading(f"Or open one of the slowest, by {data.options.metric.upper()}")
+    widgets.heading(f"Or open one of the slowest, by {data.metric.upper()}")
     links.request_table(context, data.slowest, "slowest-requests", rows=16)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import plotly.graph_objects as go
 
@@ -24,12 +26,25 @@ from taillens.render.charts.style import (
     swatch,
 )
 from taillens.render.phrases import milliseconds
+from taillens_diagnosis.core import words
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.results import Split
+from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.drilldown.contrast import Difference
 from taillens_diagnosis.ledger.causes import NAMES
 
-_ROW = 38
+_ROW = 29
+_LEAST_SHARE = 0.005  # a smaller part would read as 0%
+_PHASES = (
+    "Percentiles do not add, so this splits the mean of the requests at or above the percentile. "
+    "Typical is the middle tenth of requests. Overhead is the time that is not queue, prefill or decode, "
+    "such as tokenizing, or waiting for the running step to end."
+)
+_CAUSES = (
+    "The same time, divided among its causes. Own prompt and own output are what the request would take "
+    "alone, and are no fault."
+)
+_MEANS = "The engine's histograms give each phase's mean, but not the tail's."
+_LOST = "Summed over the requests, and estimated from the scrapes."
 
 
 @dataclass(frozen=True)
@@ -49,29 +64,50 @@ def phase_parts(phases: Mapping[str, float | None], reference: Mapping[str, floa
 
 
 def cause_parts(causes: Mapping[Cause, float], reference: Mapping[Cause, float]) -> list[Bar]:
-    """Largest first. Those under half a percent on both sides are left out."""
+    """Largest first. Those that are tiny on both sides are left out."""
     return [
         Bar(NAMES[cause], CAUSE_COLORS[cause], ms, reference.get(cause))
         for cause, ms in sorted(causes.items(), key=lambda each: -each[1])
-        if any(side.get(cause, 0) > sum(side.values()) / 200 for side in (causes, reference))
+        if any(side.get(cause, 0) > _LEAST_SHARE * sum(side.values()) for side in (causes, reference))
     ]
 
 
-def tail_bars(tail: Split, typical: Split, narrow: bool = False) -> tuple[go.Figure, go.Figure | None]:
-    """By phase and by cause, at one height."""
-    phases = phase_parts(tail.phases_ms, typical.phases_ms)
-    causes = cause_parts(tail.causes_ms, typical.causes_ms)
-    names = [
-        f"{name}: {milliseconds(split.mean_ms)} ms, n = {split.count:,}"
-        for name, split in ((phrases.tail_name(tail), tail), ("typical", typical))
-    ]
-    rows, unit = max(len(phases), len(causes)), phrases.split_unit(tail)
-    by_phase, by_cause = (part_bars(parts, names, unit, rows, narrow) for parts in (phases, causes))
-    return by_phase, by_cause if causes else None
+class Section(NamedTuple):
+    title: str
+    meaning: str
+    figure: go.Figure
+
+
+def where_and_why(result: Diagnosis, narrow: bool) -> dict[str, Section]:
+    """Of the tail against the typical request. Scrapes alone give only means and totals."""
+    tail, typical, found = result.tail, result.typical, {}
+    if tail and typical:
+        names = [
+            f"{name}: mean {words.duration(split.mean_ms)}, n = {split.count:,}"
+            for name, split in ((phrases.tail_name(tail), tail), ("typical", typical))
+        ]
+        draw = partial(part_bars, names=names, unit=phrases.split_unit(tail), narrow=narrow)
+        phases = draw(phase_parts(tail.phases_ms, typical.phases_ms))
+        found["phases"] = Section(f"Where the tail's {tail.metric.upper()} goes", _PHASES, phases)
+        causes = cause_parts(tail.causes_ms, typical.causes_ms)
+        if causes := [each for each in causes if each.ms > _LEAST_SHARE * tail.mean_ms]:
+            found["causes"] = Section("Why", _CAUSES, draw(causes, keyed=False))
+    elif scraped := result.scraped:
+        draw = partial(part_bars, names=[""], narrow=narrow, keyed=False)
+        if means := phase_parts(scraped.phases_ms, {}):
+            found["phases"] = Section("Where the mean request's time went", _MEANS, draw(means))
+        if lost := cause_parts(scraped.lost_ms, {}):
+            found["causes"] = Section("Time lost", _LOST, draw(lost))
+    return found
 
 
 def part_bars(
-    parts: Sequence[Bar], names: Sequence[str], unit: str = "ms", rows: int = 0, narrow: bool = False
+    parts: Sequence[Bar],
+    names: Sequence[str],
+    unit: str = "ms",
+    rows: int = 0,
+    narrow: bool = False,
+    keyed: bool = True,
 ) -> go.Figure:
     """`names` are of the subject and, if there is one, of the reference."""
     total = sum(part.ms for part in parts) or 1
@@ -85,32 +121,36 @@ def part_bars(
         return bars(color, x=x, y=[part.name for part in parts], hovertemplate=tip, **labels, **placed)
 
     own, colors = [part.ms for part in parts], [part.color for part in parts]
-    texts = [f" <b>{milliseconds(ms)} ms</b> · {ms / total:.0%}" for ms in own]
+    texts = [f" <b>{_length(ms)}</b> · {ms / total:.0%}" for ms in own]
     width, offset = (0.26, -0.42) if narrow else (0.46, -0.42) if compared else (0.6, -0.3)
     traces = [trace(names[0], colors, own, texts, width=width, offset=offset)]
     if compared:
         usual = [part.reference_ms for part in parts]
-        texts = ["" if ms is None else f" {milliseconds(ms)} ms" for ms in usual]
+        texts = ["" if ms is None else f" {_length(ms)}" for ms in usual]
         traces.append(
             trace(names[1], GREY, usual, texts, width=0.12, offset=-0.08 if narrow else 0.16)
             | {"textfont": {"size": 11}}
         )
     longest = max([part.ms for part in parts] + [part.reference_ms or 0 for part in parts], default=0)
-    key = [f"▇ {names[0]}", *(swatch(GREY, name, "━") for name in names[1:])]
+    key = [f"▇ {names[0]}", *(swatch(GREY, name, "━") for name in names[1:])] if keyed else []
     # On a narrow screen the charts are stacked, so their heights need not match, and names go above the bars.
     rows, left = (len(parts), 2) if narrow else (max(rows, len(parts)), 150)
-    top = 12 + KEY_LINE_PX * (len(key) + 1 if narrow else 1)
+    top = 4 + KEY_LINE_PX * (len(key) + 1 if narrow else keyed)
     above = [note(part.name, 0, row + offset, yref="y") for row, part in enumerate(parts) if narrow]
     return figure(
         traces,
-        (_ROW + 18 * narrow) * rows + top + 2,
+        (_ROW + 27 * narrow) * rows + top + 2,
         margin={"l": left, "r": 112, "t": top, "b": 0},
         barmode="overlay",
         xaxis=axis(visible=False, range=[0, longest or 1]),
         yaxis=axis(range=[rows - 0.5, -0.5], showgrid=False, tickfont={"size": 13}, ticksuffix="  ")
         | {"showticklabels": not narrow},
-        annotations=[key_note(key, 1 if narrow else 2, xshift=-left, yshift=6 + 14 * narrow), *above],
+        annotations=[key_note(key, 1 if narrow else 2, xshift=-left, yshift=14 * narrow), *above],
     )
+
+
+def _length(ms: float) -> str:
+    return f"{milliseconds(ms)} ms" if ms < 10_000 else words.duration(ms)
 
 
 def paired_histogram(difference: Difference, group: str) -> go.Figure:
@@ -120,7 +160,7 @@ def paired_histogram(difference: Difference, group: str) -> go.Figure:
         pairs = zip(difference.labels, shares, strict=True)
         tips = [f"{label(text, 60)}: {share:.0%} of {name}" for text, share in pairs]
         traces.append(bars(color, x=shares, y=places) | hover(tips))
-    verdict = f"{difference.distance:.0%} apart" if difference.beyond_chance else "within chance"
+    verdict = "differs" if difference.beyond_chance else "within chance"
     names = [label(text, 14) for text in difference.labels]
     return figure(
         traces,

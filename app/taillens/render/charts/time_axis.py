@@ -1,7 +1,7 @@
-"""What all charts over time have in common: the range, the zone, deploys, episodes and incidents."""
+"""What all charts over time have in common: the range, the zone, deploys and incidents."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,6 @@ from taillens_data.markers import Marker
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Diagnosis, Incident, Period
 
-_MOST_EPISODES = 60
 _MOST_MARKERS = 12
 _FLAG = "#0B7866"
 
@@ -23,7 +22,6 @@ class TimeAxis:
     end_ns: int
     zone: Zone
     markers: Sequence[Marker] = ()
-    episodes: Mapping[Cause, Sequence[tuple[int, int]]] = field(default_factory=dict)
     incidents: Sequence[Incident] = ()  # worst first
 
     @classmethod
@@ -34,9 +32,16 @@ class TimeAxis:
         if period.start_ns is None or period.end_ns is None:
             return None
         inside = [marker for marker in markers if period.start_ns <= marker.time_ns <= period.end_ns]
-        episodes = _episodes(diagnosis) if diagnosis else {}
         incidents = diagnosis.incidents if diagnosis else ()
-        return cls(period.start_ns, period.end_ns, zone, inside[-_MOST_MARKERS:], episodes, incidents)
+        return cls(period.start_ns, period.end_ns, zone, inside[-_MOST_MARKERS:], incidents)
+
+    @property
+    def episodes(self) -> Mapping[Cause, Sequence[tuple[int, int]]]:
+        """The incidents' times, by cause."""
+        found: dict[Cause, list[tuple[int, int]]] = {}
+        for each in self.incidents:
+            found.setdefault(each.cause, []).append((each.start_ns, each.end_ns))
+        return found
 
     def spec(self, **settings: object) -> Spec:
         formats = [
@@ -81,14 +86,3 @@ class TimeAxis:
             | {"xanchor": "right" if marker.time_ns > late else "left"}
             for place, marker in enumerate(self.markers)
         ]
-
-
-def _episodes(diagnosis: Diagnosis) -> dict[Cause, list[tuple[int, int]]]:
-    """The worst batches, and the longest stalls and periods of slow steps."""
-    found = {Cause.MIXED_BATCH: [(batch.start_ns, batch.end_ns) for batch in diagnosis.mixed_batches]}
-    for cause, name in ((Cause.STALL, "stalls"), (Cause.SLOW_STEPS, "slow_steps")):
-        spans = [
-            (each.start_ns, each.end_ns) for model in diagnosis.replicas for each in getattr(model, name)
-        ]
-        found[cause] = sorted(spans, key=lambda span: span[0] - span[1])
-    return {cause: spans[:_MOST_EPISODES] for cause, spans in found.items() if spans}

@@ -13,7 +13,7 @@ from taillens_diagnosis.ledger.causes import NAMES
 _MOST_NAMES = 2
 _REPLICAS = (
     "Lost: the share of its requests' time that went to faults. Load: its share among its peers. "
-    "Usual step: its time for the same work, where its peers take 1."
+    "Step time vs peers: 2 means twice as long for the same work."
 )
 
 
@@ -26,7 +26,7 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
             "Peers": row.peer_group if several_groups else None,
             "Fault": NAMES[row.fault] if row.fault else "none found",
             "Lost, %": in_percent(row.fault_share),
-            "Usual step, ×": row.slower and round(row.slower, 2),
+            "Step time vs peers": row.slower and round(row.slower, 2),
             "Load, %": in_percent(row.load_share),
             "Requests": row.requests,
             **{InMs(f"P99 {name.upper()}"): rounded(getattr(row, f"{name}_p99_ms")) for name in LATENCIES},
@@ -50,14 +50,14 @@ def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None, by
             f"Start ({zone.label})": start,
             "End": end.removeprefix(start[:6]),
             "Replicas": f"{names} and {more:,} more" if more > 0 else names or None,
-            "Hurt": each.requests,
+            "Requests delayed": each.requests,
             "Lost, s": rounded(each.lost_ms / 1000),
             "Caused by": f"{group.attribute}={group.value} ({group.share_of_delay:.0%})" if group else None,
         }
 
     ranked = list(enumerate(found[:most], start=1))
     rows = [row(*each) for each in (sorted(ranked, key=lambda each: each[1].start_ns) if by_time else ranked)]
-    note = "Hurt: the requests that it delayed noticeably. Lost: their delay, summed."
+    note = "Lost: the delay of all its requests, summed."
     title = _title("Incidents", len(rows), len(found), "in time order" if by_time else "worst first")
     return Table.of(title, rows, note=note)
 

@@ -95,20 +95,27 @@ def classes(result: Diagnosis) -> Table:
 
 
 def tenants(result: Diagnosis) -> Table:
+    total = sum(each.requests for each in result.tenants)
     rows = [
         {
             result.group_by or "": f"({each.values:,} others)" if each.values > 1 else each.value or "(none)",
-            "Requests": each.requests,
+            "Requests": each.requests or None,
+            "Of requests, %": in_percent(each.requests / total) if each.requests else None,
+            "Of the delay, %": in_percent(each.delay_caused_share),
             "Failed": each.failed if result.requests.failed else None,
             **_p99s(each),
             "In SLO, %": None if each.attainment is None else phrases.percent(each.attainment),
             "Engine, %": None if each.engine_share is None else phrases.percent(each.engine_share),
-            "Caused, s": rounded(each.delay_caused_ms and each.delay_caused_ms / 1000),
             "Suffered, s": rounded(each.delay_suffered_ms and each.delay_suffered_ms / 1000),
         }
-        for each in result.tenants
+        for each in phrases.by_harm(result.tenants)
     ]
-    note = "Engine: its share of the busy time. Caused and suffered: delay between requests, summed."
+    note = (
+        "First is the one that caused most delay for its share of the requests. Engine: its share of the "
+        "busy time. Suffered: its delay by other requests, summed."
+    )
+    if not all(each.requests for each in result.tenants):
+        note += " One without requests is filtered out, but delayed those in view."
     return Table.of(f"By {result.group_by}", rows, note=note)
 
 
