@@ -94,7 +94,7 @@ def test_each_incident_opens_as_it_was_planted_and_in_the_browser_s_zone(browser
             assert re.search(sentence, said)
             found = re.search(r"from (\S+) to (\S+) UTC\+09:00", said).groups()
             for times in zip(found, planted, strict=True):
-                at, truth = (datetime.strptime(each, "%H:%M:%S") for each in times)
+                at, truth = (datetime.fromisoformat(f"2026-12-21T{each}+09:00") for each in times)
                 assert abs((at - truth).total_seconds()) <= 10  # the last long prompt came before the end
             expect(page.get_by_text("Best fix:").locator("..")).to_contain_text(fix)
         page.reload()
