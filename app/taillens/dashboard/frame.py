@@ -143,7 +143,7 @@ def _toolbar(context: Context, lengths: bool, replicas: bool) -> DeltaGenerator:
         _filter("model", view.model, {each.model for each in traffic if each.model is not None})
         if replicas:
             _filter("replica", view.replica, {each.replica for each in traffic})
-        if lengths:
+        if lengths and (view.length or (run and run.requests)):
             _filter("length", view.length, list(map(str, Lengths)), lambda name: _LENGTHS.get(name, name))
         chosen = view.metric and view.metric.lower()
         st.segmented_control(

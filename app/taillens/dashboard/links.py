@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 import streamlit as st
 
-from taillens.dashboard import widgets
+from taillens.dashboard import browser, widgets
 from taillens.dashboard.context import Context
 from taillens.dashboard.url import Changes
 from taillens.render.charts.style import CAUSE_COLORS
@@ -67,6 +67,8 @@ def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) 
 
 def incident_table(context: Context, result: Diagnosis) -> None:
     table = fleet_tables.incidents(result.incidents, context.zone)
+    if browser.is_narrow():  # the incident's own page has the rest
+        table = table.without(*map(str, table.header[3:]))
     widgets.table(
         table if result.fleet else _replica_if_several(context, table),
         "incidents",

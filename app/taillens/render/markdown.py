@@ -42,7 +42,7 @@ def diagnosis_markdown(result: Diagnosis, source: str, gate: Gate | None = None,
     title = f"gate {gate.status}" if gate else "diagnosis"
     opening = _opening(title, phrases.finding_in_zone(result, zone), [(k, v) for k, v in facts.items() if v])
     story = "".join(f"{line}\n" for line in (*_titled(first), *_remedies(result)))
-    source = f"Source: {source}, {phrases.period(result.period)}"
+    source = f"Source: {source}, {phrases.period(result.period, zone)}"
     return opening + story + _folded([source], result.warnings, shown.values())
 
 

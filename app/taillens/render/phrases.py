@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timezone
 
-from taillens.base.times import format_range
-from taillens.base.zones import Zone
+from taillens.base.zones import UTC, Zone
 from taillens_data.store.imports import Imported
 from taillens_data.store.writes import Counts as StoredCounts
 from taillens_data.tables import Signal
@@ -103,11 +102,11 @@ def worth_showing(cause: Cause, *splits: Split) -> bool:
     return any(split.causes_ms.get(cause, 0) > split.mean_ms / 1000 for split in splits)
 
 
-def period(covered: Period) -> str:
+def period(covered: Period, zone: Zone = UTC) -> str:
     length = None if covered.duration_s is None else words.duration(covered.duration_s * 1000)
     if covered.start_ns is None or covered.end_ns is None:
         return f"{length}, start time unknown" if length else "start times unknown"
-    return format_range(covered.start_ns, covered.end_ns) + (f" ({length})" if length else "")
+    return zone.range(covered.start_ns, covered.end_ns) + (f" ({length})" if length else "")
 
 
 def completed(counts: Counts) -> str:
@@ -185,6 +184,14 @@ def watermark(signal: str, mark: Watermark) -> str:
 
 def assignments(values: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def changes(values: Mapping[str, str]) -> str:
+    """As `assignments`, but what is switched off is said in words."""
+    return ", ".join(
+        f"no {name.replace('_', ' ')}" if value == "false" else f"{name}={value}"
+        for name, value in values.items()
+    )
 
 
 def effects(found: Sequence[Effect], most: int = 3) -> str:

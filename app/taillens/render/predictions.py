@@ -80,7 +80,7 @@ def fidelity(result: Prediction, baseline: Baseline) -> str:
     errors = replay_errors(result)
     replayed = len(baseline.as_is.requests)
     some = f" of the {baseline.selected:,}, where most of the tail is" if replayed < baseline.selected else ""
-    changed = f"With {phrases.assignments(result.changes)}. " if result.changes else ""
+    changed = f"With {phrases.changes(result.changes)}. " if result.changes else ""
     return f"{changed}Replays {replayed:,} requests{some}. Unchanged, it misses each P99 by: {errors}."
 
 

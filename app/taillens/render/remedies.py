@@ -52,7 +52,7 @@ def _card(remedy: Remedy, result: Diagnosis) -> Card:
     notes = {
         "Meets the SLO": _attainment(gain),
         "Cuts short": _cuts(gain),
-        "Replayed with": f"{phrases.assignments(gain.changes)}, on {gain.requests:,} requests",
+        "Replayed with": f"{phrases.changes(gain.changes)}, on {gain.requests:,} requests",
         "Also better": phrases.effects(gain.better, 2),
         "Worse": phrases.effects(gain.worse, 2),
         "Cost": remedy.cost,

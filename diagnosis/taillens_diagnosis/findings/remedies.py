@@ -31,6 +31,8 @@ def remedies(
     disaggregated = traffic.table["transfer_ns"].null_count < len(traffic)
     conditions = {"engine": main.engine or "", "engine_version": main.engine_version or ""}
     conditions |= {"disaggregated": "yes"} if disaggregated else {}
+    if causes[0] is Cause.IMBALANCE and not fleet:  # a view of the hot replica has no peers to replay
+        return unpredicted(causes[0], conditions, fleet=True)
     if not (main.case and main.case.requests.timed.any()):
         return unpredicted(causes[0], conditions, fleet)
     baseline = baseline_of(shards, main)

@@ -47,14 +47,17 @@ def test_the_report_of_a_real_recording(taillens):
     lines = [line.split() for line in done.out.splitlines()]
     assert done.status == 0
     assert ["E2E", "server", "563", "1,920", "2,822", "3,775", "764", "1,182"] in lines
-    assert ["decode", "3,018", "94%", "509", "90%"] in lines
+    assert "Where the time went (P99 TTFT is 972 ms)" in done.out  # the latency that the finding is about
+    assert ["queue", "501", "49%", "0.02", "0%"] in lines
+    of_e2e = taillens("diagnose", MIXED, "--metric", "e2e").out
+    assert ["decode", "3,018", "94%", "509", "90%"] in [line.split() for line in of_e2e.splitlines()]
     assert "84.2% (996 of 1,182)" in done.out
     assert "GPU memory 113.6 of 140.4 GiB" in done.out
 
 
 def test_a_stored_run_gives_what_its_files_give(taillens, data):
     assert (
-        "Added 1,182 requests and 1,006 samples to the new run 'mixed-8192'"
+        "Added 1,182 requests and 1,046 samples to the new run 'mixed-8192'"
         in taillens("import", MIXED, *data).out
     )
     asked = ("--json", "--metric", "ttft", "--percentile", "95", "--warmup", "5s")

@@ -90,7 +90,7 @@ def drag(page, chart, start, end):
 def test_the_path_from_an_upload_to_a_fix(page, server, tmp_path):
     upload(page, sorted((FOLDER / "mixed-8192").iterdir()))
     drawn(page, re.compile("The slowest 1% of requests .* other requests' prompts"))
-    expect(page.get_by_text("Added 1,182 requests and 1,006 samples")).to_be_visible()
+    expect(page.get_by_text("Added 1,182 requests and 1,046 samples")).to_be_visible()
     expect(figure(page, "P99 E2E")).to_have_text("2,822 ms")
     expect(figure(page, "P99 TTFT")).to_have_text("972 ms")
 

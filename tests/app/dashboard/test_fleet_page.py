@@ -42,9 +42,9 @@ def test_200_replicas_are_paged_whatever_the_replica_filter(demo, monkeypatch):
 
 
 def test_tenants_and_the_gateway_stand_beside_the_figures(demo):
-    app = demo.open(run=RUN)
+    app = demo.open(run=RUN, tab="Tenants")
     tenants = table(app, "tenant.id").set_index("tenant.id")
-    assert (tenants["Caused, s"].idxmax(), tenants["Requests"].sum()) == ("archive", 1592)
+    assert (tenants.index[0], tenants["Requests"].sum()) == ("archive", 1592)
     for wanted in ("Emulated", "gateway adds", "0 failed at the gateway"):
         assert wanted in text(app)
 

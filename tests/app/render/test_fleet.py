@@ -8,7 +8,7 @@ from taillens.api.diagnosing import options_for
 from taillens.api.view import DiagnosisView
 from taillens.base.times import parse_time_ns
 from taillens.base.zones import Zone
-from taillens.render.charts.heat import fleet_figure, heat_figure
+from taillens.render.charts.heat import fleet_figure
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.one_request import cache_sentence
 from taillens.render.tables import fleet, model
@@ -60,10 +60,10 @@ def test_the_heat_map_draws_a_screenful_of_replicas_on_one_scale():
 
 
 def test_incidents_are_numbered_on_the_time_axis(view):
-    figure = heat_figure(view.heat_map, view.series, TIME)
+    figure = view.timeline("phases", TIME, narrow=False)
     [marks] = [trace for trace in figure.data if trace.name == "incidents"]
     assert (marks.base, marks.x) == (("2026-03-02T00:59:50.000", "2026-03-02T01:00:00.000"), (5000, 10_000))
-    assert [each.text for each in figure.layout.annotations[1:]] == ["<b>#1</b>", "<b>#2</b>"]
+    assert [each.text for each in figure.layout.annotations if each.xref == "x"] == ["<b>#1</b>", "<b>#2</b>"]
 
 
 def test_both_reports_have_the_tables(view, capsys):

@@ -35,6 +35,7 @@ def show(context: Context, result: Diagnosis) -> bool:
         if cards:
             story.best_fix(near, cards[0])
         with widgets.row(gap="xxsmall"):
+            widgets.evidence(result.finding.evidence)
             rank = result.incidents.index(incident) + 1
             st.badge(f"Incident {rank} of {len(result.incidents)}", color="gray")
             context.link("overview", "Back to the whole range", icon=":material/arrow_back:")

@@ -46,7 +46,7 @@ def show(context: Context, data: DiagnosisView) -> None:
             ("predict", str(stated), str(typed)), partial(predict, baseline, changes, data.options.slo)
         )
     with st.container(gap="xxsmall"):
-        widgets.sentence(predictions.sentence(result, data.options.metric))
+        widgets.sentence(predictions.sentence(result, data.metric))
         widgets.caption(predictions.fidelity(result, baseline))
     widgets.warnings(result.warnings)
     widgets.tiles(predictions.tiles(result))
@@ -96,6 +96,8 @@ def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) 
         with st.spinner("Searching…", show_time=True):
             found = data.cached(("tune", str(stated)), partial(tune, baseline, slo))
         st.markdown(f"**{for_markdown(found.text)}**")
+        if whatif_controls.from_url(whatif_controls.SET):
+            widgets.caption("The search starts from the run as it was, and leaves out the controls above.")
         if found.flags:
             widgets.code(" ".join(found.flags))
         for warning in far_capacity(baseline, found.best):
@@ -122,7 +124,7 @@ def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], 
         )
         for name, each in variants.items()
     }
-    figure = trade_off(curves, slo, data.options.metric, baseline.offered_per_s, "as recorded")
+    figure = trade_off(curves, slo, data.metric, baseline.offered_per_s, "as recorded")
     widgets.chart(figure, "trade-off", "P99 against throughput, with the SLO")
     if slo:
         capacities = ", ".join(

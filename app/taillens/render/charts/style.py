@@ -26,7 +26,7 @@ _OWN_COLORS = {
     Cause.BATCH_WINDOW: "#D7BA71",
     Cause.SLOT_LIMIT: "#EA970F",
     Cause.OVERLOAD: "#A63142",
-    Cause.KV_TRANSFER: "#7D4A8C",
+    Cause.KV_TRANSFER: "#770055",
     Cause.KV_PRESSURE: "#8550EB",
     Cause.PREFIX_CACHE_MISS: "#10795A",
     Cause.SLOW_STEPS: "#48CFFB",

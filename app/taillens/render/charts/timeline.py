@@ -42,7 +42,7 @@ _GAUGE_PX = 24
 _STRIP_PX = 13  # each cause's row of incidents
 _GAP_PX = 6
 _TICKS_PX = 24
-_KEY_LETTERS, _NARROW_KEY_LETTERS = 92, 44  # that fit on a line
+_KEY_LETTERS, _NARROW_KEY_LETTERS = 80, 44  # that fit on a line
 _RANK_WIDTH = 0.07  # of the axis: what an incident's number takes on a phone
 _LEAST_PART = 0.02  # of some bucket's tail: a smaller part cannot be seen, and so is left out of the key
 _SILENCE = 3  # usual gaps between readings
@@ -86,7 +86,7 @@ def timeline(latency: Row | None, series: TimeSeries, time: TimeAxis, narrow: bo
         traces,
         height + _TICKS_PX,
         margin={"l": 56, "r": 8, "t": 0, "b": _TICKS_PX},
-        xaxis=time.spec(anchor=y, fixedrange=narrow, nticks=4 if narrow else 8),
+        xaxis=time.spec(anchor=y, fixedrange=narrow, nticks=5 if narrow else 8),
         barmode="overlay",
         dragmode=drag("select", narrow),
         selectdirection="h" if rows[0].y_axis.get("fixedrange", True) else "any",

@@ -50,14 +50,14 @@ def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None, by
             f"Start ({zone.label})": start,
             "End": end.removeprefix(start[:6]),
             "Replicas": f"{names} and {more:,} more" if more > 0 else names or None,
-            "Requests delayed": each.requests,
+            "Delayed": each.requests,
             "Lost, s": rounded(each.lost_ms / 1000),
             "Caused by": f"{group.attribute}={group.value} ({group.share_of_delay:.0%})" if group else None,
         }
 
     ranked = list(enumerate(found[:most], start=1))
     rows = [row(*each) for each in (sorted(ranked, key=lambda each: each[1].start_ns) if by_time else ranked)]
-    note = "Lost: the delay of all its requests, summed."
+    note = "Delayed: the requests that it slowed noticeably. Lost: their delay, summed."
     title = _title("Incidents", len(rows), len(found), "in time order" if by_time else "worst first")
     return Table.of(title, rows, note=note)
 

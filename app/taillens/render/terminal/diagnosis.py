@@ -10,7 +10,7 @@ from taillens_diagnosis.core.results import Diagnosis
 def diagnosis_report(result: Diagnosis, source: str, zone: Zone = UTC) -> Report:
     errors = [each.fit_error for each in result.replicas if each.fit_error is not None]
     fit = f". The replay matches a typical request's time to within {max(errors):.1%}" if errors else ""
-    yield plain(f"{source}: {phrases.period(result.period)}")
+    yield plain(f"{source}: {phrases.period(result.period, zone)}")
     yield heading(phrases.finding_in_zone(result, zone))
     yield plain(f"Evidence: {result.finding.evidence}{fit}. {result.finding.record_next or ''}", "dim")
     for section in sections(result, zone, brief=True).values():
