@@ -106,7 +106,7 @@ def period(covered: Period, zone: Zone = UTC) -> str:
     length = None if covered.duration_s is None else words.duration(covered.duration_s * 1000)
     if covered.start_ns is None or covered.end_ns is None:
         return f"{length}, start time unknown" if length else "start times unknown"
-    return zone.range(covered.start_ns, covered.end_ns) + (f" ({length})" if length else "")
+    return zone.range(covered.start_ns, covered.end_ns, tenths=False) + (f" ({length})" if length else "")
 
 
 def completed(counts: Counts) -> str:

@@ -33,7 +33,7 @@ TIME = TimeAxis(START, START + 40 * SECOND, PARIS, incidents=INCIDENTS)
 def view():
     trace = taillens.load(FOLDER / "emulated-fleet")
     found = DiagnosisView(trace, options_for(trace))
-    found.result = replace(found.diagnosis, fleet=FLEET, incidents=INCIDENTS)
+    found.result = found.shown = replace(found.diagnosis, fleet=FLEET, incidents=INCIDENTS)
     return found
 
 

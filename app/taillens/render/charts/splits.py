@@ -44,7 +44,7 @@ _CAUSES = (
     "alone, and are no fault."
 )
 _MEANS = "The engine's histograms give each phase's mean, but not the tail's."
-_LOST = "Summed over the requests, and estimated from the scrapes."
+_LOST = "Summed over the requests, and estimated from the engine's own figures."
 
 
 @dataclass(frozen=True)

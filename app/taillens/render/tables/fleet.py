@@ -57,7 +57,8 @@ def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None, by
 
     ranked = list(enumerate(found[:most], start=1))
     rows = [row(*each) for each in (sorted(ranked, key=lambda each: each[1].start_ns) if by_time else ranked)]
-    note = "Delayed: the requests that it slowed noticeably. Lost: their delay, summed."
+    counted = "Delayed: the requests that it slowed noticeably. " * any(each.requests for each in found)
+    note = f"{counted}Lost: the requests' delay, summed."
     title = _title("Incidents", len(rows), len(found), "in time order" if by_time else "worst first")
     return Table.of(title, rows, note=note)
 

@@ -109,7 +109,7 @@ def causes(result: Diagnosis) -> Table:
         return _split("Why", tail, typical, parts)
     lost = result.scraped.lost_ms if result.scraped else {}
     rows = [[NAMES[cause], words.duration(ms)] for cause, ms in lost.items()]
-    note = "Summed over the requests, and estimated from the scrapes."
+    note = "Summed over the requests, and estimated from the engine's own figures."
     return Table("Time lost", ["Cause", "About"], rows, left=1, note=note)
 
 
