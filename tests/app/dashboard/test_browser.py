@@ -248,7 +248,7 @@ def test_a_client_s_file_gives_its_figures_and_no_prediction(page):
     upload(page, [{"name": "client.csv", "mimeType": "text/csv", "buffer": table.encode()}])
     drawn(page, "Where the tail")
     expect(figure(page, "P99 TPOT")).to_have_text("20.0 ms")
-    go_to(page, "What if", "cannot see inside the engine")
+    go_to(page, "What if", "no model of the engine to predict with")
 
 
 def test_names_full_of_markup_stay_text_and_a_live_view_keeps_its_selection(page, server):

@@ -12,6 +12,7 @@ from taillens.dashboard import browser, url, whatif_controls, widgets
 from taillens.dashboard.context import Context
 from taillens.render import phrases, predictions
 from taillens.render.charts.predictions import p99_changes, trade_off
+from taillens.render.table import InMs
 from taillens.render.tables import whatif as tables
 from taillens_diagnosis import diagnose
 from taillens_diagnosis.core.words import count
@@ -105,7 +106,10 @@ def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) 
         if found.best.changes:
             url.button("Try these settings", whatif_controls.only(found.best.changes))
         with st.expander(f"All {count(len(found.trials), 'setting')} tried", type="compact"):
-            widgets.table(tables.trials(found.trials), "trials")
+            # The search estimates latencies more roughly than the tiles below, and would contradict them.
+            tried = tables.trials(found.trials)
+            latencies = (str(name) for name in tried.header if isinstance(name, InMs))
+            widgets.table(tried.without(*latencies), "trials")
 
 
 def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], changes: Changes) -> None:
