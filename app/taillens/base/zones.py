@@ -29,7 +29,7 @@ class Zone:
         return self.wall(time_ns).isoformat(" ", "milliseconds")
 
     def range(self, start_ns: int, end_ns: int, tenths: bool = True) -> str:
-        digits = 21 if tenths and end_ns - start_ns < 10**10 else 19  # tenths, for an interval of a few seconds
+        digits = 21 if tenths and end_ns - start_ns < 10**10 else 19  # for an interval of a few seconds
         start, end = (self.exact(time_ns)[:digits] for time_ns in (start_ns, end_ns))
         return f"{start} to {end[11:] if end[:10] == start[:10] else end} {self.label}"
 

@@ -85,7 +85,7 @@ def test_the_path_from_a_fleet_to_a_fix(browser, server):
 def test_each_incident_opens_as_it_was_planted_and_in_the_browser_s_zone(browser, server):
     with page_of(browser, server, "Asia/Tokyo", 1366, 768) as page:
         page.goto("/")
-        drawn(page, "P99 TPOT over time")  # the finding's latency
+        drawn(page, "P99 TTFT over time")  # the finding's latency
         for rank, (cause, (sentence, *planted, fix)) in enumerate(PLANTED.items(), start=1):
             open_row(page, "incidents", cause)
             drawn(page, f"Incident {rank} of {len(PLANTED)}")
