@@ -320,3 +320,43 @@ def test_levels_are_stored_once(left, tmp_path):
     first, again = (import_files(left / "vllm-sweep", data_dir=tmp_path) for _ in range(2))
     assert (first.added.requests, again.added.total) == (32, 0)
     assert levels(taillens.load(data_dir=tmp_path).rows) == LEVELS["vllm-sweep"]
+
+
+SAVED_AGAIN = {
+    "under a title": lambda text: f"Load test of Monday\n\n{text}",
+    "with Excel's separator line": lambda text: f"sep=,\n{text}",
+    "in a Markdown fence": lambda text: f"```csv\n{text}```\n",
+    "with an empty first column": lambda text: "".join(f",{line}" for line in text.splitlines(True)),
+    "with words for names": lambda text: text.replace("request_throughput", "Request Throughput", 1).replace(
+        "model_id", "Model Id", 1
+    ),
+}
+
+
+@pytest.mark.parametrize("change", SAVED_AGAIN)
+@pytest.mark.parametrize(
+    "name",
+    ["vllm-sweep/summary.csv", "aiperf/concurrency_4/profile_export_aiperf.csv", "guidellm/benchmarks.csv"],
+)
+def test_an_edited_summary_is_not_taken_for_a_table_of_requests(left, name, change):
+    text = (left / name).read_text()
+    edited, original = (read_uploads([(name, each.encode())]) for each in (SAVED_AGAIN[change](text), text))
+    assert edited.summaries == original.summaries != ()
+
+
+def test_a_table_whose_prompt_quotes_a_testers_output_is_a_table():
+    rows = read('ttft_ms,latency_ms,prompt\n5,50,"Explain: ==== Serving Benchmark Result ===="\n6,60,x\n')
+    assert len(rows.requests) == 2
+
+
+def test_aiperfs_times_may_have_passed_through_floats(left):
+    text = (left / "aiperf/concurrency_4/server_metrics_export.jsonl").read_text()
+    floats = [json.loads(line, parse_int=float) for line in text.splitlines()]
+    assert series(read(lines(*floats)), "waiting") == series(read(text), "waiting") != []
+
+
+def test_a_start_time_that_is_no_number_is_skipped_and_counted(left):
+    listed = json.loads((left / "inference-perf-constant/per_request_lifecycle_metrics.json").read_text())
+    listed[3]["start_time"] = float("nan")
+    rows = read(json.dumps(listed))
+    assert (len(rows.requests), rows.skipped, "record 4" in rows.warnings[0]) == (11, 1, True)

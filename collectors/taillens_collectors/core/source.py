@@ -40,7 +40,7 @@ class Source:
         advance: Callable[[int], None] | None = None,
         archive_budget: Budget | None = None,
     ) -> None:
-        self.name = sink.name
+        self.name, self.options = sink.name, sink.options
         self.budget = sink.budget = archive_budget or Budget(sink.name, 0)
         self._sink, self._advance, self._in_archive = sink, advance, archive_budget is not None
         self.head, self._rest = _peek(self._read(stream), len(ZSTD_MAGIC))
@@ -67,7 +67,7 @@ class Source:
 
     @cached_property
     def encoding(self) -> str:
-        if stated := self._sink.options.encoding:
+        if stated := self.options.encoding:
             return stated
         more, rest = _peek(self._rest, _ENCODING_SAMPLE)
         sample, self._rest = self.head + more, chain([more], rest)
@@ -113,7 +113,7 @@ class Source:
             yield last
 
     def _decoded(self) -> Iterator[str]:
-        encoding, stated = self.encoding, self._sink.options.encoding
+        encoding, stated = self.encoding, self.options.encoding
         decoder = codecs.getincrementaldecoder(encoding)("replace")
         for chunk in self.chunks():
             try:

@@ -73,7 +73,7 @@ def _read(records: Iterable[Record], sink: Sink) -> None:
 
 
 class _Telemetry(msgspec.Struct):
-    timestamp_ns: int
+    timestamp_ns: int | float
     telemetry_data: dict[str, Any]
     gpu_index: int = 0
     hostname: str | None = None

@@ -28,7 +28,7 @@ class _Value(msgspec.Struct):
 
 class _Scrape(msgspec.Struct):
     endpoint_url: str
-    timestamp_ns: int
+    timestamp_ns: int | float  # jq and JavaScript write large integers as floats
     metrics: dict[str, list[_Value]]
 
 
@@ -37,7 +37,7 @@ class _Family(msgspec.Struct):
 
 
 class _Period(msgspec.Struct):
-    phase_time_ranges: dict[str, dict[str, int]] = {}
+    phase_time_ranges: dict[str, dict[str, int | float]] = {}
 
 
 class _Totals(msgspec.Struct):

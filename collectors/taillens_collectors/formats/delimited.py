@@ -1,7 +1,12 @@
-"""The rows of CSV or TSV text. Arrow reads the blocks of regular lines, and the csv module the others."""
+"""The rows of CSV or TSV text. Arrow reads the blocks of regular lines, and the csv module the others.
+
+Both would take every row between two stray quotes for one cell, so a quoted cell ends at the next whole row.
+"""
 
 import csv
 import io
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
 
@@ -23,9 +28,7 @@ _MAX_NUL_SHARE = 0.002  # half of what random bytes have
 _BLOCK_CHARACTERS = 2**20
 _BLOCK_CELLS = 2**20
 _MAX_ROW = 2**24  # characters: a prompt of four million tokens
-# These end a cell whose quote had to be closed for it. No decoded text holds a surrogate.
-_STRAY_MARK = "\ud800"
-_OPEN_MARK = "\ud801"
+
 
 csv.field_size_limit(2**30)  # `_MAX_ROW` is the limit
 
@@ -38,6 +41,12 @@ def matches(source: Source) -> bool:
 
 def _is_only_a_header(text: str) -> bool:
     return len(text.strip().splitlines()) == 1 and find_header([text.strip()], DEFAULTS) is not None
+
+
+def opens_as_table(source: Source) -> bool:
+    """Whether the first line names columns of requests. Then any log text further down is in a prompt."""
+    first = source.text_head.lstrip().partition("\n")[0]
+    return len(fields_among(re.split(r"[,;\t]", first.replace('"', "")), source.options)) > 1
 
 
 def read(source: Source, sink: Sink) -> None:
@@ -92,21 +101,16 @@ class _Body:
         self._names, self._delimiter, self._sink = header.names, header.delimiter, sink
         self._needed = max(number for number, name in enumerate(header.names, 1) if name)
         self._line = header.lines + 1  # the number of the first line that is in no row yet
-        self._open: list[str] = []  # the lines of a row whose quote is still open
-        self._stray: list[int] = []
+        self._stray: list[int] = []  # the lines with a quote that is never closed
 
-    def tables(self, blocks: Iterable[str]) -> Iterator[TextTable]:
+    def tables(self, blocks: Iterator[str]) -> Iterator[TextTable]:
         for block in filter(None, blocks):
-            if not self._open and (columns := self._regular(block)):
+            if columns := self._regular(block):
                 places = np.arange(len(columns[0])) + self._line
                 self._line += len(places)
                 yield self._table(columns, pa.array(places))
             else:
-                yield from self._tables_of(self._records([*self._open, *io.StringIO(block)]))
-        if self._open and self._open[0].endswith("\n") and not "".join(self._open[1:]).strip():
-            yield from self._tables_of(iter([(self._line, self._without_stray_quote())]))
-        elif self._open:
-            self._sink.note(CUT_OFF.format(place=f"line {self._line}"))
+                yield from self._tables_of(self._records(deque(io.StringIO(block)), blocks))
         if stray := self._stray:
             more = f", and so were {len(stray) - 1:,} more" if len(stray) > 1 else ""
             self._sink.note(f"the quote opened on line {stray[0]} is never closed, and was ignored{more}.")
@@ -129,30 +133,34 @@ class _Body:
         lines = data.count(b"\n") + (not data.endswith(b"\n"))
         return [column.combine_chunks() for column in table.columns] if len(table) == lines else None
 
-    def _records(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line number and cells. A quoted cell never runs into a line that is a row of its own."""
-        self._open = []
+    def _records(self, waiting: deque[str], blocks: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line number and cells. A row with an open quote goes on into the next blocks."""
+        taken: list[str] = []
 
-        def fed() -> Iterator[str]:
-            for line in lines:
-                if self._open and self._is_like(line, self._open[0]):
-                    yield _STRAY_MARK + '"\n'
-                self._open.append(line)
+        def lines() -> Iterator[str]:
+            """The reader asks for more only inside a quote. If that never closes, `taken` ends empty."""
+            size = 0
+            while waiting and not (taken and self._is_like(waiting[0], taken[0])):
+                taken.append(line := waiting.popleft())
+                _check_row(size := size + len(line), self._sink)
                 yield line
-            if self._open:  # the next block may close the quote
-                _check_row(sum(map(len, self._open)), self._sink)
-                yield _OPEN_MARK + '"\n'
+                waiting.extend(() if waiting else io.StringIO(next(blocks, "")))
+            taken.append("")
 
-        for cells in csv.reader(fed(), delimiter=self._delimiter, skipinitialspace=True):
-            if cells and cells[-1].endswith(_OPEN_MARK):
-                return
-            if cells and cells[-1].endswith(_STRAY_MARK):
-                cells = self._without_stray_quote()
-            if self._is_whole(cells):
+        while waiting:
+            cells = next(csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True))
+            if not taken[-1]:
+                taken.pop()
+                if not waiting and (not taken[0].endswith("\n") or "".join(taken[1:]).strip()):
+                    self._sink.note(CUT_OFF.format(place=f"line {self._line}"))
+                    return
+                cells = self._without_stray_quote(taken)
+            if self._is_whole(cells, has_line_end=taken[-1].endswith("\n")):
                 yield self._line, cells
-            self._line, self._open = self._line + len(self._open), []
+            self._line += len(taken)
+            taken.clear()
 
-    def _is_whole(self, cells: list[str]) -> bool:
+    def _is_whole(self, cells: list[str], *, has_line_end: bool) -> bool:
         """Whether a record is a row that can be read. It tells of those that are damaged."""
         if len(cells) > len(self._names) and any(map(str.strip, cells[len(self._names) :])):
             problem = "row with more cells than the header; quote cells that hold the separator"
@@ -162,15 +170,15 @@ class _Body:
             return True
         if not "".join(cells).strip() or cells[0].lstrip().startswith("#"):
             return False
-        if not self._open[-1].endswith("\n"):
+        if not has_line_end:
             self._sink.note(CUT_OFF.format(place=f"line {self._line}"))
-        return self._open[-1].endswith("\n")
+        return has_line_end
 
-    def _without_stray_quote(self) -> list[str]:
+    def _without_stray_quote(self, lines: list[str]) -> list[str]:
         self._stray.append(self._line)
-        if lost := sum(bool(line.strip()) for line in self._open[1:]):
+        if lost := sum(bool(line.strip()) for line in lines[1:]):
             self._sink.reject("line after a quote that is never closed", f"line {self._line + 1}", lost)
-        return self._split_open(self._open[0])
+        return self._split_open(lines[0])
 
     def _split_open(self, line: str) -> list[str]:
         *closed, rest = split_line(line, self._delimiter) or [""]

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from taillens_collectors.core.records import client_request
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.values import count, instant, nanoseconds
+from taillens_collectors.core.values import LAST_NS, count, instant, nanoseconds
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, each
 from taillens_data.summaries import LoadSummary, Tool
 from taillens_data.tables import Outcome
@@ -29,7 +29,7 @@ class _Info(_Response):
 
 
 class _Request(msgspec.Struct):
-    start_time: float
+    start_time: Annotated[float, msgspec.Meta(ge=0, lt=LAST_NS / 1e9)]  # the rows are sorted by it
     end_time: float
     info: _Info | None = None
     error: dict[str, Any] | None = None

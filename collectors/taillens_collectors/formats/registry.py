@@ -117,7 +117,7 @@ def read(source: Source, sink: Sink, only_testers: bool = False) -> str:
     if found is None and not source.text_head.strip():
         raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
     found = found or next((each for each in (SUMMARY, STREAMED_REPLIES) if each.matches(source)), None)
-    if found is None and not only_testers and engines.matches(source, sink.options):
+    if found is None and not only_testers and engines.matches(source):
         return engines.read(source, sink)
     if found is None and json_stream.looks_like_json(source.text_head):
         return _read_json(source, sink, only_testers)

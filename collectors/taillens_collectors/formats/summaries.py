@@ -6,10 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import SideFileError, Source
 from taillens_collectors.core.values import count, number, text
+from taillens_collectors.formats.delimited import opens_as_table
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, looks_like_json
 from taillens_data.summaries import LoadSummary, Tool
 
@@ -172,7 +174,7 @@ def _rows(lines: Sequence[str]) -> list[list[str]]:
     rows: Iterable[list[str]] = [cells for line in lines if (cells := re.split(_BOX_RULE, line)[1:-1])]
     if not rows:
         rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
-    return [[_plain(cell.strip()) for cell in row] for row in rows if any(row)]
+    return [[_plain(cell.strip()) for cell in row] for row in rows if any(row)] or [[]]
 
 
 def _plain(cell: str) -> str:
@@ -182,7 +184,8 @@ def _plain(cell: str) -> str:
 
 
 def _vllm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
-    names, *rows = _rows(lines)
+    header, *rows = _rows(lines)
+    names = [name.lower().replace(" ", "_") for name in header]
     return (stated(Tool.BENCH_SERVE, dict(zip(names, row, strict=False))) for row in rows)
 
 
@@ -200,7 +203,9 @@ def _guidellm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
 def _aiperf_table(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
     rows: list[tuple[str, Json]] = []
     header: list[str] = []
-    for name, *cells in _rows(lines):
+    every = _rows(lines)
+    first = next((column for column, cell in enumerate(every[0]) if cell.lower() == "metric"), 0)
+    for name, *cells in (row[first:] for row in every if row[first:]):
         if name.lower() == "metric":
             header = [cell.lower().replace("value", "avg") for cell in cells]
         elif any(cells):
@@ -216,28 +221,39 @@ def _aiperf_table(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
     yield aiperf_stated(record, sink)
 
 
-def _rounded(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
-    raise SideFileError(f"{sink.name} is console output, with rounded figures; give the tool's JSON report.")
-
-
-# What marks each text, near its start. A progress bar may fill the rest of a log's head.
-_TEXTS = {
-    rf"{_PRINTED_TITLE}|Starting main benchmark run": _printed,
-    r"(?i)\A(?=.*\brequest_throughput\b).*\btotal_input_tokens\b": _vllm_csv,
-    r"(?i)\A\W*Run Info\W+Run Info": _guidellm_csv,
-    rf"(?is)(?:\A\W*|{_BOX_RULE} +)Metric\W+avg\b.*Request": _aiperf_table,
-    r"Request Latency Statistics \(|Request & Token Latency \(ms\)| - inference_perf\.": _rounded,
+# A pattern for the first line of each table. Titles, or other programs' output, may come above it.
+_TABLES = {
+    r"(?im)^(?=[^{:\n]*\brequest.throughput\b)[^{:\n]*\btotal.input.tokens\b": _vllm_csv,
+    r"(?im)^[^\w\n]*Run Info\W+Run Info": _guidellm_csv,
+    rf"(?ims)(?:^[^\w\n]*|{_BOX_RULE} +)Metric\W+avg\b.*Request": _aiperf_table,
 }
+# Console output is known by any of these lines. A progress bar may fill the rest of its beginning.
+_PRINTED = re.compile(rf"{_PRINTED_TITLE}|Starting main benchmark run")
+_ROUNDED = re.compile(r"Request Latency Statistics \(|Request & Token Latency \(ms\)| - inference_perf\.")
 
 
 def is_text(source: Source) -> bool:
     head = source.text_head
-    return not looks_like_json(head[:_FIRST_LINES]) and any(re.search(mark, head) for mark in _TEXTS)
+    if looks_like_json(head[:_FIRST_LINES]):
+        return False
+    is_printed = _PRINTED.search(head) or _ROUNDED.search(head)
+    return any(re.search(mark, head) for mark in _TABLES) or bool(is_printed and not opens_as_table(source))
 
 
 def read_text(source: Source, sink: Sink) -> None:
-    read = next(read for mark, read in _TEXTS.items() if re.search(mark, source.text_head))
-    for found in read([line for line in source.lines() if line.strip()], sink):
+    head = source.text_head
+    tables = (
+        (head.count("\n", 0, found.start()), read)
+        for mark, read in _TABLES.items()
+        if (found := re.search(mark, head))
+    )
+    above, read = (0, _printed) if _PRINTED.search(head) else next(tables, (0, None))
+    if read is None:
+        raise SideFileError(
+            f"{sink.name} is console output, with rounded figures; give the tool's JSON report."
+        )
+    lines = [line for line in islice(source.lines(), above, None) if line.strip(" \t\n`")]
+    for found in read(lines, sink):
         sink.begin_level(found)
 
 

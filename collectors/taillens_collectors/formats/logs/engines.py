@@ -4,20 +4,19 @@ import re
 from enum import Enum, auto
 from pathlib import PurePath
 
-from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source
 from taillens_collectors.core.values import count
+from taillens_collectors.formats.delimited import opens_as_table
 from taillens_collectors.formats.logs.batches import DECODE_LOG_INTERVAL, Scheduler
 from taillens_collectors.formats.logs.lines import Clock, lines, split
 from taillens_collectors.formats.logs.slots import Slots
-from taillens_collectors.tabular.columns import fields_among
 from taillens_data.conditions import merged_conditions
 from taillens_data.tables import Signal
 
 
 class _Kind(Enum):
-    START = auto()  # it has settings too
+    START = auto()  # the engine's first line, which also has settings
     SETTINGS = auto()
     STATISTICS = auto()
     BATCH = auto()
@@ -87,11 +86,10 @@ _STATED = {
 }
 
 
-def matches(source: Source, options: ReadOptions) -> bool:
-    """A table of requests is none, even if a prompt in it quotes one."""
+def matches(source: Source) -> bool:
     first = source.text_head.lstrip().partition("\n")[0]
     is_json = first.startswith(("{", "[{")) or first == "["
-    if not is_json and len(fields_among(re.split(r"[,;\t]", first.replace('"', "")), options)) > 1:
+    if not is_json and opens_as_table(source):
         return False
     is_data = first.startswith("# ") or (is_json and not first.startswith('{"log"'))
     for text in [source.text_head] if is_data else source.text_ahead(_LOOK_AHEAD):
@@ -101,7 +99,7 @@ def matches(source: Source, options: ReadOptions) -> bool:
 
 
 def read(source: Source, sink: Sink) -> str:
-    """Returns the name of the format."""
+    """Returns the name of the engine's format."""
     schedulers, servers = dict[tuple[str, int], Scheduler](), dict[str, Slots]()
     for line in lines(source.lines(), _OPENINGS, Clock(source.text_head, sink)):
         engine, kind = next(found for opening, found in _KINDS.items() if line.message.startswith(opening))
