@@ -15,9 +15,8 @@ import typer
 from taillens_probe.engine.core import Engine
 from taillens_probe.engine.runner import ModelRunner, open_probe
 from taillens_probe.engine.weights import load_model
-from taillens_probe.lab.driver import drive
+from taillens_probe.lab.driver import drive, output_tokens_per_s, percentile, stats_by_route
 from taillens_probe.lab.scenarios import SCENARIOS
-from taillens_probe.lab.stats import output_tokens_per_s, percentile, stats_by_route
 
 ROWS = {
     "no batching": "policy=continuous max_num_seqs=1",

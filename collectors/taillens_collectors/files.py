@@ -17,7 +17,7 @@ from taillens_collectors.core.source import SideFileError, Source, UnusableError
 from taillens_collectors.formats import registry, tables
 from taillens_collectors.open_traces import OpenTraces
 from taillens_collectors.overlaps import without_repeats
-from taillens_data.errors import InputError
+from taillens_data.errors import InputError, quoted
 from taillens_data.joins.arrays import distinct
 from taillens_data.privacy.rows import DroppedKeys
 from taillens_data.summaries import LoadSummary, what_they_show
@@ -75,7 +75,7 @@ class Reading:
         return replace(rows, requests=requests, steps=steps)
 
     def batches(self) -> Iterator[Rows]:
-        """For the store, which leaves out repeated requests and steps itself."""
+        """The rows in batches for the store, which leaves out repeated requests and steps itself."""
         held, size = list[Rows](), 0
         for number, part in enumerate(self.parts, 1):
             held, size = [*held, part.read()], size + part.bytes
@@ -110,7 +110,7 @@ def read_uploads(
 
 
 def column_names(name: str, data: bytes, options: ReadOptions = DEFAULTS) -> list[str]:
-    """For choosing a mapping, from a table's first rows alone. A file in any other format has none."""
+    """A table's column names, read from its first rows. A file in any other format has none."""
     with suppress(InputError):
         source = Source(io.BytesIO(data), Sink(name, DEFAULTS))
         files = [(name, data)]
@@ -174,7 +174,7 @@ class _Reader:
                 with suppress(OSError):
                     below[name] = self._folder(listing(), depth + 1)
         read = [name for name in below if _has_levels(below[name])]
-        if 2 * len(read) < len(below):  # a load test among other runs
+        if 2 * len(read) < len(below):  # most subfolders hold something else, so this is no sweep
             read = []
         for name in read:
             outcomes |= below[name]
@@ -229,11 +229,11 @@ def _has_levels(outcomes: _Outcomes) -> bool:
 
 def _subfolder_warnings(folder: str, has_files: bool, subfolders: list[str]) -> list[str]:
     folder = folder.encode(errors="replace").decode()
-    names = ", ".join(map(repr, subfolders[:8])) + (", …" if len(subfolders) > 8 else "")
+    names = quoted(subfolders)
     if not has_files:
         advice = f"give one of its subfolders ({names})" if subfolders else "check the path"
         raise InputError(f"{folder} holds no files of its own; {advice}.")
-    return [f"{folder}: its subfolders were not read ({names}); give one by itself."] * bool(subfolders)
+    return [f"{folder}: its subfolders were not read ({names}); give one by itself."] if subfolders else []
 
 
 def _reading(outcomes: _Outcomes, of_folders: list[str], hold: Hold) -> Reading:
@@ -241,7 +241,9 @@ def _reading(outcomes: _Outcomes, of_folders: list[str], hold: Hold) -> Reading:
     tables_read: list[list[Batch]] = []
     noted: dict[str, list[str]] = {}
     dropped_keys, sinks = DroppedKeys(), list(outcomes)
-    of_levels, summaries = levels.arranged([each for each in sinks if isinstance(outcomes[each], str)], hold)
+    of_levels, summaries = levels.arrange_levels(
+        [each for each in sinks if isinstance(outcomes[each], str)], hold
+    )
     for sink, outcome in outcomes.items():
         if isinstance(outcome, InputError):
             problems.append(str(outcome))

@@ -119,7 +119,7 @@ def _keys(spans: Sequence[Span]) -> list[pa.Array]:
 
 
 def _without_text(spans: Iterable[Span], privacy: Filter) -> Iterator[Span]:
-    """Each gives the same rows as before, once those have passed the filter too."""
+    """Removes private text from spans. They still give the same filtered rows."""
     given: Attributes = {}
     resource: Attributes = {}
     for span in spans:
@@ -151,7 +151,7 @@ def _with_outcome(span: Span) -> Attributes:
 
 
 def _name(span: Span) -> str:
-    """A name may hold a path or a prompt. Dialects read some, and ask of the rest only if two are equal."""
+    """A name may hold a path or a prompt, so one that no dialect reads is replaced by its hash."""
     if is_identifier(span.name) or phases.phase_of(span):
         return span.name
     root = sglang.ROOT.match(span.name)

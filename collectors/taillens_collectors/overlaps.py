@@ -47,7 +47,7 @@ def _during(parts: list[Batch], other: list[Batch]) -> tuple[list[pa.Table], dic
 
 
 def _repeated(ours: pa.Table, theirs: pa.Table) -> NDArray[np.bool_]:
-    """Which of ours have an equal row among theirs. Each of theirs matches one at most."""
+    """Which rows of `ours` have an equal row in `theirs`. Each row there matches at most one."""
     both = pa.concat_tables([ours, theirs])
     # A row without an id of its own was given its span id, which depends on its place in the file.
     columns = [pc.if_else(pc.equal(both["request_id"], both["span_id"]), None, both["request_id"])]

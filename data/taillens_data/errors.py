@@ -1,4 +1,6 @@
-"""The failures that a user is told about in one sentence."""
+"""The failures that a user is told about in one sentence, and the lists of names in such sentences."""
+
+from collections.abc import Iterable, Sequence
 
 
 class TaillensError(Exception):
@@ -23,3 +25,13 @@ class StoreWriteError(TaillensError):
 
 class ArchiveError(TaillensError):
     """The archive's files cannot be read or written, as when its disk is not mounted."""
+
+
+def listed(names: Sequence[str], most: int = 8, separator: str = ", ") -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
+
+
+def quoted(names: Iterable[str], most: int = 8) -> str:
+    return listed([repr(name) for name in names], most)

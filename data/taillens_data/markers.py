@@ -39,7 +39,7 @@ def remove_markers(cursor: Cursor, run: Run, label: str) -> None:
 
 
 def marker_labelled(markers: Sequence[Marker], label: str) -> Marker:
-    """The latest of that label."""
+    """The latest marker with that label."""
     for marker in reversed(markers):
         if marker.label == label:
             return marker

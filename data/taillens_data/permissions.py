@@ -1,4 +1,4 @@
-"""Who may read what is stored: its owner and, in a fleet's archive, its group. The umask has no say.
+"""Stored files can be read by their owner and, in a fleet's archive, by their group, whatever the umask.
 
 A folder that exists already is left as it is, since it may hold other things.
 """
@@ -14,7 +14,7 @@ FILE_MODE, FOLDER_MODE = 0o600, 0o700
 
 
 def make_folder(path: Path, *, group: bool = False) -> list[Path]:
-    """With its missing parents. Returns those that it made."""
+    """Makes the folder and its missing parents, and returns those that it made."""
     missing = [folder for folder in (*reversed(path.parents), path) if not folder.is_dir()]
     for folder in missing:
         folder.mkdir(FOLDER_MODE, exist_ok=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from taillens_data.clocks import FIRST_DATE_NS, is_date, last_date_ns
 from taillens_data.database import Cursor
-from taillens_data.errors import InputError
+from taillens_data.errors import InputError, listed
 from taillens_data.schema import RUN_TABLES
 
 MAX_NAME_LENGTH = 100
@@ -80,12 +80,12 @@ def run_named(runs: list[Run], name: str) -> Run:
     for run in runs:
         if run.name == name:
             return run
-    stored = ", ".join(run.name for run in runs[:12]) + (", …" if len(runs) > 12 else "")
+    stored = listed([run.name for run in runs], 12)
     raise InputError(f"The store has no run named {name!r}; it holds {stored or 'no runs'}.")
 
 
 def live_run(runs: list[Run]) -> Run:
-    """Of `list_runs`, the live run written last."""
+    """The live run written last, given the runs in the order of `list_runs`."""
     for run in runs:
         if run.kind is RunKind.LIVE:
             return run

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from taillens_data.errors import listed
+
 
 class Tool(StrEnum):
     BENCH_SERVE = "vLLM or SGLang"
@@ -45,8 +47,8 @@ class LoadSummary:
 
     @property
     def load(self) -> str:
-        """In words, and empty if the tester states none."""
-        users = f"{self.concurrency} user{'s' * (self.concurrency > 1)}" if self.concurrency else ""
+        """The load in words, or "" if the tester states none."""
+        users = self.concurrency and ("1 user" if self.concurrency == 1 else f"{self.concurrency} users")
         rate = f"{self.request_rate:.4g}/s" if self.request_rate else ""
         return " at ".join(filter(None, [users, rate]))
 
@@ -63,10 +65,9 @@ class LoadSummary:
 def what_they_show(summaries: Sequence[LoadSummary]) -> str | None:
     if not summaries:
         return None
-    shown = "; ".join(f"[{each}]" for each in summaries[:_LEVELS_SHOWN])
-    more = f"; and {len(summaries) - _LEVELS_SHOWN} more" * (len(summaries) > _LEVELS_SHOWN)
+    shown = listed([f"[{each}]" for each in summaries], _LEVELS_SHOWN, "; ")
     how = "; or ".join(dict.fromkeys(_HOW_TO_SAVE_REQUESTS[each.tool] for each in summaries))
     return (
-        f"The load tester saved only a summary of {shown}{more}. "
+        f"The load tester saved only a summary of {shown}. "
         f"`taillens capacity` and `taillens compare` can use that. A cause needs each request's times: {how}."
     )

@@ -21,6 +21,7 @@ from taillens_collectors.files import read_paths, read_uploads
 from taillens_data.errors import InputError, NoDataError
 from tests.collectors.builders import T0, as_bytes, lines, read, requests
 from tests.collectors.examples import AIPERF, BENCH, GUIDELLM_REQUEST, OTLP
+from tests.diagnosis.scrapes.logs import statistics
 
 ARCHIVE = Path(__file__).parent / "data" / "load_tests.tar.xz"
 
@@ -360,3 +361,13 @@ def test_a_start_time_that_is_no_number_is_skipped_and_counted(left):
     listed[3]["start_time"] = float("nan")
     rows = read(json.dumps(listed))
     assert (len(rows.requests), rows.skipped, "record 4" in rows.warnings[0]) == (11, 1, True)
+
+
+@pytest.mark.parametrize("name", ["vllm.log", "aiperf/concurrency_4/profile_export_console.txt"])
+@pytest.mark.parametrize("quiet_lines", [0, 5000])
+def test_a_jobs_log_gives_both_the_engines_lines_and_the_testers_summary(left, name, quiet_lines):
+    engine, printed = "".join(statistics(at, 3) for at in (0, 10, 20)), (left / name).read_text()
+    log = engine + "GET /health HTTP/1.1 200 OK\n" * quiet_lines + printed + statistics(30, 5)
+    both = read_uploads([(name, log.encode())])
+    assert series(both.rows, "running") == [3, 3, 3, 5]
+    assert both.summaries == read_uploads([(name, printed.encode())]).summaries != ()

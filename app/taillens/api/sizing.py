@@ -106,7 +106,7 @@ def measured_levels(trace: Trace, options: AnalysisOptions) -> Iterator[Measured
 
 
 def _stage(rows: Rows, name: str) -> Dataset:
-    """A span has no stage, but has the id of its client's row."""
+    """The rows of one level. A span has no stage, so it is found by the id of its client's row."""
     stage, ids = Traffic.of(rows.requests).attribute(STAGE_KEY), rows.requests["request_id"]
     own = pc.equal(stage, name)
     requests = rows.requests.filter(pc.coalesce(own, pc.is_in(ids, ids.filter(own))))

@@ -1,25 +1,53 @@
 """Finds out what the server is, how to ask it, and how it counts tokens. This also warms it up."""
 
 import asyncio
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import httpx
 
 from taillens.bench.endpoint import Endpoint, TooLargeError, whole
 from taillens.bench.exchange import NO_CONNECTION, UNAUTHORIZED, Api, Exchange
-from taillens.bench.filler import Filler
 from taillens_collectors.core.values import count, text
 from taillens_collectors.formats.json_stream import Json, json_object
-from taillens_data.errors import InputError
+from taillens_data.errors import InputError, listed
 from taillens_data.tables import Outcome
 from taillens_probe.lab.load import Planned
 
+# Common, so each is one token in the usual vocabularies; and of one length, for those that spell them out.
+WORDS = """
+that with this from have they were been more when will what them than some time into only then such
+like over even most made also many must back much your well down each just good very make work long
+here both life same know last year come used take home hand high part fact head left away less form
+look give case need face side
+""".split()  # noqa: SIM905
 _ENGINES = ("vllm", "sglang", "llamacpp")  # as they name themselves in `owned_by`
 _TRIAL_WORDS, _TRIAL_OUTPUT = (8, 40), 4  # small enough for any context
 _GET_TIMEOUT_S = 10
 _NO_SUCH_ROUTE, _BAD_FIELD = ("404", "405", "501"), ("400", "422")
+
+
+@dataclass(frozen=True)
+class Filler:
+    tokens_a_word: float = 1.0
+    added_tokens: int = 0  # by the server, such as a chat template's
+    # New in every run, or a second run would find the first one's prompts in the server's cache.
+    seed: int = field(default_factory=lambda: secrets.randbits(64))
+
+    def text(self, request: Planned) -> str:
+        own = replace(request, prompt_tokens=max(request.prompt_tokens - self.added_tokens, 1))
+        return " ".join(WORDS[k] for k in own.scaled(1 / self.tokens_a_word).prompt(self.seed, len(WORDS)))
+
+    def calibrated(self, tokens_by_words: dict[int, int]) -> Self:
+        """From what the server counted for two prompts."""
+        (few, few_tokens), (many, many_tokens) = sorted(tokens_by_words.items())
+        if many_tokens <= few_tokens:
+            return self
+        slope = (many_tokens - few_tokens) / (many - few)
+        return replace(self, tokens_a_word=slope, added_tokens=round(few_tokens - few * slope))
 
 
 @dataclass(frozen=True)
@@ -40,12 +68,13 @@ async def get(endpoint: Endpoint, path: str) -> bytes | None:
 
 
 async def discover(endpoint: Endpoint, model: str | None, timeout_s: float) -> Server:
-    listed = (await _get_json(endpoint, f"{endpoint.api_path}/models")).get("data")
-    cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
+    data = (await _get_json(endpoint, f"{endpoint.api_path}/models")).get("data")
+    cards = [card for card in data if isinstance(card, dict)] if isinstance(data, list) else []
     names = [name for card in cards if (name := text(card.get("id")))]
     if model is None and len(names) > 1:
-        shown = ", ".join(names[:8]) + ", …" * (len(names) > 8)
-        raise InputError(f"{endpoint.name} serves {len(names)} models ({shown}): choose one with --model.")
+        raise InputError(
+            f"{endpoint.name} serves {len(names)} models ({listed(names)}): choose one with --model."
+        )
     model = model or next(iter(names), None)
     engine = next((str(card["owned_by"]) for card in cards if card.get("owned_by") in _ENGINES), None)
 
@@ -65,7 +94,7 @@ async def discover(endpoint: Endpoint, model: str | None, timeout_s: float) -> S
 
 
 def _sglang_adapter(model: str, cards: list[Json]) -> str | None:
-    """Any name but a base model's, bare or as BASE:ADAPTER. SGLang refuses an adapter that it lacks."""
+    """Any name but a base model's is an adapter, bare or as BASE:ADAPTER. SGLang refuses unknown ones."""
     bases = [str(card.get("id")) for card in cards if not card.get("parent")]
     if model in bases:
         return None
@@ -73,7 +102,7 @@ def _sglang_adapter(model: str, cards: list[Json]) -> str | None:
 
 
 def _apis(endpoint: Endpoint, engine: str | None, model: str | None) -> Iterator[Api]:
-    """The best first. SGLang gives its phases in a stream only on its own route."""
+    """The ways to ask, best first. SGLang gives its phases in a stream only on its own route."""
     if not endpoint.chat_only:
         if engine == "sglang":
             yield Api("sglang", f"{endpoint.root_path}/generate", model, limit_field="max_new_tokens")

@@ -36,7 +36,7 @@ class Level:
         return {key: f"{value:g}"} | ({STAGE_KEY: self.name} if self.in_sweep else {})
 
     def requests(self) -> Iterator[Planned]:
-        """Those of a closed loop with a duration never end, and their times mean nothing."""
+        """For a closed loop with a duration, the requests never end and their times are not used."""
         if not self.labels:
             return iter(self.load)
         requests = islice(self._repeated(), None if self.duration_s else len(self.load))

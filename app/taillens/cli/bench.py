@@ -160,8 +160,7 @@ def _record(
 ) -> "Run":
     from contextlib import closing
 
-    from taillens.bench.doubts import doubts
-    from taillens.bench.driver import Driver
+    from taillens.bench.driver import Driver, doubts
     from taillens.bench.folder import Folder
     from taillens.bench.replay import warm_up
     from taillens_collectors.formats.bench import VERSION, Footer, Header
@@ -197,7 +196,7 @@ def _report(run: "Run", levels: list["Level"], out: Path) -> None:
     for reason, times in failures.most_common():
         message = run.messages[reason]
         typer.echo(
-            for_terminal(f"Not completed: {times:,} × {reason}" + f" ({message})" * bool(message) + ".")
+            for_terminal(f"Not completed: {times:,} × {reason}" + (f" ({message})." if message else "."))
         )
     typer.echo(f"Scraped /metrics {run.scrapes:,} times." if run.scrapes else "Found no engine's /metrics.")
     if completed:

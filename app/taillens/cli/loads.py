@@ -136,10 +136,10 @@ def progress(planned: Sequence["Planned"], more: str = "") -> Iterator[Callable[
         yield lambda: bar.advance(task)
 
 
-def print_latencies(answers: Sequence["Answer"], title: str = "") -> None:
+def print_latencies(answers: list["Answer"], title: str = "") -> None:
     from taillens.render.table import Cell, Table
     from taillens.render.terminal.layout import show, table
-    from taillens_probe.lab.stats import output_tokens_per_s, percentile, stats_by_route
+    from taillens_probe.lab.driver import output_tokens_per_s, percentile, stats_by_route
 
     levels = 50, 95, 99
     headers = ["Completed", *(f"{metric} P{level}" for metric in ("TTFT", "E2E") for level in levels)]
@@ -153,4 +153,4 @@ def print_latencies(answers: Sequence["Answer"], title: str = "") -> None:
         rows.append([route, f"{figures.completed:,}", *cells])
     show(table(Table(title, ["Route", *headers], rows, left=1)))
     rate = output_tokens_per_s(answers)
-    typer.echo("Times are in ms." + f" Throughput: {rate:,.0f} output tokens/s." * bool(rate))
+    typer.echo("Times are in ms." + (f" Throughput: {rate:,.0f} output tokens/s." if rate else ""))

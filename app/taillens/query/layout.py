@@ -22,11 +22,11 @@ MOST_ROWS = (
 )
 SHORTEST = 2  # minutes: the margins on its two sides are then half of what is read
 
-_MOST_TIMES_OVER = 2  # `MOST_ROWS`, so that each replica of a wide fleet still has enough for a fit
+_WIDE_FLEET_FACTOR = 2  # times `MOST_ROWS` are allowed, so that each of many replicas has enough for a fit
 _WEIGHTS = {Table.REQUESTS: 1, Table.STEPS: 0.1, Table.SAMPLES: 0.1}  # the others cost less to diagnose
-_QUIETER = 8  # times the window's mean: where traffic is thinner than that, partitions are not full
-_LONGEST = 2**26  # minutes, which hold any run
-_BESIDE = 2  # minutes on each side, whose rows can change a partition
+_THIN_TRAFFIC_FACTOR = 8  # partitions stay full down to traffic this many times below the window's mean
+_LONGEST_MINUTES = 2**26  # this is longer than any run
+_MARGIN_MINUTES = 2  # rows this near to a partition can change it
 
 
 class Interval(NamedTuple):
@@ -38,26 +38,28 @@ class Interval(NamedTuple):
 
 
 def intervals(source: Source, window: Window, requests: pa.Table) -> list[Interval]:
-    """Those with a request of the window, of which `requests` are the counts. The earliest comes first."""
+    """The intervals that hold a request of the window, earliest first. `requests` counts those by minute."""
     minutes = requests["minute"].drop_null().to_numpy()
     untimed = Window(None, EARLIEST)
     own = requests.filter(pc.field("minute").is_null())
     found = [Interval(untimed, EARLIEST, EARLIEST, _digest({Table.REQUESTS: own}), False)] if own else []
     if not len(minutes):
         return found
-    first, last, longest = int(minutes.min()), int(minutes.max()), _LONGEST
+    first, last, longest = int(minutes.min()), int(minutes.max()), _LONGEST_MINUTES
     if window.since_ns is not None or window.until_ns is not None:
-        full = _QUIETER * MOST_ROWS * (last + 1 - first) // pc.sum(requests["rows"]).as_py()
-        longest = min(max(1 << full.bit_length(), SHORTEST), _LONGEST)
+        full = _THIN_TRAFFIC_FACTOR * MOST_ROWS * (last + 1 - first) // pc.sum(requests["rows"]).as_py()
+        longest = min(max(1 << full.bit_length(), SHORTEST), _LONGEST_MINUTES)
     starts = np.unique(minutes // longest * longest).tolist()
-    around = _between(starts[0] - _BESIDE, starts[-1] + longest + _BESIDE)
+    around = _between(starts[0] - _MARGIN_MINUTES, starts[-1] + longest + _MARGIN_MINUTES)
     counts = {
-        table: requests if table is Table.REQUESTS and longest == _LONGEST else source.count(table, around)
+        table: requests
+        if table is Table.REQUESTS and longest == _LONGEST_MINUTES
+        else source.count(table, around)
         for table in Table
     }
     for start, stop in (each for top in starts for each in _halved(counts, top, longest)):
         if ((minutes >= start) & (minutes < stop)).any():
-            own, near = _of(counts, start, stop), _of(counts, start - _BESIDE, stop + _BESIDE)
+            own, near = _of(counts, start, stop), _of(counts, start - _MARGIN_MINUTES, stop + _MARGIN_MINUTES)
             between = _between(start, stop)
             found.append(
                 Interval(
@@ -74,7 +76,7 @@ def _halved(counts: Mapping[Table, pa.Table], start: int, length: int) -> Iterat
     rows = sum(pc.sum(own[table]["rows"], min_count=0).as_py() * _WEIGHTS[table] for table in Table)
     replicas = pc.count_distinct(requests["replica"]).as_py()
     first, last = pc.min_max(requests["minute"]).as_py().values()
-    is_full = rows > np.clip(replicas * FITTED_REQUESTS, MOST_ROWS, _MOST_TIMES_OVER * MOST_ROWS)
+    is_full = rows > np.clip(replicas * FITTED_REQUESTS, MOST_ROWS, _WIDE_FLEET_FACTOR * MOST_ROWS)
     if length > SHORTEST and (is_full or last < start + half or first >= start + half):
         yield from (*_halved(own, start, half), *_halved(own, start + half, half))
     else:
@@ -93,6 +95,6 @@ def _between(start: int, stop: int) -> Window:
 
 
 def _digest(counts: Mapping[Table, pa.Table]) -> str:
-    """Sums, so that it stays the same when rows move to the archive. A stored row never changes."""
+    """It is made of sums, so it stays the same when rows move to the archive. A stored row never changes."""
     sums = [pc.sum(each[name]).as_py() for each in counts.values() for name in ("rows", "checksum")]
     return hashlib.sha256(repr(sums).encode()).hexdigest()

@@ -15,14 +15,13 @@ from taillens.base.config import data_folder
 from taillens.base.frames import to_frame
 from taillens.base.times import SECOND, format_time, parse_time_ns
 from taillens.query.access import open_store
-from taillens.query.dataset import dataset_of
+from taillens.query.dataset import WindowDataset, dataset_of
 from taillens.query.prometheus import Headers, Prometheus, merged, prometheus_source
 from taillens.query.source import InMemory, StoredRun
-from taillens.query.window_dataset import WindowDataset
 from taillens_collectors.core.options import DEFAULTS
 from taillens_collectors.core.options import ReadOptions as ReadOptions
 from taillens_collectors.files import Progress, read_paths
-from taillens_data.errors import InputError, NoDataError
+from taillens_data.errors import InputError, NoDataError, listed
 from taillens_data.markers import ACCEPTED, Marker
 from taillens_data.query import LATEST
 from taillens_data.runs import Run, RunKind, run_named
@@ -120,9 +119,8 @@ def load(
     if names and run is not None:
         raise InputError("Give either a PATH or --run, not both; `taillens import` puts files in a run.")
     if names:
-        label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         reading = read_paths(names, options, progress)
-        origin = Origin(label + _filters(window), tuple(names), None, window)
+        origin = Origin(listed(names, 3) + _filters(window), tuple(names), None, window)
         trace = Trace(
             dataset_of(InMemory(reading.rows), window, cluster), origin, summaries=reading.summaries
         )
@@ -188,7 +186,7 @@ def load_stored(
 
 
 def default_run(runs: Sequence[Run]) -> Run:
-    """Of those with requests, if any, the one written last."""
+    """The run written last, among those with requests if there are any."""
     if not runs:
         raise NoDataError(
             "The store holds no runs; give a PATH, run `taillens import`, or connect an engine."
@@ -214,10 +212,8 @@ def make_window(
 
 def parse_where(where: Where) -> tuple[tuple[str, str], ...]:
     if isinstance(where, Mapping):
-        listed = {
-            key: each if isinstance(each, list | tuple | set) else [each] for key, each in where.items()
-        }
-        pairs = [(key, str(value)) for key, values in listed.items() for value in values or [""]]
+        lists = {key: each if isinstance(each, list | tuple | set) else [each] for key, each in where.items()}
+        pairs = [(key, str(value)) for key, values in lists.items() for value in values or [""]]
     else:
         items = [where] if isinstance(where, str) else where or ()
         pairs = [(key.strip(), value.strip()) for key, _, value in (item.partition("=") for item in items)]

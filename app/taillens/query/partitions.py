@@ -37,16 +37,20 @@ from taillens_diagnosis.table.survey import Map
 
 _NOTES = "fits.msgpack"
 _FITTED_SIGNALS = tuple(signal.value for signal in Signal if not signal.endswith("_bucket"))
-_QUIET = 500  # requests: a replica with fewer in a partition is fitted together with earlier ones
-_EARLIER_LENGTHS = 16  # of the partition, which is how far back those are looked for
-_MOST_EARLIER = 20_000  # rows of them
+_MIN_REQUESTS = 500  # a replica with fewer in a partition is fitted together with its earlier requests
+_EARLIER_LENGTHS = 16  # earlier requests are looked for up to this many partition lengths back
+_MOST_EARLIER = 20_000  # at most this many earlier requests are read
 _WITH_STATISTICS = ["fit", "arrival_ns", "held_from_ns"]
-# Rows at least, so that two cores share a partition, and a query for one fit skips most of it.
+# Row groups are small enough for two cores to share a partition, and for a query of one fit to skip most.
 _ROW_GROUP = 16_384
 _LABELS = ["replica", "model", "engine", "boundary", "part", "outcome", "finish_reason", "tenant"]
 _ENTRIES = ["attributes.key_value.key", "attributes.key_value.value", "gaps_ms.list.element"]
 _REPETITIVE = [*_LABELS, "gateway_failure", *_ENTRIES]
-_SINGLE = (*CAUSE_COLUMNS, "alone_ms", "engine_ms")  # half the size, and still far finer than the model
+_FLOAT32_COLUMNS = (
+    *CAUSE_COLUMNS,
+    "alone_ms",
+    "engine_ms",
+)  # half the size, and still far finer than the model
 
 
 class Stored(NamedTuple):
@@ -110,12 +114,16 @@ class Partitions:
     def _before(self, interval: Interval, requests: pa.Table) -> pa.Table:
         """The earlier requests of the replicas that are too quiet to be fitted on these alone."""
         counts, (since_ns, until_ns) = pc.value_counts(requests["replica"]), _edges(interval.window)
-        quiet = tuple(counts.field("values").filter(pc.less(counts.field("counts"), _QUIET)).to_pylist())
+        quiet = tuple(
+            counts.field("values").filter(pc.less(counts.field("counts"), _MIN_REQUESTS)).to_pylist()
+        )
         if not quiet or since_ns == EARLIEST:
             return requests[:0]
         before = Window(since_ns - _EARLIER_LENGTHS * (until_ns - since_ns), interval.start_ns)
         found = self.source.count(Table.REQUESTS, before, replicas=quiet).sort_by([("minute", "descending")])
-        wanted = pc.less_equal(pc.cumulative_sum(found["rows"]), min(_MOST_EARLIER, _QUIET * len(quiet)))
+        wanted = pc.less_equal(
+            pc.cumulative_sum(found["rows"]), min(_MOST_EARLIER, _MIN_REQUESTS * len(quiet))
+        )
         if (minute := pc.min(found["minute"].filter(wanted)).as_py()) is None:
             return requests[:0]
         rows = self.source.fetch(
@@ -137,7 +145,9 @@ def _edges(window: Window) -> tuple[int, int]:
 @contextmanager
 def _parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
     """Gives a function that adds rows to a new file. It holds back only what is too few for a row group."""
-    schema = pa.schema(each.with_type(pa.float32()) if each.name in _SINGLE else each for each in schema)
+    schema = pa.schema(
+        each.with_type(pa.float32()) if each.name in _FLOAT32_COLUMNS else each for each in schema
+    )
     held: list[pa.Table] = []
 
     def flush() -> None:

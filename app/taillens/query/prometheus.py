@@ -67,7 +67,7 @@ def merged(rows: Rows, scrapes: Rows) -> Rows:
     repeated = pc.field("name").isin(pc.unique(scrapes.samples["name"]))
     kept = replace(rows, samples=rows.samples.filter(~repeated))
     warning = "Prometheus has metrics that the files or the run have too, and only Prometheus's were used."
-    noted = Rows(warnings=(warning,) * (kept.samples.num_rows < rows.samples.num_rows))
+    noted = Rows(warnings=(warning,) if kept.samples.num_rows < rows.samples.num_rows else ())
     return Rows.concat([scrapes, kept, noted])
 
 

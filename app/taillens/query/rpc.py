@@ -4,7 +4,6 @@ An interface is a class: its public methods can be called, and their annotations
 """
 
 import inspect
-import os
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from taillens_data import permissions
 from taillens_data.errors import InputError, StoreBusyError, TaillensError
 from taillens_data.query import Fetched
 from taillens_data.tables import Rows
@@ -33,11 +33,7 @@ class Address:
     certificate: str | None
 
     def save(self, folder: Path) -> None:
-        draft = folder / f"{ADDRESS_FILE}.new"
-        draft.unlink(missing_ok=True)
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(msgspec.json.encode(self))
-        draft.replace(folder / ADDRESS_FILE)
+        permissions.replace_file(folder / ADDRESS_FILE, msgspec.json.encode(self))
 
     @staticmethod
     def forget(folder: Path) -> None:

@@ -34,7 +34,7 @@ def read_slim(
     names: Mapping[str, str],
     spread: Map,
 ) -> pa.Table:
-    """Of the arrivals within `reach`, with the attributes `keys`, and with the replicas renamed.
+    """Reads the requests that arrive within `reach`, with the attributes `keys` and the replicas renamed.
 
     Those in the `window` come first, so that selecting them needs no copy.
     """

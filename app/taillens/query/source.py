@@ -24,7 +24,7 @@ class Extent(NamedTuple):
     longest_ns: int
     rows: int  # requests and steps
     written_ns: int | None = None  # of a live run, its last write
-    accepted_ns: int | None = None  # when a user last took the engines' speed for the usual one
+    accepted_ns: int | None = None  # when a user last accepted the engines' speed as normal
 
 
 class Source(ABC):
@@ -62,7 +62,7 @@ class Source(ABC):
 
 
 def reach(window: Window, requests: pa.Table) -> tuple[int, int]:
-    """The times between which traffic bears on the window's requests, of which these are the counts."""
+    """The times between which other traffic can affect the window's requests. `requests` counts those."""
     start_ns = EARLIEST if window.since_ns is None else clamp(window.since_ns - MARGIN_NS)
     if window.until_ns is None:
         return start_ns, LATEST

@@ -4,7 +4,7 @@ import httpx
 
 
 def http_url(text: str) -> httpx.URL | None:
-    """The scheme may be left out. None if it is no address."""
+    """The scheme may be left out. Returns None if the text is not an address."""
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
         valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) <= 65535

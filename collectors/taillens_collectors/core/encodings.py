@@ -19,5 +19,5 @@ def detect_encoding(data: bytes) -> str:
 
 
 def is_guess(encoding: str) -> bool:
-    """Of a detected encoding: only Unicode can be told for certain."""
+    """Only Unicode can be detected for certain."""
     return not encoding.startswith("utf")

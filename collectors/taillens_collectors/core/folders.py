@@ -45,7 +45,7 @@ class Folder:
     subfolders: Mapping[str, Callable[[], "Folder"]]  # each is listed only if it is wanted
 
     def is_side_file(self, file: Input) -> bool:
-        """AIPerf's totals of the server's metrics are one, where it saved every scrape too."""
+        """AIPerf's totals of the server's metrics count as a side file if it saved every scrape too."""
         name = file.plain_name
         if "server_metrics" in name and any(each.plain_name == f"{name}l" for each in self.files):
             return True
@@ -94,7 +94,7 @@ def unpacked(source: Source) -> Folder:
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
-    """With stage_2 before stage_10."""
+    """Numbers are sorted by value, so that stage_2 comes before stage_10."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 

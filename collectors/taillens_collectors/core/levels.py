@@ -1,4 +1,4 @@
-"""The levels of a load test, over all its files: each once, with its load, a name and a time of its own."""
+"""Finds the levels of a load test in all its files, drops their copies, and names and orders them."""
 
 import math
 import re
@@ -19,9 +19,10 @@ from taillens_data.summaries import LoadSummary
 from taillens_data.tables import CONCURRENCY_KEY, DURATION_KEY, REQUEST_RATE_KEY, STAGE_KEY, Outcome, Rows
 
 _ROUNDING_MS = 0.006  # a printed table has two decimals
-_NEAR = 0.1  # of the mean E2E: a summary may count empty answers, or rows that were cut from the file
+# A summary's mean E2E may differ from its rows' by this share, since it may count empty answers or lost rows.
+_MEAN_TOLERANCE = 0.1
 _DATE_ERROR_NS = 2 * 10**9  # vLLM dates a run to the second, a moment after it has ended
-_PAUSE_NS = 10**9  # left between levels whose real distance is unknown
+_PAUSE_NS = 10**9  # the gap that is put between two levels whose real distance is unknown
 _SUFFIXES = re.compile(r"(?:\.[a-z]+)+$")
 
 
@@ -53,24 +54,24 @@ class _Level:
         return int(pc.max(ends).as_py()) + self.shift_ns
 
 
-def arranged(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Batch]], list[LoadSummary]]:
+def arrange_levels(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Batch]], list[LoadSummary]]:
     """The labelled rows of each file that has levels, and the summaries of the levels that have no rows."""
     every = [_Level(sink, *level) for sink in sinks for level in sink.levels()]
     every = [
         each for each in every if each.parts or each.stated.completed is not None or each.stated.latencies_ms
     ]
     saved, unsaved = list[_Level](), list[_Level]()
-    # Of the copies of one level, that with its rows, its model and the most telling path is kept.
+    # Among copies of a level, prefer the one with rows, then the one with a model, then the deepest path.
     for level in sorted(every, key=lambda each: (not each.parts, not each.stated.model, -len(each.path))):
-        if not any(_repeats(level, other) for other in (*saved, *unsaved)):
+        if not any(_is_copy(level, other) for other in (*saved, *unsaved)):
             (saved if level.parts else unsaved).append(level)
     saved.sort(key=every.index)
     unsaved.sort(key=every.index)
-    saved = [stage for level in saved for stage in _described(level, unsaved, hold)]
-    groups = [*_in_time(saved), *([level] for level in unsaved)]
-    parts: dict[Sink, list[Batch]] = {level.sink: [] for level in every}
+    saved = [stage for level in saved for stage in _with_summaries(level, unsaved, hold)]
+    groups = [*_group_by_time(saved), *([level] for level in unsaved)]
+    parts = {level.sink: level.sink.before_levels() for level in every}
     summaries = []
-    for group, stated in zip(groups, _named(groups), strict=True):
+    for group, stated in zip(groups, _with_stage_names(groups), strict=True):
         for level in group:
             parts[level.sink] += (_labelled(part, stated, level.shift_ns, hold) for part in level.parts)
         if not group[0].parts:
@@ -79,7 +80,7 @@ def arranged(sinks: Sequence[Sink], hold: Hold) -> tuple[dict[Sink, list[Batch]]
     return parts, summaries
 
 
-def _repeats(level: _Level, other: _Level) -> bool:
+def _is_copy(level: _Level, other: _Level) -> bool:
     """A tool writes one run's figures in several files, and a sweep lists them again."""
     ours, theirs = level.stated, other.stated
     if level.sink is other.sink or ours.completed != theirs.completed:
@@ -95,8 +96,8 @@ def _repeats(level: _Level, other: _Level) -> bool:
     return max(differences) < _ROUNDING_MS if differences else ours == theirs
 
 
-def _described(level: _Level, unsaved: list[_Level], hold: Hold) -> Iterator[_Level]:
-    """Rows that state no figures take the summaries of their folder out of `unsaved`."""
+def _with_summaries(level: _Level, unsaved: list[_Level], hold: Hold) -> Iterator[_Level]:
+    """Matches rows without a summary to the summaries in their folder, and takes those from `unsaved`."""
     beside = [
         each
         for each in unsaved
@@ -115,7 +116,7 @@ def _described(level: _Level, unsaved: list[_Level], hold: Hold) -> Iterator[_Le
         completed = level.times.filter(pc.field("outcome") == Outcome.COMPLETED.value)
         mean_ms = (pc.mean(completed["e2e_ns"]).as_py() or 0) / 1e6
         off = [abs(each.stated.latencies_ms.get("e2e", {}).get("mean", 0) - mean_ms) for each in beside]
-        if sizes == [len(level.times)] or min(off) <= _NEAR * mean_ms:
+        if sizes == [len(level.times)] or min(off) <= _MEAN_TOLERANCE * mean_ms:
             unsaved.remove(nearest := beside[off.index(min(off))])
             level.stated = nearest.stated
             if (counted := level.stated.completed or 0) > len(level.times):
@@ -125,7 +126,7 @@ def _described(level: _Level, unsaved: list[_Level], hold: Hold) -> Iterator[_Le
         yield level
 
 
-def _in_time(levels: list[_Level]) -> list[list[_Level]]:
+def _group_by_time(levels: list[_Level]) -> list[list[_Level]]:
     """Testers that ran at once are one level. A level without a date is put after the others."""
 
     def is_dated(level: _Level) -> bool:
@@ -144,9 +145,9 @@ def _in_time(levels: list[_Level]) -> list[list[_Level]]:
     return groups
 
 
-def _named(groups: list[list[_Level]]) -> Iterator[LoadSummary]:
-    """By its load, or else the tester's word for it. Equal names get their paths, or else a number."""
-    loads = [_together([level.stated for level in group]) for group in groups]
+def _with_stage_names(groups: list[list[_Level]]) -> Iterator[LoadSummary]:
+    """Names each level by its load, or as the tester did. Equal names get their paths, or else a number."""
+    loads = [_combined_load([level.stated for level in group]) for group in groups]
     titles = [load.load or load.stage or "" for load in loads]
     names = []
     for (level, *_), title in zip(groups, titles, strict=True):
@@ -165,7 +166,7 @@ def _named(groups: list[list[_Level]]) -> Iterator[LoadSummary]:
         yield replace(load, stage=stage if len(groups) > 1 else None, model=model)
 
 
-def _together(loads: list[LoadSummary]) -> LoadSummary:
+def _combined_load(loads: list[LoadSummary]) -> LoadSummary:
     limits, rates = [load.concurrency or 0 for load in loads], [load.request_rate or 0 for load in loads]
     return replace(
         loads[0],
@@ -187,7 +188,7 @@ def _labelled(part: Batch, stated: LoadSummary, shift_ns: int, hold: Hold) -> Ba
 
 
 def _state_conditions(saved: list[_Level], sinks: Iterable[Sink]) -> None:
-    """A run has one set of conditions, in which the last level's would stand for all."""
+    """A run has one set of conditions, so a load that differs between its levels is left out of them."""
     durations = [level.stated.duration_s or 0 for level in saved]
     for sink in sinks:
         if saved and all(durations):

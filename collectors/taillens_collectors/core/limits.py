@@ -1,4 +1,4 @@
-"""How much a file may unpack into. Real requests differ, and that takes room however they are packed."""
+"""Limits on what a file may unpack into. Real requests all differ, so they compress only so far."""
 
 import math
 from collections import Counter
@@ -23,7 +23,7 @@ _OTHER_BYTES = bytes(sorted(set(range(256)) - set(_VALUE_MARKS)))
 
 
 class Budget:
-    """Of one file and all that is packed in it. It grows as the file is read, to fail early."""
+    """The limit for one file and all that is packed in it. It grows with the bytes read so far."""
 
     def __init__(self, name: str, file_bytes: float = math.inf) -> None:
         self._name, self.file_bytes = name, file_bytes

@@ -8,7 +8,7 @@ from datetime import UTC, timedelta, timezone, tzinfo
 from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from taillens_data.errors import InputError
+from taillens_data.errors import InputError, quoted
 
 NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 SPREADSHEET_DAYS = "days"  # a unit of times alone
@@ -84,10 +84,9 @@ class AmbiguityError(InputError):
 
     def __init__(self, question: str, option: Option, choices: Sequence[str], key: str = "") -> None:
         self.question, self.option, self.choices, self.key = question, option, tuple(choices), key
-        listed = ", ".join(map(repr, self.choices[:12])) + (", …" if len(self.choices) > 12 else "")
         argument = f"'{key}=CHOICE'" if key else "CHOICE"
         flag = "--" + {"columns": "column", "units": "unit"}.get(option, option).replace("_", "-")
-        super().__init__(f"{question} Say with {flag} {argument}, one of {listed}.")
+        super().__init__(f"{question} Say with {flag} {argument}, one of {quoted(choices, 12)}.")
 
     def answer(self, options: ReadOptions, choice: str) -> ReadOptions:
         given = getattr(options, self.option)

@@ -81,7 +81,7 @@ def _normalised(name: str) -> str:
 
 
 def _parts(signal: Signal) -> dict[str, Signal]:
-    """By the suffix of the metric's name: a histogram has up to three."""
+    """The signal for each suffix of the metric's name. A histogram has up to three."""
     kind, _, last = signal.rpartition("_")
     if last != "bucket":
         return {"": signal}
@@ -116,7 +116,7 @@ _SERIES_LABELS = (
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
 # Reported for each priority and also as a total, whose label is empty.
 _BY_PRIORITY = re.compile(r"sglang_num_(running|\w*queue)_reqs")
-# The one series of each of these that is read.
+# For each of these metrics, only the series with this label is read.
 _ONLY = {
     "sglang_realtime_tokens_total": ("mode", "prefill_compute"),
     "sglang_per_stage_req_latency_seconds_sum": ("stage", "prefill_forward"),
@@ -124,7 +124,7 @@ _ONLY = {
     "vllm_num_requests_kv_fetch_by_stage": ("stage", "in_progress"),
 }
 _ROLE_LABELS = ("engine_type", "llm_d_ai_role", "dynamo_component")
-# By the label `finished_reason` or `err`. vLLM's "abort" is its own: it does not count a client's.
+# The signal for each value of `finished_reason` or `err`. vLLM's "abort" counts only the server's own aborts.
 _ENDINGS = {
     **dict.fromkeys(("abort", "error", "timeout"), Signal.FAILED),
     **dict.fromkeys(("cancelled", "dropped"), Signal.CANCELLED),
@@ -138,7 +138,7 @@ _SHARES = (Signal.KV_USAGE, Signal.PREFIX_HIT_RATE, Signal.GPU_UTILIZATION)
 
 @lru_cache(maxsize=4096)  # it is asked for every line of a scrape
 def _listed_name(name: str) -> str:
-    """Empty if unknown. Ray adds a prefix, and a Collector adds a counter's `_total` or trims it."""
+    """The name in `_SIGNALS`, or "". Ray adds a prefix, and a Collector adds or trims `_total`."""
     name = _normalised(name).removeprefix("ray_")
     spellings = (name, f"{name}_total", name.removesuffix("_total"))
     return next((each for each in spellings if each in _SIGNALS), "")

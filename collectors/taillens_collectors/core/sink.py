@@ -66,6 +66,10 @@ class Sink:
         """The requests that follow, if any, are one level of a load test."""
         self._levels.append((stated, len(self.parts())))
 
+    def before_levels(self) -> list[Batch]:
+        """The rows that belong to no level, such as an engine's in a log that has a tester's summary too."""
+        return self._parts[: self._levels[0][1]]
+
     def levels(self) -> list[tuple[LoadSummary, list[Batch]]]:
         edges = pairwise([*(start for _, start in self._levels), len(self.parts())])
         return [
@@ -73,9 +77,9 @@ class Sink:
         ]
 
     def add_tested(self, request: Request, *, has_tokens: bool, **unkeyed: object) -> None:
-        """Load testers call an empty answer a success. The key follows what they wrote.
+        """Adds a load tester's request. An empty answer, which they call a success, counts as failed.
 
-        `unkeyed` columns are set after it: stored rows have keys made without them, and must be found again.
+        The `unkeyed` columns are left out of its key, so that it matches the rows that 0.1.0 stored.
         """
         self._derive_key(request)
         request = msgspec.structs.replace(request, attributes=[], **unkeyed)
@@ -135,7 +139,7 @@ class Sink:
         return self._parts
 
     def remarks(self) -> Rows:
-        """What `rows` has but the tables."""
+        """The count of skipped records, the warnings and the conditions, without any rows."""
         warnings = tuple(f"{self.name}: {note}" for note in self.notes())
         conditions = self.privacy.conditions(self.conditions)
         return Rows(skipped=self._skipped.total(), warnings=warnings, conditions=conditions)

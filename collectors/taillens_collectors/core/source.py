@@ -152,7 +152,7 @@ class Source:
 
 
 def _holds_replacement(chunk: bytes, encoding: str) -> bool:
-    """A model's answer may hold that character itself."""
+    """A model's answer may itself hold the replacement character."""
     spelled = _REPLACEMENT.encode(encoding, "ignore")[-2:]
     return bool(spelled) and spelled in chunk
 

@@ -66,7 +66,7 @@ def _row_for(placeholder: Span, ancestors: list[Span]) -> Request:
 
 
 def _is_failure(span: Span) -> bool:
-    """Of a call to a model, that is. Its engine may never have seen it, or have left no span."""
+    """Whether it is a failed call to a model. The engine may never have seen it, or have left no span."""
     if span.kind != SERVER or _outcome(span) is Outcome.COMPLETED:
         return False
     names = (span.name, *(span.attributes.get(key) for key in ("http.route", "url.path")))

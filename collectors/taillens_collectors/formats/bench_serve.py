@@ -21,7 +21,7 @@ _CONDITIONS = {
     "request_rate": "request_rate",
     "max_concurrency": "max_concurrency",
 }
-_DURATION_ERROR = 0.02  # of start times that are worked out: more than a client's lag explains
+_DURATION_ERROR = 0.02  # inferred start times must give the stated duration to within this share
 
 
 class _Run(msgspec.Struct):
@@ -82,7 +82,7 @@ def _closed_loop(latencies: list[float], clients: int, lag: float) -> tuple[list
 
 
 def _worked_out_starts(run: _Run, sink: Sink) -> list[float]:
-    """With no limit on the rate they follow from the latencies, since the file is in the order of sending."""
+    """Without a rate limit, start times follow from the latencies: the file is in the order of sending."""
     if not run.ttfts or number(run.request_rate) != math.inf or not 0 < (run.duration or 0) < math.inf:
         return []
     latencies = [(ttft or 0) + sum(gaps or ()) for ttft, gaps in zip(run.ttfts, run.itls, strict=True)]

@@ -21,8 +21,9 @@ from taillens_collectors.core.source import CUT_OFF, Source, UnusableError
 from taillens_collectors.tabular.columns import fields_among
 from taillens_collectors.tabular.header import SAMPLE_ROWS, Header, find_header, is_number, split_line
 from taillens_collectors.tabular.requests import add_requests
-from taillens_collectors.tabular.table import MAX_COLUMNS, TextTable, mask
+from taillens_collectors.tabular.table import MAX_COLUMNS, TextTable
 from taillens_data.errors import InputError
+from taillens_data.joins.arrays import mask
 
 _MAX_NUL_SHARE = 0.002  # half of what random bytes have
 _BLOCK_CHARACTERS = 2**20

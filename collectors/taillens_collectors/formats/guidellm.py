@@ -15,7 +15,7 @@ from taillens_data.summaries import LoadSummary, Tool
 from taillens_data.tables import STAGE_KEY, Outcome
 
 _OUTCOMES = {"successful": Outcome.COMPLETED, "errored": Outcome.FAILED, "incomplete": Outcome.CANCELLED}
-_WITHOUT_TOKENS = ("embeddings", "pooling")  # the ends of such routes
+_WITHOUT_TOKENS = ("embeddings", "pooling")  # routes that end so generate no tokens
 _HOW = "run GuideLLM again without sampling its requests"
 
 
@@ -74,7 +74,7 @@ def _stated(benchmark: _Benchmark) -> LoadSummary:
 
 
 def _keyed_stage(position: int, benchmark: _Benchmark) -> str:
-    """It goes into each row's key, so it cannot change. The rows get their level's name later."""
+    """This label is hashed into each row's key, so it must not change. The level is named later."""
     strategy = (benchmark.config or benchmark.args).get("strategy")
     rate = _field(strategy, "rate")
     parts = (

@@ -9,7 +9,6 @@ from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import Source, UnusableError
 from taillens_collectors.formats import (
     aiperf,
-    aiperf_metrics,
     bench,
     bench_serve,
     delimited,
@@ -18,12 +17,12 @@ from taillens_collectors.formats import (
     inference_perf,
     jaeger,
     json_stream,
-    llamacpp_replies,
     llmperf,
     nvidia_smi,
     otlp_json,
     otlp_proto,
     prometheus,
+    replies,
     sdk_console,
     sglang_export,
     summaries,
@@ -56,8 +55,8 @@ TESTERS = (
     bench_serve.FORMAT,
     aiperf.REQUESTS,
     aiperf.TELEMETRY,
-    aiperf_metrics.SCRAPES,
-    aiperf_metrics.TOTALS,
+    aiperf.SCRAPES,
+    aiperf.TOTALS,
     guidellm.FORMAT,
     inference_perf.FORMAT,
     llmperf.FORMAT,
@@ -71,13 +70,13 @@ JSON = (
     *TESTERS,
     dynamo.FORMAT,
     sglang_export.FORMAT,
-    llamacpp_replies.FORMAT,
+    replies.FORMAT,
     trtllm_stats.ITERATIONS,
     trtllm_stats.REQUESTS,
 )
-# Tried before JSON, since a stream that failed at once is a line of plain JSON among the others.
-STREAMED_REPLIES = Format("llama.cpp replies", llamacpp_replies.is_stream, llamacpp_replies.read_stream)
-# So is this, since a tester may log its settings as JSON.
+# Streams are tried before JSON, since one that failed at once is a line of plain JSON among the others.
+STREAMED_REPLIES = Format("llama.cpp replies", replies.is_stream, replies.read_stream)
+# Summaries are tried before JSON too, since a tester may log its settings as JSON.
 SUMMARY = Format("Load test summary", summaries.is_text, summaries.read_text)
 TEXT = (
     Format("Prometheus text", prometheus.matches, prometheus.read),
@@ -113,19 +112,27 @@ def read(source: Source, sink: Sink, only_testers: bool = False) -> str:
         raise UnusableError(
             f"{source.name} is a DuckDB file; to read a store, give its folder as --data-dir."
         )
-    found = next((format_ for format_ in BINARY if format_.matches(source)), None)
+    found = _first_match(BINARY, source)
     if found is None and not source.text_head.strip():
         raise UnusableError(f"{source.name} is empty; check that whatever wrote it had finished.")
-    found = found or next((each for each in (SUMMARY, STREAMED_REPLIES) if each.matches(source)), None)
-    if found is None and not only_testers and engines.matches(source):
+    if (
+        found is None
+        and not only_testers
+        and not STREAMED_REPLIES.matches(source)
+        and engines.matches(source)
+    ):
         return engines.read(source, sink)
+    found = found or _first_match((SUMMARY, STREAMED_REPLIES), source)
     if found is None and json_stream.looks_like_json(source.text_head):
         return _read_json(source, sink, only_testers)
-    found = found or next((format_ for format_ in TEXT if format_.matches(source)), None)
-    if found is None:
+    if (found := found or _first_match(TEXT, source)) is None:
         raise UnusableError(f"{source.name} is in no known format; {_KNOWN}.")
     found.read(source, sink)
     return found.name
+
+
+def _first_match(formats: tuple[Format, ...], source: Source) -> Format | None:
+    return next((each for each in formats if each.matches(source)), None)
 
 
 def _read_json(source: Source, sink: Sink, only_testers: bool) -> str:

@@ -49,14 +49,14 @@ _NAMES = {
     "output_mean": "output_sequence_length_tokens output_token_count token_output_tokens "
     "number_output_tokens output_tokens output_len",
 }
-_FILLERS = ("records", "metrics", "results", "successes", "successful", "percentiles", "quantiles")
+_IGNORED_WORDS = ("records", "metrics", "results", "successes", "successful", "percentiles", "quantiles")
 _STATISTIC = re.compile(r"mean|avg|median|p\d+(?:\.\d+)?")
 _SPELLINGS = {"avg": "mean", "median": "p50", "p999": "p99.9", "p001": "p0.1", "p01": "p1", "p05": "p5"}
 _DEEPEST = 5  # GuideLLM's metrics.request_latency.successful.percentiles.p99
 _GUIDELLM_PERCENTILES = ("min", "p0.1", "p1", "p5", "p10", "p25", "p75", "p90", "p95", "p99")
 _PRINTED_TITLE = "Serving Benchmark Result"
 _PRINTED_LINE = re.compile(r"(?<!\S)([A-Z][\w ()/]{0,60}):\s+(\S+)\s*$")
-_FIRST_LINES = 64  # characters: enough to tell a JSON file, whose answers may quote any mark
+_FIRST_LINES = 64  # characters that show a file to be JSON, whose answers may quote a summary
 _BOX_RULE = "[│┃]"
 
 
@@ -68,7 +68,7 @@ def _figures(record: Json, path: str = "", depth: int = 1) -> Iterator[tuple[str
         elif (amount := number(value)) is not None and 0 <= amount < math.inf:
             words = re.findall(r"[a-z0-9]+(?:\.\d+)?", f"{path} {key}".lower().replace("input_config", ""))
             statistic = next(filter(_STATISTIC.fullmatch, words), "mean")
-            name = "_".join(word for word in words if word != statistic and word not in _FILLERS)
+            name = "_".join(word for word in words if word != statistic and word not in _IGNORED_WORDS)
             yield name, _SPELLINGS.get(statistic, statistic), amount
 
 
@@ -119,7 +119,7 @@ def load_named(name: str) -> dict[str, float]:
 
 
 def aiperf_stated(record: Json, sink: Sink) -> LoadSummary:
-    """Only its JSON summary has the settings, but it names each folder after its load."""
+    """Only AIPerf's JSON summary has the settings. For its other files, the folder's name gives the load."""
     match record.get("input_config"):
         case {"phases": [*warm_up, dict(phase)]} if all(_is_warm_up(each) for each in warm_up):
             load = {"max_concurrency": phase.get("concurrency"), "request_rate": phase.get("rate")}
@@ -129,7 +129,7 @@ def aiperf_stated(record: Json, sink: Sink) -> LoadSummary:
         case {"models": {"items": [{"name": model}]}} | {"endpoint": {"model_names": [model]}}:
             load["model"] = model
     found = stated(Tool.AIPERF, record | load)
-    return replace(found, failed=found.failed or 0) if record else found  # it omits a count of 0
+    return replace(found, failed=found.failed or 0) if record else found  # AIPerf omits a count of 0
 
 
 def _is_warm_up(phase: object) -> bool:
@@ -152,7 +152,9 @@ def _read_json(records: Iterable[Record], sink: Sink) -> None:
         if tool := _tool(record):
             found = aiperf_stated(record, sink) if tool is Tool.AIPERF else stated(tool, record)
             if tool is Tool.INFERENCE_PERF and found.concurrency:
-                found = replace(found, request_rate=None)  # that of a closed loop is its count of requests
+                found = replace(
+                    found, request_rate=None
+                )  # in a closed loop, its "rate" is the count of requests
             sink.begin_level(found)
 
 
@@ -178,7 +180,7 @@ def _rows(lines: Sequence[str]) -> list[list[str]]:
 
 
 def _plain(cell: str) -> str:
-    """The tools write decimals in every number that they group, so its last mark is the decimal one."""
+    """Every grouped number of these tools has decimals, so the last point or comma is the decimal mark."""
     parts = re.fullmatch(r"(\d[\d.,\s]*)[.,](\d+)", cell)
     return re.sub(r"\D", "", parts[1]) + f".{parts[2]}" if parts else cell
 
@@ -241,20 +243,29 @@ def is_text(source: Source) -> bool:
 
 
 def read_text(source: Source, sink: Sink) -> None:
-    head = source.text_head
-    tables = (
-        (head.count("\n", 0, found.start()), read)
-        for mark, read in _TABLES.items()
-        if (found := re.search(mark, head))
-    )
-    above, read = (0, _printed) if _PRINTED.search(head) else next(tables, (0, None))
-    if read is None:
+    if not add_levels(source.text_head, source.lines(), sink):
         raise SideFileError(
             f"{sink.name} is console output, with rounded figures; give the tool's JSON report."
         )
-    lines = [line for line in islice(source.lines(), above, None) if line.strip(" \t\n`")]
-    for found in read(lines, sink):
-        sink.begin_level(found)
+
+
+def keeping_printed(lines: Iterable[str], kept: list[str]) -> Iterator[str]:
+    """Passes on the lines of a job's log, and keeps those from where a load tester begins to print."""
+    for line in lines:
+        if kept or _PRINTED.search(line) or "┃" in line:
+            kept.append(line)
+        yield line
+
+
+def add_levels(head: str, lines: Iterable[str], sink: Sink) -> bool:
+    """Returns whether `head`, the beginning of the lines, shows a summary."""
+    for mark, read in ((_PRINTED, _printed), *_TABLES.items()):
+        if found := re.search(mark, head):
+            above = 0 if mark is _PRINTED else head.count("\n", 0, found.start())
+            for level in read([line for line in islice(lines, above, None) if line.strip(" \t\n`")], sink):
+                sink.begin_level(level)
+            return True
+    return False
 
 
 FORMAT = JsonFormat("Load test summary", lambda record: _tool(record) is not None, _read_json)

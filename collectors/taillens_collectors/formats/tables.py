@@ -20,8 +20,8 @@ from taillens_data.errors import InputError
 _MAX_DEPTH = 2
 _BATCH_ROWS = 8192
 _BATCH_BYTES = 2**26
-_DECODED_ROWS = 256  # few, since each may repeat one long text of a Parquet dictionary
-_USUAL_PACKING = 20  # what unpacks to more than this many times its size may be one such text
+_DECODED_ROWS = 256  # few are decoded at once, since each may repeat one long text of a dictionary
+_USUAL_PACKING = 20  # a column that is compressed more than this may hold one such text
 _MAX_PARQUET_ROWS = 50_000_000  # more would not fit in memory, and Parquet says so before any is read
 _MAX_CELL = 4 * MAX_TEXT  # no longer text is kept, and a batch of whole prompts could overflow a column
 
@@ -90,7 +90,7 @@ def parquet_columns(data: bytes) -> list[str]:
 
 
 def _flat_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """What `_flat` does to a record."""
+    """Flattens a Parquet column as `_flat` flattens a JSON record."""
     kind = column.type
     if pa.types.is_dictionary(kind):  # each text is cut to length before it is repeated
         for _, cells in _flat_columns(name, column.dictionary):

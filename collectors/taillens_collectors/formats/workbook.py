@@ -16,7 +16,7 @@ from taillens_collectors.formats import delimited
 from taillens_collectors.tabular.columns import fields_among
 from taillens_collectors.tabular.header import SAMPLE_ROWS, Header, find_header
 from taillens_collectors.tabular.table import MAX_COLUMNS
-from taillens_data.errors import InputError
+from taillens_data.errors import InputError, quoted
 
 _LATENCIES = {"e2e", "ttft", "finish"}
 
@@ -42,10 +42,8 @@ def read(source: Source, sink: Sink) -> None:
     else:
         visible = {title: each for title, each in headers.items() if book[title].sheet_state == "visible"}
         chosen = _evident(visible or headers, sink)
-        if others := [repr(title) for title in headers if title != chosen]:
-            sink.note(
-                f"sheet {chosen!r} was read, and not {', '.join(others[:8])}; give --sheet for another."
-            )
+        if others := [title for title in headers if title != chosen]:
+            sink.note(f"sheet {chosen!r} was read, and not {quoted(others)}; give --sheet for another.")
     delimited.read_lines(_lines(book[chosen], sink), sink)
 
 
@@ -53,8 +51,9 @@ def _named(wanted: str, headers: Mapping[str, Header], sink: Sink) -> str:
     for title in headers:
         if title.strip().casefold() == wanted.strip().casefold():
             return title
-    listed = ", ".join(map(repr, headers))
-    raise InputError(f"{sink.name} has no table on a sheet named {wanted!r}; choose from {listed}.")
+    raise InputError(
+        f"{sink.name} has no table on a sheet named {wanted!r}; choose from {quoted(headers, 20)}."
+    )
 
 
 def _evident(headers: Mapping[str, Header], sink: Sink) -> str:

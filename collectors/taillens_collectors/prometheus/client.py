@@ -204,7 +204,7 @@ class Client:
         if response.status_code != 200 or reply is None or reply.status != "success":
             raise self._failure(response, reply, headers)
         self.bytes_read += len(body)
-        warnings = [*(reply.warnings or ()), *["the reply is partial"] * reply.isPartial]
+        warnings = [*(reply.warnings or ()), *(["the reply is partial"] if reply.isPartial else [])]
         reply.warnings = [_quotable(text, headers) for text in warnings]
         return reply
 
@@ -269,7 +269,7 @@ class Client:
 
 
 def _quotable(text: str, headers: Mapping[str, str]) -> str:
-    """Both ends of a long one: VictoriaMetrics repeats the whole query before the reason."""
+    """A long message keeps both ends, since VictoriaMetrics repeats the whole query before the reason."""
     text, half = credentials.redacted(text, headers).rstrip(". \n"), MAX_TEXT // 2
     return text if len(text) <= MAX_TEXT else f"{text[:half]} … {text[-half:]}"
 

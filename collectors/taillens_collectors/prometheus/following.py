@@ -17,7 +17,7 @@ _CATCH_UP_MS = 600_000  # in one poll
 
 @dataclass(frozen=True)
 class Position:
-    """On Prometheus's clock."""
+    """How far a follower has read. The times are on Prometheus's clock."""
 
     asked_ms: int  # the end of the last poll
     newest_ms: int | None  # the newest scrape so far

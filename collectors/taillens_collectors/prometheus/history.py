@@ -17,13 +17,14 @@ from taillens_collectors.prometheus.client import (
 )
 from taillens_collectors.prometheus.selectors import one_of, selector_of
 from taillens_collectors.prometheus.targets import TARGET_LABELS, Marks, Targets
+from taillens_data.errors import listed
 from taillens_data.tables import Rows
 
 Progress = Callable[[str, int, int], None]
 
 MAX_DAYS = 31
-MAX_VALUES = 20_000_000  # which take about 2 GB as rows
-# For a window with more. The usual scrape intervals divide them, so a grid's values are evenly spaced.
+MAX_VALUES = 20_000_000  # this many take about 2 GB as rows
+# A window with more values is read on one of these grids, which are multiples of the usual scrape intervals.
 _STEPS_MIN = (1, 2, 3, 5, 10, 15, 30)
 _LOOKBACK_SCRAPES = 1.5  # so a value on a grid is never stamped much later than it was scraped
 _VALUES_A_QUERY = 250_000  # a reply of about 6 MB, and far below Prometheus's default limit of 50 million
@@ -158,10 +159,10 @@ def _count(found: Sequence[StoredSeries]) -> int:
 
 
 def _native_histograms(names: Sequence[str]) -> list[str]:
-    """Those have no series of buckets, only one under the histogram's own name."""
+    """A native histogram has no series of buckets, only one under its own name."""
     native = [name for name in names if is_known(f"{name}_bucket") and f"{name}_bucket" not in names]
     advice = "which are not read; set always_scrape_classic_histograms for its job"
-    return [f"Prometheus keeps {_listed(native)} as native histograms, {advice}."] if native else []
+    return [f"Prometheus keeps {listed(native)} as native histograms, {advice}."] if native else []
 
 
 def why_empty(client: Client, matchers: Sequence[str], start_ms: int, end_ms: int) -> str:
@@ -177,13 +178,13 @@ def why_empty(client: Client, matchers: Sequence[str], start_ms: int, end_ms: in
         names = client.metric_names(0, max(client.now_ms(), end_ms))
         known = list(filter(is_known, names))
     if known:
-        return f"It has {_listed(known)}, but at other times; check the window, which is in UTC."
+        return f"It has {listed(known)}, but at other times; check the window, which is in UTC."
     wanted = "It has no metric of vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or DCGM"
     families = defaultdict[str, list[str]](list)
     for name in names:
         families[name.replace(":", "_").partition("_")[0]].append(name)
     largest = sorted(families.values(), key=len, reverse=True)
-    held = _listed([commonprefix(family) + "*" * (len(family) > 1) for family in largest])  # noqa: RUF071
+    held = listed([f"{commonprefix(family)}*" if len(family) > 1 else family[0] for family in largest])  # noqa: RUF071
     there = f"only {held}" if names else "nor any other"
     return f"{wanted}, such as vllm:num_requests_running, {there}; have it scrape the engines' /metrics."
 
@@ -197,11 +198,8 @@ def _labels_of(series: Sequence[dict[str, str]], matchers: Sequence[str]) -> str
     asked = [matcher.partition("=")[0].partition("!")[0].strip('"') for matcher in matchers]
     usual = [key for key in ("job", "namespace", "model_name", "pod", "instance") if key in values]
     return "; ".join(
-        f"{key} = {_listed(sorted(values[key]))}" if values[key] else f"no label {key}"
+        f"{key} = {listed(sorted(value[:80] for value in values[key]), _MOST_LISTED)}"
+        if values[key]
+        else f"no label {key}"
         for key in dict.fromkeys([*asked, *usual])
     )
-
-
-def _listed(texts: Sequence[str]) -> str:
-    more = f" and {len(texts) - _MOST_LISTED:,} more" if len(texts) > _MOST_LISTED else ""
-    return ", ".join(text[:80] for text in texts[:_MOST_LISTED]) + more

@@ -17,18 +17,9 @@ from taillens_collectors.core.values import LAST_NS, MAX_COUNT, count, number
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column, ask_unit
 from taillens_collectors.tabular.dates import TIME_ALONE, DateReader
-from taillens_collectors.tabular.table import (
-    Floats,
-    Mask,
-    TextTable,
-    by_spelling,
-    floats,
-    known,
-    mask,
-    matching,
-    only,
-)
+from taillens_collectors.tabular.table import TextTable, by_spelling, known, matching, only
 from taillens_data.clocks import DAY_NS
+from taillens_data.joins.arrays import Floats, Mask, floats, mask
 
 _EPOCH_SECONDS = (1e9, 4e9)  # 2001 to 2096: no two units overlap
 _SPREADSHEET_EPOCH_MS = -25_569 * 86_400_000  # 1899-12-30
@@ -183,7 +174,7 @@ class Cells:
 
 
 def _spreadsheet_dates(days: Floats) -> pa.Array:
-    """As text, since they have no zone."""
+    """The dates as text, so that they are read in the user's time zone."""
     valid = (days >= 0) & (days < 2 * _LIKELY_DAYS[1])
     times_ms = np.rint(np.where(valid, days, 0) * 86_400_000).astype(np.int64) + _SPREADSHEET_EPOCH_MS
     return pa.array(times_ms, pa.timestamp("ms"), mask=~valid).cast(pa.string())

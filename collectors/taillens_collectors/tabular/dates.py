@@ -16,7 +16,9 @@ from taillens_collectors.core.options import DURATION_FIELDS, TIME_FIELDS, Ambig
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import LAST_NS
 from taillens_collectors.tabular.columns import Column, field_of
-from taillens_collectors.tabular.table import TextTable, by_spelling, known, mask, matching, only
+from taillens_collectors.tabular.table import TextTable, by_spelling, known, matching, only
+from taillens_data.errors import quoted
+from taillens_data.joins.arrays import mask
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
@@ -171,8 +173,7 @@ def unnamed_arrival(table: TextTable, columns: Mapping[str, Column], sink: Sink)
     found = [name for name in found if name not in taken]
     if len(found) != 1:
         if found:
-            listed = ", ".join(map(repr, found[:8]))
-            sink.note(f"the times in {listed} were not read; name one with --column arrival=COLUMN.")
+            sink.note(f"the times in {quoted(found)} were not read; name one with --column arrival=COLUMN.")
         return {}
     (name,) = found
     try:

@@ -38,7 +38,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def is_number(cell: str) -> bool:
-    """Or a date or a time."""
+    """A date or a time counts as a number too."""
     return len(cell) <= _LONGEST_NUMBER and bool(numbers.split(cell) or _DATE_OR_TIME.search(cell))
 
 

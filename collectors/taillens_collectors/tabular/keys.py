@@ -7,13 +7,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
-from taillens_collectors.tabular.table import Mask
+from taillens_data.joins.arrays import Mask
 
 Hashes = NDArray[np.uint64]
 
 
 class Keys:
-    """Of one file's chunks, in order."""
+    """Makes the keys of one file's chunks, which must come in order."""
 
     def __init__(self) -> None:
         self._sum_before = np.uint64(0)

@@ -11,13 +11,15 @@ from taillens_collectors.core.options import ReadOptions
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import field_of
-from taillens_collectors.tabular.table import TextTable, known, mask, matching
+from taillens_collectors.tabular.table import TextTable, known, matching
+from taillens_data.errors import quoted
+from taillens_data.joins.arrays import mask
 from taillens_data.privacy.keys import LABELS, Kind, words
 from taillens_data.privacy.text import quotable, without_addresses
 from taillens_data.tables import MAX_TOKENS_KEYS, PRIORITY_KEYS, REQUESTS, SESSION_KEYS, TENANT_KEYS
 
 _MAX_WORDS = 4
-_MAX_LISTED = 8
+
 _EXAMPLES = 50
 _NUMBER = r"(?i)^[-+]?(?:(?:\d(?:_?\d)*\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity|nan)$"
 _KNOWN_KEYS = (*TENANT_KEYS, *SESSION_KEYS, *PRIORITY_KEYS, *MAX_TOKENS_KEYS, "route", "class", "stage")
@@ -30,8 +32,9 @@ def label_columns(table: TextTable, taken: Collection[str], sink: Sink) -> dict[
         name for name in free if _holds_numbers(cells := table.given(name)) and not _holds_addresses(cells)
     ]
     if unread := [name for name in numeric if not _is_no_measure(name, sink.options)]:
+        noun = "columns" if len(unread) > 1 else "column"
         sink.note(
-            f"the numbers in {_listed(unread)} were not read as times or token counts; "
+            f"the numbers in {noun} {quoted(map(quotable, unread))} were not read as times or token counts; "
             "to use a column, give --column FIELD=COLUMN."
         )
     offered: dict[str, pa.Array] = {}
@@ -90,9 +93,3 @@ def _is_no_measure(name: str, options: ReadOptions) -> bool:
     if words(name)[-1:] == ["id"]:
         return True
     return field_of(name, options) in ("tpot", "status", "error")  # TPOT is worked out from the rest
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-    noun = "columns" if len(names) > 1 else "column"
-    return f"{noun} {', '.join(repr(quotable(name)) for name in names[:_MAX_LISTED])}{more}"

@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 from taillens_collectors.core.options import TIME_FIELDS
 from taillens_collectors.core.records import LONGEST_NS
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.tabular.table import Floats, Mask, floats, known, mask
+from taillens_collectors.tabular.table import known
 from taillens_data.clocks import FIRST_DATE_NS
+from taillens_data.joins.arrays import Floats, Mask, floats, mask
 
 IMPOSSIBLE = -np.inf  # a duration that is known to be wrong, as is any sum with it; it is reported later
 _SAME_MOMENT_NS = 10**6

@@ -13,7 +13,8 @@ from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.values import outcome_of
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column, recognised
-from taillens_collectors.tabular.table import TextTable, by_spelling, known, mask
+from taillens_collectors.tabular.table import TextTable, by_spelling, known
+from taillens_data.joins.arrays import mask
 from taillens_data.privacy.keys import words
 from taillens_data.privacy.text import is_identifier
 from taillens_data.tables import Outcome

@@ -11,7 +11,8 @@ from taillens_collectors.core.records import LONGEST_NS
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular.columns import Column, ask_unit, stated_unit
 from taillens_collectors.tabular.latencies import IMPOSSIBLE, elapsed
-from taillens_collectors.tabular.table import Floats, Mask, TextTable, floats
+from taillens_collectors.tabular.table import TextTable
+from taillens_data.joins.arrays import Floats, Mask, floats
 
 _ENDS = {"e2e": "finish", "ttft": "first_token", "queue": "admitted"}  # the time at which each duration ends
 _LONGEST_USUAL_NS = 3600e9  # no median latency is longer, and few clocks are younger
@@ -24,7 +25,7 @@ _MAX_EXCESS = 2  # a part that is this many times its whole is no rounding error
 _TOLERANCE = 0.1  # a program may take its times a little before and after what it measures
 _SLACK_NS = 20e6
 _ZONE_STEP_NS = 900e9  # times that are off by this much may be in different zones
-_FEW = 0.05  # of the rows: so few wrong ones are bad rows, and more are a misread column
+_MAX_BAD_ROWS_SHARE = 0.05  # if more rows are wrong, the whole column was misread
 
 
 class FieldError(AmbiguityError):
@@ -69,13 +70,13 @@ def require_plausible(
 
 
 def _mostly(holds: Mask, *columns: Floats, rows: int = _MIN_ROWS) -> bool:
-    """Of the rows that have a value in each of the columns."""
+    """Whether `holds` is true of most rows that have a value in each of the columns."""
     given = np.logical_and.reduce([column > 0 for column in columns])
     return bool(given.sum() >= rows and holds[given].mean() > 0.5)
 
 
 def _are_times(durations: Floats, start: Floats) -> bool:
-    """They are far too long, or they keep just ahead of the arrivals."""
+    """Whether durations are really times: they are far too long, or follow the arrivals closely."""
     if _mostly(durations > _LONGEST_USUAL_NS, durations, rows=1):
         return True
     given = (durations > 0) & (start >= 0)
@@ -86,7 +87,7 @@ def _are_times(durations: Floats, start: Floats) -> bool:
 
 
 def _are_durations(times: Floats, start: Floats) -> bool:
-    """They are short, and before the arrivals."""
+    """Whether times are really durations: they are small, and earlier than the arrivals."""
     return _mostly((times < _LONGEST_USUAL_NS) & (times < start), times, start)
 
 
@@ -149,7 +150,7 @@ def checked_latencies(
         f"column {name!r} is not the time from {start!r} to {end!r}"
     )
     is_free, insist = field not in sink.options.columns, f"to keep the column, give --column '{field}={name}'"
-    if is_free and wrong.sum() <= _FEW * len(wrong):
+    if is_free and wrong.sum() <= _MAX_BAD_ROWS_SHARE * len(wrong):
         sink.note(f"{problem}, so it counts as unknown there; {insist}.")
         return np.where(wrong, IMPOSSIBLE, stated)
     if is_free and 0 < np.median((between - stated)[wrong]) < _ZONE_STEP_NS:  # it measures only a part

@@ -26,16 +26,8 @@ from taillens_collectors.tabular.plausibility import (
     require_plausible,
 )
 from taillens_collectors.tabular.summary_rows import SummaryRows
-from taillens_collectors.tabular.table import (
-    Floats,
-    TextTable,
-    floats,
-    in_chunks,
-    known,
-    mask,
-    matching,
-    only,
-)
+from taillens_collectors.tabular.table import TextTable, in_chunks, known, matching, only
+from taillens_data.joins.arrays import Floats, floats, mask
 from taillens_data.tables import Boundary, Outcome, Part, Rows
 
 _READ_AS = (

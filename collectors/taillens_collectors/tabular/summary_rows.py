@@ -15,7 +15,8 @@ from taillens_collectors.core.options import COUNT_FIELDS, DURATION_FIELDS, TIME
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.tabular import numbers
 from taillens_collectors.tabular.columns import Column
-from taillens_collectors.tabular.table import Floats, Mask, TextTable, floats, known, only
+from taillens_collectors.tabular.table import TextTable, known, only
+from taillens_data.joins.arrays import Floats, Mask, floats
 
 Values = Mapping[str, pa.Array]  # the parsed cells of each field
 Positions = NDArray[np.intp]
@@ -57,7 +58,7 @@ class _Earlier:
 
 
 class SummaryRows:
-    """Finds them in the chunks of one table, in order."""
+    """Finds the summary rows in the chunks of one table, which must come in order."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -203,7 +204,7 @@ class _Chunk:
 
 
 def _change(forms: list[Hashable]) -> int | None:
-    """From where on every form is new; the length if nowhere, and None if the forms vary freely."""
+    """The row from which on every form is new. It is the length if there is none, and None if all vary."""
     first_seen: dict[Hashable, int] = {}
     for place, form in enumerate(forms):
         first_seen.setdefault(form, place)

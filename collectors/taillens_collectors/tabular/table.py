@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
+from taillens_data.joins.arrays import Mask, mask
 
 MAX_COLUMNS = 1000
 CHUNK_ROWS = 100_000
@@ -82,18 +80,8 @@ def _joined(parts: list[TextTable]) -> TextTable:
     return TextTable(columns, pa.concat_arrays([part.places for part in parts]), parts[0].place_word, numbers)
 
 
-def mask(flags: pa.Array) -> Mask:
-    """Null counts as false."""
-    return np.asarray((flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False))
-
-
 def known(values: pa.Array) -> Mask:
     return mask(values.is_valid()) if values.null_count else np.ones(len(values), np.bool_)
-
-
-def floats(values: pa.Array) -> Floats:
-    """Null becomes NaN."""
-    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
 def matching(cells: pa.Array, pattern: str) -> Mask:
@@ -101,7 +89,7 @@ def matching(cells: pa.Array, pattern: str) -> Mask:
 
 
 def only(values: pa.Array, kept: Mask) -> pa.Array:
-    """Null in place of the others."""
+    """The values, with null for each one that is not `kept`."""
     if not kept.any():
         return pa.nulls(len(values), values.type)
     return values if kept.all() else pc.if_else(kept, values, pa.scalar(None, values.type))

@@ -41,14 +41,14 @@ def joined(rows: Rows, counted: Window, asked_replica: str | None = None) -> tup
 
 
 def checked_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats]:
-    """Each on its right side of the server, and without the dates and values that cannot be true."""
+    """Puts each row on the client's or the server's side, and removes impossible dates and values."""
     requests, misdated = without_misdated(with_bench_as_client(with_gateways_as_clients(requests)), counted)
     requests, impossible = without_impossible(requests, counted)
     return requests, misdated + impossible
 
 
 def join_requests(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats, pa.Table]:
-    """Of a request's parts, with the prefill halves. Only `counted` arrivals are sure to be whole."""
+    """Joins each request's parts, and also returns the prefill halves. Warnings cover `counted` arrivals."""
     if pc.any(pc.equal(requests["part"], Part.SCHEDULER)).as_py():
         requests = with_revisions(requests)
     requests, of_records = with_scheduler_records(with_inherited(requests))

@@ -11,6 +11,8 @@ from taillens_data.tables import first_rows
 from taillens_data.window import Window
 
 Positions = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
 _SAMPLE_ROWS = 50_000
 
 
@@ -63,8 +65,8 @@ def text_before(values: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
     return pc.list_element(pc.split_pattern(values, mark, max_splits=1), 0)
 
 
-def positions(mask: pa.ChunkedArray) -> Positions:
-    return np.flatnonzero(mask.fill_null(False).to_numpy(zero_copy_only=False))
+def positions(flags: pa.ChunkedArray) -> Positions:
+    return np.flatnonzero(mask(flags))
 
 
 def without(table: pa.Table, rows: Positions) -> pa.Table:
@@ -118,3 +120,15 @@ def merged_maps(maps: Sequence[pa.ChunkedArray], without: Sequence[str] = ()) ->
     every = distinct(every, ["owner", "key"]).sort_by("owner")
     offsets = np.searchsorted(every["owner"].to_numpy(), np.arange(len(maps[0]) + 1)).astype(np.int32)
     return pa.MapArray.from_arrays(offsets, every["key"].combine_chunks(), every["value"].combine_chunks())
+
+
+def mask(flags: pa.Array) -> Mask:
+    """Null counts as false."""
+    return np.asarray((flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False))
+
+
+def floats(values: pa.Array) -> Floats:
+    """Null becomes NaN."""
+    if values.null_count == len(values):
+        return np.full(len(values), np.nan)
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from taillens_data.joins.arrays import Positions
+from taillens_data.joins.arrays import Floats, Positions, floats
 
 if TYPE_CHECKING:
     from scipy.spatial import KDTree
 
-Points = NDArray[np.float64]
 
 _START, _FIRST_TOKEN, _PROMPT, _OUTPUT, _END = range(5)
 # The moments that agree, besides the end: for a request that nothing held, for one that was held on its
@@ -25,14 +23,14 @@ _JITTER_NS = 50e6  # in a token's way to the client; up to 43 ms in real pairs o
 _LENGTH_ERROR = 0.1  # a client counts with a tokenizer of its own
 _TEMPLATE_TOKENS = 1000  # added to both prompts, so that a chat template of up to a tenth of it is allowed
 _STOP_TOKENS = 30  # likewise for answers, whose last tokens a client may not see
-_SAMPLE = 200  # requests that vote for the clocks' offset
-_VOTES = 50  # of each: one for every request of the other side that is most like it
-_OFFSETS = 8  # with the most votes are tried, since waves of equal requests also vote for their period
-_DECOY = 3.0  # times the jitter: an offset that is this wrong shows how well requests pair by chance
-_BETTER_THAN_CHANCE = 3  # times as close as at the decoy
+_SAMPLE = 200  # this many requests each suggest offsets between the two clocks
+_VOTES = 50  # each suggests the offset to this many of the most similar requests of the other side
+_OFFSETS = 8  # the commonest offsets are all tried, since waves of equal requests also suggest their period
+_CONTROL_SHIFT = 3.0  # in jitters; an offset that is this wrong shows how well requests pair by chance
+_BETTER_THAN_CHANCE = 3  # pairs must be this many times closer than at that wrong offset
 _TIMER_ERROR_NS = 2e6  # by which a request may seem to last longer at the server than at its client
-_MOST_IMPOSSIBLE = 0.1  # of the pairs; in two runs of one workload, about half last longer at the server
-_COUNTED_ALIKE = 0.9  # of the pairs: if so many have the very same lengths, the others are not pairs
+_MAX_IMPOSSIBLE_SHARE = 0.1  # in two runs of one workload, half the pairs last longer at the server
+_SAME_LENGTHS_SHARE = 0.9  # if this share of the pairs has equal lengths, the rest are false pairs
 
 
 def partners(clients: pa.Table, servers: pa.Table) -> Positions:
@@ -53,21 +51,19 @@ def partners(clients: pa.Table, servers: pa.Table) -> Positions:
     paired = np.flatnonzero(found >= 0)
     own, other = ours[paired], theirs[found[paired]]
     longer = (other[:, _END] - other[:, _START]) - (own[:, _END] - own[:, _START])
-    if np.mean(longer > _TIMER_ERROR_NS / _JITTER_NS) > _MOST_IMPOSSIBLE:
+    if np.mean(longer > _TIMER_ERROR_NS / _JITTER_NS) > _MAX_IMPOSSIBLE_SHARE:
         return np.full(len(ours), -1)
     same = (own[:, lengths] == other[:, lengths]).all(axis=1)
-    if lengths and same.mean() >= _COUNTED_ALIKE:
+    if lengths and same.mean() >= _SAME_LENGTHS_SHARE:
         found[paired[~same]] = -1
         _pair_by_lengths(ours, theirs, lengths, found)
     return found
 
 
-def _points(requests: pa.Table) -> Points:
+def _points(requests: pa.Table) -> Floats:
     arrival = pc.subtract(requests["arrival_ns"], pc.min(requests["arrival_ns"]))
     others = requests.select(["ttft_ns", "e2e_ns", "prompt_tokens", "output_tokens"]).columns
-    start, ttft, e2e, prompt, output = (
-        each.cast(pa.float64(), safe=False).to_numpy() for each in (arrival, *others)
-    )
+    start, ttft, e2e, prompt, output = map(floats, (arrival, *others))
     return np.column_stack(
         [
             start / _JITTER_NS,
@@ -79,7 +75,7 @@ def _points(requests: pa.Table) -> Points:
     )
 
 
-def _best_offset(ours: Points, theirs: Points, lengths: int) -> tuple[float, float]:
+def _best_offset(ours: Floats, theirs: Floats, lengths: int) -> tuple[float, float]:
     """The usual pair's gap in time, infinite if chance explains it; and what to add to our clock.
 
     The first axes are `lengths`. The rest are moments, and the last is the end.
@@ -109,11 +105,11 @@ def _best_offset(ours: Points, theirs: Points, lengths: int) -> tuple[float, flo
         offset = _mode(votes[np.abs(votes - cell) <= 1])
         tried.append((usual_gap(offset), offset))
     gap, offset = min(tried)
-    return gap if _BETTER_THAN_CHANCE * gap < usual_gap(offset + _DECOY) else np.inf, offset
+    return gap if _BETTER_THAN_CHANCE * gap < usual_gap(offset + _CONTROL_SHIFT) else np.inf, offset
 
 
-def _mode(values: Points) -> float:
-    """The half-sample mode: the densest half, again and again."""
+def _mode(values: Floats) -> float:
+    """The half-sample mode, found by repeatedly keeping the densest half of the values."""
     values = np.sort(values)
     while (half := len(values) // 2) > 1:
         first = int(np.argmin(values[half:] - values[:-half]))
@@ -121,7 +117,7 @@ def _mode(values: Points) -> float:
     return float(values.mean())
 
 
-def _pair_nearest(ours: Points, theirs: Points, found: Positions) -> None:
+def _pair_nearest(ours: Floats, theirs: Floats, found: Positions) -> None:
     """Adds to `found` the free requests that are each other's nearest, until none are left."""
     own = np.flatnonzero(np.isfinite(ours).all(axis=1) & (found < 0))
     other = np.setdiff1d(np.flatnonzero(np.isfinite(theirs).all(axis=1)), found)
@@ -137,8 +133,8 @@ def _pair_nearest(ours: Points, theirs: Points, found: Positions) -> None:
         own, other = own[~mutual], np.setdiff1d(other, nearest[mutual])
 
 
-def _pair_by_lengths(ours: Points, theirs: Points, lengths: list[int], found: Positions) -> None:
-    """A client that falls behind is late at both ends. Lengths that only one request has still tell."""
+def _pair_by_lengths(ours: Floats, theirs: Floats, lengths: list[int], found: Positions) -> None:
+    """A client that falls behind is late at both ends, but a request with unique lengths can still pair."""
     own, other = np.flatnonzero(found < 0), np.setdiff1d(np.arange(len(theirs)), found)
     _, kind = np.unique(np.r_[ours[own], theirs[other]][:, lengths], axis=0, return_inverse=True)
     kinds = np.split(kind, [len(own)])
@@ -149,7 +145,7 @@ def _pair_by_lengths(ours: Points, theirs: Points, lengths: list[int], found: Po
     found[own[inside]] = other[inside]
 
 
-def _tree(points: Points) -> "KDTree":
+def _tree(points: Floats) -> "KDTree":
     from scipy.spatial import KDTree  # slow to import, and seldom needed
 
     return KDTree(points)

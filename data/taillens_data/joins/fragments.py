@@ -63,7 +63,7 @@ def with_whole_steps(steps: pa.Table) -> pa.Table:
 
 
 def with_whole_projected_steps(steps: pa.Table) -> pa.Table:
-    """The same for steps that only count their members."""
+    """Joins the fragments of steps that hold only a count of their members."""
     if pc.any(pc.match_substring(steps["step_id"], FRAGMENT_MARK)).as_py():
         steps = with_column(steps, "step_id", text_before(steps["step_id"], FRAGMENT_MARK))
         ways = {"end_ns": "min", "gpu_ns": "max", "members": "sum", "waiting": "max", "kv_usage": "max"}

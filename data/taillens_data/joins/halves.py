@@ -37,7 +37,7 @@ _LONE = (
 
 
 def with_halves_joined(requests: pa.Table, counted: Window) -> tuple[pa.Table, JoinStats, pa.Table]:
-    """With the prefill halves, each under its whole request's trace and span id."""
+    """Also returns the prefill halves, each under its whole request's trace id and span id."""
     found, halves = JoinStats(), requests[:0]
     for key in ("room", "request_id", "trace_id"):
         prefill, decode = _by_room(requests) if key == "room" else _by_first_token(requests, key)

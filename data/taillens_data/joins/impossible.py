@@ -5,15 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from taillens_data.joins.arrays import arriving, holds, sampled, with_column
+from taillens_data.joins.arrays import Floats, Mask, arriving, floats, holds, sampled, with_column
 from taillens_data.joins.stats import JoinStats
 from taillens_data.tables import Boundary, Outcome
 from taillens_data.window import Window
-
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
 
 _MIN_NS_PER_OUTPUT_TOKEN = 1e5  # the fastest hardware gives one request about 3,000 tokens/s
 _MIN_NS_PER_PROMPT_TOKEN = 50  # reading a prompt takes longer, even if all of it is cached
@@ -49,7 +45,7 @@ class Limits:
     @classmethod
     def of(cls, requests: pa.Table) -> "Limits":
         sample = sampled(requests.select(_COMPARED))
-        e2e, ttft, prefill, _, prompt, _, output = map(_floats, sample.columns)
+        e2e, ttft, prefill, _, prompt, _, output = map(floats, sample.columns)
         pace = _ns_per_token(e2e, ttft, output)[output >= _MIN_TOKENS_TO_TIME]
         pace, timed = pace[pace >= _MIN_NS_PER_OUTPUT_TOKEN], (prompt > 0) & (prefill > 0)
         fastest = np.quantile(pace, 0.01, method="higher") if pace.size >= _MIN_REQUESTS else 0
@@ -71,7 +67,7 @@ def without_impossible(requests: pa.Table, counted: Window) -> tuple[pa.Table, J
 
 
 def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
-    e2e, ttft, prefill, decode, prompt, cached, output = (_floats(requests[name]) for name in _COMPARED)
+    e2e, ttft, prefill, decode, prompt, cached, output = (floats(requests[name]) for name in _COMPARED)
     completed, served = (
         holds(requests[name], value).to_numpy()
         for name, value in (("outcome", Outcome.COMPLETED), ("boundary", Boundary.SERVER))
@@ -104,9 +100,3 @@ def _impossible(requests: pa.Table, limits: Limits) -> dict[str, Mask]:
 def _ns_per_token(e2e: Floats, ttft: Floats, output: Floats) -> Floats:
     """Nanoseconds for each token after the first."""
     return (e2e - np.nan_to_num(ttft)) / np.maximum(output - 1, 1)
-
-
-def _floats(column: pa.ChunkedArray) -> Floats:
-    if column.null_count == len(column):
-        return np.full(len(column), np.nan)
-    return np.asarray(column.to_numpy(), np.float64)

@@ -105,7 +105,7 @@ def _under_traced_names(
 
 
 def _named_by(series: str, by_name: Mapping[str, set[str]]) -> str | None:
-    """Null unless just one replica fits."""
+    """The replica that a series' labels name, if exactly one fits."""
     labels = labels_of(series)
     names = [labels[key] for key in ("pod", "instance") if key in labels]
     rank = labels.get("dp_rank", labels.get("engine"))

@@ -14,10 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from taillens_data.joins.arrays import Positions
+from taillens_data.errors import listed
+from taillens_data.joins.arrays import Floats, Positions, floats
 from taillens_data.joins.stats import JoinStats
-
-Floats = NDArray[np.float64]
 
 # A generated replica name: the SDK's random instance id, or a process id. A pod's name does not match.
 _PROCESS = re.compile(
@@ -89,10 +88,7 @@ def shared_engines(requests: pa.Table, replicas: Collection[str], preferred: str
 
 
 def _listed(groups: list[list[str]]) -> str:
-    names, others = groups[0], len(groups) - 1
-    text = ", ".join(names[:_MOST_LISTED])
-    if len(names) > _MOST_LISTED:
-        text += f" and {len(names) - _MOST_LISTED} more"
+    text, others = listed(groups[0], _MOST_LISTED), len(groups) - 1
     return f"{text} (and likewise {others} more of such groups)" if others else text
 
 
@@ -129,9 +125,7 @@ def _candidates(requests: pa.Table, replicas: Collection[str]) -> Iterator[list[
 
 def _process(name: str, requests: pa.Table) -> _Process | None:
     # Floats keep an epoch time to 256 ns, which is far less than a step.
-    arrival, ttft, e2e, queue, prefill, output = (
-        requests[column].cast(pa.float64(), safe=False).to_numpy() for column in _COLUMNS
-    )
+    arrival, ttft, e2e, queue, prefill, output = (floats(requests[column]) for column in _COLUMNS)
     decoded = (output > 1) & (e2e > ttft)
     if not decoded.any():
         return None

@@ -1,4 +1,4 @@
-"""What the joins found. That of a window's partitions adds up to the window's."""
+"""What the joins found. The statistics of a window's partitions add up to those of the window."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ class JoinStats:
         )
 
     def preferring(self, name: str | None) -> "JoinStats":
-        """If that is the name of a front end, its engine takes it."""
+        """If `name` is a front end, its engine is renamed to that."""
         aliases = self.aliases()
         if name not in aliases or name is None:
             return self

@@ -52,7 +52,7 @@ def without_repeated_targets(samples: pa.Table) -> pa.Table:
 
 
 def _without_repeated_logs(samples: pa.Table) -> pa.Table:
-    """Beside scrapes of the same time, a log adds only its events. They keep no label but the pod."""
+    """Where scrapes cover the same time, only a log's events are kept, labelled with their pod alone."""
     logs = {each: labels_of(each) for each in pc.unique(samples["series"]).drop_null().to_pylist()}
     if not (logs := {series: labels for series, labels in logs.items() if "log" in labels}):
         return samples

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from taillens_data.errors import quoted
 from taillens_data.privacy import text
 from taillens_data.privacy.keys import LABELS, Kind, kind_of_key
 from taillens_data.tables import Rows
@@ -60,9 +61,8 @@ class DroppedKeys:
         if not names or len(self._named) > _MAX_NAMED_KEYS:
             return None
         self._named.update(names[:_KEYS_IN_A_NOTE])
-        more = f" and {len(names) - _KEYS_IN_A_NOTE:,} more" if len(names) > _KEYS_IN_A_NOTE else ""
         return (
-            f"values under {', '.join(map(repr, names[:_KEYS_IN_A_NOTE]))}{more} were not kept, since they "
+            f"values under {quoted(names, _KEYS_IN_A_NOTE)} were not kept, since they "
             "may be free text, addresses or credentials; if a key holds labels, give --label KEY."
         )
 
@@ -80,7 +80,7 @@ class Filter:
 
     @classmethod
     def of_run(cls, conditions: Mapping[str, str], listed: Collection[str] = ()) -> "Filter":
-        """For rows that are stored already."""
+        """The filter for a run's stored rows, which keeps the keys that were listed for that run."""
         return cls([*filter(None, conditions.get(LISTED_KEYS, "").split(",")), *listed])
 
     def kind(self, key: str) -> Kind:
@@ -90,7 +90,7 @@ class Filter:
         self.dropped.update(map(text.quotable, keys))
 
     def attributes(self, given: Mapping[str, _Value]) -> dict[str, _Value | str]:
-        """Of a span. Its numbers are timings and counts, which dialects read."""
+        """Filters a span's attributes. Numbers are kept, since dialects read timings and counts."""
         kept: dict[str, _Value | str] = {}
         for key, value in given.items():
             kind = self.kind(key)
@@ -111,7 +111,7 @@ class Filter:
         return f"{key if text.is_phrase(key) else text.pseudonym(key)}={self.label(key, value)}"
 
     def conditions(self, given: Mapping[str, str]) -> dict[str, str]:
-        """Of a run. Whoever set one meant it to be shown, so each counts as a name."""
+        """Filters a run's conditions. They were set in order to be shown, so each counts as a name."""
         self.drop(secret := {key for key in given if self.kind(key) is Kind.SECRET})
         kept = {key: self.label(key, value, Kind.NAME) for key, value in given.items() if key not in secret}
         return kept | ({LISTED_KEYS: ",".join(self._listed)} if self._listed else {})
@@ -184,7 +184,7 @@ def _matches(texts: pa.Array, pattern: str) -> Mask:
 
 
 def _is_plain(texts: pa.Array) -> Mask:
-    """Which need no closer look. Arrow finds them many times as fast as Python, and nearly all are."""
+    """Which texts are plainly identifiers. Nearly all are, and Arrow finds them much faster than Python."""
     if len(texts) < _WORTH_COMPILING:
         return np.zeros(len(texts), np.bool_)
     return _matches(texts, _PLAIN) & ~_matches(texts, text.CREDENTIAL.pattern)

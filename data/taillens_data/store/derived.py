@@ -17,11 +17,11 @@ from taillens_data.errors import TaillensError
 from taillens_data.runs import Run
 
 FOLDER = "derived"
-MAX_BYTES = 4 * 2**30  # which holds the ledger of ten million requests
-MIN_FREE_BYTES = 2**30  # of the disk, which the store's own rows need more
+MAX_BYTES = 4 * 2**30  # this holds the ledger of ten million requests
+MIN_FREE_BYTES = 2**30  # this much of the disk is left for the store's own rows
 
-_REPLACED_S = 120  # after which no page is still reading a partition that has a newer version
-_IN_USE_S = 900  # which is longer than the largest diagnosis takes
+_REPLACED_S = 120  # after this long, no page is still reading a partition that has a newer version
+_IN_USE_S = 900  # this is longer than the largest diagnosis takes
 
 
 class Name(NamedTuple):
@@ -69,7 +69,7 @@ def add(folder: Path | None, scratch: Path, name: Name, write: Callable[[Path], 
 
 
 def remove_expired(home: Path, runs: Sequence[Run]) -> None:
-    """The partitions of deleted runs, and those that speak of a request that has expired."""
+    """Removes the partitions of deleted runs, and those that hold a request that has expired."""
     known = {folder_of(home, run): run for run in runs}
     for folder in (home / FOLDER).glob("*"):
         if not ((run := known.get(folder)) and run.requests):
@@ -82,7 +82,7 @@ def remove_expired(home: Path, runs: Sequence[Run]) -> None:
 
 
 def trim(home: Path, max_bytes: int | None = None) -> None:
-    """Those that were used longest ago go, until the rest fit the limit and leave the disk its room."""
+    """Removes the least recently used partitions, until the rest fit the limit and the free disk space."""
     found = []
     for path in (home / FOLDER).glob("*/*"):
         with suppress(OSError):

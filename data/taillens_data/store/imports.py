@@ -18,7 +18,7 @@ from taillens_data.tables import Rows, count_requests
 Batches = Callable[[], Iterable[Rows]]  # each call gives them all again
 
 _ZONE_STEP_NS = 900 * 10**9  # every time zone's offset is a multiple of this
-_TELLING_LATENCIES = 10  # so many different ones do not come again by chance
+_MIN_DISTINCT_LATENCIES = 10  # two different runs do not share this many latencies by chance
 _SAME = """new.boundary = old.boundary AND new.part = old.part AND coalesce(new.own_id = old.own_id, true)
            AND new.latency IS NOT DISTINCT FROM old.latency"""
 _VALUES = (
@@ -44,7 +44,7 @@ def import_batches(
     suggestion: str,
     live_names: Collection[str],
 ) -> Imported:
-    """`notes` has the skipped records, the warnings and the conditions of them all."""
+    """`notes` has the skipped records, the warnings and the conditions of all the batches."""
     with database.long_writing() as (cursor, lock_writers):
         if name is None:
             name = _choose_name(cursor, batches, usable_name(suggestion), live_names)
@@ -109,7 +109,7 @@ def _remove_in_another_zone(cursor: Cursor, run: Run, batches: Batches) -> bool:
 
 
 def _requests(rows: str) -> str:
-    """SQL for what shows a request to be one that is stored under another key."""
+    """SQL for the columns by which a request is recognised when it is stored under another key."""
     return f"""(SELECT *, coalesce(e2e_ns, ttft_ns) AS latency, nullif(request_id, span_id) AS own_id
                 FROM {rows} AND {IS_REQUEST})"""
 
@@ -132,7 +132,7 @@ def _require_new_latencies(cursor: Cursor, run: Run, write: Write, stamp_ns: int
     if (
         write.added.requests == run.requests
         and shared("part, latency") == run.requests > shared(_VALUES)
-        and shared("latency", "DISTINCT") >= _TELLING_LATENCIES
+        and shared("latency", "DISTINCT") >= _MIN_DISTINCT_LATENCIES
     ):
         raise InputError(
             f"Run {run.name!r} holds these requests already, read another way, so nothing was stored; "
@@ -174,7 +174,7 @@ def _remove_repeats(cursor: Cursor, run: Run, write: Write, stamp_ns: int) -> in
 
 
 def _choose_name(cursor: Cursor, batches: Batches, suggestion: str, live_names: Collection[str]) -> str:
-    """The import that has all these rows; else the one from a shorter version of the file; else a new one.
+    """Picks the import with all these rows, or that of a shorter version of the file, or else a new name.
 
     Unrelated files never end up together, even when they share a name.
     """

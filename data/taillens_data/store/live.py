@@ -11,7 +11,7 @@ from taillens_data.store.writes import Counts, add_rows, incoming
 from taillens_data.tables import PENDING_SPANS, Rows
 
 _COLUMNS = ", ".join(PENDING_SPANS.names)
-# Of the limit, for a gateway's spans. Many wait in vain: they must not displace an engine's or slow commits.
+# A gateway's spans get this share of the limit. Many never find a request, and must not displace an engine's.
 _ANCESTRY_SHARE = 0.1
 _NEVER_WHOLE = (
     "Some requests were skipped: their root span did not come within an hour, or before "

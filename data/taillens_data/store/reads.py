@@ -99,7 +99,7 @@ def _last_finish(cursor: Cursor, run: Run, since: int, until: int) -> int:
 
 
 def notes_of(cursor: Cursor, run: Run, window: Window) -> Rows:
-    """What is known of a window but its rows."""
+    """A window's count of skipped records, its warnings and its conditions."""
     since, until = _edges(window)
     notes = cursor.sql(
         f"""SELECT warning, sum(skipped) FROM notes

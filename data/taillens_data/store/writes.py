@@ -47,11 +47,11 @@ class Counts:
 
 @dataclass(frozen=True)
 class Write:
-    """What the batches of one write came to."""
+    """The totals of the batches of one write."""
 
     offered: Counts = Counts()
     added: Counts = Counts()
-    arrivals_ns: tuple[int, ...] = ()  # among them the first and the last
+    arrivals_ns: tuple[int, ...] = ()  # each batch's first and last arrival
     longest_ns: int = 0
 
     def __add__(self, other: "Write") -> "Write":

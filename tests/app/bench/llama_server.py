@@ -8,7 +8,7 @@ import gguf
 import httpx
 import numpy as np
 
-from taillens.bench.filler import WORDS
+from taillens.bench.discovery import WORDS
 from tests.app.servers import wait_for
 
 WIDTH, HEADS, HIDDEN = 512, 8, 1536

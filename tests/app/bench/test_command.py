@@ -12,7 +12,7 @@ import time
 import pytest
 
 import taillens as api
-from taillens.bench.filler import Filler
+from taillens.bench.discovery import Filler
 from tests.app.bench.fake_server import Handler, serving, write_workload
 from tests.app.servers import TAILLENS, wait_for
 

@@ -3,8 +3,8 @@
 import pytest
 
 import taillens as api
+from taillens.bench.discovery import Filler
 from taillens.bench.endpoint import Endpoint
-from taillens.bench.filler import Filler
 from taillens.bench.replay import plan_replay, warm_up
 from taillens_data.recordings import FOLDER
 from taillens_probe.lab.load import Planned

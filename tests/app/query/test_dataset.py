@@ -9,9 +9,9 @@ import pytest
 from taillens.api import diagnosing
 from taillens.api.view import DiagnosisView
 from taillens.query import dataset as datasets
+from taillens.query.dataset import WindowDataset
 from taillens.query.loading import Origin, Trace, load, load_stored
 from taillens.query.source import InMemory
-from taillens.query.window_dataset import WindowDataset
 from taillens_data.archive import catalog, moves
 from taillens_data.errors import NoDataError
 from taillens_data.joins import assemble

@@ -10,7 +10,7 @@ import pytest
 from taillens.api import comparing, diagnosing
 from taillens.api.view import DiagnosisView
 from taillens.query import dataset as datasets
-from taillens.query import partitions, window_dataset
+from taillens.query import partitions
 from taillens.query.loading import load_stored
 from taillens.query.source import InMemory
 from taillens_data.archive import moves
@@ -261,9 +261,9 @@ def test_a_window_inside_a_lasting_slowdown_is_held_against_the_past_until_it_is
 def test_a_busier_window_is_not_taken_for_a_slower_one(store, monkeypatch):
     monkeypatch.setattr(datasets, "LARGE_ROWS", 10**6)
     add_live(store, served(together(chats(1, 300, rate=1), chats(2, 120, rate=45, start_s=1500))))
-    fitted, earlier = [], window_dataset.earlier_speeds
+    fitted, earlier = [], datasets.earlier_speeds
     monkeypatch.setattr(
-        window_dataset, "earlier_speeds", lambda *given: fitted.append(earlier(*given)) or fitted[-1]
+        datasets, "earlier_speeds", lambda *given: fitted.append(earlier(*given)) or fitted[-1]
     )
     found = analyze(store, since=1570, until=1600, now=3000)
     assert (len(fitted[0]), found.finding.fault) == (1, False)

@@ -20,10 +20,10 @@ _VLLM_GAUGES = {
 }
 # A hybrid model has several pools, and the fullest holds requests back.
 _SGLANG_POOLS = ("token usage", "full token usage", "swa token usage", "mamba usage")
-_SGLANG_SAMPLE_S = 5  # it writes many lines a second, and stamps them to the second
-_SGLANG_PREFILL_S = 60  # of prefill lines alone, after which a sample is due anyway
-_SELDOM_IDLE = 4  # running requests, which seldom all end before the next line
-_VLLM_INTERVAL_S = 10.0  # its default, until the log shows another
+_SGLANG_SAMPLE_S = 5  # SGLang writes many lines a second, but stamps them only to the second
+_SGLANG_PREFILL_S = 60  # after this long with only prefill lines, a sample is written anyway
+_BUSY_REQUESTS = 4  # with this many running, the engine is seldom idle before the next line
+_VLLM_INTERVAL_S = 10.0  # vLLM's default time between two lines, used until the log shows another
 DECODE_LOG_INTERVAL = 40  # SGLang's default: the decode steps between two lines
 
 
@@ -43,7 +43,7 @@ class Scheduler:
         self._unwritten = False
 
     def statistics(self, line: Line) -> None:
-        """Its rates are of the time since the line before, but an idle vLLM writes none."""
+        """vLLM's rates cover the time since its last line. It writes no line while it is idle."""
         fields, last_ns = _fields(line), self._time_ns
         if not self._begin(line, {"Running", "GPU KV cache usage"} <= fields.keys()):
             return
@@ -61,7 +61,7 @@ class Scheduler:
         self.write()
 
     def batch(self, line: Line, steps: int) -> None:
-        """A decode line stands for `steps` steps, whose rate is exact where the stamps are not."""
+        """A decode line covers `steps` steps. Its token rate times them better than the line's stamp does."""
         if re.search(r"\bPP[1-9]", line.prefix):  # each stage of a pipeline reports the same batches
             return
         fields = _fields(line)
@@ -77,7 +77,7 @@ class Scheduler:
                 self._counters[Signal.ITL_SUM] += tokens * batch / rate
             # A decode pool, or a log that was filtered, has no prefill lines to show that it was idle.
             unknown = not self._counters[Signal.COMPUTED_TOKENS] and not fields["#queue-req"]
-            self._idle, self._decoding = unknown and running < _SELDOM_IDLE, running
+            self._idle, self._decoding = unknown and running < _BUSY_REQUESTS, running
         elif not running:
             self._idle = True
         usage = max(fields.get(pool, 0) for pool in _SGLANG_POOLS)
@@ -88,20 +88,20 @@ class Scheduler:
             self.write()
 
     def retraction(self, line: Line) -> None:
-        """Every tensor-parallel rank may report it."""
+        """Every tensor-parallel rank may report a retraction, so only one rank's lines count."""
         if self._series and _worker(line) == self._worker:
             self._counters[Signal.PREEMPTIONS] += _fields(line).get("#retracted_reqs", 1)
             self._time_ns, self._unwritten = line.time_ns or self._time_ns, True
 
     def preemption(self, line: Line) -> None:
-        """vLLM V0 warns of every fiftieth."""
+        """vLLM V0 logs only every fiftieth preemption, with the total so far."""
         total = re.search(r"total_(?:num_)?cumulative_preemption\w*=(\d{1,9})", line.message)
         self._counters[Signal.PREEMPTIONS] = (
             int(total[1]) if total else self._counters[Signal.PREEMPTIONS] + 1
         )
 
     def event(self, signal: Signal, line: Line) -> None:
-        """Not while it starts. To the second, so that the ranks' reports of one event count once."""
+        """Events during start-up are ignored. Times are cut to the second, so the ranks' reports merge."""
         if self._gauges:
             time_ns = (line.time_ns or self._time_ns) // 10**9 * 10**9
             self._sink.add_sample(Sample(None, signal, self._series, time_ns, None, 1))

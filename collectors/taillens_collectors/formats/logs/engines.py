@@ -11,6 +11,7 @@ from taillens_collectors.formats.delimited import opens_as_table
 from taillens_collectors.formats.logs.batches import DECODE_LOG_INTERVAL, Scheduler
 from taillens_collectors.formats.logs.lines import Clock, lines, split
 from taillens_collectors.formats.logs.slots import Slots
+from taillens_collectors.formats.summaries import add_levels, keeping_printed
 from taillens_data.conditions import merged_conditions
 from taillens_data.tables import Signal
 
@@ -54,7 +55,7 @@ _MESSAGES: dict[str, dict[str, _Kind | Signal]] = {
 }
 _KINDS = {opening: (engine, kind) for engine, own in _MESSAGES.items() for opening, kind in own.items()}
 _OPENINGS = re.compile("|".join(map(re.escape, _KINDS)))
-# Only an engine writes these, so one of them makes a file a log.
+# Only an engine writes these, so a file with any of them is a log.
 _MARKS = (
     "Avg prompt throughput: ",
     "vLLM API server version ",
@@ -64,9 +65,9 @@ _MARKS = (
     "llama_model_loader: ",
 )
 _ANY_MARK = re.compile("|".join(map(re.escape, _MARKS)))
-_LOOK_AHEAD = 2**26  # bytes of installing, downloading and health checks that may come before one
+_LOOK_AHEAD = 2**26  # bytes of other output that may come before the engine's first line
 
-# An engine's name for each setting that is kept. The others can hold keys and paths.
+# The engines' names for each setting that is kept. Other settings can hold API keys and paths.
 _SETTINGS = {
     "max_num_seqs": "max_num_seqs max_running_requests n_slots",
     "max_num_batched_tokens": "max_num_batched_tokens chunked_prefill_size",
@@ -101,7 +102,8 @@ def matches(source: Source) -> bool:
 def read(source: Source, sink: Sink) -> str:
     """Returns the name of the engine's format."""
     schedulers, servers = dict[tuple[str, int], Scheduler](), dict[str, Slots]()
-    for line in lines(source.lines(), _OPENINGS, Clock(source.text_head, sink)):
+    printed: list[str] = []
+    for line in lines(keeping_printed(source.lines(), printed), _OPENINGS, Clock(source.text_head, sink)):
         engine, kind = next(found for opening, found in _KINDS.items() if line.message.startswith(opening))
         if kind is _Kind.SLOT:
             servers.setdefault(line.origin, Slots(line.origin, sink)).read(line)
@@ -132,6 +134,7 @@ def read(source: Source, sink: Sink) -> str:
         scheduler.write()
     for slots in servers.values():
         slots.close()
+    add_levels("".join(printed), printed, sink)
     return {"vllm": "vLLM log", "sglang": "SGLang log"}.get(
         sink.conditions.get("engine", ""), "llama.cpp log"
     )

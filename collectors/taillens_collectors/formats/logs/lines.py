@@ -27,7 +27,7 @@ _DATED = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _YEARLESS = re.compile(rf"\b(\d\d|{'|'.join(_MONTHS)})[- ]+(\d\d?) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 _ELAPSED = re.compile(r"(\d{1,9})\.(\d\d)\.(\d{3})\.(\d{3}) [A-Z] ")  # llama.cpp's, in minutes since it began
-_LEAP_YEARS = 4  # back, in which a 29 February is found
+_LEAP_YEARS = 4  # a 29 February lies within this many years of any date
 
 
 class Line(NamedTuple):
@@ -63,7 +63,7 @@ def _from_json(text: str) -> str:
 
 
 def lines(texts: Iterable[str], openings: re.Pattern[str], clock: "Clock") -> Iterator[Line]:
-    """Those whose message has one of these openings."""
+    """The lines whose message starts with one of these openings."""
     for number, text in enumerate(texts, 1):
         if parts := split(text, openings):
             prefix, message = parts
@@ -122,7 +122,7 @@ class Clock:
         return self._year
 
     def _first_year(self, month: int, day: int) -> int:
-        """Another line's of that day, or the last in which that day has come. Either is the same tomorrow."""
+        """The year of another line of that day, or else the latest year in which that day has come."""
         if other := re.search(rf"\b(20\d\d)[-/]{month:02}[-/]{day:02}[ T]\d\d:", self._head):
             return int(other[1])
         latest = datetime.now(UTC) + timedelta(hours=14)  # in the zone that is furthest ahead

@@ -17,7 +17,7 @@ _ENDINGS = {"cancel task": Outcome.CANCELLED, "task id = ": Outcome.FAILED}
 
 
 class Slots:
-    """Of one server."""
+    """The tasks that one server has open."""
 
     def __init__(self, origin: str, sink: Sink) -> None:
         self._replica, self._sink = origin or "llamacpp", sink
