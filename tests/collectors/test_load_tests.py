@@ -7,6 +7,7 @@ never opened were emptied. `capped` is AIPerf's totals of 16 users on four slots
 
 import csv
 import json
+import re
 import shutil
 import tarfile
 from collections import Counter
@@ -371,3 +372,43 @@ def test_a_jobs_log_gives_both_the_engines_lines_and_the_testers_summary(left, n
     both = read_uploads([(name, log.encode())])
     assert series(both.rows, "running") == [3, 3, 3, 5]
     assert both.summaries == read_uploads([(name, printed.encode())]).summaries != ()
+
+
+PRINTED_AGAIN = {
+    "in colour": lambda line: f"\x1b[32m{line.rstrip()}\x1b[0m\n",
+    "by Docker": lambda line: (
+        json.dumps({"log": line, "time": "2026-09-21T14:13:20Z"}, ensure_ascii=False) + "\n"
+    ),
+    "in ASCII": lambda line: line.translate(str.maketrans("│┃─━┡┩╇", "||--||+")),
+    "without a title": lambda line: "" if "Benchmark Result" in line or "Starting main" in line else line,
+}
+
+
+@pytest.mark.parametrize("change", PRINTED_AGAIN)
+@pytest.mark.parametrize("name", ["vllm.log", "aiperf/concurrency_4/profile_export_console.txt"])
+def test_a_printed_table_reads_the_same_however_it_was_saved(left, name, change):
+    text = (left / name).read_text()
+    saved = "".join(map(PRINTED_AGAIN[change], text.splitlines(True)))
+    edited, original = (read_uploads([(name, each.encode())]) for each in (saved, text))
+    assert (edited.summaries, edited.rows.warnings) == (original.summaries, original.rows.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "cut_after"),
+    [
+        ("vllm.log", r"P99 TTFT \(ms\): +\d"),
+        ("aiperf/concurrency_4/profile_export_aiperf.csv", r"\nTime to First Token \(ms\)(,[\d.]*){12},\d"),
+    ],
+)
+def test_a_summary_cut_inside_a_number_does_not_give_its_first_digits(left, name, cut_after):
+    text = (left / name).read_text()
+    reading = read_uploads([(name, text[: re.search(cut_after, text).end()].encode())])
+    assert "p99" not in reading.summaries[0].latencies_ms.get("ttft", {})
+    assert "cut off" in reading.rows.warnings[0]
+
+
+def test_the_files_that_windows_adds_to_a_folder_are_passed_over(tmp_path):
+    files = {"bench.json": BENCH, "Thumbs.db": b"\xd0\xcf\x11\xe0", "desktop.ini": "[.ShellClassInfo]\n"}
+    assert [each.format for each in read_paths([written(tmp_path, files)]).files] == [
+        "vLLM or SGLang benchmark"
+    ]

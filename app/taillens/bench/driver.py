@@ -212,9 +212,8 @@ def doubts(run: Run, server: Server) -> Iterator[str]:
         yield from _lengths(completed, server)
         if all(line.ttft_ms is None for line in completed):
             yield "The server did not stream its answers, so only E2E is known."
-        elif all(line.reported.prefill_ms is None for line in completed):
-            advice = _FOR_PHASES.get(server.engine or "", "Add its spans")
-            yield f"The server's replies have no phases, so few causes can be told. {advice}."
+        elif server.engine in _FOR_PHASES and all(line.reported.prefill_ms is None for line in completed):
+            yield f"The server can also report each request's phases. {_FOR_PHASES[server.engine]}."
 
 
 def _lengths(lines: list[Line], server: Server) -> Iterator[str]:

@@ -143,7 +143,7 @@ def _replay(
     with reading_progress() as progress:
         trace = load(*paths, **vars(window), options=files.parsed(), progress=progress)
     found = plan_replay(trace)
-    whole = loads.Load(found.planned, {"replay": trace.origin.label})
+    whole = loads.Load(found.planned, {"replay": f"{len(found.planned):,} requests"})
     return loads.paced(whole, asked), found.doubts
 
 

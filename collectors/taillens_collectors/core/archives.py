@@ -19,6 +19,11 @@ _PIECE = 2**18
 _WORKBOOK_PARTS = (b"[Content_Types]", b"_rels/", b"docProps/", b"xl/", b"customXml/")
 
 
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is one that an operating system adds, and does not show."""
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
 def is_tar(source: Source) -> bool:
     return source.head[257:262] == b"ustar"
 
@@ -55,7 +60,7 @@ def unpack(source: Source) -> dict[tuple[str, ...], bytes]:
             path.parts: data
             for name, data in (_tar_members if is_tar(source) else _zip_members)(source)
             if (path := PurePosixPath(name.replace("\\", "/").lstrip("/"))).parts
-            and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
+            and not any(map(is_hidden, path.parts))
         }
 
 

@@ -68,7 +68,8 @@ def _file(path: Path, in_folder: bool) -> Input:
 
 
 def _on_disk(path: Path) -> Folder:
-    entries = [path / name for name in _in_order(each.name for each in path.iterdir()) if name[0] != "."]
+    names = _in_order(each.name for each in path.iterdir() if not archives.is_hidden(each.name))
+    entries = [path / name for name in names]
     subfolders = {each.name: partial(_on_disk, each) for each in entries if each.is_dir()}
     return Folder(str(path), [_file(each, in_folder=True) for each in entries if each.is_file()], subfolders)
 

@@ -120,7 +120,7 @@ class Source:
                 text = decoder.decode(chunk)
             except UnicodeError:  # UTF-16 and UTF-32 need a byte order mark
                 raise InputError(f"{self.name} is not in {encoding}; give another --encoding.") from None
-            if not stated and is_guess(encoding):
+            if not stated and is_guess(encoding) and not text.isascii():
                 self._sink.note(f"it is not Unicode, and was read as {encoding}; {_STATE_ENCODING}")
             elif _REPLACEMENT in text and not _holds_replacement(chunk, encoding):
                 self._sink.note(f"bytes that are not {encoding} were replaced; {_STATE_ENCODING}")

@@ -9,10 +9,11 @@ from dataclasses import replace
 from itertools import islice
 
 from taillens_collectors.core.sink import Sink
-from taillens_collectors.core.source import SideFileError, Source
+from taillens_collectors.core.source import CUT_OFF, SideFileError, Source
 from taillens_collectors.core.values import count, number, text
 from taillens_collectors.formats.delimited import opens_as_table
 from taillens_collectors.formats.json_stream import Json, JsonFormat, Record, looks_like_json
+from taillens_collectors.formats.logs.lines import unwrapped
 from taillens_data.summaries import LoadSummary, Tool
 
 # The tools' names for each figure, as `_figures` spells them. AIPerf's and GuideLLM's inter-token latency
@@ -55,9 +56,10 @@ _SPELLINGS = {"avg": "mean", "median": "p50", "p999": "p99.9", "p001": "p0.1", "
 _DEEPEST = 5  # GuideLLM's metrics.request_latency.successful.percentiles.p99
 _GUIDELLM_PERCENTILES = ("min", "p0.1", "p1", "p5", "p10", "p25", "p75", "p90", "p95", "p99")
 _PRINTED_TITLE = "Serving Benchmark Result"
+_PRINTED_TOTAL = "Total generated tokens: "  # this shows a table that was copied without its title
 _PRINTED_LINE = re.compile(r"(?<!\S)([A-Z][\w ()/]{0,60}):\s+(\S+)\s*$")
 _FIRST_LINES = 64  # characters that show a file to be JSON, whose answers may quote a summary
-_BOX_RULE = "[│┃]"
+_BOX_RULE = "[│┃|]"
 
 
 def _figures(record: Json, path: str = "", depth: int = 1) -> Iterator[tuple[str, str, float]]:
@@ -165,18 +167,25 @@ def _printed(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
         if _PRINTED_TITLE in figures and (_PRINTED_TITLE in line or "=" * 40 in line):
             yield stated(Tool.BENCH_SERVE, figures)
             figures = {}
-        if _PRINTED_TITLE in line:
+        if _PRINTED_TITLE in line or _PRINTED_TOTAL in line:
             figures[_PRINTED_TITLE] = None
-        elif pair := _PRINTED_LINE.search(line[-200:]):
-            figures[pair[1]] = pair[2]
+        if pair := _PRINTED_LINE.search(line[-200:]):
+            if line[-1].isspace() or re.search(r"\.\d\d$", line):
+                figures[pair[1]] = pair[2]
+            else:
+                sink.note(CUT_OFF.format(place=repr(pair[1])))
 
 
-def _rows(lines: Sequence[str]) -> list[list[str]]:
-    """Of a table that is printed in a box, or of a CSV file, which a spreadsheet may have saved again."""
-    rows: Iterable[list[str]] = [cells for line in lines if (cells := re.split(_BOX_RULE, line)[1:-1])]
-    if not rows:
-        rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
-    return [[_plain(cell.strip()) for cell in row] for row in rows if any(row)] or [[]]
+def _rows(lines: Sequence[str], sink: Sink) -> list[list[str]]:
+    """The cells of a table printed in a box, or of a CSV file, which a spreadsheet may have saved again."""
+    if re.search(f"{_BOX_RULE} +Metric", lines[0]):
+        rows = [re.split(_BOX_RULE, line)[1:-1] for line in lines]
+    else:
+        rows = list(csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True))
+        if not lines[-1].endswith("\n") and len(rows) > 1 and len(rows[-1]) < len(rows[-2]):
+            sink.note(CUT_OFF.format(place="its last line"))
+            rows.pop()
+    return [[_plain(cell.strip()) for cell in row] for row in rows if re.search(r"\w", "".join(row))]
 
 
 def _plain(cell: str) -> str:
@@ -186,13 +195,13 @@ def _plain(cell: str) -> str:
 
 
 def _vllm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
-    header, *rows = _rows(lines)
+    header, *rows = _rows(lines, sink)
     names = [name.lower().replace(" ", "_") for name in header]
     return (stated(Tool.BENCH_SERVE, dict(zip(names, row, strict=False))) for row in rows)
 
 
 def _guidellm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
-    rows = _rows(lines)
+    rows = _rows(lines, sink)
     names = [" ".join(column).strip().lower() for column in zip(*rows[:3], strict=False)]
     for row in rows[3:]:
         record: Json = dict(zip(names, row, strict=False))
@@ -205,7 +214,7 @@ def _guidellm_csv(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
 def _aiperf_table(lines: Sequence[str], sink: Sink) -> Iterator[LoadSummary]:
     rows: list[tuple[str, Json]] = []
     header: list[str] = []
-    every = _rows(lines)
+    every = _rows(lines, sink)
     first = next((column for column, cell in enumerate(every[0]) if cell.lower() == "metric"), 0)
     for name, *cells in (row[first:] for row in every if row[first:]):
         if name.lower() == "metric":
@@ -230,13 +239,13 @@ _TABLES = {
     rf"(?ims)(?:^[^\w\n]*|{_BOX_RULE} +)Metric\W+avg\b.*Request": _aiperf_table,
 }
 # Console output is known by any of these lines. A progress bar may fill the rest of its beginning.
-_PRINTED = re.compile(rf"{_PRINTED_TITLE}|Starting main benchmark run")
+_PRINTED = re.compile(rf"{_PRINTED_TITLE}|{_PRINTED_TOTAL}|Starting main benchmark run")
 _ROUNDED = re.compile(r"Request Latency Statistics \(|Request & Token Latency \(ms\)| - inference_perf\.")
 
 
 def is_text(source: Source) -> bool:
     head = source.text_head
-    if looks_like_json(head[:_FIRST_LINES]):
+    if looks_like_json(head[:_FIRST_LINES]) and not head.startswith('{"log"'):  # which is Docker's
         return False
     is_printed = _PRINTED.search(head) or _ROUNDED.search(head)
     return any(re.search(mark, head) for mark in _TABLES) or bool(is_printed and not opens_as_table(source))
@@ -262,7 +271,8 @@ def add_levels(head: str, lines: Iterable[str], sink: Sink) -> bool:
     for mark, read in ((_PRINTED, _printed), *_TABLES.items()):
         if found := re.search(mark, head):
             above = 0 if mark is _PRINTED else head.count("\n", 0, found.start())
-            for level in read([line for line in islice(lines, above, None) if line.strip(" \t\n`")], sink):
+            table = map(unwrapped, islice(lines, above, None))
+            for level in read([line for line in table if line.strip(" \t\n`")], sink):
                 sink.begin_level(level)
             return True
     return False

@@ -19,6 +19,7 @@ WRAPPERS = {
     "docker -t": lambda at, line: f"{at:%Y-%m-%dT%H:%M:%S}.000000000Z {line}",
     "json-file": lambda at, line: json.dumps({"log": line, "time": f"{at:%Y-%m-%dT%H:%M:%S}Z"}) + "\n",
     "kubectl": lambda at, line: f"[pod/llm-0/server] {at:%Y-%m-%dT%H:%M:%S}Z {line}",
+    "printed by CI at the job's end": lambda at, line: f"{moment(100):%Y-%m-%dT%H:%M:%S}.1234567Z {line}",
     "CRI": lambda at, line: f"{at:%Y-%m-%dT%H:%M:%S}Z stdout F {line}",
     "web page": lambda at, line: line if at == moment(0) else line.replace(" ", "\xa0"),
     "compose": lambda at, line: f"llm-0  | {line}",
@@ -170,3 +171,8 @@ def test_a_log_with_its_newest_line_first_gets_a_warning():
 def test_an_engine_that_never_started_says_why():
     with pytest.raises(InputError, match="ran out of GPU memory before"):
         read("vLLM API server version 0.11.2\ntorch.OutOfMemoryError: CUDA out of memory.\n")
+
+
+def test_colours_do_not_make_a_log_look_like_another_encoding():
+    rows = read("".join(f"\x1b[32m{statistics(at, 3).rstrip()}\x1b[0m\n" for at in range(0, 100, 10)))
+    assert (len(values(rows, "running")), "Unicode" in str(rows.warnings)) == (10, False)

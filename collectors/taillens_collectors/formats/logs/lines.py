@@ -27,6 +27,9 @@ _DATED = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _YEARLESS = re.compile(rf"\b(\d\d|{'|'.join(_MONTHS)})[- ]+(\d\d?) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 _ELAPSED = re.compile(r"(\d{1,9})\.(\d\d)\.(\d{3})\.(\d{3}) [A-Z] ")  # llama.cpp's, in minutes since it began
+_TIME_OF_DAY = re.compile(r"\d\d:(\d\d):(\d\d)")
+_ZONE_STEP_S = 900  # every time zone's offset is a multiple of this
+_STAMP_ERROR_S = 5  # a wrapper that stamps each line as it is written agrees with the engine this closely
 _LEAP_YEARS = 4  # a 29 February lies within this many years of any date
 
 
@@ -39,12 +42,14 @@ class Line(NamedTuple):
     message: str
 
 
+def unwrapped(text: str) -> str:
+    """A line as it was printed: out of its JSON record, without colours or a web page's hard spaces."""
+    return _COLOUR.sub("", _from_json(text) if text.startswith("{") else text).replace("\xa0", " ")
+
+
 def split(text: str, openings: re.Pattern[str]) -> tuple[str, str] | None:
     """The prefix and the message. Words after a quotation mark are somebody's prompt, not the engine's."""
-    if text.startswith("{"):
-        text = _from_json(text)
-    text = _COLOUR.sub("", text).replace("\xa0", " ")  # as copied from a web page
-    found = openings.search(text, 0, _LONGEST_PREFIX)
+    found = openings.search(text := unwrapped(text), 0, _LONGEST_PREFIX)
     if not found or "'" in (prefix := text[: found.start()]) or '"' in prefix:
         return None
     return prefix, text[found.start() :]
@@ -59,7 +64,7 @@ def _from_json(text: str) -> str:
         next((record[key] for key in keys if isinstance(record.get(key), str)), "")
         for keys in (_JSON_TIME, _JSON_TEXT)
     )
-    return f"{stamp} {message}"
+    return f"{stamp} {message.rstrip()}\n"
 
 
 def lines(texts: Iterable[str], openings: re.Pattern[str], clock: "Clock") -> Iterator[Line]:
@@ -85,11 +90,12 @@ class Clock:
     def __init__(self, head: str, sink: Sink) -> None:
         self._head, self._sink, self._zone = head, sink, sink.options.zone()
         self._year = self._month = 0
+        self._wrapper_is_late: bool | None = None
         self._starts: dict[str, tuple[int, int]] = {}  # by origin: when it began, and its last elapsed time
 
     def read(self, prefix: str, origin: str) -> int | None:
         """A wrapper's date comes first in the line, and is preferred: it has a year, and often a zone."""
-        time_ns = None
+        time_ns, prefix = None, self._without_late_stamp(prefix)
         if dated := _DATED.search(prefix):
             time_ns = self._parsed(dated[0])
         elif yearless := _YEARLESS.search(prefix):
@@ -105,6 +111,17 @@ class Clock:
             start_ns = start_ns + last_ns if time_ns is None else time_ns - elapsed_ns
         self._starts[origin] = start_ns, elapsed_ns
         return start_ns + elapsed_ns
+
+    def _without_late_stamp(self, prefix: str) -> str:
+        """A CI job that prints a log at its end stamps all the lines then. The first line shows it."""
+        if len(stamps := list(_TIME_OF_DAY.finditer(prefix))) < 2:
+            return prefix
+        if self._wrapper_is_late is None:
+            wrapper, own = (60 * int(each[1]) + int(each[2]) for each in (stamps[0], stamps[-1]))
+            self._wrapper_is_late = (
+                _STAMP_ERROR_S < (wrapper - own) % _ZONE_STEP_S < _ZONE_STEP_S - _STAMP_ERROR_S
+            )
+        return prefix[stamps[0].end() :] if self._wrapper_is_late else prefix
 
     def _parsed(self, stamp: str) -> int | None:
         time_ns, is_local = parse_time(stamp, self._zone) or (None, False)
