@@ -73,7 +73,7 @@ def refine(problem: Problem, start: Trial) -> Trial:
 def _free(problem: Problem, settings: Settings) -> list[int]:
     """The indices of the costs that a fit may move."""
     fixed = {
-        "decode_launch": not settings.async_scheduling,
+        **dict.fromkeys(("decode_launch", "launch_sequence"), not settings.async_scheduling),
         "eager_launch": np.isinf(settings.max_cudagraph_capture_size),
         **dict.fromkeys(("sequence", "context_token"), not problem.fitted.timeline.decode_steps.any()),
         "experts": np.isinf(settings.experts_half_read_at),

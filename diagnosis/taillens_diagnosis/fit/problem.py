@@ -24,6 +24,8 @@ USUAL_TOKENS_A_STEP = 300  # of a dense model, at most; the bound where no promp
 _SMALL_BATCH = 16  # a run that hardly ever decodes in a smaller batch hides the base step
 _SMALLEST_QUANTILE = 0.02
 _LAUNCH_BOUND_STEPS = 1.5  # a launch this long outlasts the GPU's work on a small prefill
+_MIN_LAUNCHES = 10  # on each side of a CUDA graph's capture size, to tell the two kinds apart
+_MOST_PER_SEQUENCE = 0.01  # of a launch; step logs show 0.2 to 1%
 _HIGH_QUANTILE = 0.9  # for large prompts and batches
 _LOW_QUANTILE = 0.25  # for times with little in the way
 # For the first guess only. Empirical: descent corrects them, but from far off it may find a local minimum.
@@ -77,6 +79,7 @@ class Problem:
             frontend_overhead=step,
             prefill_overlap=step / 2,
             experts=step / 2,
+            launch_sequence=per_sequence,
         )
         return cls(
             fitted,
@@ -109,7 +112,9 @@ class Problem:
         attention = min(costs.attention, costs.prefill_token / settings.min_attention_context)
         launch = min(costs.decode_launch, costs.step)
         costs = costs._replace(decode_launch=launch, prefill_overlap=overlap, attention=attention)
-        if (timeline := self.fitted.timeline).at_client:
+        timeline = self.fitted.timeline
+        costs = _with_usual_launches(costs, settings, timeline.computed)
+        if timeline.at_client:
             # Where all requests wait, only the quickest bounds the time on the way.
             rest = (
                 timeline.first
@@ -137,6 +142,16 @@ class Problem:
         modelled = [step_time(costs.decode_launch, each, settings.async_scheduling) for each in gpu]
         weight = np.sqrt(count) / np.sqrt(count).sum() * len(self.scored) * _STEP_WEIGHT
         return np.asarray(weight * np.log(np.maximum(modelled, 1e-12) / np.maximum(seen, 1e-12)))
+
+
+def _with_usual_launches(costs: Costs, settings: Settings, computed: Floats) -> Costs:
+    """vLLM's step logs on an H200 stand in for what a trace cannot show, and a change may depend on."""
+    size, launch = settings.max_cudagraph_capture_size, costs.prefill_launch
+    largest = min(settings.max_num_batched_tokens, settings.long_prefill_token_threshold)
+    eager = np.count_nonzero(computed - settings.shared_prefix_tokens > size) if largest > size else 0
+    if min(eager, len(computed) - eager) < _MIN_LAUNCHES:
+        costs = costs._replace(eager_launch=launch if np.isfinite(size) else 0.0)  # which doubles a launch
+    return costs._replace(launch_sequence=min(costs.launch_sequence, _MOST_PER_SEQUENCE * launch))
 
 
 def request_losses(fitted: FittedReplay) -> Floats:
@@ -169,9 +184,13 @@ def first_guess(timeline: RequestTimeline, async_scheduling: bool = False) -> Co
     prefill, tokens = timeline.first - timeline.admitted, timeline.computed
     # Prompts whose first tokens came out together were computed in that same time.
     tokens = concurrency_at(timeline.first - step / 4, timeline.first + step / 4, timeline.first, tokens)
-    longer = tokens >= lower_quantile(tokens, _HIGH_QUANTILE)
+    longer = timeline.computed >= lower_quantile(timeline.computed, _HIGH_QUANTILE)
     net_prefill = np.maximum(prefill - step, prefill * _MIN_PREFILL_FRACTION)
-    per_token = lower_quantile((net_prefill / tokens)[longer], _LOW_QUANTILE) * _TOKEN_FRACTION
+    # By tokens, since a short prompt that ends beside a long one seems to have computed both in one step.
+    weights = timeline.computed * longer
+    per_token = float(
+        np.quantile(net_prefill / tokens, _LOW_QUANTILE, weights=weights, method="inverted_cdf")
+    )
     launch = min(max(uncontended(prefill, prefill) - step, 0.0), _MAX_LAUNCH_STEPS * step)
     launch *= 1 if async_scheduling else _SYNC_LAUNCH_FRACTION
     # A run that is saturated throughout shows a step without its batch only as it starts and drains.
@@ -182,10 +201,11 @@ def first_guess(timeline: RequestTimeline, async_scheduling: bool = False) -> Co
     return Costs(*[0.0] * len(Costs._fields))._replace(
         step=base,
         sequence=(most - base) * bool(len(fastest)) / max(float(np.median(batch_sizes(timeline))), 1),
-        prefill_token=per_token,
+        prefill_token=per_token * _TOKEN_FRACTION,
         prefill_overlap=base / 2 * async_scheduling,
         decode_launch=base * _DECODE_LAUNCH_FRACTION * async_scheduling,
         prefill_launch=min(launch, _MAX_LAUNCH_STEPS * base),
+        eager_launch=min(launch, _MAX_LAUNCH_STEPS * base),
         frontend_overhead=timeline.frontend_overhead,
     )
 

@@ -81,7 +81,8 @@ def _from_a_guess(problem: Problem, unknown: list[str]) -> Trial:
         guess = guess._replace(frontend_overhead=fitted.costs.frontend_overhead)
         trial = problem.trial(guess, fitted.settings._replace(async_scheduling=async_scheduling))
         starts.append(_search(problem, descend(problem, trial, FULL_ROUNDS), unknown[:2]))
-    best = starts[-1] if starts[-1].loss < starts[0].loss else starts[0]
+    # GPU engines overlap their steps by default, and a light load hardly shows whether they do.
+    best = starts[0] if starts[0].loss < _ACCEPT_RATIOS["scheduler"] * starts[-1].loss else starts[-1]
     best = _search(problem, best, [*unknown[2:], *unknown[:1]])
     if "max_num_batched_tokens" in unknown and "max_cudagraph_capture_size" in unknown:
         best = _without_budget(problem, best)

@@ -66,7 +66,7 @@ def run(
         working = batch.decodes + batch.prefills > 0
         launches = launches + 1 if launches + 1 < len(noise) else 0
         eager = batch.prefill_tokens + batch.decodes > settings.max_cudagraph_capture_size
-        launch = launch_time(costs, batch.prefill_tokens, eager) * noise[launches] * working
+        launch = launch_time(costs, batch.prefill_tokens, eager, batch.decodes) * noise[launches] * working
         gpu = gpu_time(
             costs,
             settings.experts_half_read_at,

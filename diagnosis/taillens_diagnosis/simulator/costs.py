@@ -19,6 +19,7 @@ class Costs(NamedTuple):
     frontend_overhead: float  # from the API server to the engine core and back, with nothing in the way
     prefill_overlap: float = 0.0  # the part of `step` that a prefill hides: weights load while it computes
     experts: float = 0.0  # to read the weights of all experts, beyond those that one token needs
+    launch_sequence: float = 0.0  # added to the launch of a prefill, per request that decodes in that step
 
     def scaled(self, factor: float) -> "Costs":
         """With steps that take `factor` times as long."""
@@ -54,10 +55,11 @@ def attention_pairs(tokens: float, before: float) -> float:
 
 
 @compiled
-def launch_time(costs: Costs, prefill_tokens: float, eager: bool) -> float:
+def launch_time(costs: Costs, prefill_tokens: float, eager: bool, decodes: float = 0.0) -> float:
     if not prefill_tokens:
         return costs.decode_launch
-    return max(costs.decode_launch, costs.prefill_launch + costs.eager_launch * eager)
+    launch = costs.prefill_launch + costs.eager_launch * eager + costs.launch_sequence * decodes
+    return max(costs.decode_launch, launch)
 
 
 @compiled

@@ -110,6 +110,7 @@ PROFILES = {
             "max_loras": "--max-loras N",
         },
         flags_since={"max_in_flight": (0, 35)},
+        usual={"max_cudagraph_capture_size": 512},
         largest_usual_cap=1024,
         caveats={
             _BUDGET: "On a multimodal model that cannot split an image or a video, such as Gemma, vLLM does "

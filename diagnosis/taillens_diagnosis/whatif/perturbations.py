@@ -42,6 +42,7 @@ class Perturbation:
             prefill_token=per_token * self.prefill_cost,
             prefill_launch=costs.prefill_launch * self.launch,
             eager_launch=costs.eager_launch * self.launch,
+            launch_sequence=costs.launch_sequence * self.launch,
         )
         return replace(case.engine, costs=costs.scaled(self.slower))
 
