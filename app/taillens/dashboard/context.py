@@ -64,7 +64,7 @@ class Context:
     @property
     def slo(self) -> str | None:
         """`none` in the URL turns off the server's own."""
-        return None if self.view.slo == "none" else self.view.slo or self.services.config.slo
+        return None if self.view.slo == "none" else self.view.slo or self.services.slo
 
     @property
     def zone(self) -> Zone:

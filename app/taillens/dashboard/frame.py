@@ -185,7 +185,7 @@ def _filter(name: str, chosen: str | None, names: Collection[str], show: Callabl
 
 
 def sidebar_settings(context: Context) -> None:
-    own = context.services.config.slo
+    own = context.services.slo
     st.text_input(
         "SLO",
         placeholder="None",

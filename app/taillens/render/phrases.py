@@ -44,6 +44,7 @@ WATERMARKS: Mapping[str, str] = {
     Signal.GPU_MEMORY_USED: "GPU memory",
     Signal.GPU_MEMORY_OTHERS: "Other processes' GPU memory",
     Signal.GPU_ALLOCATOR_PEAK: "Allocator peak",
+    Signal.PROCESS_MEMORY: "Process memory",
     Signal.KV_USAGE: "KV cache",
     Signal.RUNNING: "Running",
     Signal.WAITING: "Waiting",

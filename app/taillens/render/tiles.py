@@ -1,17 +1,14 @@
 """The headline figures, each with its boundary, its count and its definition."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from taillens.base.zones import Zone
 from taillens.render import phrases
 from taillens.render.phrases import milliseconds, rate
-from taillens.render.series import TRACKS, TimeSeries
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.partial_results import Bounds, HistogramFigures
 from taillens_diagnosis.core.results import Diagnosis, Distribution, Incident
 from taillens_diagnosis.core.slo import Metric, Slo
-from taillens_diagnosis.drilldown.tracks import Track, Trend
 
 _P99 = 0.99
 _THROUGHPUT = "Completed requests over the period, for the whole system."
@@ -72,33 +69,6 @@ def _short(bounds: Bounds) -> str:
     if bounds.high is None:
         return f"> {bounds.low / per:g} {unit}"
     return f"{bounds.low / per:g}–{bounds.high / per:g} {unit}"
-
-
-def engine_tiles(series: TimeSeries, zone: Zone, at_other_times: Collection[Track] = ()) -> list[Tile]:
-    shown = (Track.KV_USAGE, Track.GPU_MEMORY, Track.ALLOCATOR_PEAK, Track.BATCH_SIZE, Track.WAITING)
-    tiles = [_peak(series, track, zone, track in at_other_times) for track in shown]
-    evictions, info = series.trends.get(Track.PREEMPTIONS), TRACKS[Track.PREEMPTIONS]
-    if evictions is None:
-        return [*tiles, Tile(info.name, "unknown", ("not recorded",), info.meaning)]
-    return [*tiles, Tile(info.name, f"{evictions.total:,.0f}", ("in all", _basis(evictions)), info.meaning)]
-
-
-def _peak(series: TimeSeries, track: Track, zone: Zone, at_other_times: bool) -> Tile:
-    info, trend = TRACKS[track], series.trends.get(track)
-    meaning = f"{info.meaning} This is the highest reading of any one device or engine."
-    if trend is None:
-        why = "recorded at another time" if at_other_times else "not recorded"
-        return Tile(info.name, "unknown", (why,), meaning)
-    peak = trend.peak * info.scale
-    value = {"GiB": f"{peak:,.1f} GiB", "%": f"{peak:.1f}%"}.get(info.unit, f"{peak:,.0f}")
-    details = [f"peak near {zone.exact(trend.peak_ns)[11:19]}", _basis(trend)]
-    if (mark := series.watermarks.get(track.value)) and mark.capacity:
-        details.insert(0, f"of {mark.capacity * info.scale:,.1f} {info.unit}")
-    return Tile(info.name, value, tuple(details), meaning)
-
-
-def _basis(trend: Trend) -> str:
-    return f"from {trend.readings:,} {trend.source}"
 
 
 def _latency(result: Diagnosis, metric: Metric, slo: Slo | None, within: float | None) -> Tile | None:

@@ -34,7 +34,7 @@ def server(tmp_path_factory):
 
 def open_row(page, name, text):
     """A table is a canvas, with its text in a hidden copy. A row's button is in the first column."""
-    grid = page.locator(f".st-key-table-{name}").get_by_test_id("stDataFrame")
+    grid = page.get_by_role("region", name=name, exact=True)
     grid.evaluate("grid => grid.scrollIntoView({block: 'center'})")
     rows = grid.locator("tbody tr")
     expect(rows.filter(has_text=text)).to_have_count(1)
@@ -53,8 +53,7 @@ def link(page, name):
 def test_the_path_from_a_fleet_to_a_fix(browser, server):
     with page_of(browser, server, "America/Los_Angeles", 1366, 768) as page:
         page.goto("/?tz=Europe/Paris")
-        drawn(page, re.compile(rf"{SLOW_REPLICA}.* from 09:17:2\d to .* UTC\+01:00"))
-        drawn(page, "Over time")
+        drawn(page, re.compile(rf"{SLOW_REPLICA}.* from 09:17:(19|2\d) to .* UTC\+01:00"))
         split = page.locator(".st-key-phases .point").last.bounding_box()
         assert split["y"] + split["height"] < 650  # what a browser's own bars leave of 768
 

@@ -46,7 +46,7 @@ _KEY_LETTERS, _NARROW_KEY_LETTERS = 80, 44  # that fit on a line
 _RANK_WIDTH = 0.07  # of the axis: what an incident's number takes on a phone
 _LEAST_PART = 0.02  # of some bucket's tail: a smaller part cannot be seen, and so is left out of the key
 _SILENCE = 3  # usual gaps between readings
-_MEMORY = (Track.KV_USAGE, Track.GPU_MEMORY)
+_MEMORY = (Track.KV_USAGE, Track.GPU_MEMORY, Track.PROCESS_MEMORY)
 _LOAD = (Track.WAITING, Track.BATCH_SIZE)  # in place of a latency, where there are no requests
 
 
