@@ -115,6 +115,8 @@ def test_a_hot_replica_is_imbalance_and_not_overload():
     result = diagnosed(fleet(*hot))
     assert (result.finding.cause, result.finding.replicas) == (Cause.IMBALANCE, ("pod-0",))
     assert [each.cause for each in result.incidents] == [Cause.IMBALANCE]
+    [remedy] = diagnosed(fleet(*hot), window=Window(replica="pod-0")).remedies
+    assert remedy.action.startswith("Spread requests evenly")
     harm = sum(ms - even[name] for name, ms in e2e_ms(hot[0]).items())
     assert claimed(fleet(*hot), "imbalance") == pytest.approx(harm, rel=0.1)
 

@@ -13,7 +13,7 @@ from taillens_diagnosis.ledger.causes import NAMES
 _MOST_NAMES = 2
 _REPLICAS = (
     "Lost: the share of its requests' time that went to faults. Load: its share among its peers. "
-    "Step time vs peers: 2 means twice as long for the same work."
+    "Usual step vs peers: outside incidents, 2 means twice as long for the same work."
 )
 
 
@@ -26,7 +26,7 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
             "Peers": row.peer_group if several_groups else None,
             "Fault": NAMES[row.fault] if row.fault else "none found",
             "Lost, %": in_percent(row.fault_share),
-            "Step time vs peers": row.slower and round(row.slower, 2),
+            "Usual step vs peers": row.slower and round(row.slower, 2),
             "Load, %": in_percent(row.load_share),
             "Requests": row.requests,
             **{InMs(f"P99 {name.upper()}"): rounded(getattr(row, f"{name}_p99_ms")) for name in LATENCIES},
