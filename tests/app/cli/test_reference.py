@@ -60,3 +60,28 @@ def test_every_setting_and_server_metric_is_documented():
 def test_the_readme_links_every_page():
     linked = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text(encoding="utf-8")))
     assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")]
+    links = [
+        (page, *each)
+        for page in pages
+        for each in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
+    ]
+    assert len(links) > len(pages)
+    broken = []
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
