@@ -48,7 +48,7 @@ class LoadSummary:
     @property
     def load(self) -> str:
         """The load in words, or "" if the tester states none."""
-        users = self.concurrency and ("1 user" if self.concurrency == 1 else f"{self.concurrency} users")
+        users = f"{self.concurrency} user{'s' if self.concurrency > 1 else ''}" if self.concurrency else ""
         rate = f"{self.request_rate:.4g}/s" if self.request_rate else ""
         return " at ".join(filter(None, [users, rate]))
 

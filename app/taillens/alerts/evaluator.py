@@ -13,7 +13,7 @@ from taillens.alerts.feed import RuleFeed
 from taillens.alerts.formats import title
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.notifier import Notifier
-from taillens.alerts.status import ACCEPT_ASKED, Notice, Record, Silence, read_silences, records_of
+from taillens.alerts.status import ACCEPT_ASKED, Notice, Record, records_of
 from taillens.base.alert_settings import Receiver, ReceiverKind
 from taillens.base.config import Config
 from taillens.base.escaping import for_terminal
@@ -23,6 +23,7 @@ from taillens_data.errors import ArchiveError, InputError, StoreWriteError, Tail
 from taillens_data.runs import find_run
 from taillens_data.store import Store
 from taillens_data.store import alerts as tables
+from taillens_data.store.alerts import Silence
 from taillens_data.window import Window
 from taillens_diagnosis.alerts.rounds import Round
 from taillens_diagnosis.alerts.rule_engine import RuleEngine
@@ -31,7 +32,7 @@ from taillens_diagnosis.alerts.slots import memory_s
 from taillens_diagnosis.alerts.states import State
 
 _log = logging.getLogger(__name__)
-_REPEAT_S = 60  # to Alertmanager, which forgets an alert otherwise
+_REPEAT_S = 60  # Alertmanager forgets an alert that is not repeated
 _PRUNE_S = 3600
 _HISTORY_S = 90 * 86400
 
@@ -108,7 +109,7 @@ class Evaluator:
         self._feed = RuleFeed(self.rule_engine, lag_s)
 
     def judge(self, found: Round) -> None:
-        """On the rounds' thread. The next pass acts on it."""
+        """Called on the background diagnosis's thread. The next pass of the rules uses the result."""
         self._feed.joins = found.joins
         self.rule_engine.rounds.judge(found)
 
@@ -117,7 +118,7 @@ class Evaluator:
             with self._changing:
                 self._evaluate(now_ns or time.time_ns())
         except Exception as error:
-            self.problem = f"The latest pass of the rules failed. {_said(error)}"
+            self.problem = f"The latest pass of the rules failed. {_error_text(error)}"
             raise
         self.problem = None
 
@@ -127,13 +128,15 @@ class Evaluator:
         accepted = set[str]()
         try:
             with self._store.database.reading() as cursor:
-                self._silences = read_silences(cursor, now_ns)
+                self._silences = tables.silences(cursor, now_ns)
                 if self.incidents.records:
                     accepted = {each.key for each in tables.history(cursor, 0, 100, ACCEPT_ASKED)}
                 if self.config.fleet.evaluates_alerts:
                     self._feed.refresh(cursor, find_run(cursor, self.config.sources.run), now_ns)
         except Exception as error:
-            problems.setdefault(Component.STORE, f"The alert rules cannot read the store. {_said(error)}")
+            problems.setdefault(
+                Component.STORE, f"The alert rules cannot read the store. {_error_text(error)}"
+            )
             raise
         finally:
             self._advance(accepted, now_ns)
@@ -160,7 +163,7 @@ class Evaluator:
                 notifier.waiting += [each for each in entries if each.receiver == notifier.receiver.label]
 
     def _entries(self, notices: Sequence[Notice], now_ns: int) -> Iterator[tables.OutboxEntry]:
-        """A silence holds back no end of an incident that was told, or it would stay open at the receiver."""
+        """A resolution is sent even during a silence, or the incident would stay open at the receiver."""
         repeats = []
         if now_ns - self._repeated_ns >= _REPEAT_S * SECOND:
             self._repeated_ns, told = now_ns, {notice.incident for notice in notices}
@@ -187,7 +190,7 @@ class Evaluator:
         self._pruned_ns = now_ns if prune else self._pruned_ns
 
     def _follow_pins(self) -> None:
-        """A baseline pinned anew under its name takes effect. A deleted one stands until a restart."""
+        """Reloads a baseline that was pinned again. A deleted one stays in use until a restart."""
         for rule in self.rules:
             try:
                 self._pin(rule)
@@ -222,5 +225,5 @@ def _rules(config: Config) -> tuple[Rule, ...]:
     return tuple(rule for rule in every if config.fleet.evaluates_alerts or rule.kind in SELF_CHECKS)
 
 
-def _said(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return str(error) if isinstance(error, TaillensError) else "The server's log says why."

@@ -14,9 +14,7 @@ import pyarrow as pa
 
 from taillens.alerts.status import Explanation
 from taillens.api.comparing import side_of
-from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
-from taillens.query.source import InMemory
 from taillens.render import phrases
 from taillens.render.tables.comparison import advice
 from taillens_data.errors import NoDataError, TaillensError
@@ -62,14 +60,14 @@ _REMEDIES = {
     Kind.GPU_MEMORY: "Look for a second process on the GPU, or give the KV cache less memory.",
     Kind.KV_CACHE: "Give the KV cache more memory, or run fewer sequences at once.",
 }
-_OTHERWISE = "Open the window, and compare it with a calm one."
+_DEFAULT_REMEDY = "Open the window, and compare it with a calm one."
 
 
 def explain(engine: RuleEngine, read: Reader, rule: Rule, alert: Alert) -> Explanation:
-    """A failure here must not cost the notice."""
+    """Never raises, so that the notice is sent even if the diagnosis fails."""
     if rule.kind in SELF_CHECKS:
         return Explanation(why=f"The fault is in the monitoring on {socket.gethostname()}, not in an engine.")
-    plain = Explanation(cause=_KNOWN_CAUSE.get(rule.kind), remedy=_REMEDIES.get(rule.kind, _OTHERWISE))
+    plain = Explanation(cause=_KNOWN_CAUSE.get(rule.kind), remedy=_REMEDIES.get(rule.kind, _DEFAULT_REMEDY))
     if rule.kind in (Kind.SILENT, Kind.CLOCK_SKEW):
         return plain
     try:
@@ -158,8 +156,7 @@ def _read_labelled(read: Reader, lacking: Sequence[str], window: Window, run: st
     if defaults := {label: NO_VALUE for label in lacking if label != "model"}:
         filled = [defaults | dict(pairs or ()) for pairs in requests["attributes"].to_pylist()]
         requests = with_column(requests, "attributes", pa.array(filled, requests["attributes"].type))
-    dataset = dataset_of(InMemory(replace(rows, requests=requests)), window, trace.dataset.cluster)
-    return replace(trace, dataset=dataset, origin=replace(trace.origin, window=window))
+    return trace.over(window, replace(rows, requests=requests))
 
 
 def _baseline(
@@ -194,7 +191,7 @@ def _figures(summary: Summary, before: Side | None) -> Iterator[str]:
 def _cause(
     rule: Rule, found: Diagnosis, before: Side | None, now: Side
 ) -> tuple[Cause | None, Origin | None, str]:
-    """The window's own model takes its speed for the usual, so only a comparison can see a slower engine."""
+    """A model fitted to the window learns the slow speed, so only a comparison shows a slower engine."""
     finding, known_cause = found.finding, _KNOWN_CAUSE.get(rule.kind)
     result = compare(before, now) if before else None
     is_worse = result and result.verdict in (Verdict.REGRESSION, Verdict.TRADE_OFF)

@@ -29,7 +29,7 @@ from taillens_diagnosis.alerts.slots import LATE_S, SLOT_NS, memory_s, slots_in
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.diagnose import analyze, scrapes_alone
 
-_AHEAD = slots_in(300)  # of an engine's clock
+_AHEAD = slots_in(300)  # an engine's clock may be this far ahead
 _MARGIN = slots_in(15)  # a long request reports after those that it delayed
 _HALVES_APART_S = 300
 _MOST_ROWS = 500_000  # in one read
@@ -86,7 +86,7 @@ class RuleFeed:
         return {name for name, engine in self._aliases.items() if before.get(name, name) != engine}
 
     def _forget(self, replicas: set[str], now_ns: int) -> None:
-        """The next read then counts every slot again."""
+        """Drops these replicas' history. The next read then counts every slot again."""
         self._engine.history.forget(now_ns, replicas)
         self._counts = {}
 
@@ -139,7 +139,7 @@ def _ranges_to_read(changed: Sequence[int], counts: dict[int, tuple[int, int]]) 
 def diagnose_round(
     read: Callable[[Window], Trace], options: AnalysisOptions, now_ns: int, check: RoundCheck | None
 ) -> Round:
-    """Of `options.window`. `check` says what the alert rules need beyond that."""
+    """Diagnoses `options.window`. `check` says what else the alert rules need."""
     window = options.window
     options = replace(options, any_metric=True, predicts=bool(check and check.is_about_to_fire()))
     found, scrapes_since = Round(now_ns, window.since_ns or 0), check and check.scrapes_since(now_ns)

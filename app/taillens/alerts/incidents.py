@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from urllib.parse import urlencode
 
-from taillens.alerts.status import Explanation, Notice, Record, Silence
+from taillens.alerts.status import Explanation, Notice, Record
 from taillens.base.times import SECOND, timestamp_s
+from taillens_data.store.alerts import Silence
 from taillens_diagnosis.alerts import rules as kinds
 from taillens_diagnosis.alerts.rules import NO_VALUE, Kind, Rule, Scope, Severity, overlap
 from taillens_diagnosis.alerts.states import Alert, Key, State
@@ -80,14 +81,14 @@ class Incidents:
         member = next((each for each in candidates if _same_pass(rule, each[1], now_ns)), None)
         if member is None:
             explanation = self._explain(rule, alert)
-            member = next((each for each in near if _same_trouble(rule, explanation, each[1], now_ns)), None)
+            member = next((each for each in near if _same_incident(rule, explanation, each[1], now_ns)), None)
             if member is None:
                 self.records[alert.key] = replace(record, notice=self._notice(rule, alert, explanation))
                 return
         self._join(record, *member)
 
     def _place(self, alert: Alert) -> Scope:
-        """Its scope, with one name for a replica, a source and a device."""
+        """The alert's scope, in which a source or a device counts as a replica."""
         named = (("replica" if name in ("source", "device") else name, value) for name, value in alert.scope)
         return (*named, *((label, NO_VALUE) for label in self._rules[alert.rule].lacking(alert.scope)))
 
@@ -114,12 +115,12 @@ class Incidents:
 
     def _notice(self, rule: Rule, alert: Alert, explanation: Explanation) -> Notice:
         reading, labels = alert.reading, dict(alert.scope)
-        # A source that went silent has requests only before then, and scrapes need calm ones beside them.
+        # The link starts earlier: a silent source has no later requests, and scrapes need a baseline.
         is_earlier = rule.kind is Kind.SILENT or rule.reads_scrapes(alert.scope)
         since = timestamp_s(reading.since_ns - _EARLIER_NS if is_earlier else reading.since_ns)
         query = {"run": self._run, "since": since, "until": timestamp_s(reading.until_ns + SECOND - 1)}
         query |= {"metric": reading.metric.value} if reading.metric else {}
-        # What the diagnosis saw of a replica, it saw beside its peers.
+        # The diagnosis compared the replica with its peers, so the link must not filter them out.
         filters = ("model",) if rule.kind in kinds.DIAGNOSING else ("model", "replica", "length")
         query |= {name: labels[name] for name in filters if name in labels}
         if where := rule.where_of(alert.scope):
@@ -146,12 +147,12 @@ class Incidents:
 
 
 def _same_pass(rule: Rule, notice: Notice, now_ns: int) -> bool:
-    """One rule on many replicas at once. The server's own parts each have a remedy of their own."""
+    """Whether one rule fired on many replicas at once. Self-checks stay apart, as their remedies differ."""
     return notice.started_ns == now_ns and notice.rule == rule.name and rule.kind not in kinds.SELF_CHECKS
 
 
-def _same_trouble(rule: Rule, found: Explanation, notice: Notice, now_ns: int) -> bool:
-    """Only for a while, or an alert that never ends would keep later incidents from being told."""
+def _same_incident(rule: Rule, found: Explanation, notice: Notice, now_ns: int) -> bool:
+    """An incident takes in related alerts for a limited time, or a lasting one would hide later ones."""
     age_s = (now_ns - notice.started_ns) / SECOND
     if {found.cause, notice.explanation.cause}.isdisjoint((None, Cause.UNEXPLAINED)):
         return found.cause is notice.explanation.cause and age_s <= _SAME_CAUSE_S

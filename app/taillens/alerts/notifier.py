@@ -17,6 +17,7 @@ from taillens.alerts.formats import render
 from taillens.alerts.status import MOST_DELIVERIES, Delivery, Explanation, Notice, read_deliveries
 from taillens.base.alert_settings import Receiver, ReceiverKind
 from taillens.base.times import SECOND
+from taillens_collectors.formats.prometheus import is_loopback
 from taillens_data.database import Database
 from taillens_data.errors import StoreWriteError
 from taillens_data.store import alerts as tables
@@ -28,7 +29,6 @@ _MOST_WAIT_S = 300
 _EXPIRY_S = 86400
 _MALFORMED = (400, 413, 422)  # sending it again cannot help; a wrong URL or token can be put right
 _ALERTS_PATH = "/api/v2/alerts"
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Notifier:
                 )
 
     def deliver(self, now_ns: int | None = None) -> None:
-        """In order, so that an incident is never resolved before it fires. At least once."""
+        """Sends each notice at least once, in order, so that no incident resolves before it fires."""
         while self.waiting and (entry := self.waiting[0]).due_ns <= (at_ns := now_ns or time.time_ns()):
             notice = msgspec.json.decode(entry.body, type=Notice)
             failure, state = (
@@ -99,7 +99,7 @@ class Notifier:
 
 
 def send(receiver: Receiver, notice: Notice) -> Failure | None:
-    """No problem names the URL, which may be a secret."""
+    """A failure's message never includes the URL, which may be a secret."""
     try:
         response = anyio.run(_post, receiver, render(receiver.kind, notice, time.time_ns()))
     except (TimeoutError, httpx.TimeoutException):
@@ -148,7 +148,7 @@ async def _post(receiver: Receiver, body: object) -> httpx.Response:
     if receiver.kind is ReceiverKind.ALERTMANAGER and not parts.path.rstrip("/").endswith(_ALERTS_PATH):
         parts = parts._replace(path=parts.path.rstrip("/") + _ALERTS_PATH)
     headers = {"authorization": f"Bearer {token}"} if token else {}
-    async with httpx.AsyncClient(timeout=None, trust_env=parts.hostname not in _LOOPBACK) as client:
+    async with httpx.AsyncClient(timeout=None, trust_env=not is_loopback(parts.hostname or "")) as client:
         with anyio.fail_after(receiver.timeout_s):
             async with client.stream("POST", urlunsplit(parts), json=body, headers=headers) as response:
                 return response

@@ -1,7 +1,7 @@
 """What the rules would have done with a recording."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import pyarrow.compute as pc
@@ -10,7 +10,6 @@ from taillens.alerts.explain import explain
 from taillens.alerts.feed import SHORTEST_NS, diagnose_round
 from taillens.alerts.incidents import Incidents
 from taillens.alerts.status import Entry, Notice
-from taillens.query.dataset import dataset_of
 from taillens.query.loading import Trace
 from taillens_data.errors import NoDataError
 from taillens_data.window import Window
@@ -55,11 +54,11 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
             rule_engine.baselines.pin(rule, pinned[rule.baseline].rows.requests)
 
     def read(window: Window, baseline: str | None) -> Trace:
-        return _within(trace if baseline is None else pinned[baseline], window)
+        return (trace if baseline is None else pinned[baseline]).over(window)
 
     def diagnose(now_ns: int) -> Round:
         latest = AnalysisOptions(window=Window(now_ns - SHORTEST_NS, now_ns))
-        return diagnose_round(partial(_within, trace), latest, now_ns, rule_engine.rounds)
+        return diagnose_round(trace.over, latest, now_ns, rule_engine.rounds)
 
     explained = partial(explain, rule_engine, read)
     incidents = Incidents(rules, trace.origin.run or trace.origin.label, None, explained)
@@ -74,8 +73,3 @@ def replay(trace: Trace, rules: Sequence[Rule], interval_s: float, pinned: Mappi
     }
     counted = (round(alone.requests) if alone.counted else None) if alone else len(requests)
     return Replayed(period, counted, tuple(r.name for r in rules), tuple(history), tuple(notices), never)
-
-
-def _within(trace: Trace, window: Window) -> Trace:
-    dataset = dataset_of(trace.dataset.source, window, trace.dataset.cluster)
-    return replace(trace, dataset=dataset, origin=replace(trace.origin, window=window))

@@ -1,6 +1,5 @@
 """What a person can ask of the alerts, on a page or from a command, with or without a running server."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +14,8 @@ from taillens.alerts.status import (
     ReceiverStatus,
     Record,
     RuleStatus,
-    Silence,
     Status,
     read_deliveries,
-    read_silences,
     records_of,
 )
 from taillens.base.times import SECOND
@@ -28,6 +25,7 @@ from taillens_data.errors import InputError
 from taillens_data.markers import ACCEPTED, add_marker
 from taillens_data.store import Store
 from taillens_data.store import alerts as tables
+from taillens_data.store.alerts import Silence
 from taillens_diagnosis.alerts.rules import LABELS, Rule, Severity
 from taillens_diagnosis.alerts.states import State
 from taillens_diagnosis.core.causes import Cause
@@ -61,7 +59,7 @@ class AlertService:
             active = records_of(tables.active(cursor))
             past = records_of(tables.history(cursor, 0, MOST_HISTORY, *State))
             deliveries = read_deliveries(cursor)
-            silences, backlog = read_silences(cursor, time.time_ns()), tables.backlog(cursor)
+            silences, backlog = tables.silences(cursor, time.time_ns()), tables.backlog(cursor)
         receivers = {name: ReceiverStatus(name, None, *waiting) for name, waiting in backlog.items()}
         for each in evaluator.notifiers if evaluator else ():
             name = each.receiver.label
@@ -102,12 +100,10 @@ class AlertService:
             secrets.token_hex(4), dict(matchers), time.time_ns() + round(seconds * SECOND), comment
         )
         with self._database.writing() as cursor:
-            for each in read_silences(cursor, silence.until_ns - _SAME_SILENCE_NS):
+            for each in tables.silences(cursor, silence.until_ns - _SAME_SILENCE_NS):
                 if (each.matchers, each.comment) == (matchers, comment) and each.until_ns <= silence.until_ns:
                     return each
-            tables.add_silence(
-                cursor, tables.SilenceRow(silence.id, json.dumps(silence.matchers), silence.until_ns, comment)
-            )
+            tables.add_silence(cursor, silence)
         return silence
 
     def end_silence(self, silence_id: str) -> None:

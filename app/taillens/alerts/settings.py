@@ -1,4 +1,4 @@
-"""The alerts' settings that were made in the browser. Where the server's own settings speak, they win.
+"""The alerts' settings that were made in the browser. The server's own settings take precedence.
 
 They are a private file beside the store. A receiver's URL is a secret, so it is in no table and no backup.
 """

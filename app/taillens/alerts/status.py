@@ -8,6 +8,7 @@ import msgspec
 
 from taillens_data.database import Cursor
 from taillens_data.store import alerts as tables
+from taillens_data.store.alerts import Silence
 from taillens_diagnosis.alerts.rules import Kind, Severity
 from taillens_diagnosis.alerts.states import Alert, State
 from taillens_diagnosis.compare.results import Origin
@@ -60,22 +61,6 @@ class Entry:
     summary: str
     silenced: bool
     notice: Notice | None  # of its incident, once it has fired
-
-
-@dataclass(frozen=True)
-class Silence:
-    id: str
-    matchers: Mapping[str, str]
-    until_ns: int
-    comment: str
-
-    def covers(self, labels: Mapping[str, str]) -> bool:
-        """A replica is named like service/pod, and its pod's name is enough."""
-        pods = labels.get("replica", "").split("/")[1:]
-        return all(
-            labels.get(name) == value or (name == "replica" and value in pods)
-            for name, value in self.matchers.items()
-        )
 
 
 @dataclass(frozen=True)
@@ -166,8 +151,3 @@ def read_deliveries(cursor: Cursor) -> list[Delivery]:
     """The latest first."""
     rows = tables.history(cursor, 0, MOST_DELIVERIES, DELIVERY)
     return [msgspec.json.decode(each.detail, type=Delivery) for each in rows]
-
-
-def read_silences(cursor: Cursor, now_ns: int) -> list[Silence]:
-    found = tables.silences(cursor, now_ns)
-    return [Silence(each.id, json.loads(each.matchers), each.until_ns, each.comment) for each in found]

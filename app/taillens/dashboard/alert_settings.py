@@ -97,8 +97,10 @@ def _change_rules(context: Context, evaluator: Evaluator) -> None:
         was_off = [kind for kind in kinds if kind in evaluator.saved.off]
         off = st.multiselect("Rules turned off", kinds, was_off, placeholder="None", width=320)
         clicked = context.action("Save", st.form_submit_button)
-    fixed = ["the SLO"] * bool(config.slo) + [f"the rule {rule.name}" for rule in config.alerts.rules]
-    if fixed := fixed + ["that the default rules are off"] * (not config.alerts.defaults):
+    fixed = ["the SLO"] if config.slo else []
+    fixed += [f"the rule {rule.name}" for rule in config.alerts.rules]
+    fixed += [] if config.alerts.defaults else ["that the default rules are off"]
+    if fixed:
         widgets.caption(f"Set in the server's settings, and changed only there: {', '.join(fixed)}.")
     if clicked:
         chosen = evaluator.saved.slo if config.slo else slo.strip() or None

@@ -71,6 +71,12 @@ class Trace:
         """All of it, in memory. An analysis of a large window needs less."""
         return self.dataset.loaded
 
+    def over(self, window: Window, rows: Rows | None = None) -> "Trace":
+        """The same trace with another window, and with `rows` in place of its own if they are given."""
+        source = self.dataset.source if rows is None else InMemory(rows)
+        dataset = dataset_of(source, window, self.dataset.cluster)
+        return replace(self, dataset=dataset, origin=replace(self.origin, window=window))
+
     def find(self, text: str) -> pa.Table:
         """The latest requests with this request id or trace id, in the window or out of it."""
         found = self.dataset.find(text)
@@ -143,10 +149,8 @@ def with_scrapes(trace: Trace, source: Prometheus | None, progress: Progress | N
         return trace
     rows, origin = trace.dataset.unjoined(), trace.origin
     rows = merged(rows, source.read(origin.window, trace.dataset.rows, progress))
-    dataset = dataset_of(InMemory(rows), origin.window, trace.dataset.cluster)
-    return replace(
-        trace, dataset=dataset, origin=replace(origin, label=f"{origin.label}, with {source.label}")
-    )
+    origin = replace(origin, label=f"{origin.label}, with {source.label}")
+    return replace(trace, origin=origin).over(origin.window, rows)
 
 
 def load_stored(

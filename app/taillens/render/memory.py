@@ -70,7 +70,7 @@ def _headroom(series: TimeSeries) -> Iterator[str]:
 
 
 def tiles(series: TimeSeries, zone: Zone) -> list[Tile]:
-    """Of what was recorded."""
+    """A tile for each figure that was recorded."""
     found = []
     for track in (*_PEAKS, Track.PREEMPTIONS):
         if (trend := series.trends.get(track)) is None:

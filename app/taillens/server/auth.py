@@ -66,7 +66,7 @@ class AccessPolicy:
             raise RefusedError(Reason.UNAUTHORIZED, _WHY_REFUSED[role])
 
     def role_of(self, header: str, cookie: str = "") -> Role | None:
-        """By a valid `Authorization` header, else by the cookie."""
+        """The role of a valid `Authorization` header, or else that of the cookie."""
         if self.is_open:
             return Role.FULL
         scheme, _, offered = header.partition(" ")
@@ -190,7 +190,7 @@ class AuthMiddleware:
 
 
 def _why_misdirected(connection: HTTPConnection, method: str, role: Role | None) -> str | None:
-    """Of an export that cannot arrive. A wrong path is told only to a sender whose token is right."""
+    """Why an export cannot arrive. A wrong path is explained only to a sender with a valid token."""
     if method == "PRI":  # how HTTP/2 opens a connection
         return _WRONG_PROTOCOL
     path, media_type = connection.scope["path"], connection.headers.get("content-type", "")

@@ -25,8 +25,8 @@ ROUND_S = 30
 SETTLE_NS = 20 * SECOND  # after a request's end: most of those that ran beside it have reported by then
 MOST_REQUESTS = 1_000_000  # a window with more is shortened
 
-_YIELD_RATIO = 3  # to ingest, at most so many times as long as the work took
-_LOOK_S = 0.02
+_YIELD_RATIO = 3  # the diagnosis waits for ingest at most this many times as long as it has worked
+_POLL_S = 0.02
 
 
 class _StoppedError(Exception):
@@ -43,7 +43,7 @@ class _Yielding:
         now = time.monotonic()
         until = now + _YIELD_RATIO * (now - self._worked_from_s)
         while self._monitor.exports_waiting() and time.monotonic() < until and not self._stopping.is_set():
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
         if self._stopping.is_set():
             raise _StoppedError
         self._worked_from_s = time.monotonic()

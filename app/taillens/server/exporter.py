@@ -101,7 +101,7 @@ class Exporter(Collector):
             return None
 
     def _save(self, saved: _Saved) -> None:
-        """Before it is shown, so that no counter is lower after a crash."""
+        """Counters are saved before they are shown, so that none is lower after a crash."""
         if saved.counters or self._saved.counters or self.is_new:
             try:
                 permissions.replace_file(

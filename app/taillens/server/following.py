@@ -64,7 +64,7 @@ def connect(services: Services, url: str, selector: str) -> None:
         if not read_history(client, source.matchers, now_ms - _TRIAL_MS, now_ms).marks:
             why = why_empty(client, source.matchers, now_ms - _TRIAL_MS, now_ms)
             raise InputError(f"{source.url} has no scrape of an engine in the last two minutes. {why}")
-    _write(services.store.folder / CONNECTION_FILE, source)
+    _write(services.store.folder / CONNECTION_FILE, source, durable=True)
 
 
 def disconnect(services: Services) -> None:
@@ -138,9 +138,9 @@ def _read(path: Path, kind: type[T]) -> T | None:
         return None
 
 
-def _write(path: Path, value: object) -> None:
+def _write(path: Path, value: object, *, durable: bool = False) -> None:
     try:
-        permissions.replace_file(path, msgspec.json.encode(value))
+        permissions.replace_file(path, msgspec.json.encode(value), durable=durable)
     except OSError as error:
         raise InputError(
             f"{path} cannot be written ({error.strerror}); check the free disk space."

@@ -9,13 +9,13 @@ from taillens.base.config import Config
 from taillens.server.services import Services
 from taillens.server.tasks import Task
 from taillens_data.archive import manifests, moves
+from taillens_data.clocks import DAY_NS
 from taillens_data.errors import ArchiveError
 from taillens_data.query import LATEST, Table
 from taillens_data.runs import RunKind
 from taillens_data.store import Store, backup
 from taillens_data.store.retention import ArchivePolicy, Policy, enforce
 
-_DAY_NS = 86400 * 10**9
 _GIB = 2**30
 _RETENTION_S = 60
 
@@ -106,9 +106,9 @@ def policy_of(config: Config) -> Policy:
         Table.STEPS: retention.steps_days,
         Table.SAMPLES: retention.samples_days,
     }
-    ages_ns, archived = {table: round(count * _DAY_NS) for table, count in days.items()}, None
+    ages_ns, archived = {table: round(count * DAY_NS) for table, count in days.items()}, None
     if archive.folder is not None:
-        archived = ArchivePolicy(archive.folder, round(archive.days * _DAY_NS), _bytes(archive.max_gib))
+        archived = ArchivePolicy(archive.folder, round(archive.days * DAY_NS), _bytes(archive.max_gib))
     return Policy(ages_ns, _bytes(retention.max_gib), archived)
 
 

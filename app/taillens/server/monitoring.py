@@ -126,7 +126,7 @@ class Monitor:
         return list(filter(None, [self.store_problem, *(state.problem for state in self.sources())]))
 
     def own_problems(self) -> dict[Component, str]:
-        """Those that the alerts' receivers are told of."""
+        """The server's own problems, which are sent to the alerts' receivers."""
         found = [(each.component, each.problem) for each in self.sources()]
         found.append((Component.STORE, self.store_problem))
         return {component: problem for component, problem in found if component and problem}

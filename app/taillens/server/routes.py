@@ -26,7 +26,7 @@ _Action = Callable[[Request, bytes], bytes]  # of the request and its body
 
 
 def probe_route() -> Route:
-    """Needs no token, so it says nothing. A full disk does not fail it, since a restart would not help."""
+    """It needs no token, so it gives no detail. A full disk passes, since a restart would not help."""
 
     async def alive(_: Request) -> Response:  # on the event loop, so that it waits for no thread
         return PlainTextResponse("ok\n")

@@ -32,7 +32,7 @@ class Services:
 
     @property
     def slo(self) -> str | None:
-        """That of the settings, or else the one set on the Alerts page."""
+        """The SLO of the settings, or else the one set on the Alerts page."""
         evaluator = self.alerts.evaluator
         return evaluator.slo if evaluator else self.config.slo
 

@@ -239,7 +239,7 @@ _TABLES = {
     rf"(?ims)(?:^[^\w\n]*|{_BOX_RULE} +)Metric\W+avg\b.*Request": _aiperf_table,
 }
 # Console output is known by any of these lines. A progress bar may fill the rest of its beginning.
-_PRINTED = re.compile(rf"{_PRINTED_TITLE}|{_PRINTED_TOTAL}|Starting main benchmark run")
+_PRINTED = rf"{_PRINTED_TITLE}|{_PRINTED_TOTAL}|Starting main benchmark run"
 _ROUNDED = re.compile(r"Request Latency Statistics \(|Request & Token Latency \(ms\)| - inference_perf\.")
 
 
@@ -247,7 +247,7 @@ def is_text(source: Source) -> bool:
     head = source.text_head
     if looks_like_json(head[:_FIRST_LINES]) and not head.startswith('{"log"'):  # which is Docker's
         return False
-    is_printed = _PRINTED.search(head) or _ROUNDED.search(head)
+    is_printed = re.search(_PRINTED, head) or _ROUNDED.search(head)
     return any(re.search(mark, head) for mark in _TABLES) or bool(is_printed and not opens_as_table(source))
 
 
@@ -261,16 +261,16 @@ def read_text(source: Source, sink: Sink) -> None:
 def keeping_printed(lines: Iterable[str], kept: list[str]) -> Iterator[str]:
     """Passes on the lines of a job's log, and keeps those from where a load tester begins to print."""
     for line in lines:
-        if kept or _PRINTED.search(line) or "┃" in line:
+        if kept or re.search(_PRINTED, line) or "┃" in line:
             kept.append(line)
         yield line
 
 
 def add_levels(head: str, lines: Iterable[str], sink: Sink) -> bool:
     """Returns whether `head`, the beginning of the lines, shows a summary."""
-    for mark, read in ((_PRINTED, _printed), *_TABLES.items()):
+    for mark, read in {_PRINTED: _printed, **_TABLES}.items():
         if found := re.search(mark, head):
-            above = 0 if mark is _PRINTED else head.count("\n", 0, found.start())
+            above = 0 if mark == _PRINTED else head.count("\n", 0, found.start())
             table = map(unwrapped, islice(lines, above, None))
             for level in read([line for line in table if line.strip(" \t\n`")], sink):
                 sink.begin_level(level)

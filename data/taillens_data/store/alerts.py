@@ -1,6 +1,7 @@
 """The alerts' tables, and the reads that a pass of the rules makes. Details are JSON that the app shapes."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 import pyarrow as pa
@@ -26,11 +27,19 @@ class Row:
 
 
 @dataclass(frozen=True)
-class SilenceRow:
+class Silence:
     id: str
-    matchers: str
+    matchers: Mapping[str, str]
     until_ns: int
     comment: str
+
+    def covers(self, labels: Mapping[str, str]) -> bool:
+        """A replica is named like service/pod, and its pod's name is enough."""
+        pods = labels.get("replica", "").split("/")[1:]
+        return all(
+            labels.get(name) == value or (name == "replica" and value in pods)
+            for name, value in self.matchers.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -71,13 +80,16 @@ def prune(cursor: Cursor, history_before_ns: int, now_ns: int) -> None:
     cursor.execute("DELETE FROM silences WHERE until_ns <= ?", [now_ns]).fetchall()
 
 
-def silences(cursor: Cursor, now_ns: int) -> list[SilenceRow]:
+def silences(cursor: Cursor, now_ns: int) -> list[Silence]:
     found = cursor.execute("SELECT * FROM silences WHERE until_ns > ? ORDER BY until_ns", [now_ns]).fetchall()
-    return [SilenceRow(*row) for row in found]
+    return [
+        Silence(key, json.loads(matchers), until_ns, comment) for key, matchers, until_ns, comment in found
+    ]
 
 
-def add_silence(cursor: Cursor, silence: SilenceRow) -> None:
-    _insert(cursor, "silences", [silence])
+def add_silence(cursor: Cursor, silence: Silence) -> None:
+    row = [silence.id, json.dumps(silence.matchers), silence.until_ns, silence.comment]
+    cursor.execute("INSERT INTO silences VALUES (?, ?, ?, ?)", row).fetchall()
 
 
 def end_silence(cursor: Cursor, silence_id: str) -> bool:
@@ -163,7 +175,7 @@ def _ended(cursor: Cursor, run: Run, since_ns: int, until_ns: int) -> str:
     return f"{arrived} WHERE {FINISH} >= {since_ns} AND {FINISH} < {until_ns}"
 
 
-def _insert(cursor: Cursor, table: str, rows: Sequence[Row | SilenceRow | OutboxEntry]) -> None:
+def _insert(cursor: Cursor, table: str, rows: Sequence[Row | OutboxEntry]) -> None:
     if rows:
         values = [astuple(row) for row in rows]
         cursor.executemany(

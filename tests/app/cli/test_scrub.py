@@ -46,7 +46,7 @@ def add_notices(cursor):
     alerts.replace_active(cursor, [row])
     alerts.add_history(cursor, [row])
     alerts.enqueue(cursor, [alerts.OutboxEntry("1", "slack", notice)])
-    alerts.add_silence(cursor, alerts.SilenceRow("1", json.dumps({"tenant": EMAIL}), 2**62, ""))
+    alerts.add_silence(cursor, alerts.Silence("1", {"tenant": EMAIL}, 2**62, ""))
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_it_leaves_no_byte_of_private_text_and_loses_no_row(taillens, home, tmp_
         {POD},
     )
     assert live.steps["request_ids"][0][0] in live.requests["request_id"].combine_chunks()
-    assert json.loads(notice.detail)["labels"]["tenant"] == json.loads(silence.matchers)["tenant"] == tenant
+    assert json.loads(notice.detail)["labels"]["tenant"] == silence.matchers["tenant"] == tenant
     assert (f"Mixed batches on {POD}." in notice.detail, "of the search team" in notice.key) == (True, True)
     with Store(tmp_path / "archive", read_only=True) as archive:
         assert archive.read("live", Window()).requests.num_rows == 20

@@ -6,8 +6,8 @@ import pytest
 
 from taillens.alerts import settings
 from taillens.alerts.report import receivers_table
-from taillens.alerts.status import Silence
 from taillens.base.config import Role
+from taillens_data.store.alerts import Silence
 from tests.app.alerts.receivers import listening
 from tests.app.alerts.test_evaluator import FIRING, RESOLVED, Live, unexplained  # noqa: F401
 from tests.app.dashboard.pages import Site, button, text

@@ -9,7 +9,7 @@ import streamlit as st
 
 from taillens.alerts import formats
 from taillens.alerts.report import deliveries_table, entries_table
-from taillens.alerts.status import Entry, Notice, Silence, Status
+from taillens.alerts.status import Entry, Notice, Status
 from taillens.base.escaping import for_markdown
 from taillens.base.times import parse_duration_s
 from taillens.base.zones import Zone
@@ -18,6 +18,7 @@ from taillens.dashboard.cache import REFRESH_S
 from taillens.dashboard.context import Context
 from taillens.render.phrases import assignments
 from taillens_data.errors import InputError
+from taillens_data.store.alerts import Silence
 from taillens_diagnosis.alerts.rules import LEARNING, Severity
 from taillens_diagnosis.alerts.states import State
 from taillens_diagnosis.core.words import count, duration

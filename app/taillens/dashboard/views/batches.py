@@ -55,7 +55,7 @@ def _none(context: Context, result: Diagnosis) -> None:
 
 def _chosen(batches: tuple[MixedBatch, ...]) -> int:
     """The nearest to the link's moment: on a live run a batch's edges move a little with each new fit."""
-    at_ns, replica = url.moment_ns("batch") or url.moment_ns("at"), url.get("on")  # `at` in older links
+    at_ns, replica = url.moment_ns("batch"), url.get("on")
     if at_ns is None:
         return 0
     rank = min(

@@ -118,9 +118,10 @@ def _sources(context: Context) -> None:
     with widgets.section(
         "Sources", "Counted from the newest request's arrival. Its span is sent only when it ends."
     ):
-        behind = f"The background diagnosis is {words.duration(1000 * monitor.backlog_s())} behind."
-        unstored = list(_unstored(monitor, now_ns))
-        widgets.warnings([*unstored, *monitor.problems(), *[behind] * (monitor.backlog_s() >= _BEHIND_S)])
+        unstored, problems = list(_unstored(monitor, now_ns)), monitor.problems()
+        if (behind_s := monitor.backlog_s()) >= _BEHIND_S:
+            problems.append(f"The background diagnosis is {words.duration(1000 * behind_s)} behind.")
+        widgets.warnings([*unstored, *problems])
         if rows:
             widgets.table(Table("Sources", ["Source", "Gives", "Newest data", "State"], rows), "sources")
         elif not unstored:
