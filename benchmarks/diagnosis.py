@@ -59,7 +59,7 @@ def by_twin(name):
 
 def blame():
     print("\n| Recording | Correlation with the measured harm | Share of it found |\n|---|---|---|")
-    alone = by_twin("healthy-a")["e2e_ms"]
+    alone, correlations = by_twin("healthy-a")["e2e_ms"], []
     for name in (name for name in RECORDINGS if name.startswith("mixed")):
         run = by_twin(name)
         chat, sent = run.loc[alone.index], run[run["long_prompt"]]
@@ -73,7 +73,9 @@ def blame():
         # Two runs of one engine differ a little in speed, which the chats that met no document show.
         harm = chat["e2e_ms"] - alone * chat["e2e_ms"][calm].sum() / alone[calm].sum()
         said = chat["causes_ms.mixed_batch"]
-        print(f"| {name} | {harm.corr(said):.3f} | {said.sum() / harm.sum():.0%} |")
+        correlations.append(harm.corr(said))
+        print(f"| {name} | {correlations[-1]:.3f} | {said.sum() / harm.sum():.0%} |")
+    return correlations
 
 
 if __name__ == "__main__":

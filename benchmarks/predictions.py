@@ -8,7 +8,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import permutations
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
@@ -17,12 +19,15 @@ from benchmarks.diagnosis import RECORDINGS
 
 METRICS = ("ttft_ms", "tpot_ms", "e2e_ms")
 BUDGET, CAP = "max_num_batched_tokens", "long_prefill_token_threshold"
+MIXED = {
+    "mixed-8192": {BUDGET: 8192, CAP: 0},
+    "mixed-2048": {BUDGET: 2048, CAP: 0},
+    "mixed-512": {BUDGET: 512, CAP: 0},
+    "mixed-capped": {BUDGET: 2048, CAP: 1024},
+}
 H200 = [
-    ("mixed-8192", "mixed-2048", {BUDGET: 2048}),
-    ("mixed-8192", "mixed-512", {BUDGET: 512}),
-    ("mixed-8192", "mixed-capped", {BUDGET: 2048, CAP: 1024}),
-    ("mixed-512", "mixed-8192", {BUDGET: 8192}),
-    ("mixed-8192", "healthy-a", {"isolate_prompts_over": 6000}),
+    *((source, rerun, MIXED[rerun]) for source, rerun in permutations(MIXED, 2)),
+    *((source, "healthy-a", {"isolate_prompts_over": 6000}) for source in MIXED),
     ("healthy-a", "slot-limit", {"max_num_seqs": 13}),
     ("slot-limit", "healthy-a", {"max_num_seqs": 256}),
     ("engine-stall", "healthy-a", {"stalls": False}),
@@ -51,6 +56,13 @@ ROUNDS = 3
 LAB_SLO = "ttft=100ms,tpot=20ms"
 
 
+class Accuracy(NamedTuple):
+    median: float  # of the errors' sizes
+    of_ttft: float
+    ttft_too_low: float  # the share of the cases
+    held: float  # the share of the intervals
+
+
 def table(cases):
     """Of several sources and reruns, the error is between their medians, and ± is half the reruns' range."""
     print("| From | Change | P99 TTFT | P99 TPOT | P99 E2E |\n|---|---|---|---|---|")
@@ -74,11 +86,21 @@ def table(cases):
         change = ", ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
         print(f"| {name} | `{change}` | {' | '.join(cells)} |", flush=True)
     median, ttft = (statistics.median(map(abs, each)) for each in (errors, errors[:: len(METRICS)]))
-    print(f"\nMedian error {median:.1%}, of TTFT {ttft:.1%}; {sum(held)} of {len(held)} intervals hold.\n")
+    too_low = [error < 0 for error in errors[:: len(METRICS)]]
+    print(f"\nMedian error {median:.1%}, of TTFT {ttft:.1%}; from {min(errors):+.0%} to {max(errors):+.0%}.")
+    print(
+        f"TTFT is too low in {sum(too_low)} of {len(too_low)}; {sum(held)} of {len(held)} intervals hold.\n"
+    )
+    return Accuracy(median, ttft, statistics.mean(too_low), statistics.mean(held))
 
 
 def h200():
-    table((source, [RECORDINGS[source]], [RECORDINGS[rerun]], changes) for source, rerun, changes in H200)
+    return table(
+        (source, [RECORDINGS[source]], [RECORDINGS[rerun]], changes) for source, rerun, changes in H200
+    )
+
+
+def longest_gaps():
     for budget in (8192, 2048, 512):
         gap = taillens.whatif(RECORDINGS["mixed-8192"], {BUDGET: budget}).predicted.worst_gap_ms
         print(f"Longest gap with a budget of {budget}: {gap.max:.0f} ms")
@@ -123,6 +145,7 @@ def main(lab: bool = False):
             own_engine(folder)
     else:
         h200()
+        longest_gaps()
         emulated()
 
 

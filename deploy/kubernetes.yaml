@@ -61,7 +61,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: taillens
-          image: registry.example.com/taillens:0.1.0
+          image: registry.example.com/taillens:0.2.0
           args: [serve, --config, /etc/taillens/taillens.toml]
           env:
             - name: TAILLENS_TOKEN

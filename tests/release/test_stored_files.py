@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens whole. README.md says how the files were written."""
+"""What each release stored opens whole. README.md says how the files were written."""
 
 import json
 import tarfile
@@ -11,8 +11,8 @@ import taillens
 from tests.release import traffic
 from tests.release.server import serving, wait_for
 
-FILES = Path(__file__).parent / "files"
-PRINTED = json.loads((FILES / "printed.json").read_text())
+RELEASES = sorted((Path(__file__).parent / "files").iterdir())
+FILES = RELEASES[0]
 EVER = "2020-01-01T00:00"  # without --since, only a live run's last hour is read
 NOTHING_EXPIRES = """
     alerts.enabled = false
@@ -21,8 +21,17 @@ NOTHING_EXPIRES = """
 """
 
 
-def unpack(name, folder):
-    with tarfile.open(FILES / f"{name}.tar.xz") as packed:
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def printed(release):
+    return json.loads((release / "printed.json").read_text())
+
+
+def unpack(name, folder, release=FILES):
+    with tarfile.open(release / f"{name}.tar.xz") as packed:
         packed.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian's Python 3.11.2 has none
         packed.extractall(folder / name)
     return folder / name
@@ -37,7 +46,7 @@ def released_part(now, released):
     return now
 
 
-def check_live_requests(command, command_json, store, numbers):
+def check_live_requests(release, command, command_json, store, numbers):
     live = ("--data-dir", store, "--run", "live", "--since", EVER)
     rows = [json.loads(line) for line in command("requests", *live, "--format", "jsonl").splitlines()]
     keys = ("request_id", "replica", "arrival_ns", "prompt_tokens", "output_tokens", "attributes")
@@ -45,7 +54,7 @@ def check_live_requests(command, command_json, store, numbers):
         (
             f"r{n}",
             "engine",
-            PRINTED["start_ns"] + n * traffic.SECOND,
+            printed(release)["start_ns"] + n * traffic.SECOND,
             100 + n,
             61,
             {"tenant": f"tenant-{n % 3}"},
@@ -62,7 +71,7 @@ def check_live_requests(command, command_json, store, numbers):
         assert percentiles == pytest.approx(np.percentile(values, [50, 95, 99]))
 
 
-def check_probe_run(trace):
+def check_probe_run(release, trace):
     assert (len(trace.requests), len(trace.steps), len(trace.samples)) == (40, 100, 19)
     rows = taillens.requests(trace).set_index("request_id")
     counts = ["prompt_tokens", "output_tokens", "preemptions", "outcome", "model"]
@@ -72,43 +81,43 @@ def check_probe_run(trace):
         assert list(rows.loc[f"public-{n}", counts]) == [400, 4, 1, outcome, "tiny"]
     result = taillens.diagnose(trace)
     assert result.conditions["max_num_seqs"] == "2"
-    for name, released in PRINTED["probe_metrics"].items():
+    for name, released in printed(release)["probe_metrics"].items():
         assert {key: getattr(getattr(result.metrics, name), key) for key in released} == pytest.approx(
             released
         )
 
 
-def check_all_but_the_live_requests(command_json, store):
+def check_all_but_the_live_requests(release, command_json, store):
     runs = command_json("runs", "list", "--data-dir", store)
     assert [(run["name"], run["pinned"], run["requests"]) for run in runs] == [
         ("live", False, 500),
         ("baseline", True, 40),
     ]
     assert [marker["label"] for marker in runs[0]["markers"]] == ["v1.42"]
-    assert released_part(runs, PRINTED["runs"]) == PRINTED["runs"]
+    assert released_part(runs, printed(release)["runs"]) == printed(release)["runs"]
 
     status = command_json("alerts", "list", "--data-dir", store)
     assert [(alert["rule"], alert["state"]) for alert in status["alerts"]] == [("slo_burn", "firing")]
     assert [silence["comment"] for silence in status["silences"]] == ["maintenance"]
     assert [receiver["waiting"] for receiver in status["receivers"]] == [1]
     for key in ("alerts", "history", "silences", "receivers"):
-        assert released_part(status[key], PRINTED["alerts"][key]) == PRINTED["alerts"][key]
+        assert released_part(status[key], printed(release)["alerts"][key]) == printed(release)["alerts"][key]
 
-    check_probe_run(taillens.load(run="baseline", data_dir=store))
-
-
-def test_a_probe_file_is_read_whole():
-    check_probe_run(taillens.load(FILES / "probe.jsonl.gz"))
+    check_probe_run(release, taillens.load(run="baseline", data_dir=store))
 
 
-def test_a_store_keeps_its_pinned_run_marker_alert_and_silence(command_json, tmp_path):
-    check_all_but_the_live_requests(command_json, unpack("store", tmp_path))
+def test_a_probe_file_is_read_whole(release):
+    check_probe_run(release, taillens.load(release / "probe.jsonl.gz"))
+
+
+def test_a_store_keeps_its_pinned_run_marker_alert_and_silence(command_json, tmp_path, release):
+    check_all_but_the_live_requests(release, command_json, unpack("store", tmp_path, release))
 
 
 @pytest.mark.slow
-def test_a_server_reads_a_store_together_with_its_archive(command, command_json, tmp_path):
-    store = unpack("store", tmp_path)
-    unpack("archive", tmp_path)
+def test_a_server_reads_a_store_together_with_its_archive(command, command_json, tmp_path, release):
+    store = unpack("store", tmp_path, release)
+    unpack("archive", tmp_path, release)
 
     def finds_the_archive():  # the store names the old folder, until the server's first round of retention
         try:
@@ -118,24 +127,26 @@ def test_a_server_reads_a_store_together_with_its_archive(command, command_json,
 
     with serving(tmp_path, NOTHING_EXPIRES):
         wait_for(finds_the_archive)
-        check_live_requests(command, command_json, store, [*traffic.ARCHIVED, *traffic.RECENT])
+        check_live_requests(release, command, command_json, store, [*traffic.ARCHIVED, *traffic.RECENT])
 
 
-def test_a_fleets_archive_is_read_without_its_collector(command, command_json, tmp_path):
-    check_live_requests(command, command_json, unpack("fleet-archive", tmp_path), traffic.ARCHIVED)
+def test_a_fleets_archive_is_read_without_its_collector(command, command_json, tmp_path, release):
+    check_live_requests(
+        release, command, command_json, unpack("fleet-archive", tmp_path, release), traffic.ARCHIVED
+    )
 
 
 @pytest.mark.parametrize("restored", [False, True], ids=["read in place", "restored"])
-def test_a_backup_holds_the_store_and_its_archive(command, command_json, tmp_path, restored):
-    store = unpack("backup", tmp_path)
+def test_a_backup_holds_the_store_and_its_archive(command, command_json, tmp_path, release, restored):
+    store = unpack("backup", tmp_path, release)
     if restored:
         command("restore", store, "--data-dir", store := tmp_path / "restored")
-    check_all_but_the_live_requests(command_json, store)
-    check_live_requests(command, command_json, store, [*traffic.ARCHIVED, *traffic.RECENT])
+    check_all_but_the_live_requests(release, command_json, store)
+    check_live_requests(release, command, command_json, store, [*traffic.ARCHIVED, *traffic.RECENT])
 
 
-def test_a_backup_is_read_without_being_written(command, tmp_path):
-    file = unpack("backup", tmp_path) / "taillens.duckdb"
+def test_a_backup_is_read_without_being_written(command, tmp_path, release):
+    file = unpack("backup", tmp_path, release) / "taillens.duckdb"
     before = file.read_bytes()
     assert "baseline" in command("runs", "list", "--data-dir", file.parent)
     assert file.read_bytes() == before

@@ -9,13 +9,13 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import MIN_FOR_PATTERN
 from taillens_diagnosis.simulator.workload import Workload, last_turns
 
 ROUTINGS = ROUND_ROBIN, LEAST_LOADED, SESSION = ("round_robin", "least_loaded", "session")
 RANDOM = "random"  # any other router: each replica keeps its share of the requests
 
 _CLEAR = 0.6  # a pattern names the router if it holds this often, where chance is 0 and always is 1
-_MIN_TURNS = 10  # later turns of conversations; fewer may stay together by chance
 
 
 def route(routing: str, workload: Workload, durations: Floats, slowness: Floats) -> Ints:
@@ -39,9 +39,9 @@ def infer_routing(workload: Workload, finish: Floats, replica: Ints) -> str:
     replicas, last = int(replica.max()) + 1, last_turns(workload.session)
     later = last >= 0
     if replicas == 1:
-        return SESSION if later.sum() >= _MIN_TURNS else ROUND_ROBIN
+        return SESSION if later.sum() >= MIN_FOR_PATTERN else ROUND_ROBIN
     shares = np.bincount(replica) / len(replica)
-    if later.sum() >= _MIN_TURNS and _clear((replica == replica[last])[later].mean(), (shares**2).sum()):
+    if later.sum() >= MIN_FOR_PATTERN and _clear((replica == replica[last])[later].mean(), (shares**2).sum()):
         return SESSION
     # In turns, a replica gets its next request after about one of each other's. Arrivals may swap places.
     gaps = np.concatenate([np.diff(np.flatnonzero(replica == k)) for k in range(replicas)])

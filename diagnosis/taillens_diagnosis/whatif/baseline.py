@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from taillens_diagnosis.core.thresholds import MANY_FAILED, MOST
 from taillens_diagnosis.fit.alternatives import alternatives
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.timeline import RequestTimeline
@@ -20,8 +21,9 @@ from taillens_diagnosis.whatif.routing import in_order, observed_routing
 from taillens_diagnosis.whatif.scenario import Scenario, on_one_clock, peers_of, scenario
 from taillens_diagnosis.whatif.stats import Runs
 
-REPLAYS = 24
-_TOGETHER = 0.8  # of the time; a replica that gets few requests seems to start late and stop early
+REPLAYS = 24  # for a prediction with its interval
+_QUICK_REPLAYS = 3  # for a figure in a search, which tries many changes
+_ENOUGH_FOR_ONE = 5000  # requests, which average the noise out in a single replay
 _STANDS_OUT = 2  # times the usual replica's slowing
 
 
@@ -89,7 +91,7 @@ class Baseline:
     def ran_together(self) -> bool:
         """Whether the replayed replicas were all up throughout, as a replay that moves requests assumes."""
         since, until = np.array([case.arrival_ns[[0, -1]] for case in self.cases]).T
-        return bool(until.min() - since.max() >= _TOGETHER * (until.max() - since.min()))
+        return bool(until.min() - since.max() >= MOST * (until.max() - since.min()))
 
     @property
     def replayed_replicas(self) -> int:
@@ -125,6 +127,16 @@ class Baseline:
 
     def under(self, changes: Changes) -> Scenario:
         return scenario(self.cases, self.replicas, changes)
+
+    def quick_runs(self, changes: Changes) -> Runs:
+        """Without the uncertainty in the costs."""
+        after, count = self.under(changes), _QUICK_REPLAYS if len(self.requests) < _ENOUGH_FOR_ONE else 1
+        return Runs(after.requests, [after.run(each) for each in perturbations(count, 0)])
+
+    @property
+    def is_whole(self) -> bool:
+        """A large run is replayed only where most of its tail is."""
+        return len(self.requests) >= (1 - MANY_FAILED) * self.selected
 
     def fleet(self, changes: Changes) -> float:
         """How many times the replayed replicas' rates those of the whole system are."""

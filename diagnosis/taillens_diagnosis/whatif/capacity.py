@@ -14,17 +14,14 @@ from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.changes import texts
-from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.results import Level, Trial
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share
 from taillens_diagnosis.whatif.warnings import keeps_growing
 
-_SLOWEST = 1 / 64  # times the recorded load, where the search gives up
-_FASTEST = 64.0
-_BISECTIONS = 5
-_MOST_REPLICAS = 64  # times those recorded
-_CURVE_POINTS = 9
-MAX_TRUSTED_SCALE = 2  # times the recorded load
+_FURTHEST = 64.0  # times more or less than the recorded load or replicas, where a search gives up
+_BISECTIONS = 5  # which leave a capacity within 2%
+_CURVE_POINTS = 9  # enough to show the knee, and few enough for a table
+MAX_TRUSTED_SCALE = 2  # times the recorded load; further out, a batch's cost is a guess
 
 
 def far_capacity(baseline: Baseline, trial: Trial) -> Iterator[str]:
@@ -47,13 +44,11 @@ class CapacitySearch:
 
     def __init__(self, baseline: Baseline, slo: Slo | None) -> None:
         self._baseline, self._slo, self._judges = baseline, slo or Slo(), slo is not None
-        # Many requests average the noise out by themselves.
-        self._perturbations = perturbations(3 if len(baseline.requests) < 5000 else 1, 0)
-        self._observed, self._as_is = Runs(baseline.requests, [baseline.observed]), self._runs({})
+        self._observed, self._as_is = Runs(baseline.requests, [baseline.observed]), baseline.quick_runs({})
         self._attained = [_share(each, self._slo) for each in (self._as_is, self._observed)]
 
     def trial(self, changes: Changes) -> Trial:
-        runs, scale = self._runs(changes), self.highest_load(changes)
+        runs, scale = self._baseline.quick_runs(changes), self.highest_load(changes)
         capacity, clients = scale * self._baseline.offered_per_s, None
         if scale and self._baseline.clients:
             most = self.level(changes, scale)
@@ -65,7 +60,7 @@ class CapacitySearch:
         low, high = 0, self._baseline.replicas
         while not self.holds({**changes, "replicas": high}):
             low, high = high, 2 * high
-            if high > _MOST_REPLICAS * self._baseline.replicas:
+            if high > _FURTHEST * self._baseline.replicas:
                 return None
         while high - low > 1:
             middle = (low + high) // 2
@@ -85,7 +80,7 @@ class CapacitySearch:
 
     def level(self, changes: Changes, scale: float) -> Level:
         loaded, clients = self._at(changes, scale), self._baseline.clients
-        runs = self._runs(loaded)
+        runs = self._baseline.quick_runs(loaded)
         served = self._corrected(runs, _per_second) * self._baseline.fleet(changes)
         met = self._attainment(runs) if self._judges else None
         return Level(
@@ -109,13 +104,13 @@ class CapacitySearch:
             abs(_p99(key, self._as_is) / _p99(key, self._observed) - 1) for key in ("e2e_ms", "ttft_ms")
         )
 
-    def highest_load(self, changes: Changes, most: float = _FASTEST) -> float:
+    def highest_load(self, changes: Changes, most: float = _FURTHEST) -> float:
         """0 if the SLO holds at none."""
 
         def holds(scale: float) -> bool:
             return self.holds(self._at(changes, scale))
 
-        least = 1 / self._baseline.clients if self._baseline.clients else _SLOWEST
+        least = 1 / self._baseline.clients if self._baseline.clients else 1 / _FURTHEST
         rising = holds(1.0)
         edge, factor = 1.0, 2.0 if rising else 0.5
         while holds(edge * factor) == rising:
@@ -129,7 +124,7 @@ class CapacitySearch:
         return low
 
     def holds(self, changes: Changes) -> bool:
-        return self._holds(changes, self._runs(changes))
+        return self._holds(changes, self._baseline.quick_runs(changes))
 
     def _holds(self, changes: Changes, runs: Runs) -> bool:
         """A queue that keeps growing would break any bound in the end, however loose."""
@@ -138,10 +133,6 @@ class CapacitySearch:
 
     def _at(self, changes: Changes, scale: float) -> Changes:
         return {**changes, "rate_scale": self.distinct([scale])[0]}
-
-    def _runs(self, changes: Changes) -> Runs:
-        scenario = self._baseline.under(changes)
-        return Runs(scenario.requests, [scenario.run(each) for each in self._perturbations])
 
     def _attainment(self, runs: Runs) -> float:
         return corrected_share(_share(runs, self._slo), *self._attained)

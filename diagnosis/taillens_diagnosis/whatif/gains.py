@@ -11,23 +11,19 @@ from taillens_diagnosis.core.arrays import MS, Floats, Mask, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Effect, Gain
+from taillens_diagnosis.core.thresholds import SAME
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.measure.metrics import goodput, meets
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.changes import texts
-from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share
 
-_REPLAYS = 3
-_ALIKE = 1.1  # of gains within this ratio, the one that costs the other latencies least is shown
 _MOST_MAPPED = 200_000  # latencies; evenly spaced ranks stand for more
-_LEVELS = 1 - np.geomspace(
-    1, 1e-4, 161
-)  # quantiles, ever closer towards the tail; P90 and P99 are among them
-# Identical runs differ by up to 9%, and one held result doubles a worst gap.
-_MIN_RATIO = dict.fromkeys(KEYS, 1.12) | {"worst_gap_ms": 2.1}
+# Quantiles, ever closer towards the tail. P90 and P99 are among them.
+_LEVELS = 1 - np.geomspace(1, 1e-4, 161)
+_MIN_RATIO = dict.fromkeys(KEYS, SAME) | {"worst_gap_ms": 2.1}  # one held result doubles a worst gap
 
 
 Served = tuple[str, int | None, int | None]  # a replica, with its first and last arrival
@@ -55,8 +51,10 @@ class Gains:
         affected: Callable[[Cause], Iterable[Served]],
     ) -> None:
         self._baseline, self._options, self._key = baseline, options, f"{options.metric}_ms"
-        self._perturbations = perturbations(_REPLAYS, 0)
-        self._observed_runs, self._as_is_runs = Runs(baseline.requests, [baseline.observed]), self._runs({})
+        self._observed_runs, self._as_is_runs = (
+            Runs(baseline.requests, [baseline.observed]),
+            baseline.quick_runs({}),
+        )
         self._observed, self._as_is = map(self._percentiles, (self._observed_runs, self._as_is_runs))
         whole = Ranked.of(traffic.metric_ms(options.metric))
         self._before_ms = whole.percentile(options.percentile) if len(whole) else 0.0
@@ -71,12 +69,13 @@ class Gains:
             with suppress(InputError):  # another replica batches in a way that the change does not apply to
                 gains.append(self._of(changes, self._reach(cause)))
         found = list(filter(None, gains))
-        alike = (each for each in found if each.after_ms <= _ALIKE * min(gain.after_ms for gain in found))
+        # Of gains that are alike, the one that costs the other latencies least.
+        alike = (each for each in found if each.after_ms <= SAME * min(gain.after_ms for gain in found))
         return min(alike, key=lambda gain: (_harm(gain), gain.after_ms), default=None)
 
     def _of(self, changes: Changes, reach: _Reach) -> Gain | None:
         """Of all requests, wherever the change sends them, so that remedies can be ranked."""
-        effects, runs = {}, self._runs(changes)
+        effects, runs = {}, self._baseline.quick_runs(changes)
         for name, after in self._percentiles(runs).items():
             replayed = self._as_is.get(name, np.nan)
             before = self._observed.get(name, replayed)
@@ -154,10 +153,6 @@ class Gains:
             change / (1 - seen) * (most - before) if change > 1e-9 else change / (seen or 1) * before
         )
         return round(found, 3)  # a replay cannot tell finer
-
-    def _runs(self, changes: Changes) -> Runs:
-        scenario = self._baseline.under(changes)
-        return Runs(scenario.requests, [scenario.run(each) for each in self._perturbations])
 
     def _percentiles(self, runs: Runs) -> dict[tuple[str, str], float]:
         long, groups = runs.requests.long, {"all": runs}

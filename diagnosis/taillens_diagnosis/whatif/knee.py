@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import MATERIAL, SAME
 from taillens_diagnosis.ledger.causes import EXPLANATIONS, OWN_WORK
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
@@ -15,10 +16,7 @@ from taillens_diagnosis.whatif.results import Level
 _REACH = 8  # times the measured load; beyond it, limits that the run never met would decide
 _SCALES = [_REACH / 2 ** (step / 2) for step in range(19)]
 _SHOWN_AROUND = 2.01  # times the loads of interest, on either side
-_BINDS = 0.9  # a limit binds where raising it leaves less of the latency; identical runs differ by 9%
 _SHARED = 2  # times the latency at the lightest load, from which other requests cost more than its own work
-_WHOLE_RUN = 0.99  # of its requests; a large run is replayed only where most of its tail is
-_MAX_ERROR = 0.15  # of a P99, in the replay of the run as it was
 _TOLD_APART = (*OWN_WORK, Cause.BATCHING, Cause.OVERLOAD, Cause.SLOT_LIMIT, Cause.KV_PRESSURE)
 _LIMITS = [
     *((Cause.SLOT_LIMIT, advice) for advice in EXPLANATIONS[Cause.SLOT_LIMIT].remedies),
@@ -44,7 +42,6 @@ class Ladder:
 
     def __init__(self, baseline: Baseline, slo: Slo | None) -> None:
         self._baseline, self._search, self._slo = baseline, CapacitySearch(baseline, slo), slo
-        self._is_whole = len(baseline.requests) >= _WHOLE_RUN * baseline.selected
         self._levels = self._curve({})
         self._raised = [
             (cause, advice.setting, baseline.profile.allowed(changes, baseline.engine.settings))
@@ -62,7 +59,7 @@ class Ladder:
         elif self._slo:
             marks.append(min(levels))
         first, found = measured[0], list[Level]()
-        if not self._is_whole:
+        if not self._baseline.is_whole:
             measured = [replace(levels[1], measured=True, cause=first.cause, finding=first.finding)]
         for scale, level in sorted(levels.items()):
             if scale == 1:
@@ -74,14 +71,14 @@ class Ladder:
         return found
 
     def doubts(self) -> Iterator[str]:
-        if not self._is_whole:
+        if not self._baseline.is_whole:
             yield f"The levels are of the {len(self._baseline.requests):,} requests around the slowest time."
-        if (error := self._search.replay_error()) > _MAX_ERROR:
+        if (error := self._search.replay_error()) > MATERIAL:
             yield f"With nothing changed, the replay misses a P99 by {error:.0%}, so predictions are rough."
         if self._slo:
             engines = self._baseline.alternatives
             loads = [CapacitySearch(each, self._slo).highest_load({}, _REACH) for each in engines]
-            if min(loads) < _BINDS * max(loads):
+            if min(loads) * SAME < max(loads):
                 low, high = (
                     self._search.level({}, max(each, _SCALES[-1])).load for each in (min(loads), max(loads))
                 )
@@ -92,7 +89,7 @@ class Ladder:
         best, knee = None, knee_of(list(self._levels.values()))
         for _, setting, changes in self._raised:
             moved = knee_of(list(self._curve(changes).values()))
-            if knee and moved and (moved.requests_per_s or 0) * _BINDS > (knee.requests_per_s or 0):
+            if knee and moved and (moved.requests_per_s or 0) > SAME * (knee.requests_per_s or 0):
                 named = " ".join(f"{name}={value}" for name, value in texts(changes).items())
                 flags = self._baseline.profile.flags_for(texts(changes), None, setting)
                 best, knee = (flags or named, moved), moved
@@ -104,7 +101,7 @@ class Ladder:
     def _cause(self, level: Level, scale: float) -> Cause:
         mean, alone = level.mean_ms, self._levels[min(self._levels)].mean_ms
         for cause, _, changes in self._raised:
-            if self._search.level(changes, scale).mean_ms["e2e_ms"] < _BINDS * mean["e2e_ms"]:
+            if self._search.level(changes, scale).mean_ms["e2e_ms"] * SAME < mean["e2e_ms"]:
                 return cause
         if level.cause or mean["e2e_ms"] > _SHARED * alone["e2e_ms"]:
             waits = 2 * (mean["ttft_ms"] - alone["ttft_ms"]) > mean["e2e_ms"] - alone["e2e_ms"]

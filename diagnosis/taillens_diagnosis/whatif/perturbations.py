@@ -6,13 +6,12 @@ from statistics import NormalDist
 
 import numpy as np
 
+from taillens_diagnosis.core.thresholds import DRIFT, MIN_FOR_PATTERN
 from taillens_diagnosis.simulator.engine import Engine
 from taillens_diagnosis.whatif.replay_case import ReplayCase
 
-_SPEED_SPREAD = 0.025  # the spread in step speed between two runs of one engine
-_SLOPE_SPREAD = 0.45  # and in the fitted cost of one more request in a batch
+_SLOPE_SPREAD = 0.45  # between two runs of one engine, in the fitted cost of one more request in a batch
 _LAUNCH_SPREAD = 0.045  # and in the time that the CPU takes to launch a prefill
-_FEWEST_FOR_COSTS = 5  # fewer replays than this vary only the speed
 _STRIDES = (0.618, 0.293, 0.449, 0.172)  # of a low-discrepancy sequence, which shuffles each cost differently
 
 
@@ -50,14 +49,14 @@ class Perturbation:
 def perturbations(count: int, drift: float, prefill_spread: float = 0.0) -> list[Perturbation]:
     """A Latin hypercube, not a random sample, so that few suffice and every call gives the same answer."""
     normal = np.array([NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)])
+    # A few replays vary only the speed.
     slope, overlap, prefill, launch = (
-        normal[np.argsort(np.arange(count) * stride % 1)] * (count >= _FEWEST_FOR_COSTS)
-        for stride in _STRIDES
+        normal[np.argsort(np.arange(count) * stride % 1)] * (count >= MIN_FOR_PATTERN) for stride in _STRIDES
     )
     return [
         Perturbation(
             seed=100 * k,
-            slower=math.exp(max(_SPEED_SPREAD, drift) * normal[k]),
+            slower=math.exp(max(DRIFT / 2, drift) * normal[k]),
             batch_slope=math.exp(_SLOPE_SPREAD * slope[k]),
             prefill_overlap=2 * NormalDist().cdf(overlap[k]),
             prefill_cost=math.exp(prefill_spread * prefill[k]),

@@ -9,22 +9,21 @@ import numpy as np
 from taillens_data.errors import InputError
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import REPLAYS, Baseline
 from taillens_diagnosis.whatif.changes import texts
 from taillens_diagnosis.whatif.engines import settings_of
-from taillens_diagnosis.whatif.perturbations import Perturbation, perturbations
+from taillens_diagnosis.whatif.perturbations import perturbations
 from taillens_diagnosis.whatif.results import ClassPrediction, Estimates, Prediction, Rate, Rates, Setting
 from taillens_diagnosis.whatif.scenario import Scenario
 from taillens_diagnosis.whatif.shift_resampling import shifted_replays, spread_between_shifts
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share, estimate, rate
 from taillens_diagnosis.whatif.warnings import Caveat, caveats, prefill_spread
 
-_SEEDS = 3  # replays of each alternative engine
-_SEED_NOISE = 0.05  # how far their P99 moves by chance
 _MOST_STEPS = 5_000_000  # in one replay; a prediction makes dozens, and would take minutes
 _NEED_ROOM = {"kv_cache_tokens", "prompt_scale"}
-_NOTABLE_SPREAD = 0.25
+_NOTABLE_SPREAD = 0.25  # between engines that fit alike; a smaller one hardly widens an interval
 _MAX_INTERVAL_RATIO = 8  # of the ends of a P99's interval; a wider one is no use
 
 
@@ -83,10 +82,8 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
     spread = float(np.linalg.norm([0.0, *(each.spread for each in found)]))
 
     unpinned = _between_alternatives(baseline, changes) if changes else {}
-    if (
-        max((max(each) for key, each in unpinned.items() if key != "worst_gap_ms"), default=0)
-        > _NOTABLE_SPREAD
-    ):
+    unknown = max((max(each) for key, each in unpinned.items() if key != "worst_gap_ms"), default=0)
+    if unknown > _NOTABLE_SPREAD:
         found.append(
             Caveat(
                 "The trace leaves some of the engine's costs open, and this change depends on them. "
@@ -102,8 +99,10 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
         "long": everyone.take(long_before, long_after),
     }
 
+    doubt = math.hypot(spread, DRIFT, unknown) if changes else 0.0
+
     def rates(group: _Group) -> Rates:
-        return _rates(group, everyone, slo, baseline.fleet({}), baseline.fleet(changes))
+        return _rates(group, everyone, slo, baseline.fleet({}), baseline.fleet(changes), doubt)
 
     predicted = everyone.take(stayed, after.stay).estimates(spread, unpinned)
     if any(
@@ -172,8 +171,7 @@ def _between_alternatives(baseline: Baseline, changes: Changes) -> dict[str, tup
     """For each metric, how far below and above the other engines that fit put its P99, as logarithms."""
 
     def p99s(each: Baseline, made: Changes) -> Floats:
-        scenario = each.under(made)
-        runs = Runs(scenario.requests, [scenario.run(Perturbation(seed)) for seed in range(_SEEDS)])
+        runs = each.quick_runs(made)
         return np.array([runs.percentile(key, 99) for key in KEYS])
 
     real = np.array([Runs(baseline.requests, [baseline.observed]).percentile(key, 99) for key in KEYS])
@@ -184,15 +182,17 @@ def _between_alternatives(baseline: Baseline, changes: Changes) -> dict[str, tup
         ]
     )
     low, high = (
-        np.nan_to_num(np.maximum(side - _SEED_NOISE, 0))
+        np.nan_to_num(np.maximum(side - DRIFT, 0))
         for side in (logs[0] - logs.min(axis=0), logs.max(axis=0) - logs[0])
     )
     return {key: (float(low[k]), float(high[k])) for k, key in enumerate(KEYS)}
 
 
 def _rates(
-    group: _Group, everyone: _Group, slo: Slo | None, fleet_before: float, fleet_after: float
+    group: _Group, everyone: _Group, slo: Slo | None, fleet_before: float, fleet_after: float, doubt: float
 ) -> Rates:
+    """`doubt` is the relative uncertainty of the latencies, beyond that between the replays."""
+
     def per_second(before: float, after: float) -> tuple[Floats, Rate]:
         observed = before * fleet_before / everyone.observed.seconds()[0]
         replayed = np.median(before * fleet_before / everyone.as_is.seconds())
@@ -207,5 +207,6 @@ def _rates(
         return Rates(requests, tokens, None, None)
     real, shares = float(group.observed.attainment(slo)[0]), group.changed.attainment(slo)
     met = corrected_share(float(np.median(shares)), float(np.median(group.as_is.attainment(slo))), real)
-    goodput = rate(runs * shares, requests.predicted * met, requests.observed * real)
+    shares = np.r_[shares, *(group.changed.attainment(slo, math.exp(side)) for side in (-doubt, doubt))]
+    goodput = rate(np.resize(runs, len(shares)) * shares, requests.predicted * met, requests.observed * real)
     return Rates(requests, tokens, goodput, rate(shares, met, real, most=1.0))

@@ -17,7 +17,7 @@ from taillens_diagnosis.ledger.counterfactuals import Counterfactuals
 from taillens_diagnosis.measure.metrics import worst_gaps
 from taillens_diagnosis.simulator.engine import Engine, Settings
 
-MOST_REQUESTS = 30_000
+MOST_REQUESTS = 30_000  # in one replay, so that the dozens of a prediction take seconds
 MOST_REPLAYED = 200_000  # in all the cases of a run
 _MOST_REPLICAS = 30  # that are replayed together; with more, each one's interval would be too short
 _LATE_START = 0.1  # of an interval: a replica whose requests start later or end sooner does not cover it

@@ -5,20 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from taillens_diagnosis.core.arrays import true_ranges
+from taillens_diagnosis.core.thresholds import MIN_REPEATS
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 from taillens_diagnosis.whatif.perturbations import Perturbation
 from taillens_diagnosis.whatif.replay_case import ReplayCase
 from taillens_diagnosis.whatif.scenario import Scenario
 from taillens_diagnosis.whatif.stats import KEYS, P99, Runs
 
-_MIN_INTERVALS = 3  # slow intervals; fewer are an incident, which a prediction keeps where it was
-_SHIFTS = 8
+_SHIFTS = 8  # enough for a spread
 
 
 def slow_intervals(scenario: Scenario) -> int:
-    """On the engine that has most, or 0 if none has them often."""
+    """On the engine that has most, or 0 for so few that they are incidents, which stay where they were."""
     most = max(map(_intervals, scenario.cases))
-    return most if most >= _MIN_INTERVALS else 0
+    return most if most >= MIN_REPEATS else 0
 
 
 def shifted_replays(scenario: Scenario) -> Runs:
@@ -46,7 +46,7 @@ def _intervals(case: ReplayCase) -> int:
 
 def _rotate(case: ReplayCase, share: float) -> ReplayCase:
     """Later by this share of the run; what leaves at its end comes in at its start. Stalls stay."""
-    if not share or _intervals(case) < _MIN_INTERVALS:
+    if not share or _intervals(case) < MIN_REPEATS:
         return case
     since, factor = case.engine.slowdown
     start, length = case.requests.arrival[0], np.ptp(case.requests.arrival)

@@ -62,13 +62,14 @@ class Runs:
             [((run.arrival + run.e2e).max() - run.arrival.min()) / 1000 for run in self.latencies]
         )
 
-    def attainment(self, slo: Slo) -> Floats:
+    def attainment(self, slo: Slo, slower: float = 1.0) -> Floats:
         limits = {metric: np.full(len(self.requests), slo.limits_ms.get(metric, np.inf)) for metric in Metric}
         for name, own in slo.class_limits_ms.items():
             for metric, limit in limits.items():
                 limit[self.requests.slo_class == name] = own.get(metric, np.inf)
         missed = (
-            [getattr(run, metric) > limit for metric, limit in limits.items()] for run in self.latencies
+            [getattr(run, metric) * slower > limit for metric, limit in limits.items()]
+            for run in self.latencies
         )
         return np.array([1 - np.any(each, axis=0).mean() for each in missed])
 

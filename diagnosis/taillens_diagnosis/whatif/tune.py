@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.core.words import count, share
 from taillens_diagnosis.ledger.causes.imbalance import even_routings
 from taillens_diagnosis.ledger.causes.mixed_batch import bucket_by_length, queue_by_length
@@ -21,7 +22,6 @@ from taillens_diagnosis.whatif.results import Trial, Tuning, per_second
 
 _MORE_ATTAINMENT = 0.01  # a restart is worth only a gain beyond the replay's noise
 _NO_FLAGS = ("routing", "replicas", "prefill_replicas")
-_MORE_CAPACITY = 1.05  # likewise
 
 
 def tune(baseline: Baseline, slo: Slo) -> Tuning:
@@ -52,6 +52,8 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
     flags = (baseline.profile.flags_for({name: value}, None) for name, value in settings.items())
     prediction = predict(baseline, best, slo)
     text = _verdict(baseline, slo, current, chosen, needed)
+    if best and meets and (met := prediction.rates.attainment) and met.low < slo.target:
+        text += f" But as few as {share(met.low)} might meet it, so test it first."
     if not meets and search.holds({**best, "stalls": False, "slow_steps": False}):
         text += " But first diagnose the run: without its stalls or slow steps, these replicas would meet it."
     return Tuning(
@@ -84,7 +86,7 @@ def _clearly_better(trial: Trial, than: Trial, target: float) -> bool:
     if than.attainment < target and trial.attainment > than.attainment + _MORE_ATTAINMENT:
         return True
     no_worse = trial.attainment >= min(than.attainment, target)
-    return no_worse and trial.capacity_per_s > than.capacity_per_s * _MORE_CAPACITY
+    return no_worse and trial.capacity_per_s > than.capacity_per_s * (1 + DRIFT)
 
 
 def _has(baseline: Baseline, setting: str) -> bool:

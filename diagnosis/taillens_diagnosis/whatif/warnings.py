@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import MATERIAL, MIN_FOR_P99
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
@@ -15,10 +16,8 @@ from taillens_diagnosis.whatif.scenario import Scenario
 from taillens_diagnosis.whatif.shift_resampling import slow_intervals
 from taillens_diagnosis.whatif.stats import P99, Runs
 
-_MAX_REPLAY_ERROR = 0.15  # of a P99, in the replay of the run as it was
 _MAX_SENSITIVITY = 5  # per cent of the P99 for one per cent of step time
 _MAX_EXTRAPOLATION = 1.6  # times the sizes in the trace, beyond which the costs are a guess
-_MIN_REQUESTS = 200  # with fewer, a P99 rests on one or two
 _CUTS = ("max_output_tokens", "max_prompt_tokens", "prompt_scale")
 
 
@@ -38,11 +37,9 @@ def caveats(
     if baseline.synthetic:
         yield Caveat(baseline.synthetic, baseline.spread)
     yield from _coverage(baseline)
-    poor = {
-        key: error
-        for key, error in errors.items()
-        if abs(error) > _MAX_REPLAY_ERROR and key != "worst_gap_ms"
-    }
+    if changes and baseline.engine_name in ("taillens", "llamacpp"):
+        yield Caveat("For this engine, predictions were tested only on a CPU, and are rough.", 0.35)
+    poor = {key: error for key, error in errors.items() if abs(error) > MATERIAL and key != "worst_gap_ms"}
     if poor:
         listed = ", ".join(f"{key.removesuffix('_ms').upper()} {error:+.0%}" for key, error in poor.items())
         spread = min(max(map(abs, poor.values())) / 4, 0.25)
@@ -102,12 +99,12 @@ def _pools(baseline: Baseline, changes: Changes, after: Scenario) -> Iterator[Ca
 
 def _coverage(baseline: Baseline) -> Iterator[Caveat]:
     replayed = len(baseline.requests)
-    if replayed < 0.99 * baseline.selected:
+    if not baseline.is_whole:
         yield Caveat(
             f"The figures are of {replayed:,} of the {baseline.selected:,} requests: those from the time "
             "and the replicas with the most slow requests."
         )
-    if replayed < _MIN_REQUESTS:
+    if replayed < 2 * MIN_FOR_P99:
         yield Caveat(f"The P99s rest on the slowest one or two of {count(replayed, 'request')}.", 0.1)
 
 

@@ -16,7 +16,7 @@ from tests.app.servers import Server
 
 ROOT = Path(__file__).parents[3]
 MIXED = FOLDER / "mixed-8192"
-WITH_STEPS = ROOT / "tests/release/files/probe.jsonl.gz"
+WITH_STEPS = ROOT / "tests/release/files/0.1.0/probe.jsonl.gz"
 EXAMPLES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/sql.md").read_text(encoding="utf-8"), re.S)
 
 

@@ -71,7 +71,7 @@ def _load(result: Prediction) -> Report:
 def _rate_rows(groups: Mapping[str, Rates]) -> Iterator[list[str]]:
     def row(name: str, figures: Rate, percent: bool = False) -> list[str]:
         real, predicted, low, high = map(share if percent else rate, vars(figures).values())
-        return [name, real, predicted, f"{low} to {high}"]
+        return [name, real, predicted, "" if low == high else f"{low} to {high}"]
 
     yield row("requests/s", groups[""].requests_per_s)
     yield row("output tokens/s", groups[""].output_tokens_per_s)

@@ -12,7 +12,7 @@ from taillens_diagnosis.simulator.state import Record, State
 
 # SGLang's defaults.
 FIRST_RATIO = 0.7  # of the possible output, for which KV cache is kept free at first
-LEAST_RATIO = 0.098
+LEAST_RATIO = 0.098  # and in the end. These five values are SGLang's
 _DECAY_STEPS = 600  # decode steps in which it falls from the first to the least
 MOST_ALLOWANCE = 4096  # tokens of output that are allowed for
 _RETRACTION_MARGIN = 20  # tokens a request
