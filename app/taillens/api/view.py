@@ -114,7 +114,8 @@ class DiagnosisView:
         bucket_ns = timeline.request_bucket_ns(selection)
         over_time = timeline.requests_over_time(selection, self.options.slo, bucket_ns)
         sees_failures = found.requests.failed is not None
-        return TimeSeries(self.options, over_time, bucket_ns, sees_failures, self._trends(), found.watermarks)
+        options = replace(self.options, metric=self.metric)
+        return TimeSeries(options, over_time, bucket_ns, sees_failures, self._trends(), found.watermarks)
 
     def timeline(self, chart: str, time: TimeAxis, narrow: bool) -> go.Figure | None:
         """`chart` is "phases", "causes" or "requests"."""

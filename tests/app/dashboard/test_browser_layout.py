@@ -68,12 +68,12 @@ def test_lines_lie_inside_their_plots_in_any_zone(browser, server, report, zone,
     with page_of(browser, server, zone, 1366, 768) as page:
         page.goto(f"/?tz={tz}&tab=Over+time")
         drawn(page, "Over time")
-        lines_fill_their_plots(page, 8)
+        lines_fill_their_plots(page, 9)
         split = page.locator(".st-key-phases .point").last.bounding_box()
         assert split["y"] + split["height"] < 650  # what a browser's own bars leave of 768
         visit(page, f"/gpu?run=mixed-8192&tz={tz}")
         drawn(page, "Peaks and definitions")
-        lines_fill_their_plots(page, 10)
+        lines_fill_their_plots(page, 9)
         page.goto(report)
         for title in ("Latency and load over time", "GPU and memory"):
             page.get_by_role("heading", name=title).click()
