@@ -127,7 +127,7 @@ class DiagnosisView:
         slo_ms = self.options.slo.limits_ms.get(self.metric) if self.options.slo else None
         if chart == "requests":
             heat = self.cached(chart, partial(timeline.heat_map, self._analysis.selection, self.metric))
-            return heat and charts.every_request(heat, slo_ms, time)
+            return charts.every_request(heat, slo_ms, time) if heat else None
         found = self.cached("tail", partial(tail.TailOverTime, self._analysis, self.metric))
         if not found.buckets.count:
             return None

@@ -111,12 +111,12 @@ def _goodput(result: Diagnosis, slo: Slo | None) -> Tile | None:
         return Tile("In SLO", phrases.shares(met), (target,), meaning, verdict, good)
     if goodput is None:
         return None  # the finding says that the SLO cannot be judged
-    met, good = (f"{goodput.met:,} of {goodput.judged:,} met it",), goodput.attainment >= goodput.target
+    counts, good = (f"{goodput.met:,} of {goodput.judged:,} met it",), goodput.attainment >= goodput.target
     meaning, share = f"{phrases.attainment(goodput)}.", phrases.share(goodput.attainment)
     if goodput.requests_per_s is None:
-        return Tile("In SLO", share, met, meaning, f"target {'met' if good else 'missed'}", good)
+        return Tile("In SLO", share, counts, meaning, f"target {'met' if good else 'missed'}", good)
     value = f"{rate(goodput.requests_per_s)} req/s"
-    return Tile("Goodput", value, met, f"{_GOODPUT} {meaning}", f"{share} in SLO", good)
+    return Tile("Goodput", value, counts, f"{_GOODPUT} {meaning}", f"{share} in SLO", good)
 
 
 def _failures(result: Diagnosis) -> Tile | None:

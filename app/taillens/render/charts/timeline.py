@@ -112,7 +112,7 @@ def stacked(
 ) -> Row:
     """Bars, since the parts of a mean add up. A line gives the percentile itself."""
     width_ms, name = tail.buckets.width_ns / 1e6, f"P{tail.percentile:g}"
-    middles = time.positions(parts.index + pd.Timedelta(tail.buckets.width_ns // 2))
+    middles = time.positions(tail.buckets.times + pd.Timedelta(tail.buckets.width_ns // 2))
     total, bases = parts.sum(axis=1), parts.cumsum(axis=1) - parts
     traces, key = [], []
     for part, ms in parts.items():
