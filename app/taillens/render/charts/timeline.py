@@ -126,7 +126,7 @@ def stacked(
         key += [(color, title, "■")] if ms.max() > _LEAST_PART * total.max() else []
     line = {"color": GREY, "width": 1, "shape": "hvh"}
     traces.append(scatter(middles, tail.percentile_ms, "lines", name=name, line=line, hoverinfo="skip"))
-    top = 1.05 * max(total.max(), slo_ms or 0) or 1
+    top = 1.05 * max(total.max(), np.nanmax(tail.percentile_ms), slo_ms or 0) or 1
     y_axis = {"range": [0, top], **_ticks(top)}
     return Row(_MAIN_PX, [*key, (GREY, name, "─"), *_slo_key(slo_ms)], traces, y_axis, slo_ms)
 
@@ -213,7 +213,8 @@ def _gauge(series: TimeSeries, track: Track, time: TimeAxis, height_px: int) -> 
     top = max(limit, values.max()) or 1
     # A reading lasts until the next, unless that is unusually late: a time without readings stays empty.
     gaps_ms = np.diff(values.index) / pd.Timedelta(1, "ms")
-    usual_ms = np.median(gaps_ms) if len(gaps_ms) else (time.end_ns - time.start_ns) / 1e8
+    # Not the median: engines that are scraped one after the other leave a short gap and a long one.
+    usual_ms = np.percentile(gaps_ms, 75) if len(gaps_ms) else (time.end_ns - time.start_ns) / 1e8
     widths = np.append(np.where(gaps_ms > _SILENCE * usual_ms, usual_ms, gaps_ms), usual_ms)
     placed = {
         "x": time.positions(values.index),
