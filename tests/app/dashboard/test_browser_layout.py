@@ -126,7 +126,7 @@ def test_a_request_opens_at_its_top_and_back_returns_to_its_batch(browser, serve
         expect(page.locator(".hovertext")).to_contain_text("tokens in")
         assert main.evaluate("main => main.scrollTop") > 100
         bar.click(force=True)
-        drawn(page, "This request took")
+        drawn(page, "This request waited")
         assert main.evaluate("main => main.scrollTop") == 0
         request = page.url
 
@@ -134,7 +134,7 @@ def test_a_request_opens_at_its_top_and_back_returns_to_its_batch(browser, serve
         drawn(page, "2 of ")
         assert page.url == batch
         page.go_forward()
-        drawn(page, "This request took")
+        drawn(page, "This request waited")
         assert page.url == request
 
 
