@@ -69,7 +69,9 @@ def test_disaggregated_halves_count_once_with_the_time_between():
     second = vllm_span("b", 2100, trace="t", decode=50)
     result = diagnosed(export(first, resource={"service.name": "prefill"}), export(second))
     assert (result.requests.completed, result.metrics.ttft_ms.max) == (1, pytest.approx(2150))
-    assert result.tail.phases_ms["transfer"] == pytest.approx(2000)
+    # vLLM's decoder pulls the KV while the request is in its queue. The time before that is the proxy's.
+    assert result.tail.phases_ms["transfer"] == pytest.approx(8)
+    assert result.tail.phases_ms["outside"] == pytest.approx(2000, abs=10)
 
 
 def test_preemption_is_blamed_only_where_it_was_counted():

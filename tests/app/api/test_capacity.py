@@ -230,6 +230,6 @@ def test_the_command_names_the_cap_of_a_real_run(taillens):
     assert found["text"].split(",")[0] in taillens(*asked).out
 
 
-def test_scrapes_alone_are_no_level():
+def test_a_gpu_log_alone_is_no_level():
     with pytest.raises(NoDataError, match="Each PATH is a level"):
-        taillens.capacity(FOLDER / "healthy-a" / "metrics.prom.gz")
+        taillens.capacity(FOLDER / "healthy-a" / "gpu.csv")

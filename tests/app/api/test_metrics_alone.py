@@ -55,6 +55,7 @@ def test_options_that_need_requests_are_not_ignored_in_silence(saved):
     assert warning.endswith("Not used: --metric, --percentile.")
 
 
+@pytest.mark.slow
 def test_the_commands_print_what_there_is(saved, taillens, tmp_path):
     fleet, report = saved(fleet_text("slow_steps")), tmp_path / "report.html"
     shown = taillens("diagnose", fleet, "--slo", "ttft=200ms", "--html", report)
@@ -71,8 +72,8 @@ def test_the_commands_print_what_there_is(saved, taillens, tmp_path):
     )
     compared = taillens("compare", saved(text_of(None)), saved(text_of("slot_limit")))
     assert (compared.status, "mean TTFT" in compared.out) == (1, True)
-    refused = taillens("whatif", fleet, "--set", "max_num_seqs=64")
-    assert (refused.status, "spans" in refused.err) == (3, True)
+    predicted = taillens("whatif", fleet, "--set", "max_num_seqs=64")
+    assert (predicted.status, "estimated" in predicted.out) == (0, True)
     assert (
         library.tables(library.diagnose(fleet))["histograms"].loc["e2e_ms", "count"]
         == found["requests"]["completed"]

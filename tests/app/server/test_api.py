@@ -26,6 +26,7 @@ from tests.data.rows import request, rows
 
 # Options that name a file, a folder or a host, or that choose the form of the output.
 NOT_IN_THE_API = {"paths", "data_dir", "cluster", "prometheus", "selector", "html", "json", "format"}
+NOT_IN_THE_API |= {"prometheus_header"}  # it goes with --prometheus
 NOT_IN_THE_API |= {"fail_on"}  # it sets an exit status
 NOT_IN_THE_API |= {each.name for each in fields(FileOptions)}
 
