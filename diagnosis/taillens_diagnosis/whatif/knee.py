@@ -34,7 +34,15 @@ def knee_of(levels: Sequence[Level]) -> Level | None:
         throughput = level.output_tokens_per_s if by_tokens else level.requests_per_s
         return (throughput or 0) ** 2 / (level.in_flight or 1)
 
-    return max(known, key=power) if len({each.load for each in known}) > 1 else None
+    return None if are_repeats(known) else max(known, key=power)
+
+
+def are_repeats(levels: Sequence[Level]) -> bool:
+    """Of one load. Random arrivals give each run of an open loop a slightly different rate."""
+    rates = [each.offered_per_s for each in levels if each.offered_per_s and not each.concurrency]
+    if rates and len(rates) == len(levels):
+        return max(rates) <= SAME * min(rates)
+    return len({each.load for each in levels}) <= 1
 
 
 class Ladder:

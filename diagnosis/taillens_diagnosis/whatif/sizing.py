@@ -13,7 +13,7 @@ from taillens_diagnosis.ledger.causes.overload import other_splits
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
 from taillens_diagnosis.whatif.capacity import MAX_TRUSTED_SCALE, CapacitySearch
-from taillens_diagnosis.whatif.knee import Ladder, knee_of
+from taillens_diagnosis.whatif.knee import Ladder, are_repeats, knee_of
 from taillens_diagnosis.whatif.results import Capacity, Level, per_second
 
 _OTHER_LENGTHS = 1.5  # times the mean answer of another level: more than chance gives
@@ -58,7 +58,7 @@ def size(measured: Sequence[Measured], slo: Slo | None, plan: Plan) -> Capacity:
     baseline = next((each.baseline for each in measured[::-1] if each.baseline), None)
     ladder = Ladder(baseline, slo) if baseline else None
     replicas += baseline.prefill_replicas if baseline else 0
-    if len({each.load for each in levels}) == 1:
+    if are_repeats(levels):
         if ladder:
             levels = ladder.around(levels)
             notes += ladder.doubts()

@@ -233,3 +233,12 @@ def test_the_command_names_the_cap_of_a_real_run(taillens):
 def test_a_gpu_log_alone_is_no_level():
     with pytest.raises(NoDataError, match="Each PATH is a level"):
         taillens.capacity(FOLDER / "healthy-a" / "gpu.csv")
+
+
+@pytest.mark.slow
+def test_two_runs_at_nearly_one_rate_are_repeats_and_no_sweep():
+    run = FOLDER / "healthy-a"
+    found = taillens.capacity([run / "metrics.prom.gz", run / "spans.jsonl.gz"], slo="ttft=200ms")
+    assert len({each.offered_per_s for each in found.levels if each.measured}) == 2
+    assert found.knee.offered_per_s > 35
+    assert not found.knee.measured
