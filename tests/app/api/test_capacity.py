@@ -240,5 +240,5 @@ def test_two_runs_at_nearly_one_rate_are_repeats_and_no_sweep():
     run = FOLDER / "healthy-a"
     found = taillens.capacity([run / "metrics.prom.gz", run / "spans.jsonl.gz"], slo="ttft=200ms")
     assert len({each.offered_per_s for each in found.levels if each.measured}) == 2
-    assert found.knee.offered_per_s > 35
-    assert not found.knee.measured
+    assert (found.measured, found.at_least) == (False, False)
+    assert "The knee is predicted at" in found.details[0]
