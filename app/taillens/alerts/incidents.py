@@ -1,13 +1,12 @@
 """Gathers alerts into incidents, so that one incident gives one notification, however many rules see it."""
 
-import csv
 import hashlib
-import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from urllib.parse import urlencode
 
 from taillens.alerts.status import Explanation, Notice, Record
+from taillens.base.escaping import csv_line
 from taillens.base.times import SECOND, timestamp_s
 from taillens_data.store.alerts import Silence
 from taillens_diagnosis.alerts import rules as kinds
@@ -124,8 +123,7 @@ class Incidents:
         filters = ("model",) if rule.kind in kinds.DIAGNOSING else ("model", "replica", "length")
         query |= {name: labels[name] for name in filters if name in labels}
         if where := rule.where_of(alert.scope):
-            csv.writer(line := io.StringIO()).writerow(f"{name}={value}" for name, value in where)
-            query["where"] = line.getvalue().removesuffix("\r\n")
+            query["where"] = csv_line(f"{name}={value}" for name, value in where)
         incident = hashlib.sha256(repr((self._run, *alert.key, alert.since_ns)).encode()).hexdigest()[:8]
         link = self._url and f"{self._url.rstrip('/')}/?{urlencode(query)}"
         if rule.kind in kinds.SELF_CHECKS:  # it is about no window

@@ -41,7 +41,7 @@ Band = tuple[float, float]
 T = TypeVar("T")
 
 _MOST_CACHED = 100  # answers that a view remembers
-_OF_PREFILL = ("delayed_by", "backlog_age_ms", "delayed", "victims", "caused_ms", "cache_use")
+_PREFILL_FIELDS = ("delayed_by", "backlog_age_ms", "delayed", "victims", "caused_ms", "cache_use")
 _MOST_LEDGERS = 2  # fitted replicas that it keeps for the pages of single requests
 _TREND_BUCKETS = 240
 _DRAWN = [signal for signal in Signal if not signal.endswith(("_bucket", "_sum", "_count"))]
@@ -146,7 +146,7 @@ class DiagnosisView:
         return one_request.listing(self.analysis.ledger.with_ids(worst))
 
     def _trends(self) -> Mapping[tracks.Track, tracks.Trend]:
-        """Of the engine, so the model and length filters do not apply."""
+        """These are the engine's own figures, so the model and length filters do not apply."""
         period, replica = self.period, self.options.window.replica
         if period.start_ns is None or period.end_ns is None:
             return {}
@@ -208,7 +208,7 @@ class DiagnosisView:
         return bool(self._analysis and any(shard.model.replica == replica for shard in self._analysis.shards))
 
     def ledger(self, replica: str, around_ns: int | None) -> ReplicaLedger:
-        """Fitting one takes a moment, so a batch's serves its requests too."""
+        """A fit is slow, so the ledger of a batch is kept for the pages of its requests."""
         for asked_ns, found, (first_ns, last_ns) in self._ledgers:
             if found.name == replica and (around_ns == asked_ns or first_ns <= (around_ns or 0) <= last_ns):
                 return found
@@ -231,7 +231,7 @@ class DiagnosisView:
         if (place := find_row(prefills.traffic, detail.facts["request_id"], arrival_ns)) is None:
             return detail
         half = request_detail(prefills, place)
-        return replace(detail, **{name: getattr(half, name) for name in _OF_PREFILL})
+        return replace(detail, **{name: getattr(half, name) for name in _PREFILL_FIELDS})
 
     def waterfall(self, batch: MixedBatch) -> Waterfall:
         return batch_waterfall(self.ledger(batch.replica, batch.start_ns), batch)

@@ -2,8 +2,10 @@
 
 import csv
 import html
+import io
 import re
 import string
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -56,3 +58,8 @@ def to_csv(frame: "pd.DataFrame") -> str:
     for column in safe.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
         safe[column] = safe[column].map(_for_csv)
     return safe.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+
+def csv_line(cells: Iterable[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")

@@ -49,10 +49,9 @@ def html_report(
         drawn["batch"] = worst_batch and lanes.batch_timeline(worst_batch, narrow)
         if time is not None:
             drawn["timeline"] = timeline("phases", time, narrow)
-            if result.tail:
-                drawn |= {f"timeline_{name}": timeline(name, time, narrow) for name in ("causes", "requests")}
             drawn["fleet"] = result.fleet and heat.fleet_figure(result.fleet, time, narrow=narrow)
             if result.tail:
+                drawn |= {f"timeline_{name}": timeline(name, time, narrow) for name in ("causes", "requests")}
                 drawn["over_time"] = panels.panel_grid(panels.overview_columns(series), time, narrow)
             if series.watermarks:
                 drawn["engine"] = panels.panel_grid(panels.engine_columns(series), time, narrow)
@@ -81,7 +80,7 @@ def html_report(
 
 
 def _spec(figure: go.Figure) -> object:
-    figure.layout.template = None  # Streamlit's, in a server, holds stand-ins for its theme's colours
+    figure.layout.template = None  # Streamlit's template has placeholders in place of colours
     if figure.layout.dragmode == "select":
         figure.layout.dragmode = "zoom"
     return json.loads(figure.to_json())

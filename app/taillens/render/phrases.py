@@ -58,7 +58,7 @@ def known_metrics(metrics: Metrics) -> dict[str, Distribution]:
 
 
 def milliseconds(ms: float | None) -> str:
-    """Without the unit, and to no more digits than a latency deserves."""
+    """About three significant digits, without the unit."""
     if ms is None:
         return "unknown"
     return f"{ms:,.0f}" if ms >= 99.95 else f"{ms:.1f}" if ms >= 0.995 or ms == 0 else f"{ms:.2f}"
@@ -79,12 +79,6 @@ def rates(throughput: Throughput) -> list[str]:
 
 def phase_name(phase: str) -> str:
     return "overhead" if phase == "outside" else phase.replace("_", " ")
-
-
-def phase_list(split: Split) -> str:
-    known = {phase: ms for phase, ms in split.phases_ms.items() if ms is not None}
-    parts = " + ".join(f"{phase_name(phase)} {milliseconds(ms)}" for phase, ms in known.items())
-    return f"{parts} {split_unit(split)}"
 
 
 def percentile_name(split: Split) -> str:
@@ -125,7 +119,7 @@ def attainment(goodput: Goodput) -> str:
 
 
 def slo_met(result: Diagnosis) -> str | None:
-    """By the requests or, where they cannot say, by the histograms."""
+    """The SLO's attainment, from the requests or else from the histograms."""
     if result.goodput:
         return attainment(result.goodput)
     scraped = result.scraped
@@ -141,7 +135,7 @@ def finding_in_zone(result: Diagnosis, zone: Zone) -> str:
 
 
 def in_zone(text: str, zone: Zone, named: Iterable[Finding | Incident]) -> str:
-    """A sentence gives times in UTC."""
+    """Rewrites the times of these findings or incidents, which `text` gives in UTC, for `zone`."""
     for each in named:
         if each.start_ns is not None and each.end_ns is not None:
             times = each.start_ns, each.end_ns
@@ -150,7 +144,7 @@ def in_zone(text: str, zone: Zone, named: Iterable[Finding | Incident]) -> str:
 
 
 def by_harm(tenants: Sequence[Tenant]) -> list[Tenant]:
-    """First the one whose share of the delay most exceeds its share of the requests."""
+    """Sorts tenants by how far their share of the delay exceeds their share of the requests."""
     requests = sum(each.requests for each in tenants) or 1
     if not any(each.delay_caused_share for each in tenants):
         return list(tenants)

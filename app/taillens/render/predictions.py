@@ -37,7 +37,7 @@ class PredictedP99:
 
     @property
     def shift(self) -> str:
-        about = "about " * self.estimated
+        about = "about " if self.estimated else ""
         return f"from {about}{milliseconds(self.before_ms)} to {milliseconds(self.predicted.p99)} ms"
 
     @property
@@ -114,7 +114,7 @@ def _rate_tile(name: str, figures: Rate, meaning: str, verdict: str | None = Non
 
 
 def predicted_p99s(result: Prediction) -> Iterator[PredictedP99]:
-    """Where some requests move to another replica, the two kinds make no whole that could be compared."""
+    """If some requests move to another replica, only the two groups are shown, and no total."""
     classes = result.classes if len(result.classes) > 1 else ()
     moved = "isolate_prompts_over" in result.changes and classes
     groups: list[tuple[str, Metrics, Metrics, Estimates]] = (

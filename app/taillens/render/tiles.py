@@ -64,7 +64,7 @@ def _bounded(key: str, figures: HistogramFigures) -> Tile:
 
 
 def _short(bounds: Bounds) -> str:
-    """A tile is too narrow for two numbers of milliseconds."""
+    """Uses seconds for large bounds, since a tile is too narrow for two long numbers."""
     unit, per = ("s", 1000) if (bounds.high or bounds.low) >= 1000 else ("ms", 1)
     if bounds.high is None:
         return f"> {bounds.low / per:g} {unit}"
@@ -87,7 +87,7 @@ def _latency(result: Diagnosis, metric: Metric, slo: Slo | None, within: float |
     if slo and within is not None:
         bound = "in SLO" if slo.class_limits_ms else f"within {slo.limits_ms[metric]:,g} ms"
         verdict, good = f"{phrases.share(within)} {bound}", within >= slo.target
-        if good and within < _P99:  # a tick would read as the P99's
+        if good and within < _P99:  # a check mark would suggest that the P99 is within the bound
             good = None
     return Tile(f"P99 {name}", f"{milliseconds(figures.p99)} ms", tuple(details), meaning, verdict, good)
 

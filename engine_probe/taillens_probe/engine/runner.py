@@ -81,7 +81,7 @@ def _draw(logits: torch.Tensor, sequence: Sequence) -> torch.Tensor:
 def open_probe(model: Model, settings: Settings, conditions: dict[str, str], **outputs: Any) -> Probe:
     on_gpu = model.device.type == "cuda"
     threads = torch.get_num_threads()
-    cpu = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
+    cpu = f"{platform.machine()} CPU, {threads} thread{'s' if threads > 1 else ''}"
     described = {
         "hardware": f"1 x {torch.cuda.get_device_name(model.device)}" if on_gpu else cpu,
         "precision": model.precision,

@@ -198,7 +198,9 @@ def _load(result: Comparison) -> Table:
     note = "Throughput follows the offered load, so it decides nothing."
     if result.base.clients and result.candidate.clients:
         note = "In a closed loop the load is the number of clients, and throughput is a result."
-    return Table("Load", ["", *_SIDES], rows, 1, note + " --slo adds goodput." * (not result.base.goodput))
+    return Table(
+        "Load", ["", *_SIDES], rows, 1, note if result.base.goodput else f"{note} --slo adds goodput."
+    )
 
 
 def _rate(side: Figures, key: str) -> float | None:

@@ -7,6 +7,7 @@ from taillens.render import phrases
 from taillens.render.phrases import LATENCIES
 from taillens.render.table import Cell, InMs, Table, in_percent, rounded
 from taillens.render.tables.requests import notable
+from taillens_data.errors import listed
 from taillens_diagnosis.core.results import Fleet, Incident
 from taillens_diagnosis.ledger.causes import NAMES
 
@@ -42,14 +43,13 @@ def replicas(fleet: Fleet | None, most: int | None = None) -> Table:
 def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None, by_time: bool = False) -> Table:
     def row(rank: int, each: Incident) -> dict[str, Cell]:
         start, end = (zone.exact(time_ns)[5:19] for time_ns in (each.start_ns, each.end_ns))
-        names, more = ", ".join(each.replicas[:_MOST_NAMES]), len(each.replicas) - _MOST_NAMES
         group = next(iter(notable(each.culprits)), None)
         return {
             "#": rank,
             "Cause": NAMES[each.cause],
             f"Start ({zone.label})": start,
             "End": end.removeprefix(start[:6]),
-            "Replicas": f"{names} and {more:,} more" if more > 0 else names or None,
+            "Replicas": listed(each.replicas, _MOST_NAMES) or None,
             "Delayed": each.requests,
             "Lost, s": rounded(each.lost_ms / 1000),
             "Caused by": f"{group.attribute}={group.value} ({group.share_of_delay:.0%})" if group else None,
@@ -57,8 +57,9 @@ def incidents(found: Sequence[Incident], zone: Zone, most: int | None = None, by
 
     ranked = list(enumerate(found[:most], start=1))
     rows = [row(*each) for each in (sorted(ranked, key=lambda each: each[1].start_ns) if by_time else ranked)]
-    counted = "Delayed: the requests that it slowed noticeably. " * any(each.requests for each in found)
-    note = f"{counted}Lost: the requests' delay, summed."
+    note = "Lost: the requests' delay, summed."
+    if any(each.requests for each in found):
+        note = f"Delayed: the requests that it slowed noticeably. {note}"
     title = _title("Incidents", len(rows), len(found), "in time order" if by_time else "worst first")
     return Table.of(title, rows, note=note)
 

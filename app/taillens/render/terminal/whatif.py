@@ -35,9 +35,10 @@ def tuning_report(result: Tuning, source: str) -> Report:
         yield plain(f"{count(result.replicas_needed, 'replica')} of the {result.replicas:,} would be enough.")
     shown = list(result.trials[:_BEST])
     for named in (result.best, result.current):
-        shown += [named] * (named not in shown)
+        if named not in shown:
+            shown.append(named)
     yield from table(tables.trials(shown, f"The best of {count(len(result.trials), 'outcome')}"))
-    title = f"Throughput against latency{', with the best settings' * bool(result.best.changes)}"
+    title = "Throughput against latency" + (", with the best settings" if result.best.changes else "")
     yield from table(tables.curves({"best": result.best_curve}, title).without("Settings"))
     if result.best.changes:
         yield from _latencies(result.prediction)
