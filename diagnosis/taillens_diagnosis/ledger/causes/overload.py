@@ -85,8 +85,11 @@ class Overload(Explanation):
         if not self.model.batches and not self._prefills_only:
             # Nobody shares steps while in the queue: a wait that no other cause claims is for the GPU itself.
             lost = np.maximum(time.unclaimed_wait, lost)
+        # The replay lacks the work of the attempts that were given up, and so the time that it cost.
+        unseen = self.model.abandoned.covered(time.since, time.until) / np.maximum(time.observed, 1e-12)
         # The clients of a closed loop wait for the engine, so their work never comes faster than it is done.
-        return time.take(lost * np.isinf(time.requests.clients))
+        is_open = np.isinf(time.requests.clients)
+        return time.take(lost * is_open) + time.take_residual(time.residual * unseen * is_open)
 
     def _overloaded(self, who: Mask, judge: Mask) -> Intervals:
         """When the work of `who` came faster than the GPU could do it.
