@@ -11,9 +11,11 @@ import pytest
 from taillens_data.joins import assemble
 from taillens_data.joins.arrays import with_column
 from taillens_data.tables import Rows
+from taillens_diagnosis.core.intervals import Intervals
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.findings.shard import baseline_of
+from taillens_diagnosis.fit import model
 from taillens_diagnosis.whatif.predict import predict
 from tests.diagnosis.pipeline import analyze, diagnose, request_table
 from tests.diagnosis.plain.costs import LinearCosts
@@ -70,8 +72,8 @@ def deployment(prefills, decoders, extra=(), slow_link=None, **settings):
 def test_healthy_pools_show_no_fault_and_count_each_request_once():
     found = diagnose(deployment(2, 2), ANY)
     assert (found.finding.fault, found.requests.completed) == (False, 500)
-    assert {row.replica: (row.peer_group, row.requests) for row in found.fleet.rows} == {
-        f"vllm/{pool}-{k}": (f"{pool} pool", 250) for pool in ("prefill", "decode") for k in range(2)
+    assert {row.replica: (row.pool, row.peer_group, row.requests) for row in found.fleet.rows} == {
+        f"vllm/{pool}-{k}": (pool, f"{pool} pool", 250) for pool in ("prefill", "decode") for k in range(2)
     }
 
 
@@ -127,14 +129,33 @@ def test_disaggregation_is_offered_for_long_prompts_with_what_it_costs():
     assert "ttft_ms" in {each.metric for each in gain.worse}
 
 
-def test_attempts_that_were_given_up_are_overload_and_not_slow_steps():
+def with_attempts_given_up(budget, at_once=0):
     """Clients leave after a long wait, often when their prompt is already computed."""
     rng = random.Random(1)
     surge = [Request(f"surge-{k}", 20_000 + 30 * k, rng.randint(400, 2400), 80) for k in range(120)]
     retries = [Request(f"gone-{k}", 22_000 + 130 * k, 1400, 1) for k in range(110)]
+    retries += [Request(f"gone-together-{k}", 26_000 + k, 1400, 1) for k in range(at_once)]
     calm = [replace(each, arrival=2 * each.arrival) for each in traffic()]
-    results = simulate(Engine(Settings(budget=2048), COSTS), [*calm, *surge, *retries]).results
-    found = diagnose(to_rows(each for each in results if "gone" not in each.request.id), ANY)
+    results = simulate(Engine(Settings(budget=budget), COSTS), [*calm, *surge, *retries]).results
+    return to_rows(each for each in results if "gone" not in each.request.id)
+
+
+def test_attempts_that_were_given_up_are_overload_and_not_slow_steps():
+    found = diagnose(with_attempts_given_up(2048), ANY)
     assert found.finding.cause in ("overload", "unexplained")
     assert not {"slow_steps", "stall", "slot_limit"} & {each.cause for each in found.incidents}
     assert np.isfinite(found.replicas[0].fit_error)
+
+
+def test_a_wait_behind_the_prompts_of_attempts_that_were_given_up_is_not_the_front_ends(monkeypatch):
+    """Here the fit is told when they came."""
+
+    def throughout(slow, timeline, _):
+        return slow, Intervals(timeline.arrival[:1], timeline.arrival[-1:])
+
+    monkeypatch.setattr(model, "apart_from_failures", throughout)
+    found = analyze(with_attempts_given_up(4096, at_once=15), replace(ANY, predicts=False, brief=True))
+    [(frontend_ms,)] = found.ledger.sql("SELECT max(ttft_frontend) FROM requests")
+    assert found.diagnosis.replicas[0].fit_error is not None
+    assert frontend_ms < 50
+    assert sum(found.diagnosis.tail.causes_ms.values()) == pytest.approx(found.diagnosis.tail.mean_ms)

@@ -291,6 +291,7 @@ class FleetRow:
     # From scrapes, which give exact means but no exact percentiles.
     mean_ttft_ms: float | None = None
     mean_itl_ms: float | None = None
+    pool: str | None = None  # "prefill" or "decode", in a disaggregated deployment
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,7 @@ def _rows(spans: Spans) -> Iterator[FleetRow]:
                 slower=slower.get(name),
                 fault=faults.get(name),
                 fault_share=_fault_share(spans, shards),
+                pool=shards[0].pool,
             )
 
 

@@ -28,7 +28,10 @@ class Frontend(Explanation):
 
     def claim(self, time: Remainder) -> Floats:
         on_the_way_in, on_the_way_out = time.entry - time.requests.arrival, time.requests.end - time.finish
-        lost = time.has_prefill * on_the_way_in + time.has_decode * on_the_way_out
+        # An arrival waits for the running step, which prompts that have no span may have made long.
+        unseen = self.model.abandoned.covered(time.requests.arrival, time.entry) > 0
+        time.residual = time.residual + time.has_prefill * on_the_way_in * unseen
+        lost = time.has_prefill * on_the_way_in * ~unseen + time.has_decode * on_the_way_out
         held = self.model.held
         if not len(held.gaps.start):
             return lost
