@@ -86,6 +86,7 @@ class Engine:
     queues: Queues = field(default_factory=Queues)
     jitter: float = 0.0  # the spread of launch times
     stated: frozenset[str] = frozenset()  # the settings that were recorded or given, not inferred
+    assumed: frozenset[str] = frozenset()  # those that are only a default, since nothing showed them
 
     def in_units_of(self, unit: float) -> "Engine":
         """With every time multiplied by `unit`."""
@@ -96,6 +97,7 @@ class Engine:
             self.queues,
             self.jitter,
             self.stated,
+            self.assumed,
         )
 
     def with_limits(self, **limits: float) -> Self:

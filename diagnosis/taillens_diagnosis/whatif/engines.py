@@ -35,14 +35,18 @@ def policy_of(engine: Engine) -> str:
 def settings_of(engine: Engine) -> tuple[Setting, ...]:
     """Those that have an effect under its policy. A limit that the trace never reached is assumed absent."""
     settings, policy = engine.settings, policy_of(engine)
-    found = [Setting("policy", policy, "stated" if "static" in engine.stated else "inferred")]
+
+    def source(name: str, shows: bool = True) -> str:
+        if name in engine.stated:
+            return "stated"
+        return "inferred" if shows and name not in engine.assumed else "assumed"
+
+    found = [Setting("policy", policy, source("static"))]
     for name in LIMITS if not settings.static else ("max_num_seqs",):
-        value = getattr(settings, name)
-        source = "stated" if name in engine.stated else "inferred" if np.isfinite(value) else "assumed"
-        found.append(Setting(name, as_text(int(value) if np.isfinite(value) else 0), source))
+        limited = bool(np.isfinite(value := getattr(settings, name)))
+        found.append(Setting(name, as_text(int(value) if limited else 0), source(name, limited)))
     if settings.static:
-        source = "stated" if "max_wait" in engine.stated else "inferred"
-        found.append(Setting("max_wait_ms", f"{settings.max_wait:.0f}", source))
+        found.append(Setting("max_wait_ms", f"{settings.max_wait:.0f}", source("max_wait")))
     if engine.queues.bucket_edges:
         found.append(Setting("bucket_edges", as_text(engine.queues.bucket_edges), "stated"))
     if engine.queues.separate:
