@@ -24,8 +24,8 @@ def round_down(tokens: float) -> int:
 
 
 def percent(fraction: float) -> float:
-    """Rounded down, so that a miss never reads as the target. Above 99% each further digit matters."""
-    scale = 1000 if fraction > 0.999 else 100 if fraction > 0.99 else 10
+    """Rounded down, so that a miss never reads as the target. One decimal, and more only after 99.9."""
+    scale = 1000 if fraction > 0.9999 else 100 if fraction > 0.999 else 10
     return int(fraction * 100 * scale + 1e-6) / scale
 
 
@@ -50,6 +50,11 @@ def on_replicas(names: Sequence[str], fleet: int) -> str:
         return "on every replica"
     rest = names[1] if len(names) == 2 else f"{len(names) - 1:,} more"
     return f"on replicas {names[0]} and {rest}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first three, and how many more there are."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def sentence(text: str) -> str:
