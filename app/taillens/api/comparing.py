@@ -34,7 +34,7 @@ def compare(
     base: Source,
     candidate: Source,
     *,
-    min_effect: float = comparison.MIN_EFFECT,
+    min_effect: float = comparison.MIN_CHANGE,
     slo: str | None = None,
     warmup: str | None = None,
     long_prompt: int | None = None,

@@ -8,15 +8,13 @@ import pyarrow as pa
 
 from taillens_data.errors import InputError
 from taillens_diagnosis.alerts.reference import LEARNS_IN_S, Reference, learn, outside
-from taillens_diagnosis.alerts.rules import SLOWING, Rule, Scope, overlap
+from taillens_diagnosis.alerts.rules import SHORTEST_S, SLOWING, Rule, Scope, overlap
 from taillens_diagnosis.alerts.slots import SLOT_NS, History, Slots, between, end_slots, slots_in, stop_of
 from taillens_diagnosis.alerts.states import ACCEPTED, Alert, Key, State
+from taillens_diagnosis.core.thresholds import MIN_FOR_P99
 from taillens_diagnosis.core.traffic import Traffic
 
-_RELEARN_S = 60
-_ONSET_NS = 60 * 10**9  # trouble begins before the window that shows it
-_SHORTEST_NS = 60 * 10**9  # of a range to compare an alert with
-_KEPT_NS = 2 * 86400 * 10**9
+_KEPT_NS = 2 * 86400 * 10**9  # past alerts are remembered for longer than any useful baseline reaches back
 
 Range = tuple[int, int]  # its start and end, in nanoseconds
 
@@ -30,19 +28,17 @@ class Baselines:
         self._incidents: list[tuple[Scope, int, int]] = []  # that are over, of every rule about latency
 
     def pin(self, rule: Rule, requests: pa.Table) -> None:
-        """Replicas come and go, so each is held to the whole of the pinned run."""
+        """Replicas come and go, so each is compared with the whole of the pinned run."""
         whole = replace(rule, by=tuple(label for label in rule.labels if label != "replica"), match={})
-        ends, history = (
-            end_slots(Traffic.of(requests.filter(requests["arrival_ns"].is_valid()))),
-            History([whole]),
-        )
+        ends = end_slots(Traffic.of(requests.filter(requests["arrival_ns"].is_valid())))
+        history = History([whole])
         stop = int(ends.max(initial=0)) + 1
         history.add(requests, stop - slots_in(rule.baseline_s), stop, None)
         every = history.of(whole, stop * SLOT_NS).items()
         if not (learned := {scope: usual for scope, (slots, _) in every if (usual := learn(rule, slots))}):
             raise InputError(
                 f"The baseline of the rule {rule.name!r}, {rule.baseline!r}, has too few requests with start "
-                "times; it needs 100 or more."
+                f"times; it needs {MIN_FOR_P99} or more."
             )
         self._pinned[rule.name] = learned
 
@@ -53,27 +49,22 @@ class Baselines:
             kept = [each for each in self.past_alerts.get(over.key, ()) if each[1] > until_ns - _KEPT_NS]
             self.past_alerts[over.key] = [*kept, (0 if accepted else over.reading.since_ns, until_ns)]
             self._rolling[over.key] = (0, None if accepted else over.reference)
-        if (
-            over.ending is None and over.rule in self._slowing
-        ):  # it recovered, so no other rule learns it either
+        if over.ending is None and over.rule in self._slowing:  # no other rule may learn that time either
             recent = [each for each in self._incidents if each[2] > until_ns - _KEPT_NS]
             self._incidents = [*recent, (over.scope, over.reading.since_ns, until_ns)]
             self._rolling = {key: (0, reference) for key, (_, reference) in self._rolling.items()}
 
     def of(self, rule: Rule, scope: Scope, slots: Slots) -> Reference | None:
         if rule.baseline is not None:
-            pinned, wanted = (
-                self._pinned.get(rule.name, {}),
-                tuple(each for each in scope if each[0] != "replica"),
-            )
+            pinned = self._pinned.get(rule.name, {})
+            wanted = tuple(each for each in scope if each[0] != "replica")
             # A recording that does not name its model stands for any.
             return pinned.get(wanted) or pinned.get(tuple(each for each in wanted if each[0] != "model"))
         learned, reference = self._rolling.get(key := (rule.name, scope), (0, None))
-        if stop_of(slots) - learned >= slots_in(_RELEARN_S):
-            # After a long incident little calm is left in memory, and the old normal stands.
-            reference = (
-                _rolling(rule, slots, [*self.past_alerts.get(key, ()), *self._past(scope)]) or reference
-            )
+        if stop_of(slots) - learned >= slots_in(SHORTEST_S):
+            # After a long incident too few calm slots are left to learn from, so the old baseline is kept.
+            excluded = [*self.past_alerts.get(key, ()), *self._past(scope)]
+            reference = _rolling(rule, slots, excluded) or reference
             self._rolling[key] = (stop_of(slots), reference)
         return reference
 
@@ -121,8 +112,8 @@ def _clear_of(usual: Reference, incidents: Iterable[Range]) -> Range:
     for began, ended in sorted(incidents, key=lambda each: -each[1]):
         if began >= min(until, ended) or ended <= since:
             continue
-        if until - ended >= _SHORTEST_NS:
+        if until - ended >= SHORTEST_S * 10**9:
             return ended, until
-        until = began - _ONSET_NS
+        until = began - SHORTEST_S * 10**9  # trouble begins before the window that shows it
         since = until - LEARNS_IN_S * 10**9
     return since, until

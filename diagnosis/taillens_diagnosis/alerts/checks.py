@@ -17,21 +17,20 @@ from taillens_diagnosis.alerts.reference import (
     percentile_places,
     slow,
 )
-from taillens_diagnosis.alerts.rules import Rule
+from taillens_diagnosis.alerts.rules import SHORTEST_S, Rule
 from taillens_diagnosis.alerts.slots import SLOT_NS, SLOT_S, Slots, between, ms_at, slots_in, stop_of
 from taillens_diagnosis.alerts.states import CALM, STAYS, Alert, Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN, MIN_IN_TAIL
 from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS
 
 # In standard errors. It is high, since the rules run 60,000 times a week on shares with heavy tails.
 _OPENS = 5.0
 _HOLDS = 2.0  # for an alert that is firing
 _GUARD = 0.8  # see `excess`
 _HARM_GUARD = 0.7  # lower, since a burst raises latencies for long, but not the harm from long prompts
-_FEWEST_REQUESTS = 20
-_FEWEST_SLOTS = 4
-_FEWEST_BAD = 5  # requests that failed or missed the SLO
-_Z_99 = 2.33
+_Z_99 = 2.33  # standard errors by which failures exceed their limit once in 100 windows
 _CHRONIC = Reading(
     False, "The harm goes on, but is usual for this traffic; from now on only more is reported."
 )
@@ -49,7 +48,7 @@ def regression(
 
 
 def mixed_batch(rule: Rule, slots: Slots, usual: Reference | None, firing: Alert | None) -> Reading | None:
-    """Once it is known how much harm is usual, only more than that is news."""
+    """Once there is a baseline, it fires only for more harm than that shows."""
     window = _last(slots, rule.window_s)
     chosen = window[window["short_ms"] > 0]
     if not _enough(chosen, 0.5, slots, rule.window_s):
@@ -73,11 +72,11 @@ def slo_burn(rule: Rule, slots: Slots, firing: Alert | None) -> Reading | None:
     assert rule.slo is not None
     short, long = _last(slots, rule.window_s), _last(slots, rule.long_window_s)
     judged, missed = ([int(each[name].sum()) for each in (short, long)] for name in ("judged", "missed"))
-    if not judged[0] or judged[1] < _FEWEST_REQUESTS:
+    if not judged[0] or judged[1] < MIN_FOR_MEDIAN:
         return None
     allowed = 1 - rule.slo.target
     burns = [bad / every / max(allowed, 1e-9) for bad, every in zip(missed, judged, strict=True)]
-    if min(burns) < rule.above * (STAYS if firing else 1) or missed[1] < _FEWEST_BAD:
+    if min(burns) < rule.above * (STAYS if firing else 1) or missed[1] < MIN_IN_TAIL:
         return CALM
     # With little history the long window is no longer than the short, and one burst would fill both.
     is_spread = _enough(short[short["missed"] > 0], 0.5, slots, rule.window_s)
@@ -106,7 +105,7 @@ def failing(
     if not requests:
         return None
     allowed = requests * rule.above
-    beyond_chance = failed > allowed + _Z_99 * np.sqrt(allowed * (1 - rule.above)) and failed >= _FEWEST_BAD
+    beyond_chance = failed > allowed + _Z_99 * np.sqrt(allowed * (1 - rule.above)) and failed >= MIN_IN_TAIL
     if not (failed > allowed * STAYS if firing else beyond_chance):
         return CALM
     over = duration((until_ns - since_ns) / 1e6)
@@ -125,7 +124,7 @@ def _slower(
     if not _enough(chosen, 2 / 3, slots, seconds):
         return None
     capped, over, timed = slow(chosen, usual.crowd, np.array(usual.bins))
-    if timed.sum(axis=0).max() < _FEWEST_BAD:  # they all failed, which is no recovery
+    if timed.sum(axis=0).max() < MIN_IN_TAIL:  # they all failed, which is no recovery
         return None
     watched = np.array([metric in rule.metrics for metric, _ in FIGURES]) & (np.array(usual.usual_ms) > 0)
     # A percentile lies above the threshold just when more requests do than that percentile allows.
@@ -148,9 +147,9 @@ def _last(slots: Slots, seconds: float) -> Slots:
 
 def _enough(chosen: Slots, share: float, slots: Slots, window_s: float) -> bool:
     """Whether they hold enough requests, and fill that share of a minute, or of a shorter window or past."""
-    available = min(slots_in(min(window_s, 60)), stop_of(slots) - slots["number"][0])
+    available = min(slots_in(min(window_s, SHORTEST_S)), stop_of(slots) - slots["number"][0])
     return bool(
-        len(chosen) >= max(share * available, _FEWEST_SLOTS) and chosen["requests"].sum() >= _FEWEST_REQUESTS
+        len(chosen) >= max(share * available, MIN_INTERVALS) and chosen["requests"].sum() >= MIN_FOR_MEDIAN
     )
 
 

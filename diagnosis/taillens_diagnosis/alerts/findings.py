@@ -7,21 +7,18 @@ from statistics import median
 from taillens_data.errors import NoDataError
 from taillens_data.query import texts
 from taillens_diagnosis.alerts.rounds import CONFIRMED_S, Fault, Judgement, Judgements, Round
-from taillens_diagnosis.alerts.rules import Kind, Rule, Scope
+from taillens_diagnosis.alerts.rules import SHORTEST_S, Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Diagnosis, Disruption
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_FOR_P99, MIN_FOR_PATTERN, MIN_REPEATS
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.ledger.causes import FAULTS, NAMES
 from taillens_diagnosis.table.ledger import Ledger
 
 _SETTLED_S = 15  # newer arrivals are left out: the slower requests beside them have not reported yet
-_RECENT_S = 60  # a replica is judged by this time alone, so that trouble which is over does not count
-_FEWEST_REQUESTS = 100  # in the rule's window
-_FEWEST_RECENT = 10  # of one replica
-_FEWEST_STALLS = 3
 _COLD_CACHE_S = 240  # a restarted replica gets this much longer to fill its prefix cache
 _NOT_A_REPLICAS_FAULT = (Cause.MIXED_BATCH, Cause.UNEXPLAINED)  # a long prompt lands on any replica by chance
 
@@ -37,8 +34,8 @@ def judge(rule: Rule, found: Round, before: Judgements, lag_s: float) -> Iterato
     since_ns = until_ns - round(rule.window_s * SECOND)
     in_window = f"FROM requests WHERE {own} AND arrival_ns BETWEEN {since_ns} AND {until_ns}"
     [(requests, lasted_ns)] = ledger.sql(f"SELECT count(*), max(arrival_ns) - min(arrival_ns) {in_window}")
-    if requests < _FEWEST_REQUESTS or lasted_ns < min(_RECENT_S, rule.window_s / 2) * SECOND:
-        raise NoDataError(f"It needs {_FEWEST_REQUESTS} recent requests, over a minute or more.")
+    if requests < MIN_FOR_P99 or lasted_ns < min(SHORTEST_S, rule.window_s / 2) * SECOND:
+        raise NoDataError(f"It needs {MIN_FOR_P99} recent requests, over a minute or more.")
     columns = ", ".join(f"quantile_cont({metric}_ms, 0.99)" for metric in Metric)
     p99s = {name: each for name, *each in ledger.sql(f"SELECT replica, {columns} {in_window} GROUP BY ALL")}
     judged: Iterator[tuple[str, Judgement]]
@@ -89,11 +86,12 @@ def _faults(found: Diagnosis, replica: str, since_ns: int) -> dict[Cause, Fault]
 def _bad_replicas(
     rule: Rule, ledger: Ledger, found: Diagnosis, since_ns: int, until_ns: int
 ) -> Iterator[tuple[str, Judgement]]:
+    """By the latest minute alone, so that trouble which is over does not count."""
     rows = ledger.sql(
         f"""SELECT replica, {", ".join(f"sum(e2e_{cause}) / sum(e2e_ms)" for cause in FAULTS)} FROM requests
             WHERE {_filter(ledger, rule)} AND e2e_ms > 0
-                AND arrival_ns BETWEEN {max(since_ns, until_ns - _RECENT_S * 10**9)} AND {until_ns}
-            GROUP BY replica HAVING count(*) >= {_FEWEST_RECENT}"""
+                AND arrival_ns BETWEEN {max(since_ns, until_ns - SHORTEST_S * 10**9)} AND {until_ns}
+            GROUP BY replica HAVING count(*) >= {MIN_FOR_PATTERN}"""
     )
     shares = {name: {c: share or 0 for c, share in zip(FAULTS, own, strict=True)} for name, *own in rows}
     lost = {name: sum(own.values()) for name, own in shares.items()}
@@ -127,7 +125,7 @@ def _stalls(
     for new in (each for each in seen if each.start_ns >= oldest_ns):
         if not any(new.start_ns <= old.end_ns and old.start_ns <= new.end_ns for old in stalls):
             stalls.append(new)
-    if len(stalls) < _FEWEST_STALLS:
+    if len(stalls) < MIN_REPEATS:
         return Judgement(stalls=tuple(stalls))
     since_ns = min(each.start_ns for each in stalls)
     until_ns = max(until_ns, *(each.end_ns for each in stalls))

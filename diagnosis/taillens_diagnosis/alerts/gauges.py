@@ -9,7 +9,7 @@ import pyarrow as pa
 from taillens_data.joins.targets import labels_of, without_repeated_targets
 from taillens_data.tables import Signal
 from taillens_diagnosis.alerts.checks import failing
-from taillens_diagnosis.alerts.rules import SEEN_IN_METRICS, Kind, Rule, Scope
+from taillens_diagnosis.alerts.rules import DEFAULTS, SEEN_IN_METRICS, Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading
 from taillens_diagnosis.core.arrays import SECOND, Floats
 from taillens_diagnosis.measure.samples import ONE_TOKEN, Series, each_series, failure_counters, increase
@@ -26,12 +26,12 @@ SIGNALS = (
     Signal.COMPLETED,
     Signal.OUTPUT_TOKENS,
 )
-_HYSTERESIS = 0.03
-_COVERED = 0.4  # of the window
-_RESERVED_UP_TO = 0.98  # an engine that reserves all the memory it can passes a limit this high when healthy
+_HYSTERESIS = 0.03  # a firing watermark resolves this far below its limit, so that it does not flap
+_COVERED = 0.4  # of the window must have readings, as three scrapes 15 s apart give it in a minute
+_BY_DEFAULT = DEFAULTS[Kind.GPU_MEMORY]  # a healthy engine that reserves all it can passes this rule's limit
 _RESTARTED_BELOW = 0.3  # a GPU with less memory in use holds no model
-_SCRAPE_S = 15
-_OTHERS_SHARE = 0.01  # more than a monitoring agent's context
+_SCRAPE_S = 15  # the usual time between two scrapes
+_OTHERS_SHARE = 0.01  # of the memory in use: a monitoring agent holds less
 
 Device = tuple[str | None, str]  # its replica and label
 
@@ -96,7 +96,7 @@ class Gauges:
             if len(shares) < 2 or np.ptp(times) < _COVERED * rule.window_s * SECOND:
                 continue
             scope, median = _scope(rule, series), float(np.median(shares))
-            by_design = rule.kind is Kind.GPU_MEMORY and reserves_all and rule.above >= _RESERVED_UP_TO
+            by_design = rule.kind is Kind.GPU_MEMORY and reserves_all and rule.above >= _BY_DEFAULT.above
             if by_design:
                 device = series.replica, series.label
                 if shares.min() < _RESTARTED_BELOW:
@@ -161,7 +161,7 @@ class Gauges:
 def reserves_all_memory(engines: set[str | None], conditions: Mapping[str, str]) -> bool:
     """vLLM does, unless its scrape states a lower share. Before any request, the engine may be vLLM."""
     try:
-        return float(conditions.get("gpu_memory_utilization", "")) >= _RESERVED_UP_TO - _HYSTERESIS
+        return float(conditions.get("gpu_memory_utilization", "")) >= _BY_DEFAULT.above - _HYSTERESIS
     except ValueError:
         return not engines or "vllm" in engines
 

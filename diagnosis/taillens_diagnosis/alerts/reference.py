@@ -11,20 +11,18 @@ import numpy as np
 
 from taillens_diagnosis.alerts.rules import Kind, Rule
 from taillens_diagnosis.alerts.slots import BINS, SLOT_NS, STEP, Slots, between, ms_at, slots_in, stop_of
-from taillens_diagnosis.compare.clusters import long_run_sum
+from taillens_diagnosis.compare.clusters import BURST_WEIGHT, long_run_sum
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_FOR_P99, MIN_REPEATS
 
 PERCENTILES = (50, 95, 99)
 FIGURES = tuple((metric, percentile) for metric in Metric for percentile in PERCENTILES)
 TAILS = np.array([1 - percentile / 100 for _, percentile in FIGURES])
-LEARNS_IN_S = 300
+LEARNS_IN_S = 300  # of traffic, to show how much it varies
 
 _METRIC = np.repeat(np.arange(len(Metric)), len(PERCENTILES))
 _CAP = 4  # a slot counts up to this many times the slow requests that its percentile allows
-_LEAST_CAP = 3  # requests, so that a slot with few still counts
-_CROWDED = 1.5  # times the usual slot's requests
-_FEWEST = 100
 
 
 @dataclass(frozen=True)
@@ -56,9 +54,9 @@ def outside(numbers: Ints, ranges_ns: Iterable[tuple[int, int]]) -> Mask:
 
 def learn(rule: Rule, calm: Slots) -> Reference | None:
     """For a regression rule, of the latencies; else of the time held by long requests."""
-    if calm["requests"].sum() < _FEWEST:
+    if calm["requests"].sum() < MIN_FOR_P99:
         return None
-    crowd, stop = max(_CROWDED * float(np.median(calm["requests"])), _LEAST_CAP), stop_of(calm)
+    crowd, stop = max(BURST_WEIGHT * float(np.median(calm["requests"])), MIN_REPEATS), stop_of(calm)
     edges = int(between(calm, stop - slots_in(LEARNS_IN_S), stop)["number"][0]) * SLOT_NS, stop * SLOT_NS
     if rule.kind is not Kind.REGRESSION:
         return Reference(*edges, crowd, (), (), level_of(*held(calm, crowd)))
@@ -85,7 +83,7 @@ def slow(slots: Slots, crowd: float, bins: Ints) -> tuple[Floats, Floats, Floats
     """For each slot and figure: its slow requests capped, the same uncapped, and all its requests."""
     over, timed = (slots["slower"][:, _METRIC, at].astype(np.float64) for at in (bins, 0))
     scale = np.minimum(crowd / slots["requests"], 1)[:, None]
-    capped = np.minimum(over, np.maximum(_CAP * TAILS * timed, _LEAST_CAP))
+    capped = np.minimum(over, np.maximum(_CAP * TAILS * timed, MIN_REPEATS))
     return capped * scale, over * scale, timed * scale
 
 

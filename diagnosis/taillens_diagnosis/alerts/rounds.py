@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from taillens_data.errors import TaillensError
 from taillens_data.joins.stats import JoinStats
 from taillens_diagnosis.alerts.rules import DIAGNOSING, Rule, Scope
-from taillens_diagnosis.alerts.states import CALM, NO_DATA_S, STAYS, Alert, Reading
+from taillens_diagnosis.alerts.slots import LATE_S
+from taillens_diagnosis.alerts.states import CALM, STAYS, Alert, Reading
 from taillens_diagnosis.compare.scraped import ScrapedSide
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.causes import Cause
@@ -17,7 +18,7 @@ from taillens_diagnosis.findings.analysis import Analysis
 # A breach counts once it shows again in the next minute. The ends of two rounds' windows vary by seconds.
 CONFIRMED_S = 50
 SCRAPED_BASELINE_S = 900  # of scrapes, up to where the trouble began
-_MOST_SCRAPED_NS = 7200 * 10**9  # read in one round
+_MOST_SCRAPED_NS = 7200 * 10**9  # read in one round, which must take no more than seconds
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class RoundCheck:
             return {}
         self.wanted[rule.name] = rule
         judged_ns, judgements = self._latest.get(rule.name, (0, {}))
-        if now_ns - judged_ns > NO_DATA_S * SECOND:
+        if now_ns - judged_ns > LATE_S * SECOND:
             return {}
         return {scope: each.read(scope in firing) for scope, each in judgements.items()}
 
@@ -101,9 +102,7 @@ class RoundCheck:
         starts = []
         for rule in list(self.wanted.values()):
             if rule.kind not in DIAGNOSING:
-                began_ns = min(
-                    filter(None, (e.began_ns for e in self._of(rule.name).values())), default=now_ns
-                )
+                began_ns = min((e.began_ns or now_ns for e in self._of(rule.name).values()), default=now_ns)
                 starts.append(began_ns - round(max(SCRAPED_BASELINE_S, rule.long_window_s) * SECOND))
         return max(min(starts), now_ns - _MOST_SCRAPED_NS) if starts else None
 

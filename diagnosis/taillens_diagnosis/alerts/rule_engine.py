@@ -74,7 +74,7 @@ class RuleEngine:
         self.judged: set[str] = set()  # the rules that ever could
         self._started_ns, self._lag_s = started_ns, lag_s
         self._had_room: set[Device] = set()
-        self._listener = AbsenceCheck(started_ns, lag_s)
+        self._absence = AbsenceCheck(started_ns, lag_s)
 
     def add(self, requests: pa.Table, first: int, stop: int, now_ns: int | None) -> None:
         self.history.add(requests, first, stop, now_ns, self.conditions.get("policy") in STATIC_POLICIES)
@@ -82,7 +82,7 @@ class RuleEngine:
     def evaluate(self, now_ns: int) -> list[Alert]:
         """The alerts that changed state."""
         changed, alive = [], set[Key]()
-        self._listener.excuse(self.problems, now_ns)
+        self._absence.excuse(self.problems, now_ns)
         names = {rule.name for rule in self.rules}
         for key in [key for key in self.alerts if key[0] not in names]:
             gone = self.alerts.pop(key)
@@ -171,7 +171,7 @@ class RuleEngine:
             return clock_skew(rule, self.clock_offsets, now_ns)
         every = self.history.of(rule, now_ns)
         if rule.kind is Kind.SILENT:
-            return dict(self._listener.read(rule, every, self.gauges, firing, now_ns))
+            return dict(self._absence.read(rule, every, self.gauges, firing, now_ns))
         if rule.kind in DIAGNOSING:
             models = tuple(pair for pair in rule.match.items() if pair[0] == "model")
             own = (reports for scope, reports in every.items() if overlap(scope, models))
@@ -205,9 +205,8 @@ class RuleEngine:
         if not self._is_recent(rule, reports, now_ns):
             return None
         if rule.kind not in LEARNING:
-            return (checks.errors if rule.kind is Kind.ERRORS else checks.slo_burn)(
-                rule, reports.slots, firing
-            )
+            check = checks.errors if rule.kind is Kind.ERRORS else checks.slo_burn
+            return check(rule, reports.slots, firing)
         usual = (firing and firing.reference) or self.baselines.of(rule, scope, reports.slots)
         past = self.baselines.past_alerts.get((rule.name, scope), [])
         if rule.kind is Kind.MIXED_BATCH:

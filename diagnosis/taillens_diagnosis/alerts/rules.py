@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric, Slo
 
+SHORTEST_S = 60  # of traffic that is judged or compared: briefer trouble is a burst
 LABELS = ("model", "replica", "class", "length")
 SEEN_IN_METRICS = ("seen_in", "metrics")  # in the scope of an alert that rests on scrapes
 NO_VALUE = "(none)"  # stands for a label that requests lack, where they must be told from the others

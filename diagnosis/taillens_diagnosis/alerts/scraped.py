@@ -4,23 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from taillens_diagnosis.alerts.rounds import SCRAPED_BASELINE_S, Fault, Judgement, Judgements, Round
+from taillens_diagnosis.alerts.reference import LEARNS_IN_S
+from taillens_diagnosis.alerts.rounds import Fault, Judgement, Judgements, Round
 from taillens_diagnosis.alerts.rules import OF_SCRAPES, SEEN_IN_METRICS, Kind, Rule, Scope
 from taillens_diagnosis.alerts.states import STAYS, Reading
-from taillens_diagnosis.compare.histograms import histogram_changes
+from taillens_diagnosis.compare.histograms import change_of, histogram_changes
 from taillens_diagnosis.compare.results import Outcome
-from taillens_diagnosis.compare.scraped import ScrapedSide, moved
+from taillens_diagnosis.compare.scraped import ScrapedSide
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.words import duration
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN
+from taillens_diagnosis.core.words import duration, sentence
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes import figures
+from taillens_diagnosis.scrapes.leads import MIN_SCRAPES
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 
-_FEWEST_SCRAPES = 2  # in a window
-_FEWEST_REQUESTS = 20
-_COMPARED_SCRAPES = 6  # the fewest whose spread shows what chance can do
+_FEWEST_SCRAPES = 2  # intervals in a window, so that one late scrape does not empty it
 
 
 def can_judge(rule: Rule) -> bool:
@@ -39,7 +40,7 @@ def judge(rule: Rule, latest: Round, before: Judgements) -> Iterator[tuple[Scope
         groups[tuple(sorted([*labels.items(), SEEN_IN_METRICS]))].append(load)
     for scope, loads in groups.items():
         whole = replace(side.scrapes, loads=loads)
-        scrapes = _COMPARED_SCRAPES if rule.kind is Kind.REGRESSION else _FEWEST_SCRAPES
+        scrapes = MIN_SCRAPES if rule.kind is Kind.REGRESSION else _FEWEST_SCRAPES
         since_ns = now_ns - round(max(rule.window_s, scrapes * whole.spacing_s) * SECOND)
         if not (recent := whole.between(since_ns, now_ns)):
             continue
@@ -54,8 +55,8 @@ def judge(rule: Rule, latest: Round, before: Judgements) -> Iterator[tuple[Scope
         if found is None:
             continue
         strength, text = found
-        if text and len(pools := {load.pool for load in loads}) == 1 and (pool := pools.pop()):
-            text = f"{text} This is in {pool}."
+        if text and len(pools := {load.history.role for load in loads}) == 1 and (pool := pools.pop()):
+            text = f"{text} This is in the {pool} pool."
         reading = Reading(True, text, since_ns, now_ns)
         began_ns = began_ns if strength >= STAYS else 0
         yield scope, Judgement(strength, reading, _leading(side, recent), began_ns=began_ns)
@@ -84,7 +85,7 @@ def _fault(rule: Rule, side: ScrapedSide, recent: Scrapes) -> tuple[float, str]:
 
 def _burn(rule: Rule, short: Scrapes, long: Scrapes | None) -> tuple[float, str] | None:
     """Only the requests that the buckets prove to have missed count."""
-    if not (rule.slo and long) or long.requests < _FEWEST_REQUESTS:
+    if not (rule.slo and long) or long.requests < MIN_FOR_MEDIAN:
         return None
     now, lately = (figures.attainment(each, rule.slo) for each in (short, long))
     if not (now and lately):
@@ -95,16 +96,13 @@ def _burn(rule: Rule, short: Scrapes, long: Scrapes | None) -> tuple[float, str]
 
 
 def _regression(rule: Rule, usual: Scrapes | None, recent: Scrapes) -> tuple[float, str] | None:
-    if (
-        not usual
-        or (usual.period.duration_s or 0) < SCRAPED_BASELINE_S / 3
-        or recent.requests < _FEWEST_REQUESTS
-    ):
+    if not usual or (usual.period.duration_s or 0) < LEARNS_IN_S or recent.requests < MIN_FOR_MEDIAN:
         return None
     watched = {*rule.metrics, "itl"} if Metric.TPOT in rule.metrics else set(rule.metrics)
     for strength, effect in ((1, rule.above), (STAYS, STAYS * rule.above)):
         for change in histogram_changes(usual, recent, effect):
             if change.outcome is Outcome.WORSE and change.latency in watched:
                 over = duration((recent.until_ns - recent.since_ns) / 1e6)
-                return strength, f"{moved(change)} That is over the last {over}, by the engines' metrics."
+                text = sentence(change_of(change).text)
+                return strength, f"{text} That is over the last {over}, by the engines' metrics."
     return 0.0, ""

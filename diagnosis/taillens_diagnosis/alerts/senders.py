@@ -11,24 +11,24 @@ from taillens_diagnosis.alerts.rules import Component, Rule, Scope
 from taillens_diagnosis.alerts.slots import LATE_S, SLOT_S, Reports, Slots, slots_in
 from taillens_diagnosis.alerts.states import CALM, Alert, Reading
 from taillens_diagnosis.core.arrays import MS, SECOND
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN, MIN_REPEATS
 from taillens_diagnosis.core.words import duration
 
-RETIRED_S = 3600
+RETIRED_S = 3600  # of silence: no restart takes so long
 _RETIRED = Reading(False, "It has been silent for an hour, and is taken to be retired.")
 _GAPS = 20  # mean gaps: Poisson traffic pauses for so long once in 500 million requests
-_FEWEST = 30
 _RESTART_WINDOWS = 2.5  # a restart takes minutes to load a model, and is no outage while peers serve
 _MOST_AHEAD_S = 60  # its alerts come that much later
 _MOST_BEHIND_S = LATE_S - 300  # before the rules stop reading it
-_SHORTEST_S = 15  # one export of old spans is a backlog or an import, not a clock
+_OFF_FOR_S = 15  # one export of old spans is a backlog or an import, not a clock
 
 
 def usual_pause_s(slots: Slots) -> float:
     """The longest silence that this source's own traffic explains. Infinite for a new source."""
     occupied = slots["number"]
-    if slots["requests"].sum() < _FEWEST or (span_s := np.ptp(occupied) * SLOT_S) < LEARNS_IN_S:
+    if slots["requests"].sum() < MIN_FOR_MEDIAN or (span_s := np.ptp(occupied) * SLOT_S) < LEARNS_IN_S:
         return np.inf
-    usual_gap_s = np.sort(np.diff(occupied))[-3:][0] * SLOT_S  # one or two long gaps were outages
+    usual_gap_s = np.sort(np.diff(occupied))[-MIN_REPEATS:][0] * SLOT_S  # one or two long gaps were outages
     longest_s = slots["longest_ms"].max() / 1000
     return float(max(_GAPS * span_s / len(occupied), 3 * usual_gap_s, 2 * longest_s))
 
@@ -138,5 +138,5 @@ def clock_skew(rule: Rule, offsets: Iterable[ClockOffset], now_ns: int) -> dict[
             continue
         since_ns = now_ns - round(rule.window_s * SECOND)
         found = Reading(True, f"{text}, so its other alerts come late or never.", since_ns, now_ns)
-        readings[scope] = found if each.heard_for_ns >= _SHORTEST_S * SECOND else None
+        readings[scope] = found if each.heard_for_ns >= _OFF_FOR_S * SECOND else None
     return readings

@@ -5,12 +5,12 @@ from enum import StrEnum
 
 from taillens_diagnosis.alerts.reference import Reference
 from taillens_diagnosis.alerts.rules import Rule, Scope
+from taillens_diagnosis.alerts.slots import LATE_S
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.slo import Metric
 
-NO_DATA_S = 900  # after which a firing alert gives up
-_NO_DATA = f"There has been too little data to judge for {NO_DATA_S // 60} min."
-STAYS = 0.7  # of its threshold: a firing alert is held to a lower bar, so that it does not flap
+_NO_DATA = f"There has been too little data to judge for {LATE_S // 60} min."
+STAYS = 0.7  # of its threshold: a firing alert stays until it falls below this, so as not to flap
 ACCEPTED = "It was accepted as the new normal."
 
 Key = tuple[str, Scope]  # a rule's name, and one of its scopes
@@ -57,7 +57,7 @@ class Alert:
 def advance(
     alert: Alert | None, rule: Rule, scope: Scope, reading: Reading | None, now_ns: int
 ) -> Alert | None:
-    """A lack of data is not a recovery: it drops a pending alert, but leaves a firing one for a while."""
+    """A lack of data is no recovery. It ends a pending alert, and a firing one if no late span can come."""
     if alert is None or alert.state is not State.FIRING:
         if reading is None or not reading.breached:
             return None
@@ -67,7 +67,7 @@ def advance(
         held = now_ns - alert.since_ns >= rule.for_s * SECOND
         return replace(alert, state=State.FIRING, since_ns=now_ns, breached_ns=now_ns) if held else alert
     if reading is None:
-        if now_ns - max(alert.breached_ns, alert.calm_ns or 0) >= NO_DATA_S * SECOND:
+        if now_ns - max(alert.breached_ns, alert.calm_ns or 0) >= LATE_S * SECOND:
             return resolved(alert, now_ns, _NO_DATA)
         return alert
     if reading.breached:

@@ -15,17 +15,18 @@ from taillens_diagnosis.compare.pairs import Pairs, paired_z
 from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, latency_drift, speed_drift
 from taillens_diagnosis.compare.results import UNKNOWN, Outcome
 from taillens_diagnosis.compare.side import AnySide, Side
-from taillens_diagnosis.compare.verdict import ENOUGH, Attainment
+from taillens_diagnosis.compare.verdict import Attainment
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.core.thresholds import MIN_FOR_P99
 from taillens_diagnosis.measure.metrics import goodput, limits_ms, meets
 from taillens_diagnosis.measure.stated import stated_attainment
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _POINT = 0.01  # of attainment: the least change that counts
-_UNTESTED_POINTS = 0.04  # the same where chance cannot be tested: a bound that the P99 met, the P95 misses
+_UNTESTED_POINTS = 0.04  # the least in a summary: that between its P95 and its P99
 _LEAST_JUDGED = 0.5  # of a side's requests must record the latencies that the SLO bounds
 
 
@@ -54,11 +55,7 @@ def of_requests(base: Side, candidate: Side, slo: Slo, pairs: Pairs | None, min_
 
 def of_scrapes(base: Scrapes, candidate: Scrapes, slo: Slo, min_effect: float) -> Attainment:
     """The least that one side can have met, against the most that the other can have."""
-    old, new, drift = (
-        figures.attainment(base, slo),
-        figures.attainment(candidate, slo),
-        latency_drift(min_effect),
-    )
+    old, new = (figures.attainment(side, slo) for side in (base, candidate))
     if old is None or new is None:
         return Attainment(slo, old, new)
     quick, slow = (base, candidate) if new.low < old.low else (candidate, base)
@@ -74,7 +71,7 @@ def of_scrapes(base: Scrapes, candidate: Scrapes, slo: Slo, min_effect: float) -
 
     # A looser bound lets a whole bucket more pass, so it is used only where no mean rules drift out.
     means = [[figures.mean_ms(side, metric) for side in (quick, slow)] for metric in slo.limits_ms]
-    found = against(slo)
+    found, drift = against(slo), latency_drift(min_effect)
     if not any(was and now and now > (1 + drift) * was for was, now in means):
         allowed = against(_looser(slo, drift))
         found = replace(found, may_be_drift=True) if found.moved and not allowed.moved else allowed
@@ -92,7 +89,7 @@ def of_summaries(base: AnySide, candidate: AnySide, slo: Slo, min_effect: float)
     old, new = met(base, slo), met(candidate, slo)
     quick, slow = (old, candidate) if new.low < old.low else (new, base)
     most = met(slow, _looser(slo, latency_drift(min_effect))).high or 0
-    enough = min(side.summary.completed or 0 for side in (base, candidate)) >= ENOUGH
+    enough = min(side.summary.completed or 0 for side in (base, candidate)) >= MIN_FOR_P99
     if not enough or quick.low - most < _UNTESTED_POINTS:
         return Attainment(slo, old, new)
     direction = Outcome.WORSE if slow is candidate else Outcome.BETTER

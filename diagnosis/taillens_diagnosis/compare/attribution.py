@@ -5,23 +5,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from taillens_diagnosis.compare.conditions import CLIENTS
+from taillens_diagnosis.compare.faults import FAULT_FRACTION
 from taillens_diagnosis.compare.replays import Replays, Slowdown
 from taillens_diagnosis.compare.results import Condition, Origin, Percentile, TailChange
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_IN_TAIL, MOST
 from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.ledger.causes import FAULTS
 
-_FAULT_FRACTION = 0.25  # of the change, for a fault to be named before own work
-_MORE_WORK = 1.2  # a smaller ratio of rates or lengths is not mentioned
-_MOST_OF_IT = 0.8  # of the extra slow requests must be on the replicas named
-_STANDS_OUT = 3  # times the others' rise in slow requests, or those replicas merely have most of the traffic
-_MIN_REQUESTS = 5  # extra slow ones; fewer fall on one replica by chance
-_BY_ENGINE = (Cause.SLOW_STEPS, Cause.STALL, Cause.FRONTEND)
-_LIMITS = (Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.BATCH_WINDOW)
-_OF_LONG_REQUESTS = (Cause.MIXED_BATCH, Cause.LONG_INPUT, Cause.LONG_OUTPUT)  # too few may move no mean
-_SCALED_BY_STEP_TIME = tuple(cause for cause in Cause if cause not in (*_BY_ENGINE, Cause.PREFIX_CACHE_MISS))
+_CONCENTRATED = 3  # times the others' rise in slow requests; with less, replicas merely have more traffic
+BY_ENGINE = (Cause.SLOW_STEPS, Cause.STALL, Cause.FRONTEND)
+LIMITS = (Cause.SLOT_LIMIT, Cause.KV_PRESSURE, Cause.BATCH_WINDOW)
+_OF_LONG_REQUESTS = (Cause.MIXED_BATCH, Cause.LONG_INPUT, Cause.LONG_OUTPUT)  # a few move no mean length
+_SCALED_BY_STEP_TIME = tuple(cause for cause in Cause if cause not in (*BY_ENGINE, Cause.PREFIX_CACHE_MISS))
 
 
 def tail_change(
@@ -54,9 +52,7 @@ def leading_cause(
     total, fault = sum(weights.values()), max(FAULTS, key=lambda cause: weights[cause])
     if not total:
         return Cause.UNEXPLAINED
-    return (
-        fault if weights[fault] >= _FAULT_FRACTION * total else max(Cause, key=lambda cause: weights[cause])
-    )
+    return fault if weights[fault] >= FAULT_FRACTION * total else max(Cause, key=lambda cause: weights[cause])
 
 
 def origin_of(
@@ -76,6 +72,8 @@ def origin_of(
         )
         return Origin.ENGINE, f"{alike}, and in a closed loop the rate of requests is a result."
     if replays is None or not moved or (clients and clients.differs):
+        if cause in BY_ENGINE:
+            return Origin.ENGINE, "No difference in the work accounts for it."
         how = "No replay can tell, so this goes by the traffic alone"
         if work:
             return Origin.TRAFFIC, f"{how}: {work}."
@@ -86,11 +84,11 @@ def origin_of(
     replayed = (
         f"Replayed on the base's engine{limit or ','} the candidate's requests show {share:.0%} of the change"
     )
-    if cause not in _BY_ENGINE and share >= 0.5:
+    if cause not in BY_ENGINE and share >= 0.5:
         return Origin.TRAFFIC, f"{replayed}{f': {work}' if work else ''}."
     if replays.slowdown.changed:
         return Origin.ENGINE, f"{replayed}; on the same requests, {replays.slowdown}."
-    if work and cause not in (*_BY_ENGINE, *_LIMITS):
+    if work and cause not in (*BY_ENGINE, *LIMITS):
         # A model that never saw such traffic can miss its cost, and nothing shows that the engine changed.
         text = f"{replayed}, but the engine's speed is the same and the traffic is not: {work}."
         return Origin.TRAFFIC, text
@@ -107,13 +105,11 @@ def replicas_behind(moved: Percentile, base: Side, candidate: Side) -> tuple[str
     requests = np.bincount(codes, ~np.isnan(ms), len(names))
     extra = np.maximum(np.bincount(codes, ms > threshold, len(names)) - usual * requests, 0)
     order = np.argsort(-extra, kind="stable")
-    named, rest = np.split(
-        order, [int(np.searchsorted(np.cumsum(extra[order]), _MOST_OF_IT * extra.sum())) + 1]
-    )
-    if len(named) > np.count_nonzero(requests[rest]) or extra.sum() < _MIN_REQUESTS:
+    named, rest = np.split(order, [int(np.searchsorted(np.cumsum(extra[order]), MOST * extra.sum())) + 1])
+    if len(named) > np.count_nonzero(requests[rest]) or extra.sum() < MIN_IN_TAIL:
         return ()
     own, others = (extra[each].sum() / requests[each].sum() for each in (named, rest))
-    return tuple(names[k] for k in named) if own >= _STANDS_OUT * others else ()
+    return tuple(names[k] for k in named) if own >= _CONCENTRATED * others else ()
 
 
 def guessed_cache_change(base: Analysis, candidate: Analysis, slowdown: Slowdown) -> bool:
@@ -157,5 +153,5 @@ def more_work(conditions: Sequence[Condition], lighter: bool) -> str:
         for each in conditions
         if each.change
         and (each.change < 0) == lighter
-        and (each.differs or abs(np.log1p(each.change)) > np.log(_MORE_WORK))
+        and (each.differs or abs(np.log1p(each.change)) > np.log(MIN_EFFECT))
     )

@@ -10,17 +10,16 @@ import pandas as pd
 import pyarrow as pa
 
 from taillens_data.tables import CONCURRENCY_KEY, REQUEST_RATE_KEY, STAGE_KEY, Boundary
+from taillens_diagnosis.compare.conditions import SIMILAR_RATIO
+from taillens_diagnosis.compare.results import LEAST_MS
 from taillens_diagnosis.compare.side import AnySide, Side, SummarySide
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import FEW, LARGEST_TEST, SAME
 from taillens_diagnosis.core.traffic import Traffic
 
-_SAME_RATE = 0.1  # a tester that picks a sweep's rates by itself picks slightly different ones each time
 _MOST_VALUES = 24  # of a label: a column with more is no condition that someone chose
-_MOST_REQUESTS = 100_000  # a larger table is a log, and no experiment
-_LENGTH_STEP = 1.3  # times the next shorter prompt: a smaller step lies within one of a grid's lengths
-_EXPLAINS = 0.7  # of the variance within cells may be left by a label; a count of repeats leaves all of it
-_OVERLAPPING = 0.05  # of the requests may start while one of another cell runs
+_LEFT_VARIANCE = 0.7  # a label that leaves more of the variance, as a repeat's number does, is no condition
 _LENGTH = "prompt tokens"
 
 Stages = tuple[str | None, str | None]  # a level's name on each side
@@ -84,7 +83,8 @@ def _paired_levels(base: list[_Level], candidate: list[_Level]) -> Iterator[Pair
 
     left = sorted(candidate, key=load)
     for old in sorted(base, key=load):
-        like = [e for e in left if e.clients == old.clients and isclose(e.rate, old.rate, rel_tol=_SAME_RATE)]
+        # A tester that picks a sweep's rates by itself picks slightly different ones each time.
+        like = [e for e in left if e.clients == old.clients and isclose(e.rate, old.rate, rel_tol=SAME - 1)]
         like = [each for each in like if old.clients or old.rate or each.stage == old.stage]
         new = min(like, key=lambda each: (each.stage != old.stage, abs(each.rate - old.rate)), default=None)
         left = [each for each in left if each is not new]
@@ -100,7 +100,7 @@ def _grid(base: Side, candidate: Side) -> list[Pair]:
     sides, size = (base, candidate), len(base.traffic)
     if any(side.selection.boundary is Boundary.SERVER or side.traffic.slim for side in sides):
         return []
-    if size != len(candidate.traffic) or size > _MOST_REQUESTS:
+    if size != len(candidate.traffic) or size > LARGEST_TEST:
         return []
     both = Traffic.of(pa.concat_tables([side.traffic.table for side in sides]))
     labels = {
@@ -116,7 +116,7 @@ def _grid(base: Side, candidate: Side) -> list[Pair]:
     keys = set[str]()
     while left := labels.keys() - keys:
         least, best = min((_variance(sides, cells(keys | {key})), key) for key in left)
-        if least >= _EXPLAINS * _variance(sides, cells(keys)):
+        if least >= _LEFT_VARIANCE * _variance(sides, cells(keys)):
             break
         keys.add(best)
     if not keys - {_LENGTH}:
@@ -140,9 +140,9 @@ def _variance(sides: Sequence[Side], cells: Ints) -> float:
     for side, cell in zip(sides, cells, strict=True):
         traffic, order = side.traffic, np.argsort(side.traffic.arrival)
         overlaps = np.diff(traffic.arrival[order]) < traffic.e2e[order][:-1]
-        if np.mean(overlaps & (np.diff(cell[order]) != 0)) > _OVERLAPPING:
+        if np.mean(overlaps & (np.diff(cell[order]) != 0)) > FEW:
             return np.inf
-        logs = pd.DataFrame({each: np.log(np.maximum(traffic.metric_ms(each), 1e-3)) for each in Metric})
+        logs = pd.DataFrame({each: np.log(np.maximum(traffic.metric_ms(each), LEAST_MS)) for each in Metric})
         total += logs.groupby(cell).var().mean().sum()
     return total
 
@@ -150,5 +150,5 @@ def _variance(sides: Sequence[Side], cells: Ints) -> float:
 def _lengths(tokens: Floats) -> Ints:
     """The shortest of the prompts that are about as long as each; 0 if it is unknown."""
     sizes = np.unique(np.r_[0, known(tokens)])
-    firsts = sizes[np.r_[True, sizes[1:] > _LENGTH_STEP * sizes[:-1]]]
+    firsts = sizes[np.r_[True, sizes[1:] > SIMILAR_RATIO * sizes[:-1]]]
     return np.asarray(firsts[np.searchsorted(firsts, np.nan_to_num(tokens), side="right") - 1], np.int64)

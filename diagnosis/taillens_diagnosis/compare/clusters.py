@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS
 
-MOST_BLOCKS = 64
-_PER_BLOCK = 10  # requests, on average
-FEWEST_BLOCKS = 4  # fewer do not show how a figure varies
-_MOST_CELLS = 1e6
+MOST_BLOCKS = 64  # longer blocks are closer to independent, and more add little
+_PER_BLOCK = 10  # requests on average, so that few blocks are empty
+_MOST_CELLS = 1e6  # intervals in which idle time is looked for, to bound the memory
+BURST_WEIGHT = 1.5  # times the usual block's requests: the most that a burst counts for
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,12 @@ class Shares:
         variance = long_run_sum(hits - np.outer(totals, share)) / requests**2
         blocks = requests**2 / float(totals @ totals)
         # Inside a single cluster nothing shows how clusters vary.
-        return cls(share, variance, requests, blocks if blocks < FEWEST_BLOCKS else requests)
+        return cls(share, variance, requests, blocks if blocks < MIN_INTERVALS else requests)
 
     @classmethod
     def of_flags(cls, flags: Mask, block: Ints) -> "Shares":
-        return cls.of(
-            np.bincount(block, flags).astype(np.float64)[:, None], np.bincount(block).astype(np.float64)
-        )
+        hits, totals = (np.bincount(block, each).astype(np.float64) for each in (flags, None))
+        return cls.of(hits[:, None], totals)
 
     @classmethod
     def of_counts(cls, hits: float, requests: float) -> "Shares":
@@ -101,7 +101,7 @@ def long_run_sum(residuals: Floats) -> Floats:
 def blocks_of(arrival: Floats, e2e: Floats) -> Ints:
     """Each request's block: equal intervals of the time in which requests came, or else of their order."""
     requests = len(arrival)
-    blocks = int(np.clip(requests // _PER_BLOCK, 2 * FEWEST_BLOCKS, MOST_BLOCKS))
+    blocks = int(np.clip(requests // _PER_BLOCK, 2 * MIN_INTERVALS, MOST_BLOCKS))
     latencies = known(e2e[:: requests // 10_000 + 1])
     span = np.ptp(arrival)
     usual = np.median(latencies) if len(latencies) else span / blocks

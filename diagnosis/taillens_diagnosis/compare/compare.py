@@ -15,10 +15,10 @@ from taillens_diagnosis.compare.side import AnySide, Side
 from taillens_diagnosis.compare.summaries import Noise, OfSummaries
 from taillens_diagnosis.compare.verdict import Differences, decide
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.thresholds import MATERIAL, MIN_EFFECT
 
-MIN_EFFECT = 0.2  # identical runs on one GPU differ by up to 9%
+MIN_CHANGE = round(MIN_EFFECT - 1, 9)  # the default minimum effect, as a share
 _LEAST_RATIO = 2  # to the base's cached tokens: a smaller difference may be the traffic's own
-_LEAST_PROMPT_SHARE = 0.1  # a shorter prefix saves too little prefill to matter
 
 
 def check_min_effect(min_effect: float) -> None:
@@ -37,12 +37,12 @@ def options_if_base_misses(base: Side, candidate: Side, options: AnalysisOptions
     """The options to analyse the base with again, if the candidate finds clearly more in the cache."""
     own, theirs = (against(side, options) for side in (base, candidate))
     prompt_tokens = base.figures.prompt_tokens_per_request or 0
-    least = max(_LEAST_RATIO * own.usual_cached_tokens, _LEAST_PROMPT_SHARE * prompt_tokens)
+    least = max(_LEAST_RATIO * own.usual_cached_tokens, MATERIAL * prompt_tokens)
     return theirs if theirs.usual_cached_tokens > least else None
 
 
 def compare(
-    base: AnySide, candidate: AnySide, min_effect: float = MIN_EFFECT, noise: Noise | None = None
+    base: AnySide, candidate: AnySide, min_effect: float = MIN_CHANGE, noise: Noise | None = None
 ) -> Comparison:
     """With `noise`, which a grid knows from all its cells, few requests are judged by their medians."""
     check_min_effect(min_effect)
@@ -55,7 +55,7 @@ def compare(
         evidence = OfSummaries(base, candidate, min_effect, noise)
     found = evidence.added_to(
         Differences(
-            failures=outcomes.failures(base.failed, candidate.failed),
+            failures=outcomes.failures([base], [candidate]),
             conditions=conditions(base, candidate),
             requests=min(side.figures.requests.completed or 0 for side in (base, candidate)),
             same_run=same_records(base.records, candidate.records),

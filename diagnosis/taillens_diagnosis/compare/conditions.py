@@ -7,12 +7,14 @@ import numpy as np
 
 from taillens_data.conditions import VARIES
 from taillens_diagnosis.compare.results import Condition
-from taillens_diagnosis.compare.side import AnySide, Side, listed
+from taillens_diagnosis.compare.side import AnySide, Side
 from taillens_diagnosis.core.arrays import Floats, known
+from taillens_diagnosis.core.thresholds import FEW, NEARLY_ALL, SAME
+from taillens_diagnosis.core.words import listed
 
 _ALWAYS = ("model", "precision", "tokenizer", "hardware", "engine", "engine_version", "data_version")
 _NOT_CONDITIONS = ("note", "clock", "duration_s")
-SIMILAR_RATIO = 1.25  # lengths and rates within this ratio
+SIMILAR_RATIO = 1.25  # lengths and rates within it are alike: a few long prompts move a mean so far by chance
 # An engine, its version and its settings are what a comparison usually tests. These are not.
 _INCOMPARABLE = {
     "model": "so the work per token differs",
@@ -31,10 +33,7 @@ _INCOMPARABLE = {
 }
 OTHER_MEASURE = ("model", "tokenizer", "boundary")  # where these differ, no latency can be compared
 CLIENTS = "clients"
-_SAME_CLIENTS = 1.05  # a ratio; a number of clients that is seen in the arrivals can be off by one or two
-_FIT_ERROR = 0.1  # a limit that was inferred can be this far from the true one
 _MANY = 200  # requests on each side; the lengths and rates of fewer differ by up to twice by chance
-_SAME_MODELS = 0.9  # of each side's requests must be for models that both sides serve
 
 Measure = tuple[str | None, list[float]]  # as it is shown, and the figures that are compared
 
@@ -45,7 +44,8 @@ def conditions(base: AnySide, candidate: AnySide) -> tuple[Condition, ...]:
     before, after = _load(base), _load(candidate)
     closed = base.figures.clients and candidate.figures.clients
     names = ["prompt_tokens", "output_tokens", CLIENTS if closed else "arrival_rate"]
-    ratios = dict.fromkeys(names, 2 if few else SIMILAR_RATIO) | {CLIENTS: _SAME_CLIENTS}
+    # A number of clients that is seen in the arrivals can be off by one or two.
+    ratios = dict.fromkeys(names, 2 if few else SIMILAR_RATIO) | {CLIENTS: 1 + FEW}
     stated = [each for each in _stated(base, candidate) if not (closed and each.name == "max_concurrency")]
     return (*stated, *(_measured(name, before[name], after[name], ratios[name]) for name in names))
 
@@ -84,8 +84,8 @@ def _stated(base: AnySide, candidate: AnySide) -> Iterator[Condition]:
 def _shared_models(base: AnySide, candidate: AnySide) -> dict[str, str]:
     """A rarely used model, such as an adapter that only one side happened to serve, is no difference."""
     old, new = (side.traffic.tally("model") if isinstance(side, Side) else {} for side in (base, candidate))
-    shared = list(old.keys() & new.keys())
-    most = all(sum(each[name] for name in shared) >= _SAME_MODELS * sum(each.values()) for each in (old, new))
+    shared = sorted(old.keys() & new.keys())
+    most = all(sum(each[name] for name in shared) >= NEARLY_ALL * sum(each.values()) for each in (old, new))
     return {"model": listed(shared)} if shared and most else {}
 
 
@@ -103,7 +103,8 @@ def _fitted(side: AnySide) -> dict[str, str]:
 def _differ(before: str, after: str, inferred: bool) -> bool:
     old, new = before.strip().lower(), after.strip().lower()
     if inferred and old.isdecimal() and new.isdecimal():
-        return not math.isclose(int(old), int(new), rel_tol=_FIT_ERROR)
+        # A limit that was inferred is not exact.
+        return not math.isclose(int(old), int(new), rel_tol=SAME - 1)
     return old != new
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import pdtrc
 
+from taillens_diagnosis.compare.outcomes import MAX_P_VALUE
 from taillens_diagnosis.compare.percentiles import FEWEST
 from taillens_diagnosis.compare.replays import Replays
 from taillens_diagnosis.compare.results import Outcome, Percentile
@@ -15,13 +16,12 @@ from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import FEW
 from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.findings.outside import time_outside
 from taillens_diagnosis.ledger.causes import FAULTS
 
-_FAULT_FRACTION = 0.25  # of the tail
-_NEGLIGIBLE = 0.05  # of the other side's: a ledger always puts a little down to each cause
-_P_VALUE = 1e-3
+FAULT_FRACTION = 0.25  # of a tail's time, or of a change in it, from which a fault leads
 _TIMES_AS_HELD = 2  # as on the other side, for time outside the server to be new
 
 
@@ -83,15 +83,16 @@ def _new_fault(quick: Analysis, slow: Analysis, metric: Metric, usual: frozenset
         return None
     # Sums, since a long run would hide a rare fault in its means. The front end costs every request a little.
     seen, shown = _summed(quick), _summed(slow)
+    # A ledger always puts a little down to each cause.
     new = [
         cause
         for cause in FAULTS
         if cause not in usual
-        and before[cause] < _NEGLIGIBLE * after[cause]
-        and (cause is Cause.FRONTEND or seen[cause] < _NEGLIGIBLE * shown[cause])
+        and before[cause] < FEW * after[cause]
+        and (cause is Cause.FRONTEND or seen[cause] < FEW * shown[cause])
     ]
     lost, whole = sum(after[cause] for cause in new), sum(after.values())
-    if new and lost >= max(_FAULT_FRACTION * whole, (whole - sum(before.values())) / 2):
+    if new and lost >= max(FAULT_FRACTION * whole, (whole - sum(before.values())) / 2):
         return max(new, key=lambda cause: after[cause])
     return None
 
@@ -116,6 +117,6 @@ def _has_bursts(side: Side) -> bool:
         cells = max(len(arrival) // expected, 1)
         counts = np.bincount(np.minimum((place * cells).astype(np.int64), cells - 1))
         usual = max(float(np.median(counts)), float(counts.mean()) / 2)
-        if counts.max() > 1.5 * usual and pdtrc(counts.max() - 1, usual) * cells < _P_VALUE:
+        if counts.max() > 1.5 * usual and pdtrc(counts.max() - 1, usual) * cells < MAX_P_VALUE:
             return True
     return False

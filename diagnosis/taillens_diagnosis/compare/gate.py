@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from taillens_diagnosis.compare.outcomes import MANY_FAILED
-from taillens_diagnosis.compare.verdict import ENOUGH, share_between
+from taillens_diagnosis.compare.faults import FAULT_FRACTION
+from taillens_diagnosis.compare.verdict import share_between
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds, SamplingKind
 from taillens_diagnosis.core.results import Diagnosis
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import FEW, MANY_FAILED, MIN_FOR_P99
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, share
-
-_UNEXPLAINED = 0.25  # of the tail's time: this much could hide a fault
-_MODELLED = 0.95  # of the requests must have a model of their engine, to rule a fault out
 
 
 class Status(StrEnum):
@@ -34,11 +32,7 @@ class Gate:
 def on_slo(found: Diagnosis, slo: Slo) -> Gate:
     met, requests = _attainment(found), (found.requests.completed or 0) + _failed(found)
     if met is None:
-        why = (
-            "the spans are not a random sample"
-            if found.goodput
-            else "a latency that it bounds is not recorded"
-        )
+        why = "the spans are not a random sample" if found.goodput else "a bounded latency is unknown"
         return Gate(Status.UNDECIDED, f"the SLO cannot be judged, since {why}.")
     figures = f"{share_between(met)} of requests met the SLO; the target is {share(slo.target)}."
     if (met.high or 0) < slo.target:
@@ -47,7 +41,7 @@ def on_slo(found: Diagnosis, slo: Slo) -> Gate:
         why = "Some lack a latency that it bounds." if found.goodput else "The histograms tell no more."
         return Gate(Status.UNDECIDED, f"{figures} {why}")
     # A target of 99.9% means one miss in a thousand, which fewer requests cannot show.
-    needed = max(ENOUGH, round(1 / (1 - slo.target)) if slo.target < 1 else 0)
+    needed = max(MIN_FOR_P99, round(1 / (1 - slo.target)) if slo.target < 1 else 0)
     if requests < needed:
         return Gate(
             Status.UNDECIDED, f"the SLO needs {needed:,} requests to judge, and there are {requests:,}."
@@ -64,12 +58,12 @@ def on_fault(found: Diagnosis) -> Gate:
     if finding.cause is Cause.UNEXPLAINED:
         return Gate(Status.UNDECIDED, finding.text)
     if not found.scraped:  # whose finding is unexplained wherever it could miss a fault
-        if completed < ENOUGH:
+        if completed < MIN_FOR_P99:
             return Gate(Status.UNDECIDED, f"a fault could go unseen in {count(completed, 'request')}.")
         modelled = sum(each.requests for each in found.replicas if each.fit_error is not None)
         tail = found.tail
-        unclear = tail is not None and tail.causes_ms[Cause.UNEXPLAINED] >= _UNEXPLAINED * tail.mean_ms
-        if unclear or modelled < _MODELLED * sum(each.requests for each in found.replicas):
+        unclear = tail is not None and tail.causes_ms[Cause.UNEXPLAINED] >= FAULT_FRACTION * tail.mean_ms
+        if unclear or modelled < (1 - FEW) * sum(each.requests for each in found.replicas):
             reason = f"no fault shows, but this evidence could miss one. {finding.record_next or ''}"
             return Gate(Status.UNDECIDED, reason.strip())
     return Gate(Status.PASSED, "no fault shows.")

@@ -10,21 +10,20 @@ from taillens_diagnosis.compare.clusters import Mean, Shares
 from taillens_diagnosis.compare.outcomes import of_means
 from taillens_diagnosis.compare.results import HistogramChange, Outcome
 from taillens_diagnosis.compare.verdict import Change
-from taillens_diagnosis.core.arrays import SECOND, Floats, Ints
+from taillens_diagnosis.core.arrays import SECOND, Ints
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.core.thresholds import MIN_IN_TAIL
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.figures import LATENCIES, attainment, bounds_ms, bounds_text
 from taillens_diagnosis.scrapes.history import Histogram
-from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _PERCENTILES = (50, 95, 99)
 # Neighbouring requests share their delays, so chance is judged between blocks of time.
 _BLOCK_LIFETIMES = 2  # a block lasts at least this many times the usual request
-_MOST_BLOCKS = 30  # longer blocks are closer to independent, and more add little
-IN_THE_TAIL = 5  # requests, for a percentile to be compared
-_SPILL = 3  # times the share that is due above a percentile: less can be one that sits on a bucket's edge
+_MOST_BLOCKS = 30  # fewer than of requests, since a mean's error takes the blocks to be independent
+_ABOVE_EDGE = 3  # times the share that is due above a percentile: with less, it may lie on a bucket's edge
 
 
 def histogram_changes(base: Scrapes, candidate: Scrapes, min_effect: float) -> Iterator[HistogramChange]:
@@ -32,36 +31,33 @@ def histogram_changes(base: Scrapes, candidate: Scrapes, min_effect: float) -> I
         if (before := _mean(base, latency)) and (after := _mean(candidate, latency)):
             sides = Bounds(before.value, before.value), Bounds(after.value, after.value)
             yield HistogramChange(latency, None, *sides, of_means(before, after, min_effect))
-        old, new = (each.histogram(Signal(f"{latency}_bucket")) for each in (base, candidate))
+        old, new = (each.latencies(latency) for each in (base, candidate))
         if not (old and new):
             continue
         for percentile in _PERCENTILES:
-            if min(base.requests, candidate.requests) * (1 - percentile / 100) >= IN_THE_TAIL:
+            if min(base.requests, candidate.requests) * (1 - percentile / 100) >= MIN_IN_TAIL:
                 sides = bounds_ms(old, percentile), bounds_ms(new, percentile)
                 rose, fell = _rose(old, new, percentile, min_effect), _rose(new, old, percentile, min_effect)
                 outcome = rose or (Outcome.BETTER if fell is Outcome.WORSE else fell) or Outcome.SAME
                 yield HistogramChange(latency, percentile, *sides, outcome)
 
 
-def most_telling_first(found: Iterable[HistogramChange]) -> list[HistogramChange]:
+def strongest_first(found: Iterable[HistogramChange]) -> list[HistogramChange]:
     """Means, since they are exact; and of those the largest change."""
     return sorted(found, key=lambda each: (each.percentile is not None, -abs(np.log1p(each.change))))
 
 
 def change_of(found: HistogramChange) -> Change:
     """Unproven is a mean that varies too much to tell, or a percentile that may have moved."""
-    metric, change, sides = (
-        Metric(found.latency.replace("itl", "tpot")),
-        found.change,
-        (found.base_ms, found.candidate_ms),
-    )
+    metric = Metric.TPOT if found.latency == "itl" else Metric(found.latency)
+    change, sides = found.change, (found.base_ms, found.candidate_ms)
     if all(each.low == each.high for each in sides):
         name = found.name if found.percentile else f"the {found.name}"
         text = f"{name} went from {duration(sides[0].low)} to {duration(sides[1].low)} ({change:+,.0%})"
     else:
         text = f"{found.name} was {bounds_text(sides[0])}, and is now {bounds_text(sides[1])}"
     unjudged = found.outcome is Outcome.UNPROVEN and (found.percentile is None or change > 0)
-    return Change(found.name, text, metric, change, found.outcome, unjudged=unjudged)
+    return Change(found.name, text, metric, change, found.outcome, found.percentile, unjudged=unjudged)
 
 
 def attainment_shares(scrapes: Scrapes, slo: Slo) -> tuple[Shares, Shares]:
@@ -89,34 +85,21 @@ def _rose(old: Histogram, new: Histogram, percentile: int, min_effect: float) ->
     if (high := bounds_ms(old, percentile).high) is None:
         return None
     shares, due = new.counts[0] / new.counts.sum(), 1 - percentile / 100
-    enough = min(_SPILL * due, (1 + due) / 2)
+    enough = min(_ABOVE_EDGE * due, (1 + due) / 2)
     if shares[1000 * new.lower_edges >= (1 + min_effect) * high].sum() >= enough:
         return Outcome.WORSE
     return Outcome.UNPROVEN if shares[1000 * new.lower_edges >= high].sum() >= enough else None
 
 
 def _mean(scrapes: Scrapes, latency: str) -> Mean | None:
-    edges = _block_edges(scrapes)
-    if not len(edges):
+    if not len(edges := _block_edges(scrapes)):
         return None
-    seconds, counts = np.sum(
-        [
-            [
-                np.diff(load.history.total_at(each * scrapes.chosen(load), edges))
-                for each in _parts(scrapes, load, latency)
-            ]
-            for load in scrapes.loads
-        ],
-        axis=0,
-    )
+    total, count = Signal(f"{latency}_sum"), Signal(f"{latency}_count")
+    seconds, counts = np.zeros((2, len(edges) - 1))
+    for load in scrapes.loads:
+        own_s, own = load.history.gained(total) * scrapes.adds(load, total), load.history.gained(count)
+        if latency == "e2e" and total not in load.history.counters:
+            own_s, own = load.spent_s, load.finished  # by Little's law
+        seconds += scrapes.between_edges(load, own_s, edges)
+        counts += scrapes.between_edges(load, own * scrapes.adds(load, count), edges)
     return Mean.of(1000 * seconds, counts)
-
-
-def _parts(scrapes: Scrapes, load: Load, latency: str) -> tuple[Floats, Floats]:
-    """Without its histogram, E2E follows from the gauges by Little's law."""
-    history, total, count = load.history, Signal(f"{latency}_sum"), Signal(f"{latency}_count")
-    if latency == "e2e" and total not in history.counters:
-        return load.spent_s, load.finished * scrapes.adds(load, count)
-    return history.gained(total) * scrapes.adds(load, total), history.gained(count) * scrapes.adds(
-        load, count
-    )

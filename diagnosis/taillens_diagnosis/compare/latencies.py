@@ -10,7 +10,6 @@ from taillens_diagnosis.compare.faults import usual_faults, with_fault
 from taillens_diagnosis.compare.pairs import Pairs
 from taillens_diagnosis.compare.percentiles import (
     BEYOND_CHANCE,
-    BEYOND_CHANCE_IN_CLASS,
     BEYOND_CHANCE_UNPAIRED,
     FEWEST,
     Latencies,
@@ -25,11 +24,11 @@ from taillens_diagnosis.compare.verdict import Change
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import FEW, SIGMAS
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.measure.lengths import long_above
 
 METRICS = (Metric.TTFT, Metric.TPOT, Metric.E2E)
-_EQUAL = 0.02  # of the mean answer: lengths that vary by less keep a closed loop in waves
 CLASS_NAMES = {
     Lengths.SHORT: "short requests",
     Lengths.LONG_PROMPT: "long prompts",
@@ -38,7 +37,7 @@ CLASS_NAMES = {
 
 
 @dataclass(frozen=True)
-class Table:
+class LatencyTests:
     overall: tuple[PercentileTest, ...]
     classes: tuple[ClassChange, ...]
     long_prompt_tokens: int | None
@@ -54,9 +53,9 @@ class Table:
         return sorted(found, key=lambda each: (each.of_a_class, -abs(math.log1p(each.change))))
 
 
-def latency_table(
+def latency_tests(
     base: Side, candidate: Side, pairs: Pairs | None, min_effect: float, replays: Replays | None
-) -> Table:
+) -> LatencyTests:
     sides, overall_z = (base, candidate), BEYOND_CHANCE if pairs else BEYOND_CHANCE_UNPAIRED
 
     def paired(metric: Metric, who: Sequence[Mask | slice]) -> tuple[Floats, Floats, Ints] | None:
@@ -68,7 +67,8 @@ def latency_table(
         return before[pairs.base], after[pairs.candidate], base.block[pairs.base]
 
     def tests(who: Sequence[Mask | slice], everyone: bool) -> list[PercentileTest]:
-        found, min_z = [], overall_z if everyone else BEYOND_CHANCE_IN_CLASS
+        # The classes add up to 27 tests, some of too few requests to show their clustering.
+        found, min_z = [], overall_z if everyone else SIGMAS
         for metric in METRICS:
             before, after = (
                 Latencies.of(side.traffic.metric_ms(metric)[rows], side.block[rows])
@@ -102,43 +102,35 @@ def latency_table(
         if (old[name].any() or new[name].any()) and not (old[name].all() and new[name].all()):
             found = tuple(each.figure for each in tests([old[name], new[name]], False))
             classes.append(ClassChange(name, int(old[name].sum()), int(new[name].sum()), found))
-    return Table(overall, tuple(classes) if len(classes) > 1 and overall else (), prompt, output)
+    return LatencyTests(overall, tuple(classes) if len(classes) > 1 and overall else (), prompt, output)
 
 
 def _in_waves(side: Side) -> bool:
     """In a closed loop, answers of one length end together, so the next requests start together."""
     tokens = known(side.traffic.output_tokens[side.traffic.completed])
-    return (side.figures.clients or 0) > 1 and len(tokens) > 0 and tokens.std() < _EQUAL * tokens.mean()
+    return (side.figures.clients or 0) > 1 and len(tokens) > 0 and tokens.std() < FEW * tokens.mean()
 
 
 def _allowing_for_waves(tests: tuple[PercentileTest, ...], min_effect: float) -> tuple[PercentileTest, ...]:
     """How the first wave splits among steps is chance, and later waves repeat it. That moves time between
     TTFT and TPOT, and leaves E2E alone. It did so by up to 60% in simulated reruns, so a doubling counts.
     """
-    e2e = [each.figure.change for each in tests if each.figure.name == "P50 E2E"]
+    e2e = [e.figure.change for e in tests if (e.figure.metric, e.figure.percentile) == (Metric.E2E, 50)]
     if not e2e or abs(e2e[0]) > latency_drift(min_effect):
         return tests
 
-    def may_be_waves(figure: Percentile) -> bool:
-        return (
-            figure.outcome is not Outcome.SAME
-            and figure.metric is not Metric.E2E
-            and -0.5 < figure.change < 1
-        )
+    def allowed(figure: Percentile) -> Percentile:
+        traded = figure.outcome is not Outcome.SAME and figure.metric is not Metric.E2E
+        return replace(figure, outcome=Outcome.UNPROVEN) if traded and -0.5 < figure.change < 1 else figure
 
-    return tuple(
-        replace(each, figure=replace(each.figure, outcome=Outcome.UNPROVEN))
-        if may_be_waves(each.figure)
-        else each
-        for each in tests
-    )
+    return tuple(replace(each, figure=allowed(each.figure)) for each in tests)
 
 
 def _change(figure: Percentile, name: str, test: PercentileTest | None = None) -> Change:
     """A class's percentile comes without its test."""
     ends = f"from {duration(figure.base_ms)} to {duration(figure.candidate_ms)}"
     text = f"{name} {'rose' if figure.change > 0 else 'fell'} {ends} ({figure.change:+,.0%})"
-    change = Change(name, text, figure.metric, figure.change, figure.outcome, figure=figure)
+    change = Change(name, text, figure.metric, figure.change, figure.outcome, figure.percentile, figure)
     if test is None:
         return replace(change, of_a_class=True)
     moved = figure.outcome in (Outcome.WORSE, Outcome.BETTER)

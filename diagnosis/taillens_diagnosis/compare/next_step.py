@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+from taillens_diagnosis.compare.attribution import BY_ENGINE
 from taillens_diagnosis.compare.conditions import unlike, unlike_text
-from taillens_diagnosis.compare.outcomes import MANY_FAILED
 from taillens_diagnosis.compare.results import Comparison, Origin, Verdict
 from taillens_diagnosis.compare.verdict import Decision, Differences, names_of, share_between
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.words import share
+from taillens_diagnosis.core.thresholds import MANY_FAILED
+from taillens_diagnosis.core.words import listed, share
 
-_MOST_NAMED = 3  # replicas in a sentence
+SHIP = "Ship."
+_CURED_BY_DRAINING = (*BY_ENGINE, Cause.KV_TRANSFER)
 _SAME_REQUESTS = "Fewer will do if both sides get the same requests, as from `taillens bench --replay`."
 
 
@@ -33,9 +35,11 @@ def next_step(found: Differences, decision: Decision, result: Comparison) -> str
         case Verdict.REGRESSION if origin is Origin.TRAFFIC:
             return "Roll back, or judge the engine on the base's requests: the candidate had a heavier load."
         case Verdict.REGRESSION:
-            return f"Roll back or drain {named(replicas)}." if replicas else "Roll back."
+            # Draining a replica that is short of capacity would only move its load to the others.
+            drain = replicas and result.cause in _CURED_BY_DRAINING
+            return f"Roll back or drain {named(replicas)}." if drain else "Roll back."
     reservation = _reservation(found, decision, origin)
-    return f"There is no reason to roll back, but {reservation}." if reservation else "Ship."
+    return f"There is no reason to roll back, but {reservation}." if reservation else SHIP
 
 
 def warnings_of(found: Differences, base: Sequence[str], candidate: Sequence[str]) -> Iterator[str]:
@@ -50,8 +54,7 @@ def warnings_of(found: Differences, base: Sequence[str], candidate: Sequence[str
 
 
 def named(replicas: tuple[str, ...]) -> str:
-    more = f" and {len(replicas) - _MOST_NAMED:,} more" if len(replicas) > _MOST_NAMED else ""
-    return f"{'replicas' if len(replicas) > 1 else 'replica'} {', '.join(replicas[:_MOST_NAMED])}{more}"
+    return f"{'replicas' if len(replicas) > 1 else 'replica'} {listed(replicas)}"
 
 
 def _reservation(found: Differences, decision: Decision, origin: Origin | None) -> str | None:
@@ -70,8 +73,8 @@ def _reservation(found: Differences, decision: Decision, origin: Origin | None) 
         return unlike_text(differing[0])
     if blind := [each for each in found.changes if each.unjudged]:
         return f"{names_of(blind)} could not be judged: that takes a longer run"
-    if not any(each.name.startswith("P99") for each in found.changes):
-        return "no P99 could be compared: that takes the times of more requests"
+    if not any(each.percentile == 99 for each in found.changes):
+        return "no P99 could be compared: that takes more requests, with their times or histograms"
     if not decision.outweighs and (risen := [each for each in found.changes if each.may_have_risen]):
         return f"{risen[0].text}: a longer run would tell if that is chance"
     return None if found.chance_known else "a summary cannot show what is chance: save each request's times"

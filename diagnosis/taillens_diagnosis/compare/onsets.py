@@ -10,12 +10,12 @@ from taillens_diagnosis.compare.results import Onset
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.core.arrays import SECOND, Floats, known
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_FOR_MEDIAN, MIN_REPEATS
 from taillens_diagnosis.measure.samples import each_series
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS
 
-_BINS = 200  # at most, over a run
-_PER_BIN = 15  # requests at least, for a bin's mean to be steady
-_FEWEST_BINS = 5
-_RISE_RATIO = 1.5  # times the base's highest
+_BINS = 200  # at most: an onset is dated to half a percent of the run
+_RISE_RATIO = 1.5  # times the base's highest mean, which chance alone does not exceed by so much
 _RATE = "arrival rate"
 # Its name and unit, the factor to that unit, and the least rise worth naming.
 _GAUGES = {
@@ -43,8 +43,8 @@ def onsets(base: Side, candidate: Side) -> tuple[Onset, ...]:
         return ()
     start = float(np.nanmin(candidate.traffic.arrival))
     span = float(np.nanmax(candidate.traffic.arrival)) - start
-    width = max(span / _BINS, _PER_BIN * SECOND / min(base.arrival_rate, candidate.arrival_rate))
-    if min(span, np.ptp(known(base.traffic.arrival))) < _FEWEST_BINS * width:
+    width = max(span / _BINS, MIN_FOR_MEDIAN * SECOND / min(base.arrival_rate, candidate.arrival_rate))
+    if min(span, np.ptp(known(base.traffic.arrival))) < MIN_INTERVALS * width:
         return ()
     before = {signal.name: signal for signal in _signals(base)}
     found = []
@@ -78,7 +78,7 @@ def _signals(side: Side) -> Iterator[_Signal]:
             yield _Signal(name, unit, moments, values, rise, factor=1)
     first, last = arrival + traffic.ttft, arrival + traffic.e2e
     yield _Signal("TTFT", "ms", first, traffic.metric_ms(Metric.TTFT))
-    yield _Signal("TPOT", "ms", last, traffic.metric_ms(Metric.TPOT), factor=1.25)
+    yield _Signal("TPOT", "ms", last, traffic.metric_ms(Metric.TPOT), factor=MIN_EFFECT)
     yield _Signal("E2E", "ms", last, traffic.metric_ms(Metric.E2E))
     yield _Signal("failures", "%", np.fmax(last, arrival), np.where(traffic.completed, 0.0, 100.0), 10)
 
@@ -89,6 +89,6 @@ def _means(signal: _Signal, start: float, width: float) -> Floats:
     counts = np.bincount(bins)
     if signal.name == _RATE:
         return counts / width * SECOND
-    # A few stragglers at the end are the slow ones by selection.
-    enough = counts >= min(3, counts.max(initial=0))
+    # The last few requests to end are the slow ones, so their mean is left out.
+    enough = counts >= min(MIN_REPEATS, counts.max(initial=0))
     return np.where(enough, np.bincount(bins, signal.value[usable]) / np.maximum(counts, 1), np.nan)

@@ -1,20 +1,21 @@
 """Whether failures, answers cut short, or a mean moved by more than chance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import betainc, stdtrit
 
-from taillens_diagnosis.compare.clusters import FEWEST_BLOCKS, Mean, Shares, standard_error, z_score
+from taillens_diagnosis.compare.clusters import Mean, Shares, standard_error, z_score
 from taillens_diagnosis.compare.percentiles import BEYOND_CHANCE, Z_95, Latencies, compare_percentile
 from taillens_diagnosis.compare.results import UNKNOWN, Outcome, Proportion
-from taillens_diagnosis.compare.side import Side
+from taillens_diagnosis.compare.side import AnySide, Side
 from taillens_diagnosis.core.arrays import Mask
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import SAME
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS
 
-MAX_P_VALUE = 0.002  # about that of BEYOND_CHANCE
-MANY_FAILED = 0.01  # of the requests: more than the slowest 1% holds
-SHORTER = 0.1  # the least drop in the median answer that counts
+MAX_P_VALUE = 0.002  # about that of BEYOND_CHANCE standard errors
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,23 @@ class Failures:
     chance: float  # of so many in the candidate, if nothing changed
 
 
-def failures(before: Shares | None, after: Shares | None) -> Failures:
+def failures(base: Sequence[AnySide], candidate: Sequence[AnySide]) -> Failures:
     """Chance is judged by how the base's failures cluster, so a first outage counts though it struck once."""
+    if all(side.figures.requests.failed is None for side in (*base, *candidate)):
+        return Failures(UNKNOWN, 1.0)  # an engine's counter of 0 does not show that none failed
+    before, after = _failed(base), _failed(candidate)
     if before is None or after is None:
         return Failures(proportion(before, after), 1.0)
     rose, fell = _p_value_of_more(before, after), _p_value_of_more(after, before)
     outcome = Outcome.WORSE if rose < MAX_P_VALUE else Outcome.BETTER if fell < MAX_P_VALUE else None
     return Failures(proportion(before, after, outcome), rose)
+
+
+def _failed(sides: Sequence[AnySide]) -> Shares | None:
+    if len(seen := [each for side in sides if (each := side.failed)]) < 2:
+        return seen[0] if seen else None
+    failed = sum(float(each.share[0]) * each.requests for each in seen)
+    return Shares.of_counts(failed, sum(each.requests for each in seen))
 
 
 def truncated(base: Side, candidate: Side) -> Proportion:
@@ -61,14 +72,14 @@ def shorter_answers(base: Side, candidate: Side, cut_off: Proportion) -> str | N
     )
     if before is None or after is None:
         return None
-    if compare_percentile(Metric.E2E, 50, before, after, SHORTER).figure.outcome is not Outcome.BETTER:
+    if compare_percentile(Metric.E2E, 50, before, after, SAME - 1).figure.outcome is not Outcome.BETTER:
         return None
     old, new = before.percentiles_ms[50], after.percentiles_ms[50]
     return f"the median answer shrank from {old:,.0f} to {new:,.0f} tokens"
 
 
 def of_means(before: Mean, after: Mean, min_effect: float) -> Outcome:
-    if (blocks := min(before.blocks, after.blocks)) < FEWEST_BLOCKS:
+    if (blocks := min(before.blocks, after.blocks)) < MIN_INTERVALS:
         return Outcome.UNPROVEN
     margin = stdtrit(2 * (blocks - 1), 1 - MAX_P_VALUE) * np.hypot(before.error, after.error)
     return of_ratio(after.value / before.value, margin, min_effect)

@@ -7,11 +7,10 @@ import pandas as pd
 from scipy.special import ndtri, stdtr
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.thresholds import LARGEST_TEST, NEARLY_ALL
 from taillens_diagnosis.core.traffic import Traffic
 
-_SAME = 0.9  # of each side's requests must have a partner
 _ON_TIME = 0.002  # of the run's length: how far the usual pair's arrivals may differ, after a common shift
-_MOST_REQUESTS = 200_000  # with more, pairs add nothing
 _MIN_BLOCKS = 5  # fewer do not show how the change varies
 
 Records = tuple[Floats, Floats]  # their times, and a value that each holds
@@ -27,15 +26,15 @@ class Pairs(NamedTuple):
 def same_requests(base: Traffic, candidate: Traffic) -> Pairs | None:
     """Ids differ from run to run, so requests are matched by their prompts' lengths, in order of arrival."""
     sizes = len(base), len(candidate)
-    if min(sizes) < _SAME * max(sizes) or max(sizes) > _MOST_REQUESTS:
+    if min(sizes) < NEARLY_ALL * max(sizes) or max(sizes) > LARGEST_TEST:
         return None
     old, new = (_numbered(side) for side in (base, candidate))
     both = old.merge(new, on=["prompt", "number"])
-    if len(both) < _SAME * max(sizes):
+    if len(both) < NEARLY_ALL * max(sizes):
         return None
     shift = (both["arrival_y"] - both["arrival_x"]).to_numpy()
     on_time = np.abs(shift - np.median(shift)) <= _ON_TIME * np.ptp(both["arrival_x"])
-    if on_time.sum() < _SAME * max(sizes) or not np.ptp(both["arrival_x"]):
+    if on_time.sum() < NEARLY_ALL * max(sizes) or not np.ptp(both["arrival_x"]):
         return None
     return Pairs(both["row_x"].to_numpy()[on_time], both["row_y"].to_numpy()[on_time])
 

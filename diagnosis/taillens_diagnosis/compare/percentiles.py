@@ -9,25 +9,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from taillens_diagnosis.compare.clusters import Shares, z_score
+from taillens_diagnosis.compare.clusters import BURST_WEIGHT, Shares, z_score
 from taillens_diagnosis.compare.pairs import paired_z
-from taillens_diagnosis.compare.results import Outcome, Percentile
+from taillens_diagnosis.compare.results import LEAST_MS, Outcome, Percentile
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, known
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import DRIFT, MIN_REPEATS
 from taillens_diagnosis.measure.percentiles import Ranked
 
 FEWEST = {50: 10, 95: 20, 99: 50}  # requests on each side, for each percentile
 BEYOND_CHANCE = 3.0  # standard errors; well above the usual 2, as nine percentiles are tested at once
 BEYOND_CHANCE_UNPAIRED = 3.5  # at 3, one in 125 simulated pairs with a few long prompts differed by chance
-BEYOND_CHANCE_IN_CLASS = 4.0  # up to 27 more tests, some of too few requests to show their clustering
-Z_95 = 1.96
-_MIN_CLUSTERS = 3  # beyond a percentile; with fewer, the true one may lie above all that was seen
-_DRIFT = 0.05  # of an engine's speed from one run to the next
-_LATENCY_DRIFT = 0.1  # what that makes of a latency, since slower steps also make larger batches
+Z_95 = 1.96  # standard errors on either side of a 95% interval
 _MANY = 200  # requests on each side, to test the median between bursts too
 _STEP = 0.01  # between thresholds, as a logarithm
-_LEAST_MS = 1e-3
-_MAX_BLOCK_WEIGHT = 1.5  # times the usual block's requests
 
 
 @dataclass(frozen=True)
@@ -54,12 +49,8 @@ class Latencies:
         slower = counts[:, ::-1].cumsum(axis=1)[:, ::-1].astype(np.float64)
         exact = dict(zip(FEWEST, map(Ranked(ms).percentile, FEWEST), strict=True))
         totals = slower[:, 0]
-        even = (
-            slower
-            * np.minimum(_MAX_BLOCK_WEIGHT * np.median(totals[totals > 0]) / np.maximum(totals, 1), 1)[
-                :, None
-            ]
-        )
+        weights = np.minimum(BURST_WEIGHT * np.median(totals[totals > 0]) / np.maximum(totals, 1), 1)
+        even = slower * weights[:, None]
         return cls(len(ms), exact, first, Shares.of(slower, totals), Shares.of(even, even[:, 0]))
 
     def above(self, steps: Ints) -> Shares:
@@ -87,7 +78,7 @@ def compare_percentile(
     paired: tuple[Floats, Floats, Ints] | None = None,
 ) -> PercentileTest:
     """`paired` are the same requests' latencies on each side, and their blocks."""
-    before, after = (max(side.percentiles_ms[percentile], _LEAST_MS) for side in (base, candidate))
+    before, after = (max(side.percentiles_ms[percentile], LEAST_MS) for side in (base, candidate))
     low, high = _steps(np.array([before, after])).tolist()
     ratio = after / before
     drift = round(np.log1p(speed_drift(min_effect)) / _STEP)
@@ -123,11 +114,12 @@ def compare_percentile(
 
 
 def speed_drift(min_effect: float) -> float:
-    return min(min_effect / 2, _DRIFT)
+    return min(min_effect / 2, DRIFT)
 
 
 def latency_drift(min_effect: float) -> float:
-    return min(min_effect / 2, _LATENCY_DRIFT)
+    """Twice that of the speed, since slower steps also make larger batches."""
+    return min(min_effect / 2, 2 * DRIFT)
 
 
 def _around(values: Floats, percentile: int) -> Mask:
@@ -144,7 +136,7 @@ def _z_scores(base: Latencies, candidate: Latencies, low: int, high: int, drift:
 
 
 def _steps(ms: Floats) -> Ints:
-    return np.floor(np.log(np.maximum(ms, _LEAST_MS)) / _STEP).astype(np.int64)
+    return np.floor(np.log(np.maximum(ms, LEAST_MS)) / _STEP).astype(np.int64)
 
 
 def _max_z(quick: Latencies, slow: Latencies, low: int, high: int, shift: int = 0) -> float:
@@ -169,12 +161,10 @@ def _woodruff_interval(side: Latencies, percentile: int) -> tuple[float, float]:
     clustered = (slower.variance[near] / (slower.share * (1 - slower.share))[near]).max(initial=0)
     z2_over_n = Z_95**2 * max(clustered, 1 / slower.independent)
     spread = np.sqrt(z2_over_n * tail * (1 - tail) + z2_over_n**2 / 4)
-    most, least = (
-        (tail + z2_over_n / 2 + spread) / (1 + z2_over_n),
-        (tail + z2_over_n / 2 - spread) / (1 + z2_over_n),
-    )
+    most, least = ((tail + z2_over_n / 2 + each) / (1 + z2_over_n) for each in (spread, -spread))
     lowest, highest = int((slower.share >= most).sum()) - 1, int((slower.share > least).sum())
+    # With too few clusters beyond it, the true percentile may lie above all that was seen.
     return (
         max(at - lowest, 1) * _STEP if (1 - most) * side.count >= 0.5 else np.inf,
-        max(highest - at, 1) * _STEP if tail * Z_95**2 / z2_over_n >= _MIN_CLUSTERS else np.inf,
+        max(highest - at, 1) * _STEP if tail * Z_95**2 / z2_over_n >= MIN_REPEATS else np.inf,
     )

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from taillens_diagnosis.compare.results import LEAST_MS
 from taillens_diagnosis.core.arrays import Floats, known
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import SAME
 from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, Engine
 from taillens_diagnosis.whatif.replay_case import MOST_REPLAYED, ReplayCase
 from taillens_diagnosis.whatif.rerun import observed, rerun
 
-_DRIFT = 1.1  # identical runs differ in speed by up to about 5%
-_MIN_REQUESTS = 5  # on each side, for a prompt length to be compared
+LIKE_REQUESTS = 5  # of about one length, or one batch size, for their speed to be compared
 _BANDS = {50: (40, 60), 95: (92, 98), 99: (99, 100)}
 _LIMITS = ("max_num_seqs", "kv_cache_tokens")
 
@@ -115,7 +116,7 @@ def _base_engine(old: ReplayCase, new: ReplayCase) -> Engine:
         if np.isinf(getattr(engine.settings, limit)) and np.isfinite(value) and limit not in engine.stated:
             limited = engine.with_limits(**{limit: value})
             free, bound = (_around(_run(old.requests, each)[Metric.TTFT], 99) for each in (engine, limited))
-            if bound <= _DRIFT * free:
+            if bound <= SAME * free:
                 engine = limited
     return engine
 
@@ -146,15 +147,15 @@ def _slowdown(old: ReplayCase, new: ReplayCase, crossed: Latencies, own: Latenci
         ratios.append(like_for_like(*was, *now))
         return min(ratios) if min(ratios) > drift else max(ratios) if max(ratios) < 1 / drift else 1.0
 
-    decode = ratio(Metric.TPOT, _DRIFT)
-    return Slowdown(decode, ratio(Metric.TTFT, _DRIFT if decode != 1 else _DRIFT**3))  # fitted less surely
+    decode = ratio(Metric.TPOT, SAME)
+    return Slowdown(decode, ratio(Metric.TTFT, SAME if decode != 1 else SAME**3))  # prefill is less sure
 
 
 def like_for_like(old_prompts: Floats, before: Floats, new_prompts: Floats, after: Floats) -> float:
     """Among prompts of about the same length. If the sides share none, nothing shows a change of speed."""
     was, now = (np.round(3 * np.log2(prompts)) for prompts in (old_prompts, new_prompts))
     sizes = {size: min((was == size).sum(), (now == size).sum()) for size in np.unique(now)}
-    shared = {size: requests for size, requests in sizes.items() if requests >= _MIN_REQUESTS}
+    shared = {size: requests for size, requests in sizes.items() if requests >= LIKE_REQUESTS}
     if sum(shared.values()) < min(len(was), len(now)) / 4:
         return 1.0
     ratios = [_quickest(after[now == size]) / _quickest(before[was == size]) for size in shared]
@@ -176,7 +177,7 @@ def _seen(requests: RequestTimeline) -> Latencies:
 
 
 def _by_metric(requests: RequestTimeline, latencies: tuple[Floats, ...]) -> Latencies:
-    return {metric: np.maximum(getattr(latencies, metric)[requests.timed], 1e-6) for metric in Metric}
+    return {metric: np.maximum(getattr(latencies, metric)[requests.timed], LEAST_MS) for metric in Metric}
 
 
 def _joined(parts: Sequence[Latencies]) -> Latencies:

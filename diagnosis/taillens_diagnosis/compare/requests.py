@@ -8,7 +8,7 @@ import numpy as np
 from taillens_diagnosis.compare import attainment, attribution, outcomes
 from taillens_diagnosis.compare.clusters import Mean
 from taillens_diagnosis.compare.faults import new_fault_in_scrapes, outside_the_server, unmodelled
-from taillens_diagnosis.compare.latencies import METRICS, latency_table
+from taillens_diagnosis.compare.latencies import METRICS, latency_tests
 from taillens_diagnosis.compare.onsets import onsets
 from taillens_diagnosis.compare.pairs import same_requests
 from taillens_diagnosis.compare.replays import replays
@@ -21,10 +21,10 @@ from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Remedy
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_REPEATS
 from taillens_diagnosis.findings.remedies import remedies
 from taillens_diagnosis.ledger.causes import OWN_WORK
 
-_FEWEST_WAVES = 3  # in a closed loop, for enough requests to be left without the first
 _GUESSED_CACHE = (
     "Prefill changed speed and decode did not. That is put down to the prefix cache, whose hits are not "
     "recorded here; a /metrics scrape would confirm it."
@@ -39,7 +39,7 @@ class OfRequests:
         self.burst = _opening_burst(base, candidate)
         self.pairs = None if self.burst else same_requests(base.traffic, candidate.traffic)
         before, after = (_after_first(side, self.burst) for side in (base, candidate))
-        self.table = latency_table(before, after, self.pairs, min_effect, self.replays)
+        self.table = latency_tests(before, after, self.pairs, min_effect, self.replays)
         self.truncated = outcomes.truncated(base, candidate)
 
     def added_to(self, found: Differences) -> Differences:
@@ -115,15 +115,16 @@ class OfRequests:
         guessed = both and replayed and attribution.guessed_cache_change(*both, replayed.slowdown)
         if cause is Cause.PREFIX_CACHE_MISS and guessed:
             result = replace(result, warnings=(_GUESSED_CACHE, *result.warnings))
+        slowdown = observed_slowdown(quick.traffic, slow.traffic) if cause is Cause.UNEXPLAINED else None
+        if cause is Cause.UNEXPLAINED:
+            cause = new_fault_in_scrapes(quick, slow) or cause
         origin, reason = attribution.origin_of(cause, better, found.conditions, moved, replayed)
-        if cause is Cause.UNEXPLAINED and (slowdown := observed_slowdown(quick.traffic, slow.traffic)):
+        if slowdown:
             cause, origin = Cause.SLOW_STEPS, Origin.ENGINE
             reason = (
                 f"On like requests, the {'base' if better else 'candidate'}'s {slowdown}: a slower GPU, "
                 "one that is shared, or a setting that adds work to every step."
             )
-        elif cause is Cause.UNEXPLAINED:
-            cause = new_fault_in_scrapes(quick, slow) or cause
         return replace(
             result,
             cause=cause,
@@ -144,7 +145,7 @@ def remedies_for(cause: Cause | None, side: Side, metric: Metric) -> tuple[Remed
 def _opening_burst(base: Side, candidate: Side) -> int:
     """A closed loop's clients all start at once. That is one event, which no run can show to be chance."""
     clients = max(side.figures.clients or np.inf for side in (base, candidate))
-    if not 1 < clients <= min(len(base.traffic), len(candidate.traffic)) / _FEWEST_WAVES:
+    if not 1 < clients <= min(len(base.traffic), len(candidate.traffic)) / MIN_REPEATS:
         return 0
     first = np.sort(candidate.traffic.arrival)[: int(clients)]
     gradual = np.ptp(first) > np.median(np.nan_to_num(candidate.traffic.e2e)) / 2  # a ramp, or after --warmup

@@ -7,15 +7,10 @@ from enum import StrEnum
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import Lengths
 from taillens_diagnosis.core.partial_results import Bounds
-from taillens_diagnosis.core.results import (
-    Counts,
-    Goodput,
-    Period,
-    Remedy,
-    Throughput,
-    Watermark,
-)
+from taillens_diagnosis.core.results import Counts, Goodput, Period, Remedy, Throughput, Watermark
 from taillens_diagnosis.core.slo import Metric
+
+LEAST_MS = 1e-3  # stands for a latency of 0, which has no logarithm or ratio
 
 
 class Verdict(StrEnum):
@@ -72,7 +67,7 @@ class HistogramChange:
 
     @property
     def change(self) -> float:
-        return max(self.candidate_ms.low, 1e-3) / max(self.base_ms.low, 1e-3) - 1
+        return max(self.candidate_ms.low, LEAST_MS) / max(self.base_ms.low, LEAST_MS) - 1
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,24 @@ import numpy as np
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.compare import attainment
-from taillens_diagnosis.compare.histograms import change_of, histogram_changes, most_telling_first
+from taillens_diagnosis.compare.attribution import BY_ENGINE, LIMITS, origin_of
+from taillens_diagnosis.compare.histograms import change_of, histogram_changes, strongest_first
 from taillens_diagnosis.compare.pairs import Records
-from taillens_diagnosis.compare.results import Comparison, Figures, HistogramChange, Origin, Outcome, Verdict
-from taillens_diagnosis.compare.side import AnySide, listed
+from taillens_diagnosis.compare.results import Comparison, Figures, Outcome, Verdict
+from taillens_diagnosis.compare.side import AnySide
 from taillens_diagnosis.compare.verdict import Change, Decision, Differences
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Diagnosis
-from taillens_diagnosis.core.words import sentence
+from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.words import listed
 from taillens_diagnosis.findings.remedies import unpredicted
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.scrapes.load import quantile
+from taillens_diagnosis.scrapes.peers import MOST_PEERS
 from taillens_diagnosis.scrapes.prompts import fell_from
 from taillens_diagnosis.scrapes.selection import Scrapes
 from taillens_diagnosis.scrapes.speed import slower_than
 
-_MOST_REPLICAS = 8  # whose speed is compared
 _MORE_OF = {
     "prompt_tokens": Cause.LONG_INPUT,
     "output_tokens": Cause.LONG_OUTPUT,
@@ -55,7 +57,7 @@ class ScrapedSide(AnySide):
     @property
     def seen(self) -> dict[str, str]:
         seen = super().seen | {"replicas": str(len(self.scrapes.loads))}
-        models = list({each.history.model for each in self.scrapes.loads if each.history.model})
+        models = sorted({each.history.model for each in self.scrapes.loads if each.history.model})
         return seen | {"model": listed(models)} if models else seen
 
     @property
@@ -81,7 +83,7 @@ class OfScrapes:
 
     def added_to(self, found: Differences) -> Differences:
         before, after, slo = self.base.scrapes, self.candidate.scrapes, self.candidate.options.slo
-        changes = map(change_of, most_telling_first(self.histograms))
+        changes = map(change_of, strongest_first(self.histograms))
         return replace(
             found,
             changes=[*changes, *_faults(self.base, self.candidate)],
@@ -96,10 +98,11 @@ class OfScrapes:
             return result
         better = decision.verdict is Verdict.IMPROVEMENT
         slow, quick = (self.base, self.candidate) if better else (self.candidate, self.base)
-        load = [each for each in found.conditions if each.differs and each.change is not None]
-        more = [each.name for each in load if ((each.change or 0) < 0) == better]
+        more = [e.name for e in found.conditions if e.differs and e.change and (e.change < 0) == better]
         cause = slow.fault_unlike(quick) or _by_contrast(slow, quick, self.min_effect, more)
-        origin, reason = _origin(cause, bool(load))
+        # Without a replay, other causes could lie in the traffic or in the engine.
+        clear = cause in (*BY_ENGINE, *(_OF_THE_TRAFFIC if more else LIMITS))
+        origin, reason = origin_of(cause, better, found.conditions) if clear else (None, None)
         own = slow.diagnosis
         treated = decision.verdict is Verdict.REGRESSION and cause is not Cause.UNEXPLAINED
         return replace(
@@ -119,18 +122,16 @@ def _doubt(base: ScrapedSide, candidate: ScrapedSide) -> str | None:
         return "no mean moved, but gauges alone do not count requests or show their tail"
     if finding.cause is Cause.UNEXPLAINED:
         return f"no mean moved. Of the candidate: {finding.text.rstrip('.')}"
+    if finding.fault and not all(side.scrapes.latencies(Metric.TTFT) for side in (base, candidate)):
+        return "no mean moved, but a fault sets the candidate's tail, and no histogram shows that tail"
     return None
 
 
 def _faults(base: ScrapedSide, candidate: ScrapedSide) -> Iterator[Change]:
-    if fault := candidate.fault_unlike(base):
-        yield Change(fault, f"only the candidate shows a fault: {NAMES[fault]}", None, 0, Outcome.WORSE)
-    if fault := base.fault_unlike(candidate):
-        yield Change(fault, f"only the base shows a fault: {NAMES[fault]}", None, 0, Outcome.BETTER)
-
-
-def moved(change: HistogramChange) -> str:
-    return sentence(change_of(change).text)
+    sides = ("candidate", candidate, base, Outcome.WORSE), ("base", base, candidate, Outcome.BETTER)
+    for who, own, other, outcome in sides:
+        if fault := own.fault_unlike(other):
+            yield Change(fault, f"only the {who} shows a fault: {NAMES[fault]}", None, 0, outcome)
 
 
 def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float, more: list[str]) -> Cause:
@@ -138,7 +139,7 @@ def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float, more:
     before, after = (_miss_rate(each.scrapes) for each in (quick, slow))
     if after >= fell_from(before):
         return Cause.PREFIX_CACHE_MISS
-    pairs = product(*(each.scrapes.loads[:_MOST_REPLICAS] for each in (slow, quick)))
+    pairs = product(*(each.scrapes.loads[:MOST_PEERS] for each in (slow, quick)))
     slower = [quantile(slower_than(own, theirs)[slow.scrapes.chosen(own)], 0.5) for own, theirs in pairs]
     if quantile(np.array(slower), 0.5) > 1 + min_effect:
         return Cause.SLOW_STEPS
@@ -150,13 +151,3 @@ def _by_contrast(slow: ScrapedSide, quick: ScrapedSide, min_effect: float, more:
 def _miss_rate(scrapes: Scrapes) -> float:
     prompt = scrapes.total(lambda load: load.prompt)
     return 1 - scrapes.total(lambda load: load.cached) / prompt if prompt else np.nan
-
-
-def _origin(cause: Cause, other_traffic: bool) -> tuple[Origin | None, str | None]:
-    if cause in _OF_THE_TRAFFIC and other_traffic:
-        return Origin.TRAFFIC, "The two sides were given different work."
-    if cause in (Cause.STALL, Cause.SLOW_STEPS):
-        return Origin.ENGINE, "No difference in the work accounts for it."
-    if cause in (Cause.SLOT_LIMIT, Cause.KV_PRESSURE) and not other_traffic:
-        return Origin.ENGINE, "Like traffic reached a limit on only one side."
-    return None, None

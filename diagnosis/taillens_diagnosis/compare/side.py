@@ -17,7 +17,9 @@ from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask, floats, k
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Counts, Period, Throughput
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import LARGEST_TEST
 from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.core.words import listed
 from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.measure import metrics, samples
 from taillens_diagnosis.measure.closed_loop import closed_loop
@@ -25,13 +27,12 @@ from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.measure.summary import counts
 
 SIGNALS = (Signal.GPU_MEMORY_USED, Signal.GPU_MEMORY_CAPACITY, Signal.KV_USAGE, Signal.WAITING)
-_LARGEST_TEST = 500_000  # requests; more are a service's own traffic, and slow to search for a closed loop
 _STATED = (50, 90, 95, 99)  # the percentiles that load testers state by default
 
 
 @dataclass(frozen=True)
 class AnySide:
-    """What every side knows. One that knows more gives sharper answers to the same questions."""
+    """What every side knows. Its subclasses add requests, scrapes or a summary."""
 
     label: str
     options: AnalysisOptions
@@ -58,7 +59,7 @@ class AnySide:
 
     @property
     def records(self) -> Records:
-        """What only this run holds."""
+        """Figures that no other run has, to tell whether both sides are the same run."""
         stated = [ms for each in self.summary.latencies_ms.values() for ms in each.values()]
         return np.zeros(len(stated)), np.array(stated)
 
@@ -102,9 +103,8 @@ class SummarySide(AnySide):
 
     @property
     def seen(self) -> dict[str, str]:
-        return {"boundary": str(Boundary.CLIENT)} | (
-            {"model": self.stated.model} if self.stated.model else {}
-        )
+        model = {"model": self.stated.model} if self.stated.model else {}
+        return {"boundary": str(Boundary.CLIENT), **model}
 
     @property
     def arrival_rate(self) -> float | None:
@@ -156,7 +156,7 @@ class Side(AnySide):
     def figures(self) -> Figures:
         traffic, period = self.traffic, self.selection.period
         found = self.analysis.diagnosis if self.analysis else None
-        loop = closed_loop(traffic) if len(traffic) <= _LARGEST_TEST else None
+        loop = closed_loop(traffic) if len(traffic) <= LARGEST_TEST else None
         return Figures(
             self.label,
             period,
@@ -190,18 +190,15 @@ class Side(AnySide):
             seen["streaming"] = "no" if np.isnan(traffic.ttft).all() else "yes"
         for column in {"model", "engine"} & set(traffic.table.column_names):
             if names := traffic.tally(column):
-                seen[column] = listed(list(names))
+                seen[column] = listed(sorted(names))
         return seen | {"replicas": str(len(pc.unique(traffic.table["replica"])))}
 
     @property
     def warnings(self) -> tuple[str, ...]:
         if self.analysis:
             return self.analysis.diagnosis.warnings
-        return (
-            self.notes
-            if self.summary.latencies_ms
-            else (*self.notes, "No request completed with a known latency.")
-        )
+        untimed = () if self.summary.latencies_ms else ("No request completed with a known latency.",)
+        return (*self.notes, *untimed)
 
     @property
     def records(self) -> Records:
@@ -221,10 +218,6 @@ class Side(AnySide):
         if counted and round(counted.share[0] * counted.requests) == flags.sum():
             return Shares.of_flags(flags, self.block)
         return counted
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _mean(tokens: Floats) -> float | None:

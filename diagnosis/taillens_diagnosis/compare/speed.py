@@ -2,42 +2,35 @@
 
 import numpy as np
 
-from taillens_diagnosis.compare.replays import Slowdown, like_for_like
+from taillens_diagnosis.compare.replays import LIKE_REQUESTS, Slowdown, like_for_like
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import LARGEST_TEST, MIN_EFFECT
 from taillens_diagnosis.core.traffic import Traffic
 
-_CLEARLY = 1.2  # times as long, in both prefill and decode. Cache misses would slow only prefill
-_NEIGHBOURS = 5  # of the quick side's requests, that each of the slow side's is set against
-_MOST_REQUESTS = 30_000
 _MOMENTS = np.linspace(0.1, 0.9, 5)  # of a request's decode, at which its batch is counted
 
 
 def observed_slowdown(quick: Traffic, slow: Traffic) -> Slowdown | None:
     """Prefill among prompts of like length, and decode against batches that were at least as large."""
-    quick, slow = (
-        each.take(
-            np.flatnonzero(
-                each.completed
-                & (each.prefill > 0)
-                & (_pace(each) > 0)
-                & (each.arrival >= 0)
-                & (each.prompt_tokens > 0)
-            )[:_MOST_REQUESTS]
-        )
-        for each in (quick, slow)
-    )
-    if min(len(quick), len(slow)) < _NEIGHBOURS:
+    quick, slow = _timed(quick), _timed(slow)
+    if min(len(quick), len(slow)) < LIKE_REQUESTS:
         return None
     prefill = like_for_like(quick.prompt_tokens, quick.prefill, slow.prompt_tokens, slow.prefill)
     order = np.argsort(batches := _batch_tokens(quick))
     first = np.searchsorted(batches[order], _batch_tokens(slow))
-    matched = first <= len(quick) - _NEIGHBOURS
+    matched = first <= len(quick) - LIKE_REQUESTS
     if matched.mean() < 1 / 4:
         return None
-    usual = np.median(_pace(quick)[order][first[matched, None] + np.arange(_NEIGHBOURS)], axis=1)
+    usual = np.median(_pace(quick)[order][first[matched, None] + np.arange(LIKE_REQUESTS)], axis=1)
     decode = float(np.median(_pace(slow)[matched] / usual))
-    return Slowdown(decode, prefill) if min(decode, prefill) > _CLEARLY else None
+    # Both must be slower, since cache misses would slow only prefill.
+    return Slowdown(decode, prefill) if min(decode, prefill) > MIN_EFFECT else None
+
+
+def _timed(own: Traffic) -> Traffic:
+    timed = own.completed & (own.prefill > 0) & (_pace(own) > 0) & (own.arrival >= 0)
+    return own.take(np.flatnonzero(timed & (own.prompt_tokens > 0))[:LARGEST_TEST])
 
 
 def _pace(traffic: Traffic) -> Floats:

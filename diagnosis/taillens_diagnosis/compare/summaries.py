@@ -6,14 +6,15 @@ from math import log, log1p
 
 from taillens_diagnosis.compare import attainment
 from taillens_diagnosis.compare.attribution import origin_of
-from taillens_diagnosis.compare.histograms import IN_THE_TAIL, change_of, most_telling_first
-from taillens_diagnosis.compare.outcomes import SHORTER, of_ratio
-from taillens_diagnosis.compare.percentiles import FEWEST, speed_drift
+from taillens_diagnosis.compare.histograms import change_of, strongest_first
+from taillens_diagnosis.compare.outcomes import of_ratio
+from taillens_diagnosis.compare.percentiles import speed_drift
 from taillens_diagnosis.compare.results import Comparison, HistogramChange, Outcome, Verdict
 from taillens_diagnosis.compare.side import AnySide
 from taillens_diagnosis.compare.verdict import THROUGHPUT, Change, Decision, Differences
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN, MIN_IN_TAIL, SAME
 
 _FIGURES = {"mean": None, "p50": 50, "p90": 90, "p95": 95, "p99": 99}
 _NO_CHANCE = (
@@ -35,23 +36,18 @@ class OfSummaries:
 
     def added_to(self, found: Differences) -> Differences:
         base, candidate, slo = self.base, self.candidate, self.candidate.options.slo
-        changes = [change_of(each) for each in most_telling_first(self.figures)]
+        changes = [change_of(each) for each in strongest_first(self.figures)]
         old, new = (side.figures.output_tokens_per_request for side in (base, candidate))
-        shorter = old and new and new < (1 - SHORTER) * old
-        found = replace(
-            found,
-            changes=changes,
-            attainment=attainment.of_summaries(base, candidate, slo, self.min_effect) if slo else None,
-            shorter_answers=f"the mean answer shrank from {old:,.0f} to {new:,.0f} tokens"
-            if shorter
-            else None,
-        )
+        if old and new and old > SAME * new:
+            shorter = f"the mean answer shrank from {old:,.0f} to {new:,.0f} tokens"
+            found = replace(found, shorter_answers=shorter)
+        met = attainment.of_summaries(base, candidate, slo, self.min_effect) if slo else None
+        found = replace(found, changes=changes, attainment=met)
         if self.noise:
             return replace(found, requests=self.noise.requests)
-        throughput = (
-            throughput_change(base, candidate, self.min_effect) if found.requests >= FEWEST[95] else ()
-        )
-        return replace(found, changes=[*changes, *throughput], chance_known=False)
+        if found.requests >= MIN_FOR_MEDIAN:
+            changes += throughput_change(base, candidate, self.min_effect)
+        return replace(found, changes=changes, chance_known=False)
 
     def explained(self, result: Comparison, found: Differences, decision: Decision) -> Comparison:
         warnings = result.warnings if self.noise else (_NO_CHANCE, *result.warnings)
@@ -69,17 +65,16 @@ class OfSummaries:
             for name, percentile in _FIGURES.items():
                 old, new = (side.latencies_ms.get(latency, {}).get(name) for side in (before, after))
                 central = percentile in (None, 50)
-                enough = central or requests * (1 - (percentile or 0) / 100) >= IN_THE_TAIL
+                enough = central or requests * (1 - (percentile or 0) / 100) >= MIN_IN_TAIL
                 if old and new and (percentile == 50 if self.noise else enough):
-                    outcome = self._outcome(latency, new / old, central and requests >= FEWEST[95])
+                    outcome = self._outcome(latency, new / old, central and requests >= MIN_FOR_MEDIAN)
                     yield HistogramChange(latency, percentile, Bounds(old, old), Bounds(new, new), outcome)
 
     def _outcome(self, latency: str, ratio: float, steady: bool) -> Outcome:
         """A high percentile is not `steady`: one burst can set it."""
         if self.noise:
-            return of_ratio(
-                ratio, self.noise.margins[latency] + speed_drift(self.min_effect), self.min_effect
-            )
+            margin = self.noise.margins[latency] + speed_drift(self.min_effect)
+            return of_ratio(ratio, margin, self.min_effect)
         outcome = of_ratio(ratio, 0, self.min_effect)
         return outcome if steady or outcome is Outcome.SAME else Outcome.UNPROVEN
 

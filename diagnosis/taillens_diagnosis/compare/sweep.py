@@ -11,19 +11,18 @@ from scipy.special import stdtrit
 from taillens_data.errors import NoDataError
 from taillens_diagnosis.compare import outcomes
 from taillens_diagnosis.compare.cells import Pair, Stages
-from taillens_diagnosis.compare.clusters import Shares
 from taillens_diagnosis.compare.compare import compare
+from taillens_diagnosis.compare.next_step import SHIP
 from taillens_diagnosis.compare.percentiles import FEWEST
-from taillens_diagnosis.compare.results import Cell, Comparison, Outcome, Verdict
-from taillens_diagnosis.compare.side import AnySide, Side, listed
+from taillens_diagnosis.compare.results import LEAST_MS, Cell, Comparison, Outcome, Verdict
+from taillens_diagnosis.compare.side import AnySide, Side
 from taillens_diagnosis.compare.summaries import Noise
-from taillens_diagnosis.compare.verdict import ENOUGH
 from taillens_diagnosis.core.arrays import Floats, known
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import CHANCE, MIN_FOR_P99, NEARLY_ALL
+from taillens_diagnosis.core.words import listed
 
-_MEDIAN_ERROR = 1.25  # times a mean's standard error
-_P_VALUE = 1e-4  # for each of a cell's medians, since a grid tests a hundred of them
-_JUDGED = 0.9  # of the cells must show no change, for the whole to
+_MEDIAN_ERROR = 1.25  # a median's standard error over a mean's, for normal values
 _WORDS = {
     Verdict.REGRESSION: "worse",
     Verdict.IMPROVEMENT: "better",
@@ -45,7 +44,7 @@ class _Spread(NamedTuple):
         squares, freedom = np.zeros((2, len(Metric)))
         traffic = [side.traffic for side in sides if isinstance(side, Side)]
         for own, (place, metric) in product(traffic, enumerate(Metric)):
-            if len(logs := np.log(np.maximum(known(own.metric_ms(metric)), 1e-3))):
+            if len(logs := np.log(np.maximum(known(own.metric_ms(metric)), LEAST_MS))):
                 squares[place] += logs.var() * len(logs)
                 freedom[place] += len(logs) - 1
         return cls(squares / np.maximum(freedom, 1), np.maximum(freedom, 1), sum(map(len, traffic)))
@@ -64,7 +63,7 @@ def compare_cells(
     every = [side for _, *sides in shared for side in sides]
     spread = _Spread.of(every)
     found = {each.name: _of_a_cell(old, new, min_effect, spread) for each, old, new in shared}
-    failures = outcomes.failures(_failed(every[::2]), _failed(every[1::2])).proportion
+    failures = outcomes.failures(every[::2], every[1::2]).proportion
     verdict = Verdict.REGRESSION if failures.outcome is Outcome.WORSE else _verdict(list(found.values()))
     lead, base, candidate = max(shared, key=lambda each: _weight(found[each[0].name], verdict))
     result = found[lead.name]
@@ -89,19 +88,13 @@ def _of_a_cell(base: AnySide, candidate: AnySide, min_effect: float, spread: _Sp
         return compare(base, candidate, min_effect)
     if (requests := min(len(base.traffic), len(candidate.traffic))) >= FEWEST[50]:
         result = compare(base, candidate, min_effect)
-        if requests >= ENOUGH or not result.more_requests:
+        if requests >= MIN_FOR_P99 or not result.more_requests:
             return result
     variances = np.maximum(spread.variances, _Spread.of([base, candidate]).variances)
     inverse_count = sum(1 / (side.figures.requests.completed or 1) for side in (base, candidate))
-    margins = stdtrit(spread.freedom, 1 - _P_VALUE) * _MEDIAN_ERROR * np.sqrt(variances * inverse_count)
+    margins = stdtrit(spread.freedom, 1 - CHANCE) * _MEDIAN_ERROR * np.sqrt(variances * inverse_count)
     noise = Noise(dict(zip(Metric, margins, strict=True)), spread.requests // 2)
     return compare(base, candidate, min_effect, noise)
-
-
-def _failed(sides: Sequence[AnySide]) -> Shares | None:
-    seen = [each for side in sides if (each := side.failed)]
-    failed = sum(float(each.share[0]) * each.requests for each in seen)
-    return Shares.of_counts(failed, sum(each.requests for each in seen)) if seen else None
 
 
 def _verdict(cells: Sequence[Comparison]) -> Verdict:
@@ -116,7 +109,7 @@ def _verdict(cells: Sequence[Comparison]) -> Verdict:
         return Verdict.INCONCLUSIVE  # not for a lack of requests: answers were cut short, or the like
     if Verdict.IMPROVEMENT in verdicts:
         return Verdict.IMPROVEMENT
-    judged = verdicts.count(Verdict.NO_CHANGE) >= _JUDGED * len(cells)
+    judged = verdicts.count(Verdict.NO_CHANGE) >= NEARLY_ALL * len(cells)
     return Verdict.NO_CHANGE if judged else Verdict.INCONCLUSIVE
 
 
@@ -146,5 +139,5 @@ def _next_step(verdict: Verdict, lead: Comparison, cells: Sequence[Cell], noun: 
         return f"Decide which of the {noun} is most like your traffic, and go by its row."
     if open_ := [each.name for each in cells if each.verdict in (None, Verdict.INCONCLUSIVE)]:
         return f"There is no reason to roll back, but nothing is known at {listed(open_)}."
-    doubted = next((each for each in cells if each.next_step != "Ship."), None)
-    return f"At {doubted.name}: {doubted.next_step}" if doubted else "Ship."
+    doubted = next((each for each in cells if each.next_step != SHIP), None)
+    return f"At {doubted.name}: {doubted.next_step}" if doubted else SHIP

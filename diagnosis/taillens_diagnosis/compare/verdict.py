@@ -19,9 +19,9 @@ from taillens_diagnosis.compare.results import (
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.results import Remedy
 from taillens_diagnosis.core.slo import Metric, Slo
+from taillens_diagnosis.core.thresholds import MIN_FOR_P99
 from taillens_diagnosis.core.words import count, share
 
-ENOUGH = 100  # requests on each side, below which a P99 is just the slowest one
 THROUGHPUT = "throughput"  # the name of its change, which only a closed loop has
 _TARGET_Z = BEYOND_CHANCE + 0.84  # a change of this many standard errors is proven four times in five
 _SUSPECT_P_VALUE = 0.25  # a p-value of more failures, up to which more requests are asked for
@@ -39,10 +39,11 @@ class Change:
     metric: Metric | None
     change: float
     outcome: Outcome
+    percentile: int | None = None
+    figure: Percentile | None = None
     z: float = BEYOND_CHANCE / 2  # in standard errors; the default asks for several times the requests
     unjudged: bool = False  # it stands for the tail, and even a doubling of it could go unseen
     of_a_class: bool = False
-    figure: Percentile | None = None
     remedy: Remedy | None = None  # for a fault outside the server, which has no ledger to give a cause
     overrules: bool = False  # the server's own figures leave this time out, so they do not count against it
 
@@ -87,7 +88,7 @@ class Attainment:
 class Differences:
     """All that a verdict rests on."""
 
-    changes: Sequence[Change] = ()  # the most telling first
+    changes: Sequence[Change] = ()  # the strongest evidence first
     failures: outcomes.Failures
     attainment: Attainment | None = None  # None without an SLO
     conditions: Sequence[Condition]
@@ -229,10 +230,10 @@ def _unjudged(found: Differences, passing: Decision) -> Decision | None:
         )
     if unchanged and found.doubt:
         return _inconclusive(found.doubt, "Compare longer windows, or record spans on both sides.")
-    if unchanged and found.requests < ENOUGH:
+    if unchanged and found.requests < MIN_FOR_P99:
         reason = f"with {count(found.requests, 'completed request')} on one side, a doubling could go unseen"
         more = max(
-            [ENOUGH - found.requests, *(_more(found.requests, e.z) for e in found.changes if e.unjudged)]
+            [MIN_FOR_P99 - found.requests, *(_more(found.requests, e.z) for e in found.changes if e.unjudged)]
         )
         return Decision(Verdict.INCONCLUSIVE, reason, more_requests=_rounded_up(more))
     # A rise beyond the minimum effect counts if it is a doubling, or if even that could not be proven.

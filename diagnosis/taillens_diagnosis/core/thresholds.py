@@ -9,6 +9,7 @@ DRIFT = 0.05  # the share by which an engine's speed, or a good model of it, is 
 
 # How many observations it takes.
 MIN_REPEATS = 3  # of an event, to rule out a wrong timestamp or a coincidence
+MIN_IN_TAIL = 5  # slow or failed requests: fewer are an accident, and give no percentile
 MIN_FOR_PATTERN = 8  # requests, gaps or intervals, to show that they have something in common
 MIN_FOR_MEDIAN = 20  # requests, to give a median, a mean or a speed
 MIN_FOR_FIT = 50  # requests, to give an engine's settings or the share that was traced
@@ -22,7 +23,9 @@ SIGMAS = 4  # the standard deviations that say the same
 # Shares of some requests, or of their time.
 FEW = 0.05  # exceptions, which any rule has
 MATERIAL = 0.15  # enough to be worth a mention
+MAJORITY = 0.5  # enough to choose between two readings
 MOST = 0.8  # enough to speak for the whole
+NEARLY_ALL = 0.9  # the rest cannot change a verdict
 MANY_FAILED = 0.01  # more than the slowest 1% holds
 
 # Quantiles.

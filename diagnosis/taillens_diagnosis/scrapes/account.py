@@ -7,8 +7,9 @@ import numpy as np
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.findings.impact import MIN_EFFECT
-from taillens_diagnosis.scrapes.load import SMOOTHING_S, Load, ratio
+from taillens_diagnosis.core.thresholds import MIN_EFFECT
+from taillens_diagnosis.scrapes.history import lower_end, ratio
+from taillens_diagnosis.scrapes.load import SMOOTHING_S, Load
 
 _BACKLOG = 3  # times what a pause itself costs: the work that piled up meanwhile slows the steps after it
 
@@ -26,6 +27,8 @@ class Delay:
 
 
 class Account:
+    """Each cause takes what it explains, and leaves the rest to those after it."""
+
     def __init__(self, load: Load) -> None:
         self.load, self.delays = load, list[Delay]()
         self.step = np.where(np.isnan(own := load.step_over(0)), load.step, own)
@@ -61,7 +64,7 @@ class Account:
     def take_pauses(self, cause: Cause, pause_s: Floats, pauses: Floats, evidence: str) -> None:
         """Every request in flight loses a pause, however small a part of its interval that is."""
         load, history = self.load, self.load.history
-        running = np.maximum(load.running_s / history.seconds, np.minimum(*_ends(load.in_flight)))
+        running = np.maximum(load.running_s / history.seconds, lower_end(load.in_flight))
         others = np.maximum(running - 1, 0)
         arriving = load.rate(load.arrived) * pause_s
         # An arrival waits out half a pause. No gauge shows that until the scheduler has seen it.
@@ -94,7 +97,3 @@ class Account:
 
 def _beyond(expected: Floats, seen: Floats) -> Floats:
     return expected * max(1 - float(seen.sum() / (expected.sum() or 1)), 0)
-
-
-def _ends(gauge: Floats) -> tuple[Floats, Floats]:
-    return gauge[:-1], gauge[1:]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import SLOW
 from taillens_diagnosis.scrapes.account import Account, Delay
 from taillens_diagnosis.scrapes.deferred import excuse_usual_wait, take_passed_over, take_transfers
 from taillens_diagnosis.scrapes.load import Load
@@ -20,15 +21,12 @@ from taillens_diagnosis.scrapes.queueing import (
     take_retries,
 )
 from taillens_diagnosis.scrapes.speed import (
-    SLOWER,
     longest_gaps,
     slowdown,
     take_slow_prefills,
     take_slow_steps,
     take_stalls,
 )
-
-_ODD_STEP = 2  # times the usual one: a load that only varies does not double it
 
 
 def delays_of(groups: Sequence[PeerLoads]) -> list[Delay]:
@@ -60,7 +58,7 @@ def _delays(load: Load, group: PeerLoads) -> list[Delay]:
     account.take_waiting(Cause.KV_TRANSFER, may_transfer, queue)
     everywhere = np.ones(len(gaps), dtype=np.bool_)
     account.take_waiting(Cause.UNEXPLAINED, everywhere, "requests waited in the queue")
-    odd = (load.step >= _ODD_STEP * load.local_median(load.step)) | (np.fmax(own, peers) >= SLOWER)
+    odd = np.fmax(own, peers) >= SLOW
     account.take(Cause.UNEXPLAINED, odd, "steps took far longer than usual for a while")
     return account.delays
 

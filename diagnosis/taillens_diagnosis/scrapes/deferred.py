@@ -5,24 +5,22 @@ import numpy as np
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import KV_ROOMY, MAJORITY, MOST, UNDISTURBED
 from taillens_diagnosis.core.words import count, duration
-from taillens_diagnosis.measure.unseen import MOSTLY, waiting_for_adapters
+from taillens_diagnosis.measure.unseen import waiting_for_adapters
 from taillens_diagnosis.scrapes.account import Account
-from taillens_diagnosis.scrapes.load import Load, quantile, ratio
+from taillens_diagnosis.scrapes.history import ratio
+from taillens_diagnosis.scrapes.load import SHARE_S, Load, quantile
 from taillens_diagnosis.scrapes.peers import PeerLoads
 from taillens_diagnosis.scrapes.pools import BACKLOG_S
-from taillens_diagnosis.scrapes.queueing import KV_ROOMY, saturated
+from taillens_diagnosis.scrapes.queueing import saturated
 
-_FAIR_TRANSFER = 0.5  # of the time of its prefill: a quicker transfer is the price of two pools
-_AT_ONCE = (
-    0.7  # of a prefill: a decode replica that seldom waits less gets its requests before they are ready
-)
+_FAIR_TRANSFER = 0.5  # of the time of its prefill: a quicker transfer is no fault
 _FAIR_AT_ONCE = 2  # times the prefill, which does not include the wait for the step before it
-_REASON_S = 30  # of scrapes, over which the reasons for waiting are counted
 
 
 def take_transfers(account: Account, group: PeerLoads, excused: Floats) -> Mask:
-    """Where the metrics show them. Returns where they could be why requests wait, and nothing says."""
+    """Takes the waits for KV that the metrics show. Returns the intervals in which they could hide one."""
     load, history = account.load, account.load.history
     decodes = history.role == "decode"
     # SGLang's decode replica waits through the prefill too, so the prefill's own time must be known.
@@ -41,13 +39,16 @@ def take_transfers(account: Account, group: PeerLoads, excused: Floats) -> Mask:
         evidence += f", and at worst the mean transfer took {duration(1000 * slowest_s)}"
     elif moving is not None:
         evidence += f", up to {moving.max():,.0f} at once"
-    account.take_waiting(Cause.KV_TRANSFER, share >= MOSTLY, evidence)
-    crowded = history.near(history.gauge(Signal.KV_USAGE)[1:] >= KV_ROOMY, load.lifetime_s)
+    account.take_waiting(Cause.KV_TRANSFER, share >= MAJORITY, evidence)
+    crowded = load.near(history.gauge(Signal.KV_USAGE)[1:] >= KV_ROOMY)
     return np.asarray(np.isnan(share) & ~crowded & decodes)
 
 
 def excuse_usual_wait(account: Account, group: PeerLoads) -> Floats:
-    """Returns its share of a decode replica's queue. Where the halves run at once, it holds the prefill."""
+    """Takes the wait that any decode replica has out of the account, and returns its share of the queue.
+
+    Where both halves of a request start at once, that wait includes the prefill.
+    """
     load, history = account.load, account.load.history
     if history.role != "decode":
         return np.zeros(len(history.seconds))
@@ -56,7 +57,8 @@ def excuse_usual_wait(account: Account, group: PeerLoads) -> Floats:
         history.around(np.nan_to_num(each), BACKLOG_S)
         for each in (prefill_s, load.usual_ttft * load.admitted, load.waiting_s)
     )
-    at_once = load.waits_through_prefill or quantile(ratio(waiting_s, prefill_s), 0.25) >= _AT_ONCE
+    # A decode replica that seldom waits for less than the prefill gets its requests when that starts.
+    at_once = load.waits_through_prefill or quantile(ratio(waiting_s, prefill_s), UNDISTURBED) >= MOST
     usual_s = _FAIR_AT_ONCE * prefill_s + steps_s if at_once else _FAIR_TRANSFER * prefill_s
     excused = np.minimum(np.nan_to_num(ratio(usual_s, waiting_s)), 1)
     account.waiting_s = account.waiting_s * (1 - excused)
@@ -76,11 +78,11 @@ def take_passed_over(account: Account) -> None:
     )
     # A gauge misses most short waits, so where it saw none, the reason is that of the rest.
     overall = held.sum() / history.gauge(Signal.WAITING).sum()
-    where = np.nan_to_num(_share_of_queue(load, held), nan=overall) >= MOSTLY
+    where = np.nan_to_num(_share_of_queue(load, held), nan=overall) >= MAJORITY
     account.take_waiting(Cause.PASSED_OVER, where & ~saturated(account), evidence)
 
 
 def _share_of_queue(load: Load, part: Floats) -> Floats:
     """NaN where no scrape saw a queue."""
-    gauges = part, load.history.gauge(Signal.WAITING)
-    return ratio(*(load.history.around(each[:-1] + each[1:], _REASON_S) for each in gauges))
+    own, whole = (each[:-1] + each[1:] for each in (part, load.history.gauge(Signal.WAITING)))
+    return load.history.ratio_around(own, whole, SHARE_S)

@@ -37,13 +37,12 @@ def diagnose_scrapes(scrapes: Scrapes, rows: Rows, options: AnalysisOptions) -> 
     reviewed = review(losses, scrapes.period, options)
     found = finding(measured, losses, options.slo, reviewed.trend)
     several = any(len(each.loads) > 1 for each in scrapes.groups)
+    remedies = unpredicted(found.cause, _conditions(rows, scrapes, found.cause), several)
     return Diagnosis(
         **vars(measured),
         **reviewed._asdict(),
         finding=found,
-        remedies=unpredicted(found.cause, _conditions(rows, scrapes, found.cause), several)
-        if found.fault
-        else (),
+        remedies=remedies if found.fault else (),
         incidents=losses.incidents,
         fleet=fleet(losses, scrapes.period),
         scraped=figures.scraped(scrapes, options.slo),

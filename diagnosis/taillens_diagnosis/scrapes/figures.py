@@ -51,11 +51,14 @@ def bounds_ms(histogram: Histogram, percentile: float) -> Bounds:
 def bounds_text(bounds: Bounds) -> str:
     if bounds.high is None:
         return f"over {_edge(bounds.low)}"
-    return (
-        f"between {_edge(bounds.low)} and {_edge(bounds.high)}"
-        if bounds.low
-        else f"at most {_edge(bounds.high)}"
-    )
+    high = _edge(bounds.high)
+    return f"between {_edge(bounds.low)} and {high}" if bounds.low else f"at most {high}"
+
+
+def p99s_text(scrapes: Scrapes) -> str:
+    """Empty if no latency has a histogram."""
+    found = ((kind, scrapes.latencies(kind)) for kind in Metric)
+    return "; ".join(f"{kind.upper()} {bounds_text(bounds_ms(each, 99))}" for kind, each in found if each)
 
 
 def counts(scrapes: Scrapes) -> Counts:
@@ -89,7 +92,7 @@ def attainment(scrapes: Scrapes, slo: Slo) -> Bounds | None:
         return None
     low, high, judged = 1.0, 1.0, False
     for metric, limit_ms in slo.limits_ms.items():
-        if not (histogram := scrapes.histogram(Signal(f"{metric}_bucket"))):
+        if not (histogram := scrapes.latencies(metric)):
             low = 0
             continue
         shares, limit = histogram.counts[0] / histogram.counts.sum(), round(limit_ms / 1000, 9)
@@ -104,7 +107,7 @@ def attainment(scrapes: Scrapes, slo: Slo) -> Bounds | None:
 
 
 def _figures(scrapes: Scrapes, kind: str) -> HistogramFigures | None:
-    histogram, mean = scrapes.histogram(Signal(f"{kind}_bucket")), mean_ms(scrapes, kind)
+    histogram, mean = scrapes.latencies(kind), mean_ms(scrapes, kind)
     count = scrapes.gained(Signal(f"{kind}_count")) or (histogram.counts.sum() if histogram else 0)
     p50, p95, p99 = (bounds_ms(histogram, each) if histogram else None for each in (50, 95, 99))
     return HistogramFigures(round(count), mean, p50, p95, p99) if count else None
@@ -116,13 +119,8 @@ def _phases(scrapes: Scrapes) -> dict[str, float]:
     if e2e is None:
         return {}
     if queue is not None and prefill is not None and decode is not None:
-        decode = min(decode, max(e2e - queue - prefill, 0))
-        return {
-            "queue": queue,
-            "prefill": prefill,
-            "decode": decode,
-            "outside": max(e2e - queue - prefill - decode, 0),
-        }
+        decode = min(decode, rest := max(e2e - queue - prefill, 0))
+        return {"queue": queue, "prefill": prefill, "decode": decode, "outside": rest - decode}
     if ttft is None or ttft > e2e:
         return {}
     if queue is None or queue > ttft:

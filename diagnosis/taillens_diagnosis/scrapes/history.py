@@ -29,7 +29,7 @@ HISTOGRAMS = tuple(each for each in Signal if each.endswith("_bucket"))
 SIGNALS = (*_EVERY_GAUGE, *COUNTERS, *HISTOGRAMS, *EVENTS)
 
 _HOLE_SCRAPES = 5  # a wait of more usual intervals than this is a hole in the record
-_HOLE_S = 90  # if it is also longer than this
+_HOLE_S = 90  # but only beyond this, since frequent scrapes may just have thinned out to one a minute
 _UNNAMED = "engine"
 
 
@@ -103,15 +103,31 @@ class History:
             total[np.minimum(place + reach + 1, len(values))], total[np.maximum(place - reach, 0)]
         )
 
-    def near(self, flags: Mask, seconds: float) -> Mask:
+    def ratio_around(self, above: Floats, below: Floats, seconds: float) -> Floats:
+        return ratio(self.around(above, seconds), self.around(below, seconds))
+
+    def near(self, flags: Mask, seconds: float = 0) -> Mask:
         """Within that time of a flagged interval, or next to one."""
         return self.around(flags.astype(np.float64), max(2 * seconds, 2 * self.spacing_s)) > 0
 
     def earlier(self, values: Floats, seconds: float) -> Floats:
-        """For what is counted only when a request ends. The sum stays the same."""
-        return np.asarray(
-            np.diff(self.total_at(values, self.time_ns[1:] + round(seconds * SECOND)), prepend=0.0)
-        )
+        """Moves back in time what is counted only when a request ends. The sum stays the same."""
+        totals = self.total_at(values, self.time_ns[1:] + round(seconds * SECOND))
+        return np.asarray(np.diff(totals, prepend=0.0))
+
+
+def ratio(above: Floats, below: Floats) -> Floats:
+    """NaN where there is nothing to divide by."""
+    return np.asarray(np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0))
+
+
+def lower_end(gauge: Floats) -> Floats:
+    """Of each interval."""
+    return np.minimum(gauge[:-1], gauge[1:])
+
+
+def higher_end(gauge: Floats) -> Floats:
+    return np.maximum(gauge[:-1], gauge[1:])
 
 
 def _cumulative(values: Floats) -> Floats:

@@ -11,44 +11,48 @@ from taillens_diagnosis.core.arrays import SECOND, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding, Incident
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import (
+    FEW,
+    KV_FULL,
+    MATERIAL,
+    MIN_EFFECT,
+    MIN_FOR_MEDIAN,
+    MIN_FOR_P99,
+    MIN_FOR_PATTERN,
+    MIN_REPEATS,
+    MOST,
+    STALL_STEPS,
+)
 from taillens_diagnosis.core.words import between, count, duration, on_replicas, sentence
-from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
+from taillens_diagnosis.findings.impact import FAULT_SHARE
 from taillens_diagnosis.findings.incidents import Loss, is_incident
-from taillens_diagnosis.findings.losses import MIN_REQUESTS, Lead
+from taillens_diagnosis.findings.losses import Lead
 from taillens_diagnosis.ledger.causes import NAMES
-from taillens_diagnosis.measure.unseen import KV_FULL
 from taillens_diagnosis.scrapes import figures
-from taillens_diagnosis.scrapes.load import Load, ratio
+from taillens_diagnosis.scrapes.history import ratio
+from taillens_diagnosis.scrapes.load import SMOOTHING_S, Load
 from taillens_diagnosis.scrapes.logged import compiled_while_running, reported, without_tokens
 from taillens_diagnosis.scrapes.selection import Scrapes
+from taillens_diagnosis.scrapes.speed import STALL_S
 
 _TAIL = 0.01  # of the requests: a fault that hurts fewer moves no P99
-_MIN_SCRAPES = 6  # to say that no fault shows
+MIN_SCRAPES = 6  # to show how the figures vary, and so that no fault shows
 _FINE_S = 2  # between scrapes, for the counters alone to show a pause
-_OFTEN_QUEUED = 0.1  # of the scrapes: an engine that keeps up admits a request at its next step
-_SPIKE = 2  # times the usual mean TTFT or step
-_SPIKE_REQUESTS = 30  # that it takes to trust a mean
+_SPIKE = 2  # times the usual mean TTFT or step, which a healthy interval does not reach
 _FAR = 5  # times the usual TTFT: a longer tail needs a cause
-_FAR_GAP_STEPS = 25  # a gap between tokens is far in the tail from this many steps
-_FAR_GAP_S = 0.25  # and this many seconds
 _NOT_WHY = "the metrics do not say why"
 _SPANS = "Record the engine's spans: they give exact percentiles, who delayed whom, and surer predictions."
 _SOONER = "Scrape every 5 s or sooner, or diagnose a longer window."
 _HISTOGRAMS = "Keep the engine's histograms in the scrapes: they show the tail, and every pause."
-_METRICS = (
-    "Scrape the engine's /metrics, or record its spans: a log has no latencies, and counts no requests."
-)
-_COMPILING = 3  # intervals: a healthy engine compiles in one or two, when its traffic begins
-_FLAT = 0.97  # of a limit: a slot is empty for a moment after its request ends
-_FLAT_LINES = 0.75  # of the lines, that are at it
-_FLAT_REQUESTS = 16  # fewer can stay the same by chance
+_METRICS = "Scrape the engine's /metrics, or record its spans: a log has no latencies or counts of requests."
+_FLAT_REQUESTS = 16  # running at every line of a log: fewer can stay the same by chance
 
 
 def leads(scrapes: Scrapes, losses: Sequence[Loss]) -> Iterator[Lead]:
     for cause in dict.fromkeys(each.cause for each in losses):
         yield _lead(scrapes, cause, [each for each in losses if each.cause is cause])
-    # A log dates a compilation, but does not time it.
-    least = max(_TAIL * scrapes.total(lambda load: load.had_work), _COMPILING)
+    # A log dates a compilation, but does not time it. A healthy engine compiles when its traffic begins.
+    least = max(_TAIL * scrapes.total(lambda load: load.had_work), MIN_REPEATS)
     if scrapes.from_logs and scrapes.total(compiled_while_running) >= least:
         text = f"{NAMES[Cause.STALL]}: running requests waited for compilation, for a time that is not logged"
         names = [e.history.replica for e in scrapes.loads if scrapes.of(e).total(compiled_while_running)]
@@ -65,9 +69,7 @@ def quoted(scrapes: Scrapes, cause: Cause, incident: Incident | None) -> list[st
         since_ns, until_ns = incident.start_ns - margin_ns, incident.end_ns + margin_ns
     reports = defaultdict[str, dict[str, list[int]]](dict)
     for load in loads:
-        for what, times_ns in reported(
-            load, with_preemptions=bool(incident) or cause is not Cause.KV_PRESSURE
-        ):
+        for what, times_ns in reported(load, bool(incident) or cause is not Cause.KV_PRESSURE):
             if within := [each for each in times_ns.tolist() if since_ns <= each <= until_ns]:
                 reports[what][load.history.replica] = within
     found = []
@@ -85,7 +87,7 @@ def _lead(scrapes: Scrapes, cause: Cause, losses: Sequence[Loss]) -> Lead:
     name, named = worst.load.history.replica, len(scrapes.loads) > 1
     where = f"on {name}, the worst of {len(losses):,} replicas" if len(losses) > 1 else f"on replica {name}"
     text = f"{where}, {worst.evidence}" if named else worst.evidence
-    text = f"in {worst.load.pool}, {text}" if worst.load.pool else text
+    text = f"in the {pool} pool, {text}" if (pool := worst.load.history.role) else text
     lost_ms, hurt = sum(each.lost_ms.sum() for each in losses), sum(each.hurt.sum() for each in losses)
     share = lost_ms / 1000 / (scrapes.total(lambda load: load.spent_s) or np.inf)
     latencies_lost = sum(each.lost_ms.sum() / each.usual_ms for each in losses)
@@ -97,10 +99,8 @@ def _lead(scrapes: Scrapes, cause: Cause, losses: Sequence[Loss]) -> Lead:
             cost = f"About {count(requests, 'request')} lost about {duration(lost_ms / requests)} each"
         text = f"{NAMES[cause]}: {text}. {cost}" if fault else f"{text}, and {_not_why(scrapes)}. {cost}"
     record_next = _SPANS if fault and not scrapes.from_logs else _record_next(scrapes)
-    replicas = (name,) if named else ()
-    found = Finding(
-        text, cause, fault, Evidence.METRICS, record_next, worst.metric, replicas if len(losses) == 1 else ()
-    )
+    replicas = (name,) if named and len(losses) == 1 else ()
+    found = Finding(text, cause, fault, Evidence.METRICS, record_next, worst.metric, replicas)
     return Lead(found, float(share) if material else None)
 
 
@@ -135,10 +135,8 @@ def _doubt(scrapes: Scrapes) -> str | None:
         return "the engine served no request in this window"
     if scrapes.total(lambda load: _spikes(load) & (not load.only_prefills)):
         return f"latency jumped for a moment, and {_NOT_WHY}"
-    queued = scrapes.total(lambda load: load.history.gauge(Signal.WAITING)[1:] >= 1)
-    often = queued / scrapes.total(lambda load: np.ones(len(load.arrived)))
-    if often >= _OFTEN_QUEUED and scrapes.gained(Signal.QUEUE_SUM) is None:
-        return f"requests were waiting in {often:.0%} of the scrapes, and {_NOT_WHY}"
+    if scrapes.gained(Signal.QUEUE_SUM) is None and (queue := _frequent_queue(scrapes)):
+        return queue
     cannot = "no fault shows in the metrics, but they could miss one"
     if not timed:
         return f"{cannot}: they do not give the time of a step"
@@ -149,30 +147,34 @@ def _doubt(scrapes: Scrapes) -> str | None:
     if not _shows_pauses(scrapes):
         apart = duration(1000 * scrapes.spacing_s)
         return f"{cannot}: they have no histogram of the gaps between tokens, and are {apart} apart"
-    if (most := max(scrapes.chosen(load).sum() for load in scrapes.loads) + 1) < _MIN_SCRAPES:
-        return f"{cannot}: there are only {most} scrapes"
+    if scrapes.most_scrapes < MIN_SCRAPES:
+        return f"{cannot}: there are only {scrapes.most_scrapes} scrapes"
     if not scrapes.counted:
         return f"{cannot}: they do not count the requests"
-    if scrapes.requests < MIN_REQUESTS:
+    if scrapes.requests < MIN_FOR_P99:
         return f"{cannot}: there are only {count(round(scrapes.requests), 'request')}"
     return None
 
 
 def _doubt_of_logs(scrapes: Scrapes) -> str:
     """A log never shows that nothing is wrong."""
-    running, waiting = (
-        np.concatenate([load.history.gauge(each)[1:][scrapes.chosen(load)] for load in scrapes.loads])
-        for each in (Signal.RUNNING, Signal.WAITING)
-    )
     if scrapes.total(without_tokens):
         return "requests stood still, as they do in a hang, or behind one very long prompt"
-    if (often := np.mean(waiting >= 1)) >= _OFTEN_QUEUED:
-        return f"requests were waiting at {often:.0%} of the readings, and {_not_why(scrapes)}"
+    if queue := _frequent_queue(scrapes):
+        return queue
+    running = scrapes.readings(Signal.RUNNING)
     text = "no fault shows in the log, but it could miss one: it has no latencies"
-    at_most = running >= _FLAT * (most := running.max())
-    if most >= _FLAT_REQUESTS and at_most.sum() >= max(_FLAT_LINES * len(running), _MIN_SCRAPES):
+    at_most = running >= (1 - FEW) * (most := running.max())
+    if most >= _FLAT_REQUESTS and at_most.sum() >= max(MOST * len(running), MIN_SCRAPES):
         text += f". Running requests stayed at {most:.0f}: that many clients, or a limit before the engine"
     return text
+
+
+def _frequent_queue(scrapes: Scrapes) -> str | None:
+    """An engine that keeps up admits a request at its next step, so a gauge seldom sees one wait."""
+    if (often := np.mean(scrapes.readings(Signal.WAITING) >= 1)) < MATERIAL:
+        return None
+    return f"requests were waiting at {often:.0%} of the readings, and {_not_why(scrapes)}"
 
 
 def _decodes_when_full(load: Load) -> Mask:
@@ -185,20 +187,21 @@ def _spikes(load: Load) -> Mask:
     """A brief fault is diluted in its interval's means, but still lifts them."""
     history = load.history
     seconds, first_tokens = (history.gained(each) for each in (Signal.TTFT_SUM, Signal.TTFT_COUNT))
-    ttft = ratio(seconds, first_tokens * (first_tokens >= _SPIKE_REQUESTS))
+    ttft = ratio(seconds, first_tokens * (first_tokens >= MIN_FOR_MEDIAN))
     times = np.fmax(*(ratio(each, load.local_median(each)) for each in (ttft, load.step)))
     return (times >= _SPIKE) | (load.surge & (times >= MIN_EFFECT))
 
 
 def _far_tail(scrapes: Scrapes, step_s: float, ttft_s: float) -> str | None:
     for kind, verb in (("queue", "waited over {} in the queue"), ("ttft", "had a TTFT over {}")):
-        if histogram := scrapes.histogram(Signal(f"{kind}_bucket")):
+        if histogram := scrapes.latencies(kind):
             low_ms = figures.bounds_ms(histogram, 100 * (1 - _TAIL)).low
             if low_ms >= 1000 * ttft_s * (_FAR if kind == "ttft" else _FAR / 2):
                 return f"the slowest 1% of requests {verb.format(duration(low_ms))}"
     if gaps := scrapes.histogram(Signal.ITL_BUCKET):
-        least = max(_FAR_GAP_S, _FAR_GAP_STEPS * step_s, _FAR * ttft_s)
-        if (seen := gaps.counts[0, gaps.lower_edges >= least].sum()) >= max(_TAIL * scrapes.requests, 8):
+        least = max(STALL_S, STALL_STEPS * step_s, _FAR * ttft_s)
+        seen = gaps.counts[0, gaps.lower_edges >= least].sum()
+        if seen >= max(_TAIL * scrapes.requests, MIN_FOR_PATTERN):
             return f"{seen:,.0f} gaps between two tokens were over {duration(1000 * least)}"
     return None
 
@@ -212,8 +215,7 @@ def _record_next(scrapes: Scrapes) -> str:
         return _METRICS
     if not _shows_pauses(scrapes) and not any(load.history.histograms for load in scrapes.loads):
         return _HISTOGRAMS
-    few = np.median([scrapes.chosen(load).sum() + 1 for load in scrapes.loads]) < 2 * _MIN_SCRAPES
-    return _SOONER if few and scrapes.spacing_s > 5 else _SPANS
+    return _SOONER if scrapes.most_scrapes < 2 * MIN_SCRAPES and scrapes.spacing_s > SMOOTHING_S else _SPANS
 
 
 def of_one_scrape(scrapes: Scrapes) -> Finding:

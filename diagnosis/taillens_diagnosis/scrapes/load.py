@@ -8,28 +8,33 @@ import numpy as np
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask, known, rolling_median
+from taillens_diagnosis.core.thresholds import (
+    HOT,
+    MIN_FOR_MEDIAN,
+    MOST_TOKENS_A_STEP,
+    QUICK,
+    SIGMAS,
+    UNDISTURBED,
+    USUAL_TOKENS_A_STEP,
+)
 from taillens_diagnosis.measure.unseen import Abandoned, abandoned_between
-from taillens_diagnosis.scrapes.history import History
+from taillens_diagnosis.scrapes.history import History, lower_end, ratio
 
 SMOOTHING_S = 5  # a prompt is counted at its first token, which can be seconds after its work began
-MIN_INTERVALS = 4  # with fewer, nothing is known to be usual
-_BUSY_BATCH = 4  # requests a step: with fewer, the engine is often idle between two scrapes
-_MIN_GAPS = 20  # between tokens, for their mean to be a step time
-_TOKENS_PER_STEP = 220  # prompt tokens that a GPU computes in about the time of an empty step
-_FEWEST_TOKENS = 8  # the lowest that this is estimated to be, as on a CPU
-_MOST_TOKENS = 600  # and the highest
-_PRIOR_SPREAD = 0.03  # of the time, in prefill: where the load varies less, the figure above prevails
-_MOST_PAIRED = 200  # intervals, whose pairs give the cost of a prompt token
+MIN_INTERVALS = 4  # of time: fewer show neither what is usual nor how a figure varies
+SHARE_S = 30  # over which a share of the arrivals, or of a queue, is measured: it takes many requests
+BUSY_BATCH = 4  # requests a step: with fewer, the engine is often idle between two scrapes
+_CPU_TOKENS_A_STEP = 8  # prompt tokens that take as long as an empty step, at least: scrapes may be of a CPU
+_PRIOR_SPREAD = 0.03  # of the time, in prefill: where the load varies less, a token keeps its usual cost
+MOST_INTERVALS = 100  # evenly spread, that a cost or a speed is estimated from: more add only time
 _LOCAL_S = 600  # of the time around an interval, whose median is the usual value there
-SURGE = 1.25  # times the usual arrivals
-SIGMAS = 4  # standard deviations of a Poisson count, which chance does not reach
 _FEW_TRANSFERS = 8  # a decode replica can have fewer under way at every scrape, each for a moment
-_FIRST_TOKEN_STEPS = 3  # the running step, its own, and one in flight
+_FIRST_TOKEN_STEPS = 3  # until a first token: the running step, the one launched behind it, and its own
 
 
-def ratio(above: Floats, below: Floats) -> Floats:
-    """NaN where there is nothing to divide by."""
-    return np.asarray(np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0))
+def beyond_chance(seen: Floats, expected: Floats) -> Mask:
+    """Whether a Poisson count is too high. The square root gives every count the same spread, of a half."""
+    return np.asarray(2 * (np.sqrt(seen) - np.sqrt(expected)) >= SIGMAS)
 
 
 def quantile(values: Floats, share: float) -> float:
@@ -40,10 +45,6 @@ def quantile(values: Floats, share: float) -> float:
 class Load:
     history: History
     only_prefills: ClassVar[bool] = False
-
-    @property
-    def pool(self) -> str | None:
-        return f"the {self.history.role} pool" if self.history.role else None
 
     @property
     def waits_through_prefill(self) -> bool:
@@ -81,9 +82,8 @@ class Load:
 
     @cached_property
     def had_work(self) -> Mask:
-        """At both ends of the interval."""
-        running = self.history.gauge(Signal.RUNNING)
-        return (running[:-1] > 0) & (running[1:] > 0) & self.history.unbroken
+        """Whether requests were running at both ends of the interval."""
+        return (lower_end(self.history.gauge(Signal.RUNNING)) > 0) & self.history.unbroken
 
     @cached_property
     def decoded(self) -> Floats:
@@ -96,7 +96,7 @@ class Load:
 
     @cached_property
     def cached(self) -> Floats:
-        """Or loaded from elsewhere, which is no miss."""
+        """The prompt tokens that were found in the cache, or loaded from elsewhere."""
         gained = self.history.gained
         if self.history.role == "decode" and Signal.LOADED_TOKENS not in self.history.counters:
             return self.prompt
@@ -135,25 +135,23 @@ class Load:
         history, seen = self.history, self._area(Signal.WAITING)
         if Signal.QUEUE_SUM not in history.counters:
             return seen
-        counted = history.earlier(
-            history.gained(Signal.QUEUE_SUM), self.lifetime_s * (not self.counts_tokens_late)
-        )
+        late_s = 0 if self.counts_tokens_late else self.lifetime_s
+        counted = history.earlier(history.gained(Signal.QUEUE_SUM), late_s)
         # Requests that still wait at the end, or that never get in, are in no histogram.
         waiting = history.gauge(Signal.WAITING)
         waiting = waiting * (history.role != "decode" or waiting >= _FEW_TRANSFERS)
-        return np.maximum(counted, np.minimum(waiting[:-1], waiting[1:]) * history.seconds * history.unbroken)
+        return np.maximum(counted, lower_end(waiting) * history.seconds * history.unbroken)
 
     @cached_property
     def spent_s(self) -> Floats:
-        """Running and waiting."""
+        """The time that requests spent running and waiting."""
         return self.running_s + self.waiting_s
 
     @cached_property
     def lifetime_s(self) -> float:
         """How long a request usually runs."""
-        history = self.history
-        each = ratio(*(history.around(each, SMOOTHING_S) for each in (self.running_s, self.finished)))
-        return float(np.nan_to_num(quantile(each, 0.5))) or history.spacing_s
+        each = self.history.ratio_around(self.running_s, self.finished, SMOOTHING_S)
+        return float(np.nan_to_num(quantile(each, 0.5))) or self.history.spacing_s
 
     def step_over(self, seconds: float, without: Mask | None = None) -> Floats:
         """The mean time of a step around each interval, or NaN."""
@@ -164,14 +162,15 @@ class Load:
             count = history.around(count * where, seconds)
             return ratio(history.around(time * where, seconds), count * (count >= least))
 
-        # Each errs upwards: the gaps weigh the fullest steps most, and the clock runs on while none does.
+        # Both estimates can only be too high: the gaps weigh the fullest steps most, and the clock
+        # also runs while the engine is idle.
         steps = history.gained(Signal.STEPS)
-        busy = usable & self.had_work & (self.decoded >= _BUSY_BATCH * steps)
+        busy = usable & self.had_work & (self.decoded >= BUSY_BATCH * steps)
         gaps_s = history.gained(Signal.ITL_SUM)
         if history.from_log and Signal.ITL_SUM not in history.counters:
             # By Little's law. It is rough, since the requests are counted at two moments only.
             gaps_s = self.running_s * self.had_work
-        by_gaps = mean(gaps_s, self.decoded, usable & (gaps_s > 0), _MIN_GAPS)
+        by_gaps = mean(gaps_s, self.decoded, usable & (gaps_s > 0), MIN_FOR_MEDIAN)
         return np.where(usable, np.fmin(by_gaps, mean(history.seconds, steps, busy, 1)), np.nan)
 
     @cached_property
@@ -179,23 +178,26 @@ class Load:
         return self.step_over(SMOOTHING_S)
 
     def rate(self, values: Floats) -> Floats:
-        history = self.history
-        return history.around(values, SMOOTHING_S) / history.around(history.seconds, SMOOTHING_S)
+        return self.history.ratio_around(values, self.history.seconds, SMOOTHING_S)
+
+    def near(self, flags: Mask) -> Mask:
+        """Within a request's usual lifetime of a flagged interval."""
+        return self.history.near(flags, self.lifetime_s)
 
     @cached_property
     def steps_per_token(self) -> float:
         """What a prompt token costs, in empty steps: the slope of steps per second on tokens per second."""
         timed = np.flatnonzero(~np.isnan(self.step))
-        timed = timed[:: len(timed) // _MOST_PAIRED + 1]
+        timed = timed[:: len(timed) // MOST_INTERVALS + 1]
         steps, tokens = 1 / self.step[timed], self.rate(self.computed)[timed]
         rise, run = np.subtract.outer(steps, steps), np.subtract.outer(tokens, tokens)
         if not (apart := run > 0).any():
-            return 1 / _TOKENS_PER_STEP
+            return 1 / USUAL_TOKENS_A_STEP
         slope = np.quantile(-rise[apart] / run[apart], 0.5, weights=run[apart], method="inverted_cdf")
-        slope = np.clip(slope, 1 / _MOST_TOKENS, 1 / _FEWEST_TOKENS)
+        slope = np.clip(slope, 1 / MOST_TOKENS_A_STEP, 1 / _CPU_TOKENS_A_STEP)
         spread = tokens.std() * slope / steps.mean()
         trust = spread**2 / (spread**2 + _PRIOR_SPREAD**2) * (1 - 2 / len(timed))
-        return float(slope**trust / _TOKENS_PER_STEP ** (1 - trust))
+        return float(slope**trust / USUAL_TOKENS_A_STEP ** (1 - trust))
 
     def without_prefill(self, step: Floats) -> Floats:
         return step / (1 + self.steps_per_token * self.rate(self.computed) * step)
@@ -207,12 +209,12 @@ class Load:
 
     @cached_property
     def empty_step(self) -> float:
-        return quantile(self.pace, 0.1)
+        return quantile(self.pace, QUICK)
 
     @cached_property
     def usual_step(self) -> float:
         """Below the median, since a fault can fill half of a short window."""
-        return quantile(self.step, 0.3)
+        return quantile(self.step, UNDISTURBED)
 
     @cached_property
     def token_s(self) -> float:
@@ -220,7 +222,7 @@ class Load:
 
     @cached_property
     def usual_ttft(self) -> float:
-        """Without a queue."""
+        """The TTFT of the usual prompt, without a queue."""
         return _FIRST_TOKEN_STEPS * self.usual_step + self.token_s * self.usual_prompt
 
     @cached_property
@@ -228,14 +230,11 @@ class Load:
         history = self.history
         usual = self.local_median(self.rate(self.arrived)) * history.around(history.seconds, SMOOTHING_S)
         got = history.around(self.arrived, SMOOTHING_S)
-        # The square root makes a small count's spread the same as a large one's.
-        unlikely = 2 * (np.sqrt(got) - np.sqrt(usual)) >= SIGMAS + 0.5
-        return np.asarray(
-            (got >= SURGE * usual) & unlikely & (len(got) > MIN_INTERVALS) & (not history.from_log)
-        )
+        timed = len(got) > MIN_INTERVALS and not history.from_log
+        return (got >= HOT * usual) & beyond_chance(got, usual) & timed
 
     def local_median(self, values: Floats) -> Floats:
-        """Traffic rises and falls through the day, which is no fault."""
+        """The usual value around each interval, since traffic rises and falls through the day."""
         return rolling_median(values, 2 * round(_LOCAL_S / 2 / self.history.spacing_s) + 1)
 
     @cached_property

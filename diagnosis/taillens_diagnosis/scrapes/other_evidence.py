@@ -15,17 +15,16 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.partial_results import Sampling, SamplingKind
 from taillens_diagnosis.core.results import Evidence, Finding, Split, Summary, Throughput
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MATERIAL
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import count, duration
 from taillens_diagnosis.findings.losses import Lead, Losses
-from taillens_diagnosis.findings.tails import MATERIAL
 from taillens_diagnosis.fit.checks import RECORD_ALL
 from taillens_diagnosis.ledger.causes import NAMES
 from taillens_diagnosis.measure.selection import Selection
 from taillens_diagnosis.scrapes import figures
 from taillens_diagnosis.scrapes.diagnose import warnings_of
-from taillens_diagnosis.scrapes.history import SIGNALS
-from taillens_diagnosis.scrapes.load import ratio
+from taillens_diagnosis.scrapes.history import SIGNALS, ratio
 from taillens_diagnosis.scrapes.losses import scrape_losses
 from taillens_diagnosis.scrapes.sampled_peers import Outlier, outliers
 from taillens_diagnosis.scrapes.sampling import sampling_of
@@ -82,9 +81,8 @@ class OtherEvidence:
         if not sampling:
             return found
         whole = not (options.window.where or options.length_class)
-        throughput = (scrapes and whole and figures.throughput(scrapes)) or _scaled(
-            found.throughput, sampling
-        )
+        counted = figures.throughput(scrapes) if scrapes and whole else None
+        throughput = counted or _scaled(found.throughput, sampling)
         # The attainment of a sample of slow requests says how it was sampled. The histograms bound it.
         goodput = None if self.favours_slow else found.goodput
         if goodput:
@@ -220,13 +218,8 @@ def _warnings(sampling: Sampling, scrapes: Scrapes | None, has_throughput: bool)
     if sampling.kind is SamplingKind.UNKNOWN:
         yield "If the sampler prefers slow requests (tail sampling), percentiles and attainment are biased."
     if sampling.kind is SamplingKind.TAIL:
-        histograms = figures.scraped(scrapes, None).histograms if scrapes else {}
-        bounds = [
-            f"{kind.upper()} {figures.bounds_text(own.p99)}"
-            for kind in Metric
-            if (own := histograms.get(f"{kind}_ms")) and own.p99
-        ]
-        true = f" By the histograms, the P99 of all requests is: {'; '.join(bounds)}." if bounds else ""
+        bounds = figures.p99s_text(scrapes) if scrapes else ""
+        true = f" By the histograms, the P99 of all requests is: {bounds}." if bounds else ""
         yield (
             "The sample keeps slow requests more often (tail sampling), so its percentiles are too high, "
             f"and only the metrics judge the SLO.{true}"

@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints
-from taillens_diagnosis.scrapes.load import Load, ratio
+from taillens_diagnosis.scrapes.history import ratio
+from taillens_diagnosis.scrapes.load import Load
 
-_MOST_MOMENTS = 2000
+MOST_PEERS = 8  # that are compared or replayed: more add little, and each takes time
+_MOST_MOMENTS = 2000  # beyond one replica's scrapes, to bound the time that a fleet with many restarts takes
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,14 @@ class PeerLoads:
 
 
 def groups_of(loads: Sequence[Load]) -> list[PeerLoads]:
-    members = defaultdict[tuple[str | None, str | None], list[Load]](list)
+    """They are named as the groups of spans are."""
+    members = defaultdict[tuple[str | None, str | None, bool], list[Load]](list)
     for load in loads:
-        members[load.history.model, load.pool or ("one token" if load.only_prefills else None)].append(load)
-    return [
-        PeerLoads(
-            ", ".join(filter(None, (model, pool))),
-            own,
-            members.get((model, "the prefill pool"), ()) if pool == "the decode pool" else (),
-        )
-        for (model, pool), own in members.items()
-    ]
+        members[load.history.model, load.history.role, load.only_prefills].append(load)
+    several, found = len({model for model, _, _ in members}) > 1, []
+    for (model, role, one_token), own in members.items():
+        kind = f"{role} pool" if role else "one token" if one_token else None
+        name = ", ".join(filter(None, (kind, model if several or not role else None)))
+        prefills = members.get((model, "prefill", True), ()) if role == "decode" else ()
+        found.append(PeerLoads(name, own, prefills))
+    return found

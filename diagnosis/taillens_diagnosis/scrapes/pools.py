@@ -9,13 +9,13 @@ import numpy as np
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask
+from taillens_diagnosis.core.thresholds import QUICK, SAME
 from taillens_diagnosis.measure.samples import ONE_TOKEN
-from taillens_diagnosis.scrapes.history import Histogram, History
-from taillens_diagnosis.scrapes.load import Load, quantile, ratio
+from taillens_diagnosis.scrapes.history import Histogram, History, ratio
+from taillens_diagnosis.scrapes.load import Load, quantile
 
 BACKLOG_S = 15  # of scrapes, over which a prefill queue is judged: chance bunches a few prompts
 _ALL_LOADED = 0.99  # of the uncached prompt tokens: host memory never holds a conversation's new turn
-_SAME_PROMPTS = 0.1  # the most by which two pools' counts of the same prompt tokens differ
 _USUAL_PREFILLS = 2  # a request takes its own, and waits out the running one
 
 
@@ -32,12 +32,12 @@ class PrefillLoad(Load):
 
     @cached_property
     def token_s(self) -> float:
-        """Each errs upwards: the latency at quiet times, and the clock at the busiest."""
+        """The lower of two bounds: by the latency at quiet times, and by the clock at the busiest."""
         history = self.history
         latency_s = history.gained(Signal.PREFILL_SUM, Signal.E2E_SUM)
-        quiet = quantile(ratio(latency_s, self.computed * (latency_s > 0)), 0.1)
-        seconds, tokens = (history.around(each, BACKLOG_S) for each in (history.seconds, self.computed))
-        return float(np.nan_to_num(np.fmin(quiet, quantile(ratio(seconds, tokens), 0))))
+        quiet = quantile(ratio(latency_s, self.computed * (latency_s > 0)), QUICK)
+        busiest = quantile(history.ratio_around(history.seconds, self.computed, BACKLOG_S), 0)
+        return float(np.nan_to_num(np.fmin(quiet, busiest)))
 
     @cached_property
     def usual_ttft(self) -> float:
@@ -79,7 +79,7 @@ def loads_of(histories: Sequence[History]) -> list[Load]:
             return bool(loaded and (prefilled or loaded >= _ALL_LOADED * uncached))
         if history.role:
             return bool(loaded or prefilled is not None or Signal.PREALLOCATING in history.gauges)
-        return bool(prefilled and abs(other_tokens[history.model] / prefilled - 1) <= _SAME_PROMPTS)
+        return bool(prefilled and abs(other_tokens[history.model] / prefilled - 1) <= SAME - 1)
 
     decoders = {each.replica: each.model for each in histories if not _only_prefills(each) and decodes(each)}
     return [

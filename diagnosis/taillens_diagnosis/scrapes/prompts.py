@@ -7,24 +7,18 @@ import numpy as np
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import FEW, MAJORITY, MIN_FOR_MEDIAN, MOST, NEARLY_ALL, SIGMAS
 from taillens_diagnosis.core.words import count, round_down
 from taillens_diagnosis.scrapes.account import Account
-from taillens_diagnosis.scrapes.load import MIN_INTERVALS, Load, ratio
+from taillens_diagnosis.scrapes.history import ratio
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS, SHARE_S, Load
 
-_ORDINARY = 0.75  # of the prompts: "long" marks out the few
-_LONGER = 4  # times their bucket's upper edge
+_LONGER = 4  # times the length of most prompts, from which one is long
 _LONG_TTFTS = 2  # a long prompt's prefill takes this many usual TTFTs, or nobody notices it
-_SIGMAS = 5  # of the tokens in an interval, taking prompts to vary by as much as their mean
-_SIGMAS_AT_GAP = 3  # the same beside a long gap between tokens, which is evidence too
-_ONE_PROMPT_S = 10  # between scrapes: over a longer time, many ordinary prompts look like one long one
-_MOSTLY_CACHED = 0.5
-_BLOCK_REQUESTS = 30  # that a hit rate needs
-_MOST_BLOCKS = 100
+_SIGMAS_AT_GAP = 3  # of extra prompt tokens suffice beside a long gap between tokens, which is evidence too
+_ONE_PROMPT_S = 20  # between scrapes: over a longer time, many ordinary prompts look like one long one
+_MOST_BLOCKS = 100  # of requests, each with its hit rate; each is compared with all before it
 _MISS_RATIO = 2  # a fall in hits multiplies the share of the prompts that is computed by this
-_MISS_RISE = 0.05  # adds at least this to it
-_MISS_BLOCKS = 2  # and lasts this many blocks in a row
-_LONG_BLOCK_S = 30  # one block of this length is enough
-_FEWER_CACHED = 0.9  # tokens a request: long new prompts lower the hit rate too, but not these
 
 
 class _Long(NamedTuple):
@@ -58,7 +52,7 @@ def take_prompts(account: Account, gaps: Floats) -> None:
 
 
 def _mostly_cached(load: Load) -> bool:
-    return bool(load.cached.sum() > _MOSTLY_CACHED * load.prompt.sum())
+    return bool(load.cached.sum() > MAJORITY * load.prompt.sum())
 
 
 def _long_by_histogram(load: Load) -> _Long | None:
@@ -70,7 +64,7 @@ def _long_by_histogram(load: Load) -> _Long | None:
         return None
     low = histogram.lower_edges
     middle = np.sqrt(low * np.minimum(histogram.edges, 2 * low))
-    long = low >= _LONGER * histogram.edges[histogram.bucket_of(_ORDINARY)]
+    long = low >= _LONGER * histogram.edges[histogram.bucket_of(MOST)]
     long &= middle * load.token_s >= _LONG_TTFTS * load.usual_ttft
     counts = histogram.counts * long
     tokens, prompts = (
@@ -79,8 +73,8 @@ def _long_by_histogram(load: Load) -> _Long | None:
     shortest = low[histogram._replace(counts=counts).bucket_of(0.25)]
     ordinary = False
     if cached and whole and np.array_equal(whole.edges, histogram.edges):
-        uncached = np.nan_to_num(ratio(counts.sum(axis=0), whole.counts.sum(axis=0))) >= _MOSTLY_CACHED
-        ordinary = bool((counts @ (middle * uncached)).sum() < (1 - _ORDINARY) * tokens.sum())
+        uncached = np.nan_to_num(ratio(counts.sum(axis=0), whole.counts.sum(axis=0))) >= MAJORITY
+        ordinary = bool((counts @ (middle * uncached)).sum() < (1 - MOST) * tokens.sum())
     return _Long(tokens, prompts, float(shortest), ordinary)
 
 
@@ -90,11 +84,12 @@ def _long_by_tokens(load: Load, gaps: Floats) -> _Long:
     extra = load.computed - usual * load.prompts
     wide, prompts = (history.around(each, 3 * history.spacing_s) for each in (extra, load.prompts))
     extra = np.minimum(extra, wide)
-    long = extra > _SIGMAS * usual * np.sqrt(np.maximum(load.prompts, 1))
-    at_gap = history.near(gaps > 0, load.lifetime_s) & (wide > _SIGMAS_AT_GAP * usual * np.sqrt(prompts))
-    at_gap &= (extra > wide / 2) & ~history.near(long, 0)
+    # Ordinary prompts are taken to vary by as much as their mean.
+    long = extra > SIGMAS * usual * np.sqrt(np.maximum(load.prompts, 1))
+    at_gap = load.near(gaps > 0) & (wide > _SIGMAS_AT_GAP * usual * np.sqrt(prompts))
+    at_gap &= (extra > wide / 2) & ~history.near(long)
     extra, long = np.where(at_gap, wide, extra), long | at_gap
-    long &= ~history.near(load.surge, load.lifetime_s) & (history.spacing_s <= _ONE_PROMPT_S)
+    long &= ~load.near(load.surge) & (history.spacing_s <= _ONE_PROMPT_S)
     long &= extra * load.token_s >= _LONG_TTFTS * load.usual_ttft
     shortest = float(np.quantile(extra[long], 0.25)) if long.any() else 0.0
     unclear = _mostly_cached(load) and shortest < _LONGER * load.prompt.sum() / max(load.admitted.sum(), 1)
@@ -103,14 +98,14 @@ def _long_by_tokens(load: Load, gaps: Floats) -> _Long:
 
 def fell_from(miss: float) -> float:
     """The share of the prompt tokens that must be computed now, for the hits to have fallen."""
-    return max(_MISS_RATIO * miss, miss + _MISS_RISE)
+    return max(_MISS_RATIO * miss, miss + FEW)
 
 
 def _take_fall_in_hits(account: Account, long: _Long) -> Mask:
-    """Against earlier requests only: a cache that starts cold has lost nothing."""
+    """Each block of requests is compared with earlier ones only, since a cache starts cold."""
     load = account.load
     total = np.cumsum(load.admitted)
-    size = max(_BLOCK_REQUESTS, total[-1] / _MOST_BLOCKS)
+    size = max(MIN_FOR_MEDIAN, total[-1] / _MOST_BLOCKS)
     _, block = np.unique(
         np.minimum(total - load.admitted, max(total[-1] - size, 0)) // size, return_inverse=True
     )
@@ -125,18 +120,15 @@ def _take_fall_in_hits(account: Account, long: _Long) -> Mask:
         before[place], cached_before[place] = miss[best], each_cached[best]
     without_new = 1 - ratio(cached, np.maximum(prompt - 1.5 * new, cached))
     least = np.array([fell_from(each) for each in before])
-    fell = (without_new >= least) | ((miss >= least) & (each_cached < _FEWER_CACHED * cached_before))
-    if load.history.spacing_s * len(block) / len(miss) < _LONG_BLOCK_S:
-        lasting = np.convolve(fell, np.ones(_MISS_BLOCKS))[_MISS_BLOCKS - 1 :] >= _MISS_BLOCKS
-        fell = np.convolve(lasting, np.ones(_MISS_BLOCKS))[: len(fell)] > 0
+    # Long new prompts lower the hit rate too, but not the cached tokens of a request.
+    fell = (without_new >= least) | ((miss >= least) & (each_cached < NEARLY_ALL * cached_before))
+    if load.history.spacing_s * len(block) / len(miss) < SHARE_S:  # one brief block is not enough
+        fell &= np.r_[False, fell[:-1]] | np.r_[fell[1:], False]
     if fell.any():
         was, now = 1 - np.median(before[fell]), cached[fell].sum() / prompt[fell].sum()
         evidence = f"the prefix cache's hit rate fell from {was:.0%} to {now:.0%} of the prompt tokens"
         missed_s = np.nan_to_num((miss - before) * fell)[block] * load.prompt * load.token_s
         missed_s = np.minimum(missed_s, load.history.seconds)
-        noticed = ratio(missed_s, load.admitted) > load.usual_ttft / 4
-        account.take_pauses(
-            Cause.PREFIX_CACHE_MISS, missed_s * noticed, load.admitted * fell[block], evidence
-        )
+        account.take_pauses(Cause.PREFIX_CACHE_MISS, missed_s, load.admitted * fell[block], evidence)
         account.take(Cause.PREFIX_CACHE_MISS, fell[block], evidence)
     return np.asarray(fell[block])

@@ -8,16 +8,13 @@ import numpy as np
 from taillens_diagnosis.core.arrays import MS, floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import HOT, MIN_FOR_MEDIAN, SIGMAS, SLOW, UNDISTURBED
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.measure.peer_groups import peer_groups
-from taillens_diagnosis.scrapes.load import SIGMAS, quantile
-from taillens_diagnosis.scrapes.queueing import HOT, HOT_STEP
-from taillens_diagnosis.scrapes.speed import SLOWER
+from taillens_diagnosis.scrapes.load import quantile
 
-_MIN_REQUESTS = 12  # of one replica
-_QUICK = 0.2  # of its requests: those that met the fewest prefills show the speed of a step
-_ALIKE = 1.5  # times the peers' prompts, or their prefill at its own speed
+_ALIKE = 1.5  # times the peers' prompts or prefills: beyond it, the replica may just have other work
 
 
 class Outlier(NamedTuple):
@@ -29,7 +26,7 @@ class Outlier(NamedTuple):
 
 class _Figures(NamedTuple):
     per_s: float
-    quick_tpot: float
+    quick_tpot: float  # of the requests that met the fewest prefills, which show the speed of a step
     tpot: float
     prompt: float
     prefill: float
@@ -42,7 +39,7 @@ def outliers(traffic: Traffic, examples: Traffic | None) -> list[Outlier]:
         figures = {
             name: _figures(traffic.take(rows))
             for name, rows in group.rows.items()
-            if len(rows) >= _MIN_REQUESTS
+            if len(rows) >= MIN_FOR_MEDIAN
         }
         by_cause = defaultdict[Cause, list[Outlier]](list)
         for name, own in figures.items() if len(figures) > 1 else ():
@@ -64,7 +61,7 @@ def _figures(own: Traffic) -> _Figures:
     seconds = (quantile(own.arrival, 1) - quantile(own.arrival, 0)) / 1e9
     return _Figures(
         (len(own) - 1) / seconds if seconds > 0 else np.nan,
-        quantile(tpot, _QUICK),
+        quantile(tpot, UNDISTURBED),
         *(quantile(each, 0.5) for each in (tpot, own.prompt_tokens, prefill)),
     )
 
@@ -73,13 +70,13 @@ def _judged(name: str, requests: int, own: _Figures, peers: _Figures, even: floa
     times, slower = own.tpot / peers.tpot, own.quick_tpot / peers.quick_tpot
     tokens = f"{duration(own.tpot)} per token against its peers' {duration(peers.tpot)}"
     due = requests * even / own.per_s
-    if own.per_s >= HOT * even and requests - due >= SIGMAS * np.sqrt(due) and times >= HOT_STEP:
+    if own.per_s >= HOT * even and requests - due >= SIGMAS * np.sqrt(due) and times >= SLOW:
         evidence = f"it got {own.per_s / even:.1f} times an even share of the requests, and took {tokens}"
         return Outlier(name, Cause.IMBALANCE, evidence, times)
     alike = own.prompt <= _ALIKE * peers.prompt and own.prefill <= _ALIKE * slower * peers.prefill
     # A queue near saturation turns a little more load into much longer steps, but very unequal ones.
-    steady = times <= HOT_STEP * slower
-    if slower >= SLOWER * max(own.per_s / peers.per_s, 1) and alike and steady:
+    steady = times <= SLOW * slower
+    if slower >= SLOW * max(own.per_s / peers.per_s, 1) and alike and steady:
         return Outlier(
             name, Cause.SLOW_STEPS, f"it took {tokens}, which its load and its prompts do not explain", times
         )

@@ -3,25 +3,23 @@
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import MS, Floats, known
+from taillens_diagnosis.core.arrays import Floats, known
 from taillens_diagnosis.core.partial_results import Sampling, SamplingKind
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.checks import (
-    MIN_COUNTED,
-    MIN_TRACED,
-    ended_between,
-    share_by_trace_id,
-    share_of_counted,
+from taillens_diagnosis.core.thresholds import (
+    MIN_EFFECT,
+    MIN_FOR_FIT,
+    MIN_FOR_MEDIAN,
+    MIN_FOR_PATTERN,
+    SIGMAS,
 )
+from taillens_diagnosis.core.traffic import Traffic
+from taillens_diagnosis.fit.checks import MIN_TRACED, ended_between, share_by_trace_id, share_of_counted
 from taillens_diagnosis.scrapes.figures import mean_ms
-from taillens_diagnosis.scrapes.load import SIGMAS
+from taillens_diagnosis.scrapes.load import beyond_chance
 from taillens_diagnosis.scrapes.selection import Scrapes
 
-_MIN_SPANS = 20  # to compare them with the metrics
-_MIN_INTERVALS = 10  # between scrapes, for the gauges to give a mean
-_SLOWER_MEAN = 1.25  # times the true mean, from which a sample counts as biased
-_MORE_SLOW = 1.5  # or times the true share above a bucket's edge
+_MORE_SLOW = 1.5  # times the true share above a bucket's edge, from which a sample counts as biased
 
 
 def sampling_of(
@@ -62,22 +60,21 @@ def _favours_slow(traffic: Traffic, scrapes: Scrapes) -> bool | None:
     """None if the metrics have nothing to compare the spans with."""
     e2e = known(traffic.metric_ms(Metric.E2E))
     finished = scrapes.finished
-    if len(e2e) < _MIN_SPANS or finished < MIN_COUNTED:
+    if len(e2e) < MIN_FOR_MEDIAN or finished < MIN_FOR_FIT:
         return None
     by_gauges = 1000 * scrapes.total(lambda load: load.spent_s) / finished  # Little's law
-    enough = max(scrapes.chosen(load).sum() for load in scrapes.loads) >= _MIN_INTERVALS
+    enough = scrapes.most_scrapes > MIN_FOR_PATTERN  # for the gauges to give a mean
     if not (mean := mean_ms(scrapes, "e2e") or (by_gauges if enough else None)):
         return None
-    if e2e.mean() > _SLOWER_MEAN * mean and e2e.mean() - mean > SIGMAS * e2e.std() / np.sqrt(len(e2e)):
+    if e2e.mean() > MIN_EFFECT * mean and e2e.mean() - mean > SIGMAS * e2e.std() / np.sqrt(len(e2e)):
         return True
-    return any(_too_many_slow(known(traffic.metric_ms(each)) * MS / 1e9, scrapes, each) for each in Metric)
+    return any(_too_many_slow(known(traffic.metric_ms(each)) / 1000, scrapes, each) for each in Metric)
 
 
 def _too_many_slow(seconds: Floats, scrapes: Scrapes, metric: Metric) -> bool:
-    if not (histogram := scrapes.histogram(Signal(f"{metric}_bucket"))):
+    if not (histogram := scrapes.latencies(metric)):
         return False
     histogram = histogram.at_most or histogram
     due = len(seconds) * np.maximum(1 - np.cumsum(histogram.counts[0]) / histogram.counts.sum(), 0)
-    seen = len(seconds) - np.searchsorted(np.sort(seconds), histogram.edges, side="right")
-    # The square root makes a small count's spread the same as a large one's.
-    return bool(((seen > _MORE_SLOW * due) & (2 * (np.sqrt(seen) - np.sqrt(due + 1)) > SIGMAS)).any())
+    seen = (len(seconds) - np.searchsorted(np.sort(seconds), histogram.edges, "right")).astype(np.float64)
+    return bool(((seen > _MORE_SLOW * due) & beyond_chance(seen, due + 1)).any())

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from taillens_data.errors import NoDataError
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import SECOND, Floats, Mask
+from taillens_diagnosis.core.arrays import SECOND, Floats, Ints, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Period
@@ -37,6 +37,23 @@ class Scrapes:
 
     def total(self, values: Callable[[Load], Floats | Mask]) -> float:
         return float(sum(values(load)[self.chosen(load)].sum() for load in self.loads))
+
+    @property
+    def intervals(self) -> float:
+        return self.total(lambda load: np.ones(len(load.arrived)))
+
+    @property
+    def most_scrapes(self) -> int:
+        """Of any one replica."""
+        return max(int(self.chosen(load).sum()) for load in self.loads) + 1
+
+    def readings(self, signal: Signal) -> Floats:
+        """Of a gauge, on all the replicas."""
+        return np.concatenate([load.history.gauge(signal)[1:][self.chosen(load)] for load in self.loads])
+
+    def between_edges(self, load: Load, values: Floats, edges_ns: Ints) -> Floats:
+        """The sums of a value for each interval, over other intervals."""
+        return np.diff(load.history.total_at(values * self.chosen(load), edges_ns))
 
     def gained(self, *signals: Signal) -> float | None:
         """Of the first of these counters that each replica has. None if none has any."""
@@ -70,6 +87,9 @@ class Scrapes:
         last = self._pooled(signal, [e for e in self.loads if e.history.replica not in self.first_halves])
         first = self._pooled(signal, [e for e in self.first_halves.values() if counts_in_whole(e, signal)])
         return of_both_halves(first, last) if first and last else last
+
+    def latencies(self, kind: str) -> Histogram | None:
+        return self.histogram(Signal(f"{kind}_bucket"))
 
     def _pooled(self, signal: Signal, loads: Sequence[Load]) -> Histogram | None:
         own = [(found, load) for load in loads if (found := load.history.histograms.get(signal))]
@@ -117,15 +137,13 @@ class Scrapes:
 
     @cached_property
     def requests(self) -> float:
-        """That were served in the window, as far as the counters know."""
+        """The requests that were served in the window, as far as the counters know."""
         return max(self.finished, self.total(lambda load: load.arrived * self.adds(load, Signal.COMPLETED)))
 
     @cached_property
     def delays(self) -> list[Delay]:
         selected = {id(load) for load in self.loads}
-        groups = (
-            [] if self.single else [e for e in self.groups if any(id(load) in selected for load in e.loads)]
-        )
+        groups = [e for e in self.groups if any(id(load) in selected for load in e.loads) and not self.single]
         return [
             replace(each, lost_s=each.lost_s * chosen, hurt=each.hurt * chosen)
             for each in delays_of(groups)

@@ -5,26 +5,24 @@ import numpy as np
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, true_ranges
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import QUICK, SLOW, STALL_STEPS
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.account import Account
-from taillens_diagnosis.scrapes.load import MIN_INTERVALS, SMOOTHING_S, Load, quantile, ratio
-from taillens_diagnosis.scrapes.peers import PeerLoads
+from taillens_diagnosis.scrapes.history import ratio
+from taillens_diagnosis.scrapes.load import MIN_INTERVALS, SMOOTHING_S, Load, quantile
+from taillens_diagnosis.scrapes.peers import MOST_PEERS, PeerLoads
+from taillens_diagnosis.scrapes.queueing import PILED
 
-_STALL_S = 0.25  # a shorter gap can be one full step
-_STALL_STEPS = 15  # as can one of fewer usual steps
+STALL_S = 0.25  # a shorter gap can be one full step
+NEXT_EDGE = 2.5  # times the lower edge of a bucket of gaps, at most
 _SILENT = 0.7  # of an interval without a step: slow steps would have to take over three times as long
 _COINCIDING = 6  # ordinary prompts that chance can put in one step
-# Prompt tokens are taken to cost this many times the estimate, so that doubt never counts as slowness.
+# Prompt tokens may cost this many times the estimate. Only time beyond that is a stall or slow steps.
 _MARGIN = 1.5
-SLOWER = 1.35  # identical engines differ by a few percent, and the estimate by up to a fifth
-_SLOWER_ONCE = 1.5  # where only one interval shows it
-_LASTING_S = SMOOTHING_S + 1.5  # one odd scrape is smoothed over less
-_PAUSE_STEPS = 20  # of an interval's own mean step
-_BACKLOG = 3  # times the usual requests in flight
-_QUICK = 0.15  # of the reference intervals: most of a window can be slow
+_SLOWER_ONCE = 1.5  # times as long, where only one figure shows it
+_LASTING_S = SMOOTHING_S + 1.5  # that steps must stay slow: one late scrape disturbs less time than this
 _BATCH_EXPONENT = 0.6  # a step grows with the output rate at most to this power, as on a mixture of experts
-_MOST_REFERENCES = 40
-_MOST_PEERS = 9
+_MOST_REFERENCES = 40  # intervals: each is compared with every interval of every peer
 _FULL_CACHE_STEPS = 8  # reading a full KV cache takes at most this many times as long as the weights
 
 
@@ -41,7 +39,7 @@ def longest_gaps(load: Load) -> Floats:
         most = np.maximum(load.rate(load.running_s) / 4, 1)
         gaps = (histogram.lower_edges * (at_least >= most[:, None])).max(axis=1)
         # A preempted request stands still too.
-        gaps *= ~history.near(history.gained(Signal.PREEMPTIONS) > 0, load.lifetime_s)
+        gaps *= ~load.near(history.gained(Signal.PREEMPTIONS) > 0)
     if Signal.STEPS in history.counters or Signal.ITL_COUNT in history.counters:
         stepping = history.gained(Signal.STEPS) * load.usual_step
         stepping = stepping if Signal.STEPS in history.counters else np.where(load.decoded > 0, np.inf, 0)
@@ -51,11 +49,14 @@ def longest_gaps(load: Load) -> Floats:
         for first, stop in zip(*true_ranges(silent), strict=True):
             if stop - first <= 2 or not load.decoded[first + 1 : stop - 1].any():
                 gaps[first:stop] = np.maximum(gaps[first:stop], idle[first:stop].sum())
-    return gaps * history.unbroken * (gaps >= max(_STALL_S, _STALL_STEPS * np.nan_to_num(load.usual_step)))
+    return gaps * history.unbroken * (gaps >= max(STALL_S, STALL_STEPS * np.nan_to_num(load.usual_step)))
 
 
 def take_stalls(account: Account, gaps: Floats) -> None:
-    """A gap must outlast the prefill that chance could put in it or, if time is missing too, that came."""
+    """A gap between tokens is a stall if it is longer than the prefill that could lie in it.
+
+    That is several ordinary prompts, or one if the interval also lacks steps, and any extra tokens near it.
+    """
     load, history = account.load, account.load.history
     usual = load.local_median(load.rate(load.computed)) * history.seconds
     reach_s = max(2 * load.lifetime_s, 2 * history.spacing_s)
@@ -64,19 +65,21 @@ def take_stalls(account: Account, gaps: Floats) -> None:
         extra += 2 * load.usual_prompt * np.sqrt(history.around(load.admitted, reach_s))
     histograms = history.histograms
     if prompts := histograms.get(Signal.COMPUTED_BUCKET) or histograms.get(Signal.PROMPT_BUCKET):
-        seen = np.stack([history.near(each > 0, load.lifetime_s) for each in prompts.counts.T], axis=1)
+        seen = np.stack([load.near(each > 0) for each in prompts.counts.T], axis=1)
         extra = np.maximum(extra, (np.minimum(prompts.edges, 2 * prompts.lower_edges) * seen).max(axis=1))
     prefill_s = np.nan_to_num(load.token_s) * load.computed
     pace = load.local_median(load.pace)
     missing = np.nan_to_num(history.seconds * (1 - pace / account.step) - prefill_s)
     coinciding = np.where(missing >= gaps / 2, 1, _COINCIDING)
     prefill = _MARGIN * np.nan_to_num(load.token_s) * (coinciding * load.usual_prompt + extra)
+    # Under a heavy load, the usual flow of prompts fills a share of any long step too.
     stalled = gaps > prefill + 2 * np.nan_to_num(load.rate(prefill_s) * np.minimum(load.step, gaps))
     pause_s, pauses = np.zeros((2, len(gaps)))
     for first, stop in zip(*true_ranges(stalled), strict=True):
         pauses[first:stop] = 1 / (stop - first)
-        longest_s = gaps[first:stop].max()  # a bucket's lower edge, which the next is at most 2.5 times
-        pause_s[first:stop] = np.clip(missing[first:stop].sum(), longest_s, 2.5 * longest_s) / (stop - first)
+        longest_s = gaps[first:stop].max()
+        paused_s = np.clip(missing[first:stop].sum(), longest_s, NEXT_EDGE * longest_s)
+        pause_s[first:stop] = paused_s / (stop - first)
     if stalled.any():
         longest = duration(1000 * gaps[stalled].max())
         evidence = f"no token came for {longest} or more while requests ran, and no prefill explains it"
@@ -84,8 +87,8 @@ def take_stalls(account: Account, gaps: Floats) -> None:
 
 
 def slowdown(load: Load, group: PeerLoads, gaps: Floats) -> tuple[Floats, Floats]:
-    """Against its own quicker times, and against its peers, at no less work. A pause is not slowness."""
-    pace = load.without_prefill(load.step_over(SMOOTHING_S, without=gaps >= _PAUSE_STEPS * load.step))
+    """How many times as long a step takes as at its own quicker times, and as on its peers. Pauses aside."""
+    pace = load.without_prefill(load.step_over(SMOOTHING_S, without=gaps >= STALL_STEPS * load.step))
     enough = len(pace) >= MIN_INTERVALS
     return pace / _expected(load, load) if enough else pace * np.nan, pace / _expected_of_peers(load, group)
 
@@ -94,24 +97,23 @@ def take_slow_steps(account: Account, group: PeerLoads, own: Floats, peers: Floa
     load, history = account.load, account.load.history
     slower = np.fmax(own, peers)
     # Steps that a backlog made long stay so until it has drained.
-    backlog = load.in_flight[:-1] > _BACKLOG * (load.local_median(load.in_flight)[:-1] + 1)
+    backlog = load.in_flight[:-1] > PILED * (load.local_median(load.in_flight)[:-1] + 1)
     surge, earlier = history.near(load.surge, SMOOTHING_S), round(SMOOTHING_S / history.spacing_s)
     slow = np.zeros(len(slower), dtype=np.bool_)
-    for first, stop in zip(*true_ranges(slower >= SLOWER), strict=True):
+    for first, stop in zip(*true_ranges(slower >= SLOW), strict=True):
         after_backlog = first > 0 and (
             surge[first] or backlog[max(first - earlier + 1, 0) if earlier else first]
         )
-        slow[first:stop] = history.seconds[first:stop].sum() >= _LASTING_S and not after_backlog
         confirmed = stop - first > 1 or slower[first] >= _SLOWER_ONCE
-        slow[first:stop] &= confirmed and not _prompts_grew(load, first, stop)
+        slow[first:stop] = confirmed and history.seconds[first:stop].sum() >= _LASTING_S and not after_backlog
     if not slow.any():
         return
     times = quantile(slower[slow], 0.5)
-    throughout = quantile((peers / own)[slow], 0.5) >= SLOWER or np.isnan(own).all()
+    throughout = quantile((peers / own)[slow], 0.5) >= SLOW or np.isnan(own).all()
     where = "on its peers" if throughout else "at other times"
     evidence = f"a step took about {times:.1f} times as long as {where}, for no more work"
     usual = np.fmin(np.fmin(load.usual_step, group.quickest_half_step(load)), load.step / slower)
-    account.take(Cause.SLOW_STEPS, history.near(slow, load.lifetime_s), evidence, usual)
+    account.take(Cause.SLOW_STEPS, load.near(slow), evidence, usual)
 
 
 def take_slow_prefills(account: Account, group: PeerLoads) -> None:
@@ -124,18 +126,9 @@ def take_slow_prefills(account: Account, group: PeerLoads) -> None:
         (e.token_s, e.usual_prompt, e.computed.sum() / e.history.seconds.sum()) for e in (load, *peers)
     )
     times, longer, busier = own / np.median(theirs, axis=0)
-    if times >= _SLOWER_ONCE and max(longer, 1 / longer, busier) < SLOWER:
+    if times >= _SLOWER_ONCE and max(longer, 1 / longer, busier) < SLOW:
         evidence = f"a prompt token took about {times:.1f} times as long as on its peers, for no more work"
         account.take_slower(Cause.SLOW_STEPS, times, evidence)
-
-
-def _prompts_grew(load: Load, first: int, stop: int) -> bool:
-    """Where a request's tokens are counted at its end, those of a long interval show only after it."""
-    history = load.history
-    if not load.counts_tokens_late or Signal.COMPUTED_TOKENS in history.counters:
-        return False
-    until = stop + max(stop - first, 2)
-    return bool(load.computed[first:until].sum() > 2 * load.usual_prompt * load.prompts[first:until].sum())
 
 
 def slower_than(load: Load, reference: Load) -> Floats:
@@ -146,7 +139,7 @@ def slower_than(load: Load, reference: Load) -> Floats:
 def _expected_of_peers(load: Load, group: PeerLoads) -> Floats:
     """It takes a majority, since a fleet can hold a few quicker GPUs."""
     others = [each for each in group.loads if each is not load]
-    others = others[:: len(others) // _MOST_PEERS + 1]
+    others = others[:: len(others) // MOST_PEERS + 1]
     if not others:
         return np.full(len(load.step), np.nan)
     expected = np.sort([_expected(load, each) for each in others], axis=0)
@@ -169,7 +162,7 @@ def _expected(load: Load, reference: Load) -> Floats:
     longer = np.minimum(times(context, their_context), times(usage, their_usage))
     more = np.subtract.outer(load.rate(load.computed), reference.rate(reference.computed)[timed])
     doubt = (_MARGIN - 1) * load.steps_per_token * np.abs(more) * pace[timed]
-    return np.asarray(np.quantile(pace[timed] * tokens * longer * (1 + doubt), _QUICK, axis=1))
+    return np.asarray(np.quantile(pace[timed] * tokens * longer * (1 + doubt), QUICK, axis=1))
 
 
 def _context(load: Load) -> tuple[Floats, Floats]:

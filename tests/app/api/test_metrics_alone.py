@@ -1,6 +1,7 @@
 """Comparing, alerting and reporting with only the plain simulator's scrapes."""
 
 import json
+import re
 
 import pytest
 
@@ -9,7 +10,7 @@ from taillens.alerts.replay import replay
 from taillens.base.alert_settings import Alerts
 from tests.diagnosis.plain.inputs import Slowdown
 from tests.diagnosis.plain.scrapes import to_text
-from tests.diagnosis.scrapes.engines import START_NS, chats, fleet_text, text_of
+from tests.diagnosis.scrapes.engines import START_NS, chats, fleet_text, text_of, with_more
 
 
 @pytest.fixture
@@ -104,3 +105,36 @@ def test_a_healthy_half_hour_of_metrics_raises_no_alert(saved):
         (),
         set(),
     )
+
+
+def test_a_limit_that_a_lighter_load_reaches_is_the_engines(saved):
+    result = library.compare(saved(text_of(None)), saved(to_text(chats(1, per_s=4, slots=6))))
+    assert (result.verdict, result.cause, result.origin) == ("regression", "slot_limit", "engine")
+
+
+def test_counters_of_no_failure_do_not_show_that_none_failed(saved):
+    """vLLM counts its refusals, but not a client's abort."""
+    base = saved(text_of(None))
+    failures = library.compare(base, saved(text_of("slot_limit"))).failures
+    assert (failures.base, failures.candidate, failures.outcome) == (None, None, None)
+    refusing = re.sub(
+        r"(rejections_total\S+) \S+ (\d+)",
+        lambda line: f"{line[1]} {(int(line[2]) - START_NS // 10**6) // 1000} {line[2]}",
+        to_text(chats(1)),
+    )
+    assert library.compare(base, saved(refusing)).failures.outcome == "worse"
+
+
+@pytest.mark.slow
+def test_a_replica_that_got_too_many_requests_is_not_to_be_drained(saved):
+    result = library.compare(saved(fleet_text(None)), saved(fleet_text("imbalance")))
+    assert (result.cause, result.replicas, result.next_step) == ("imbalance", ("pod-1",), "Roll back.")
+
+
+def test_means_alone_do_not_pass_a_candidate_whose_tail_a_fault_sets(saved):
+    def documents(seed):
+        workload = with_more(chats(seed), range(15_000, 110_000, 21_000), prompt=14_000)
+        return saved(to_text(workload, every_s=1, histograms=False))
+
+    result = library.compare(documents(0), documents(1))
+    assert (result.verdict, "no histogram shows" in result.summary) == ("inconclusive", True)

@@ -7,10 +7,12 @@ import pytest
 
 from taillens_data.errors import InputError
 from taillens_data.tables import Rows
+from taillens_diagnosis.compare.attribution import origin_of
 from taillens_diagnosis.compare.compare import against, compare
-from taillens_diagnosis.compare.results import Outcome
+from taillens_diagnosis.compare.results import Condition, Outcome
 from taillens_diagnosis.compare.side import Side
 from taillens_diagnosis.compare.speed import observed_slowdown
+from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import Metric, parse_slo
 from tests.diagnosis.pipeline import analyze
@@ -319,3 +321,9 @@ def test_a_slower_gpu_is_told_from_cache_misses_even_without_a_model():
     busier = served(together(CHATS, chats(3, 30, 25)))
     assert observed_slowdown(base.traffic, side(busier).traffic) is None
     assert observed_slowdown(side(busier).traffic, side(served(CHATS, slower(1.6))).traffic).decode > 1.2
+
+
+@pytest.mark.parametrize(("cause", "origin"), [(Cause.STALL, "engine"), (Cause.OVERLOAD, "traffic")])
+def test_without_a_replay_a_heavier_load_is_still_not_blamed_for_a_stall(cause, origin):
+    heavier = Condition("arrival_rate", "10 requests/s", "15 requests/s", True, 0.5)
+    assert origin_of(cause, False, [heavier])[0] == origin

@@ -10,7 +10,7 @@ from taillens_data.joins.arrays import with_column
 from taillens_data.summaries import LoadSummary
 from taillens_data.tables import Rows
 from taillens_diagnosis.compare.cells import pairs_of
-from taillens_diagnosis.compare.compare import MIN_EFFECT, compare
+from taillens_diagnosis.compare.compare import MIN_CHANGE, compare
 from taillens_diagnosis.compare.side import Side, SummarySide
 from taillens_diagnosis.compare.sweep import compare_cells
 from taillens_diagnosis.core.options import AnalysisOptions
@@ -33,7 +33,7 @@ def fitted(*tables):
 
 def like_with_like(base, candidate):
     sides = [each if isinstance(each, list) else [each] for each in (base, candidate)]
-    return compare_cells(pairs_of(*sides), MIN_EFFECT, lambda old, new, _: (old, new))
+    return compare_cells(pairs_of(*sides), MIN_CHANGE, lambda old, new, _: (old, new))
 
 
 def test_a_higher_cap_under_the_same_clients_is_the_engines_gain():

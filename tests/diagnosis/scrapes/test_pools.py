@@ -11,7 +11,11 @@ from taillens_data.window import Window
 from taillens_diagnosis.alerts.gauges import Gauges
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.slo import parse_slo
+from taillens_diagnosis.findings.losses import Columns
+from taillens_diagnosis.findings.trend import DAY_NS
 from taillens_diagnosis.measure.unseen import abandoned, adapter_slots
+from taillens_diagnosis.scrapes.losses import scrape_losses
+from taillens_diagnosis.scrapes.selection import select_scrapes
 from tests.diagnosis.pipeline import diagnose
 from tests.diagnosis.plain.scrapes import to_rows, to_text
 from tests.diagnosis.scrapes.engines import START_NS, chats, scraped, sharing_a_prefix, text_of, with_more
@@ -69,10 +73,8 @@ def test_a_request_counts_once_and_its_ttft_is_the_whole_requests(engine):
         assert 0 < bounds.low <= np.percentile(ttfts, percentile) <= bounds.high <= 2000
     assert met.low <= np.mean(np.array(ttfts) <= 500) <= met.high
     assert any("No histogram holds" in each for each in result.warnings) == (engine == "vllm")
-    assert {row.replica: (row.peer_group, row.peers) for row in result.fleet.rows} == {
-        f"{pool}-{number}": (f"model, the {pool} pool", 1)
-        for pool in ("prefill", "decode")
-        for number in (0, 1)
+    assert {row.replica: (row.pool, row.peer_group, row.peers) for row in result.fleet.rows} == {
+        f"{pool}-{number}": (pool, f"{pool} pool", 1) for pool in ("prefill", "decode") for number in (0, 1)
     }
 
 
@@ -170,3 +172,10 @@ def test_attempts_that_clients_gave_up_on_are_overload_and_are_counted():
 @pytest.mark.parametrize("fault", ["overload", "mixed_batch", "kv_pressure"])
 def test_prompts_that_only_took_long_were_not_given_up(fault):
     assert not abandoned(scraped(fault).samples).attempts.any()
+
+
+def test_a_day_counts_a_split_request_once():
+    text, ttfts = run(Pools("vllm"))
+    losses = scrape_losses(select_scrapes(to_rows(text).samples, ASKED), None)
+    [day] = losses.days(Columns(START_NS, DAY_NS, 1))
+    assert day.requests == len(ttfts)

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import taillens
 from taillens_data.errors import InputError, NoDataError
+from taillens_data.recordings import FOLDER
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.diagnose import baseline, diagnose
 from taillens_diagnosis.scrapes.history import Histogram
@@ -135,3 +137,20 @@ def test_documents_beyond_the_last_edge_keep_their_size_and_their_interval():
     assert lengths.sum() == pytest.approx(totals.sum(), rel=0.01)
     assert block[lengths > 5000].tolist() == [9] * 10
     assert lengths.max() < 40_000
+
+
+@pytest.mark.slow
+def test_a_token_budget_that_nothing_shows_is_called_assumed():
+    def budget(**stated):
+        current = predict(fitted(scraped("mixed_batch"), **stated), {}).current
+        return next((each.value, each.source) for each in current if each.name == "max_num_batched_tokens")
+
+    assert budget() == ("8192", "assumed")
+    assert budget(max_num_batched_tokens="8192") == ("8192", "stated")
+
+
+@pytest.mark.slow
+def test_gains_that_are_not_shown_do_not_put_cutting_prompts_first():
+    found = taillens.diagnose(FOLDER / "kv-pressure" / "metrics.prom.gz").remedies
+    assert [each.gain for each in found] == [None] * len(found)
+    assert (found[0].action[:19], found[-1].action) == ("Double the KV cache", "Shorten the prompts.")

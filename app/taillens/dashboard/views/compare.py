@@ -19,7 +19,7 @@ from taillens.render.table import Table
 from taillens.render.tables import comparison
 from taillens_data.errors import InputError
 from taillens_data.runs import run_named
-from taillens_diagnosis.compare.compare import MIN_EFFECT
+from taillens_diagnosis.compare.compare import MIN_CHANGE
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
 
 _AGAINST = {"run": "Another run", "before": "The period before", "deploy": "Around a deploy"}
@@ -43,7 +43,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         against = url.choice("Compare with", "against", _AGAINST)
         choose = {"run": _choose_run, "deploy": _choose_marker}.get(against)
         base = choose(context) if choose else ""
-        usual, default = ["10", "20", "50"], f"{MIN_EFFECT * 100:g}"
+        usual, default = ["10", "20", "50"], f"{MIN_CHANGE * 100:g}"
         effect = url.open_choice("Least change, %", "effect", usual, default, width=150, help=_LEAST)
     if base is None:
         widgets.info(_what_is_missing(context, against))

@@ -17,12 +17,12 @@ from taillens_diagnosis.fit.stated import stated_settings
 from taillens_diagnosis.fit.timeline import place
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.measure.lengths import long_above
-from taillens_diagnosis.scrapes.figures import bounds_ms, bounds_text
+from taillens_diagnosis.scrapes.figures import p99s_text
 from taillens_diagnosis.scrapes.history import Histogram
 from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.model.fit import Fit, Problem, inner_edges
 from taillens_diagnosis.scrapes.model.part import no_model, worst_part, worst_peers
-from taillens_diagnosis.scrapes.model.search import search, worst_miss
+from taillens_diagnosis.scrapes.model.search import BUDGETS, search, worst_miss
 from taillens_diagnosis.scrapes.model.workload import histogram_of, lengths_of, traffic_of, workload_of
 from taillens_diagnosis.scrapes.selection import Scrapes
 from taillens_diagnosis.simulator.engine import Engine, Queues
@@ -72,11 +72,8 @@ class ScrapedBaseline(Baseline):
     def traffic(self, metric: Metric) -> Traffic:
         """With that latency as `observed` has it."""
         seen, requests = self.observed, self.requests
-        e2e = (
-            seen.ttft + np.nan_to_num(seen.tpot) * (requests.output - 1)
-            if metric is Metric.TPOT
-            else seen.e2e
-        )
+        decode = np.nan_to_num(seen.tpot) * (requests.output - 1)
+        e2e = seen.ttft + decode if metric is Metric.TPOT else seen.e2e
         names = np.concatenate([[case.replica] * case.requests.timed.sum() for case in self.cases])
         arrival_ns = requests.clock.origin_ns + (requests.arrival * MS).astype(np.int64)
         return traffic_of(names, arrival_ns, requests, seen.ttft, np.maximum(e2e, seen.ttft))
@@ -91,8 +88,7 @@ def scraped_baseline(
     peers = worst_peers(scrapes)
     part, conditions = worst_part(scrapes, peers), {**dataset.conditions, **options.settings}
     found = {
-        str(kind): part.histogram(Signal(f"{kind}_bucket"))
-        or (histogram_of(sample.metric_ms(kind) / 1000) if sample else None)
+        str(kind): part.latencies(kind) or (histogram_of(sample.metric_ms(kind) / 1000) if sample else None)
         for kind in Metric
     }
     histograms = {kind: each for kind, each in found.items() if each}
@@ -111,7 +107,10 @@ def scraped_baseline(
         raise no_model(f"The replay does not reproduce this run ({miss})")
 
     def cases(fit: Fit) -> tuple[ReplayCase, ...]:
-        engines = (replace(each, stated=frozenset(stated)) for each in problem.engines(fit))
+        # The search keeps the default budget unless a smaller one fits clearly better.
+        default = fit.settings.max_num_batched_tokens >= BUDGETS[0]
+        assumed = frozenset({"static", "max_num_batched_tokens"} if default else ())
+        engines = (replace(each, stated=frozenset(stated), assumed=assumed) for each in problem.engines(fit))
         return tuple(_case(part, *each, options) for each in zip(part.loads, draw, engines, strict=True))
 
     guessed = not all(lengths_of(part, sample))
@@ -130,19 +129,14 @@ def scraped_baseline(
 
 
 def _basis(part: Scrapes, checked: bool, guessed: bool) -> str:
-    bounds = [
-        f"{kind.upper()} {bounds_text(bounds_ms(histogram, 99))}"
-        for kind in Metric
-        if (histogram := part.histogram(Signal(f"{kind}_bucket")))
-    ]
     text = "The replayed requests are synthetic, made from the metrics. "
-    if bounds:
-        text += f"Today's latencies are estimates within a histogram's bucket (P99: {'; '.join(bounds)})."
+    if bounds := p99s_text(part):
+        text += f"Today's latencies are estimates within a histogram's bucket (P99: {bounds})."
     elif checked:
         text += "Today's latencies are estimates from the sample of spans."
     else:
         text += "No histogram shows today's latencies or checks the replay's, so trust only large gains."
-    return text + " The spread of the lengths is assumed, since no histogram shows it." * guessed
+    return f"{text} The spread of the lengths is assumed, since no histogram shows it." if guessed else text
 
 
 def _kv_size(load: Load, dataset: Dataset) -> dict[str, object]:
@@ -181,20 +175,12 @@ def _case(part: Scrapes, load: Load, work: Workload, engine: Engine, options: An
     slowdown = engine.slowdown._replace(since=engine.slowdown.since - arrival[placed.row[0]])
     none = np.zeros(1, dtype=np.int64)
     usual = usual_of(requests, engine.settings, 0.0)
-    return ReplayCase(
-        name,
-        requests,
-        long & False,
-        replace(engine, slowdown=slowdown),
-        usual,
-        none[:0],
-        load.history.model,
-        none,
-    )
+    engine, pinned = replace(engine, slowdown=slowdown), np.zeros_like(long)
+    return ReplayCase(name, requests, pinned, engine, usual, none[:0], load.history.model, none)
 
 
 def _moved(values: Floats, histogram: Histogram) -> Floats:
-    """The replay gives the shape within a bucket."""
+    """Moves each value into the bucket that its rank has. Within a bucket they keep their order and shape."""
     order = np.argsort(values)[: len(known(values))]
     edges_ms, below = inner_edges(histogram)
     ranked, shares = values[order], (np.arange(len(order)) + 0.5) / len(order)

@@ -17,9 +17,9 @@ from taillens_diagnosis.core.intervals import Intervals, concurrency_at
 from taillens_diagnosis.scrapes.account import Delay
 from taillens_diagnosis.scrapes.figures import mean_ms
 from taillens_diagnosis.scrapes.history import Histogram
-from taillens_diagnosis.scrapes.load import Load, quantile
+from taillens_diagnosis.scrapes.load import MOST_INTERVALS, Load, quantile
 from taillens_diagnosis.scrapes.selection import Scrapes
-from taillens_diagnosis.scrapes.speed import longest_gaps
+from taillens_diagnosis.scrapes.speed import NEXT_EDGE, longest_gaps
 from taillens_diagnosis.simulator.costs import Costs, gpu_time, launch_time, step_time
 from taillens_diagnosis.simulator.engine import Engine, Settings, SlowdownProfile
 from taillens_diagnosis.simulator.replay import replay
@@ -41,10 +41,8 @@ _USUAL, _SPREADS = np.array(list(_PRIORS.values())).T
 _DELTAS = np.r_[0.03, np.full(len(_PRIORS) - 1, 0.15)] / _SPREADS  # at finer scales a replay is mostly noise
 _STEP_ERROR = 0.02  # of an interval's mean step
 _REPLAY_ERROR = 0.03  # of a figure, beyond what chance does
-_MOST_INTERVALS = 100  # whose step times are fitted
-_ROUNDS = 5
-_NOISE_DRAWS = 6
-_NEXT_EDGE = 2.5  # times the lower edge of a bucket of gaps, at most
+_ROUNDS = 5  # of the least squares; each takes ten replays
+_NOISE_DRAWS = 6  # of the synthetic requests, whose replays show how far chance moves a figure
 _SYNC_LAUNCH = 0.2  # of a launch: without async scheduling, only so much adds to the GPU's time
 
 
@@ -80,7 +78,7 @@ class Problem:
 
         slopes = partial(approx_fprime, f=residuals, epsilon=_DELTAS)
         found = least_squares(residuals, start, slopes, max_nfev=_ROUNDS)
-        # A model in which chance moves the figures further is no better for that.
+        # The second term keeps a noisy model from winning by its wide tolerances.
         return Fit(found.cost + np.log(noise).sum(), found.x, settings)
 
     def costs(self, point: Floats, settings: Settings) -> Costs:
@@ -104,7 +102,7 @@ class Problem:
             missing = np.zeros(len(gaps))
             missing[gaps > 0] = 1 - 1 / self._slowness(costs, fit.settings, steps[gaps > 0])
             total = np.r_[0, np.cumsum(np.nan_to_num(missing, nan=1) * np.diff(time))]
-            half = np.clip(total[stop] - total[first], gaps[first], _NEXT_EDGE * gaps[first]) / 2
+            half = np.clip(total[stop] - total[first], gaps[first], NEXT_EDGE * gaps[first]) / 2
             stalls = Intervals((middle := (time[first] + time[stop]) / 2) - half, middle + half)
             slowdown = SlowdownProfile.of(stalls, Intervals(time[:-1][slow], time[1:][slow]), factor)
             yield Engine(costs, fit.settings, slowdown)
@@ -136,8 +134,7 @@ class Problem:
         }
         if (queue := found.pop("queue")) is not None and found["ttft"]:
             found["unqueued"] = max(found["ttft"] - queue, 0)
-        intervals = scrapes.total(lambda load: np.ones(len(load.arrived)))
-        found["in_flight"] = 1 + scrapes.total(lambda load: load.in_flight[1:]) / intervals
+        found["in_flight"] = 1 + scrapes.total(lambda load: load.in_flight[1:]) / scrapes.intervals
         return {kind: mean for kind, mean in found.items() if mean}
 
     def _time_ms(self, load: Load) -> Floats:
@@ -179,22 +176,19 @@ class Problem:
                 sum((each.lost_s for each in own if each.cause is cause), 0 * running) > 0
                 for cause in (Cause.SLOW_STEPS, Cause.STALL)
             )
-            steps, chosen = (
-                np.c_[1000 * load.step, batch, context, with_prefill, tokens, pairs],
-                self.scrapes.chosen(load),
-            )
+            steps = np.c_[1000 * load.step, batch, context, with_prefill, tokens, pairs]
+            chosen = self.scrapes.chosen(load)
             found.append((steps, slow & chosen, 1000 * longest_gaps(load) * (stalled & chosen)))
         return found
 
     @cached_property
     def _fitted_steps(self) -> Floats:
-        rows = np.concatenate(
-            [
-                steps[self.scrapes.chosen(load) & ~slow & (gaps == 0) & (load.step > 0)]
-                for load, (steps, slow, gaps) in zip(self.scrapes.loads, self._steps, strict=True)
-            ]
-        )
-        return rows[:: len(rows) // _MOST_INTERVALS + 1]
+        healthy = [
+            steps[self.scrapes.chosen(load) & ~slow & (gaps == 0) & (load.step > 0)]
+            for load, (steps, slow, gaps) in zip(self.scrapes.loads, self._steps, strict=True)
+        ]
+        rows = np.concatenate(healthy)
+        return rows[:: len(rows) // MOST_INTERVALS + 1]
 
     def _slowness(self, costs: Costs, settings: Settings, steps: Floats) -> Floats:
         """Each mean step over what the costs give for its work."""
@@ -217,5 +211,5 @@ def inner_edges(histogram: Histogram) -> tuple[Floats, Floats]:
 
 
 def _robust(errors: Floats) -> Floats:
-    """A figure that the model cannot reach, as under priorities, must not bend the costs."""
+    """Cauchy's loss, so that a figure which the model cannot reach does not distort the costs."""
     return np.asarray(2 * np.sign(errors) * np.sqrt(np.log1p((errors / 2) ** 2)))

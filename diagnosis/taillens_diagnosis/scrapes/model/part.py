@@ -9,15 +9,13 @@ from taillens_data.errors import NoDataError
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import FEW, MIN_FOR_FIT
 from taillens_diagnosis.scrapes.figures import counts
-from taillens_diagnosis.scrapes.load import MIN_INTERVALS, Load
+from taillens_diagnosis.scrapes.load import BUSY_BATCH, MIN_INTERVALS, Load
+from taillens_diagnosis.scrapes.peers import MOST_PEERS
 from taillens_diagnosis.scrapes.selection import Scrapes
 
 _MOST_REQUESTS = 8000  # a fit replays them a few hundred times
-_MOST_REPLICAS = 8
-_MIN_REQUESTS = 50  # on a replica; fewer show too little of their lengths
-_MAX_FAILED = 0.05  # of the requests; a replay has no failures
-_FEWEST_CLIENTS = 4  # fewer requests are often in flight by chance
 _STEADY = 0.5  # of the spread that chance gives the requests in flight: only a closed loop stays within it
 
 
@@ -30,20 +28,20 @@ def worst_peers(scrapes: Scrapes) -> Scrapes:
     if scrapes.single or scrapes.from_logs:
         raise no_model("A log, or a scrape without a time, does not show the arrivals")
     loads = sorted(scrapes.loads, key=lambda load: -_lost_s(scrapes, load).sum())
-    if any(load.pool or load.only_prefills for group in scrapes.groups for load in group.loads):
+    if any(load.history.role or load.only_prefills for group in scrapes.groups for load in group.loads):
         raise no_model("The scrapes are of prefill and decode pools")
     peers = replace(scrapes, loads=[load for load in loads if load.history.model == loads[0].history.model])
     if not (peers.counted and peers.gained(Signal.OUTPUT_TOKENS) and peers.total(lambda load: load.computed)):
         raise no_model("The scrapes count no requests, or not their tokens")
     lost = (peers.gained(Signal.FAILED) or 0) + peers.total(lambda load: load.abandoned.attempts)
-    if (failed := lost / max(lost + (counts(peers).completed or 0), 1)) > _MAX_FAILED:
+    if (failed := lost / max(lost + (counts(peers).completed or 0), 1)) > FEW:
         raise no_model(f"A replay has no failures, and {failed:.0%} of the requests failed or were given up")
     if any(each.cause is Cause.PASSED_OVER for each in scrapes.faults):
         raise no_model("A replay does not pass requests over, as this engine did")
     moments = loads[0].history.time_ns[1:][peers.chosen(loads[0])]
     in_flight = sum(np.interp(moments, load.history.time_ns, load.in_flight) for load in peers.loads)
     usual, most = np.quantile(in_flight, [0.35, 1])
-    if most >= _FEWEST_CLIENTS and most - usual <= _STEADY * math.sqrt(most):
+    if most >= BUSY_BATCH and most - usual <= _STEADY * math.sqrt(most):
         raise no_model(f"About {most:,.0f} requests were always in flight, as when clients wait for answers")
     return peers
 
@@ -51,8 +49,8 @@ def worst_peers(scrapes: Scrapes) -> Scrapes:
 def worst_part(scrapes: Scrapes, peers: Scrapes) -> Scrapes:
     """As many replicas, and as much of the time around the first one's losses, as a fit can replay."""
     worst = peers.loads[0]
-    each = peers.requests / peers.total(lambda load: np.ones(len(load.arrived)))  # in an interval
-    most = np.clip(_MOST_REQUESTS // (each * 2 * MIN_INTERVALS), 2, _MOST_REPLICAS)
+    each = peers.requests / peers.intervals  # in an interval
+    most = np.clip(_MOST_REQUESTS // (each * 2 * MIN_INTERVALS), 2, MOST_PEERS)
     loads, chosen = peers.loads[:: math.ceil(len(peers.loads) / most)], np.flatnonzero(peers.chosen(worst))
     width = min(max(int(_MOST_REQUESTS / (each * len(loads))), 2 * MIN_INTERVALS), len(chosen))
     first = chosen[np.argmax(np.convolve(_lost_s(scrapes, worst)[chosen], np.hamming(width), "valid"))]
@@ -62,10 +60,10 @@ def worst_part(scrapes: Scrapes, peers: Scrapes) -> Scrapes:
     def shows_enough(load: Load) -> bool:
         own = part.chosen(load)
         requests = min(load.arrived[own].sum(), load.admitted[own].sum(), load.prompts[own].sum())
-        return bool(requests >= _MIN_REQUESTS and (load.step[own] > 0).sum() >= MIN_INTERVALS)
+        return bool(requests >= MIN_FOR_FIT and (load.step[own] > 0).sum() >= MIN_INTERVALS)
 
     if not shows_enough(worst):
-        needs = f"{_MIN_REQUESTS} arrivals on a replica, and its step times over {MIN_INTERVALS + 1} scrapes"
+        needs = f"{MIN_FOR_FIT} arrivals on a replica, and its step times over {MIN_INTERVALS + 1} scrapes"
         raise no_model(f"A model needs {needs}")
     return replace(part, loads=list(filter(shows_enough, loads)))
 

@@ -4,48 +4,45 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from taillens_diagnosis.core.thresholds import KV_ROOMY
 from taillens_diagnosis.fit.stated import with_values
 from taillens_diagnosis.scrapes.history import GAUGES
 from taillens_diagnosis.scrapes.model.fit import Fit, Problem
 from taillens_diagnosis.simulator.engine import LIMITS, Settings
 from taillens_diagnosis.simulator.workload import Workload
 
-_BUDGETS = (8192, 2048, 512)  # the first is the engines' default on a large GPU
-_KV_ROOMY = 0.7  # with a fuller cache, it may be memory that stops the running requests
+BUDGETS = (8192, 2048, 512)  # the first is the engines' default on a large GPU
 _CAPS = np.array([1, 1.05, 1.1, 1.2, 1.35])  # times the most that a scrape saw running
 _MISSING_QUEUE = -0.2  # the logarithm of the replay's mean TTFT over the real one, from which a cap is sought
 _BETTER = 2  # in log likelihood, for other settings to be preferred
 _BETTER_LIMIT = 6  # and for a limit, which can stand in for any wait that the model lacks
 _MEANS = {"ttft": 1.3, "tpot": 1.15, "e2e": 1.15, "in_flight": 1.4}  # how far each may be off, beyond chance
 _TAIL = 1.8  # and a latency at the last edge of its histogram
-_CHANCE = 2  # standard deviations
+_NOISE = 2  # standard deviations between draws, that are allowed beside those
 
 
 def search(problem: Problem, usual: Mapping[str, object], stated: Mapping[str, object]) -> list[Fit]:
     """Tries each setting in turn. The best fit is first, and then those that are nearly as good."""
     scrapes, draw = problem.scrapes, problem.draws[0]
-    running, waiting, usage = (
-        np.concatenate([load.history.gauge(each)[1:][scrapes.chosen(load)] for load in scrapes.loads])
-        for each in GAUGES
-    )
+    running, waiting, usage = map(scrapes.readings, GAUGES)
     most, longest = max(running.max(), 1), max(each.computed.max() for each in draw)
-    fullest = (running == most) & (usage < _KV_ROOMY)
+    fullest = (running == most) & (usage < KV_ROOMY)
     start = Settings(
         async_scheduling=True,
         max_num_seqs=most if (waiting[fullest] >= 1).sum() > 1 else np.inf,
-        max_num_batched_tokens=_BUDGETS[0] if longest > _BUDGETS[0] else np.inf,
+        max_num_batched_tokens=BUDGETS[0] if longest > BUDGETS[0] else np.inf,
     )
     fits = [best := problem.fit(start := with_values(start, {**usual, **stated}), draw)]
     # Scrapes can miss every moment of a queue, but the sum of its histogram does not.
     missed = dict(zip(problem.means, problem.errors(best, draw), strict=False))
     unseen = "unqueued" in missed and missed["ttft"] - missed["unqueued"] < _MISSING_QUEUE and fullest.any()
+    caps = np.unique(np.ceil(most * _CAPS)).tolist() if unseen and np.isinf(start.max_num_seqs) else []
     others: dict[str, Sequence[object]] = {
-        "max_num_batched_tokens": [each for each in _BUDGETS[1:] if longest > 2 * each],
-        "max_num_seqs": np.unique(np.ceil(most * _CAPS)).tolist()
-        * bool(unseen and np.isinf(start.max_num_seqs)),
+        "max_num_batched_tokens": [each for each in BUDGETS[1:] if longest > 2 * each],
+        "max_num_seqs": caps,
         "experts_half_read_at": (11, 22, 5),
         "async_scheduling": (False,),
-        "scheduler": ("mixed_chunks",) * (start.scheduler == "prefill_first"),
+        "scheduler": ("mixed_chunks",) if start.scheduler == "prefill_first" else (),
     }
     for name in (each for each in others if each not in stated):
         for value in others[name]:
@@ -68,6 +65,6 @@ def worst_miss(problem: Problem, fit: Fit, draw: Sequence[Workload]) -> str | No
             (f"{kind.upper()} tail", _TAIL if judged and e == edges_ms[-1] else np.inf) for e in edges_ms
         ]
     errors = problem.errors(fit, draw)
-    beyond = np.abs(errors) - _CHANCE * problem.noise(fit) - np.log([limit for _, limit in figures])
+    beyond = np.abs(errors) - _NOISE * problem.noise(fit) - np.log([limit for _, limit in figures])
     worst = int(np.argmax(beyond))
     return f"its {figures[worst][0]} is {np.expm1(errors[worst]):+.0%} off" if beyond[worst] > 0 else None

@@ -27,9 +27,11 @@ def with_gains(found: Diagnosis, fit: Callable[[], ScrapedBaseline], options: An
     about = replace(options, metric=found.finding.metric, percentile=percentile)
     gains = Gains(baseline, about, baseline.traffic(about.metric), lambda _: ())
     remedies = predicted([found.finding.cause], baseline, gains, found.conditions, baseline.replicas > 1)
-    if not baseline.histograms:  # a gain has no interval, and nothing checked the latency that it starts from
-        remedies = tuple(replace(each, gain=None) for each in remedies)
-    warnings = [baseline.synthetic] * any(each.gain for each in remedies)
+    if not baseline.histograms:  # nothing checked the gains, so they are not shown and do not set the order
+        place = {each.action: k for k, each in enumerate(found.remedies)}
+        cheapest_first = sorted(remedies, key=lambda each: place.get(each.action, len(place)))
+        remedies = tuple(replace(each, gain=None) for each in cheapest_first)
+    warnings = [baseline.synthetic] if any(each.gain for each in remedies) else []
     return replace(found, remedies=remedies or found.remedies, warnings=(*found.warnings, *warnings))
 
 

@@ -6,19 +6,19 @@ from scipy.special import ndtri
 
 from taillens_data.tables import REQUESTS, Outcome, Signal
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, known
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN, SIGMAS
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.scrapes.history import Histogram
-from taillens_diagnosis.scrapes.load import SIGMAS, Load
+from taillens_diagnosis.scrapes.load import Load
 from taillens_diagnosis.scrapes.selection import Scrapes
 from taillens_diagnosis.simulator.workload import Workload
 
 _USUAL_SIGMA = 0.6  # of the logarithm of a length, where no histogram shows it
 _SAMPLE_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9, 0.97)  # quantiles of a sample that stands in for a histogram
-_MIN_SAMPLE = 30
 
 
 def histogram_of(sample: Floats) -> Histogram | None:
-    if len(sample := known(sample)) < _MIN_SAMPLE:
+    if len(sample := known(sample)) < MIN_FOR_MEDIAN:
         return None
     edges = np.r_[np.unique(np.quantile(sample, _SAMPLE_EDGES)), np.inf]
     return Histogram(edges, np.diff(np.searchsorted(np.sort(sample), edges, "right"), prepend=0.0)[None, :])
