@@ -12,6 +12,7 @@ from taillens_diagnosis.compare.results import Outcome
 from taillens_diagnosis.core.results import Distribution, Metrics
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.whatif.baseline import Baseline
+from taillens_diagnosis.whatif.predict import TOO_UNCERTAIN
 from taillens_diagnosis.whatif.results import Estimate, Estimates, Prediction, Rate
 
 SHOWN_METRICS = ("ttft_ms", "tpot_ms", "worst_gap_ms", "e2e_ms")
@@ -53,10 +54,13 @@ class PredictedP99:
 
 def sentence(result: Prediction, metric: Metric) -> str:
     if not result.changes:
-        return "Nothing is changed yet. Move a control, or start from a remedy."
+        return "Nothing is changed yet. Move a control, or choose a fix above."
     main = _main(result)
     asked = next((each for each in main if each.key == f"{metric}_ms"), main[-1])
     whose = " of the requests that stay" if asked.group != "all" else ""
+    if TOO_UNCERTAIN in result.warnings:
+        low, high = map(milliseconds, (asked.predicted.p99_low, asked.predicted.p99_high))
+        return f"{TOO_UNCERTAIN} P99 {METRICS[asked.key][0]}{whose} could be from {low} to {high} ms."
     told = f"P99 {METRICS[asked.key][0]}{whose} would go {asked.shift}."
     worse = [
         each
@@ -72,7 +76,7 @@ def sentence(result: Prediction, metric: Metric) -> str:
 
 
 def replay_errors(result: Prediction) -> str:
-    errors = (f"{METRICS[key][0]} {error:+.0%}" for key, error in result.replay_error.items())
+    errors = (f"{METRICS[key][0]} {error:+z.0%}" for key, error in result.replay_error.items())
     return ", ".join(errors) or "unknown, since nothing records a latency"
 
 

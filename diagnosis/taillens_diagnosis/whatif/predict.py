@@ -21,6 +21,8 @@ from taillens_diagnosis.whatif.shift_resampling import shifted_replays, spread_b
 from taillens_diagnosis.whatif.stats import KEYS, Runs, corrected, corrected_share, estimate, rate
 from taillens_diagnosis.whatif.warnings import Caveat, caveats, prefill_spread
 
+TOO_UNCERTAIN = "This prediction is too uncertain to act on. Try the change, or a smaller one."
+
 _MOST_STEPS = 5_000_000  # in one replay; a prediction makes dozens, and would take minutes
 _NEED_ROOM = {"kv_cache_tokens", "prompt_scale"}
 _NOTABLE_SPREAD = 0.25  # between engines that fit alike; a smaller one hardly widens an interval
@@ -109,9 +111,7 @@ def predict(baseline: Baseline, changes: Changes, slo: Slo | None = None) -> Pre
         each and each.p99_high > _MAX_INTERVAL_RATIO * each.p99_low
         for each in (predicted.ttft_ms, predicted.e2e_ms)
     ):
-        found.insert(
-            0, Caveat("This prediction is too uncertain to act on. Try the change, or a smaller one.")
-        )
+        found.insert(0, Caveat(TOO_UNCERTAIN))
     return Prediction(
         changes=texts(changes),
         current=settings_of(baseline.engine) + _routing(baseline, changes),

@@ -1,10 +1,12 @@
 """Searches an engine's settings, and a fleet's routing, for the most goodput inside an SLO."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from taillens_data.errors import InputError
 from taillens_diagnosis.core.slo import Slo
 from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.core.words import count, share
@@ -18,39 +20,44 @@ from taillens_diagnosis.whatif.capacity import CapacitySearch, far_capacity
 from taillens_diagnosis.whatif.changes import texts
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.predict import predict
-from taillens_diagnosis.whatif.results import Trial, Tuning, per_second
+from taillens_diagnosis.whatif.results import Prediction, Trial, Tuning, per_second
 
 _MORE_ATTAINMENT = 0.01  # a restart is worth only a gain beyond the replay's noise
 _NO_FLAGS = ("routing", "replicas", "prefill_replicas")
 
 
-def tune(baseline: Baseline, slo: Slo) -> Tuning:
-    search, best = CapacitySearch(baseline, slo), dict[str, Any]()
-    trials = {"": search.trial(best)}
+def tune(baseline: Baseline, slo: Slo, held: Changes | None = None) -> Tuning:
+    """Every trial has the changes in `held`, and the search is over the other settings."""
+    if "concurrency" in (held := held or {}):
+        raise InputError("The search scales the recorded load, so set rate_scale in place of concurrency.")
+    search, best = CapacitySearch(baseline, slo), dict(held)
+    trials: dict[frozenset[tuple[str, str]], Trial] = {}
 
     def tried(changes: Changes) -> Trial:
-        key = ",".join(f"{name}={value}" for name, value in sorted(texts(changes).items()))
-        if key not in trials:
+        if (key := frozenset(texts(changes).items())) not in trials:
             trials[key] = search.trial(changes)
         return trials[key]
 
     def rank(trial: Trial) -> tuple[float, float]:
         return min(trial.attainment, slo.target), trial.capacity_per_s
 
+    tried(held)  # first, so that it stands for the trials that come out the same
     # One setting at a time, twice over, since each moves the best value of the others.
     for _ in range(2):
         for choices in (_routings, _splits, _policies, _budgets, _sequences, _prefill_caps, _waits, _queues):
-            options = [_usable(baseline, {**best, **choice}) for choice in choices(baseline, best)]
+            options = [{**_usable(baseline, {**best, **each}), **held} for each in choices(baseline, best)]
             candidate = max(options, key=lambda changes: rank(tried(changes)), default=best)
             if _clearly_better(tried(candidate), tried(best), slo.target):
                 best = candidate
 
-    current, chosen = trials[""], tried(best)
+    prediction = predict(baseline, best, slo)
+    if best:
+        trials[frozenset(texts(best).items())] = _as_predicted(tried(best), prediction, slo.target)
+    current, chosen = tried(held), tried(best)
     meets = chosen.attainment >= slo.target
     needed = search.replicas_needed(best)
     settings = {name: value for name, value in texts(best).items() if name not in _NO_FLAGS}
     flags = (baseline.profile.flags_for({name: value}, None) for name, value in settings.items())
-    prediction = predict(baseline, best, slo)
     text = _verdict(baseline, slo, current, chosen, needed)
     if best and meets and (met := prediction.rates.attainment) and met.low < slo.target:
         text += f" But as few as {share(met.low)} might meet it, so test it first."
@@ -72,6 +79,14 @@ def tune(baseline: Baseline, slo: Slo) -> Tuning:
         prediction=prediction,
         warnings=(*baseline.profile.caveats_for(best), *far_capacity(baseline, chosen), *prediction.warnings),
     )
+
+
+def _as_predicted(trial: Trial, prediction: Prediction, target: float) -> Trial:
+    """With its prediction's figures, which rest on more replays, unless they would undo the verdict."""
+    p99_ms = {key: each.p99 for key in trial.p99_ms if (each := getattr(prediction.predicted, key))}
+    if (met := prediction.rates.attainment) and (met.predicted >= target) == (trial.attainment >= target):
+        trial = replace(trial, attainment=met.predicted)
+    return replace(trial, p99_ms=p99_ms)
 
 
 def _distinct(trials: Iterable[Trial]) -> Iterable[Trial]:
@@ -179,7 +194,8 @@ def _verdict(baseline: Baseline, slo: Slo, current: Trial, best: Trial, needed: 
         users = f"{count(trial.max_concurrency, 'user')} and " if trial.max_concurrency else ""
         return users + per_second(trial.capacity_per_s)
 
-    rate = count(baseline.clients, "user") if baseline.clients else per_second(baseline.offered_per_s)
+    scale, clients = float(current.changes.get("rate_scale", 1)), baseline.clients
+    rate = count(round(scale * clients), "user") if clients else per_second(scale * baseline.offered_per_s)
     if best.attainment < slo.target:
         enough = (
             f"{count(needed, 'replica')} would"
@@ -191,10 +207,12 @@ def _verdict(baseline: Baseline, slo: Slo, current: Trial, best: Trial, needed: 
             f"where the target is {share(slo.target)}; {enough}."
         )
     capacity = f"capacity is {most(best)}"
-    if not best.changes:
+    if best.changes == current.changes:
         met = f"{share(best.attainment)} meet the SLO at {rate}"
         return f"Keep the settings: none is clearly better. {met}, and {capacity}."
-    settings = ", ".join(f"{name}={value}" for name, value in best.changes.items())
+    settings = ", ".join(
+        f"{name}={value}" for name, value in best.changes.items() if name not in current.changes
+    )
     return (
         f"Set {settings}: {share(best.attainment)} would meet the SLO at {rate} "
         f"(now {share(current.attainment)}), and {capacity} (now {most(current)})."

@@ -39,29 +39,31 @@ def show(context: Context, data: DiagnosisView) -> None:
     baseline = data.cached(("baseline", str(stated)), partial(_baseline, data, stated))
     _starting_points(data, typed)
     whatif_controls.panel(typed, settings_of(baseline.engine), baseline)
-    if url.get("tune"):
-        _tuning(data, baseline, stated)
     changes = parse_changes(typed)
+    if url.get("tune"):
+        with widgets.showing_errors():
+            _tuning(data, baseline, stated, changes)
     with st.spinner("Replaying…"):
         result = data.cached(
             ("predict", str(stated), str(typed)), partial(predict, baseline, changes, data.options.slo)
         )
     with st.container(gap="xxsmall"):
-        widgets.sentence(predictions.sentence(result, data.metric))
+        widgets.sentence(said := predictions.sentence(result, data.metric))
         widgets.caption(predictions.fidelity(result, baseline))
-    widgets.warnings(result.warnings)
+    widgets.warnings(each for each in result.warnings if each not in said)
     widgets.tiles(predictions.tiles(result))
-    effects, curve = st.columns(2, gap="medium")
-    with effects, widgets.section("P99, predicted against observed", _RANGES, gap=None):
-        figure = p99_changes(result, browser.is_narrow())
-        widgets.chart(figure, "predicted", "Each P99 as predicted, against observed")
+    *effects, curve = st.columns(2 if changes else 1, gap="medium")
+    if changes:
+        with effects[0], widgets.section("P99, predicted against observed", _RANGES, gap=None):
+            figure = p99_changes(result, browser.is_narrow())
+            widgets.chart(figure, "predicted", "Each P99 as predicted, against observed")
     _tables(result, stated)  # before the curves, which take longest
     with (
         curve,
         widgets.section("Throughput against P99", _CURVES, gap=None),
         st.spinner("Replaying at other rates…"),
     ):
-        _curves(data, baseline, stated, changes)
+        _curves(data, baseline, stated, changes, result.rates.requests_per_s.observed)
 
 
 def _baseline(data: DiagnosisView, stated: Mapping[str, str]) -> Baseline:
@@ -89,22 +91,22 @@ def _starting_points(data: DiagnosisView, typed: Mapping[str, str]) -> None:
             url.button("Clear", {**whatif_controls.only({}), "tune": None}, type="tertiary")
 
 
-def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) -> None:
+def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], held: Changes) -> None:
     if (slo := data.options.slo) is None:
         widgets.info("The search needs an SLO; set one in the sidebar.")
         return
     with st.container(border=True, gap="xsmall"):
         with st.spinner("Searching…", show_time=True):
-            found = data.cached(("tune", str(stated)), partial(tune, baseline, slo))
+            found = data.cached(("tune", str(stated), str(held)), partial(tune, baseline, slo, held))
         st.markdown(f"**{for_markdown(found.text)}**")
-        if whatif_controls.from_url(whatif_controls.SET):
-            widgets.caption("The search starts from the run as it was, and leaves out the controls above.")
+        if held:
+            widgets.caption(f"All of these figures are with {phrases.changes(found.current.changes)}.")
         if found.flags:
             widgets.code(" ".join(found.flags))
         for warning in far_capacity(baseline, found.best):
             widgets.caption(warning)
-        if found.best.changes:
-            url.button("Try these settings", whatif_controls.only(found.best.changes))
+        if found.best.changes != found.current.changes:
+            url.button("Try these settings", {**whatif_controls.only(found.best.changes), "tune": None})
         with st.expander(f"All {count(len(found.trials), 'setting')} tried", type="compact"):
             # The search estimates latencies more roughly than the tiles below, and would contradict them.
             tried = tables.trials(found.trials)
@@ -112,7 +114,9 @@ def _tuning(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str]) 
             widgets.table(tried.without(*latencies), "trials")
 
 
-def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], changes: Changes) -> None:
+def _curves(
+    data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], changes: Changes, per_s: float
+) -> None:
     slo = data.options.slo
     search = data.cached(("search", str(stated)), partial(CapacitySearch, baseline, slo))
     changed = {key: value for key, value in changes.items() if key not in ("rate_scale", "concurrency")}
@@ -128,7 +132,7 @@ def _curves(data: DiagnosisView, baseline: Baseline, stated: Mapping[str, str], 
         )
         for name, each in variants.items()
     }
-    figure = trade_off(curves, slo, data.metric, baseline.offered_per_s, "as recorded")
+    figure = trade_off(curves, slo, data.metric, per_s, "as recorded")
     widgets.chart(figure, "trade-off", "P99 against throughput, with the SLO")
     if slo:
         capacities = ", ".join(

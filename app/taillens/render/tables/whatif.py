@@ -26,7 +26,7 @@ def p99s(figures: Sequence[PredictedP99], title: str = "All predicted figures") 
             METRICS[each.key][0],
             *(rounded(side.p99) if side else None for side in (each.observed, each.replayed, each.predicted)),
             f"{milliseconds(each.predicted.p99_low)} to {milliseconds(each.predicted.p99_high)}",
-            f"{each.predicted.p99 / each.before_ms - 1:+.0%}" if each.before_ms else "",
+            f"{each.predicted.p99 / each.before_ms - 1:+z.0%}" if each.before_ms else "",
             *(rounded(side.p50) for side in (each.observed or each.replayed, each.predicted)),
         ]
         for each in figures
