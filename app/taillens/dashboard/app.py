@@ -34,7 +34,7 @@ from taillens_data.errors import TaillensError
 PAGES = (
     ("overview", "Overview", "troubleshoot", with_diagnosis(overview.show)),
     ("fleet", "Fleet", "dns", with_diagnosis(fleet.show, replicas=False)),
-    ("batches", "Batches", "view_timeline", with_diagnosis(batches.show, needs_requests=True)),
+    ("batches", "Batches", "view_timeline", with_diagnosis(batches.show)),
     ("request", "Request", "manage_search", with_diagnosis(request.show, follows=False)),
     ("gpu", "GPU and memory", "memory", with_diagnosis(gpu.show)),
     ("whatif", "What if", "tune", with_diagnosis(whatif.show, follows=False)),

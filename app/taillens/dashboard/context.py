@@ -77,7 +77,7 @@ class Context:
 
     @property
     def as_of_ns(self) -> int | None:
-        """Where a paused view of a live run stands."""
+        """The time at which a live view was paused."""
         return url.moment_ns("paused") if self.is_live and self.view.paused != PAUSE_NOW else None
 
     def diagnose(self, **changes: str | None) -> DiagnosisView:

@@ -22,7 +22,7 @@ _FLAGS = {"length": "length-class", "group_by": "group-by"}
 _NO_FLAG = ("tz", "paused", "where")  # the last has a flag for each of its parts
 _MS = 10**6
 _AUTO = "Auto"  # the latency that the finding is about
-_UNFILTERED = "The filter does not apply to the engine's gauges, or to the bars of a batch's timeline."
+_UNFILTERED = "The filter does not apply to the engine's gauges."
 _LENGTHS: dict[str, str] = {
     Lengths.SHORT: "Short requests",
     Lengths.LONG_PROMPT: "Long prompts",
@@ -41,7 +41,6 @@ def with_diagnosis(
     lengths: bool = True,
     replicas: bool = True,
     follows: bool = True,
-    needs_requests: bool = False,
     own_range: Callable[[], bool] = lambda: False,
 ) -> Callable[[Context], None]:
     """`lengths` and `replicas` are false where those stand side by side, so that their filter is ignored.
@@ -79,10 +78,7 @@ def with_diagnosis(
         if context.view.where or context.view.model or (lengths and context.view.length):
             widgets.caption(_UNFILTERED)
         with widgets.showing_errors():
-            if needs_requests and data.why_no_diagnosis:
-                widgets.info(data.why_no_diagnosis)
-            else:
-                draw(context, data)
+            draw(context, data)
         if follows:
             context.follow(data, **ignored)
 

@@ -49,15 +49,12 @@ def request_table(
 
 
 def batch_table(context: Context, batches: Sequence[MixedBatch], rows: int = 8) -> None:
-    if not batches:
-        widgets.caption("No interval was found in which long requests delayed short ones.")
-        return
     worst, color = round(max(batch.delay_ms for batch in batches)) or 1, CAUSE_COLORS[Cause.MIXED_BATCH]
     harm = st.column_config.ProgressColumn(
         format="localized", min_value=0, max_value=worst, color=color, width=170
     )
     widgets.table(
-        _replica_if_several(context, tables.batches(batches, context.zone)),
+        _replica_if_several(context, tables.batches(batches, context.zone, most_ids=1).without("Evidence")),
         "mixed-batches",
         on_open=lambda row: context.go("batches", to_batch(batches[row])),
         rows=rows,
@@ -73,11 +70,12 @@ def incident_table(context: Context, result: Diagnosis) -> None:
         table if result.fleet else _replica_if_several(context, table),
         "incidents",
         on_open=lambda row: context.go("overview", to_incident(result.incidents[row])),
-        columns={
-            "#": st.column_config.NumberColumn(width=36),
-            "Caused by": st.column_config.TextColumn(width=220),
-        },
     )
+
+
+def on_replica(context: Context, replica: str) -> str:
+    """A lone replica needs no name, and often has only a UUID."""
+    return f" on {replica[:200]}" if _has_several_replicas(context) else ""
 
 
 def _has_several_replicas(context: Context) -> bool:

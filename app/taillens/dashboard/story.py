@@ -53,7 +53,7 @@ def fixes(context: Context, cards: Sequence[Card]) -> None:
                 widgets.code(card.flag)
             st.caption(widgets.labelled(card.notes.items()))
             if card.changes:
-                context.link("whatif", "Try it", whatif_controls.only(card.changes), ":material/tune:")
+                context.link("whatif", "Try this fix", whatif_controls.only(card.changes), ":material/tune:")
 
 
 def _gain(card: Card) -> str:

@@ -106,7 +106,7 @@ def _doubled(start_ns: int, end_ns: int) -> url.Changes:
 
 
 def _typed_ns(text: str, zone: Zone) -> int | None:
-    """None for a duration such as 15m, and for a mistake, which stays for the page to name."""
+    """None for a duration such as 15m, and for invalid text, which the page reports later."""
     with suppress(InputError):
         return zone.parse_ns(text) if "-" in text else None
     return None

@@ -10,6 +10,7 @@ from typing import Any
 
 import streamlit as st
 
+from taillens.base.escaping import csv_line
 from taillens_data.errors import InputError
 
 Changes = Mapping[str, object]  # None or "" takes a parameter out
@@ -59,10 +60,9 @@ def filters(where: str | None) -> list[str]:
 
 
 def with_filter(where: str | None, attribute: str, value: str) -> Changes:
-    """In place of any other value of that attribute."""
+    """Adds a filter, in place of any other on that attribute."""
     others = [each for each in filters(where) if each.partition("=")[0].strip() != attribute]
-    csv.writer(line := io.StringIO()).writerow([*others, f"{attribute}={value}"])
-    return {"where": line.getvalue().removesuffix("\r\n")}
+    return {"where": csv_line([*others, f"{attribute}={value}"])}
 
 
 def get(name: str) -> str | None:

@@ -22,13 +22,14 @@ from taillens.dashboard.wording import for_page
 from taillens.render.charts.time_axis import TimeAxis
 from taillens.render.table import Table
 from taillens.render.tiles import Tile
-from taillens_data.errors import TaillensError
+from taillens_data.errors import NoDataError, TaillensError
 from taillens_diagnosis.core.results import Evidence
 
 MOST_ROWS = 200
 
 _CONFIG = {"displayModeBar": False, "showTips": False, "showAxisDragHandles": False}
 _ROW_PX = 30
+_LETTER_PX, _CELL_PADDING_PX, _WIDEST_COLUMN_PX = 6.2, 20, 500
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:ms|s|min)\b)")
 _EVIDENCE = {
     Evidence.RECORDED: ("green", "fact_check", "The engine recorded its steps: who ran with whom is exact."),
@@ -45,16 +46,17 @@ def reword_for(zone: Zone, store_folder: Path) -> None:
     st.session_state["wording"] = (zone, store_folder)
 
 
-def reworded(message: str) -> str:
-    return for_page(message, *st.session_state.get("wording", (Zone(),)))
+def reworded(text: str) -> str:
+    return for_page(text, *st.session_state.get("wording", (Zone(),)))
 
 
-def _message(text: str) -> str:
+def message(text: str) -> str:
+    """As Markdown, in the page's words."""
     return for_markdown(reworded(text))
 
 
 def error(problem: Exception | str) -> None:
-    st.error(_message(str(problem)), icon=":material/error:")
+    st.error(message(str(problem)), icon=":material/error:")
 
 
 @contextmanager
@@ -62,17 +64,19 @@ def showing_errors() -> Iterator[None]:
     """Shows an error in place, so that the rest of the page is still drawn."""
     try:
         yield
+    except NoDataError as problem:  # nobody has made a mistake
+        info(str(problem))
     except TaillensError as problem:
         error(problem)
 
 
 def info(text: str) -> None:
-    st.info(_message(text), icon=":material/info:")
+    st.info(message(text), icon=":material/info:")
 
 
 def warnings(texts: Iterable[str]) -> None:
     """Beyond the first two they are folded, so that they do not push the figures off the screen."""
-    lines = [_message(text) for text in texts]
+    lines = [message(text) for text in texts]
     if lines:
         st.warning("  \n".join(f":small[{line}]" for line in lines[:2]), icon=":material/warning:")
     if len(lines) > 2:
@@ -81,7 +85,7 @@ def warnings(texts: Iterable[str]) -> None:
 
 
 def caption(text: str) -> None:
-    st.caption(_message(text))
+    st.caption(message(text))
 
 
 def code(text: str, language: str | None = None) -> None:
@@ -93,7 +97,7 @@ def code(text: str, language: str | None = None) -> None:
 
 def sentence(text: str) -> None:
     """What a page found: the first thing to read."""
-    unbroken = _BEFORE_UNIT.sub("&nbsp;", _message(text))
+    unbroken = _BEFORE_UNIT.sub("&nbsp;", message(text))
     st.markdown(f"#### {unbroken}", anchors=False)
 
 
@@ -114,7 +118,7 @@ def row(**look: Any) -> DeltaGenerator:
 
 def labelled(pairs: Iterable[tuple[str, str]]) -> str:
     """Markdown, a line for each."""
-    return "  \n".join(f"**{name}:** {_message(text)}" for name, text in pairs)
+    return "  \n".join(f"**{name}:** {message(text)}" for name, text in pairs)
 
 
 def evidence(grade: Evidence) -> None:
@@ -188,33 +192,36 @@ def table(
     """With a download of all its rows, in which no name can become a spreadsheet's formula."""
     frame = content.frame()
     shown = frame.head(MOST_ROWS).copy()
-    for column in shown.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
+    config: dict[str, Any] = {}
+    for column, right in zip(frame, content.right_aligned(), strict=True):
+        if frame[column].dtype.kind in "iuf":
+            config[str(column)] = st.column_config.NumberColumn(format="localized")
+            continue
         shown[column] = shown[column].map(lambda text: str(text)[:300], na_action="ignore")
-    config: dict[str, Any] = {
-        str(column): st.column_config.NumberColumn(format="localized")
-        for column in shown.select_dtypes("number")
-    }
-    if content.left is not None:
-        figures = shown.iloc[:, content.left :].select_dtypes(exclude="number")
-        config |= {str(column): st.column_config.TextColumn(alignment="right") for column in figures}
+        # Streamlit's own width comes from a sample of the rows, and cuts a longer cell in another.
+        letters = max(map(len, [str(column), *shown[column].dropna()]))
+        width = min(_CELL_PADDING_PX + round(_LETTER_PX * letters), _WIDEST_COLUMN_PX)
+        config[str(column)] = st.column_config.TextColumn(width=width, alignment="right" if right else None)
+    if columns and not browser.is_narrow():  # a phone has room for a figure, but not for its bar
+        config |= columns
     if on_open:
         shown.insert(0, " ", [action if not openable or openable[k] else None for k in range(len(shown))])
         width = 32 + 8 * len(action)
         config[" "] = st.column_config.ButtonColumn(width=width, pinned=True, key=f"open {name}")
-    height = _ROW_PX * min(len(shown), rows) + 36 + (_ROW_PX // 2 if len(shown) > rows else 0)
+    height = _ROW_PX * min(len(shown), rows) + 36
     with st.container(gap=None):
         st.dataframe(
             shown,
             height=height,
             hide_index=True,
             row_height=_ROW_PX,
-            column_config=config | dict(columns or {}),
+            column_config=config,
             placeholder="",
             key=f"table-{name}",
             alt=name.replace("-", " "),
         )
         with row():
-            _download_csv(frame, name)
+            _download_csv(frame, name, rows)
             if content.note:
                 caption(content.note)
     if on_open and (click := st.session_state.get(f"open {name}")):
@@ -225,7 +232,7 @@ def prose_table(content: Table, name: str) -> None:
     """For cells that are sentences, which must wrap."""
     with st.container(gap=None):
         frame = content.frame()
-        cells = frame.head(MOST_ROWS).fillna("").map(lambda cell: _message(str(cell)))
+        cells = frame.head(MOST_ROWS).fillna("").map(lambda cell: message(str(cell)))
         if browser.is_narrow():  # a column would be one word wide
             for first, *rest in cells.itertuples(index=False):
                 named = zip(map(for_markdown, cells.columns[1:]), rest, strict=True)
@@ -235,11 +242,11 @@ def prose_table(content: Table, name: str) -> None:
                 st.space("xsmall")
         else:
             st.table(cells, border="horizontal", hide_index=True)
-        _download_csv(frame, name)
+        _download_csv(frame, name, MOST_ROWS)
 
 
-def _download_csv(frame: pd.DataFrame, name: str) -> None:
-    more = f" (all {len(frame):,} rows)" if len(frame) > MOST_ROWS else ""
+def _download_csv(frame: pd.DataFrame, name: str, rows_in_view: int) -> None:
+    more = f" (all {len(frame):,} rows)" if len(frame) > rows_in_view else ""
     download(f"CSV{more}", partial(to_csv, frame), f"{name}.csv", "text/csv", type="tertiary")
 
 

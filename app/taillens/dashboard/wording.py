@@ -33,6 +33,7 @@ _CONTROLS = {
     "where": "the sidebar's filter",
     "group-by": "“Group by”",
     "slo": "“SLO” in the sidebar",
+    "current": "“Replicas in this run” on Capacity, and the engine's real settings on What if",
     "base-condition": "`taillens runs set` on the base",
     "candidate-condition": "`taillens runs set` on the candidate",
 } | {flag: f"“{label}” on the Data page" for flag, label in ON_IMPORT.items()}

@@ -53,8 +53,8 @@ def html_report(
             if result.tail:
                 drawn |= {f"timeline_{name}": timeline(name, time, narrow) for name in ("causes", "requests")}
                 drawn["over_time"] = panels.panel_grid(panels.overview_columns(series), time, narrow)
-            if series.watermarks:
-                drawn["engine"] = panels.panel_grid(panels.engine_columns(series), time, narrow)
+            if series.watermarks and any(columns := panels.engine_columns(series)):
+                drawn["engine"] = panels.panel_grid(columns, time, narrow)
         return {name: _spec(figure) for name, figure in drawn.items() if figure is not None}
 
     for_laptop, for_phone = charts(narrow=False), charts(narrow=True)

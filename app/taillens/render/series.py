@@ -53,9 +53,7 @@ TRACKS: Mapping[Track, TrackInfo] = {
         "In use on the device. vLLM reserves most of it at start, so flat is normal.",
         _NVML,
     ),
-    Track.OTHERS_MEMORY: TrackInfo(
-        "Others' GPU memory", "GiB", "Held by other processes on the device.", "the probe"
-    ),
+    Track.OTHERS_MEMORY: TrackInfo("Other processes' GPU memory", "GiB", "On the same device.", "the probe"),
     Track.ALLOCATOR_PEAK: TrackInfo(
         "Allocator peak",
         "GiB",
@@ -85,7 +83,6 @@ TRACKS: Mapping[Track, TrackInfo] = {
         "Probe drops", "records", "Lost because the probe's buffer was full.", "the probe"
     ),
 }
-RARE = (Track.THROTTLED, Track.DROPPED)  # drawn only if they happened
 
 
 def requests_table(series: TimeSeries, zone: Zone) -> Table:

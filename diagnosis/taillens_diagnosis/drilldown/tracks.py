@@ -1,6 +1,6 @@
 """The engine and its GPU over time, each track from the best source that has it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -66,7 +66,8 @@ def trends(samples: pa.Table, steps: pa.Table, traffic: Traffic, buckets: Bucket
     """
 
     def gauge(signal: Signal, convert: Callable[[Floats], Floats] = np.asarray) -> Trend | None:
-        every = {_name(each): (each.time_ns, convert(each.values)) for each in each_series(samples, signal)}
+        named = _named(list(each_series(samples, signal)))
+        every = {name: (each.time_ns, convert(each.values)) for name, each in named.items()}
         return _highest(every, buckets, "samples")
 
     def counter(signal: Signal) -> Readings:
@@ -113,8 +114,14 @@ def trends(samples: pa.Table, steps: pa.Table, traffic: Traffic, buckets: Bucket
     return {track: trend for track, trend in found.items() if trend is not None}
 
 
-def _name(series: Series) -> str:
-    return " ".join(filter(None, (series.replica, series.label)))
+def _named(every: Sequence[Series]) -> dict[str, Series]:
+    """By replica if that tells them apart, and else also by the labels in which they differ."""
+    if len({each.replica for each in every} - {None}) == len(every):
+        return {str(each.replica): each for each in every}
+    parts = [[each.replica or "", *(each.label or "").split(",")] for each in every]
+    shared = set.intersection(*map(set, parts))
+    names = (" ".join(part for part in own if part and part not in shared) for own in parts)
+    return dict(zip(names, every, strict=True))
 
 
 def _is_throttled(reasons: Floats) -> Floats:

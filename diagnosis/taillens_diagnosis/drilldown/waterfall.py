@@ -99,9 +99,10 @@ def batch_waterfall(replica: ReplicaLedger, batch: MixedBatch) -> Waterfall:
     spread = np.linspace(0, len(arrived) - 1, min(len(arrived), _MOST_SHORT - _WORST)).round().astype(int)
     drawn = {*list(lost)[:_WORST], *(arrived[place] for place in spread)}
     victims = {row: lost[row] for row in arrived if row in drawn}
-    culprits = {
-        row: float(caused(replica, row)[1].sum()) for row in sorted(long, key=traffic.arrival.__getitem__)
-    }
+    culprits = {}
+    for row in sorted(long, key=traffic.arrival.__getitem__):
+        delayed, delays_ms = caused(replica, row)
+        culprits[row] = float(delays_ms[np.isin(delayed, arrived)].sum())  # a filter may leave some out
     last = np.nanmax([until, *(traffic.arrival + traffic.ttft)[list(victims)]])
     margin = 0.4 * (last - since)
     return waterfall_of(replica, culprits, victims, batch.start_ns, (since - margin, last + margin))

@@ -40,7 +40,7 @@ def with_outside(found: Measurements, finding: Finding, remedies: tuple[Remedy, 
 
 
 def _held_requests(held: Outside) -> Said:
-    took = "took {}" if held.metric is Metric.E2E else "waited {} for their first token"
+    took = "took {} on average" if held.metric is Metric.E2E else "waited {} on average for their first token"
     text = (
         f"At the {held.caller} the slowest requests {took.format(duration(held.tail_mean_ms))}, and spent "
         f"{duration(held.tail_held_ms)} of that outside the model server"

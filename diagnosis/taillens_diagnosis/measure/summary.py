@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from taillens_data.errors import NoDataError
 from taillens_data.joins.owners import of_traced_engines, replicas_of
 from taillens_data.tables import Signal
+from taillens_data.window import Window
 from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Counts, GatewaySide, Summary
@@ -66,7 +67,7 @@ def summarize(selection: Selection, options: AnalysisOptions, gaps: Gaps) -> Sum
     )
     warnings = (
         *summary.warnings,
-        *_sample_warnings(rows.samples, traced, readings),
+        *_sample_warnings(rows.samples, traced, readings, options.window),
         *warnings_of(summary, traffic, options),
         *chunk_warnings(gaps),
     )
@@ -111,10 +112,11 @@ def counts(
     )
 
 
-def _sample_warnings(every: pa.Table, traced: pa.Table, readings: pa.Table) -> Iterator[str]:
+def _sample_warnings(every: pa.Table, traced: pa.Table, readings: pa.Table, window: Window) -> Iterator[str]:
     if traced.num_rows < every.num_rows:
         yield "The peaks and the failures leave out scraped engines that have no span here."
-    if traced.num_rows and not readings.num_rows:
+    # A part of a run may well lie between two samples, or be of a replica without any.
+    if traced.num_rows and not (readings.num_rows or window.since_ns or window.until_ns or window.replica):
         yield "No GPU or /metrics sample falls within the requests' time; check the samples' time zone."
     if dropped := samples.total_increase(readings, Signal.PROBE_DROPPED):
         yield f"The probe dropped {count(round(dropped), 'record')}: requests or steps are missing here."

@@ -24,7 +24,7 @@ _RANKED = (
 
 
 def show(context: Context, data: DiagnosisView) -> None:
-    result = data.diagnosis
+    result = data.analysis.diagnosis
     batches = result.mixed_batches
     if not batches:
         _none(context, result)
@@ -69,7 +69,7 @@ def _chosen(batches: tuple[MixedBatch, ...]) -> int:
 
 def _timeline(context: Context, data: DiagnosisView, rank: int) -> None:
     batches = data.diagnosis.mixed_batches
-    batch = batches[rank]
+    batch, zone = batches[rank], context.zone
     with st.container(border=True, gap="xsmall"):
         widgets.sentence(phrases.batch_sentence(batch))
         with st.spinner("Placing the requests…"):
@@ -96,7 +96,7 @@ def _timeline(context: Context, data: DiagnosisView, rank: int) -> None:
         zoom = "" if browser.is_narrow() else "; drag to zoom, and double-click to zoom out"
         widgets.caption(
             f"{some}Click a bar to open its request{zoom}. "
-            f"Zero is {context.zone.exact(batch.start_ns)} {context.zone.label}, on {batch.replica}."
+            f"Zero is {zone.exact(batch.start_ns)} {zone.label}{links.on_replica(context, batch.replica)}."
         )
     with st.expander(f"All {words.count(len(batch.short), 'delayed request')}"):
         delayed = list(zip(batch.short, map(rounded, batch.delays_ms), strict=True))

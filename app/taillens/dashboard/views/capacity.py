@@ -6,18 +6,18 @@ import streamlit as st
 
 from taillens.api import sizing
 from taillens.api.view import DiagnosisView
-from taillens.base.escaping import for_markdown
 from taillens.dashboard import url, widgets
 from taillens.dashboard.context import Context
+from taillens.render import phrases
 from taillens.render.charts.predictions import trade_off
 from taillens.render.tables import whatif as tables
 from taillens_diagnosis.whatif.sizing import size
 
 # The parameter in the URL, its label, and an example.
 _FIELDS = (
-    ("traffic", "Traffic to size for", "5x, or requests/s"),
-    ("gpu_hour", "Price of a replica for an hour", "2.50"),
-    ("replicas", "Replicas in this run", "as the run shows, else 1"),
+    ("traffic", "Traffic to size for", "Such as 5x, or a rate in requests/s"),
+    ("gpu_hour", "Price of a replica for an hour", "Not given"),
+    ("replicas", "Replicas in this run", "As the run shows, else 1"),
 )
 
 
@@ -35,7 +35,9 @@ def show(context: Context, data: DiagnosisView) -> None:
         result = data.cached(("capacity", plan), partial(size, measured, slo, plan))
     with answer:
         widgets.sentence(result.text)
-        st.markdown("  \n".join(for_markdown(widgets.reworded(each)) for each in result.details))
+        dated = [data.result.finding, *data.result.incidents] if data.result else []
+        details = (phrases.in_zone(each, context.zone, dated) for each in result.details)
+        st.markdown("  \n".join(map(widgets.message, details)))
         if result.flag:
             widgets.code(result.flag)
         if not slo:
@@ -50,5 +52,5 @@ def show(context: Context, data: DiagnosisView) -> None:
         curves["measured"] = [each for each in drawn if each.measured]
         widgets.heading("Throughput against P99")
         knee_per_s = result.knee.requests_per_s if result.knee else None
-        figure = trade_off(curves, slo, data.options.metric, knee_per_s, "the knee")
+        figure = trade_off(curves, slo, data.metric, knee_per_s, "the knee")
         widgets.chart(figure, "levels", "P99 against throughput, at each level")

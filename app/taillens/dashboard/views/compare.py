@@ -15,12 +15,12 @@ from taillens.query.loading import Trace, make_window
 from taillens.render import phrases
 from taillens.render.charts import changes
 from taillens.render.markdown import markdown
-from taillens.render.table import Table
 from taillens.render.tables import comparison
 from taillens_data.errors import InputError
 from taillens_data.runs import run_named
 from taillens_diagnosis.compare.compare import MIN_CHANGE
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
+from taillens_diagnosis.core.slo import Metric
 
 _AGAINST = {"run": "Another run", "before": "The period before", "deploy": "Around a deploy"}
 _LEAST = "A smaller change decides nothing. Identical runs differ by up to 9%."
@@ -59,7 +59,7 @@ def show(context: Context, data: DiagnosisView) -> None:
     runs = [context.run, *([run_named(context.runs, base)] if against == "run" else [])]
     base_range = url.get("base_since"), url.get("base_until")
     key = ("compare", replace(context.view, metric=None, tz=None), against, base, effect, base_range)
-    _result(context, context.cached(key, runs, make, data.options.window))
+    _result(context, context.cached(key, runs, make, data.options.window), data.metric)
 
 
 def _choose_run(context: Context) -> str | None:
@@ -120,7 +120,7 @@ def _sides(context: Context, data: DiagnosisView, against: str, base: str) -> tu
     return context.load(context.run.name, before), data.trace
 
 
-def _result(context: Context, result: Comparison) -> None:
+def _result(context: Context, result: Comparison, metric: Metric) -> None:
     color, icon = _LOOKS[result.verdict]
     with st.container(border=True, gap="xsmall"):
         verdict = f":{color}[:material/{icon}: {comparison.VERDICTS[result.verdict]}.]"
@@ -135,7 +135,7 @@ def _result(context: Context, result: Comparison) -> None:
         with percentiles, widgets.section("Latency, candidate against base", _INTERVALS, gap=None):
             figure = changes.percentile_changes(result, browser.is_narrow())
             widgets.chart(figure, "percentiles", "The change in each percentile")
-    asked = [tail for tail in result.tails if tail.metric == (context.view.metric or "e2e").lower()]
+    asked = [tail for tail in result.tails if tail.metric == metric]
     for tail in (asked or result.tails)[:1]:
         title = f"The change in the slowest 1%'s {tail.metric.upper()}, by cause"
         with causes, widgets.section(title, "The parts add up to the change in their mean.", gap=None):
@@ -143,7 +143,7 @@ def _result(context: Context, result: Comparison) -> None:
             widgets.chart(figure, "causes", "The change in the tail by cause")
     _remedies(result)
     every = comparison.tables(replace(result, remedies=()))
-    widgets.tabs({table.title: partial(_table, table) for table in every})
+    widgets.tabs({table.title: partial(widgets.table, table, "comparison", rows=20) for table in every})
     widgets.download(
         "Markdown for a pull request", partial(markdown, result), "comparison.md", "text/markdown"
     )
@@ -166,8 +166,3 @@ def _side(context: Context, side: Figures) -> str:
     start, end = side.period.start_ns, side.period.end_ns
     when = "" if start is None or end is None else f", {context.zone.range(start, end)}"
     return f"{side.label}{when}, {phrases.completed(side.requests)}"
-
-
-def _table(table: Table) -> None:
-    widgets.caption(f"{table.title}. {table.note or ''}")
-    widgets.table(table, "comparison", rows=20)

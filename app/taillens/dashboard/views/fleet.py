@@ -10,17 +10,15 @@ from taillens.render.charts.style import RED
 from taillens.render.tables import fleet as tables
 from taillens_data.tables import PREFILL_REPLICA_KEY
 from taillens_diagnosis.core import words
-from taillens_diagnosis.core.results import Diagnosis, Fleet, FleetRow
+from taillens_diagnosis.core.results import Fleet, FleetRow
 
 _FAULTS, _LATENCY = "faults", "latency"
 
 
 def show(context: Context, data: DiagnosisView) -> None:
-    if (result := data.result) is None:
-        widgets.info(data.why_no_diagnosis or "")
-        return
+    result = data.diagnosis
     if (fleet := result.fleet) is None:
-        _one_replica(context, result)
+        _one_replica(context)
         return
     names = [row.replica for row in fleet.rows]
     with st.container(gap="xxsmall"):
@@ -28,7 +26,10 @@ def show(context: Context, data: DiagnosisView) -> None:
         with widgets.row():
             widgets.evidence(result.finding.evidence)
             context.link(
-                "overview", "Diagnose the worst replica", _only(fleet.rows[0]), ":material/troubleshoot:"
+                "overview",
+                "Diagnose the worst replica",
+                _only(context, fleet.rows[0]),
+                ":material/troubleshoot:",
             )
             chosen = st.selectbox(
                 "Diagnose a replica",
@@ -39,7 +40,7 @@ def show(context: Context, data: DiagnosisView) -> None:
                 width=240,
             )
     if chosen is not None:
-        context.go("overview", _only(fleet.rows[names.index(chosen)]))
+        context.go("overview", _only(context, fleet.rows[names.index(chosen)]))
     _replicas(context, fleet)
     _heat_map(context, data, fleet)
     if result.incidents:
@@ -47,20 +48,15 @@ def show(context: Context, data: DiagnosisView) -> None:
             links.incident_table(context, result)
 
 
-def _only(row: FleetRow) -> dict[str, str]:
+def _only(context: Context, row: FleetRow) -> url.Changes:
     """The filter for its requests. A disaggregated request's own replica is its decoder."""
-    prefills = row.peer_group.startswith("prefill pool") and row.e2e_p99_ms is not None
-    return {"where": f"{PREFILL_REPLICA_KEY}={row.replica}"} if prefills else {"replica": row.replica}
+    if row.pool == "prefill" and row.e2e_p99_ms is not None:
+        return url.with_filter(context.view.where, PREFILL_REPLICA_KEY, row.replica)
+    return {"replica": row.replica}
 
 
-def _one_replica(context: Context, result: Diagnosis) -> None:
-    names = sorted({model.replica for model in result.replicas})
-    if len(names) == 1:
-        widgets.sentence(
-            f"These requests all went to one replica, {names[0]}, so there is no fleet to compare."
-        )
-    else:
-        widgets.sentence("This view has no replicas to compare.")
+def _one_replica(context: Context) -> None:
+    widgets.sentence("This run does not show several replicas, so there is no fleet to compare.")
     widgets.caption(
         "Replicas are told apart by pod name, instance id or host. "
         "If yours differ in another attribute, name it with --replica-from."
@@ -72,9 +68,9 @@ def _replicas(context: Context, fleet: Fleet) -> None:
     table = tables.replicas(fleet)
     lost = st.column_config.ProgressColumn(format="%.1f", min_value=0, max_value=100, color=RED, width=130)
     widgets.table(
-        table,
+        table.without("Peers") if browser.is_narrow() else table,
         "replicas",
-        on_open=lambda row: context.go("overview", _only(fleet.rows[row])),
+        on_open=lambda row: context.go("overview", _only(context, fleet.rows[row])),
         action="Diagnose",
         rows=6,
         columns={"Lost, %": lost},
@@ -102,7 +98,7 @@ def _heat_map(context: Context, data: DiagnosisView, fleet: Fleet) -> None:
             figure,
             "fleet-heat-map",
             "Heat map of the replicas over time, worst first",
-            lambda row: context.go("overview", _only(fleet.rows[row])),
+            lambda row: context.go("overview", _only(context, fleet.rows[row])),
         )
         widgets.caption(
             f"By arrival, in {time.zone.label}. A cell is {words.duration(fleet.heat_map.bucket_ns / 1e6)}, "

@@ -11,10 +11,10 @@ from taillens.dashboard.wording import ON_IMPORT
 from taillens.render import memory
 from taillens.render.charts import panels
 from taillens.render.charts.time_axis import TimeAxis
-from taillens.render.series import RARE, TRACKS, peaks_table, readings_table
+from taillens.render.series import TRACKS, peaks_table, readings_table
 from taillens_diagnosis.drilldown.tracks import Track
 
-_EXPECTED = [track for track in Track if track not in (*RARE, Track.FAILED, Track.PROCESS_MEMORY)]
+_OPTIONAL = (Track.THROTTLED, Track.DROPPED, Track.FAILED, Track.PROCESS_MEMORY)
 _OF_A_GPU = (Track.GPU_MEMORY, Track.OTHERS_MEMORY, Track.ALLOCATOR_PEAK, Track.UTILIZATION)
 
 
@@ -23,14 +23,15 @@ def show(context: Context, data: DiagnosisView) -> None:
     if time is None:
         widgets.info(data.why_no_diagnosis or "These requests have no start times, so there is no time axis.")
         return
-    series, zone, elsewhere = data.series, time.zone, data.recorded_at_other_times()
+    series, zone = data.series, time.zone
+    is_part = bool(context.view.since or context.view.until or context.is_live)
+    elsewhere = {} if is_part else data.recorded_at_other_times()
     first, *rest = memory.findings(series)
     with st.container(gap="xxsmall"):
         widgets.sentence(first)
         if rest:
             widgets.caption(" ".join(rest))
-    if tiles := memory.tiles(series, zone):
-        widgets.tiles(tiles)
+    widgets.tiles(memory.tiles(series, zone))
     widgets.warnings([*context.services.monitor.problems(), *_at_other_times(elsewhere, time)])
     columns = panels.engine_columns(series)
     if any(columns):
@@ -39,7 +40,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         widgets.caption(f"Times are in {time.zone.label}. {explanation}{drag}")
         figure = panels.panel_grid(columns, time, browser.is_narrow())
         widgets.time_chart(figure, "engine", "Memory, GPU and scheduler over time", time)
-    _missing(context, [*series.trends, *elsewhere])
+    _missing([*series.trends, *elsewhere], "range" if is_part else "run")
     if series.trends:
         widgets.tabs(
             {
@@ -60,13 +61,11 @@ def _at_other_times(elsewhere: Mapping[Track, tuple[int, int]], time: TimeAxis) 
     ]
 
 
-def _missing(context: Context, recorded: Collection[Track]) -> None:
+def _missing(recorded: Collection[Track], where: str) -> None:
     by_source: dict[str, list[str]] = {}
-    has_no_gpu = Track.PROCESS_MEMORY in recorded
-    for track in _EXPECTED:
-        if track not in recorded and not (has_no_gpu and track in _OF_A_GPU):
+    for track in Track:
+        if track not in (*recorded, *_OPTIONAL, *(_OF_A_GPU if Track.PROCESS_MEMORY in recorded else ())):
             by_source.setdefault(TRACKS[track].comes_from, []).append(TRACKS[track].name)
     if by_source:
         lines = [f"{', '.join(names)}: from {source}." for source, names in by_source.items()]
-        where = "range" if context.view.since or context.view.until or context.is_live else "run"
         st.caption("  \n".join([f"**Not recorded in this {where}**", *lines]))

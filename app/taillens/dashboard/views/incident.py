@@ -66,7 +66,7 @@ def _named(result: Diagnosis) -> Incident | None:
 
 
 def _around(incident: Incident, result: Diagnosis) -> dict[str, str]:
-    """Adds its length on each side: without usual steps, slow ones look like overload."""
+    """Widens the incident by its length on each side. Without normal steps, slow ones look like overload."""
     length = max(incident.end_ns - incident.start_ns, _LEAST_AROUND_NS)
     since, until = incident.start_ns - length, incident.end_ns + length
     changes = {}

@@ -24,7 +24,7 @@ _MOST_DIFFERENCES = 4
 _DIFFERENT = "What is different"
 # The sections of a report that a tab holds.
 _TABLES = {
-    "All latencies": ("latencies", "gateway", "histograms", "load", "phases", "causes", "classes"),
+    "All figures": ("latencies", "gateway", "histograms", "load", "phases", "causes", "classes"),
     "Days": ("days",),
     "Error budget": ("error-budget",),
     "Engine": ("behaviour", "fitted", "conditions"),
@@ -45,14 +45,15 @@ def show(context: Context, data: DiagnosisView) -> None:
         _finding(context, data, result)
         widgets.tiles(data.tiles)
         when, why = st.columns([3, 2], gap="medium")
+        parts = splits.where_and_why(result, browser.is_narrow())
         with when:
-            story.time_chart(data, context.time_axis(data))
+            story.time_chart(data, context.time_axis(data), next(iter(parts), "phases"))
         with why, st.container(gap="xxsmall"):
-            for name, (title, meaning, figure) in splits.where_and_why(result, browser.is_narrow()).items():
+            for name, (title, meaning, figure) in parts.items():
                 with widgets.section(title, meaning, gap=None):
                     widgets.chart(figure, name, title)
         if caveats := [*result.warnings, *filter(None, [result.finding.record_next])]:
-            st.caption("  \n".join(for_markdown(widgets.reworded(each)) for each in caveats))
+            st.caption("  \n".join(map(widgets.message, caveats)))
         widgets.tabs(_details(context, data, result))
 
 
@@ -67,7 +68,7 @@ def _finding(context: Context, data: DiagnosisView, result: Diagnosis) -> None:
                 st.badge(
                     words.count(len(result.warnings), "caveat") + " below",
                     color="gray",
-                    help=for_markdown(widgets.reworded(result.warnings[0])),
+                    help=widgets.message(result.warnings[0]),
                 )
             if found := result.incidents:
                 name = f"Worst of {len(found)} incidents" if found[1:] else "The incident"

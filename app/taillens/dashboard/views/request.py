@@ -113,11 +113,9 @@ def _choose(context: Context, name: str, found: pd.DataFrame) -> None:
 
 
 def _slowest(context: Context, data: DiagnosisView) -> None:
-    if data.why_no_diagnosis:
-        widgets.info(data.why_no_diagnosis)
-        return
+    slowest = data.slowest  # before the heading, since a run may have no requests
     widgets.heading(f"Or open one of the slowest, by {data.metric.upper()}")
-    links.request_table(context, data.slowest, "slowest-requests", rows=16)
+    links.request_table(context, slowest, "slowest-requests", rows=16)
 
 
 def _locate(
@@ -150,9 +148,8 @@ def _detail(context: Context, detail: RequestDetail, asked: Metric) -> None:
             widgets.evidence(detail.waterfall.evidence)
             arrival_ns = facts["arrival_ns"]
             when = "" if arrival_ns is None else f" arrived {zone.exact(arrival_ns)} {zone.label}"
-            widgets.caption(
-                f"{facts['request_id'][:200]}{when} on {facts['replica'][:200]}. {detail.unmodelled or ''}"
-            )
+            where = links.on_replica(context, facts["replica"])
+            widgets.caption(f"{facts['request_id'][:200]}{when}{where}. {detail.unmodelled or ''}")
         for sentence in filter(
             None, (one_request.backlog_sentence(detail), one_request.cache_sentence(detail))
         ):

@@ -33,7 +33,7 @@ _PALE = faded(GREY, 0.14)
 def fleet_figure(
     fleet: Fleet, time: TimeAxis, metric: Metric | None = None, first: int = 0, narrow: bool = False
 ) -> go.Figure | None:
-    """Of the P95 of `metric`, or else of the time lost to faults. A cell carries its row's number."""
+    """Shows the P95 of `metric`, or else the time lost to faults. A cell carries its row's number."""
     if (heat := fleet.heat_map) is None:
         return None
     grid = np.array(getattr(heat, f"{metric}_p95_ms") if metric else heat.fault_share, dtype=np.float64)

@@ -102,7 +102,7 @@ def _long_name(lane: Lane) -> str:
 
 
 def _middles(rows: Sequence[_Row], narrow: bool) -> tuple[np.ndarray, int]:
-    """Of the rows' bars, in pixels from the top; and the height of all rows."""
+    """The middle of each row's bar, in pixels from the top, and the height of all rows."""
     heights = np.array([row.height for row in rows])
     bottoms = np.cumsum(heights + _LABEL * narrow)
     return bottoms - heights / 2, int(bottoms.max(initial=1))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, product
+from itertools import chain, cycle, product
 
 import numpy as np
 import pandas as pd
@@ -20,17 +20,17 @@ from taillens.render.charts.style import (
     SERIES_COLORS,
     Spec,
     axis,
+    bars,
     drag,
     faded,
     figure,
     horizontal_line,
     label,
     note,
-    scatter,
     swatch,
 )
 from taillens.render.charts.time_axis import TimeAxis
-from taillens.render.series import RARE, TRACKS, TimeSeries
+from taillens.render.series import TRACKS, TimeSeries
 from taillens_diagnosis.core import words
 from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.drilldown.tracks import Track
@@ -60,9 +60,7 @@ class Panel:
 
 def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool = False) -> go.Figure:
     """On a narrow screen there is one column, and a panel's key has a line of its own."""
-    if narrow:
-        columns = [list({each.title: each for column in columns for each in column}.values())]
-    columns = [column for column in columns if column]
+    columns = [list(chain(*columns))] if narrow else list(filter(None, columns))
     key_px = _KEY_PX if narrow else 0
     gap = _GAP_PX + key_px
     rows = max(map(len, columns))
@@ -72,7 +70,7 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
         {line.name for column in columns for each in column for line in each.lines if not line.color}
     )
     looks = dict(zip(names, cycle(product(("solid", "dot", "dash"), SERIES_COLORS)), strict=False))
-    traces: list[Spec] = [_legend_entry(name, *look) for name, look in looks.items()]
+    traces: list[Spec] = []
     layout: Spec = {"shapes": [], "annotations": []}
     cells = [(x, y, panel) for x, column in enumerate(columns) for y, panel in enumerate(column)]
     for number, (across, down, panel) in enumerate(cells, start=1):
@@ -84,7 +82,9 @@ def panel_grid(columns: Sequence[Sequence[Panel]], time: TimeAxis, narrow: bool 
         ticks, values = 4 if narrow else 12 // len(columns), [-0.02 * ceiling, ceiling]
         layout[f"xaxis{suffix}"] = time.spec(domain=across_at, anchor=y, fixedrange=False, nticks=ticks)
         layout[f"yaxis{suffix}"] = axis(domain=down_at, anchor=x, range=values, nticks=5, tickformat=",~r")
-        drawn = [*_shading(time, ceiling), *(_line(line, time, looks) for line in panel.lines)]
+        listed = {trace.get("legendgroup") for trace in traces}
+        drawn = [_line(line, time, looks, listed) for line in panel.lines]
+        drawn += [_shading(time, ceiling)] if time.incidents else []
         traces += [trace | {"xaxis": x, "yaxis": y} for trace in drawn]
         layout["shapes"] += time.deploy_lines(x, y)
         layout["annotations"] += _heading(panel, x, y, narrow) + ([] if down else time.deploy_labels(x, y))
@@ -120,7 +120,7 @@ def _heading(panel: Panel, x: str, y: str, narrow: bool) -> list[Spec]:
     return [title, note("   ".join(key), 1, 1, xanchor="right", **on)] if key else [title]
 
 
-def _line(line: Line, time: TimeAxis, looks: dict[str, tuple[str, str]]) -> Spec:
+def _line(line: Line, time: TimeAxis, looks: dict[str, tuple[str, str]], listed: set[object]) -> Spec:
     dash, color = ("solid", line.color) if line.color else looks[line.name]
     values = _broken_at_gaps(line.values)
     return {
@@ -128,8 +128,8 @@ def _line(line: Line, time: TimeAxis, looks: dict[str, tuple[str, str]]) -> Spec
         "x": time.positions(values.index),
         "y": values.to_numpy(dtype=np.float32),
         "name": label(line.name, 40),
-        "legendgroup": label(line.name, 200),
-        "showlegend": False,
+        "legendgroup": (group := label(line.name, 200)),
+        "showlegend": not line.color and group not in listed,
         # A reading between two gaps has no line.
         "mode": "lines+markers" if len(values) < 30 or values.hasnans else "lines",
         "marker": {"size": 4 if len(values) < 30 else 2},
@@ -146,39 +146,28 @@ def _broken_at_gaps(values: pd.Series) -> pd.Series:
     return values.iloc[np.union1d(had, silences)]
 
 
-def _shading(time: TimeAxis, top: float) -> list[Spec]:
-    traces = []
-    for cause, spans in time.episodes.items():
-        # Four corners, then a point without a y, which ends the box.
-        x = time.positions([at for a, b in time.widened(spans) for at in (a, a, b, b, b)])
-        y = np.tile(np.array([0, top, top, 0, np.nan], np.float32), len(spans))
-        color = faded(CAUSE_COLORS[cause], 0.16)
-        traces.append(
-            scatter(x, y, "none", fill="toself", fillcolor=color, hoverinfo="skip", showlegend=False)
-        )
-    return traces
-
-
-def _legend_entry(name: str, dash: str, color: str) -> Spec:
-    line = {"color": color, "dash": dash}
-    return scatter([None], [None], "lines", line=line, name=label(name, 44), legendgroup=label(name, 200))
+def _shading(time: TimeAxis, top: float) -> Spec:
+    """One trace for all incidents, since the time to build a figure grows with its traces."""
+    colors = [faded(CAUSE_COLORS[each.cause], 0.12) for each in time.incidents]
+    starts, lengths_ms = time.incident_bars()
+    placed = {"x": starts, "width": lengths_ms, "offset": 0, "y": [top] * len(starts)}
+    return bars(colors, orientation="v", hoverinfo="skip", showlegend=False, **placed)
 
 
 def overview_columns(series: TimeSeries) -> list[list[Panel]]:
     latencies = [latency(series, metric) for metric in phrases.LATENCIES]
     memory = [track(series, each) for each in (Track.KV_USAGE, Track.GPU_MEMORY)]
-    return _halves(_present([*latencies, _errors(series), *_load(series), *memory]))
+    return _halves([*latencies, _errors(series), *_load(series), *memory])
 
 
 def engine_columns(series: TimeSeries) -> list[list[Panel]]:
     """The latency, then memory, and then the scheduler."""
-    shown = [each for each, trend in series.trends.items() if trend.peak or each not in RARE]
-    tracks = [track(series, which) for which in shown if which is not Track.FAILED]
-    return [half for half in _halves(_present([latency(series, series.options.metric), *tracks])) if half]
+    tracks = [track(series, which) for which in series.trends if which is not Track.FAILED]
+    return _halves([latency(series, series.options.metric), *tracks])
 
 
 def explanation(series: TimeSeries, time: TimeAxis) -> str:
-    sentences, shaded = [], [NAMES[cause] for cause in time.episodes]
+    sentences, shaded = [], [NAMES[cause] for cause in time.causes]
     if not series.over_time.empty:
         sentences.append(
             f"Requests count where they arrived, in buckets of {words.duration(series.bucket_ns / 1e6)} "
@@ -190,7 +179,7 @@ def explanation(series: TimeSeries, time: TimeAxis) -> str:
 
 def latency(series: TimeSeries, metric: Metric) -> Panel | None:
     slo = series.options.slo
-    if series.over_time.empty or series.over_time[f"{metric}_p50_ms"].isna().all():
+    if series.over_time.empty:
         return None
     lines = [
         Line(f"P{level}", _column(series, f"{metric}_p{level}_ms"), color)
@@ -211,32 +200,27 @@ def track(series: TimeSeries, which: Track) -> Panel | None:
     ]
     some = f" (highest {len(lines)} of {trend.series:,})" if len(lines) < trend.series else ""
     mark = series.watermarks.get(which.value) if info.unit in ("GiB", "%") else None
-    level = (
-        (f"high-water mark {phrases.watermark(which.value, mark)}", mark.peak * info.scale) if mark else None
-    )
+    level = (f"peak {phrases.watermark(which.value, mark)}", mark.peak * info.scale) if mark else None
     top = 100 if info.unit == "%" else mark.capacity * info.scale if mark and mark.capacity else None
     return Panel(f"{info.name}, {info.unit}{some}", lines, level, top)
 
 
-def _load(series: TimeSeries) -> list[Panel | None]:
+def _load(series: TimeSeries) -> list[Panel]:
     frame = series.over_time
-    if frame.empty or frame["requests_per_s"].isna().all():
+    if frame.empty:
         return []
     rates = [Line("completed", _column(series, "requests_per_s"), BLUE)]
     if "goodput_per_s" in frame and frame["goodput_per_s"].notna().any():
         rates.append(Line("goodput", _column(series, "goodput_per_s"), GREEN))
     tokens = Panel("Output tokens/s", [Line("output tokens/s", _column(series, "output_tokens_per_s"), BLUE)])
-    return [Panel("Requests/s", rates), tokens if frame["output_tokens_per_s"].any() else None]
+    return [Panel("Requests/s", rates), tokens]
 
 
 def _errors(series: TimeSeries) -> Panel | None:
     """From the requests where they show any, else from the engine's counter."""
-    frame = series.over_time
-    if frame.empty or not series.sees_failures:
+    if series.over_time.empty or not series.over_time["failed"].any():
         return track(series, Track.FAILED)
-    if not frame["failed"].any() and Track.FAILED in series.trends:
-        return track(series, Track.FAILED)
-    return Panel("Errors, count", [Line("failed", _column(series, "failed"), RED)], top=1)
+    return Panel("Errors, count", [Line("failed", _column(series, "failed"), RED)])
 
 
 def _column(series: TimeSeries, name: str) -> pd.Series:
@@ -245,10 +229,8 @@ def _column(series: TimeSeries, name: str) -> pd.Series:
     return values.set_axis(values.index + pd.Timedelta(series.bucket_ns // 2))
 
 
-def _halves(panels: list[Panel]) -> list[list[Panel]]:
-    half = (len(panels) + 1) // 2
-    return [panels[:half], panels[half:]]
-
-
-def _present(panels: Sequence[Panel | None]) -> list[Panel]:
-    return [panel for panel in panels if panel is not None]
+def _halves(panels: Sequence[Panel | None]) -> list[list[Panel]]:
+    """Two columns of the panels that show something other than zero."""
+    shown = [each for each in panels if each and any(line.values.any() for line in each.lines)]
+    half = (len(shown) + 1) // 2
+    return [shown[:half], shown[half:]]

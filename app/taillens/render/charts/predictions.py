@@ -35,7 +35,7 @@ def p99_changes(result: Prediction, narrow: bool = False) -> go.Figure:
     by_class = [each for each in every if each.group != "all"] or every
     rows = [
         Shift(
-            f"{METRICS[each.key][0]}{f', {each.group}' * (each.group != 'all')}",
+            METRICS[each.key][0] + ("" if each.group == "all" else f", {each.group}"),
             each.before_ms,
             each.predicted.p99,
             each.predicted.p99_low / each.before_ms,
@@ -71,7 +71,7 @@ def trade_off(
     traces: list[Spec] = []
     layout: Spec = {"shapes": [], "annotations": []}
     for place, metric in enumerate(metrics):
-        suffix, top = str(place + 1) * (place > 0), 1 - place * (panel + _GAP_PX) / height
+        suffix, top = place + 1 if place else "", 1 - place * (panel + _GAP_PX) / height
         y, limit = f"y{suffix}", limits.get(metric)
         values = [limit] if limit else []
         for name, points in curves.items():
@@ -84,7 +84,7 @@ def trade_off(
         layout[f"yaxis{suffix}"] = axis(
             type="log", range=[low, high], domain=[max(top - panel / height, 0), top]
         ) | log_ticks(low, high, 5)
-        key = [swatch(color, name, "━") for name, color in colors.items()] * (place == 0)
+        key = [swatch(color, name, "━") for name, color in colors.items() if place == 0]
         if limit:
             key.append(swatch(RED, f"SLO {limit:g} ms", "╍"))
             layout["shapes"].append(horizontal_line(limit, RED, 1.2, yref=y))
@@ -99,7 +99,7 @@ def trade_off(
     return figure(
         traces,
         height + 76,
-        margin={"l": 0, "r": 8, "t": 28, "b": 48},
+        margin={"l": 54, "r": 8, "t": 28, "b": 48},
         xaxis=axis(anchor=f"y{len(metrics) if len(metrics) > 1 else ''}", rangemode="tozero", title=title),
         hovermode="closest",
         **layout,

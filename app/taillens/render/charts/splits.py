@@ -40,8 +40,8 @@ _PHASES = (
     "such as tokenizing, or waiting for the running step to end."
 )
 _CAUSES = (
-    "The same time, divided among its causes. Own prompt and own output are what the request would take "
-    "alone, and are no fault."
+    "The tail's mean time, divided among its causes. Own prompt and own output are what the request "
+    "would take alone, and are no fault."
 )
 _MEANS = "The engine's histograms give each phase's mean, but not the tail's."
 _LOST = "Summed over the requests, and estimated from the engine's own figures."
@@ -79,7 +79,7 @@ class Section(NamedTuple):
 
 
 def where_and_why(result: Diagnosis, narrow: bool) -> dict[str, Section]:
-    """Of the tail against the typical request. Scrapes alone give only means and totals."""
+    """Charts of the tail against the typical request. Scrapes alone give only means and totals."""
     tail, typical, found = result.tail, result.typical, {}
     if tail and typical:
         names = [
@@ -87,11 +87,11 @@ def where_and_why(result: Diagnosis, narrow: bool) -> dict[str, Section]:
             for name, split in ((phrases.tail_name(tail), tail), ("typical", typical))
         ]
         draw = partial(part_bars, names=names, unit=phrases.split_unit(tail), narrow=narrow)
-        phases = draw(phase_parts(tail.phases_ms, typical.phases_ms))
-        found["phases"] = Section(f"Where the tail's {tail.metric.upper()} goes", _PHASES, phases)
+        if len(phases := phase_parts(tail.phases_ms, typical.phases_ms)) > 1:  # one alone would be 100%
+            found["phases"] = Section(f"Where the tail's {tail.metric.upper()} goes", _PHASES, draw(phases))
         causes = cause_parts(tail.causes_ms, typical.causes_ms)
         if causes := [each for each in causes if each.ms > _LEAST_SHARE * tail.mean_ms]:
-            found["causes"] = Section("Why", _CAUSES, draw(causes, keyed=False))
+            found["causes"] = Section("Why", _CAUSES, draw(causes, keyed=not found))
     elif scraped := result.scraped:
         draw = partial(part_bars, names=[""], narrow=narrow, keyed=False)
         if means := phase_parts(scraped.phases_ms, {}):

@@ -1,6 +1,6 @@
 """What all charts over time have in common: the range, the zone, deploys and incidents."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,12 +36,8 @@ class TimeAxis:
         return cls(period.start_ns, period.end_ns, zone, inside[-_MOST_MARKERS:], incidents)
 
     @property
-    def episodes(self) -> Mapping[Cause, Sequence[tuple[int, int]]]:
-        """The incidents' times, by cause."""
-        found: dict[Cause, list[tuple[int, int]]] = {}
-        for each in self.incidents:
-            found.setdefault(each.cause, []).append((each.start_ns, each.end_ns))
-        return found
+    def causes(self) -> list[Cause]:
+        return list(dict.fromkeys(each.cause for each in self.incidents))
 
     def spec(self, **settings: object) -> Spec:
         formats = [
@@ -68,9 +64,11 @@ class TimeAxis:
         in_zone = np.asarray(times, "datetime64[ns]") + np.timedelta64(self.zone.offset)
         return list(map(str, np.datetime_as_string(in_zone, "ms")))
 
-    def widened(self, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-        """To a least width, since a second would be invisible in a chart of an hour."""
-        return [(start, max(end, start + (self.end_ns - self.start_ns) // 400)) for start, end in spans]
+    def incident_bars(self) -> tuple[list[str], list[float]]:
+        """Their starts, and lengths in ms. These have a minimum, since a second is invisible in an hour."""
+        least_ns = (self.end_ns - self.start_ns) / 400
+        spans = [(max(each.start_ns, self.start_ns), each.end_ns) for each in self.incidents]
+        return self.positions([start for start, _ in spans]), [max(b - a, least_ns) / 1e6 for a, b in spans]
 
     def deploy_lines(self, x: str, y: str) -> list[Spec]:
         times = self.positions([marker.time_ns for marker in self.markers])

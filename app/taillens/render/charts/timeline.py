@@ -45,7 +45,7 @@ _TICKS_PX = 24
 _KEY_LETTERS, _NARROW_KEY_LETTERS = 80, 44  # that fit on a line
 _RANK_WIDTH = 0.07  # of the axis: what an incident's number takes on a phone
 _LEAST_PART = 0.02  # of some bucket's tail: a smaller part cannot be seen, and so is left out of the key
-_SILENCE = 3  # usual gaps between readings
+_HELD_GAPS = 2  # usual gaps between readings, for which one lasts; a longer silence is drawn empty
 _MEMORY = (Track.KV_USAGE, Track.GPU_MEMORY, Track.PROCESS_MEMORY)
 _LOAD = (Track.WAITING, Track.BATCH_SIZE)  # in place of a latency, where there are no requests
 
@@ -180,12 +180,11 @@ def _incidents(time: TimeAxis) -> Row | None:
     """A row for each cause. An incident has its number in the table, unless a worse one's is in the way."""
     if not (found := time.incidents):
         return None
-    causes, spans = list(time.episodes), time.widened([(each.start_ns, each.end_ns) for each in found])
-    starts = time.positions([max(start, time.start_ns) for start, _ in spans])
+    causes, (starts, lengths_ms) = time.causes, time.incident_bars()
     trace = bars(
         [CAUSE_COLORS[each.cause] for each in found],
         base=starts,
-        x=[(end - max(start, time.start_ns)) / 1e6 for start, end in spans],
+        x=lengths_ms,
         y=[causes.index(each.cause) for each in found],
         width=0.75,
         name="incidents",
@@ -204,24 +203,22 @@ def _incidents(time: TimeAxis) -> Row | None:
     return Row(_STRIP_PX * len(causes), key, [trace | hover(tips)], y_axis, notes=ranks)
 
 
+def _held(readings: pd.Series) -> pd.Series:
+    """Each lasts until the next, since a busy engine and an idle one may be scraped in turn."""
+    gaps = np.diff(np.flatnonzero(readings.notna()))
+    return readings.ffill(limit=int(_HELD_GAPS * np.median(gaps)) if len(gaps) else 1)
+
+
 def _gauge(series: TimeSeries, track: Track, time: TimeAxis, height_px: int) -> Row:
     """The highest of all engines or devices."""
     info, trend, mark = TRACKS[track], series.trends[track], series.watermarks.get(track.value)
-    values = trend.frame.max(axis=1).dropna() * info.scale
+    values = trend.frame.apply(_held).max(axis=1).dropna() * info.scale
     peak = phrases.watermark(track.value, mark) if mark else f"{trend.peak * info.scale:,.0f}"
     limit = 100 if info.unit == "%" else mark.capacity * info.scale if mark and mark.capacity else 0
     top = max(limit, values.max()) or 1
-    # A reading lasts until the next, unless that is unusually late: a time without readings stays empty.
-    gaps_ms = np.diff(values.index) / pd.Timedelta(1, "ms")
-    # Not the median: engines that are scraped one after the other leave a short gap and a long one.
-    usual_ms = np.percentile(gaps_ms, 75) if len(gaps_ms) else (time.end_ns - time.start_ns) / 1e8
-    widths = np.append(np.where(gaps_ms > _SILENCE * usual_ms, usual_ms, gaps_ms), usual_ms)
-    placed = {
-        "x": time.positions(values.index),
-        "y": values.to_numpy(np.float32),
-        "width": widths,
-        "offset": 0,
-    }
+    bucket_ms = np.diff(trend.frame.index[:2]) / pd.Timedelta(1, "ms")
+    placed = {"x": time.positions(values.index), "y": values.to_numpy(np.float32), "offset": 0}
+    placed["width"] = max(bucket_ms, default=None)
     tip = f"%{{y:,.4~r}} {info.unit}<extra></extra>"
     trace = bars(faded(BLUE, 0.8), orientation="v", name=info.name, hovertemplate=tip, **placed)
     unit = {"%": "%", "GiB": " GiB"}.get(info.unit, "")

@@ -60,6 +60,8 @@ def _changed(result: Comparison) -> str:
 def _slo(result: Comparison) -> str:
     if not (slo := result.slo):
         return "none given; with --slo, its attainment decides first"
+    if slo.base is None and slo.candidate is None:
+        return "neither side shows how many requests met it"
     return phrases.met(f"{share_between(slo.base)} → {share_between(slo.candidate)}", slo.text)
 
 
@@ -253,7 +255,7 @@ def advice(remedy: Remedy) -> str:
     if gain:
         before, after = duration(gain.before_ms), duration(gain.after_ms)
         change = f"stays at {before}" if before == after else f"from {before} to {after}"
-        text += f" Predicted with {phrases.assignments(gain.changes)}: P99 {gain.metric.upper()} {change}."
+        text += f" Predicted with {phrases.changes(gain.changes)}: P99 {gain.metric.upper()} {change}."
     return text
 
 
