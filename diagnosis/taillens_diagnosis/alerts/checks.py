@@ -25,11 +25,10 @@ from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN, MIN_IN_TAIL
 from taillens_diagnosis.core.words import duration
 from taillens_diagnosis.scrapes.load import MIN_INTERVALS
 
-# In standard errors. It is high, since the rules run 60,000 times a week on shares with heavy tails.
-_OPENS = 5.0
-_HOLDS = 2.0  # for an alert that is firing
-_GUARD = 0.8  # see `excess`
-_HARM_GUARD = 0.7  # lower, since a burst raises latencies for long, but not the harm from long prompts
+_Z_TO_FIRE = 5.0  # standard errors; high, since the rules run 60,000 times a week on shares with heavy tails
+_Z_TO_STAY = 2.0  # for an alert that is firing, so that it does not flap
+_THROUGHOUT = 0.8  # of those, by which a window must be bad throughout, and not for one or two events
+_HARM_THROUGHOUT = 0.7  # lower, since a burst raises latencies for long, but not the harm from long prompts
 _Z_99 = 2.33  # standard errors by which failures exceed their limit once in 100 windows
 _CHRONIC = Reading(
     False, "The harm goes on, but is usual for this traffic; from now on only more is reported."
@@ -59,8 +58,8 @@ def mixed_batch(rule: Rule, slots: Slots, usual: Reference | None, firing: Alert
         return CALM
     if usual is None and firing is None and np.median(hits / weights) < rule.above / 2:
         return CALM
-    bar = _HOLDS if firing else _OPENS
-    if usual and excess(level_of(hits, weights), usual.level, _HARM_GUARD)[0] < bar:
+    bar = _Z_TO_STAY if firing else _Z_TO_FIRE
+    if usual and excess(level_of(hits, weights), usual.level, _HARM_THROUGHOUT)[0] < bar:
         return _CHRONIC if firing and firing.reference is None else CALM
     against = f", against {usual.level.share[0]:.0%} usually" if usual else ""
     text = f"Short requests spend {share:.0%} of their time behind long ones{against}"
@@ -130,7 +129,8 @@ def _slower(
     # A percentile lies above the threshold just when more requests do than that percentile allows.
     above = watched & (over.sum(axis=0) > TAILS * timed.sum(axis=0) * (STAYS if firing else 1))
     if above.any():
-        above &= excess(level_of(capped, timed), usual.level, _GUARD) >= (_HOLDS + long if firing else _OPENS)
+        bar = _Z_TO_STAY + long if firing else _Z_TO_FIRE
+        above &= excess(level_of(capped, timed), usual.level, _THROUGHOUT) >= bar
     if not above.any():
         return CALM
     places = percentile_places(chosen, usual.crowd)

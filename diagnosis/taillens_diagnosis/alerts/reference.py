@@ -101,14 +101,14 @@ def level_of(hits: Floats, weights: Floats) -> Level:
     return Level(*(tuple(each.tolist()) for each in (share, variance, weight)))
 
 
-def excess(now: Level, usual: Level, guard: float) -> Floats:
+def excess(now: Level, usual: Level, throughout: float) -> Floats:
     """In standard errors, by the lower of two tests.
 
     One asks whether the baseline ever swings so far in so short a time. The other asks whether the
-    window is bad throughout, and not for one or two events; its bar is `guard` times the first's.
+    window is bad throughout, and not for one or two events; its bar is `throughout` times the first's.
     """
     share, variance, weight = map(np.array, (now.share, now.variance, now.weight))
     usual_share, usual_variance, usual_weight = map(np.array, (usual.share, usual.variance, usual.weight))
     expected = np.maximum(usual_variance * usual_weight / weight, 1 / weight**2)
-    error = np.maximum(np.sqrt(usual_variance + expected), guard * np.sqrt(usual_variance + variance))
+    error = np.maximum(np.sqrt(usual_variance + expected), throughout * np.sqrt(usual_variance + variance))
     return np.asarray((share - usual_share) / error)

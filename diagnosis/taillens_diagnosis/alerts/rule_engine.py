@@ -37,13 +37,13 @@ from taillens_diagnosis.alerts.slots import (
 from taillens_diagnosis.alerts.states import ACCEPTED, CALM, Alert, Key, Reading, State, advance, resolved
 from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
+from taillens_diagnosis.core.thresholds import MAJORITY
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.whatif.changes import STATIC_POLICIES
 
 Readings = dict[Scope, Reading | None]
 
 _COUNTED_S = 120  # over which the spans are set against the engines' counters
-_TRACED = 0.5  # spans for at most this share of the requests are a sample
 _CHUNK = slots_in(600)  # of a recording, counted at a time
 _MARGIN = slots_in(30)  # around a chunk, for the long requests that delayed its own
 _LONGEST_GAP = slots_in(2 * 3600)  # in a recording; the rest of one is skipped
@@ -192,7 +192,7 @@ class RuleEngine:
         since_ns = now_ns - round((_COUNTED_S + self._lag_s) * SECOND)
         recent = (between(slots, since_ns // SLOT_NS, stop_of(slots)) for slots, _ in every)
         counted = self.gauges.completed(since_ns, now_ns)
-        return counted is not None and sum(slots["requests"].sum() for slots in recent) <= _TRACED * counted
+        return counted is not None and sum(slots["requests"].sum() for slots in recent) <= MAJORITY * counted
 
     def _is_recent(self, rule: Rule, reports: Reports, now_ns: int) -> bool:
         """A window ends at its scope's newest request, so a source that is always late is still judged."""

@@ -28,8 +28,8 @@ SLOT_NS = SLOT_S * 10**9
 LATE_S = 900  # a span may be so late, or its engine's clock so far behind, and still count
 BINS = 170  # from 0.1 ms to 40 min
 STEP = 0.1  # the width of a bin, in the logarithm of a latency
-MOST_SCOPES = 2000  # of one rule: labels come from the network, and latencies take 2 MB a scope
-MOST_WITH_LATENCIES = 250
+MOST_SCOPES = 2000  # of one rule, since labels come from the network
+MOST_WITH_LATENCIES = 250  # of a regression rule, whose histograms take 2 MB a scope
 _LEAST_MS = 0.1  # the lower edge of the first bin
 _RECENT_LENGTHS = 5000  # the requests that say what is long: one pass may bring only a handful
 

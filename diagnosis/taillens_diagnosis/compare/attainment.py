@@ -19,7 +19,7 @@ from taillens_diagnosis.compare.verdict import Attainment
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.slo import Metric, Slo
-from taillens_diagnosis.core.thresholds import MIN_FOR_P99
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_P99
 from taillens_diagnosis.measure.metrics import goodput, limits_ms, meets
 from taillens_diagnosis.measure.stated import stated_attainment
 from taillens_diagnosis.scrapes import figures
@@ -27,7 +27,6 @@ from taillens_diagnosis.scrapes.selection import Scrapes
 
 _POINT = 0.01  # of attainment: the least change that counts
 _UNTESTED_POINTS = 0.04  # the least in a summary: that between its P95 and its P99
-_LEAST_JUDGED = 0.5  # of a side's requests must record the latencies that the SLO bounds
 
 
 def of_requests(base: Side, candidate: Side, slo: Slo, pairs: Pairs | None, min_effect: float) -> Attainment:
@@ -38,7 +37,7 @@ def of_requests(base: Side, candidate: Side, slo: Slo, pairs: Pairs | None, min_
         judged = ~np.isnan(over[number])
         return Shares.of_flags(over[number][judged] <= 1 + allowed, sides[number].block[judged])
 
-    before, after = (met(k) if np.mean(~np.isnan(over[k])) >= _LEAST_JUDGED else None for k in (0, 1))
+    before, after = (met(k) if np.mean(~np.isnan(over[k])) >= MAJORITY else None for k in (0, 1))
     shares = proportion(before, after)
     old, new = (None if each is None else Bounds(each, each) for each in (shares.base, shares.candidate))
     if old is None or new is None:

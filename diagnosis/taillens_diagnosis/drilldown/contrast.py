@@ -13,9 +13,9 @@ from taillens_diagnosis.core.slo import Metric
 from taillens_diagnosis.core.traffic import Traffic
 
 _SAMPLE = 1500  # of each side: shares are then good to about two percentage points
-_BARS = 6
-_ATTRIBUTES = 24
-_P_VALUE = 0.01
+_BARS = 6  # in one histogram: more cannot be labelled in a small chart
+_ATTRIBUTES = 24  # that are compared, since each takes a permutation test
+_P_VALUE = 0.01  # lenient, since a difference is only a lead
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from taillens_diagnosis.measure.metrics import token_gaps
 from taillens_diagnosis.measure.phases import phases_ms
 from taillens_diagnosis.measure.steps import listed
 
-_MOST_GAPS = 1000
-_MOST_OTHERS = 200
+_MOST_GAPS = 1000  # bars in the chart, about one for each pixel
+_MOST_OTHERS = 200  # culprits or victims that are listed; the totals count all
 
 
 @dataclass(frozen=True)

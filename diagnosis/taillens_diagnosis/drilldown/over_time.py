@@ -16,8 +16,8 @@ LEVELS = (50, 95, 99)
 _WIDTHS_MIN = (1, 2, 5, 10, 30, 60, 360, 1440)
 
 _WIDTHS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, *(60 * m for m in _WIDTHS_MIN))
-_HEAT_COLUMNS = 160
-_HEAT_ROWS = 32
+_HEAT_COLUMNS = 160  # at most, so that a cell stays a few pixels wide
+_HEAT_ROWS = 32  # about ten to a decade of latency
 _LEAST_MS = 0.01  # a log axis has no zero
 
 

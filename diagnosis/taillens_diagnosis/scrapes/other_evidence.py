@@ -92,7 +92,7 @@ class OtherEvidence:
         return replace(found, throughput=throughput, goodput=goodput, warnings=warnings)
 
     def qualified(self, found: Finding, summary: Summary) -> Finding:
-        """A sample's phases say where the time went. Why is in the requests that it lacks."""
+        """A sample shows in which phase the time went, but not why: that takes the other requests."""
         if not self.sampling:
             return replace(found, record_next=self.unmodelled) if self.scrapes else found
         found = replace(found, evidence=Evidence.SAMPLED, record_next=RECORD_ALL if self.scrapes else _SCRAPE)

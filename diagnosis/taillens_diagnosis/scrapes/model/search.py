@@ -16,9 +16,10 @@ _CAPS = np.array([1, 1.05, 1.1, 1.2, 1.35])  # times the most that a scrape saw 
 _MISSING_QUEUE = -0.2  # the logarithm of the replay's mean TTFT over the real one, from which a cap is sought
 _BETTER = 2  # in log likelihood, for other settings to be preferred
 _BETTER_LIMIT = 6  # and for a limit, which can stand in for any wait that the model lacks
-_MEANS = {"ttft": 1.3, "tpot": 1.15, "e2e": 1.15, "in_flight": 1.4}  # how far each may be off, beyond chance
-_TAIL = 1.8  # and a latency at the last edge of its histogram
-_NOISE = 2  # standard deviations between draws, that are allowed beside those
+# The ratios by which a replay may miss the scrapes' figures, beyond chance, and still predict.
+_MEANS = {"ttft": 1.3, "tpot": 1.15, "e2e": 1.15, "in_flight": 1.4}
+_TAIL = 1.8  # a latency at the last edge of its histogram, beyond which lie few requests
+_NOISE = 2  # standard deviations between draws, which count as chance
 
 
 def search(problem: Problem, usual: Mapping[str, object], stated: Mapping[str, object]) -> list[Fit]:
