@@ -21,6 +21,7 @@ from taillens_diagnosis.scrapes.queueing import (
     take_retries,
 )
 from taillens_diagnosis.scrapes.speed import (
+    behind_prefills,
     longest_gaps,
     slowdown,
     take_slow_prefills,
@@ -42,10 +43,11 @@ def _delays(load: Load, group: PeerLoads) -> list[Delay]:
         _take_prefills(account, group)
         return account.delays
     gaps = longest_gaps(load)
-    own, peers = slowdown(load, group, gaps)
+    prefilling = behind_prefills(load, gaps)
+    own, peers = (np.where(load.near(prefilling), np.nan, each) for each in slowdown(load, group, gaps))
     excused = excuse_usual_wait(account, group)
     take_retries(account)
-    take_stalls(account, gaps)
+    take_stalls(account, gaps * ~prefilling)
     take_slow_steps(account, group, own, peers)
     if load.computed.any():
         take_prompts(account, gaps)

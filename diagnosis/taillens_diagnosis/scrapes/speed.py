@@ -1,9 +1,11 @@
 """Stalls and slow steps: time that the engine's work does not account for."""
 
+import math
+
 import numpy as np
 
 from taillens_data.tables import Signal
-from taillens_diagnosis.core.arrays import Floats, true_ranges
+from taillens_diagnosis.core.arrays import Floats, Mask, true_ranges
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.thresholds import QUICK, SLOW, STALL_STEPS
 from taillens_diagnosis.core.words import duration
@@ -50,6 +52,25 @@ def longest_gaps(load: Load) -> Floats:
             if stop - first <= 2 or not load.decoded[first + 1 : stop - 1].any():
                 gaps[first:stop] = np.maximum(gaps[first:stop], idle[first:stop].sum())
     return gaps * history.unbroken * (gaps >= max(STALL_S, STALL_STEPS * np.nan_to_num(load.usual_step)))
+
+
+def behind_prefills(load: Load, gaps: Floats) -> Mask:
+    """The gaps in which first tokens kept coming: the engine ran, but only prefilled, as SGLang may.
+
+    Those prompts may be counted only much later, so that their work does not show at the time.
+    """
+    history, found = load.history, np.zeros(len(gaps), dtype=np.bool_)
+    if Signal.TTFT_COUNT not in history.counters:
+        return found
+    without_s = np.zeros(len(gaps))
+    for first, stop in zip(*true_ranges(load.admitted == 0), strict=True):
+        without_s[first:stop] = history.seconds[first:stop].sum()
+    ends_s = 2 * history.spacing_s  # a pause may cover only a part of its first and last intervals
+    for first, stop in zip(*true_ranges(gaps > ends_s), strict=True):
+        gap_s = gaps[first:stop].max()
+        since, earliest = (max(first - math.ceil(k * gap_s / history.spacing_s), 0) for k in (1, NEXT_EDGE))
+        found[since:stop] |= without_s[earliest:stop].max() + ends_s < gap_s
+    return found
 
 
 def take_stalls(account: Account, gaps: Floats) -> None:

@@ -176,3 +176,19 @@ def test_any_one_metric_may_be_missing(lacking):
 def test_a_filter_that_needs_spans_says_so():
     with pytest.raises(NoDataError, match="that takes spans"):
         diagnose(scraped(None), AnalysisOptions(window=Window(where=(("tenant.id", "a"),))))
+
+
+def test_answers_that_stand_still_while_first_tokens_come_are_no_stall():
+    """SGLang prefills first, and counts those prompts only when their requests end."""
+    workload = chats(seconds=150, policy="sglang")
+    requests = (
+        replace(each, prompt=each.prompt + 1500, system="a", system_tokens=1500) for each in workload.requests
+    )
+    missing = (
+        replace(each, system=None, system_tokens=0) if 60_000 < each.arrival < 75_000 else each
+        for each in requests
+    )
+    rows = to_rows(to_text(workload.with_requests(missing), engine="sglang", every_s=2))
+    found = diagnose(rows, AnalysisOptions(predicts=False))
+    assert said(found) == "prefix_cache_miss"
+    assert not {"stall", "slow_steps"} & {each.cause for each in found.incidents}
