@@ -14,6 +14,7 @@ from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.partial_results import SamplingKind
 from taillens_diagnosis.core.results import Diagnosis, Evidence, Finding, Summary
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MATERIAL
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings import impact
 from taillens_diagnosis.findings.analysis import Analysis, change_warnings, mean_causes, model_warnings
@@ -29,7 +30,7 @@ from taillens_diagnosis.findings.remedies import remedies
 from taillens_diagnosis.findings.review import review
 from taillens_diagnosis.findings.shard import baseline_of, most_affected, shard_results, with_cases
 from taillens_diagnosis.findings.span_losses import span_losses
-from taillens_diagnosis.findings.tails import MATERIAL, Spans
+from taillens_diagnosis.findings.tails import Spans
 from taillens_diagnosis.findings.tenants import tenants
 from taillens_diagnosis.findings.traffic_shape import with_traffic_shape
 from taillens_diagnosis.ledger.causes import FAULTS

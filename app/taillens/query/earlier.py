@@ -15,7 +15,8 @@ from taillens_data.query import MINUTE_NS, Table
 from taillens_data.tables import Rows
 from taillens_data.window import Window
 from taillens_diagnosis.core.options import AnalysisOptions
-from taillens_diagnosis.fit.speed import SAME_SPEED, SLOWER, Speed, pace_ms
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, SAME
+from taillens_diagnosis.fit.speed import Speed, pace_ms
 from taillens_diagnosis.measure.selection import sides
 from taillens_diagnosis.measure.shards import Shard
 from taillens_diagnosis.table.past import Served
@@ -44,13 +45,13 @@ def earlier_speeds(
     """Of the replicas whose pace was once clearly quicker. Less load does that too, so they are fitted."""
     quickest: dict[Served, _Excerpt] = {}
     for served, excerpt in _excerpts(source, window) if paces_ms else ():
-        to_beat = quickest[served].pace_ms if served in quickest else paces_ms.get(served, 0) / SLOWER
+        to_beat = quickest[served].pace_ms if served in quickest else paces_ms.get(served, 0) / MIN_EFFECT
         if excerpt.pace_ms < to_beat:
             quickest[served] = excerpt
     # One fit serves the replicas of a model that had the same pace.
     stands_for: dict[Served, Served] = {}
     for served in sorted(quickest, key=lambda each: (quickest[each].pace_ms, each[0])):
-        least_ms = quickest[served].pace_ms / SAME_SPEED
+        least_ms = quickest[served].pace_ms / SAME
         alike = (
             each for each in stands_for.values() if each[1] == served[1] and quickest[each].pace_ms > least_ms
         )

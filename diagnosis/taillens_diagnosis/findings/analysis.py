@@ -10,6 +10,7 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Diagnosis, Evidence
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import POOR_FIT
 from taillens_diagnosis.findings.impact import Group
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.measure.selection import Selection
@@ -17,7 +18,6 @@ from taillens_diagnosis.table.ledger import Ledger
 from taillens_diagnosis.whatif.baseline import Baseline
 
 _MOST_CHANGES = 5  # named in warnings; a rollout changes every replica
-_WARN_ERROR = 0.1  # a larger fit error gets a warning
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def model_warnings(shards: Sequence[ShardResult]) -> Iterator[str]:
     for shard in shards:
         if shard.undecided:
             warning = f"has time that is left unexplained. {shard.undecided}"
-        elif (shard.model.fit_error or 0) > _WARN_ERROR:
+        elif (shard.model.fit_error or 0) > POOR_FIT:
             warning = (
                 f"is replayed only roughly, with errors of up to {worst:.0%}. Trust only the large causes."
             )

@@ -8,15 +8,14 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.results import Counts, Finding, Incident, Measurements, Period, Trend
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MOST
 from taillens_diagnosis.core.words import between, duration, on_replicas, sentence, share
-from taillens_diagnosis.findings.impact import MIN_EFFECT
 from taillens_diagnosis.findings.losses import Losses
 from taillens_diagnosis.findings.outside import time_outside
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.metrics import standstill_above
 
 _HELD = 0.9  # of a fault's time: the fewest replicas with this much hold it, if they are at most half
-_THROUGHOUT = 0.8  # of the window: a longer incident needs no times
 
 
 def finding(measured: Measurements, losses: Losses, slo: Slo | None, trend: Trend | None = None) -> Finding:
@@ -86,7 +85,7 @@ def _when(incidents: Sequence[Incident], period: Period) -> str:
     start, end = incidents[0].start_ns, incidents[0].end_ns
     if len(incidents) > 1:
         return f"in {len(incidents):,} incidents, the worst {between(start, end)}"
-    whole = end - start >= _THROUGHOUT * ((period.end_ns or 0) - (period.start_ns or 0))
+    whole = end - start >= MOST * ((period.end_ns or 0) - (period.start_ns or 0))
     return "throughout" if whole else between(start, end)
 
 

@@ -10,17 +10,16 @@ import pyarrow as pa
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_REPEATS
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.remainder import NOISE_STEPS
 from taillens_diagnosis.measure.percentiles import Ranked
 from taillens_diagnosis.table.ledger import Ledger, exact
 from taillens_diagnosis.table.partition import Fit
 
-MIN_EFFECT = 1.2  # on a percentile; identical runs differ by up to 9%
 FAULT_SHARE = 1 - 1 / MIN_EFFECT  # of a latency, which then is that much longer
 NOTICED_MS = 30.0  # a shorter wait is not worth a page, whatever its ratio. An SLO can still ask for it
 _OWN_TAIL = 10  # requests at least, in one replica's tail: among many replicas, some have an unlucky few
-_MIN_TRIMMED = 3  # requests: of two, neither is the odd one
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Group:
 
     def robust_share(self, cause: Cause) -> float:
         """The lower of its share with and without the slowest request, which may be an odd one."""
-        if self.count < _MIN_TRIMMED:
+        if self.count < MIN_REPEATS:
             return self.share(cause)
         rest = {each: ms - self.slowest_ms[each] for each, ms in self.causes_ms.items()}
         return min(self.share(cause), rest[cause] / (sum(rest.values()) or 1))

@@ -11,21 +11,19 @@ from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Ints, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.results import CulpritGroup, Disruption, Incident
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_PATTERN
 from taillens_diagnosis.core.words import between, count, duration, on_replicas, sentence
 from taillens_diagnosis.ledger.causes import NAMES
 
 MOST_INCIDENTS = 100
-_MOST_EPISODES = 100  # of one loss, the worst
 _QUIET_S = 30  # without a hurt request end an episode
 _QUIET_LATENCIES = 12  # and so many usual latencies, where requests are slow
-_MIN_HURT = 8  # requests that an episode must hurt to be an incident by itself
 _MIN_HURT_BY_SLOW_STEPS = 25  # a few requests with poor draft acceptance can pass for slow steps
 _MIN_COST = 10  # usual latencies that the episode must cost in all
 _MIN_STALL_COST = 3  # a stall needs less, as it is seen directly
 _HICCUP_MS = 200  # of stalls in all: healthy engines pause for less now and then, and no reader notices
 # Traffic reaches all replicas at once. These causes are one engine's, and shared only if they keep time.
 _OF_ONE_ENGINE = (Cause.STALL, Cause.SLOW_STEPS, Cause.IMBALANCE)
-_SAME_TIME = 0.5  # of the longer of two episodes, which the two must overlap for
 _MOST_TRACED = 20  # incidents, the worst, whose culprits are looked up; each takes a query
 _MOST_CULPRITS = 3
 _NAMED_CULPRIT = 0.6  # its share of the delay exceeds its share of the requests by this much
@@ -75,7 +73,7 @@ class _Joined:
         if episode.cause not in _OF_ONE_ENGINE or episode.replica in self.lost_ms:
             return overlap >= -episode.quiet_ns
         longer = max(self.end_ns - self.start_ns, episode.end_ns - episode.start_ns)
-        return overlap >= _SAME_TIME * longer
+        return overlap >= MAJORITY * longer
 
     def add(self, episode: _Episode) -> None:
         self.episodes.append(episode)
@@ -86,7 +84,7 @@ class _Joined:
 
 
 def is_incident(cause: Cause, hurt: float, latencies_lost: float) -> bool:
-    least_hurt = _MIN_HURT_BY_SLOW_STEPS if cause is Cause.SLOW_STEPS else _MIN_HURT
+    least_hurt = _MIN_HURT_BY_SLOW_STEPS if cause is Cause.SLOW_STEPS else MIN_FOR_PATTERN
     return hurt >= least_hurt and latencies_lost >= (_MIN_STALL_COST if cause is Cause.STALL else _MIN_COST)
 
 
@@ -129,7 +127,7 @@ def _episodes(loss: Loss) -> Iterator[_Episode]:
         np.bincount(run[inside], each[inside], len(runs.start))
         for each in (loss.lost_ms, loss.hurt, 0 * loss.hurt if loss.delayed is None else loss.delayed)
     )
-    for k in np.argsort(-lost, kind="stable")[:_MOST_EPISODES]:
+    for k in np.argsort(-lost, kind="stable")[:MOST_INCIDENTS]:
         start_ns = origin_ns + round(runs.start[k] + quiet / 2)
         end_ns = origin_ns + round(runs.end[k] - quiet / 2)
         alone = is_incident(loss.cause, hurt[k], lost[k] / max(loss.usual_ms, 1e-9))

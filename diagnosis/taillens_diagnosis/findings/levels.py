@@ -10,6 +10,7 @@ from taillens_data.errors import NoDataError
 from taillens_data.summaries import LoadSummary
 from taillens_data.tables import CONCURRENCY_KEY, REQUEST_RATE_KEY, Boundary
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import MANY_FAILED
 from taillens_diagnosis.findings.analysis import Analysis
 from taillens_diagnosis.findings.shard import baseline_of
 from taillens_diagnosis.measure.closed_loop import closed_loop
@@ -19,8 +20,6 @@ from taillens_diagnosis.whatif.results import Level
 from taillens_diagnosis.whatif.sizing import Measured
 from taillens_diagnosis.whatif.stats import KEYS, Runs
 from taillens_diagnosis.whatif.warnings import keeps_growing
-
-_MAX_FAILED = 0.01  # of the requests; a replay has no failures, so it cannot stand for a run with more
 
 
 def of_selection(name: str, selection: Selection, slo: Slo | None) -> Measured:
@@ -49,7 +48,7 @@ def of_analysis(name: str, analysis: Analysis) -> Measured:
     if found.sampling:
         raise NoDataError(f"{name} has only a sample of the spans, and a capacity needs every request.")
     bare, goodput, baseline, why = of_selection(name, analysis.selection, slo), found.goodput, None, ""
-    if found.requests.failed_share > _MAX_FAILED:
+    if found.requests.failed_share > MANY_FAILED:
         why = (
             f"{found.requests.failed_share:.0%} of the requests failed, and a replay cannot predict failures."
         )

@@ -15,7 +15,6 @@ from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.results import Counts, Day, Finding, FleetRow, Incident
 from taillens_diagnosis.findings.incidents import FindCulprits, Loss, incidents
 
-MIN_REQUESTS = 100  # to say that no fault shows; fewer have no P99
 _UNEXPLAINED_WEIGHT = 0.5  # a named cause is of more use than unexplained time
 
 

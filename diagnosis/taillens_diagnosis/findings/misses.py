@@ -2,10 +2,9 @@
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.ledger.causes import FAULTS, OWN_WORK
 from taillens_diagnosis.table.ledger import Ledger
-
-_WITHIN_ERROR = 0.95  # of a latency: the rest is within the replay's error, and is blamed for no miss
 
 
 def misses(ledger: Ledger) -> str:
@@ -20,7 +19,8 @@ def misses(ledger: Ledger) -> str:
 
     def excess(metric: Metric) -> str:
         alone, sharing = (ledger.sum_of(metric, each) for each in (OWN_WORK, (*OWN_WORK, Cause.BATCHING)))
-        bound = f"least({metric}_limit_ms, {_WITHIN_ERROR} * {metric}_ms)"
+        # What is within the replay's error is blamed for no miss.
+        bound = f"least({metric}_limit_ms, {1 - DRIFT} * {metric}_ms)"
         return f"""({metric}_ms / {metric}_limit_ms, CASE
             WHEN {alone} > {bound} THEN {largest(metric, OWN_WORK)}
             WHEN {sharing} > {bound} THEN '{Cause.BATCHING}'

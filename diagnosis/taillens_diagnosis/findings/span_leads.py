@@ -10,22 +10,21 @@ from taillens_diagnosis.core.arrays import Floats, Mask, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Evidence, Finding
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import FEW, MATERIAL, MIN_EFFECT, MIN_FOR_P99
 from taillens_diagnosis.core.words import count, duration
-from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT
-from taillens_diagnosis.findings.losses import MIN_REQUESTS, Lead
-from taillens_diagnosis.findings.tails import MATERIAL, Spans, Tail, noticed
+from taillens_diagnosis.findings.impact import FAULT_SHARE
+from taillens_diagnosis.findings.losses import Lead
+from taillens_diagnosis.findings.tails import Spans, Tail, noticed
 from taillens_diagnosis.ledger.causes import EXPLANATIONS, FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.explanation import TailFacts
 from taillens_diagnosis.measure.metrics import leaves_out_queue
 
 _SURE_UNEXPLAINED = 0.25  # of a tail's time, up to which nothing is wrong
 _MAX_UNEXPLAINED = 0.4  # of it, from which no cause is named
-_MIN_MODELLED = 0.95  # of the requests must have a model for "Nothing is wrong", or the rest could hide one
 _TIMES_THE_MISSES = 2  # a fault explains a missed SLO only if it at least doubled the misses
 _TIMES_BY_UNEXPLAINED = 2  # unexplained time holds the fit's error, so it must double a percentile to lead
 _ONE_REPLICA = 0.5  # times the weight, as a replica's own tail holds fewer requests than the run's
 _BOUND_MISSED = 3  # times the weight, as the user has said that this latency matters
-_LONG_RATIO = 1.2  # times the median length, for the tail to be called long
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
 _SEND_SPANS = "A client cannot see inside the engine. Send the engine's spans (--otlp-traces-endpoint)."
 _TOOK = {
@@ -111,7 +110,7 @@ def without_a_fault(spans: Spans, in_doubt: bool) -> Finding:
 
 def _could_show_a_fault(spans: Spans) -> bool:
     modelled = sum(shard.total.count for shard in spans.shards if not shard.unmodelled)
-    enough = modelled >= max(MIN_REQUESTS, _MIN_MODELLED * sum(shard.total.count for shard in spans.shards))
+    enough = modelled >= max(MIN_FOR_P99, (1 - FEW) * sum(shard.total.count for shard in spans.shards))
     goodput = spans.summary.goodput
     met = goodput.attainment >= goodput.target if goodput else spans.options.slo is None
     return enough and met and not leaves_out_queue(spans.ledger.selection.traffic).any()
@@ -174,5 +173,5 @@ def _lengths(noun: str, tokens: Floats, rows: Mask) -> str:
     if not len(own := known(tokens[rows])):
         return "the requests' own work"
     usual = np.median(known(tokens[:: len(tokens) // 100_000 + 1]).tolist() or [0])
-    kind = f"long {noun}" if np.median(own) > _LONG_RATIO * usual else f"{noun} of the usual length"
+    kind = f"long {noun}" if np.median(own) > MIN_EFFECT * usual else f"{noun} of the usual length"
     return f"{kind} (median {np.median(own):,.0f} tokens)"

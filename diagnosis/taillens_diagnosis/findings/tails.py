@@ -11,15 +11,9 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Summary
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT
 from taillens_diagnosis.findings.culprits import culprits_of
-from taillens_diagnosis.findings.impact import (
-    FAULT_SHARE,
-    MIN_EFFECT,
-    Group,
-    Impact,
-    Levels,
-    Percentiles,
-)
+from taillens_diagnosis.findings.impact import FAULT_SHARE, Group, Impact, Levels, Percentiles
 from taillens_diagnosis.findings.incidents import is_hiccup
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.ledger.blame import Culprits
@@ -27,7 +21,6 @@ from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.table.ledger import Ledger, among, exact
 from taillens_diagnosis.table.partition import Fit
 
-MATERIAL = 0.15  # of a tail's time
 _RIVAL = 0.75  # of the unexplained time: a smaller fault may be only a part of what that is
 _MIN_OWN_PERCENTILE = 50  # a replica with too few requests for this is not judged by itself
 

@@ -11,24 +11,26 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.results import Evidence, Finding
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import (
+    CHANCE,
+    FEW,
+    LARGEST_TEST,
+    MAJORITY,
+    MIN_EFFECT,
+    MIN_FOR_PATTERN,
+    MOST,
+)
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.core.words import duration
-from taillens_diagnosis.findings.impact import MIN_EFFECT
 from taillens_diagnosis.measure.closed_loop import pacing_of
 
-_MOST_REQUESTS = 100_000  # a load test has fewer, and more would take seconds
 _ONE_LENGTH = 0.05  # answers whose lengths vary by less than this share end together
-_SLOW = 0.05  # of the requests are compared with the rest; a P99's tail is too few
-_MIN_SLOW = 8
-_MOST_SLOW = 0.2  # the quantile of a property among them, so that four in five have at least that
-_APART = 0.5  # the difference between the shares of the slow ones and of the rest that have it
-_CHANCE = 1e-4  # low, because many properties are tried
 _MOST_LABELS = 24
 
 
 def with_traffic_shape(found: Finding, traffic: Traffic, percentile: float) -> Finding:
     """A fault needs no more said. A sample does not show the load."""
-    if found.fault or found.evidence is Evidence.SAMPLED or len(traffic) > _MOST_REQUESTS:
+    if found.fault or found.evidence is Evidence.SAMPLED or len(traffic) > LARGEST_TEST:
         return found
     unknown = found.cause is Cause.UNEXPLAINED
     said = _own_shape(traffic, percentile, unknown) or (unknown and _set_apart(traffic, found.metric))
@@ -59,18 +61,18 @@ def _own_shape(traffic: Traffic, percentile: float, unknown: bool) -> str | None
 def _set_apart(traffic: Traffic, metric: Metric) -> str | None:
     values = traffic.metric_ms(metric)
     timed = ~np.isnan(values)
-    many = max(round(_SLOW * timed.sum()), _MIN_SLOW)
+    many = max(round(FEW * timed.sum()), MIN_FOR_PATTERN)  # a P99's tail is too few
     if timed.sum() < 3 * many:
         return None
     slow = values >= np.sort(values[timed])[-many]
     found = []
     for what, has in _properties(traffic, slow, metric):
         theirs, others = int(has[slow].sum()), has[timed & ~slow].mean() if (timed & ~slow).any() else 1.0
-        if bdtrc(theirs - 1, int(slow.sum()), has[timed].mean()) < _CHANCE:
+        if bdtrc(theirs - 1, int(slow.sum()), has[timed].mean()) < CHANCE:
             text = f"{theirs:,} of the {slow.sum():,} slowest {what}, against {others:.0%} of the rest."
             found.append((theirs / slow.sum() - others, text))
     apart, text = max(found, default=(0.0, ""))
-    return f"One thing sets them apart: {text}" if apart >= _APART else None
+    return f"One thing sets them apart: {text}" if apart >= MAJORITY else None
 
 
 def _properties(traffic: Traffic, slow: Mask, metric: Metric) -> Iterator[tuple[str, Mask]]:
@@ -94,4 +96,5 @@ def _properties(traffic: Traffic, slow: Mask, metric: Metric) -> Iterator[tuple[
 
 
 def _least(values: Floats, slow: Mask) -> float:
-    return lower_quantile(np.nan_to_num(values[slow]), _MOST_SLOW)
+    """What most of the slow ones have at least."""
+    return lower_quantile(np.nan_to_num(values[slow]), 1 - MOST)

@@ -12,18 +12,17 @@ import numpy as np
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.results import Day, Trend
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_REPEATS, MOST
 from taillens_diagnosis.core.words import duration
-from taillens_diagnosis.findings.impact import MIN_EFFECT, NOTICED_MS
+from taillens_diagnosis.findings.impact import NOTICED_MS
 from taillens_diagnosis.findings.incidents import Loss
 from taillens_diagnosis.ledger.causes import NAMES
 
 DAY_NS = 86_400 * 10**9
 _WEEK = 7
 _MIN_PAIRS = 5  # fewer do not show how much days differ by chance
-_LASTING = 3  # days, up to the last
 _MIN_RISE = np.log(MIN_EFFECT) / 2  # a steady rise over two weeks shows half of itself between them
 _SIGMAS = 8  # high, since few days give the noise, and several figures and starts are tried
-_WHOLE = 0.8  # of its neighbour's time, for the first or last day to hold the same hours as the others
 _PART = 1 / 3  # of a latency's rise, for another figure's rise to count as its reason
 
 Pairs = Sequence[tuple[Day, Day]]
@@ -108,7 +107,7 @@ def trend(days: Sequence[Day], losses: Sequence[Loss]) -> Trend | None:
 def _whole(days: Sequence[Day]) -> Sequence[Day]:
     """A window may begin and end at any hour."""
     for _ in ("last", "first"):
-        if len(days) > 1 and days[-1].replica_s < _WHOLE * days[-2].replica_s:
+        if len(days) > 1 and days[-1].replica_s < MOST * days[-2].replica_s:
             days = days[:-1]
         days = days[::-1]
     return days
@@ -125,7 +124,7 @@ def _lasting(pairs: Pairs, figure: Figure) -> _Rise | None:
     """The step up, at any day, that fits best, if it is large and beyond chance."""
     rises = [_Rise.of([each], figure) for each in pairs]
     sizes, best, found = np.array([each.size if each else np.nan for each in rises]), float(_SIGMAS), None
-    for last in range(_LASTING, len(sizes) + 1):
+    for last in range(MIN_REPEATS, len(sizes) + 1):
         size = np.median(sizes[-last:])
         errors = np.sort(np.abs(np.r_[sizes[:-last], sizes[-last:] - size]))
         # The oddest day may hold an incident, but a short rise cannot spare one.

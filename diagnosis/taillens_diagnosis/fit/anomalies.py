@@ -7,6 +7,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
+from taillens_diagnosis.core.thresholds import SIGMAS
 from taillens_diagnosis.fit import frontend
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
@@ -21,7 +22,6 @@ _MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences 
 _MANY_FAILED = 0.2  # of the arrivals: their prompts alone could then slow the steps as much as a fault
 _LONG_QUEUE_STEPS = 100  # a client may well give up after so long a wait
 _SURGE = 0.05  # over the usual arrivals; without any more, the failures may come of the slow steps
-_SIGMAS = 4  # and by so many standard deviations of chance
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
 
@@ -78,7 +78,7 @@ def apart_from_failures(
 
 
 def _are_many(arrived: Floats, usual: Floats) -> Mask:
-    return np.asarray(arrived > (1 + _SURGE) * usual + _SIGMAS * np.sqrt(usual))
+    return np.asarray(arrived > (1 + _SURGE) * usual + SIGMAS * np.sqrt(usual))
 
 
 def _error(fitted: FittedReplay) -> float:

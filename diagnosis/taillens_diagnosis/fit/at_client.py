@@ -12,19 +12,17 @@ from scipy.optimize import nnls
 
 from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import KV_FULL, PEAK, QUICK, USUAL_TOKENS_A_STEP
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.limits import Admissions, Limit
-from taillens_diagnosis.fit.problem import USUAL_TOKENS_A_STEP, batch_sizes
+from taillens_diagnosis.fit.problem import batch_sizes
 from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.simulator.replay import replay
 from taillens_diagnosis.simulator.workload import Times
 
-_QUICK = 0.1  # the quantile of times that are taken to have met no queue
 _MIN_WAITS = 5  # fewer can be put down to any limit
 _LIMIT_QUANTILES = (0.5, 0.8, 0.95, 1.0)  # of what the engine held when they ended: the values to try
-_PEAK = 0.98  # the quantile that stands for the most that it held; a lower limit is disproved
-_FULL = 0.9  # of the KV cache: the tokens in flight are estimates
 _SLOT_STEPS = 8  # a prefill's fitted time may be too short by this much, as a slow launch takes several
 _VARIED = 0.05  # a larger spread shows that no limit holds that quantity
 _SPEEDS = (0.96, 1.0, 1.04)  # times the fitted costs: near saturation their error moves a wait by far more
@@ -44,13 +42,13 @@ def fit_at_client(
 
     def behind(fitted: FittedReplay, sequences: float, tokens: float) -> FittedReplay:
         # Chosen by what each met on arriving. Chosen by their waits, the others would be the quick ones only.
-        pinned = (met.sequences > sequences) | (met.tokens > _FULL * tokens)
+        pinned = (met.sequences > sequences) | (met.tokens > KV_FULL * tokens)
         fitted = replace(fitted, pinned=pinned)
         return _readmitted(fit(fitted.with_requests(admitted=_as_slots_came_free(fitted)), starts))
 
     # Without the waits, a small token budget cannot be told from slow prefills, so it is not tried yet.
     rough = replace(unfitted, stated=unfitted.stated | {"max_num_batched_tokens"})
-    rough = behind(rough, np.quantile(held.sequences, _PEAK), np.quantile(held.tokens, _PEAK))
+    rough = behind(rough, np.quantile(held.sequences, PEAK), np.quantile(held.tokens, PEAK))
     waited = timeline.timed & rough.pinned & _waited(rough.timeline, timeline.step)
     limit = _limit(rough, waited, held, kv_full) if waited.sum() >= _MIN_WAITS else None
     fitted = limited(unfitted)
@@ -73,7 +71,7 @@ def _in_engine(fitted: FittedReplay) -> float:
 
 def _spread(held: Floats, waited: Mask) -> float:
     """By what share the engine's peak exceeded what it usually held while requests waited."""
-    return float(np.quantile(held, _PEAK) / np.median(held[waited]) - 1)
+    return float(np.quantile(held, PEAK) / np.median(held[waited]) - 1)
 
 
 def _waited(times: RequestTimeline | Times, step: float) -> Mask:
@@ -93,7 +91,7 @@ def _limit(fitted: FittedReplay, waited: Mask, at_first: Admissions, kv_full: bo
     if name in fitted.stated:
         return None
     values = np.quantile(admissions.held(name)[waited], _LIMIT_QUANTILES, method="lower")
-    least = np.quantile(at_first.held(name), _PEAK, method="lower")
+    least = np.quantile(at_first.held(name), PEAK, method="lower")
     tried = np.unique(np.maximum(values, least).round()).tolist()
     errors = {each: _error(fitted.with_limits(**{name: each}), waited) for each in tried}
     value = min(errors, key=errors.__getitem__)
@@ -135,7 +133,7 @@ def with_admissions(timeline: RequestTimeline) -> RequestTimeline:
     start = np.empty(len(timeline))
     start[order] = latest[np.searchsorted(together, together)]
     # An empty prefill takes its own step, and with async scheduling the one before.
-    fixed = np.clip(lower_quantile(start - timeline.arrival, _QUICK), step, 2 * step)
+    fixed = np.clip(lower_quantile(start - timeline.arrival, QUICK), step, 2 * step)
     admitted = np.clip(start - fixed, timeline.arrival, timeline.first)
     # An arrival waits for the running step, and a prefill makes that long.
     running = concurrency_at(admitted, timeline.first, timeline.arrival) > (admitted == timeline.arrival)
@@ -170,7 +168,7 @@ def _token_cost(timeline: RequestTimeline) -> float:
     """From how much the prompts that came during an answer lengthened it. Quick first tokens bound it."""
     tokens, step = timeline.computed, timeline.step
     longer = timeline.timed & (tokens >= np.median(tokens[timeline.timed]))
-    most = lower_quantile(((timeline.first - timeline.arrival) / tokens)[longer], _QUICK)
+    most = lower_quantile(((timeline.first - timeline.arrival) / tokens)[longer], QUICK)
     usable = timeline.timed & (timeline.output > MIN_OUTPUT_TOKENS)
     if not usable.any():
         return most

@@ -6,16 +6,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, rolling_mean
+from taillens_diagnosis.core.thresholds import MATERIAL, MIN_REPEATS, UNDISTURBED
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefix_cache import left_by_last_turn
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.fit.timeline import NEIGHBOURS, RequestTimeline
 
-_NEIGHBOURS = 25  # requests over which hits are averaged
-_MIN_STEPS = 2  # recomputing that took less time than this is within the noise of an inferred count
-_MANY = 0.15  # of a session's later turns: more misses than this are a state of the cache, not odd requests
+NOTICEABLE_STEPS = 2  # recomputing that took less time than this is within the noise of an inferred count
 _KEPT_PREFIX = 0.2  # of its prompt: a miss that still hit this much was evicted, and not rewritten
-_MIN_EVICTED = 3  # with fewer, a prompt was more likely edited
-_USUAL_QUANTILE = 0.25  # of the computed tokens: a turn that hit
 _USUAL_SHARE = 1 / 3  # of the requests so far: a hit rate that held for fewer is not the usual one
 SIMILAR_PROMPTS = (0.25, 1.25)  # the usual hit, as a share of the prompts, for them to be the same traffic
 _MIN_RISE = 3.0  # times the earlier share of misses, for a rise to count
@@ -37,12 +34,12 @@ def find_misses(fitted: FittedReplay, usual_tokens: float) -> Misses:
     cached, nobody = timeline.cached, np.zeros(len(timeline), dtype=np.bool_)
     if not cached.any() and not usual_tokens:
         return Misses(cached, nobody, nobody)
-    noticeable = _MIN_STEPS * timeline.step / max(fitted.costs.prefill_token, 1e-30)
+    noticeable = NOTICEABLE_STEPS * timeline.step / max(fitted.costs.prefill_token, 1e-30)
     repeated = left_by_last_turn(timeline)
     forgotten = repeated - cached > noticeable
     kept_prefix = cached > _KEPT_PREFIX * timeline.prompt
-    evicted = (repeated > cached) & kept_prefix & ((forgotten & kept_prefix).sum() >= _MIN_EVICTED)
-    often = forgotten.sum() > _MANY * (repeated > 0).sum()
+    evicted = (repeated > cached) & kept_prefix & ((forgotten & kept_prefix).sum() >= MIN_REPEATS)
+    often = forgotten.sum() > MATERIAL * (repeated > 0).sum()
     earlier = np.maximum(_while_most_miss(timeline, usual_tokens), _after_a_rise(timeline, noticeable))
     if not repeated.any() and not (earlier > cached).any():
         return _perhaps_evicted(timeline, kept_prefix, noticeable)
@@ -52,12 +49,12 @@ def find_misses(fitted: FittedReplay, usual_tokens: float) -> Misses:
 
 def _perhaps_evicted(timeline: RequestTimeline, kept_prefix: Mask, noticeable: float) -> Misses:
     """Without sessions: many prompts hit only in part, while others that are as long hit nearly whole."""
-    usual = lower_quantile(timeline.computed, _USUAL_QUANTILE)
+    usual = lower_quantile(timeline.computed, UNDISTURBED)
     heavy = timeline.computed > usual + noticeable
     partial = heavy & kept_prefix
     if partial.mean() >= _MIN_RATE:
         as_long = timeline.prompt >= np.median(timeline.prompt[partial])
-        if (~heavy[as_long]).mean() > _MANY:
+        if (~heavy[as_long]).mean() > MATERIAL:
             return Misses(
                 np.where(partial, timeline.prompt - usual, timeline.cached),
                 partial,
@@ -69,8 +66,8 @@ def _perhaps_evicted(timeline: RequestTimeline, kept_prefix: Mask, noticeable: f
 
 def _while_most_miss(timeline: RequestTimeline, usual_tokens: float) -> Floats:
     """Where the hits around a request have fallen to under half of what they had been for a while."""
-    recent, prompts = (rolling_mean(each, _NEIGHBOURS) for each in (timeline.cached, timeline.prompt))
-    held = sliding_window_view(np.r_[np.zeros(_NEIGHBOURS - 1), recent], _NEIGHBOURS).min(axis=1)
+    recent, prompts = (rolling_mean(each, NEIGHBOURS) for each in (timeline.cached, timeline.prompt))
+    held = sliding_window_view(np.r_[np.zeros(NEIGHBOURS - 1), recent], NEIGHBOURS).min(axis=1)
     so_far = np.cumsum(timeline.cached) / np.arange(1, len(timeline) + 1)
     held, so_far = np.maximum.accumulate([held, so_far], axis=1)
     usual = np.maximum(held * (so_far > _USUAL_SHARE * held), usual_tokens)
@@ -82,15 +79,15 @@ def _while_most_miss(timeline: RequestTimeline, usual_tokens: float) -> Floats:
 def _after_a_rise(timeline: RequestTimeline, noticeable: float) -> Floats:
     """Where, from some moment on, clearly more of the same kind of prompts miss. A change point, by CUSUM."""
     hit = timeline.cached > timeline.computed
-    if hit.sum() < _NEIGHBOURS:
+    if hit.sum() < NEIGHBOURS:
         return timeline.cached
-    usual = lower_quantile(timeline.computed[hit], _USUAL_QUANTILE)
+    usual = lower_quantile(timeline.computed[hit], UNDISTURBED)
     shortest, longest = np.quantile(timeline.prompt[hit], _USUAL_LENGTHS)
     heavy = timeline.computed > usual + noticeable
     missed = heavy & (timeline.prompt >= shortest) & (timeline.prompt <= longest)
     cut = int(np.cumsum(missed - missed.mean()).argmin()) + 1
     before, after = missed[:cut], missed[cut:]
-    if min(len(before), len(after)) < _NEIGHBOURS or hit[:cut].mean() < 0.5:
+    if min(len(before), len(after)) < NEIGHBOURS or hit[:cut].mean() < 0.5:
         return timeline.cached
     if after.mean() < max(_MIN_RISE * before.mean(), _MIN_RATE):
         return timeline.cached

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
+from taillens_diagnosis.core.thresholds import MIN_FOR_FIT
 from taillens_diagnosis.fit.limits import Admissions
 from taillens_diagnosis.fit.model import Model, learn
 from taillens_diagnosis.fit.observed import Observed, UnmodelledError
 from taillens_diagnosis.fit.problem import request_losses
 from taillens_diagnosis.fit.search import Start
 
-_MIN_SIDE = 50  # requests, to fit an engine to
 _MAX_DEPTH = 3  # halvings, so up to eight intervals
 _SHORT_WAITS = 0.02  # of the waiting: the shortest waits also occur by chance, where no limit binds
 # An engine that held this many times a limit had another one. Requests are counted, tokens only estimated.
@@ -181,7 +181,7 @@ def _budget_change(model: Model) -> tuple[str, float] | None:
 
 def _gain(gain: Floats, loss: Floats) -> float:
     """As a share of the loss; 0 if it could be chance."""
-    if len(gain) < _MIN_SIDE or gain.sum() <= _MIN_Z * np.sqrt((gain**2).sum()):
+    if len(gain) < MIN_FOR_FIT or gain.sum() <= _MIN_Z * np.sqrt((gain**2).sum()):
         return 0.0
     return float(gain.sum() / loss.sum())
 
@@ -189,7 +189,7 @@ def _gain(gain: Floats, loss: Floats) -> float:
 def _at_longest_pause(setting: str, arrival: Floats, since: float, until: float) -> tuple[str, float] | None:
     """The change lies between these arrivals. A restart leaves a pause in them."""
     first, last = np.searchsorted(arrival, [since, until]).tolist()
-    first, last = max(first, _MIN_SIDE - 1), min(last, len(arrival) - _MIN_SIDE)
+    first, last = max(first, MIN_FOR_FIT - 1), min(last, len(arrival) - MIN_FOR_FIT)
     if first >= last:
         return None
     cut = first + int(np.diff(arrival[first : last + 1]).argmax()) + 1

@@ -6,6 +6,14 @@ import pyarrow as pa
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.intervals import union
+from taillens_diagnosis.core.thresholds import (
+    FEW,
+    MAJORITY,
+    MIN_FOR_FIT,
+    MIN_FOR_PATTERN,
+    MIN_REPEATS,
+    POOR_FIT,
+)
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.streams import Streams
@@ -20,27 +28,20 @@ _SEVERAL = f"they seem to come from several replicas or a hosted API. {_TEST_ONE
 
 # All empirical. A stricter value refuses whole traces; a looser one gives causes for partial ones.
 MIN_TRACED = 0.85  # of the requests; the estimate is rough, so a whole trace can come out below 1
-MIN_COUNTED = 50  # requests that the counters must show, to estimate that fraction
 _MAX_IDS = 500  # trace ids that are checked for sampling by ratio
 _CHANCE = 1e-6  # that the ids of a whole trace all lie as low
 _MIN_RATIO = 1e-5  # smaller trace ids are counters, not random numbers
 _MEDIAN_SLACK = 1.5  # standard errors by which the median of random ids may miss half the largest
 _SUSPECT_ERROR = 0.04  # a fit error that supports a sign of sampling
-_POOR_ERROR = 0.1  # and one that supports a sign of several engines
 _MAX_ERROR = 0.25  # a rougher fit gives no causes
 _MAX_PROBED_ERROR = 0.5  # the same with a probe, which at least proves that there is one engine
 _LOOKBACK = 12  # earlier arrivals that a request is compared with
-_MIN_OVERTAKERS = 3  # fewer can be an accident of the clocks
 _SOME_OVERTAKING = 0.002  # of the requests; preemption can cause this much
-_MUCH_OVERTAKING = 0.05
 _CLIENT_JITTER_STEPS = 3  # a client with several workers may read an answer's end so much later
-_MIN_SHARED = 0.5  # of the long gaps: one engine's streams share nearly all, and two replicas' few
 # Steps between tokens: the same step, the front end's jitter, two fractions of a step, and about one.
 _GAP_BINS = (0, 0.05, 0.2, 0.4, 0.55, 1.6)
 _MAX_BASE_STEPS = 1.5  # under a flood the usual step is long, and the last ones are a fraction of it
-_SHARP = 1  # gaps within one step for each fractional one; with fewer, the times are too noisy to judge
-_MIN_FRACTIONAL = 8  # gaps of a fraction of a step, which one engine cannot make
-_FRACTIONAL_RATIO = 0.1  # and their number for each gap of a whole step
+_FRACTIONAL_RATIO = 0.1  # gaps of a fraction of a step, which one engine cannot make, for each whole one
 _LONG_WAIT_STEPS = 1.5  # before the queue; an arrival ordinarily waits for up to one step
 _MIN_UNSEEN = 6  # long waits that no prefill in the trace explains
 _UNSEEN_FRACTION = 0.3  # and their share of the long waits
@@ -67,10 +68,10 @@ def inconsistent(
     step = min(timeline.step, _MAX_BASE_STEPS * max(fitted.costs.step, fitted.costs.decode_launch))
     step = step or timeline.step  # the fit can put a step's whole cost into its sequences
     overtaking = 0.0 if one_engine else _overtaking(timeline)
-    frequent = overtaking > _MUCH_OVERTAKING and error > _POOR_ERROR and not preempts
+    frequent = overtaking > FEW and error > POOR_FIT and not preempts
     # Under preemption a good fit accounts for the overtaking, and the steps may be blurred by two clocks.
     odd = (reordered and error > _SUSPECT_ERROR) or (
-        overtaking > _SOME_OVERTAKING and not (preempts and error < _POOR_ERROR)
+        overtaking > _SOME_OVERTAKING and not (preempts and error < POOR_FIT)
     )
     if frequent or (not one_engine and _out_of_step(timeline, step, plainly=not odd)):
         return f"Its requests do not keep one engine's step, so they seem to come from several. {_NAME_EACH}"
@@ -89,7 +90,7 @@ def unlike_one_engine(traffic: Traffic, streams: Streams | None) -> str | None:
         return f"Its chunks come in bursts, which hides the engine's steps. {_TEST_ONE}"
     if streams is None or streams.shared is None:
         return None
-    if streams.shared < _MIN_SHARED:
+    if streams.shared < MAJORITY:  # one engine's streams share nearly all long gaps, and two replicas' few
         return f"Its streams do not pause together, so {_SEVERAL}"
     unseen, pauses = streams.unprompted
     if unseen >= _MIN_UNSEEN and unseen > _UNSEEN_FRACTION * pauses:
@@ -105,10 +106,10 @@ def inconsistent_at_client(
     """A client does not see who served it. Only shared pauses or a close fit show that one engine did."""
     one_engine = streams is not None and streams.shared is not None
     # Waits behind one limit also speak for one engine, though they do not prove it.
-    most = _MUCH_OVERTAKING if fitted.pinned.any() or fitted.settings.draft_tokens else _SOME_OVERTAKING
+    most = FEW if fitted.pinned.any() or fitted.settings.draft_tokens else _SOME_OVERTAKING
     if not (one_engine or preempts) and _overtaking(fitted.timeline) > most:
         return f"Its requests do not advance together, so {_SEVERAL}"
-    if error > (_MAX_ERROR if one_engine or fitted.pinned.any() else _POOR_ERROR):
+    if error > (_MAX_ERROR if one_engine or fitted.pinned.any() else POOR_FIT):
         return f"No model of one engine fits it: the best is {error:.0%} off. {_TEST_ONE}"
     return None
 
@@ -133,7 +134,7 @@ def ended_between(traffic: Traffic, since_ns: int, until_ns: int) -> Mask:
 
 
 def share_of_counted(traced: int, counted: float | None) -> float | None:
-    return float(traced / counted) if traced and counted and counted >= MIN_COUNTED else None
+    return float(traced / counted) if traced and counted and counted >= MIN_FOR_FIT else None
 
 
 def share_by_trace_id(traffic: Traffic) -> float | None:
@@ -162,7 +163,7 @@ def _overtaking(timeline: RequestTimeline) -> float:
             & (output[back:] >= output[:-back])
             & (finish[back:] < finish[:-back] - margin)
         )
-    return float(overtook.mean()) if overtook.sum() >= _MIN_OVERTAKERS else 0.0
+    return float(overtook.mean()) if overtook.sum() >= MIN_REPEATS else 0.0
 
 
 def _out_of_step(timeline: RequestTimeline, step: float, plainly: bool) -> bool:
@@ -180,8 +181,8 @@ def _out_of_step(timeline: RequestTimeline, step: float, plainly: bool) -> bool:
     gaps = np.diff(tokens) / step
     together, _, early, late, whole = np.histogram(gaps, _GAP_BINS)[0]
     if plainly:
-        return bool(early >= _MIN_FRACTIONAL and whole * _FRACTIONAL_RATIO < early < together / _SHARP)
-    return bool(early + late >= _MIN_FRACTIONAL and early + late > _FRACTIONAL_RATIO * whole)
+        return bool(early >= MIN_FOR_PATTERN and whole * _FRACTIONAL_RATIO < early < together)
+    return bool(early + late >= MIN_FOR_PATTERN and early + late > _FRACTIONAL_RATIO * whole)
 
 
 def _waits_for_unseen_work(timeline: RequestTimeline) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals
+from taillens_diagnosis.core.thresholds import MIN_FOR_PATTERN
 from taillens_diagnosis.fit.timeline import RequestTimeline
 
 _RECENT = 30  # arrivals before a gap, which give the rate to within a fifth
-_MIN_MISSING = 8  # arrivals that a gap lacks; by chance one gap in 3,000 is so long
 _CATCH_UP = 0.25  # of a gap's length: the time after it in which an API server takes in what waited
 _TOLERANCE = 2  # times more or fewer than the gap lacks may then arrive
 _MIN_HELD_ANSWERS = 2  # to show that the API server stood still; one may be a slow client's
@@ -33,7 +33,8 @@ def find_held_arrivals(timeline: RequestTimeline) -> HeldArrivals:
     arrival, found, earlier_by = timeline.arrival, [], np.zeros(len(timeline))
     gaps = np.diff(arrival)
     usual_gaps = (arrival[_RECENT:] - arrival[:-_RECENT])[:-1] / _RECENT
-    for last in np.flatnonzero(gaps[_RECENT:] > _MIN_MISSING * usual_gaps) + _RECENT:
+    # By chance one gap in 3,000 lacks so many arrivals.
+    for last in np.flatnonzero(gaps[_RECENT:] > MIN_FOR_PATTERN * usual_gaps) + _RECENT:
         start, end, gap = arrival[last], arrival[last + 1], gaps[last]
         caught_up = end + _CATCH_UP * gap
         bunch = slice(last + 1, int(np.searchsorted(arrival, caught_up)))

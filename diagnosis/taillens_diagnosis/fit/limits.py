@@ -11,6 +11,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import concurrency_at, union
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_REPEATS, MOST, PEAK, SAME
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.policies.prefill_first import LEAST_RATIO, MOST_ALLOWANCE
@@ -18,7 +19,6 @@ from taillens_diagnosis.simulator.policies.prefill_first import LEAST_RATIO, MOS
 _NEAR = 0.8  # of a limit: tokens in flight are estimates, and a preempted request still counts in them
 _HIGH = 0.6  # a wait at under this share of the engine's peak load is not for a limit
 _PEAK_QUANTILE = 0.99
-_MIN_OCCASIONS = 3  # on which someone was let in late; a backlog that merely spills is let in at once
 _MIN_IDLE_WAIT = 0.1  # of the waiting: a token budget holds requests only while prompts are being computed
 # An engine that is always computing a prompt has no idle waits. It shows a limit by this many late
 # admissions, at a batch of at least this many requests.
@@ -28,10 +28,6 @@ _MIN_FREED = 0.7  # the share of the waiting that must end that way
 _COUNT_TOLERANCE = 0.04  # of the cap, since ends and admissions are seen slightly out of order
 _MIN_AT_CAP = 0.7  # the share of the waiting that must be at the cap
 _FLAT_TOKENS = 0.08  # mean deviation of the tokens in flight; one request in a large batch
-_TOP_QUANTILE = 0.98  # of the load at admission, which must stay near a limit
-_OVER_CAP = 1.1  # within this many times a cap on sequences
-_OVER_CAPACITY = 1.2  # and within this many times the KV cache, whose tokens are estimates
-_CAP_QUANTILE = 0.8  # of the sequences while others wait, taken as the cap
 _CAPACITY_QUANTILE = 0.95  # higher for tokens, as an admission leaves up to one request's worth free
 _EXACTLY_AT_CAP = 0.97  # of the waiting: only a cap, or requests that are all alike, keep the count so flat
 _MOSTLY_RESERVED = 2.0  # reserved over used tokens, from which max_tokens makes all requests look alike
@@ -117,7 +113,7 @@ class Admissions:
         )
         high = high if whole_run else self.delayed
         occasions = len(np.unique(np.round(self.moment[high] / self.step)))
-        if occasions < _MIN_OCCASIONS:
+        if occasions < MIN_REPEATS:  # a backlog that merely spills is let in at once
             return None
         weights, sequences, tokens = self.wait[high], self.sequences[high], self.tokens[high]
         count, held = (_quantile(values, weights, 0.5) for values in (sequences, tokens))
@@ -125,15 +121,15 @@ class Admissions:
         if not (waits_idly or kv_full or min(occasions, count) >= _MANY):
             return None
         top_count, top_tokens = (
-            np.quantile(each, _TOP_QUANTILE) * whole_run for each in (self.sequences, self.tokens)
+            np.quantile(each, PEAK) * whole_run for each in (self.sequences, self.tokens)
         )
         at_count = np.average(
             np.abs(sequences - count) <= np.floor(_COUNT_TOLERANCE * count), weights=weights
         )
         # On a client's clock, a request can seem to start just before the one in the only slot ends.
-        capped = at_count >= _MIN_AT_CAP and top_count <= max(_OVER_CAP * count, 2)
+        capped = at_count >= _MIN_AT_CAP and top_count <= max(SAME * count, 2)
         flat = np.average(np.abs(tokens / held - 1), weights=weights) <= max(_FLAT_TOKENS, 0.5 / count)
-        flat &= top_tokens <= held * max(_OVER_CAPACITY, 1 + 1 / count)
+        flat &= top_tokens <= held * max(MIN_EFFECT, 1 + 1 / count)
         freed = waits_idly and np.average(self.freed[high], weights=weights) >= _MIN_FREED
         reserves = held > _MOSTLY_RESERVED * _quantile(self.used_tokens[high], weights, 0.5)
         capacity = Limit("kv_cache_tokens", float(np.ceil(_quantile(tokens, weights, _CAPACITY_QUANTILE))))
@@ -144,7 +140,7 @@ class Admissions:
                 return capacity
             return Limit(
                 "max_num_seqs",
-                _quantile(sequences, weights, _CAP_QUANTILE),
+                _quantile(sequences, weights, MOST),
                 bool(reserves and flat and in_order),
             )
         # A policy that reserves memory is full while its gauge is low.

@@ -8,6 +8,7 @@ import pyarrow as pa
 from taillens_data.joins.gateways import unserved
 from taillens_data.tables import PRIORITY_KEYS, Outcome, Rows, Signal
 from taillens_diagnosis.core.arrays import Floats, Mask, floats, known, mask
+from taillens_diagnosis.core.thresholds import KV_ROOMY, MIN_REPEATS
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit import checks, prefix_cache, queue_order, speculation
 from taillens_diagnosis.fit.at_client import with_admissions
@@ -21,8 +22,6 @@ from taillens_diagnosis.simulator.engine import Queues, Settings
 from taillens_diagnosis.simulator.profiles import profile_of
 
 _KV_FULL = 0.93  # a peak of the gauge that means a full cache; it is sampled, and can miss the true peak
-_KV_ROOMY = 0.7  # below this, the cache was not full
-_MIN_PREEMPTED = 3  # streams that stood still alone, to show a full KV cache; one can be a slow connection
 _IN_ORDER = 0.2  # of the delayed requests: a full KV cache lets nobody pass, so fewer are overtaken
 
 
@@ -76,8 +75,8 @@ class Observed:
             )
             peak = np.fmax(peak, series.values[max(first - 1, 0) : stop + 1].max())
         if np.isnan(peak) and self.streams and self.timeline.at_client:
-            return bool(self.preemptions.sum() >= _MIN_PREEMPTED)
-        return True if peak >= _KV_FULL else False if peak < _KV_ROOMY else None
+            return bool(self.preemptions.sum() >= MIN_REPEATS)
+        return True if peak >= _KV_FULL else False if peak < KV_ROOMY else None
 
 
 def observe(rows: Rows, traffic: Traffic) -> Observed:

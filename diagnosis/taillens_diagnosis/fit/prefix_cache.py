@@ -13,17 +13,14 @@ import pyarrow as pa
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, ranges, ranks, rolling_mean
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at
+from taillens_diagnosis.core.thresholds import FEWEST_TOKENS_A_STEP, QUICK, UNDISTURBED, USUAL_TOKENS_A_STEP
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefill_work import PrefillWork
-from taillens_diagnosis.fit.problem import FEWEST_TOKENS_A_STEP
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.fit.timeline import NEIGHBOURS, RequestTimeline
 from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.replay import alone
 from taillens_diagnosis.simulator.workload import last_turns
 
-# Prompt tokens that take as long as a decode step: the corner of the GPU's roofline, 100 to 300 for a dense
-# model. This is taken where nothing measures it.
-_USUAL_TOKENS_A_STEP = 300
 _MOST_UNCACHED_A_STEP = 700  # a prefill that gets through more tokens a step had cache hits
 _ATTENTION_CONTEXT = 30_000  # tokens of context at which a prompt token costs double, until a fit says
 _LARGEST_PREFILLS = 5  # their median gives the cost of a token, so that a stall or two cannot
@@ -38,9 +35,7 @@ _NOISE_FRACTION = 0.3  # or this close in proportion
 _MIN_COUNTED_RATE = 0.02  # a lower hit rate in the counters is chat templates and chance
 _MAX_RESCALE = 3.0  # how far counters or a fit may move the cost of a token
 _RESCALINGS = 3  # rounds in which to match the counters
-_NEIGHBOURS = 25  # requests over which the counters' hits are averaged
 _SHARED_QUANTILE = 0.1  # of the hits: without sessions, a first turn's hit is among the shortest
-_NEW_TOKENS_QUANTILE = 0.25  # of the hits' computed tokens: low, since some recompute their history too
 _ON_A_LINE = 0.15  # spread of time over length, within which the largest prefills are whole prompts
 _SAME_PREFIX = 1.15  # shared prefixes within this ratio are taken for one
 
@@ -72,8 +67,8 @@ def counted_hits(timeline: RequestTimeline, samples: pa.Table) -> Floats | None:
         hits = hits + np.interp(hit_times, moments, np.r_[0, np.cumsum(increase(loaded.values))])
     index = np.arange(len(timeline))
     low, high = (
-        np.maximum(index - _NEIGHBOURS // 2, 0),
-        np.minimum(index + _NEIGHBOURS // 2, len(timeline) - 1),
+        np.maximum(index - NEIGHBOURS // 2, 0),
+        np.minimum(index + NEIGHBOURS // 2, len(timeline) - 1),
     )
     last = len(query_times) - 1
     since = query_times[np.clip(np.searchsorted(query_times, timeline.arrival[low]) - 1, 0, last - 1)]
@@ -81,7 +76,7 @@ def counted_hits(timeline: RequestTimeline, samples: pa.Table) -> Floats | None:
     asked = np.interp(until, query_times, queries) - np.interp(since, query_times, queries)
     found = np.interp(until, hit_times, hits) - np.interp(since, hit_times, hits)
     rate = np.clip(found / np.maximum(asked, 1), 0, 1)
-    return np.floor(rate * rolling_mean(timeline.prompt, _NEIGHBOURS))
+    return np.floor(rate * rolling_mean(timeline.prompt, NEIGHBOURS))
 
 
 def hits_by_timing(timeline: RequestTimeline, counted: Floats | None) -> tuple[Floats, TokenCost] | None:
@@ -140,7 +135,7 @@ def with_hits(timeline: RequestTimeline, cached: Floats) -> RequestTimeline:
     """Also says which of the cached tokens are shared: those that a conversation starts with."""
     cached = np.clip(np.floor(cached), 0, timeline.prompt - 1)
     hit = cached > timeline.prompt * _HIT_FRACTION
-    new = lower_quantile((timeline.prompt - cached)[hit], _NEW_TOKENS_QUANTILE) if hit.any() else 0.0
+    new = lower_quantile((timeline.prompt - cached)[hit], UNDISTURBED) if hit.any() else 0.0
     shared = np.where(hit.any(), np.minimum(_opening_tokens(timeline, hit, new), cached), cached)
     return replace(timeline, cached=cached, shared=shared, reusable=cached)
 
@@ -167,12 +162,12 @@ def shared_kv_tokens(timeline: RequestTimeline) -> float:
 
 
 def _quick_step(work: PrefillWork) -> float:
-    return lower_quantile(work.step, _SHARED_QUANTILE)
+    return lower_quantile(work.step, QUICK)
 
 
 def _long_enough(timeline: RequestTimeline) -> Mask:
     """For a hit to show in the time of their prefill."""
-    return timeline.timed & (timeline.prompt > _MEASURABLE_STEPS * _USUAL_TOKENS_A_STEP)
+    return timeline.timed & (timeline.prompt > _MEASURABLE_STEPS * USUAL_TOKENS_A_STEP)
 
 
 def _are_enough_hits(timeline: RequestTimeline, hit: Mask) -> bool:
@@ -209,7 +204,7 @@ def _cost_of_a_token(timeline: RequestTimeline, work: PrefillWork) -> float:
     large = by_size[own[by_size] > own[by_size[-_LARGEST_PREFILLS:]].min() / _MAX_RESCALE]
     on_a_line = np.median(np.abs(own[large] / whole[large] / measured - 1)) < _ON_A_LINE
     certain = on_a_line and own[large].min() > step and len(large) >= 2 * _LARGEST_PREFILLS
-    return measured if certain else max(measured, step / _USUAL_TOKENS_A_STEP)
+    return measured if certain else max(measured, step / USUAL_TOKENS_A_STEP)
 
 
 def _share_out(timeline: RequestTimeline, work: PrefillWork, cost: TokenCost) -> Floats:
@@ -219,7 +214,7 @@ def _share_out(timeline: RequestTimeline, work: PrefillWork, cost: TokenCost) ->
     size = np.bincount(work.group)[work.group]
     each = work.work[work.group] / size
     hit = each < _HIT_FRACTION * whole
-    new = lower_quantile(each[hit] if hit.any() else each, _NEW_TOKENS_QUANTILE)
+    new = lower_quantile(each[hit] if hit.any() else each, UNDISTURBED)
     usual = np.minimum(new, whole)
     expected = np.where(repeated > 0, cost.time(prompt, prompt - repeated), usual)
     opening = _opening_tokens(timeline, hit, new / cost.per_token)

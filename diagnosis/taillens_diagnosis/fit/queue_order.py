@@ -3,9 +3,9 @@
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
+from taillens_diagnosis.core.thresholds import MIN_REPEATS
 from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 
-_MIN_OVERTAKEN = 3  # requests: fewer may be spans with a wrong time
 _EXPLAINED = 0.9  # of the overtaking must be by a better priority, for the engine to be honouring them
 
 
@@ -18,7 +18,7 @@ def overtaken(timeline: RequestTimeline) -> Mask:
     earliest = timeline.arrival + timeline.admitted - timeline.queued
     ahead = earliest - timeline.admitted[_first_admitted_after(timeline)]
     passed = timeline.timed & (ahead > SLACK_STEPS * timeline.step)
-    return np.asarray(passed & (passed.sum() >= _MIN_OVERTAKEN))
+    return np.asarray(passed & (passed.sum() >= MIN_REPEATS))
 
 
 def time_overtaken(timeline: RequestTimeline) -> Floats:

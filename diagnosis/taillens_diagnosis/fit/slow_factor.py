@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at
+from taillens_diagnosis.core.thresholds import UNDISTURBED
 from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _LAST_PART = 0.25  # of a slow interval: it may be only the backlog, which drains at the usual speed
 _MIN_REQUESTS = 4  # that decoded wholly inside the rest of it
-_LIGHT_LOAD = 0.25  # the quantile of requests in flight, up to which decodes are used
 _MAX_FACTOR = 16.0  # slower steps look like stalls
 _BISECTIONS = 8  # these find the factor to within 1%
 
@@ -32,7 +32,7 @@ def slow_factor(model: Model, start: float, end: float) -> float:
         factors = fitted.slowdown.with_stalls(Intervals()).at(np.linspace(start, end, endpoint=False))
         return float(np.median(factors))
     load = concurrency_at(near.timeline.admitted, finish, finish)
-    used &= load <= np.quantile(load[used], _LIGHT_LOAD)
+    used &= load <= np.quantile(load[used], UNDISTURBED)
     low, high, slow = 1.0, _MAX_FACTOR, Intervals(np.array([start]), np.array([end]))
     for _ in range(_BISECTIONS):
         factor = float(np.sqrt(low * high))

@@ -16,17 +16,15 @@ from taillens_diagnosis.core.arrays import (
     true_ranges,
 )
 from taillens_diagnosis.core.intervals import Intervals, union
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_P99, MIN_REPEATS, SLOW, UNDISTURBED
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
-_SLOW = 1.3  # identical runs drift by up to about 15% from second to second
-_STILL_SLOW = (1 + _SLOW) / 2  # hysteresis: a slow interval extends as far as this ratio holds
-_MIN_BINS = 3  # that must be slow in a row
+_STILL_SLOW = (1 + SLOW) / 2  # hysteresis: a slow interval extends as far as this ratio holds
 _MIN_REQUESTS = 4  # in them: with fewer, one late request could pass for slow steps
-_BIN_QUANTILE = 0.25  # a bin is as wide as a short decode, which cannot resolve less
 _MIN_BIN_STEPS = 20
 _MIN_DECODE_STEPS = 4  # a shorter decode is noisy
 _MAX_DECODE_BINS = 40  # a longer one says little about any one bin
@@ -34,8 +32,6 @@ _MAX_DECODE_BINS = 40  # a longer one says little about any one bin
 _FAST_QUANTILE = 0.15
 _REBASE_BELOW = 0.95
 _MARGIN = 1.0  # of a slow interval, left out on each side of it
-_MIN_OUTSIDE = 0.5  # the share of the requests that must remain for a refit
-_ENOUGH_OUTSIDE = 100  # or else their number
 _MAX_REFITS = 3
 _STILL_GROWING = 1.05  # a refit is repeated while the slow time grows by this ratio
 _REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
@@ -57,7 +53,7 @@ def find_slow(
         if (length := (intervals.end - intervals.start).sum()) <= _STILL_GROWING * before:
             break
         # Where it has just grown, more of it may be hidden, so a wide margin is worth fewer requests.
-        enough = min(_MIN_OUTSIDE * len(fitted.timeline), _ENOUGH_OUTSIDE if before else np.inf)
+        enough = min(MAJORITY * len(fitted.timeline), MIN_FOR_P99 if before else np.inf)
         around = _widened(intervals, fitted.timeline, enough)
         before, costs = length, _costs_outside(slowed, around, reliable)
         slowed, intervals = _detect(replace(fitted, costs=costs), stalls, reliable, horizon)
@@ -89,22 +85,21 @@ def _detect(
     fitted: FittedReplay, stalls: Intervals, reliable: Mask, horizon: float
 ) -> tuple[FittedReplay, Intervals]:
     timeline = fitted.timeline
-    width = max(
-        lower_quantile(timeline.finish - timeline.first, _BIN_QUANTILE), _MIN_BIN_STEPS * timeline.step
-    )
+    # A bin is as wide as a short decode, which cannot resolve less.
+    width = max(lower_quantile(timeline.finish - timeline.first, UNDISTURBED), _MIN_BIN_STEPS * timeline.step)
     bins, ratios = _ratios(fitted, reliable, width)
-    if len(bins) < 2 * _MIN_BINS:
+    if len(bins) < 2 * MIN_REPEATS:
         return fitted, Intervals()
-    smooth = rolling_median(ratios, _MIN_BINS)
+    smooth = rolling_median(ratios, MIN_REPEATS)
     quick = lower_quantile(smooth, _FAST_QUANTILE)
-    usual = quick if quick * _SLOW < _REBASE_BELOW else 1.0
+    usual = quick if quick * SLOW < _REBASE_BELOW else 1.0
     # At either end of a trace, requests share their steps with others that it does not hold.
     margin = lower_quantile(timeline.finish - timeline.first, 0.5)
     interior = (bins * width >= margin) & ((bins + 1) * width <= horizon - margin / 2)
-    surely = (smooth > usual * _SLOW) & interior
+    surely = (smooth > usual * SLOW) & interior
     slow = np.zeros(len(bins), dtype=np.bool_)
     for first, stop in zip(*true_ranges(smooth > usual * _STILL_SLOW), strict=True):
-        if surely[first:stop].sum() >= _MIN_BINS:
+        if surely[first:stop].sum() >= MIN_REPEATS:
             inside = (timeline.first < (bins[stop - 1] + 1) * width) & (timeline.finish > bins[first] * width)
             slow[first:stop] = inside.sum() >= _MIN_REQUESTS
     if not slow.any() or slow.all():
@@ -113,7 +108,7 @@ def _detect(
     # Bins in which nobody decoded are as slow as those on both sides, if they are few or the engine was busy.
     starts, following = bins.astype(np.float64), np.roll(bins, -1).astype(np.float64)
     busy = union(timeline.admitted, timeline.finish).covered(starts * width, following * width) / width
-    bridged = np.r_[slow[1:], False] & (following - starts - busy <= _MIN_BINS)
+    bridged = np.r_[slow[1:], False] & (following - starts - busy <= MIN_REPEATS)
     intervals = Intervals(starts[slow] * width, np.where(bridged, following, starts + 1)[slow] * width)
     near = _near(timeline, union(*intervals))
     shape = np.maximum(smooth[slow] / usual, 1.0)

@@ -8,17 +8,16 @@ import pyarrow as pa
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import lower_quantile, rolling_median
+from taillens_diagnosis.core.thresholds import DRIFT, QUICK
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline
 from taillens_diagnosis.measure.samples import total_increase
 
 _OVERLAP = 0.7  # of their decodes: two requests that share this much would have the same TPOT without it
 _MIN_PAIRS = 15  # of such requests
-_MIN_DISPERSION = 0.05  # the median difference of their TPOTs
 _LOOKBACK = 8  # requests among which to look for one
 # Gaps between tokens, in TPOTs. One speculating engine has none in the first range; two plain ones do.
 _WITHIN_A_STEP, _STEPS_APART, _MAX_DENSITY = (0.4, 1.1), (1.3, 8.0), 0.4
-_ONE_STEP_QUANTILE = 0.1  # of the gaps in the second range
 _MIN_TOKENS_A_STEP = 1.3  # fewer would not be worth the drafts
 _NEIGHBOURS = 41  # whose median lateness is the engine's; acceptance varies by about a fifth between them
 _ROUNDS = 3
@@ -45,7 +44,7 @@ def find_speculation(timeline: RequestTimeline, samples: pa.Table) -> Speculatio
     if len(within) / np.ptp(_WITHIN_A_STEP) >= _MAX_DENSITY * len(apart) / np.ptp(_STEPS_APART):
         return None
     usual = np.median((requests.finish - requests.first) / (requests.output - 1)) / tpot
-    mean = max(lower_quantile(apart, _ONE_STEP_QUANTILE) / usual**0.5, _MIN_TOKENS_A_STEP)
+    mean = max(lower_quantile(apart, QUICK) / usual**0.5, _MIN_TOKENS_A_STEP)
     return Speculation(mean, float(np.ceil(1.5 * (mean - 1))))
 
 
@@ -82,4 +81,4 @@ def _speeds_differ(requests: RequestTimeline) -> bool:
         shared = np.minimum(finish[back:], finish[:-back]) - first[back:]
         alike = shared > _OVERLAP * (np.maximum(finish[back:], finish[:-back]) - first[:-back])
         differences = np.r_[differences, np.abs(speed[back:] - speed[:-back])[alike]]
-    return len(differences) >= _MIN_PAIRS and bool(np.median(differences) > _MIN_DISPERSION)
+    return len(differences) >= _MIN_PAIRS and bool(np.median(differences) > DRIFT)

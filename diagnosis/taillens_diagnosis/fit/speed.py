@@ -9,6 +9,7 @@ import numpy as np
 from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_FOR_MEDIAN, POOR_FIT, SAME, UNDISTURBED
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
@@ -16,16 +17,9 @@ from taillens_diagnosis.fit.search import Start
 from taillens_diagnosis.simulator.costs import Costs, gpu_time, launch_time, step_time
 from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
 
-SLOWER = 1.2  # times as long for the same work; identical engines differ by up to 9%
-SAME_SPEED = 1.1  # and so those within this ratio are alike
-_PACE_QUANTILE = 0.25  # of TPOT: below it, load adds little
 _LIKE_BATCHES = 2  # fits of one engine agree while their batches are within this ratio
 _EXTRAPOLATION = 0.1  # and past that, differ by up to this power of the ratio
-_MIN_REQUESTS = 20  # fewer do not give a speed
-_MAX_ERROR = 0.1  # nor does a rougher fit
 _MOMENTS = 1000  # at which the usual batch is measured
-# Cached tokens are often inferred, so a prefill's cost may count only this far beyond a decode's.
-_PREFILL_LEEWAY = 1.1
 
 
 class Work(NamedTuple):
@@ -50,7 +44,7 @@ class Speed:
     @classmethod
     def of(cls, model: Model) -> "Speed | None":
         fitted, requests = model.fitted, model.fitted.workload
-        if requests.timed.sum() < _MIN_REQUESTS or model.error > _MAX_ERROR:
+        if requests.timed.sum() < MIN_FOR_MEDIAN or model.error > POOR_FIT:
             return None
         moments = ((requests.first + requests.finish) / 2)[:: len(requests) // _MOMENTS + 1]
         sequences = max(float(np.median(concurrency_at(requests.first, requests.finish, moments))), 1.0)
@@ -80,7 +74,8 @@ class Speed:
         for work in (self.work, other.work):
             whole = self.mean_step_ms(work) / other.mean_step_ms(work)
             decode = self._step_ms(work, 0) / other._step_ms(work, 0) if work.context else whole
-            ratio = float(np.clip(whole, decode / _PREFILL_LEEWAY, decode * _PREFILL_LEEWAY))
+            # Cached tokens are often inferred, so a prefill's cost counts only a little beyond a decode's.
+            ratio = float(np.clip(whole, decode / SAME, decode * SAME))
             ratios += [ratio, ratio * self.steps_per_token / other.steps_per_token]
         return float(np.clip(1, min(ratios), max(ratios)))
 
@@ -90,7 +85,7 @@ class Speed:
             np.abs(np.log(np.divide(np.fmax(self.work[:2], 1), np.fmax(other.work[:2], 1)))).max()
         )  # sequences and context
         ratio = np.exp(abs(np.log(self.slower_than(other))))
-        return not SLOWER <= ratio < SLOWER * max(apart / _LIKE_BATCHES, 1) ** _EXTRAPOLATION
+        return not MIN_EFFECT <= ratio < MIN_EFFECT * max(apart / _LIKE_BATCHES, 1) ** _EXTRAPOLATION
 
     def mean_step_ms(self, work: Work) -> float:
         decode = self._step_ms(work, 0)
@@ -105,7 +100,7 @@ class Speed:
 def pace_ms(traffic: Traffic, fewest: int = 1) -> float | None:
     """About the time of a step, without a fit. None unless so many requests show it."""
     tpot = known(traffic.metric_ms(Metric.TPOT))
-    return float(np.quantile(tpot, _PACE_QUANTILE)) if len(tpot) >= fewest else None
+    return float(np.quantile(tpot, UNDISTURBED)) if len(tpot) >= fewest else None
 
 
 def quickest_first(speeds: Sequence[Speed]) -> list[Speed]:

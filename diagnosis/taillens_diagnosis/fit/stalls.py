@@ -4,11 +4,11 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, lower_quantile
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at, union
+from taillens_diagnosis.core.thresholds import MIN_REPEATS, STALL_STEPS, UNDISTURBED
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import fit_error
 from taillens_diagnosis.fit.timeline import SLACK_STEPS
 
-_MIN_STEPS = 15  # anything briefer is lost among prefills and jitter
 # The rest are empirical. Looser values report prefills and slow steps as stalls; stricter ones miss stalls.
 _LATE_ERRORS = 2  # fit errors by which a request counts as late
 _STALL_ERRORS = 3  # and by which a stall counts as real
@@ -16,17 +16,14 @@ _MIN_LATE = 2  # requests in flight that must be late
 _LATE_FRACTION = 0.75  # and their share: a stall delays all of them
 _ROWS_BEFORE = 10  # neighbouring requests, which show the engine's speed at the time
 _ROWS_AFTER = 30
-_MIN_NEIGHBOURS = 3
 _NEIGHBOUR_QUANTILE = 0.3  # low, because the stall's backlog delays some of them
 _CONTROLS = 5  # requests that ended just before the silence, which show how late all were already
-_LOW_QUANTILE = 0.25  # over the requests in flight: other causes only add to their times
 _WHOLE_WAIT = 0.8  # of its time in the silence: a request that lost this much came after the stall began
 _PREFILL_FRACTION = 0.75  # of the prefill work in the silence: a shorter delay may be that work
 _NO_ARRIVAL_FACTOR = 2  # on the threshold: if no arrival was kept waiting, the delay may be an earlier one
 _START_QUANTILE = 0.9  # of the latencies: for this long after the start, unseen requests may be running
 _START_FACTOR = 4  # so a stall must be this many times longer then
 _MIN_PAUSE_STEPS = 10  # that an arrival waited
-_MIN_PAUSES = 3  # such arrivals, for a trial to be worth it
 
 
 def find_stalls(fitted: FittedReplay, events: Floats, reliable: Mask, horizon: float) -> Intervals:
@@ -66,7 +63,7 @@ def possible_pauses(fitted: FittedReplay, events: Floats, horizon: float) -> Int
     waited = (arrival >= start) & (timeline.admitted[first] >= end) & (end - arrival > least + prefilling)
     waited &= union(timeline.admitted, timeline.finish).covered(arrival, end) > 0
     waited &= np.isfinite(fitted.slowdown.at(end - least / 2))
-    if waited.sum() < _MIN_PAUSES:
+    if waited.sum() < MIN_REPEATS:
         return Intervals()
     # It began between the last progress and that arrival.
     began = arrival - np.minimum((arrival - start) / 2, least)
@@ -80,7 +77,7 @@ class _StallSearch:
     def __init__(self, fitted: FittedReplay, reliable: Mask) -> None:
         timeline = self.timeline = fitted.timeline
         self.fitted, self.reliable = fitted, reliable
-        self.error, self.shortest = fit_error(timeline, fitted.times), _MIN_STEPS * timeline.step
+        self.error, self.shortest = fit_error(timeline, fitted.times), STALL_STEPS * timeline.step
         # With speculation each request's length is uncertain by itself, and only their median is evidence.
         self.averaged = fitted.settings.draft_tokens > 0
         self.since = np.where(fitted.pinned, timeline.admitted, timeline.arrival)
@@ -124,7 +121,7 @@ class _StallSearch:
         came_during = (excess >= _WHOLE_WAIT * present) & (self.since[in_flight] > start)
         lengths = np.where(came_during, present.max(), excess)
         length = min(
-            lower_quantile(lengths, 0.5 if self.averaged else _LOW_QUANTILE),
+            lower_quantile(lengths, 0.5 if self.averaged else UNDISTURBED),
             float(present.max()) - timeline.step,
         )
         rest = self.observed[in_flight] - np.minimum(length, present)
@@ -135,7 +132,7 @@ class _StallSearch:
 
     def _excess(self, start: float, in_flight: Ints, others: Ints) -> Floats:
         """How late each request is, beyond what its neighbours and the controls were late by."""
-        enough = len(others) >= _MIN_NEIGHBOURS
+        enough = len(others) >= MIN_REPEATS
         slowdown = max(lower_quantile(self.slowdown[others], _NEIGHBOUR_QUANTILE), 1.0) if enough else 1.0
         expected = (slowdown - 1) * self.modelled[in_flight]
         ended = self.by_finish[: np.searchsorted(self.finishes, start, side="right")][-_CONTROLS:]
@@ -156,11 +153,11 @@ class _StallSearch:
     def _threshold(self, start: float, in_flight: Ints, rest: Floats, prefill: float) -> float:
         """The shortest stall that slow or crowded steps, prefills and the fit's error cannot explain."""
         local_step = lower_quantile(
-            rest / (self.timeline.decode_steps[in_flight] + 1 + SLACK_STEPS), _LOW_QUANTILE
+            rest / (self.timeline.decode_steps[in_flight] + 1 + SLACK_STEPS), UNDISTURBED
         )
-        error = _STALL_ERRORS * self.error * lower_quantile(self.observed[in_flight], _LOW_QUANTILE)
+        error = _STALL_ERRORS * self.error * lower_quantile(self.observed[in_flight], UNDISTURBED)
         error /= np.sqrt(len(in_flight)) if self.averaged else 1
-        threshold = max(self.shortest, _MIN_STEPS * local_step, _PREFILL_FRACTION * prefill, error)
+        threshold = max(self.shortest, STALL_STEPS * local_step, _PREFILL_FRACTION * prefill, error)
         waits = (self.timeline.admitted - self.since)[in_flight[self.since[in_flight] > start]]
         if self.averaged and not (waits > max(self.shortest / 2, prefill)).any():
             # With nobody kept waiting, poor draft acceptance alone can double a few requests' time.

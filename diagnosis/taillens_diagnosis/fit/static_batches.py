@@ -6,13 +6,13 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints
 from taillens_diagnosis.core.intervals import Intervals
+from taillens_diagnosis.core.thresholds import MIN_REPEATS
 from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.simulator.engine import Settings
 
 _MAX_JOINED = 0.02  # of the batches may start during another; under continuous batching most do
 _MIN_SIGNS = 2  # batches that waited, since one may be chance; holding finished answers is enough alone
-_CAP_COUNT = 2  # more batches than this at the largest size mean a cap, not chance
-_CAP_FRACTION = 0.25  # and they must be more than this share of all
+_CAP_FRACTION = 0.25  # of the batches: more than this at the largest size mean a cap, not chance
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Batches:
         largest = int(self.size.max())
         left_behind = self.waiting_since[1:] < self.start[:-1] - timeline.step
         full = self.size == largest
-        often_full = largest > 1 and full.sum() > max(_CAP_COUNT, len(full) * _CAP_FRACTION)
+        often_full = largest > 1 and full.sum() >= MIN_REPEATS and full.mean() > _CAP_FRACTION
         capped = often_full or (full[:-1] & left_behind).any()
         timed_out = (self.start > self.free_since + SLACK_STEPS * timeline.step) & ~(full & capped)
         waits = (self.start - self.oldest)[timed_out]

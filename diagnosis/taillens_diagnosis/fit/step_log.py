@@ -6,11 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, floats, mask
+from taillens_diagnosis.core.thresholds import MAJORITY
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.measure.steps import listed, members
-
-_MIN_COVERAGE = 0.5  # of the requests must appear in steps for the steps to count as the evidence
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def step_log_of(steps: pa.Table, traffic: Traffic, timeline: RequestTimeline) ->
     steps = steps.sort_by([("end_ns", "ascending"), ("step_id", "ascending")])
     placed = traffic.take(timeline.row)
     ran = members(steps, placed)
-    if len(np.unique(ran.request)) < _MIN_COVERAGE * len(timeline):
+    if len(np.unique(ran.request)) < MAJORITY * len(timeline):  # too few appear in the steps
         return None
     start, end = (timeline.clock.moments(steps[name]) for name in ("start_ns", "end_ns"))
     start = np.fmin(np.r_[start[0], np.fmax(start[1:], end[:-1])], end)

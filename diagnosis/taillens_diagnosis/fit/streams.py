@@ -9,12 +9,12 @@ import numpy as np
 from taillens_data.tables import STEPS
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, group_medians
 from taillens_diagnosis.core.intervals import concurrency_at, union
+from taillens_diagnosis.core.thresholds import MAJORITY
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.measure.bursts import chunk_bursts
 from taillens_diagnosis.measure.metrics import token_gaps
 
-_MIN_STREAMED = 0.5  # of the requests must have chunk times
 _LONG_GAP = 3  # times the usual gap: a client's own jitter makes few as long
 _EDGE = 0.25  # of a gap, at either end, in which other streams may be read a little earlier or later
 _STOOD_STILL = 0.25  # the other streams got at most this share of their usual chunks
@@ -128,7 +128,7 @@ def streams_of(traffic: Traffic, timeline: RequestTimeline) -> Streams | None:
     if chunk_bursts(traffic):
         return None
     request, gaps_ms = token_gaps(traffic.take(timeline.row), STEPS.empty_table())
-    if len(np.unique(request)) <= _MIN_STREAMED * (timeline.timed & (timeline.output > 1)).sum():
+    if len(np.unique(request)) <= MAJORITY * (timeline.timed & (timeline.output > 1)).sum():
         return None
     gaps = np.nan_to_num(gaps_ms) / timeline.clock.unit_ms
     passed = np.cumsum(gaps)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from taillens_data.tables import MAX_TOKENS_KEYS, SESSION_KEYS, Boundary
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, known, lower_quantile, mask
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
+from taillens_diagnosis.core.thresholds import QUICK, UNDISTURBED
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.closed_loop import pacing_of
 from taillens_diagnosis.simulator.clients import OPEN_LOOP, Clients
@@ -19,11 +20,10 @@ from taillens_diagnosis.simulator.workload import Workload
 
 SLACK_STEPS = 2  # a shorter wait may be only for the running step, and the one launched behind it
 FRONTEND_QUANTILE = 0.05  # of the time before the queue: low enough that no step was running
+NEIGHBOURS = 25  # requests in a row, which give a rate, a hit rate or a speed to within a fifth
 MIN_OUTPUT_TOKENS = 4  # with no more than these, a request's TPOT is mostly noise
-_USUAL_QUANTILE = 0.25  # of a time: below the median, which includes others' prefills
 _FASTEST_QUANTILE = 0.03  # where most requests met an overload, only these escaped it
 _MAX_OVER_FASTEST = 2  # so the usual time is at most this many times theirs
-_PREFILL_QUANTILE = 0.1  # where nothing decodes, a short prefill stands in for a step
 # One span with absurd counts would bend the whole model, so it is left out of it.
 _MAX_SPEED_RATIO = 50  # tokens a second, over the median request's: no speculation gives so many
 _MAX_PROMPT_RATIO = 50  # times the next longest prompts: a count above it is wrong, unless it was slow too
@@ -125,8 +125,8 @@ class RequestTimeline(Workload):
     def step(self) -> float:
         """The usual time of a decode step."""
         decoding = self.timed & (self.output > 1) & (self.finish > self.first)
-        if not decoding.any():
-            return max(lower_quantile(self.first - self.admitted, _PREFILL_QUANTILE), 1e-3)
+        if not decoding.any():  # a short prefill stands in for one
+            return max(lower_quantile(self.first - self.admitted, QUICK), 1e-3)
         per_step = (self.finish - self.first)[decoding] / self.decode_steps[decoding]
         return uncontended(per_step, per_step[self.output[decoding] > MIN_OUTPUT_TOKENS])
 
@@ -134,7 +134,7 @@ class RequestTimeline(Workload):
 def uncontended(times: Floats, reliable: Floats) -> float:
     """The usual one of `times` when little is in the way, bounded by the fastest `reliable` ones."""
     fastest = lower_quantile(reliable, _FASTEST_QUANTILE) if len(reliable) else np.inf
-    return min(lower_quantile(times, _USUAL_QUANTILE), _MAX_OVER_FASTEST * fastest)
+    return min(lower_quantile(times, UNDISTURBED), _MAX_OVER_FASTEST * fastest)
 
 
 def _in_order(traffic: Traffic) -> Ints:

@@ -8,12 +8,11 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Ints, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_REPEATS
 from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.search import fit_error, refit
 
 _RANK = re.compile(r"/dp\d+$")
-_COINCIDES = 0.5  # of a stall: its start is known only roughly
-_MIN_COINCIDENCES = 3  # of stalls with others' prefills, unless they are named as ranks of one engine
 _BY_CHANCE = 1e-3  # how unlikely that many must be
 _MIN_STALLED = 0.25  # of the peer's long prefills; the search for stalls misses the shorter ones
 _NONE = np.empty(0, dtype=np.int64)
@@ -67,7 +66,7 @@ def with_lockstep(
 
 
 def _coinciding(stalls: Intervals, prefills: Intervals) -> Mask:
-    return prefills.covered(*stalls) >= _COINCIDES * (stalls.end - stalls.start)
+    return prefills.covered(*stalls) >= MAJORITY * (stalls.end - stalls.start)
 
 
 def _together(stalls: Intervals, prefills: Intervals, busy: Intervals, one_engine: bool) -> bool:
@@ -78,6 +77,6 @@ def _together(stalls: Intervals, prefills: Intervals, busy: Intervals, one_engin
 
     chance = prefills.covered(*busy).sum() / (busy.end - busy.start).sum()
     return bool(
-        coincidences >= max(_MIN_COINCIDENCES, _MIN_STALLED * len(prefills.start))
+        coincidences >= max(MIN_REPEATS, _MIN_STALLED * len(prefills.start))
         and bdtrc(coincidences - 1, len(stalls.start), min(chance, 1)) < _BY_CHANCE
     )

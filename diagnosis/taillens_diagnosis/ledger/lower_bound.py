@@ -6,11 +6,11 @@ from taillens_data.tables import STEPS
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, floats, known
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import QUICK
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.ledger.halves import is_split
 from taillens_diagnosis.measure.metrics import standstill_above, token_gaps
 
-_QUICK = 0.1
 _PEERS = 10  # with fewer, the quickest request shows nothing
 
 
@@ -22,7 +22,7 @@ class LowerBound:
         ttft, tpot = traffic.metric_ms(Metric.TTFT), traffic.metric_ms(Metric.TPOT)
         tpot = np.maximum(tpot - _standstills_ms(traffic) / traffic.token_gaps, 0)
         self._prompt_ms = np.nan_to_num(np.minimum(_quickest_for_length(traffic.prompt_tokens, ttft), ttft))
-        quickest = np.quantile(known(tpot), _QUICK) if len(known(tpot)) >= _PEERS else np.nan
+        quickest = np.quantile(known(tpot), QUICK) if len(known(tpot)) >= _PEERS else np.nan
         self._output_ms = np.nan_to_num(np.minimum(quickest, tpot) * traffic.token_gaps)
 
     def causes_ms(self, metric: Metric, rows: Ints) -> dict[Cause, Floats]:
@@ -59,6 +59,6 @@ def _quickest_for_length(tokens: Floats, ttft: Floats) -> Floats:
         if len(peers) < _PEERS:
             peers = known(ttft[octave <= each])
         if len(peers) >= _PEERS:
-            quickest = min(quickest, float(np.quantile(peers, _QUICK)))
+            quickest = min(quickest, float(np.quantile(peers, QUICK)))
             floor[octave == each] = quickest
     return floor

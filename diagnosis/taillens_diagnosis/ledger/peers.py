@@ -6,17 +6,17 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.intervals import Intervals, union
+from taillens_diagnosis.core.thresholds import MIN_EFFECT
 from taillens_diagnosis.core.traffic import Traffic
-from taillens_diagnosis.fit.cache_misses import Misses, find_misses
+from taillens_diagnosis.fit.cache_misses import NOTICEABLE_STEPS, Misses, find_misses
 from taillens_diagnosis.fit.model import Model
 from taillens_diagnosis.fit.search import Start
-from taillens_diagnosis.fit.speed import SLOWER, Speed, Work, as_slowed
+from taillens_diagnosis.fit.speed import Speed, Work, as_slowed
 from taillens_diagnosis.ledger.lockstep import LongPrefills, with_lockstep
 from taillens_diagnosis.measure.routing import HotInterval
 from taillens_diagnosis.measure.turns import MovedTurns
 
 _SAME_PROMPTS = 1.3  # mean lengths within this ratio are taken for the same traffic
-_MIN_STEPS = 2  # recomputing that took less time than this is within the noise of an inferred count
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ def against_peers(
 
 def slower_than(speed: Speed, usual: tuple[Speed, ...]) -> float | None:
     """Against the nearest kind of peer that is not clearly slower than itself."""
-    ratios = [ratio for each in usual if (ratio := speed.slower_than(each)) > 1 / SLOWER]
+    ratios = [ratio for each in usual if (ratio := speed.slower_than(each)) > 1 / MIN_EFFECT]
     sure = all(map(speed.comparable, usual))
-    return min(ratios) if sure and ratios and min(ratios) >= SLOWER else None
+    return min(ratios) if sure and ratios and min(ratios) >= MIN_EFFECT else None
 
 
 def cached_if_warm(own: Work, usual: Work | None) -> float:
@@ -84,7 +84,7 @@ def _with_moved_turns(misses: Misses, model: Model, arrival_ns: np.ndarray, move
     repeated = np.minimum(moved.repeated[place], requests.prompt - 1) * (
         moved.arrival_ns[place] == arrival_ns
     )
-    lost = (repeated - requests.cached) * fitted.costs.prefill_token > _MIN_STEPS * requests.step
+    lost = (repeated - requests.cached) * fitted.costs.prefill_token > NOTICEABLE_STEPS * requests.step
     if not misses.certain:  # the sessions settle what the lengths left open
         misses = Misses(requests.cached, lost, lost & False)
     return misses._replace(

@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 from taillens_data.tables import CONCURRENCY_KEY, REQUEST_RATE_KEY, STAGE_KEY, Boundary
 from taillens_diagnosis.core.arrays import SECOND, Floats
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import LARGEST_TEST, MOST
 from taillens_diagnosis.core.traffic import Traffic
 
-_MOST_REQUESTS = 200_000  # a load test has fewer, and a search among more would take seconds
 _MIN_LAGS = 12  # fewer can match by chance
-_MOST = 0.8  # of the lags must match; a client can be late now and then
 _AT_ONCE = 0.02  # of the usual latency: a shorter lag is only the client's own overhead
 _OF_CHANCE = 0.1  # of the error with which ends would predict the arrivals of an open loop
 _REGULAR = 0.3  # arrivals whose gaps vary by less than this share follow a clock
@@ -50,7 +49,7 @@ def pacing_of(traffic: Traffic) -> Pacing:
     found = np.zeros((len(Pacing._fields), len(traffic)))
     found[0] = np.where(np.isnan(per_s) & (stated >= 1), stated, np.inf)
     levels = pc.dictionary_encode(traffic.attribute(STAGE_KEY).combine_chunks(), "encode").indices.to_numpy()
-    if len(traffic) > _MOST_REQUESTS:
+    if len(traffic) > LARGEST_TEST:
         return Pacing(*found)
     tested = traffic.where("boundary", Boundary.CLIENT)
     order = np.lexsort((traffic.arrival, levels))
@@ -69,7 +68,7 @@ def pacing(arrival: Floats, end: Floats, stated: float = np.nan, interval: float
     size, ends, latency = len(arrival), np.sort(end), float(np.median(end - arrival))
     open_loop = Pacing(np.full(size, np.inf), *np.zeros((3, size)))
     in_flight, stated = concurrency_at(arrival, end, arrival), np.minimum(stated, size)
-    reached = stated >= 1 and in_flight.max() >= _MOST * stated
+    reached = stated >= 1 and in_flight.max() >= MOST * stated
     clients = int(stated) if reached else _seen(arrival, ends, in_flight, latency)
     if clients is None:
         return open_loop
@@ -103,12 +102,12 @@ def _seen(arrival: Floats, ends: Floats, in_flight: Floats, latency: float) -> i
         return None
     later = np.arange(most, len(arrival), len(arrival) // _SAMPLED_LAGS + 1)
     lags = arrival[later] - ends[later - tried[:, None]]
-    irregular = float(np.quantile(np.abs(gaps - np.median(gaps)), _MOST))
+    irregular = float(np.quantile(np.abs(gaps - np.median(gaps)), MOST))
     # At a constant rate equal requests also end just before others start, but only to within a gap.
     by_chance = gaps.mean() if irregular < _REGULAR * np.median(gaps) else latency / np.sqrt(busiest)
     thinking = np.median(lags, axis=1, keepdims=True)
     for errors, chance in ((np.abs(lags), by_chance), (np.abs(lags - thinking), irregular)):
         best = int(errors.mean(axis=1).argmin())
-        if np.quantile(errors[best], _MOST) < _OF_CHANCE * chance:
+        if np.quantile(errors[best], MOST) < _OF_CHANCE * chance:
             return int(tried[best])
     return None

@@ -6,6 +6,7 @@ from taillens_diagnosis.core.arrays import MS, Floats, known
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.results import Outside
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_FOR_MEDIAN, MOST
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.clients import at_client, slowest
 from taillens_diagnosis.measure.gateway import gateway_e2e_ms
@@ -15,9 +16,7 @@ from taillens_diagnosis.measure.selection import Selection
 # A caller always waits a little longer: up to 43 ms in real pairs of files, and more across a continent.
 _LEAST_HELD_MS = 150
 # The caller's percentile over the server's. A TTFT is short, so the network alone is a fair part of it.
-_LEAST_RATIO = {Metric.E2E: 1.2, Metric.TTFT: 2.0}
-_FEWEST_HELD = 20  # requests, to show a limit; fewer can meet the same load by chance
-_AT_THE_LIMIT = 0.8  # of them must have come in as the server's requests in flight were at the limit
+_LEAST_RATIO = {Metric.E2E: MIN_EFFECT, Metric.TTFT: 2.0}
 _ON_THEIR_WAY = 0.03  # of a limit: requests that have a place, and that the server has not seen yet
 
 
@@ -64,7 +63,7 @@ def _limit(selection: Selection, held_ms: Floats) -> tuple[int | None, bool]:
 
 def _in_flight_limit(served: Traffic, let_in: Floats, held_ms: Floats) -> int | None:
     """Behind a limit, a held request comes in only as another ends: each finds the same number in flight."""
-    if len(let_in) < _FEWEST_HELD:
+    if len(let_in) < MIN_FOR_MEDIAN:
         return None
     end = served.arrival + served.e2e
     start, end = served.arrival[~np.isnan(end)], known(end)
@@ -74,4 +73,4 @@ def _in_flight_limit(served: Traffic, let_in: Floats, held_ms: Floats) -> int | 
     sent = let_in - held_ms * MS
     midway = (sent + let_in) / 2
     waiting = concurrency_at(start, end, midway) + concurrency_at(sent, let_in, midway) > most
-    return round(most) if np.mean(full & waiting) >= _AT_THE_LIMIT else None
+    return round(most) if np.mean(full & waiting) >= MOST else None

@@ -7,16 +7,15 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, known
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import HOT, MIN_FOR_MEDIAN
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.peer_groups import PeerGroup
 
-_BIN_REQUESTS = 20  # for each replica
 _MOST_BINS = 2000  # a long run gets larger bins, to bound the memory
 _SILENT_REQUESTS = 50  # for each replica, of which one gets none: it is down, since no router is so uneven
-_HOT = 1.6  # times an even share: the hypothesis that is tested against an even one
+_HYPOTHESIS = 1.6  # times an even share, which is tested against an even one
 # The log of the odds that it needs. Chance is wider than for single requests, since sessions come in turns.
 _EVIDENCE = 25
-_MIN_LOAD = 1.25  # times an even share, by every measure
 
 
 class HotInterval(NamedTuple):
@@ -32,7 +31,7 @@ def hot_intervals(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotInte
     """
     own_arrivals = [np.sort(known(traffic.arrival[rows])) for rows in group.rows.values()]
     arrivals = np.concatenate(own_arrivals)
-    bins = min(len(arrivals) // (_BIN_REQUESTS * len(group.rows)), _MOST_BINS)
+    bins = min(len(arrivals) // (MIN_FOR_MEDIAN * len(group.rows)), _MOST_BINS)
     if len(group.rows) < 2 or not bins:
         return {}
     arrivals.sort()
@@ -49,7 +48,7 @@ def hot_intervals(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotInte
 
     requests = grid(None)
     up = _replicas_up(arrivals, own_arrivals, edge_ranks)
-    odds = requests * np.log(_HOT) - (_HOT - 1) * requests.sum(axis=0) / up
+    odds = requests * np.log(_HYPOTHESIS) - (_HYPOTHESIS - 1) * requests.sum(axis=0) / up
     found = {place: ranges for place, own in enumerate(odds) if (ranges := list(_rising(own)))}
     if not found:
         return {}
@@ -66,7 +65,7 @@ def hot_intervals(traffic: Traffic, group: PeerGroup) -> dict[str, tuple[HotInte
 
     names = list(group.rows)
     return {
-        names[place]: tuple(hot for each in ranges if (hot := interval(place, *each)).load >= _MIN_LOAD)
+        names[place]: tuple(hot for each in ranges if (hot := interval(place, *each)).load >= HOT)
         for place, ranges in found.items()
     }
 

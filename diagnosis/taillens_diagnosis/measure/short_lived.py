@@ -9,11 +9,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Ints
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN
 from taillens_diagnosis.core.traffic import Traffic
 
-FEWEST_REQUESTS = 20  # with fewer, a fit gives no speed to hold against the replica's peers
 TOO_FEW = (
-    f"A replica with fewer than {FEWEST_REQUESTS} requests is not modelled. Widen the window; if one engine "
+    f"A replica with fewer than {MIN_FOR_MEDIAN} requests is not modelled. Widen the window; if one engine "
     "goes by many names, name a steadier attribute with --replica-from."
 )
 _MOST_APART = 16  # each costs a shard, and more would drown the others in the fleet's table
@@ -24,7 +24,7 @@ def pools(traffic: Traffic, rows: Mapping[str, Ints]) -> dict[str, tuple[str, ..
 
     A few keep their own names. Many share one ledger for each model.
     """
-    short = [name for name, own in rows.items() if len(own) < FEWEST_REQUESTS]
+    short = [name for name, own in rows.items() if len(own) < MIN_FOR_MEDIAN]
     if len(short) <= _MOST_APART:
         return {name: (name,) for name in short}
     codes, models = traffic.codes("model")

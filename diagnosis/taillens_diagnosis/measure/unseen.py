@@ -8,12 +8,10 @@ import pyarrow as pa
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import SECOND, Floats, Ints
+from taillens_diagnosis.core.thresholds import KV_FULL, MAJORITY, MIN_FOR_PATTERN
 from taillens_diagnosis.measure.samples import each_series, increase
 
-KV_FULL = 0.9  # the next request does not fit well before the last block is taken
-MOSTLY = 0.5  # of the requests seen waiting, for one reason to be the queue's
 _PREFILL_S = 10  # a prompt that was looked up in the cache this recently may still get its first token
-_MIN_ATTEMPTS = 8  # fewer can be one long prompt, since they are counted in mean prompts
 
 # One replica's gauges at each scrape, and what its counters gained between two.
 Readings = Mapping[Signal, Floats]
@@ -32,7 +30,7 @@ def adapter_slots(samples: pa.Table) -> int | None:
     """How many there are, if most of the replica's queue waited for one."""
     _, readings = _aligned(samples)
     held = waiting_for_adapters(readings)
-    if held is None or held.sum() <= MOSTLY * readings[Signal.WAITING].sum():
+    if held is None or held.sum() <= MAJORITY * readings[Signal.WAITING].sum():
         return None
     return int(readings[Signal.ADAPTER_SLOTS].max())
 
@@ -71,7 +69,7 @@ def abandoned_between(time_ns: Ints, readings: Readings) -> Abandoned:
     missing[settled:] = missing[settled:].min()
     tokens = np.diff(np.maximum(np.minimum.accumulate(missing[::-1])[::-1], 0))
     attempts = tokens * first_tokens.sum() / prompt.sum()
-    enough = attempts.sum() >= _MIN_ATTEMPTS
+    enough = attempts.sum() >= MIN_FOR_PATTERN
     return Abandoned(time_ns[:-1], time_ns[1:], attempts * enough, tokens * enough)
 
 

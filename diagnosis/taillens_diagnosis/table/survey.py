@@ -10,11 +10,12 @@ import numpy as np
 from taillens_data.tables import Boundary, Rows
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, known
 from taillens_diagnosis.core.options import AnalysisOptions
+from taillens_diagnosis.core.thresholds import MIN_FOR_MEDIAN, SAME
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.model import learn
 from taillens_diagnosis.fit.observed import UnmodelledError, observe
 from taillens_diagnosis.fit.sampling import WHOLE
-from taillens_diagnosis.fit.speed import SAME_SPEED, Speed, pace_ms, quickest_first
+from taillens_diagnosis.fit.speed import Speed, pace_ms, quickest_first
 from taillens_diagnosis.ledger.halves import at_decoder, is_split
 from taillens_diagnosis.ledger.lockstep import LongPrefills
 from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
@@ -22,7 +23,6 @@ from taillens_diagnosis.measure.lengths import long_above
 from taillens_diagnosis.measure.peer_groups import PeerGroup, peer_groups
 from taillens_diagnosis.measure.routing import hot_intervals
 from taillens_diagnosis.measure.shards import Shard
-from taillens_diagnosis.measure.short_lived import FEWEST_REQUESTS
 from taillens_diagnosis.measure.turns import MovedTurns, Turns, moved_turns
 
 # Like the built-in `map`, but the work may run on other threads or machines.
@@ -101,18 +101,18 @@ def _unlike(traffic: Traffic, group: PeerGroup) -> list[str]:
     """A few replicas, from the quickest to the slowest. None if all are alike, which saves fitting them."""
     paces, prefills = dict[str, float](), []
     for name, rows in group.rows.items() if len(group.rows) > 1 else ():
-        if len(rows) < FEWEST_REQUESTS:
+        if len(rows) < MIN_FOR_MEDIAN:
             continue
         own = traffic.numbers.take(rows)
         per_token = known(own.prefill / np.maximum(own.prompt_tokens, 1))
         prefills_only = len(per_token) and (own.output_tokens == 1).all()
-        pace = float(np.median(per_token)) if prefills_only else pace_ms(own, FEWEST_REQUESTS)
+        pace = float(np.median(per_token)) if prefills_only else pace_ms(own, MIN_FOR_MEDIAN)
         if pace is not None and len(known(own.arrival)):
             paces[name] = pace
             if len(per_token):
                 prefills.append(float(np.median(per_token)))
     if len(paces) < 2 or (
-        max(paces.values()) < SAME_SPEED * min(paces.values())
+        max(paces.values()) < SAME * min(paces.values())
         and max(prefills, default=0) <= _SAME_PREFILL * min(prefills, default=0)
     ):
         return []
@@ -142,7 +142,7 @@ def _usual_speeds(speeds: Sequence[Speed], same_hardware: bool) -> tuple[Speed, 
     in_order = quickest_first(speeds)
     kinds: list[list[Speed]] = []
     for speed in in_order:
-        if not kinds or speed.slower_than(kinds[-1][-1]) > SAME_SPEED:
+        if not kinds or speed.slower_than(kinds[-1][-1]) > SAME:
             kinds.append([])
         kinds[-1].append(speed)
     usual = [each[(len(each) - 1) // 2] for each in kinds if len(each) >= max(2, _KIND * len(speeds))]
@@ -167,7 +167,7 @@ def _long_prefills(traffic: Traffic, group: PeerGroup, options: AnalysisOptions)
 
 
 def _moved_turns(traffic: Traffic, group: PeerGroup) -> dict[str, MovedTurns]:
-    fitted = {name: rows for name, rows in group.rows.items() if len(rows) >= FEWEST_REQUESTS}
+    fitted = {name: rows for name, rows in group.rows.items() if len(rows) >= MIN_FOR_MEDIAN}
     if not (group.has_sessions and fitted):
         return {}
     return moved_turns({name: Turns.of(traffic.take(rows)) for name, rows in fitted.items()})

@@ -6,6 +6,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import FEW
 from taillens_diagnosis.core.words import round_down
 from taillens_diagnosis.ledger.causes.overload import OTHER_SPLIT, other_splits
 from taillens_diagnosis.ledger.explanation import Advice, Changes, Deployment, Explanation, TailFacts
@@ -15,7 +16,6 @@ from taillens_diagnosis.simulator.engine import NO_SLOWDOWN
 
 _SMALLEST_CHUNK = 16  # tokens: one block of the KV cache
 _CHUNK_DIVISORS = (4, 16)  # of today's largest chunk
-_FEW_CULPRITS = 0.05  # of the delay: those who caused no more are left out of the culprits' description
 
 
 def _long_prompt_above(run: Deployment) -> int | None:
@@ -131,6 +131,6 @@ class MixedBatch(Explanation):
             return f"to other requests' long prompts{where}"
         prompts = delay[by_prompt].sum() >= delay.sum() / 2
         kind = by_prompt == prompts
-        least = np.quantile(tokens[kind], _FEW_CULPRITS, weights=delay[kind], method="inverted_cdf")
+        least = np.quantile(tokens[kind], FEW, weights=delay[kind], method="inverted_cdf")
         noun = "prompts" if prompts else "answers"
         return f"to other requests' {noun} of {round_down(least):,}+ tokens{where}"

@@ -6,12 +6,12 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.ledger.explanation import COSTS_NOTHING, Advice, Explanation, TailFacts
 from taillens_diagnosis.ledger.remainder import Remainder
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _MEASURABLE_UP_TO = 2.6  # slower steps than this tend to overload the engine, which blurs their factor
-_MAX_CLIENT_ERROR = 0.05  # a client's times give no other check that slow steps are not just a poor fit
 _UNEVEN = "Its steps vary more than its load explains. Check whether other work shares the server's machine."
 
 
@@ -50,7 +50,8 @@ class SlowSteps(Explanation):
 
     @property
     def undecided(self) -> str | None:
-        rough = self.model.fitted.timeline.at_client and self.model.error > _MAX_CLIENT_ERROR
+        # A client's times give no other check that slow steps are not just a poor fit.
+        rough = self.model.fitted.timeline.at_client and self.model.error > DRIFT
         return _UNEVEN if rough else None
 
     @classmethod
