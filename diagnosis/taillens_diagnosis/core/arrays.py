@@ -84,9 +84,10 @@ def ranks(values: Floats) -> Floats:
     return np.array(pd.Series(values).rank())
 
 
-def change_point(values: Floats | Mask) -> int:
-    """How many of the values come before the likeliest step, up or down, in their mean. Found by CUSUM.
+def change_point(values: Floats | Mask, rise: bool = False) -> int:
+    """How many of the values come before the likeliest step in their mean, or the likeliest `rise`.
 
-    There always is one, so the caller must test whether the two sides differ.
+    CUSUM always finds one, so the caller must test whether the two sides differ.
     """
-    return int(np.abs(np.cumsum(values - np.mean(values))).argmax()) + 1
+    shortfall = np.cumsum(np.mean(values) - values)
+    return int((shortfall if rise else np.abs(shortfall)).argmax()) + 1

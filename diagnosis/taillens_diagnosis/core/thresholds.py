@@ -29,6 +29,7 @@ NEARLY_ALL = 0.9  # the rest cannot change a verdict
 MANY_FAILED = 0.01  # more than the slowest 1% holds
 
 # Quantiles.
+FASTEST = 0.05  # of a time: these met nothing at all, not even a running step
 QUICK = 0.1  # of a time: these met no queue
 UNDISTURBED = 0.25  # of a time: below the median, which includes others' prefills
 PEAK = 0.98  # of a load or a length: the most that there was, without the outliers
@@ -42,5 +43,7 @@ FEWEST_TOKENS_A_STEP = 60
 USUAL_TOKENS_A_STEP = 300  # of a dense model, at most; taken where nothing measures it
 MOST_TOKENS_A_STEP = 1000  # as on a mixture of experts
 
+AT_LIMIT = 0.04  # of a limit: the load seems this far off it, as ends and starts are seen out of order
 STALL_STEPS = 15  # a briefer pause is lost among prefills and jitter
+EXAMPLES = 1000  # requests or moments, evenly spaced, that stand for any number
 POOR_FIT = 0.1  # the error from which a model gives no speed, and gets a warning

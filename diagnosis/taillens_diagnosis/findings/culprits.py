@@ -13,8 +13,8 @@ from taillens_diagnosis.core.results import CulpritGroup
 from taillens_diagnosis.ledger.blame import Culprits
 from taillens_diagnosis.table.ledger import Ledger
 
-_GROUPS = 3  # for each attribute
-_DOMINANT = 0.6  # of the delay, for one value to count even if few culprits have it
+MOST_CULPRITS = 3  # groups of them, for each attribute or incident
+DOMINANT = 0.6  # of the delay, for one value of an attribute to be named
 
 
 def culprits(victims: str = "true") -> str:
@@ -63,6 +63,6 @@ def culprit_groups(ledger: Ledger, victims: str = "true") -> tuple[CulpritGroup,
     for key, rows in groupby(found, lambda row: row[0]):
         own = [CulpritGroup(key, privacy.label(key, value), *sums) for _, value, *sums in rows]
         # Nor does one whose value differs from culprit to culprit, as a length does.
-        if own[0].share_of_delay >= _DOMINANT or sum(group.culprits for group in own) >= 2 * len(own):
-            worst += own[:_GROUPS]
+        if own[0].share_of_delay >= DOMINANT or sum(group.culprits for group in own) >= 2 * len(own):
+            worst += own[:MOST_CULPRITS]
     return tuple(sorted(worst, key=lambda group: group.share_of_requests - group.share_of_delay))

@@ -8,14 +8,12 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.results import Counts, Finding, Incident, Measurements, Period, Trend
 from taillens_diagnosis.core.slo import Slo
-from taillens_diagnosis.core.thresholds import MIN_EFFECT, MOST
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, MOST, NEARLY_ALL
 from taillens_diagnosis.core.words import between, duration, on_replicas, sentence, share
 from taillens_diagnosis.findings.losses import Losses
 from taillens_diagnosis.findings.outside import time_outside
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.metrics import standstill_above
-
-_HELD = 0.9  # of a fault's time: the fewest replicas with this much hold it, if they are at most half
 
 
 def finding(measured: Measurements, losses: Losses, slo: Slo | None, trend: Trend | None = None) -> Finding:
@@ -69,11 +67,11 @@ def _with_where_and_when(found: Finding, losses: Losses, period: Period) -> Find
 
 
 def _holders(losses: Losses, cause: Cause) -> tuple[str, ...]:
-    """The replicas that hold a cause's time. Empty if it is the whole fleet's."""
+    """The fewest replicas that hold nearly all of a cause's time. Empty if they are over half the fleet."""
     lost: Counter[str] = Counter()
     for loss in losses.by_interval:
         lost[loss.replica] += round(loss.lost_ms.sum()) if loss.cause is cause else 0
-    found, rest = [], _HELD * lost.total()
+    found, rest = [], NEARLY_ALL * lost.total()
     for name, ms in lost.most_common():
         if rest > 0:
             found.append(name)

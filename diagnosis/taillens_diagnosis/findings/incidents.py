@@ -11,22 +11,20 @@ from taillens_diagnosis.core.arrays import MS, SECOND, Floats, Ints, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.results import CulpritGroup, Disruption, Incident
-from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_PATTERN
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_MEDIAN, MIN_FOR_PATTERN
 from taillens_diagnosis.core.words import between, count, duration, on_replicas, sentence
+from taillens_diagnosis.findings.culprits import DOMINANT, MOST_CULPRITS
 from taillens_diagnosis.ledger.causes import NAMES
 
 MOST_INCIDENTS = 100
 _QUIET_S = 30  # without a hurt request end an episode
 _QUIET_LATENCIES = 12  # and so many usual latencies, where requests are slow
-_MIN_HURT_BY_SLOW_STEPS = 25  # a few requests with poor draft acceptance can pass for slow steps
 _MIN_COST = 10  # usual latencies that the episode must cost in all
 _MIN_STALL_COST = 3  # a stall needs less, as it is seen directly
 _HICCUP_MS = 200  # of stalls in all: healthy engines pause for less now and then, and no reader notices
 # Traffic reaches all replicas at once. These causes are one engine's, and shared only if they keep time.
 _OF_ONE_ENGINE = (Cause.STALL, Cause.SLOW_STEPS, Cause.IMBALANCE)
 _MOST_TRACED = 20  # incidents, the worst, whose culprits are looked up; each takes a query
-_MOST_CULPRITS = 3
-_NAMED_CULPRIT = 0.6  # its share of the delay exceeds its share of the requests by this much
 
 FindCulprits = Callable[[Incident], Sequence[CulpritGroup]]
 
@@ -84,7 +82,8 @@ class _Joined:
 
 
 def is_incident(cause: Cause, hurt: float, latencies_lost: float) -> bool:
-    least_hurt = _MIN_HURT_BY_SLOW_STEPS if cause is Cause.SLOW_STEPS else MIN_FOR_PATTERN
+    # A few requests with poor draft acceptance can pass for slow steps.
+    least_hurt = MIN_FOR_MEDIAN if cause is Cause.SLOW_STEPS else MIN_FOR_PATTERN
     return hurt >= least_hurt and latencies_lost >= (_MIN_STALL_COST if cause is Cause.STALL else _MIN_COST)
 
 
@@ -159,6 +158,6 @@ def _incident(joined: _Joined, fleet: int, estimated: bool) -> Incident:
 
 def _with_culprits(incident: Incident, culprits: Sequence[CulpritGroup]) -> Incident:
     text = incident.text
-    if culprits and (worst := culprits[0]).excess >= _NAMED_CULPRIT:
+    if culprits and (worst := culprits[0]).excess >= DOMINANT:
         text += f" Requests with {worst.attribute}={worst.value} caused {worst.share_of_delay:.0%} of it."
-    return replace(incident, text=text, culprits=tuple(culprits[:_MOST_CULPRITS]))
+    return replace(incident, text=text, culprits=tuple(culprits[:MOST_CULPRITS]))

@@ -7,10 +7,9 @@ from taillens_diagnosis.core.arrays import SECOND
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.core.results import Day, ErrorBudget, Period, Trend
 from taillens_diagnosis.core.slo import Slo
+from taillens_diagnosis.core.thresholds import MIN_REPEATS
 from taillens_diagnosis.findings.losses import Columns, Losses
 from taillens_diagnosis.findings.trend import DAY_NS, trend
-
-_MIN_DAYS = 3  # any short window can hold a midnight
 
 
 class Review(NamedTuple):
@@ -36,8 +35,9 @@ def _days(losses: Losses, period: Period, options: AnalysisOptions) -> tuple[Day
     offset = datetime.fromtimestamp(period.end_ns // SECOND, options.zone or UTC).utcoffset() or timedelta(0)
     start_ns = period.start_ns - (period.start_ns + round(offset.total_seconds() * SECOND)) % DAY_NS
     number = (period.end_ns - start_ns) // DAY_NS + 1
-    days = tuple(losses.days(Columns(start_ns, DAY_NS, number))) if number >= _MIN_DAYS else ()
-    return days if len(days) >= _MIN_DAYS else ()
+    # Any short window can hold a midnight.
+    days = tuple(losses.days(Columns(start_ns, DAY_NS, number))) if number >= MIN_REPEATS else ()
+    return days if len(days) >= MIN_REPEATS else ()
 
 
 def _error_budget(losses: Losses, slo: Slo) -> ErrorBudget | None:

@@ -19,8 +19,7 @@ from taillens_diagnosis.ledger.causes import EXPLANATIONS, FAULTS, OWN_WORK
 from taillens_diagnosis.ledger.explanation import TailFacts
 from taillens_diagnosis.measure.metrics import leaves_out_queue
 
-_SURE_UNEXPLAINED = 0.25  # of a tail's time, up to which nothing is wrong
-_MAX_UNEXPLAINED = 0.4  # of it, from which no cause is named
+_MAX_UNEXPLAINED = 0.25  # of a tail's time, from which no cause is named
 _TIMES_THE_MISSES = 2  # a fault explains a missed SLO only if it at least doubled the misses
 _TIMES_BY_UNEXPLAINED = 2  # unexplained time holds the fit's error, so it must double a percentile to lead
 _ONE_REPLICA = 0.5  # times the weight, as a replica's own tail holds fewer requests than the run's
@@ -120,7 +119,7 @@ def _doubt(spans: Spans) -> tuple[str | None, Tail | None]:
     """What is too little to lead with, but too much for "Nothing is wrong". And its tail, if unexplained."""
     for tail in spans.tails:
         matters = tail is spans.run_tails[0] or tail.by_unexplained >= MIN_EFFECT
-        if matters and tail.group.share(Cause.UNEXPLAINED) >= _SURE_UNEXPLAINED:
+        if matters and tail.group.share(Cause.UNEXPLAINED) >= _MAX_UNEXPLAINED:
             return _unexplained(tail), tail
     for tail in spans.tails:
         lost_ms, noise_ms = tail.group.mean_ms(*FAULTS), tail.most().impacts[tail.metric].noise_ms

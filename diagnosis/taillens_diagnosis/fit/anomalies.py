@@ -7,7 +7,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
-from taillens_diagnosis.core.thresholds import SIGMAS
+from taillens_diagnosis.core.thresholds import MATERIAL, MIN_FOR_PATTERN, MOST, SIGMAS
 from taillens_diagnosis.fit import frontend
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
@@ -16,12 +16,10 @@ from taillens_diagnosis.fit.stalls import find_stalls, possible_pauses
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
-_RECENT_SILENCES = 5  # before a stall, which show how long one usually is
-_RECENT_QUANTILE = 0.75
-_MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences too, but gradually
-_MANY_FAILED = 0.2  # of the arrivals: their prompts alone could then slow the steps as much as a fault
+_MIN_STALL_RATIO = (
+    4  # times the silences before it: a backlog of slow steps lengthens silences too, but gradually
+)
 _LONG_QUEUE_STEPS = 100  # a client may well give up after so long a wait
-_SURGE = 0.05  # over the usual arrivals; without any more, the failures may come of the slow steps
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
 
@@ -44,10 +42,6 @@ def find_anomalies(fitted: FittedReplay, observed: Observations) -> tuple[Fitted
         every = union(*np.c_[np.array(stalls), np.array(pauses)])
         paused, still_slow = _with_stalls(fitted, every, observed)
         if _error(paused) < _BETTER_FIT * _error(explained):
-            # With most of them in the model, the rest stand out.
-            rest = find_stalls(paused, observed.events, observed.for_stalls, observed.horizon)
-            every = union(*np.c_[np.array(every), np.array(rest)])
-            paused, still_slow = _with_stalls(paused, every, observed)
             return paused, every, still_slow
     return explained, stalls, slow
 
@@ -71,14 +65,15 @@ def apart_from_failures(
     # Later in a surge few arrivals are served, so it may show only within a latency of the start.
     near = [among(every, runs.start + each, runs.start + each + 1) for each in (-1.0, -0.5, 0.0)]
     surge = _are_many(arrived, usual * length) | _are_many(np.max(near, axis=0), usual + 0 * length)
-    surge &= among(np.sort(queued if failed is None else failed), *runs) > _MANY_FAILED * arrived
+    # So many failed that their prompts alone could slow the steps as much as a fault.
+    surge &= among(np.sort(queued if failed is None else failed), *runs) > MATERIAL * arrived
     abandoned = Intervals(runs.start[surge], runs.end[surge])
     kept = abandoned.covered(*slow) == 0
     return Intervals(slow.start[kept], slow.end[kept]), abandoned
 
 
 def _are_many(arrived: Floats, usual: Floats) -> Mask:
-    return np.asarray(arrived > (1 + _SURGE) * usual + SIGMAS * np.sqrt(usual))
+    return np.asarray(arrived > usual + SIGMAS * np.sqrt(usual))
 
 
 def _error(fitted: FittedReplay) -> float:
@@ -94,8 +89,8 @@ def _sudden(stalls: Intervals, events: Floats, step: float) -> Mask:
         return np.zeros(0, dtype=np.bool_)
     lengths = np.diff(events)
     ends, lengths = events[1:][lengths > step / 2], lengths[lengths > step / 2]
-    before = (lengths[:count][-_RECENT_SILENCES:] for count in np.searchsorted(ends, stalls.end))
-    usual = np.array([np.quantile(each, _RECENT_QUANTILE) if len(each) else 0.0 for each in before])
+    before = (lengths[:count][-MIN_FOR_PATTERN:] for count in np.searchsorted(ends, stalls.end))
+    usual = np.array([np.quantile(each, MOST) if len(each) else 0.0 for each in before])
     return np.asarray(stalls.end - stalls.start > _MIN_STALL_RATIO * usual)
 
 

@@ -12,19 +12,17 @@ from scipy.optimize import nnls
 
 from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile
 from taillens_diagnosis.core.intervals import concurrency_at
-from taillens_diagnosis.core.thresholds import KV_FULL, PEAK, QUICK, USUAL_TOKENS_A_STEP
+from taillens_diagnosis.core.thresholds import AT_LIMIT, KV_FULL, PEAK, QUICK, USUAL_TOKENS_A_STEP
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.limits import Admissions, Limit
 from taillens_diagnosis.fit.problem import batch_sizes
 from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
-from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, SLACK_STEPS, RequestTimeline
+from taillens_diagnosis.fit.timeline import MIN_FOR_COSTS, MIN_OUTPUT_TOKENS, SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.simulator.replay import replay
 from taillens_diagnosis.simulator.workload import Times
 
-_MIN_WAITS = 5  # fewer can be put down to any limit
 _LIMIT_QUANTILES = (0.5, 0.8, 0.95, 1.0)  # of what the engine held when they ended: the values to try
 _SLOT_STEPS = 8  # a prefill's fitted time may be too short by this much, as a slow launch takes several
-_VARIED = 0.05  # a larger spread shows that no limit holds that quantity
 _SPEEDS = (0.96, 1.0, 1.04)  # times the fitted costs: near saturation their error moves a wait by far more
 _CLEARLY_BETTER = 0.6  # times the error of the rival explanation
 
@@ -50,14 +48,14 @@ def fit_at_client(
     rough = replace(unfitted, stated=unfitted.stated | {"max_num_batched_tokens"})
     rough = behind(rough, np.quantile(held.sequences, PEAK), np.quantile(held.tokens, PEAK))
     waited = timeline.timed & rough.pinned & _waited(rough.timeline, timeline.step)
-    limit = _limit(rough, waited, held, kv_full) if waited.sum() >= _MIN_WAITS else None
+    limit = _limit(rough, waited, held, kv_full) if waited.sum() >= MIN_FOR_COSTS else None
     fitted = limited(unfitted)
     if limit:
         rough = replace(rough, settings=unfitted.settings, stated=unfitted.stated)
         rival, fitted = fitted, limited(rough, **{limit.name: limit.value})
         # A small budget gives long waits too, but leaves no hard edge in what the engine holds.
         seen = kv_full or (
-            _spread(held.held(limit.name), waited) < _VARIED
+            _spread(held.held(limit.name), waited) < AT_LIMIT
             and _in_engine(fitted) < _in_engine(rival) / _CLEARLY_BETTER
         )
         if not seen and _error(fitted, waited) > _CLEARLY_BETTER * _error(rival, waited):
@@ -107,7 +105,7 @@ def _likelier_limit(at_first: Admissions, waited: Mask, kv_full: bool | None) ->
     if kv_full or tokens < _CLEARLY_BETTER * sequences:
         return "kv_cache_tokens", False
     # Requests of one length fill a cap and a KV cache alike.
-    return "max_num_seqs", kv_full is None and (tokens < _VARIED or sequences > _CLEARLY_BETTER * tokens)
+    return "max_num_seqs", kv_full is None and (tokens < AT_LIMIT or sequences > _CLEARLY_BETTER * tokens)
 
 
 def _error(fitted: FittedReplay, waited: Mask) -> float:

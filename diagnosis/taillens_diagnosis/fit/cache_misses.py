@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import bdtrc
 
-from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, rolling_mean
-from taillens_diagnosis.core.thresholds import MATERIAL, MIN_REPEATS, UNDISTURBED
+from taillens_diagnosis.core.arrays import Floats, Mask, change_point, lower_quantile, rolling_mean
+from taillens_diagnosis.core.thresholds import CHANCE, FEW, MATERIAL, MIN_REPEATS, PEAK, UNDISTURBED
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefix_cache import left_by_last_turn
 from taillens_diagnosis.fit.timeline import NEIGHBOURS, RequestTimeline
@@ -16,9 +17,6 @@ _KEPT_PREFIX = 0.2  # of its prompt: a miss that still hit this much was evicted
 _USUAL_SHARE = 1 / 3  # of the requests so far: a hit rate that held for fewer is not the usual one
 SIMILAR_PROMPTS = (0.25, 1.25)  # the usual hit, as a share of the prompts, for them to be the same traffic
 _MIN_RISE = 3.0  # times the earlier share of misses, for a rise to count
-_MIN_RATE = 0.06  # the share of requests that must then miss
-_BY_CHANCE = 1e-5  # how unlikely the rise must be at an unchanged rate
-_USUAL_LENGTHS = (0.02, 0.98)  # quantiles: prompts outside those of the earlier hits are new traffic
 
 
 class Misses(NamedTuple):
@@ -52,7 +50,7 @@ def _perhaps_evicted(timeline: RequestTimeline, kept_prefix: Mask, noticeable: f
     usual = lower_quantile(timeline.computed, UNDISTURBED)
     heavy = timeline.computed > usual + noticeable
     partial = heavy & kept_prefix
-    if partial.mean() >= _MIN_RATE:
+    if partial.mean() >= FEW:
         as_long = timeline.prompt >= np.median(timeline.prompt[partial])
         if (~heavy[as_long]).mean() > MATERIAL:
             return Misses(
@@ -77,23 +75,21 @@ def _while_most_miss(timeline: RequestTimeline, usual_tokens: float) -> Floats:
 
 
 def _after_a_rise(timeline: RequestTimeline, noticeable: float) -> Floats:
-    """Where, from some moment on, clearly more of the same kind of prompts miss. A change point, by CUSUM."""
+    """Where, from some moment on, clearly more of the same kind of prompts miss."""
     hit = timeline.cached > timeline.computed
     if hit.sum() < NEIGHBOURS:
         return timeline.cached
     usual = lower_quantile(timeline.computed[hit], UNDISTURBED)
-    shortest, longest = np.quantile(timeline.prompt[hit], _USUAL_LENGTHS)
+    shortest, longest = np.quantile(timeline.prompt[hit], [1 - PEAK, PEAK])  # the others are new traffic
     heavy = timeline.computed > usual + noticeable
     missed = heavy & (timeline.prompt >= shortest) & (timeline.prompt <= longest)
-    cut = int(np.cumsum(missed - missed.mean()).argmin()) + 1
+    cut = change_point(missed, rise=True)
     before, after = missed[:cut], missed[cut:]
     if min(len(before), len(after)) < NEIGHBOURS or hit[:cut].mean() < 0.5:
         return timeline.cached
-    if after.mean() < max(_MIN_RISE * before.mean(), _MIN_RATE):
+    if after.mean() < max(_MIN_RISE * before.mean(), FEW):
         return timeline.cached
-    from scipy.special import bdtrc  # slow to import, and few runs get this far
-
-    if bdtrc(after.sum() - 1, missed.sum(), len(after) / len(missed)) > _BY_CHANCE * len(missed) ** 0.5:
+    if bdtrc(after.sum() - 1, missed.sum(), len(after) / len(missed)) > CHANCE:
         return timeline.cached
     lost = heavy & (np.arange(len(timeline)) >= cut) & (timeline.prompt <= longest * SIMILAR_PROMPTS[1])
     return np.where(lost, np.maximum(np.floor(timeline.prompt - usual), timeline.cached), timeline.cached)

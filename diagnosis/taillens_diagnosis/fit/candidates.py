@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from taillens_diagnosis.core.arrays import lower_quantile
+from taillens_diagnosis.core.thresholds import PEAK
 from taillens_diagnosis.fit.problem import batch_sizes
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
@@ -19,7 +20,8 @@ _GRAPH_QUANTILES = (0.05, 0.98)  # of prompt lengths: a capture size shows only 
 _EAGER_START = 0.7  # of the one launch cost fitted so far: where the search starts; empirical
 _GRAPH_START = 0.95  # likewise, for a launch from a CUDA graph
 # A shared prefix is part of the shortest prompts, and matters only if they are not far below the median.
-_SHORTEST_QUANTILE, _MAX_PROMPT_RATIO, _PREFIX_FRACTIONS = 0.02, 3, np.array([0.25, 0.5, 0.75, 0.95])
+_MAX_PROMPT_RATIO = 3
+_PREFIX_FRACTIONS = np.array([0.25, 0.5, 0.75, 0.95])  # of the shortest prompts
 _PREFIX_ADJUSTMENTS = np.array([0.85, 1.15])  # times the current prefix, to land between those fractions
 _EXPERTS_HALF_READ_AT = (5.0, 11.0, 22.0)  # tokens, where each picks one expert in 8, in 16 or in 32
 _EXPERTS_START = 0.8  # of the cost of a batch, that a search first puts down to experts
@@ -58,7 +60,7 @@ def _graph_sizes(timeline: RequestTimeline, costs: Costs, settings: Settings) ->
 
 
 def _prefixes(timeline: RequestTimeline, costs: Costs, settings: Settings) -> Candidates:
-    usual, shortest = np.quantile(timeline.prompt, [0.5, _SHORTEST_QUANTILE], method="lower")
+    usual, shortest = np.quantile(timeline.prompt, [0.5, 1 - PEAK], method="lower")
     now = settings.shared_prefix_tokens
     if shortest < usual / _MAX_PROMPT_RATIO or timeline.cached.any():
         return

@@ -6,21 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taillens_diagnosis.core.arrays import Floats
-from taillens_diagnosis.core.thresholds import MIN_FOR_FIT
-from taillens_diagnosis.fit.limits import Admissions
+from taillens_diagnosis.core.arrays import Floats, change_point
+from taillens_diagnosis.core.thresholds import AT_LIMIT, MIN_FOR_FIT, MIN_FOR_PATTERN, SAME
+from taillens_diagnosis.fit.limits import OVER_LIMIT, Admissions
 from taillens_diagnosis.fit.model import Model, learn
 from taillens_diagnosis.fit.observed import Observed, UnmodelledError
 from taillens_diagnosis.fit.problem import request_losses
 from taillens_diagnosis.fit.search import Start
 
 _MAX_DEPTH = 3  # halvings, so up to eight intervals
-_SHORT_WAITS = 0.02  # of the waiting: the shortest waits also occur by chance, where no limit binds
-# An engine that held this many times a limit had another one. Requests are counted, tokens only estimated.
-_OTHER_LIMIT = {"max_num_seqs": 1.1, "kv_cache_tokens": 1.3}
-_MIN_OVER = 8  # admissions that far over a limit, with nobody waiting behind it between them
-_MAX_SPREAD = 0.04  # of what the engine holds behind a limit: one request in a large batch
-_MIN_WAITS = 10  # delayed admissions, to show a limit
 _BUDGET_RATIOS = (1 / 16, 1 / 8, 1 / 4, 4, 8, 16)  # to the fitted budget; a smaller change barely shows
 _MIN_GAIN = 0.1  # of a side's loss, that a budget of its own must save
 _MIN_Z = 6.0  # standard errors of that saving; high, because every moment is tried
@@ -83,9 +77,9 @@ def _differing_limit(before: Model | str, after: Model | str, suspected: str) ->
     if isinstance(before, str) or isinstance(after, str):
         return suspected
     # A budget that few prompts reach is fitted only roughly, so it counts only if the search suggested it.
-    for name in (suspected, *_OTHER_LIMIT):
+    for name in (suspected, *OVER_LIMIT):
         low, high = sorted(getattr(each.fitted.settings, name) for each in (before, after))
-        if high > _OTHER_LIMIT.get(name, 1) * low:
+        if high > OVER_LIMIT.get(name, 1) * low:
             return name
     return None
 
@@ -104,8 +98,8 @@ def _limit_change(observed: Observed) -> tuple[str, float] | None:
     timeline = observed.timeline
     admissions = Admissions.of(timeline, observed.settings).take(timeline.own)
     waits = admissions.delayed & admissions.freed
-    names = [name for name in _OTHER_LIMIT if name not in observed.stated]
-    if observed.settings.static or observed.pulls.any() or waits.sum() < _MIN_WAITS or not names:
+    names = [name for name in OVER_LIMIT if name not in observed.stated]
+    if observed.settings.static or observed.pulls.any() or waits.sum() < MIN_FOR_PATTERN or not names:
         return None
     arrival = timeline.arrival[timeline.own]
     for name in names:
@@ -114,11 +108,8 @@ def _limit_change(observed: Observed) -> tuple[str, float] | None:
     limit = observed.limit(replace(admissions, delayed=waits), whole_run=False)
     if limit is None or limit.name not in names:
         return None
-    short = np.quantile(
-        admissions.wait[waits], _SHORT_WAITS, weights=admissions.wait[waits], method="inverted_cdf"
-    )
-    above = admissions.held(limit.name) > _OTHER_LIMIT[limit.name] * limit.value
-    held_back = arrival[waits & ~above & (admissions.wait >= short)]
+    above = admissions.held(limit.name) > OVER_LIMIT[limit.name] * limit.value
+    held_back = arrival[waits & ~above]
     edges = _edge_of_lifted_limit(held_back, arrival[above & ~admissions.delayed])
     return edges and _at_longest_pause(limit.name, arrival, *edges)
 
@@ -130,7 +121,8 @@ def _edge_of_lifted_limit(held_back: Floats, over: Floats) -> tuple[float, float
     """
     after_wait = np.searchsorted(held_back, over)
     in_a_row = np.bincount(after_wait, minlength=1)
-    if not len(held_back) or in_a_row.max() < _MIN_OVER or in_a_row[in_a_row < _MIN_OVER].sum() >= _MIN_OVER:
+    scattered = in_a_row[in_a_row < MIN_FOR_PATTERN].sum()
+    if not len(held_back) or in_a_row.max() < MIN_FOR_PATTERN or scattered >= MIN_FOR_PATTERN:
         return None
     place = int(in_a_row.argmax())
     lifted = over[after_wait == place]
@@ -138,21 +130,20 @@ def _edge_of_lifted_limit(held_back: Floats, over: Floats) -> tuple[float, float
 
 
 def _step_between_limits(waits: Admissions, name: str) -> int | None:
-    """How many of these waits came before what the engine held behind them stepped. Found by CUSUM."""
-    held = waits.held(name)
-    cut = int(np.abs(np.cumsum(held - held.mean())).argmax()) + 1
-    if min(cut, len(held) - cut) < _MIN_WAITS:
+    """How many of these waits came before what the engine held behind them stepped."""
+    cut = change_point(waits.held(name))
+    if min(cut, len(waits.wait) - cut) < MIN_FOR_PATTERN:
         return None
     flat, ratios = {}, {}
-    for each in _OTHER_LIMIT:
+    for each in OVER_LIMIT:
         sides = np.split(waits.held(each), [cut])
         low, high = sorted(np.median(side) for side in sides)
-        flat[each] = [np.quantile(np.abs(side / np.median(side) - 1), 0.75) <= _MAX_SPREAD for side in sides]
+        flat[each] = [np.quantile(np.abs(side / np.median(side) - 1), 0.75) <= AT_LIMIT for side in sides]
         ratios[each] = high / low
     # Behind one KV cache, longer prompts also lower the count; behind one cap, they raise the tokens.
-    one_limit = any(all(flat[each]) and ratios[each] < 1 + 2 * _MAX_SPREAD for each in _OTHER_LIMIT)
+    one_limit = any(all(flat[each]) and ratios[each] < SAME for each in OVER_LIMIT)
     both_limited = np.any(list(flat.values()), axis=0).all()
-    return cut if ratios[name] > _OTHER_LIMIT[name] and both_limited and not one_limit else None
+    return cut if ratios[name] > OVER_LIMIT[name] and both_limited and not one_limit else None
 
 
 def _budget_change(model: Model) -> tuple[str, float] | None:
@@ -168,14 +159,13 @@ def _budget_change(model: Model) -> tuple[str, float] | None:
         if not np.median(timeline.computed) <= budget <= 4 * timeline.computed.max():
             continue
         gain = usual - request_losses(fitted.with_limits(max_num_batched_tokens=budget))
-        total = np.cumsum(gain)
-        for cut, sign in ((int(total.argmax()) + 1, 1), (int(total.argmin()) + 1, -1)):
-            sides = ((slice(None, cut), sign), (slice(cut, None), -sign))
-            least = min(_gain(way * gain[side], usual[side]) for side, way in sides)
-            if least > max(best, _MIN_GAIN):
-                differs = np.flatnonzero(np.abs(gain) > np.median(usual))
-                place = np.clip(np.searchsorted(differs, cut), 1, len(differs) - 1)
-                best, change = least, timeline.arrival[differs[[place - 1, place]]]
+        cut = change_point(gain)
+        sign = np.sign(gain[:cut].sum())
+        least = min(_gain(sign * gain[:cut], usual[:cut]), _gain(-sign * gain[cut:], usual[cut:]))
+        if least > max(best, _MIN_GAIN):
+            differs = np.flatnonzero(np.abs(gain) > np.median(usual))
+            place = np.clip(np.searchsorted(differs, cut), 1, len(differs) - 1)
+            best, change = least, timeline.arrival[differs[[place - 1, place]]]
     return None if change is None else _at_longest_pause(name, timeline.arrival[timeline.own], *change)
 
 

@@ -7,6 +7,8 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Mask, mask
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.thresholds import (
+    EXAMPLES,
+    FASTEST,
     FEW,
     MAJORITY,
     MIN_FOR_FIT,
@@ -17,7 +19,7 @@ from taillens_diagnosis.core.thresholds import (
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.streams import Streams
-from taillens_diagnosis.fit.timeline import FRONTEND_QUANTILE, SLACK_STEPS, RequestTimeline
+from taillens_diagnosis.fit.timeline import LOOKBACK, ONE_STEP, SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.measure.bursts import chunk_bursts
 from taillens_diagnosis.measure.samples import each_series, increase
 
@@ -28,23 +30,19 @@ _SEVERAL = f"they seem to come from several replicas or a hosted API. {_TEST_ONE
 
 # All empirical. A stricter value refuses whole traces; a looser one gives causes for partial ones.
 MIN_TRACED = 0.85  # of the requests; the estimate is rough, so a whole trace can come out below 1
-_MAX_IDS = 500  # trace ids that are checked for sampling by ratio
 _CHANCE = 1e-6  # that the ids of a whole trace all lie as low
 _MIN_RATIO = 1e-5  # smaller trace ids are counters, not random numbers
 _MEDIAN_SLACK = 1.5  # standard errors by which the median of random ids may miss half the largest
 _SUSPECT_ERROR = 0.04  # a fit error that supports a sign of sampling
 _MAX_ERROR = 0.25  # a rougher fit gives no causes
 _MAX_PROBED_ERROR = 0.5  # the same with a probe, which at least proves that there is one engine
-_LOOKBACK = 12  # earlier arrivals that a request is compared with
 _SOME_OVERTAKING = 0.002  # of the requests; preemption can cause this much
 _CLIENT_JITTER_STEPS = 3  # a client with several workers may read an answer's end so much later
 # Steps between tokens: the same step, the front end's jitter, two fractions of a step, and about one.
 _GAP_BINS = (0, 0.05, 0.2, 0.4, 0.55, 1.6)
 _MAX_BASE_STEPS = 1.5  # under a flood the usual step is long, and the last ones are a fraction of it
 _FRACTIONAL_RATIO = 0.1  # gaps of a fraction of a step, which one engine cannot make, for each whole one
-_LONG_WAIT_STEPS = 1.5  # before the queue; an arrival ordinarily waits for up to one step
-_MIN_UNSEEN = 6  # long waits that no prefill in the trace explains
-_UNSEEN_FRACTION = 0.3  # and their share of the long waits
+_UNSEEN_FRACTION = 0.3  # of the long waits, that no prefill in the trace explains
 
 
 def incomplete(traffic: Traffic, timeline: RequestTimeline, samples: pa.Table) -> str | None:
@@ -93,7 +91,7 @@ def unlike_one_engine(traffic: Traffic, streams: Streams | None) -> str | None:
     if streams.shared < MAJORITY:  # one engine's streams share nearly all long gaps, and two replicas' few
         return f"Its streams do not pause together, so {_SEVERAL}"
     unseen, pauses = streams.unprompted
-    if unseen >= _MIN_UNSEEN and unseen > _UNSEEN_FRACTION * pauses:
+    if unseen >= MIN_FOR_PATTERN and unseen > _UNSEEN_FRACTION * pauses:
         return (
             f"Its streams often pause for work that is not in the file, so others use the server. {_TEST_ONE}"
         )
@@ -139,7 +137,7 @@ def share_of_counted(traced: int, counted: float | None) -> float | None:
 
 def share_by_trace_id(traffic: Traffic) -> float | None:
     """The SDK's ratio sampler keeps the traces whose lower 64 bits are under its ratio."""
-    ids = set(traffic.table["trace_id"].slice(0, _MAX_IDS).to_pylist())
+    ids = set(traffic.table["trace_id"].slice(0, EXAMPLES).to_pylist())
     try:
         places = np.array([int(trace_id[16:], 16) / 2**64 for trace_id in ids if len(trace_id) == 32])
     except ValueError:
@@ -157,7 +155,7 @@ def _overtaking(timeline: RequestTimeline) -> float:
     first, finish, output = timeline.first[order], timeline.finish[order], timeline.decode_steps[order]
     overtook = np.zeros(len(order), dtype=np.bool_)
     margin = timeline.step * (_CLIENT_JITTER_STEPS if timeline.at_client else 1)
-    for back in range(1, min(_LOOKBACK, len(order))):
+    for back in range(1, min(LOOKBACK, len(order))):
         overtook[back:] |= (
             (first[back:] > first[:-back])
             & (output[back:] >= output[:-back])
@@ -188,10 +186,8 @@ def _out_of_step(timeline: RequestTimeline, step: float, plainly: bool) -> bool:
 def _waits_for_unseen_work(timeline: RequestTimeline) -> bool:
     """Whether arrivals often wait out a long step that no request in the trace was prefilling in."""
     waited = timeline.queued - timeline.arrival
-    long = timeline.timed & (
-        waited > np.quantile(waited, FRONTEND_QUANTILE) + _LONG_WAIT_STEPS * timeline.step
-    )
+    long = timeline.timed & (waited > np.quantile(waited, FASTEST) + ONE_STEP * timeline.step)
     waits = union(timeline.arrival[long], timeline.queued[long])
     prefills = union(timeline.admitted, timeline.first)
     unseen = prefills.covered(waits.start, waits.end - timeline.step / 2) == 0
-    return bool(unseen.sum() >= _MIN_UNSEEN and unseen.mean() > _UNSEEN_FRACTION)
+    return bool(unseen.sum() >= MIN_FOR_PATTERN and unseen.mean() > _UNSEEN_FRACTION)

@@ -11,9 +11,8 @@ import numpy as np
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals
 from taillens_diagnosis.core.thresholds import MIN_FOR_PATTERN
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.fit.timeline import NEIGHBOURS, RequestTimeline
 
-_RECENT = 30  # arrivals before a gap, which give the rate to within a fifth
 _CATCH_UP = 0.25  # of a gap's length: the time after it in which an API server takes in what waited
 _TOLERANCE = 2  # times more or fewer than the gap lacks may then arrive
 _MIN_HELD_ANSWERS = 2  # to show that the API server stood still; one may be a slow client's
@@ -32,20 +31,20 @@ class HeldArrivals(NamedTuple):
 def find_held_arrivals(timeline: RequestTimeline) -> HeldArrivals:
     arrival, found, earlier_by = timeline.arrival, [], np.zeros(len(timeline))
     gaps = np.diff(arrival)
-    usual_gaps = (arrival[_RECENT:] - arrival[:-_RECENT])[:-1] / _RECENT
+    usual_gaps = (arrival[NEIGHBOURS:] - arrival[:-NEIGHBOURS])[:-1] / NEIGHBOURS
     # By chance one gap in 3,000 lacks so many arrivals.
-    for last in np.flatnonzero(gaps[_RECENT:] > MIN_FOR_PATTERN * usual_gaps) + _RECENT:
+    for last in np.flatnonzero(gaps[NEIGHBOURS:] > MIN_FOR_PATTERN * usual_gaps) + NEIGHBOURS:
         start, end, gap = arrival[last], arrival[last + 1], gaps[last]
         caught_up = end + _CATCH_UP * gap
         bunch = slice(last + 1, int(np.searchsorted(arrival, caught_up)))
         size = bunch.stop - bunch.start
         # The extra arrivals after the gap, as a share of those that it lacks.
-        made_up = size * usual_gaps[last - _RECENT] / gap - _CATCH_UP
+        made_up = size * usual_gaps[last - NEIGHBOURS] / gap - _CATCH_UP
         if made_up > _TOLERANCE:
             continue
         in_frontend = _holds_answers(timeline, start, end)
         # Clients that send in waves leave such gaps all the time.
-        sudden = gap > _TOLERANCE * gaps[last - _RECENT : last].max()
+        sudden = gap > _TOLERANCE * gaps[last - NEIGHBOURS : last].max()
         if in_frontend or (made_up > 1 / _TOLERANCE and sudden):
             evenly = np.linspace(start, caught_up, size + 2)[1:-1]
             earlier_by[bunch] = np.maximum(arrival[bunch] - evenly, 0)

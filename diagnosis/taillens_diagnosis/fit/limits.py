@@ -11,26 +11,28 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import concurrency_at, union
-from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_REPEATS, MOST, PEAK, SAME
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.core.thresholds import (
+    AT_LIMIT,
+    MIN_EFFECT,
+    MIN_FOR_MEDIAN,
+    MIN_REPEATS,
+    MOST,
+    PEAK,
+    SAME,
+)
+from taillens_diagnosis.fit.timeline import ONE_STEP, RequestTimeline
 from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.policies.prefill_first import LEAST_RATIO, MOST_ALLOWANCE
 
 _NEAR = 0.8  # of a limit: tokens in flight are estimates, and a preempted request still counts in them
 _HIGH = 0.6  # a wait at under this share of the engine's peak load is not for a limit
-_PEAK_QUANTILE = 0.99
 _MIN_IDLE_WAIT = 0.1  # of the waiting: a token budget holds requests only while prompts are being computed
-# An engine that is always computing a prompt has no idle waits. It shows a limit by this many late
-# admissions, at a batch of at least this many requests.
-_MANY = 20
-_FREED_STEPS = 1.5  # a request that is let in this soon after another ended took its place
-_MIN_FREED = 0.7  # the share of the waiting that must end that way
-_COUNT_TOLERANCE = 0.04  # of the cap, since ends and admissions are seen slightly out of order
-_MIN_AT_CAP = 0.7  # the share of the waiting that must be at the cap
+_AT_A_LIMIT = 0.7  # of the waiting must be at a cap, or end as another request does
 _FLAT_TOKENS = 0.08  # mean deviation of the tokens in flight; one request in a large batch
-_CAPACITY_QUANTILE = 0.95  # higher for tokens, as an admission leaves up to one request's worth free
-_EXACTLY_AT_CAP = 0.97  # of the waiting: only a cap, or requests that are all alike, keep the count so flat
+_CAPACITY_QUANTILE = 0.95  # of the tokens while others wait: an admission leaves up to a request's worth free
 _MOSTLY_RESERVED = 2.0  # reserved over used tokens, from which max_tokens makes all requests look alike
+# An engine that held this many times a limit had another one. Requests are counted, tokens only estimated.
+OVER_LIMIT = {"max_num_seqs": SAME, "kv_cache_tokens": MIN_EFFECT}
 # Of a request's max_tokens, the share that each policy keeps free.
 _RESERVES = {"prefill_first": 2 * LEAST_RATIO, "mixed_chunks": 2 * LEAST_RATIO, "reserve_max_tokens": 1.0}
 
@@ -64,7 +66,7 @@ class Admissions:
             return cls(step, admitted, wait, delayed, wait * 0, delayed, wait * 0, wait * 0, wait * 0)
         idle_wait = wait - union(admitted - step, first).covered(timeline.queued, admitted)
         ends = np.r_[-np.inf, np.sort(finish)]
-        freed = admitted - ends[np.searchsorted(ends, admitted + step / 4) - 1] < _FREED_STEPS * step
+        freed = admitted - ends[np.searchsorted(ends, admitted + step / 4) - 1] < ONE_STEP * step
         moments = admitted + step / 4
         rate = (timeline.output - 1) / np.maximum(finish - first, step)
         growing, since = (concurrency_at(first, finish, moments, weight) for weight in (rate, rate * first))
@@ -108,7 +110,7 @@ class Admissions:
         if not self.delayed.any():
             return None
         high = self.delayed & np.any(
-            [each >= _HIGH * np.quantile(each, _PEAK_QUANTILE) for each in (self.sequences, self.tokens)],
+            [each >= _HIGH * np.quantile(each, PEAK) for each in (self.sequences, self.tokens)],
             axis=0,
         )
         high = high if whole_run else self.delayed
@@ -118,31 +120,25 @@ class Admissions:
         weights, sequences, tokens = self.wait[high], self.sequences[high], self.tokens[high]
         count, held = (_quantile(values, weights, 0.5) for values in (sequences, tokens))
         waits_idly = self.idle_wait[high].sum() > _MIN_IDLE_WAIT * weights.sum()
-        if not (waits_idly or kv_full or min(occasions, count) >= _MANY):
+        # An engine that is always computing a prompt has no idle waits, but many late admissions.
+        if not (waits_idly or kv_full or min(occasions, count) >= MIN_FOR_MEDIAN):
             return None
         top_count, top_tokens = (
             np.quantile(each, PEAK) * whole_run for each in (self.sequences, self.tokens)
         )
-        at_count = np.average(
-            np.abs(sequences - count) <= np.floor(_COUNT_TOLERANCE * count), weights=weights
-        )
+        at_count = np.average(np.abs(sequences - count) <= np.floor(AT_LIMIT * count), weights=weights)
         # On a client's clock, a request can seem to start just before the one in the only slot ends.
-        capped = at_count >= _MIN_AT_CAP and top_count <= max(SAME * count, 2)
+        capped = at_count >= _AT_A_LIMIT and top_count <= max(OVER_LIMIT["max_num_seqs"] * count, 2)
         flat = np.average(np.abs(tokens / held - 1), weights=weights) <= max(_FLAT_TOKENS, 0.5 / count)
-        flat &= top_tokens <= held * max(MIN_EFFECT, 1 + 1 / count)
-        freed = waits_idly and np.average(self.freed[high], weights=weights) >= _MIN_FREED
+        flat &= top_tokens <= held * max(OVER_LIMIT["kv_cache_tokens"], 1 + 1 / count)
+        freed = waits_idly and np.average(self.freed[high], weights=weights) >= _AT_A_LIMIT
         reserves = held > _MOSTLY_RESERVED * _quantile(self.used_tokens[high], weights, 0.5)
         capacity = Limit("kv_cache_tokens", float(np.ceil(_quantile(tokens, weights, _CAPACITY_QUANTILE))))
         if kv_full and (flat or not capped):
             return capacity
         if capped:
-            if reserves and flat and in_order and at_count < _EXACTLY_AT_CAP:
-                return capacity
-            return Limit(
-                "max_num_seqs",
-                _quantile(sequences, weights, MOST),
-                bool(reserves and flat and in_order),
-            )
+            cap = _quantile(sequences, weights, MOST)
+            return Limit("max_num_seqs", cap, ambiguous=bool(reserves and flat and in_order))
         # A policy that reserves memory is full while its gauge is low.
         return capacity if (flat or freed) and in_order and (kv_full is not False or reserves) else None
 

@@ -22,13 +22,11 @@ from taillens_diagnosis.fit.search import Start, fit, fit_error, refit
 from taillens_diagnosis.fit.stated import with_values
 from taillens_diagnosis.fit.static_batches import Batches
 from taillens_diagnosis.fit.step_log import StepLog
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.fit.timeline import MIN_FOR_COSTS, RequestTimeline
 from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import LIMITS, NO_SLOWDOWN, Settings
 from taillens_diagnosis.simulator.workload import Times
-
-_MIN_REQUESTS = 5  # fewer cannot tell the costs apart
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Model:
 def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start] = ()) -> Model:
     """`now_ns` is when the rows were read, if more are to come."""
     timeline, log = observed.timeline, observed.step_log
-    if (complete := int(timeline.timed.sum())) < _MIN_REQUESTS:
+    if (complete := int(timeline.timed.sum())) < MIN_FOR_COSTS:
         raise UnmodelledError(f"It has only {count(complete, 'complete request')}. Record more.")
     held = find_held_arrivals(timeline)
     # If the engine paused with its API server, it went on when the arrivals did.

@@ -8,7 +8,7 @@ import pyarrow as pa
 from taillens_data.joins.gateways import unserved
 from taillens_data.tables import PRIORITY_KEYS, Outcome, Rows, Signal
 from taillens_diagnosis.core.arrays import Floats, Mask, floats, known, mask
-from taillens_diagnosis.core.thresholds import KV_ROOMY, MIN_REPEATS
+from taillens_diagnosis.core.thresholds import KV_FULL, KV_ROOMY, MIN_REPEATS, MOST
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit import checks, prefix_cache, queue_order, speculation
 from taillens_diagnosis.fit.at_client import with_admissions
@@ -20,9 +20,6 @@ from taillens_diagnosis.fit.timeline import RequestTimeline, place
 from taillens_diagnosis.measure.samples import each_series, total_increase
 from taillens_diagnosis.simulator.engine import Queues, Settings
 from taillens_diagnosis.simulator.profiles import profile_of
-
-_KV_FULL = 0.93  # a peak of the gauge that means a full cache; it is sampled, and can miss the true peak
-_IN_ORDER = 0.2  # of the delayed requests: a full KV cache lets nobody pass, so fewer are overtaken
 
 
 class UnmodelledError(Exception):
@@ -63,7 +60,8 @@ class Observed:
         if not admissions.delayed.any():
             return None
         delayed = admissions.moment[admissions.delayed]
-        in_order = self.overtaken.sum() <= _IN_ORDER * admissions.delayed.sum()
+        # A full KV cache lets nobody pass.
+        in_order = self.overtaken.sum() <= (1 - MOST) * admissions.delayed.sum()
         return admissions.limit(self.kv_full(delayed.min(), delayed.max()), bool(in_order), whole_run)
 
     def kv_full(self, since: float, until: float) -> bool | None:
@@ -76,7 +74,7 @@ class Observed:
             peak = np.fmax(peak, series.values[max(first - 1, 0) : stop + 1].max())
         if np.isnan(peak) and self.streams and self.timeline.at_client:
             return bool(self.preemptions.sum() >= MIN_REPEATS)
-        return True if peak >= _KV_FULL else False if peak < KV_ROOMY else None
+        return True if peak >= KV_FULL else False if peak < KV_ROOMY else None
 
 
 def observe(rows: Rows, traffic: Traffic) -> Observed:

@@ -6,12 +6,10 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, lower_quantile, rolling_median
 from taillens_diagnosis.core.intervals import Intervals
-from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline
+from taillens_diagnosis.core.thresholds import FASTEST
+from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, NEIGHBOURS, ROUNDS, RequestTimeline
 
-_NEIGHBOURS = 15  # requests whose decodes give the step time around a moment
-_EMPTY_QUANTILE = 0.05  # of the prefill times: these hold almost no work
 _EMPTY_STEPS = (1, 3)  # an empty prefill takes its own step, perhaps the one in flight, and a launch
-_ROUNDS = 4
 _FREE_STEPS = 0.4  # of a step: a prefill hides this much of its work behind the loading of the weights
 
 
@@ -39,8 +37,8 @@ class PrefillWork:
         prefill = running(timeline.admitted, timeline.first)
         since_last = running(np.r_[start[0] - timeline.step, end[:-1]], end)
         step = np.full(len(end), timeline.step)
-        for again in reversed(range(_ROUNDS)):  # the step time needs the work, and the work the step time
-            empty = np.clip(lower_quantile(prefill / step[group], _EMPTY_QUANTILE), *_EMPTY_STEPS) * step
+        for again in reversed(range(ROUNDS + 1)):  # the step time needs the work, and the work the step time
+            empty = np.clip(lower_quantile(prefill / step[group], FASTEST), *_EMPTY_STEPS) * step
             work = np.maximum(np.minimum(since_last - step, running(start, end) - empty), 0)
             if again:
                 step = _step_times(timeline, running(timeline.first, timeline.finish), end, work)
@@ -60,5 +58,5 @@ def _step_times(timeline: RequestTimeline, decode: Floats, end: Floats, work: Fl
     middle = (timeline.first + timeline.finish)[usable] / 2
     per_step = (decode - done[until] + done[since])[usable] / timeline.decode_steps[usable]
     order = np.argsort(middle, kind="stable")
-    smooth = rolling_median(per_step[order], _NEIGHBOURS)
+    smooth = rolling_median(per_step[order], NEIGHBOURS)
     return np.maximum(np.interp(end, middle[order], smooth), timeline.step / 2)

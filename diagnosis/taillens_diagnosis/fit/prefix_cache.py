@@ -13,31 +13,33 @@ import pyarrow as pa
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile, ranges, ranks, rolling_mean
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at
-from taillens_diagnosis.core.thresholds import FEWEST_TOKENS_A_STEP, QUICK, UNDISTURBED, USUAL_TOKENS_A_STEP
+from taillens_diagnosis.core.thresholds import (
+    FEW,
+    FEWEST_TOKENS_A_STEP,
+    MIN_EFFECT,
+    MOST_TOKENS_A_STEP,
+    QUICK,
+    UNDISTURBED,
+    USUAL_TOKENS_A_STEP,
+)
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.prefill_work import PrefillWork
-from taillens_diagnosis.fit.timeline import NEIGHBOURS, RequestTimeline
+from taillens_diagnosis.fit.timeline import MIN_FOR_COSTS, NEIGHBOURS, ROUNDS, RequestTimeline
 from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.replay import alone
 from taillens_diagnosis.simulator.workload import last_turns
 
-_MOST_UNCACHED_A_STEP = 700  # a prefill that gets through more tokens a step had cache hits
 _ATTENTION_CONTEXT = 30_000  # tokens of context at which a prompt token costs double, until a fit says
-_LARGEST_PREFILLS = 5  # their median gives the cost of a token, so that a stall or two cannot
 _MEASURABLE_STEPS = 3  # a smaller prefill is lost in launch times
 _HIT_FRACTION = 1 / 3  # of its prompt: a request with more cached is a hit
 _MISS_FRACTION = 0.7  # of the whole prompt's time: a prefill that took longer missed
-_MIN_HITS = 5  # requests, to call the traffic cached
-_MIN_HIT_SHARE = 0.1  # and their share of all prompt tokens
+_MIN_HIT_SHARE = 0.1  # of all prompt tokens, to call the traffic cached
 _PROPORTIONAL = 0.6  # correlation of time with length, from which the "hits" are just quick whole prompts
 _NOISE_STEPS = 0.75  # a prefill this close to what its session implies confirms it
 _NOISE_FRACTION = 0.3  # or this close in proportion
-_MIN_COUNTED_RATE = 0.02  # a lower hit rate in the counters is chat templates and chance
 _MAX_RESCALE = 3.0  # how far counters or a fit may move the cost of a token
-_RESCALINGS = 3  # rounds in which to match the counters
 _SHARED_QUANTILE = 0.1  # of the hits: without sessions, a first turn's hit is among the shortest
 _ON_A_LINE = 0.15  # spread of time over length, within which the largest prefills are whole prompts
-_SAME_PREFIX = 1.15  # shared prefixes within this ratio are taken for one
 
 
 class TokenCost(NamedTuple):
@@ -81,7 +83,7 @@ def counted_hits(timeline: RequestTimeline, samples: pa.Table) -> Floats | None:
 
 def hits_by_timing(timeline: RequestTimeline, counted: Floats | None) -> tuple[Floats, TokenCost] | None:
     """Each request's cached tokens, if many prefills were far too quick for their prompts."""
-    if counted is not None and counted.sum() < _MIN_COUNTED_RATE * timeline.prompt.sum():
+    if counted is not None and counted.sum() < FEW * timeline.prompt.sum():  # chat templates and chance
         return None
     if not _are_enough_hits(timeline, _long_enough(timeline)):  # even if all of these were
         return None
@@ -90,7 +92,7 @@ def hits_by_timing(timeline: RequestTimeline, counted: Floats | None) -> tuple[F
         return None
     cost = TokenCost(_cost_of_a_token(timeline, work))
     cached, first = _share_out(timeline, work, cost), cost.per_token
-    for _ in range(_RESCALINGS if counted is not None else 0):
+    for _ in range(ROUNDS if counted is not None else 0):
         assert counted is not None
         ratio = (timeline.prompt - cached).sum() / max((timeline.prompt - counted).sum(), 1)
         cost = TokenCost(float(np.clip(cost.per_token * ratio, first / _MAX_RESCALE, first * _MAX_RESCALE)))
@@ -109,7 +111,7 @@ def hits_by_fit(fitted: FittedReplay, stalls: Intervals, guess: TokenCost) -> Fl
         guess.time(timeline.prompt, timeline.prompt) > _MEASURABLE_STEPS * timeline.step
     )
     plausible = guess.per_token / _MAX_RESCALE < cost.per_token < guess.per_token * _MAX_RESCALE
-    if plausible and anchored.sum() >= _LARGEST_PREFILLS:
+    if plausible and anchored.sum() >= MIN_FOR_COSTS:
         guess = cost._replace(doubles_at=min(cost.doubles_at, _MAX_RESCALE * _ATTENTION_CONTEXT))
     return _share_out(timeline, replace(work, work=work.work / slower), guess)
 
@@ -155,7 +157,7 @@ def shared_kv_tokens(timeline: RequestTimeline) -> float:
     total = 0.0
     while len(lengths) > _SHARED_QUANTILE * len(timeline):
         sizes = np.quantile(lengths, np.linspace(0.1, 0.9, 9), method="lower")
-        alike = np.abs(np.log(lengths / sizes[:, None])) < np.log(_SAME_PREFIX)
+        alike = np.abs(np.log(lengths / sizes[:, None])) < np.log(MIN_EFFECT)
         commonest = int(alike.sum(axis=1).argmax())
         total, lengths = total + sizes[commonest], lengths[~alike[commonest]]
     return float(total)
@@ -172,7 +174,7 @@ def _long_enough(timeline: RequestTimeline) -> Mask:
 
 def _are_enough_hits(timeline: RequestTimeline, hit: Mask) -> bool:
     return bool(
-        hit.sum() >= _MIN_HITS and timeline.prompt[hit].sum() >= _MIN_HIT_SHARE * timeline.prompt.sum()
+        hit.sum() >= MIN_FOR_COSTS and timeline.prompt[hit].sum() >= _MIN_HIT_SHARE * timeline.prompt.sum()
     )
 
 
@@ -181,9 +183,9 @@ def _looks_cached(timeline: RequestTimeline, work: PrefillWork) -> bool:
     # If all the prompts then in the engine were computed whole, a token would cost at least this.
     in_prefill = concurrency_at(timeline.admitted, timeline.first, work.end - timeline.step / 2, unit)
     at_usual_pace = work.work * np.minimum(np.median(work.step) / work.step, 1)
-    largest = np.argsort(at_usual_pace, kind="stable")[-_LARGEST_PREFILLS:]
+    largest = np.argsort(at_usual_pace, kind="stable")[-MIN_FOR_COSTS:]
     least = np.median(at_usual_pace[largest] / np.maximum(in_prefill[largest], 1))
-    whole = unit * np.clip(least, step / _MOST_UNCACHED_A_STEP, step / FEWEST_TOKENS_A_STEP)
+    whole = unit * np.clip(least, step / MOST_TOKENS_A_STEP, step / FEWEST_TOKENS_A_STEP)
     hit = _long_enough(timeline) & (whole > _MEASURABLE_STEPS * step) & (work.most < _HIT_FRACTION * whole)
     if not _are_enough_hits(timeline, hit):
         return False
@@ -200,10 +202,10 @@ def _cost_of_a_token(timeline: RequestTimeline, work: PrefillWork) -> float:
     own = np.maximum(work.work - others, 0) * np.minimum(np.median(work.step) / work.step, 1)
     whole, step = TokenCost(1.0).time(timeline.prompt, timeline.prompt)[leader], _quick_step(work)
     by_size = np.argsort(own, kind="stable")
-    measured = float(np.median((own / whole)[by_size[-_LARGEST_PREFILLS:]]))
-    large = by_size[own[by_size] > own[by_size[-_LARGEST_PREFILLS:]].min() / _MAX_RESCALE]
+    measured = float(np.median((own / whole)[by_size[-MIN_FOR_COSTS:]]))
+    large = by_size[own[by_size] > own[by_size[-MIN_FOR_COSTS:]].min() / _MAX_RESCALE]
     on_a_line = np.median(np.abs(own[large] / whole[large] / measured - 1)) < _ON_A_LINE
-    certain = on_a_line and own[large].min() > step and len(large) >= 2 * _LARGEST_PREFILLS
+    certain = on_a_line and own[large].min() > step and len(large) >= 2 * MIN_FOR_COSTS
     return measured if certain else max(measured, step / USUAL_TOKENS_A_STEP)
 
 
@@ -251,10 +253,9 @@ def _divide(
     edges = np.searchsorted(present, np.arange(len(work.end) + 1))
     alone = np.diff(edges)[present] == 1
     time = np.bincount(request[alone], work.work[present[alone]], len(timeline)).astype(np.float64)
-    carried, carried_to = 0.0, -1
     for k in np.flatnonzero(np.diff(edges) > 1).tolist():
         rows = request[edges[k] : edges[k + 1]]
-        rest = work.work[k] + carried * (carried_to == k)
+        rest = work.work[k]
         for level in (expected[rows] * (group[rows] == k), likely[rows]):
             owed = np.maximum(level - time[rows], 0)
             owed *= min(rest / max(owed.sum(), 1e-12), 1)
@@ -265,5 +266,4 @@ def _divide(
         likeliest = np.lexsort((np.abs(room - rest) * ~chunked, ~chunked))
         before = np.cumsum(room[likeliest]) - room[likeliest]
         time[rows[likeliest]] += np.clip(rest - before, 0, room[likeliest])
-        carried, carried_to = max(rest - room.sum(), 0), k + 1
     return time

@@ -7,6 +7,15 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, lower_quantile
 from taillens_diagnosis.core.intervals import concurrency_at
+from taillens_diagnosis.core.thresholds import (
+    FEWEST_TOKENS_A_STEP,
+    MIN_REPEATS,
+    MOST_TOKENS_A_STEP,
+    NEARLY_ALL,
+    PEAK,
+    UNDISTURBED,
+    USUAL_TOKENS_A_STEP,
+)
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.sampling import sample
 from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline, uncontended
@@ -18,16 +27,10 @@ _DECODE_WEIGHT = 4.0  # a decode averages many steps, so its time is the least n
 _STEP_WEIGHT = 2.0  # of all the steps that a client saw, for each request
 _GRID = 2**13  # costs keep 13 bits: finer than a fit can tell, and far coarser than rounding errors
 _MIN_LOSS = 5e-4  # a smaller loss is rounding, which must not choose among equal models
-FEWEST_TOKENS_A_STEP = 60  # prompt tokens that take a GPU as long as a base step: at least
-_MOST_TOKENS_A_STEP = 1000  # and at most
-USUAL_TOKENS_A_STEP = 300  # of a dense model, at most; the bound where no prompt is long enough to show it
 _SMALL_BATCH = 16  # a run that hardly ever decodes in a smaller batch hides the base step
-_SMALLEST_QUANTILE = 0.02
 _LAUNCH_BOUND_STEPS = 1.5  # a launch this long outlasts the GPU's work on a small prefill
 _MIN_LAUNCHES = 10  # on each side of a CUDA graph's capture size, to tell the two kinds apart
 _MOST_PER_SEQUENCE = 0.01  # of a launch; step logs show 0.2 to 1%
-_HIGH_QUANTILE = 0.9  # for large prompts and batches
-_LOW_QUANTILE = 0.25  # for times with little in the way
 # For the first guess only. Empirical: descent corrects them, but from far off it may find a local minimum.
 _TOKEN_FRACTION = 0.7  # of a prefill, due to its tokens
 _MIN_PREFILL_FRACTION = 0.25  # of a prefill, left after one step
@@ -35,7 +38,6 @@ _MAX_LAUNCH_STEPS = 4  # the longest that a launch can take, in base steps
 _SYNC_LAUNCH_FRACTION = 0.2  # of a launch, without async scheduling
 _BASE_FRACTION = 0.8  # of the fastest TPOT, taken as the base cost
 _MIN_BASE_FRACTION = 0.2  # of the usual step, at least
-_FASTEST_DECODES = 3  # the slowest of this many counts as the fastest, in case one is mistimed
 _DECODE_LAUNCH_FRACTION = 0.6  # of the base cost
 
 
@@ -66,7 +68,7 @@ class Problem:
         observed = _log_times(fitted, fitted.observed, scored)
         step, tokens = timeline.step, timeline.computed
         per_token = max(first_guess(timeline).prefill_token, step / tokens.max() / 10)
-        per_sequence = step / max(lower_quantile(batch_sizes(timeline), _HIGH_QUANTILE), 1) / 2
+        per_sequence = step / max(lower_quantile(batch_sizes(timeline), NEARLY_ALL), 1) / 2
         scale = Costs(
             step=step / 10,
             sequence=per_sequence,
@@ -87,7 +89,7 @@ class Problem:
             observed,
             np.array(scale),
             is_saturated(timeline),
-            bool(tokens.max() < 2 * _MOST_TOKENS_A_STEP),
+            bool(tokens.max() < 2 * MOST_TOKENS_A_STEP),
         )
 
     def trial(self, costs: Costs, settings: Settings) -> Trial:
@@ -102,7 +104,7 @@ class Problem:
         launch_bound = settings.async_scheduling and costs.prefill_launch > _LAUNCH_BOUND_STEPS * (
             costs.step + costs.experts
         )
-        most_tokens = USUAL_TOKENS_A_STEP if launch_bound and self.short_prompts else _MOST_TOKENS_A_STEP
+        most_tokens = USUAL_TOKENS_A_STEP if launch_bound and self.short_prompts else MOST_TOKENS_A_STEP
         costs = costs._replace(prefill_token=max(costs.prefill_token, step / most_tokens))
         overlap = (
             costs.step / 2
@@ -184,18 +186,17 @@ def first_guess(timeline: RequestTimeline, async_scheduling: bool = False) -> Co
     prefill, tokens = timeline.first - timeline.admitted, timeline.computed
     # Prompts whose first tokens came out together were computed in that same time.
     tokens = concurrency_at(timeline.first - step / 4, timeline.first + step / 4, timeline.first, tokens)
-    longer = timeline.computed >= lower_quantile(timeline.computed, _HIGH_QUANTILE)
+    longer = timeline.computed >= lower_quantile(timeline.computed, NEARLY_ALL)
     net_prefill = np.maximum(prefill - step, prefill * _MIN_PREFILL_FRACTION)
     # By tokens, since a short prompt that ends beside a long one seems to have computed both in one step.
     weights = timeline.computed * longer
-    per_token = float(
-        np.quantile(net_prefill / tokens, _LOW_QUANTILE, weights=weights, method="inverted_cdf")
-    )
+    per_token = float(np.quantile(net_prefill / tokens, UNDISTURBED, weights=weights, method="inverted_cdf"))
     launch = min(max(uncontended(prefill, prefill) - step, 0.0), _MAX_LAUNCH_STEPS * step)
     launch *= 1 if async_scheduling else _SYNC_LAUNCH_FRACTION
     # A run that is saturated throughout shows a step without its batch only as it starts and drains.
+    # The slowest of a few counts as the fastest, in case one is mistimed.
     tpot = (timeline.finish - timeline.first) / np.maximum(timeline.decode_steps, 1)
-    fastest = np.sort(tpot[timeline.timed & (timeline.output > MIN_OUTPUT_TOKENS)])[:_FASTEST_DECODES]
+    fastest = np.sort(tpot[timeline.timed & (timeline.output > MIN_OUTPUT_TOKENS)])[:MIN_REPEATS]
     most = _BASE_FRACTION * step
     base = float(np.clip(_BASE_FRACTION * max(fastest, default=step), _MIN_BASE_FRACTION * step, most))
     return Costs(*[0.0] * len(Costs._fields))._replace(
@@ -211,7 +212,7 @@ def first_guess(timeline: RequestTimeline, async_scheduling: bool = False) -> Co
 
 
 def is_saturated(timeline: RequestTimeline) -> bool:
-    return lower_quantile(batch_sizes(timeline), _SMALLEST_QUANTILE) > _SMALL_BATCH
+    return lower_quantile(batch_sizes(timeline), 1 - PEAK) > _SMALL_BATCH
 
 
 def batch_sizes(timeline: RequestTimeline) -> Floats:

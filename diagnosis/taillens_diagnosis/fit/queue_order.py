@@ -3,10 +3,8 @@
 import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask
-from taillens_diagnosis.core.thresholds import MIN_REPEATS
+from taillens_diagnosis.core.thresholds import MIN_REPEATS, NEARLY_ALL
 from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
-
-_EXPLAINED = 0.9  # of the overtaking must be by a better priority, for the engine to be honouring them
 
 
 def overtaken(timeline: RequestTimeline) -> Mask:
@@ -34,7 +32,7 @@ def honoured_priority(timeline: RequestTimeline, stated: Floats, passed: Mask) -
     overtaker = _first_admitted_after(timeline)[passed]
     for sign in (1, -1) if passed.any() else ():
         priority = sign * np.nan_to_num(stated)
-        if (priority[overtaker] < priority[passed]).mean() >= _EXPLAINED:
+        if (priority[overtaker] < priority[passed]).mean() >= NEARLY_ALL:
             return np.unique(priority, return_inverse=True)[1].astype(np.int64)
     return passed.astype(np.int64)
 

@@ -16,29 +16,28 @@ from taillens_diagnosis.core.arrays import (
     true_ranges,
 )
 from taillens_diagnosis.core.intervals import Intervals, union
-from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_P99, MIN_REPEATS, SLOW, UNDISTURBED
+from taillens_diagnosis.core.thresholds import (
+    DRIFT,
+    MAJORITY,
+    MIN_FOR_P99,
+    MIN_REPEATS,
+    SLOW,
+    UNDISTURBED,
+)
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
-from taillens_diagnosis.fit.timeline import RequestTimeline
+from taillens_diagnosis.fit.timeline import MIN_FOR_COSTS, ROUNDS, RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _STILL_SLOW = (1 + SLOW) / 2  # hysteresis: a slow interval extends as far as this ratio holds
-_MIN_REQUESTS = 4  # in them: with fewer, one late request could pass for slow steps
 _MIN_BIN_STEPS = 20
-_MIN_DECODE_STEPS = 4  # a shorter decode is noisy
-_MAX_DECODE_BINS = 40  # a longer one says little about any one bin
 # If the fastest bins are under the model by more than a slowdown, the fit took the slow part for the usual.
 _FAST_QUANTILE = 0.15
-_REBASE_BELOW = 0.95
-_MARGIN = 1.0  # of a slow interval, left out on each side of it
-_MAX_REFITS = 3
-_STILL_GROWING = 1.05  # a refit is repeated while the slow time grows by this ratio
 _REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
 _NEIGHBOUR_HOPS = 4  # more replay an interval more exactly, but take longer
 _MAX_POWER = 2.0
-_BISECTIONS = 7  # these find the exponent to within 0.01
-_ADJUSTMENTS = 3  # rounds in which single bins are corrected
+BISECTIONS = 8  # these find an exponent or a factor to within 1%
 _DAMPING = 0.7  # slower steps also make a queue, so a full correction overshoots
 
 
@@ -49,8 +48,8 @@ def find_slow(
     slowed, intervals = _detect(fitted, stalls, reliable, horizon)
     # The incident biased the first fit, which can hide its edges or make other intervals look slow.
     before = 0.0
-    for _ in range(_MAX_REFITS):
-        if (length := (intervals.end - intervals.start).sum()) <= _STILL_GROWING * before:
+    for _ in range(ROUNDS):
+        if (length := (intervals.end - intervals.start).sum()) <= (1 + DRIFT) * before:
             break
         # Where it has just grown, more of it may be hidden, so a wide margin is worth fewer requests.
         enough = min(MAJORITY * len(fitted.timeline), MIN_FOR_P99 if before else np.inf)
@@ -63,11 +62,11 @@ def find_slow(
 def _widened(intervals: Intervals, timeline: RequestTimeline, enough: float) -> Intervals:
     """With a margin, or else with the gaps between near ones, if that leaves enough requests to fit to."""
     start, end = union(*intervals)
-    around = union(start - _MARGIN * (end - start), end + _MARGIN * (end - start))
+    around = union(start - (end - start), end + (end - start))
     # A biased fit can hide the middle of one slow interval, and show its two ends.
     opens = np.diff(around.holding(start), prepend=-1) > 0
     bridged = Intervals(start[opens], end[np.roll(opens, -1)])
-    for wider, least in ((around, enough), (bridged, _MIN_REQUESTS)):
+    for wider, least in ((around, enough), (bridged, MIN_FOR_COSTS)):
         if (wider.covered(timeline.arrival, timeline.finish) == 0).sum() > least:
             return wider
     return intervals
@@ -76,7 +75,7 @@ def _widened(intervals: Intervals, timeline: RequestTimeline, enough: float) -> 
 def _costs_outside(fitted: FittedReplay, intervals: Intervals, reliable: Mask) -> Costs:
     timeline = fitted.timeline
     outside = reliable & (intervals.covered(timeline.arrival, timeline.finish) == 0)
-    if outside.sum() < _MIN_REQUESTS:
+    if outside.sum() < MIN_FOR_COSTS:
         return fitted.costs
     return refit(replace(fitted, timeline=replace(timeline, timed=outside)), _REFIT_ROUNDS).costs
 
@@ -92,7 +91,7 @@ def _detect(
         return fitted, Intervals()
     smooth = rolling_median(ratios, MIN_REPEATS)
     quick = lower_quantile(smooth, _FAST_QUANTILE)
-    usual = quick if quick * SLOW < _REBASE_BELOW else 1.0
+    usual = quick if quick * SLOW < 1 - DRIFT else 1.0
     # At either end of a trace, requests share their steps with others that it does not hold.
     margin = lower_quantile(timeline.finish - timeline.first, 0.5)
     interior = (bins * width >= margin) & ((bins + 1) * width <= horizon - margin / 2)
@@ -101,7 +100,7 @@ def _detect(
     for first, stop in zip(*true_ranges(smooth > usual * _STILL_SLOW), strict=True):
         if surely[first:stop].sum() >= MIN_REPEATS:
             inside = (timeline.first < (bins[stop - 1] + 1) * width) & (timeline.finish > bins[first] * width)
-            slow[first:stop] = inside.sum() >= _MIN_REQUESTS
+            slow[first:stop] = inside.sum() >= MIN_FOR_COSTS  # or one late request could pass for it
     if not slow.any() or slow.all():
         return fitted, Intervals()
 
@@ -168,7 +167,7 @@ class _FactorSearch:
         errors = [self._error(each) for each in tried]
         best = int(np.argmin(errors))
         (factors, power), slowed, error = found[best], tried[best], errors[best]
-        for _ in range(_ADJUSTMENTS):
+        for _ in range(ROUNDS):
             late = np.interp(self.bins, *_ratios(slowed, self.reliable, self.width))
             adjusted = np.maximum(factors * late ** (_DAMPING * np.minimum(power, 1)), 1.0)
             slowed = self.slowed(fitted, adjusted)
@@ -186,7 +185,7 @@ class _FactorSearch:
     def _bisect_power(self, fitted: FittedReplay, base: Floats) -> Floats:
         run = self.run
         low, high = np.zeros(run[-1] + 1), np.full(run[-1] + 1, _MAX_POWER)
-        for _ in range(_BISECTIONS):
+        for _ in range(BISECTIONS):
             power = (low + high) / 2
             met, residuals = self._residuals(self.slowed(fitted, base ** power[run]))
             too_quick = np.bincount(met, residuals, len(power)) > 0
@@ -205,8 +204,7 @@ def _ratios(fitted: FittedReplay, reliable: Mask, width: float) -> tuple[Ints, F
     """The bins of time in which someone decoded, and their median of observed over modelled decode time."""
     timeline, times, finish = fitted.timeline, fitted.times, fitted.finish
     length = finish - timeline.first
-    resolved = (length > _MIN_DECODE_STEPS * timeline.step) & (length < _MAX_DECODE_BINS * width)
-    usable = np.flatnonzero(reliable & resolved)
+    usable = np.flatnonzero(reliable)
     ratio = length[usable] / np.maximum((times.finish - times.first)[usable], timeline.step)
     low, high = ((edge[usable] / width + 0.5).astype(np.int64) for edge in (timeline.first, finish))
     request, bins = ranges(low, high)

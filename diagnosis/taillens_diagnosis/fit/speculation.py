@@ -8,19 +8,16 @@ import pyarrow as pa
 
 from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import lower_quantile, rolling_median
-from taillens_diagnosis.core.thresholds import DRIFT, QUICK
+from taillens_diagnosis.core.thresholds import DRIFT, MIN_FOR_MEDIAN, QUICK
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
-from taillens_diagnosis.fit.timeline import MIN_OUTPUT_TOKENS, RequestTimeline
+from taillens_diagnosis.fit.timeline import LOOKBACK, MIN_OUTPUT_TOKENS, ROUNDS, RequestTimeline
 from taillens_diagnosis.measure.samples import total_increase
 
 _OVERLAP = 0.7  # of their decodes: two requests that share this much would have the same TPOT without it
-_MIN_PAIRS = 15  # of such requests
-_LOOKBACK = 8  # requests among which to look for one
 # Gaps between tokens, in TPOTs. One speculating engine has none in the first range; two plain ones do.
 _WITHIN_A_STEP, _STEPS_APART, _MAX_DENSITY = (0.4, 1.1), (1.3, 8.0), 0.4
 _MIN_TOKENS_A_STEP = 1.3  # fewer would not be worth the drafts
 _NEIGHBOURS = 41  # whose median lateness is the engine's; acceptance varies by about a fifth between them
-_ROUNDS = 3
 
 
 class Speculation(NamedTuple):
@@ -61,7 +58,7 @@ def at_own_acceptance(fitted: FittedReplay) -> RequestTimeline:
     order = np.argsort(timeline.first + timeline.finish, kind="stable")
     order = order[timeline.timed[order] & (timeline.output[order] > 1)]
     most, fewest = timeline.output - 1, np.ceil((timeline.output - 1) / (fitted.settings.draft_tokens + 2))
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         times, steps = fitted.times, fitted.timeline.decode_steps.copy()
         observed, modelled = (timeline.finish - timeline.first)[order], (times.finish - times.first)[order]
         common = rolling_median(observed / modelled, _NEIGHBOURS)
@@ -77,8 +74,8 @@ def _speeds_differ(requests: RequestTimeline) -> bool:
     first, finish = requests.first[order], requests.finish[order]
     speed = np.log(np.maximum(finish - first, 1e-12) / (requests.output[order] - 1))
     differences = np.empty(0)
-    for back in range(1, min(_LOOKBACK, len(order))):
+    for back in range(1, min(LOOKBACK, len(order))):
         shared = np.minimum(finish[back:], finish[:-back]) - first[back:]
         alike = shared > _OVERLAP * (np.maximum(finish[back:], finish[:-back]) - first[:-back])
         differences = np.r_[differences, np.abs(speed[back:] - speed[:-back])[alike]]
-    return len(differences) >= _MIN_PAIRS and bool(np.median(differences) > DRIFT)
+    return len(differences) >= MIN_FOR_MEDIAN and bool(np.median(differences) > DRIFT)

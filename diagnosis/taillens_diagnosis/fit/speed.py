@@ -9,7 +9,14 @@ import numpy as np
 from taillens_diagnosis.core.arrays import known
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_FOR_MEDIAN, POOR_FIT, SAME, UNDISTURBED
+from taillens_diagnosis.core.thresholds import (
+    EXAMPLES,
+    MIN_EFFECT,
+    MIN_FOR_MEDIAN,
+    POOR_FIT,
+    SAME,
+    UNDISTURBED,
+)
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.model import Model
@@ -19,7 +26,6 @@ from taillens_diagnosis.simulator.engine import Settings, SlowdownProfile
 
 _LIKE_BATCHES = 2  # fits of one engine agree while their batches are within this ratio
 _EXTRAPOLATION = 0.1  # and past that, differ by up to this power of the ratio
-_MOMENTS = 1000  # at which the usual batch is measured
 
 
 class Work(NamedTuple):
@@ -46,7 +52,7 @@ class Speed:
         fitted, requests = model.fitted, model.fitted.workload
         if requests.timed.sum() < MIN_FOR_MEDIAN or model.error > POOR_FIT:
             return None
-        moments = ((requests.first + requests.finish) / 2)[:: len(requests) // _MOMENTS + 1]
+        moments = ((requests.first + requests.finish) / 2)[:: len(requests) // EXAMPLES + 1]
         sequences = max(float(np.median(concurrency_at(requests.first, requests.finish, moments))), 1.0)
         steps = requests.decode_steps + 1
         work = Work(

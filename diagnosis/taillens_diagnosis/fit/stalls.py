@@ -4,26 +4,18 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, lower_quantile
 from taillens_diagnosis.core.intervals import Intervals, concurrency_at, union
-from taillens_diagnosis.core.thresholds import MIN_REPEATS, STALL_STEPS, UNDISTURBED
+from taillens_diagnosis.core.thresholds import MIN_REPEATS, MOST, STALL_STEPS, UNDISTURBED
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import fit_error
-from taillens_diagnosis.fit.timeline import SLACK_STEPS
+from taillens_diagnosis.fit.timeline import NEIGHBOURS, SLACK_STEPS
 
-# The rest are empirical. Looser values report prefills and slow steps as stalls; stricter ones miss stalls.
+# Empirical. Looser values report prefills and slow steps as stalls; stricter ones miss stalls.
 _LATE_ERRORS = 2  # fit errors by which a request counts as late
-_STALL_ERRORS = 3  # and by which a stall counts as real
-_MIN_LATE = 2  # requests in flight that must be late
-_LATE_FRACTION = 0.75  # and their share: a stall delays all of them
-_ROWS_BEFORE = 10  # neighbouring requests, which show the engine's speed at the time
-_ROWS_AFTER = 30
-_NEIGHBOUR_QUANTILE = 0.3  # low, because the stall's backlog delays some of them
-_CONTROLS = 5  # requests that ended just before the silence, which show how late all were already
-_WHOLE_WAIT = 0.8  # of its time in the silence: a request that lost this much came after the stall began
-_PREFILL_FRACTION = 0.75  # of the prefill work in the silence: a shorter delay may be that work
+_MIN_LATE = 2  # requests in flight that must be late, and then most of them: a stall delays all
 _NO_ARRIVAL_FACTOR = 2  # on the threshold: if no arrival was kept waiting, the delay may be an earlier one
 _START_QUANTILE = 0.9  # of the latencies: for this long after the start, unseen requests may be running
 _START_FACTOR = 4  # so a stall must be this many times longer then
-_MIN_PAUSE_STEPS = 10  # that an arrival waited
+PAUSE_STEPS = 10  # that an arrival waited: a shorter pause cannot show, even if it is frequent
 
 
 def find_stalls(fitted: FittedReplay, events: Floats, reliable: Mask, horizon: float) -> Intervals:
@@ -36,9 +28,7 @@ def find_stalls(fitted: FittedReplay, events: Floats, reliable: Mask, horizon: f
     search, step = _StallSearch(fitted, reliable), fitted.timeline.step
     found: list[tuple[float, float]] = []
     for start, end in search.silences(events, horizon):
-        # The first silence after a stall is the engine catching up.
-        catching_up = any(0 <= start - resumed < search.shortest for _, resumed in found)
-        if not catching_up and (length := search.measure(start, end)):
+        if length := search.measure(start, end):
             found.append((end - step - length, end - step))
     return union(*np.array(found).T) if found else Intervals()
 
@@ -49,7 +39,7 @@ def possible_pauses(fitted: FittedReplay, events: Floats, horizon: float) -> Int
     Frequent pauses make everyone late, and so hide each other from `find_stalls`. These are only
     candidates: a slow front end looks the same, until a fit with them is tried.
     """
-    timeline, least = fitted.timeline, _MIN_PAUSE_STEPS * fitted.timeline.step
+    timeline, least = fitted.timeline, PAUSE_STEPS * fitted.timeline.step
     events = np.union1d(events, timeline.admitted)  # the scheduler ran then
     silent = np.flatnonzero((np.diff(events) > least) & (events[:-1] < horizon))
     start, end = events[silent], events[silent + 1] - timeline.step
@@ -85,9 +75,8 @@ class _StallSearch:
         self.slowdown = self.observed / np.maximum(self.modelled, timeline.step)
         self.start_up = lower_quantile(self.modelled, _START_QUANTILE)
         self.latest_finish = np.maximum.accumulate(timeline.finish)
-        self.by_finish = np.flatnonzero(reliable)[np.argsort(timeline.finish[reliable], kind="stable")]
         by_first = np.argsort(timeline.first, kind="stable")
-        self.finishes, self.firsts = timeline.finish[self.by_finish], timeline.first[by_first]
+        self.firsts = timeline.first[by_first]
         self.prefill_work = timeline.computed[by_first] * fitted.costs.prefill_token
 
     def silences(self, events: Floats, horizon: float) -> Floats:
@@ -101,9 +90,7 @@ class _StallSearch:
             concurrency_at(self.since[who], self.timeline.finish[who], events[silent + 1] - self.shortest / 2)
             for who in (self.reliable, self.reliable & late)
         )
-        silent = silent[
-            (overdue >= _MIN_LATE) & (overdue >= (0.5 if self.averaged else _LATE_FRACTION) * pending)
-        ]
+        silent = silent[(overdue >= _MIN_LATE) & (overdue >= (0.5 if self.averaged else MOST) * pending)]
         silent = silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]
         return np.column_stack([events[silent], events[silent + 1]])
 
@@ -111,14 +98,15 @@ class _StallSearch:
         """The length of the stall in a silence, or 0. It is taken off `observed`, so that it counts once."""
         timeline, cutoff = self.timeline, end - self.shortest / 2
         low, high = np.searchsorted(self.latest_finish, end), np.searchsorted(timeline.arrival, cutoff)
-        near = np.arange(max(int(low) - _ROWS_BEFORE, 0), min(int(high) + _ROWS_AFTER, len(timeline)))
+        near = np.arange(max(int(low) - NEIGHBOURS, 0), min(int(high) + NEIGHBOURS, len(timeline)))
         inside = (self.since[near] < cutoff) & (timeline.finish[near] >= end)
         in_flight, others = near[self.reliable[near] & inside], near[self.reliable[near] & ~inside]
         if not len(in_flight):
             return 0.0
-        excess = self._excess(start, in_flight, others)
+        excess = self._excess(in_flight, others)
         present = end - np.maximum(self.since[in_flight], start)
-        came_during = (excess >= _WHOLE_WAIT * present) & (self.since[in_flight] > start)
+        # One that lost most of its time in the silence came after the stall began.
+        came_during = (excess >= MOST * present) & (self.since[in_flight] > start)
         lengths = np.where(came_during, present.max(), excess)
         length = min(
             lower_quantile(lengths, 0.5 if self.averaged else UNDISTURBED),
@@ -130,16 +118,11 @@ class _StallSearch:
         self.observed[in_flight] = rest
         return length
 
-    def _excess(self, start: float, in_flight: Ints, others: Ints) -> Floats:
-        """How late each request is, beyond what its neighbours and the controls were late by."""
+    def _excess(self, in_flight: Ints, others: Ints) -> Floats:
+        """How late each request is, beyond what its neighbours were late by."""
         enough = len(others) >= MIN_REPEATS
-        slowdown = max(lower_quantile(self.slowdown[others], _NEIGHBOUR_QUANTILE), 1.0) if enough else 1.0
-        expected = (slowdown - 1) * self.modelled[in_flight]
-        ended = self.by_finish[: np.searchsorted(self.finishes, start, side="right")][-_CONTROLS:]
-        if len(ended) and (ran := start - np.median(self.since[ended])) > 0:
-            overlap = np.clip((start - self.since[in_flight]) / ran, 0, 1)
-            expected = np.maximum(expected, overlap * np.median(self.observed[ended] - self.modelled[ended]))
-        return np.asarray(self.observed[in_flight] - self.modelled[in_flight] - expected)
+        slowdown = max(lower_quantile(self.slowdown[others], UNDISTURBED), 1.0) if enough else 1.0
+        return np.asarray(self.observed[in_flight] - slowdown * self.modelled[in_flight])
 
     def _prefill_time(self, start: float, end: float, near: Ints) -> float:
         """The longest prefill in the silence, or all that end with it: a backlog is prefilled at once."""
@@ -151,13 +134,11 @@ class _StallSearch:
         )
 
     def _threshold(self, start: float, in_flight: Ints, rest: Floats, prefill: float) -> float:
-        """The shortest stall that slow or crowded steps, prefills and the fit's error cannot explain."""
+        """The shortest stall that slow or crowded steps and prefills cannot explain."""
         local_step = lower_quantile(
             rest / (self.timeline.decode_steps[in_flight] + 1 + SLACK_STEPS), UNDISTURBED
         )
-        error = _STALL_ERRORS * self.error * lower_quantile(self.observed[in_flight], UNDISTURBED)
-        error /= np.sqrt(len(in_flight)) if self.averaged else 1
-        threshold = max(self.shortest, STALL_STEPS * local_step, _PREFILL_FRACTION * prefill, error)
+        threshold = max(self.shortest, STALL_STEPS * local_step, MOST * prefill)
         waits = (self.timeline.admitted - self.since)[in_flight[self.since[in_flight] > start]]
         if self.averaged and not (waits > max(self.shortest / 2, prefill)).any():
             # With nobody kept waiting, poor draft acceptance alone can double a few requests' time.

@@ -9,7 +9,7 @@ import numpy as np
 from taillens_data.tables import STEPS
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, group_medians
 from taillens_diagnosis.core.intervals import concurrency_at, union
-from taillens_diagnosis.core.thresholds import MAJORITY
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_PATTERN, NEARLY_ALL
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.measure.bursts import chunk_bursts
@@ -18,13 +18,10 @@ from taillens_diagnosis.measure.metrics import token_gaps
 _LONG_GAP = 3  # times the usual gap: a client's own jitter makes few as long
 _EDGE = 0.25  # of a gap, at either end, in which other streams may be read a little earlier or later
 _STOOD_STILL = 0.25  # the other streams got at most this share of their usual chunks
-_MIN_GAPS = 10  # long ones beside other streams, to judge by
 _PREEMPTED_GAP = 10  # times the usual gap
 _OVERLAPPED = 0.2  # of the first tokens near a long gap; by chance a few per cent come a step after one
-_MOST_STEPS = 0.9  # of the steps must have a chunk, or a gap may hold several
 _PARTS = 6  # of the run, so that an incident stays in its own groups of steps
 _SIZE_RATIO = 1.4  # between the batches of two groups
-_MIN_STEPS = 5  # in a group
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Streams:
     def shared(self) -> float | None:
         """The share of the long gaps that the other streams had too. None if there are too few to say."""
         long, still = self._long
-        return float(still.mean()) if len(long) >= _MIN_GAPS else None
+        return float(still.mean()) if len(long) >= MIN_FOR_PATTERN else None
 
     @property
     def preemptions(self) -> Ints:
@@ -88,13 +85,13 @@ class Streams:
         ends, first = np.r_[-np.inf, np.sort(self.end[long[still]])], self.timeline.first[self.timeline.timed]
         after = (first - ends[np.searchsorted(ends, first + self.usual_gap / 2) - 1]) / self.usual_gap
         later = np.count_nonzero(np.round(after) == 1)
-        return bool(later >= _MIN_GAPS and later > _OVERLAPPED * np.count_nonzero(np.round(after) <= 1))
+        return bool(later >= MIN_FOR_PATTERN and later > _OVERLAPPED * np.count_nonzero(np.round(after) <= 1))
 
     def steps(self) -> "StreamedSteps":
         timeline, middle = self.timeline, (self.start + self.end) / 2
         resumed = self.end[self.preemptions] - SLACK_STEPS * timeline.step
-        if len(middle) < _MOST_STEPS * timeline.decode_steps[np.unique(self.request)].sum():
-            return StreamedSteps(resumed)
+        if len(middle) < NEARLY_ALL * timeline.decode_steps[np.unique(self.request)].sum():
+            return StreamedSteps(resumed)  # a gap may hold several steps
         slack = SLACK_STEPS * timeline.step
         prefills = union(
             np.r_[timeline.admitted, resumed] - slack, np.r_[timeline.first, resumed + slack] + slack
@@ -112,7 +109,7 @@ class Streams:
         gaps = (self.end - self.start)[plain]
         medians = [group_medians(group, each)[1] for each in (moment, sequences, context, gaps)]
         count = np.bincount(np.unique(group, return_inverse=True)[1], 1 / np.maximum(sequences, 1))
-        return StreamedSteps(resumed, np.column_stack([*medians, count])[count >= _MIN_STEPS])
+        return StreamedSteps(resumed, np.column_stack([*medians, count])[count >= MIN_FOR_PATTERN])
 
 
 class StreamedSteps(NamedTuple):

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from taillens_data.tables import MAX_TOKENS_KEYS, SESSION_KEYS, Boundary
 from taillens_diagnosis.core.arrays import MS, Floats, Ints, Mask, floats, known, lower_quantile, mask
 from taillens_diagnosis.core.slo import CLASS_ATTRIBUTE, Metric
-from taillens_diagnosis.core.thresholds import QUICK, UNDISTURBED
+from taillens_diagnosis.core.thresholds import FASTEST, QUICK, UNDISTURBED
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.closed_loop import pacing_of
 from taillens_diagnosis.simulator.clients import OPEN_LOOP, Clients
@@ -19,14 +19,15 @@ from taillens_diagnosis.simulator.engine import Queues
 from taillens_diagnosis.simulator.workload import Workload
 
 SLACK_STEPS = 2  # a shorter wait may be only for the running step, and the one launched behind it
-FRONTEND_QUANTILE = 0.05  # of the time before the queue: low enough that no step was running
+ONE_STEP = 1.5  # in usual steps, with its jitter
+LOOKBACK = 12  # earlier requests that each is compared with
+MIN_FOR_COSTS = 5  # requests: fewer cannot tell an engine's costs, or its limits, apart
+ROUNDS = 3  # in which an estimate is corrected by replaying with it
 NEIGHBOURS = 25  # requests in a row, which give a rate, a hit rate or a speed to within a fifth
 MIN_OUTPUT_TOKENS = 4  # with no more than these, a request's TPOT is mostly noise
-_FASTEST_QUANTILE = 0.03  # where most requests met an overload, only these escaped it
-_MAX_OVER_FASTEST = 2  # so the usual time is at most this many times theirs
+_MAX_OVER_FASTEST = 2  # times the fastest, which alone escape an overload: the most that is usual
 # One span with absurd counts would bend the whole model, so it is left out of it.
-_MAX_SPEED_RATIO = 50  # tokens a second, over the median request's: no speculation gives so many
-_MAX_PROMPT_RATIO = 50  # times the next longest prompts: a count above it is wrong, unless it was slow too
+_ABSURD = 50  # times the usual speed, or the next longest prompts: no real request differs so much
 _LONGEST_CONTEXT = 20_000_000  # more than any model takes
 _MOMENTS = ("arrival", "entry", "queued", "admitted", "first", "finish", "end")
 _DURATIONS = ("worst_gap", "think", "early", "hold")
@@ -117,9 +118,7 @@ class RequestTimeline(Workload):
     @cached_property
     def frontend_overhead(self) -> float:
         """The time before the queue, when nothing is in the way."""
-        return lower_quantile(
-            (self.entry if self.at_client else self.queued) - self.arrival, FRONTEND_QUANTILE
-        )
+        return lower_quantile((self.entry if self.at_client else self.queued) - self.arrival, FASTEST)
 
     @cached_property
     def step(self) -> float:
@@ -133,7 +132,7 @@ class RequestTimeline(Workload):
 
 def uncontended(times: Floats, reliable: Floats) -> float:
     """The usual one of `times` when little is in the way, bounded by the fastest `reliable` ones."""
-    fastest = lower_quantile(reliable, _FASTEST_QUANTILE) if len(reliable) else np.inf
+    fastest = lower_quantile(reliable, FASTEST) if len(reliable) else np.inf
     return min(lower_quantile(times, UNDISTURBED), _MAX_OVER_FASTEST * fastest)
 
 
@@ -150,11 +149,9 @@ def _impossible(traffic: Traffic) -> Mask:
     tpot, prompt = traffic.metric_ms(Metric.TPOT), traffic.prompt_tokens
     if not len(known(tpot)) or not len(known(prompt)):
         return np.zeros(len(traffic), dtype=np.bool_)
-    too_quick = (tpot * _MAX_SPEED_RATIO < np.median(known(tpot))) & (
-        traffic.output_tokens > _MAX_SPEED_RATIO
-    )
+    too_quick = (tpot * _ABSURD < np.median(known(tpot))) & (traffic.output_tokens > _ABSURD)
     usual_prompt, usual_ttft = np.quantile(known(prompt), 0.99, method="lower"), np.nanmedian(traffic.ttft)
-    too_long = (prompt > _MAX_PROMPT_RATIO * usual_prompt) & (traffic.ttft < 2 * usual_ttft)
+    too_long = (prompt > _ABSURD * usual_prompt) & (traffic.ttft < 2 * usual_ttft)
     return np.asarray(too_quick | too_long | (prompt > _LONGEST_CONTEXT))
 
 

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 from taillens_data.joins.arrays import joined, with_column
 from taillens_diagnosis.core.arrays import MS, Floats, floats, known
 from taillens_diagnosis.core.causes import Cause
+from taillens_diagnosis.core.thresholds import FASTEST
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.speed import pace_ms
-from taillens_diagnosis.fit.timeline import FRONTEND_QUANTILE, SLACK_STEPS
+from taillens_diagnosis.fit.timeline import SLACK_STEPS
 
 _TIMES = ("arrival_ns", "ttft_ns", "queue_ns", "prefill_ns", "transfer_ns")
 _FROM_LEDGER = ("fit", "row", "delayed_by", "computed_tokens", "alone_ms", *(f"e2e_{each}" for each in Cause))
@@ -81,7 +82,7 @@ def lead_ms(traffic: Traffic) -> Mapping[Cause, Floats]:
 def usual_pull(traffic: Traffic) -> Floats:
     """Of each transfer, the part that even the quickest took. More may be a wait for memory or a slot."""
     transfer = _transfer(traffic)
-    least = np.quantile(known(transfer), FRONTEND_QUANTILE) if len(known(transfer)) else 0
+    least = np.quantile(known(transfer), FASTEST) if len(known(transfer)) else 0
     return np.nan_to_num(np.minimum(transfer, least))
 
 

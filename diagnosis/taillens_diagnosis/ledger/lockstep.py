@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import bdtrc
 
 from taillens_diagnosis.core.arrays import Ints, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
@@ -73,8 +74,6 @@ def _together(stalls: Intervals, prefills: Intervals, busy: Intervals, one_engin
     coincidences = int(_coinciding(stalls, prefills).sum())
     if one_engine:
         return coincidences > 0
-    from scipy.special import bdtrc  # slow to import, and few runs get this far
-
     chance = prefills.covered(*busy).sum() / (busy.end - busy.start).sum()
     return bool(
         coincidences >= max(MIN_REPEATS, _MIN_STALLED * len(prefills.start))

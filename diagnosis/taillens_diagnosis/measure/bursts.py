@@ -5,12 +5,11 @@ import pyarrow.compute as pc
 
 from taillens_diagnosis.core.arrays import MS, floats
 from taillens_diagnosis.core.results import Bursts
-from taillens_diagnosis.core.thresholds import MAJORITY, MOST
+from taillens_diagnosis.core.thresholds import EXAMPLES, MAJORITY, MOST
 from taillens_diagnosis.core.traffic import Traffic
 
 _TOGETHER_NS = 0.5 * MS  # chunks that are closer came in one read; no engine's step is so short
 _FEWEST_GAPS = 200  # fewer say little of a stream
-_MOST_REQUESTS = 2000  # that are looked at
 _FEWEST_HELD = 3  # chunks in a burst; one or two are what speculation with a single draft token gives
 _MOST_DRAFTED = 16  # tokens that a step of speculative decoding may give
 
@@ -20,7 +19,7 @@ def chunk_bursts(traffic: Traffic) -> Bursts | None:
     if "chunk_gaps_ns" not in traffic.table.column_names:
         return None
     rows = np.flatnonzero(traffic.completed)
-    streams = traffic.table["chunk_gaps_ns"].take(rows[:: len(rows) // _MOST_REQUESTS + 1])
+    streams = traffic.table["chunk_gaps_ns"].take(rows[:: len(rows) // EXAMPLES + 1])
     gaps, request = floats(pc.list_flatten(streams)), floats(pc.list_parent_indices(streams))
     together = gaps < _TOGETHER_NS
     if len(gaps) < _FEWEST_GAPS or together.mean() < MAJORITY:

@@ -6,7 +6,7 @@ from taillens_diagnosis.core.arrays import MS, Floats, known
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.results import Outside
 from taillens_diagnosis.core.slo import Metric
-from taillens_diagnosis.core.thresholds import MIN_EFFECT, MIN_FOR_MEDIAN, MOST
+from taillens_diagnosis.core.thresholds import AT_LIMIT, MIN_EFFECT, MIN_FOR_MEDIAN, MOST
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.measure.clients import at_client, slowest
 from taillens_diagnosis.measure.gateway import gateway_e2e_ms
@@ -17,7 +17,6 @@ from taillens_diagnosis.measure.selection import Selection
 _LEAST_HELD_MS = 150
 # The caller's percentile over the server's. A TTFT is short, so the network alone is a fair part of it.
 _LEAST_RATIO = {Metric.E2E: MIN_EFFECT, Metric.TTFT: 2.0}
-_ON_THEIR_WAY = 0.03  # of a limit: requests that have a place, and that the server has not seen yet
 
 
 def outside(selection: Selection, percentile: float) -> Outside | None:
@@ -68,7 +67,7 @@ def _in_flight_limit(served: Traffic, let_in: Floats, held_ms: Floats) -> int | 
     end = served.arrival + served.e2e
     start, end = served.arrival[~np.isnan(end)], known(end)
     most = float(np.percentile(concurrency_at(start, end, start), 99))
-    full = concurrency_at(start, end, let_in) >= (1 - _ON_THEIR_WAY) * most
+    full = concurrency_at(start, end, let_in) >= (1 - AT_LIMIT) * most
     # A closed loop behind a slow network is always full too, but has no request waiting for a place.
     sent = let_in - held_ms * MS
     midway = (sent + let_in) / 2

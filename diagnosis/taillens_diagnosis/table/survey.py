@@ -16,6 +16,7 @@ from taillens_diagnosis.fit.model import learn
 from taillens_diagnosis.fit.observed import UnmodelledError, observe
 from taillens_diagnosis.fit.sampling import WHOLE
 from taillens_diagnosis.fit.speed import Speed, pace_ms, quickest_first
+from taillens_diagnosis.fit.stalls import PAUSE_STEPS
 from taillens_diagnosis.ledger.halves import at_decoder, is_split
 from taillens_diagnosis.ledger.lockstep import LongPrefills
 from taillens_diagnosis.ledger.peers import NO_PEERS, Peers
@@ -32,7 +33,6 @@ FITTED_REQUESTS = 1000  # of a replica, which are enough to give its speed
 _MOST_FITTED = 8  # replicas of a group, whose speeds stand for all
 _SAME_PREFILL = 1.5  # times as long for a token of prompt: the mix of lengths alone gives this much
 _KIND = 0.25  # of the replicas: so many of one speed are another kind of GPU, unless the hardware is known
-_LONG_PREFILL_STEPS = 10  # a shorter prefill cannot show as a stall on another rank
 _MOST_PREFILLS = 20_000  # the longest ones, so that every shard can be sent them
 
 
@@ -155,7 +155,7 @@ def _long_prefills(traffic: Traffic, group: PeerGroup, options: AnalysisOptions)
     long = traffic.numbers.take(np.concatenate(own))
     replica = np.repeat(np.arange(len(own)), list(map(len, own)))
     timed = ~np.isnan(end := long.arrival + long.ttft)
-    kept = np.flatnonzero(timed & (long.prefill > _LONG_PREFILL_STEPS * MS * (pace_ms(long) or 0)))
+    kept = np.flatnonzero(timed & (long.prefill > PAUSE_STEPS * MS * (pace_ms(long) or 0)))
     kept = kept[np.argsort(-long.prefill[kept], kind="stable")[:_MOST_PREFILLS]]
 
     def epoch_ns(moments: Floats) -> Ints:

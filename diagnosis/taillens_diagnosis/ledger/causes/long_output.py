@@ -4,17 +4,15 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.thresholds import MIN_EFFECT
+from taillens_diagnosis.core.thresholds import MIN_EFFECT, NEARLY_ALL
 from taillens_diagnosis.core.words import round_down
 from taillens_diagnosis.ledger.explanation import CHANGES_ANSWERS, Advice, Changes, Deployment, Explanation
 from taillens_diagnosis.ledger.remainder import Remainder
 
-_LEFT_WHOLE = 0.9  # a cap is tried where it leaves this share of the answers whole
-
 
 def _cap_outputs(run: Deployment) -> list[Changes]:
     output = run.requests.output
-    cap = max(round_down(np.quantile(output, _LEFT_WHOLE)), 1)
+    cap = max(round_down(np.quantile(output, NEARLY_ALL)), 1)
     return [{"max_output_tokens": cap}] if cap * MIN_EFFECT < output.max() else []
 
 

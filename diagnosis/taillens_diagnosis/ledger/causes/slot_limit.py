@@ -6,6 +6,7 @@ from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.intervals import union
 from taillens_diagnosis.core.results import Evidence
+from taillens_diagnosis.core.thresholds import NEARLY_ALL
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.ledger.explanation import Advice, Changes, Deployment, Explanation, TailFacts
@@ -19,7 +20,6 @@ _CAP_OR_MEMORY = (
     "Requests wait behind a limit: either the cap on running requests, or KV memory that is reserved up to "
     "max_tokens. To tell which, state max_num_seqs or kv_cache_tokens for this run."
 )
-_MOSTLY_KEPT = 0.9  # of the gain from a higher cap; under overload the others lose most of it
 _BINDING = 0.25  # of the prompts must need several steps, for a budget to hold the traffic back
 
 
@@ -81,7 +81,7 @@ class SlotLimit(Explanation):
     def claim(self, time: Remainder) -> Floats:
         saved, kept = time.saved_by(self._lifted), self._kept[time.rows]
         # Where a higher cap costs the others next to nothing, the GPU had room, and no wait was overload.
-        lost = np.where(kept >= _MOSTLY_KEPT, saved, np.minimum(saved, self._gain[time.rows] * kept))
+        lost = np.where(kept >= NEARLY_ALL, saved, np.minimum(saved, self._gain[time.rows] * kept))
         # A replay lacks the requests that were given up, which would have filled any free slot.
         lost *= self.model.abandoned.covered(time.requests.arrival, time.requests.first) == 0
         if self.model.ambiguous_limit:
