@@ -11,11 +11,10 @@ import numpy as np
 from taillens_diagnosis.fit.candidates import CANDIDATES
 from taillens_diagnosis.fit.descent import FULL_ROUNDS, descend
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
-from taillens_diagnosis.fit.problem import Problem, Trial, first_guess
+from taillens_diagnosis.fit.problem import SEARCH_GAIN, Problem, Trial, first_guess
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Engine, Settings
 
-_AS_GOOD = 1.06  # times the best loss: a longer search alone can gain 4%
 _MOVES = {"step": (0.6, 1.6), "prefill_token": (0.5, 2.0)}  # each is repeated while the fit stays as good
 _MOST_REPEATS = 4
 
@@ -35,7 +34,7 @@ def alternatives(fitted: FittedReplay) -> list[Engine]:
     return [
         replace(fitted, costs=each.costs, settings=each.settings)
         for each in found
-        if each.loss <= _AS_GOOD * best.loss
+        if SEARCH_GAIN * each.loss <= best.loss
     ]
 
 
@@ -47,7 +46,7 @@ def _furthest(problem: Problem, best: Trial, name: str, factor: float) -> list[T
         # A dearer token changes nothing while the step hides it.
         moved = moved._replace(prefill_overlap=moved.prefill_overlap * max(factor, 1))
         trial = descend(problem, problem.trial(moved, best.settings), 2)
-        if trial.loss > _AS_GOOD * best.loss:
+        if SEARCH_GAIN * trial.loss > best.loss:
             break
         found.append(trial)
     return found[1:][-1:]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from taillens_diagnosis.core.arrays import Floats
-from taillens_diagnosis.fit.problem import Problem, Trial
+from taillens_diagnosis.fit.problem import AS_WELL, Problem, Trial
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Settings
 
@@ -18,7 +18,6 @@ _TRUST_RADII = (0.05, 0.05, 0.04, 0.03)  # how far each round's points move a re
 _FIRST_RADIUS = 0.25  # of the points that a plane is fitted to, in deltas
 _MAX_RADIUS = 2.0  # further out, the loss is not a plane
 _MAX_MOVE = 3.0  # standard deviations of the points, which bounds extrapolation
-_ACCEPT_RATIO = 1.15  # times the starting loss, which is biased low: it was the least of many noisy ones
 _IRLS_ROUNDS = 6
 _MIN_RESIDUAL = 0.01  # keeps an exact match from taking all the weight
 _RIDGE = 1e-2  # keeps a cost that the trace does not show where it is
@@ -67,7 +66,7 @@ def refine(problem: Problem, start: Trial) -> Trial:
         move = _least_absolute(slopes, residuals, costs[free] / deltas)
         costs[free] += deltas * move / max(float(np.linalg.norm(np.linalg.solve(shape, move))) / _MAX_MOVE, 1)
         centre = problem.trial(Costs(*np.maximum(costs, 0)), start.settings)
-    return centre if centre.loss < _ACCEPT_RATIO * start.loss else descend(problem, start, FULL_ROUNDS)
+    return centre if centre.loss < AS_WELL * start.loss else descend(problem, start, FULL_ROUNDS)
 
 
 def _free(problem: Problem, settings: Settings) -> list[int]:

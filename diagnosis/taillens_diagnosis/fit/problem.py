@@ -25,6 +25,9 @@ from taillens_diagnosis.simulator.workload import Times
 
 _DECODE_WEIGHT = 4.0  # a decode averages many steps, so its time is the least noisy
 _STEP_WEIGHT = 2.0  # of all the steps that a client saw, for each request
+_CLOSER = 0.98  # times another engine's loss, to be preferred to it: less is the replay's noise
+SEARCH_GAIN = 0.94  # the same for another kind of engine, whose longer search alone can gain 4%
+AS_WELL = 1.15  # times a loss that was the least of many: other parts of one healthy run differ by this much
 _GRID = 2**13  # costs keep 13 bits: finer than a fit can tell, and far coarser than rounding errors
 _MIN_LOSS = 5e-4  # a smaller loss is rounding, which must not choose among equal models
 _SMALL_BATCH = 16  # a run that hardly ever decodes in a smaller batch hides the base step
@@ -39,6 +42,7 @@ _SYNC_LAUNCH_FRACTION = 0.2  # of a launch, without async scheduling
 _BASE_FRACTION = 0.8  # of the fastest TPOT, taken as the base cost
 _MIN_BASE_FRACTION = 0.2  # of the usual step, at least
 _DECODE_LAUNCH_FRACTION = 0.6  # of the base cost
+_KINDS = ("async_scheduling", "scheduler", "experts_half_read_at", "long_prefill_token_threshold")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class Trial:
     settings: Settings
     residuals: Floats
     loss: float
+
+    def beats(self, other: "Trial") -> bool:
+        """The rule by which a fit chooses. `other` is the simpler or more usual engine, and wins a tie."""
+        other_kind = any(getattr(self.settings, name) != getattr(other.settings, name) for name in _KINDS)
+        return self.loss < (SEARCH_GAIN if other_kind else _CLOSER) * other.loss
 
 
 @dataclass(frozen=True)

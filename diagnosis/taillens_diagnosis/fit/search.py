@@ -11,26 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taillens_diagnosis.core.thresholds import SAME
 from taillens_diagnosis.fit.candidates import CANDIDATES
 from taillens_diagnosis.fit.descent import FULL_ROUNDS, descend, refine
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
-from taillens_diagnosis.fit.problem import Problem, Trial, first_guess
+from taillens_diagnosis.fit.problem import AS_WELL, Problem, Trial, first_guess
 from taillens_diagnosis.fit.sampling import WHOLE
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
 from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.workload import Times
 
-_ACCEPT_RATIO = 0.98  # a more elaborate engine must cut the loss to this fraction
-# These get a longer search, which alone can gain 4%. A cap changes the budget too.
-_ACCEPT_RATIOS = {"long_prefill_token_threshold": 0.92, "scheduler": 0.94, "experts_half_read_at": 0.94}
 _NEW_COSTS = ("scheduler", "experts_half_read_at")  # with these, the old costs say little of the loss
-_TRY_RATIO = 1.1  # times the best loss: a worse candidate is not worth a descent
-_TRY_GRAPH_RATIO = 1.15  # the same for a CUDA graph's capture size
-_MIN_EAGER_PROMPTS = 10  # on each side of a capture size
-_MIN_EAGER_JUMP = 0.5  # of a launch: how much slower those above it must be
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
-_AS_WELL = 1.15  # times a start's own loss: intervals of one healthy engine differ by about this much
 _LONGER_PROMPT = 2  # times the longest that a fit saw: beyond it, attention or a budget may show
 _LIMITS = (
     "long_prefill_token_threshold",
@@ -56,8 +49,7 @@ def fit(fitted: FittedReplay, starts: Sequence[Start] = ()) -> FittedReplay:
     if len(fitted.timeline) > WHOLE and (same := _unchanged(problem, starts, unknown)):
         return replace(fitted, costs=same.costs, settings=same.settings, loss=same.loss)
     best = _from_starts(problem, starts, unknown) or _from_a_guess(problem, unknown)
-    loss, best = best.loss, _with_rare_eager_steps(problem, refine(problem, best), unknown)
-    return replace(fitted, costs=best.costs, settings=best.settings, loss=loss)
+    return replace(fitted, costs=refine(problem, best).costs, settings=best.settings, loss=best.loss)
 
 
 def refit(fitted: FittedReplay, rounds: int = _WARM_ROUNDS) -> FittedReplay:
@@ -82,11 +74,8 @@ def _from_a_guess(problem: Problem, unknown: list[str]) -> Trial:
         trial = problem.trial(guess, fitted.settings._replace(async_scheduling=async_scheduling))
         starts.append(_search(problem, descend(problem, trial, FULL_ROUNDS), unknown[:2]))
     # GPU engines overlap their steps by default, and a light load hardly shows whether they do.
-    best = starts[0] if starts[0].loss < _ACCEPT_RATIOS["scheduler"] * starts[-1].loss else starts[-1]
-    best = _search(problem, best, [*unknown[2:], *unknown[:1]])
-    if "max_num_batched_tokens" in unknown and "max_cudagraph_capture_size" in unknown:
-        best = _without_budget(problem, best)
-    return best
+    best = starts[0] if starts[0].beats(starts[-1]) else starts[-1]
+    return _search(problem, best, [*unknown[2:], *unknown[:1]])
 
 
 def _unchanged(problem: Problem, starts: Sequence[Start], unknown: list[str]) -> Trial | None:
@@ -95,7 +84,7 @@ def _unchanged(problem: Problem, starts: Sequence[Start], unknown: list[str]) ->
     for start in starts if not problem.fitted.settings.static else ():
         if not start.settings.static and longest <= _LONGER_PROMPT * start.longest_prompt:
             trial = _borrowed(problem, start, unknown)
-            if trial.loss <= _AS_WELL * start.loss:
+            if trial.loss <= AS_WELL * start.loss:
                 return trial
     return None
 
@@ -110,16 +99,16 @@ def _from_starts(problem: Problem, starts: Sequence[Start], unknown: list[str]) 
         return None
     best, usual_loss = min(tried, key=lambda each: each[0].loss)
     best = descend(problem, best, _WARM_ROUNDS)
-    if best.loss > _AS_WELL * usual_loss:
+    if best.loss > AS_WELL * usual_loss:
         return None
     for name in _LIMITS:
         if name in unknown:
             # What the other requests showed is reported of these only if they show it too.
             default = {name: getattr(problem.fitted.settings, name)}
             without = problem.trial(best.costs, best.settings._replace(**default))
-            best = best if best.loss < _ACCEPT_RATIO * without.loss else without
+            best = best if best.beats(without) else without
     others = (_best_candidate(problem, best, name) for name in unknown)
-    return None if any(each and each.loss < _ACCEPT_RATIO * best.loss for each in others) else best
+    return None if any(each and each.beats(best) for each in others) else best
 
 
 def _borrowed(problem: Problem, start: Start, unknown: list[str]) -> Trial:
@@ -147,48 +136,7 @@ def _search(problem: Problem, best: Trial, names: list[str]) -> Trial:
         candidate = _best_candidate(problem, best, name)
         if candidate is None or np.array_equal(candidate.residuals, best.residuals):
             continue
-        if candidate.loss < _TRY_RATIO * best.loss or name in _NEW_COSTS:
+        if candidate.loss < SAME * best.loss or name in _NEW_COSTS:  # else it is not worth a descent
             candidate, best = descend(problem, candidate, _WARM_ROUNDS), descend(problem, best, 1)
-            ratio = _ACCEPT_RATIOS.get(name, _ACCEPT_RATIO)
-            best = candidate if candidate.loss < ratio * best.loss else best
+            best = candidate if candidate.beats(best) else best
     return best
-
-
-def _with_rare_eager_steps(problem: Problem, best: Trial, unknown: list[str]) -> Trial:
-    """A few prompts too long for a CUDA graph barely move the loss, yet they are the tail of the TTFT.
-
-    So a capture size is also taken if the prompts over it are late by a launch, and those under it are not.
-    """
-    if "max_cudagraph_capture_size" not in unknown or np.isfinite(best.settings.max_cudagraph_capture_size):
-        return best
-    fitted = replace(problem.fitted, costs=best.costs, settings=best.settings)
-    timeline, times = fitted.timeline, fitted.times
-    late = timeline.first - times.first
-    late = (late if timeline.at_client else late - timeline.admitted + times.admitted)[problem.scored]
-    tokens = timeline.computed[problem.scored]
-    for _, settings in CANDIDATES["max_cudagraph_capture_size"](timeline, best.costs, best.settings):
-        size = settings.max_cudagraph_capture_size
-        over, under = (
-            late[(tokens > size) & (tokens <= 2 * size)],
-            late[(tokens <= size) & (tokens > size / 2)],
-        )
-        if min(len(over), len(under)) >= _MIN_EAGER_PROMPTS:
-            jump = float(np.median(over) - np.median(under))
-            if jump > _MIN_EAGER_JUMP * max(best.costs.prefill_launch, timeline.step):
-                return descend(problem, problem.trial(best.costs._replace(eager_launch=jump), settings), 1)
-    return best
-
-
-def _without_budget(problem: Problem, best: Trial) -> Trial:
-    """Tries a CUDA graph size in place of the budget. They look alike, so the budget must clearly win."""
-    budget = best.settings.max_num_batched_tokens
-    other = min(best.settings.max_cudagraph_capture_size, best.settings.long_prefill_token_threshold)
-    if np.isfinite(other) or budget >= problem.fitted.timeline.prompt.max():
-        return best
-    costs = best.costs._replace(eager_launch=best.costs.prefill_launch)
-    candidate = problem.trial(
-        costs, best.settings._replace(max_num_batched_tokens=np.inf, max_cudagraph_capture_size=budget)
-    )
-    if candidate.loss < _TRY_GRAPH_RATIO * best.loss:
-        candidate = descend(problem, candidate, FULL_ROUNDS)
-    return best if best.loss < _ACCEPT_RATIO * candidate.loss else candidate
