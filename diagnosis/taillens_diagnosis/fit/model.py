@@ -10,6 +10,7 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
+from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.fit import checks, frontend, prefix_cache, speculation
 from taillens_diagnosis.fit.anomalies import Observations, apart_from_failures, find_anomalies
@@ -47,6 +48,11 @@ class Model:
     held: HeldArrivals
     infers_hits: bool
     ambiguous_limit: bool  # either limit would explain the waits
+
+    @property
+    def is_rough_at_client(self) -> bool:
+        """A client's times give no other check that what a fit found is not just its own error."""
+        return self.fitted.timeline.at_client and self.error > DRIFT
 
 
 def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start] = ()) -> Model:

@@ -32,7 +32,7 @@ _GRID = 2**13  # costs keep 13 bits: finer than a fit can tell, and far coarser 
 _MIN_LOSS = 5e-4  # a smaller loss is rounding, which must not choose among equal models
 _SMALL_BATCH = 16  # a run that hardly ever decodes in a smaller batch hides the base step
 _LAUNCH_BOUND_STEPS = 1.5  # a launch this long outlasts the GPU's work on a small prefill
-_MIN_LAUNCHES = 10  # on each side of a CUDA graph's capture size, to tell the two kinds apart
+MIN_LAUNCHES = 10  # on each side of a CUDA graph's capture size, to tell the two kinds apart
 _MOST_PER_SEQUENCE = 0.01  # of a launch; step logs show 0.2 to 1%
 # For the first guess only. Empirical: descent corrects them, but from far off it may find a local minimum.
 _TOKEN_FRACTION = 0.7  # of a prefill, due to its tokens
@@ -160,7 +160,7 @@ def _with_usual_launches(costs: Costs, settings: Settings, computed: Floats) -> 
     size, launch = settings.max_cudagraph_capture_size, costs.prefill_launch
     largest = min(settings.max_num_batched_tokens, settings.long_prefill_token_threshold)
     eager = np.count_nonzero(computed - settings.shared_prefix_tokens > size) if largest > size else 0
-    if min(eager, len(computed) - eager) < _MIN_LAUNCHES:
+    if min(eager, len(computed) - eager) < MIN_LAUNCHES:
         costs = costs._replace(eager_launch=launch if np.isfinite(size) else 0.0)  # which doubles a launch
     return costs._replace(launch_sequence=min(costs.launch_sequence, _MOST_PER_SEQUENCE * launch))
 

@@ -15,7 +15,7 @@ from taillens_diagnosis.core.thresholds import SAME
 from taillens_diagnosis.fit.candidates import CANDIDATES
 from taillens_diagnosis.fit.descent import FULL_ROUNDS, descend, refine
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
-from taillens_diagnosis.fit.problem import AS_WELL, Problem, Trial, first_guess
+from taillens_diagnosis.fit.problem import AS_WELL, MIN_LAUNCHES, Problem, Trial, first_guess
 from taillens_diagnosis.fit.sampling import WHOLE
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.costs import Costs
@@ -23,6 +23,7 @@ from taillens_diagnosis.simulator.engine import Settings
 from taillens_diagnosis.simulator.workload import Times
 
 _NEW_COSTS = ("scheduler", "experts_half_read_at")  # with these, the old costs say little of the loss
+_MIN_EAGER_JUMP = 0.5  # of a launch: how much slower the prompts above a capture size must be
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
 _LONGER_PROMPT = 2  # times the longest that a fit saw: beyond it, attention or a budget may show
 _LIMITS = (
@@ -49,7 +50,8 @@ def fit(fitted: FittedReplay, starts: Sequence[Start] = ()) -> FittedReplay:
     if len(fitted.timeline) > WHOLE and (same := _unchanged(problem, starts, unknown)):
         return replace(fitted, costs=same.costs, settings=same.settings, loss=same.loss)
     best = _from_starts(problem, starts, unknown) or _from_a_guess(problem, unknown)
-    return replace(fitted, costs=refine(problem, best).costs, settings=best.settings, loss=best.loss)
+    loss, best = best.loss, _with_rare_eager_steps(problem, refine(problem, best), unknown)
+    return replace(fitted, costs=best.costs, settings=best.settings, loss=loss)
 
 
 def refit(fitted: FittedReplay, rounds: int = _WARM_ROUNDS) -> FittedReplay:
@@ -139,4 +141,29 @@ def _search(problem: Problem, best: Trial, names: list[str]) -> Trial:
         if candidate.loss < SAME * best.loss or name in _NEW_COSTS:  # else it is not worth a descent
             candidate, best = descend(problem, candidate, _WARM_ROUNDS), descend(problem, best, 1)
             best = candidate if candidate.beats(best) else best
+    return best
+
+
+def _with_rare_eager_steps(problem: Problem, best: Trial, unknown: list[str]) -> Trial:
+    """A few prompts too long for a CUDA graph barely move the loss, yet they are the tail of the TTFT.
+
+    So a capture size is also taken if the prompts over it are late by a launch, and those under it are not.
+    """
+    if "max_cudagraph_capture_size" not in unknown or np.isfinite(best.settings.max_cudagraph_capture_size):
+        return best
+    fitted = replace(problem.fitted, costs=best.costs, settings=best.settings)
+    timeline, times = fitted.timeline, fitted.times
+    late = timeline.first - times.first
+    late = (late if timeline.at_client else late - timeline.admitted + times.admitted)[problem.scored]
+    tokens = timeline.computed[problem.scored]
+    for _, settings in CANDIDATES["max_cudagraph_capture_size"](timeline, best.costs, best.settings):
+        size = settings.max_cudagraph_capture_size
+        over, under = (
+            late[(tokens > size) & (tokens <= 2 * size)],
+            late[(tokens <= size) & (tokens > size / 2)],
+        )
+        if min(len(over), len(under)) >= MIN_LAUNCHES:
+            jump = float(np.median(over) - np.median(under))
+            if jump > _MIN_EAGER_JUMP * max(best.costs.prefill_launch, timeline.step):
+                return descend(problem, problem.trial(best.costs._replace(eager_launch=jump), settings), 1)
     return best

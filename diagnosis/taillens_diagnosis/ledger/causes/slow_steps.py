@@ -6,7 +6,6 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats
 from taillens_diagnosis.core.causes import Cause
-from taillens_diagnosis.core.thresholds import DRIFT
 from taillens_diagnosis.ledger.explanation import COSTS_NOTHING, Advice, Explanation, TailFacts
 from taillens_diagnosis.ledger.remainder import Remainder
 from taillens_diagnosis.simulator.engine import SlowdownProfile
@@ -50,9 +49,7 @@ class SlowSteps(Explanation):
 
     @property
     def undecided(self) -> str | None:
-        # A client's times give no other check that slow steps are not just a poor fit.
-        rough = self.model.fitted.timeline.at_client and self.model.error > DRIFT
-        return _UNEVEN if rough else None
+        return _UNEVEN if self.model.is_rough_at_client else None
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:
