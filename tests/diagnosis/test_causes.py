@@ -71,7 +71,10 @@ def test_a_long_prompt_stalls_a_decode_and_blocks_the_queue(steps, evidence):
     )
     assert (batch.start_ns - START_NS, batch.end_ns - START_NS) == (20_050 * 10**6, 21_060 * 10**6)
     assert batch.delay_ms == pytest.approx(1520, rel=0.02)
-    assert "took 1.1 s, and lost 1.0 s of that to other requests' prompts of 10,000+" in result.finding.text
+    assert (
+        "took 1.1 s on average, and lost 1.0 s of that to other requests' prompts of 10,000+"
+        in result.finding.text
+    )
 
 
 def test_each_metric_has_its_own_part_of_the_delay():

@@ -27,9 +27,9 @@ _BOUND_MISSED = 3  # times the weight, as the user has said that this latency ma
 _RECORD_STEPS = "Record steps with the taillens probe, or its vLLM plug-in, and scrape /metrics."
 _SEND_SPANS = "A client cannot see inside the engine. Send the engine's spans (--otlp-traces-endpoint)."
 _TOOK = {
-    Metric.E2E: "took {}",
-    Metric.TTFT: "waited {} for their first token",
-    Metric.TPOT: "took {} per token",
+    Metric.E2E: "took {} on average",
+    Metric.TTFT: "waited {} on average for their first token",
+    Metric.TPOT: "took {} per token on average",
 }
 
 

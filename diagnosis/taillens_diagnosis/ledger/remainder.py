@@ -29,6 +29,8 @@ class Remainder:
         self.requests = requests = fitted.timeline.take(rows)
         self.has_prefill, self.has_decode = metric is not Metric.TPOT, metric is not Metric.TTFT
         self.entry, self.finish = np.minimum(requests.entry, requests.queued), fitted.finish[rows]
+        if replays.model.is_rough_at_client:  # where all waited, the way in may be the shortest queue
+            self.entry = requests.arrival
         self.since = self.entry if self.has_prefill else requests.first
         self.until = self.finish if self.has_decode else requests.first
         self.observed = np.maximum(self.until - self.since, 0)
