@@ -11,7 +11,8 @@ from taillens_diagnosis.fit.timeline import NEIGHBOURS, SLACK_STEPS
 
 # Empirical. Looser values report prefills and slow steps as stalls; stricter ones miss stalls.
 _LATE_ERRORS = 2  # fit errors by which a request counts as late
-_MIN_LATE = 2  # requests in flight that must be late, and then most of them: a stall delays all
+_MIN_LATE = 2  # requests in flight that must be late
+_LATE_FRACTION = 0.75  # and their share: a stall delays all of them
 _NO_ARRIVAL_FACTOR = 2  # on the threshold: if no arrival was kept waiting, the delay may be an earlier one
 _START_QUANTILE = 0.9  # of the latencies: for this long after the start, unseen requests may be running
 _START_FACTOR = 4  # so a stall must be this many times longer then
@@ -90,7 +91,7 @@ class _StallSearch:
             concurrency_at(self.since[who], self.timeline.finish[who], events[silent + 1] - self.shortest / 2)
             for who in (self.reliable, self.reliable & late)
         )
-        silent = silent[(overdue >= _MIN_LATE) & (overdue >= (0.5 if self.averaged else MOST) * pending)]
+        silent = silent[(overdue >= _MIN_LATE) & (overdue >= (0.5 if self.averaged else _LATE_FRACTION) * pending)]
         silent = silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]
         return np.column_stack([events[silent], events[silent + 1]])
 
