@@ -15,16 +15,17 @@ from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.partial_results import Bounds
 from taillens_diagnosis.core.results import CulpritGroup, Day, FleetRow, Incident, ReplicaModel
 from taillens_diagnosis.core.slo import Metric
+from taillens_diagnosis.core.thresholds import FEW, MIN_EFFECT, MIN_FOR_P99
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.findings.culprits import culprit_groups
-from taillens_diagnosis.findings.impact import FAULT_SHARE, MIN_EFFECT, Group
+from taillens_diagnosis.findings.impact import FAULT_SHARE, Group
 from taillens_diagnosis.findings.incidents import Loss
 from taillens_diagnosis.findings.losses import Cells, Columns, Losses, Misses
 from taillens_diagnosis.findings.misses import misses
 from taillens_diagnosis.findings.shard import ShardResult
 from taillens_diagnosis.findings.span_leads import leads, without_a_fault
 from taillens_diagnosis.findings.tails import Spans, noticed, of_replicas
-from taillens_diagnosis.fit.speed import SLOWER, Speed
+from taillens_diagnosis.fit.speed import Speed
 from taillens_diagnosis.ledger.causes import FAULTS
 from taillens_diagnosis.measure.groups import figures_of
 from taillens_diagnosis.measure.percentiles import Ranked
@@ -33,10 +34,8 @@ from taillens_diagnosis.table.ledger import among
 # Ordinary traffic always loses a little to the other causes. These are found only where they were seen.
 _NEVER_ORDINARY = (Cause.STALL, Cause.SLOW_STEPS)
 _ORDINARY_PERCENTILE = 99  # the tail that a replica has without any fault
-_MIN_UNAFFECTED = 100  # requests without a fault that it takes to show that tail
 _INTERVAL_S = 10  # of arrivals
 _INTERVAL_LATENCIES = 4  # an interval is also at least this many times a usual request's latency
-_MIN_HURT_SHARE = 0.05  # of an interval's arrivals, for it to count as struck
 _CELL_QUANTILE = 0.95  # a cell of the heat map has too few requests for a P99
 
 
@@ -100,7 +99,7 @@ def _latency(table: pa.Table, metric: Metric, noise_ms: float) -> _Latency:
     without = values - floats(table[f"{metric}_faults"])
     # A fault leaves larger batches too, so the ordinary tail is also taken without its victims.
     unaffected = values - without <= np.maximum((MIN_EFFECT - 1) * without, noise_ms)
-    sides = [known(without), without[unaffected]] if unaffected.sum() >= _MIN_UNAFFECTED else [known(without)]
+    sides = [known(without), without[unaffected]] if unaffected.sum() >= MIN_FOR_P99 else [known(without)]
     ordinary_ms = min(Ranked(each).percentile(_ORDINARY_PERCENTILE) for each in sides)
     return _Latency(values, without, noise_ms, ordinary_ms)
 
@@ -133,7 +132,7 @@ def _loss(model: ReplicaModel, traffic: Traffic, latencies: Mapping[Metric, _Lat
         traffic.origin_ns + np.where(victims > 0, each, arrival[first]).round().astype(np.int64)
         for each in (start, end)
     )
-    struck = victims >= _MIN_HURT_SHARE * arrivals
+    struck = victims >= FEW * arrivals
     pauses = {Cause.STALL: model.stalls, Cause.FRONTEND: model.frontend_pauses}.get(cause)
     return Loss(model.replica, cause, start_ns, end_ns, struck, sums[0], sums[1], victims, usual_ms, pauses)
 
@@ -210,7 +209,7 @@ def _unlike_peers(rows: Iterable[FleetRow]) -> str | None:
     for group in dict.fromkeys(row.peer_group for row in rows):
         speeds = {row.replica: row.slower or 1 for row in rows if row.peer_group == group}
         quickest = min(speeds.values())
-        if slow := [name for name, slower in speeds.items() if slower >= SLOWER * quickest]:
+        if slow := [name for name, slower in speeds.items() if slower >= MIN_EFFECT * quickest]:
             slowest = max(slow, key=lambda name: speeds[name])
             return (
                 f"{len(slow):,} of {len(speeds):,} replicas, such as {slowest}, take up to "
