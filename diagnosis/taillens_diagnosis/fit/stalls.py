@@ -7,12 +7,15 @@ from taillens_diagnosis.core.intervals import Intervals, concurrency_at, union
 from taillens_diagnosis.core.thresholds import MIN_REPEATS, MOST, STALL_STEPS, UNDISTURBED
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import fit_error
-from taillens_diagnosis.fit.timeline import NEIGHBOURS, SLACK_STEPS
+from taillens_diagnosis.fit.timeline import SLACK_STEPS
 
 # Empirical. Looser values report prefills and slow steps as stalls; stricter ones miss stalls.
 _LATE_ERRORS = 2  # fit errors by which a request counts as late
 _MIN_LATE = 2  # requests in flight that must be late
 _LATE_FRACTION = 0.75  # and their share: a stall delays all of them
+_ROWS_BEFORE = 10  # neighbouring requests, which show the engine's speed at the time
+_ROWS_AFTER = 30
+_NEIGHBOUR_QUANTILE = 0.3  # low, because the stall's backlog delays some of them
 _NO_ARRIVAL_FACTOR = 2  # on the threshold: if no arrival was kept waiting, the delay may be an earlier one
 _START_QUANTILE = 0.9  # of the latencies: for this long after the start, unseen requests may be running
 _START_FACTOR = 4  # so a stall must be this many times longer then
@@ -91,7 +94,9 @@ class _StallSearch:
             concurrency_at(self.since[who], self.timeline.finish[who], events[silent + 1] - self.shortest / 2)
             for who in (self.reliable, self.reliable & late)
         )
-        silent = silent[(overdue >= _MIN_LATE) & (overdue >= (0.5 if self.averaged else _LATE_FRACTION) * pending)]
+        silent = silent[
+            (overdue >= _MIN_LATE) & (overdue >= (0.5 if self.averaged else _LATE_FRACTION) * pending)
+        ]
         silent = silent[np.argsort(events[silent] - events[silent + 1], kind="stable")]
         return np.column_stack([events[silent], events[silent + 1]])
 
@@ -99,7 +104,7 @@ class _StallSearch:
         """The length of the stall in a silence, or 0. It is taken off `observed`, so that it counts once."""
         timeline, cutoff = self.timeline, end - self.shortest / 2
         low, high = np.searchsorted(self.latest_finish, end), np.searchsorted(timeline.arrival, cutoff)
-        near = np.arange(max(int(low) - NEIGHBOURS, 0), min(int(high) + NEIGHBOURS, len(timeline)))
+        near = np.arange(max(int(low) - _ROWS_BEFORE, 0), min(int(high) + _ROWS_AFTER, len(timeline)))
         inside = (self.since[near] < cutoff) & (timeline.finish[near] >= end)
         in_flight, others = near[self.reliable[near] & inside], near[self.reliable[near] & ~inside]
         if not len(in_flight):
@@ -122,7 +127,7 @@ class _StallSearch:
     def _excess(self, in_flight: Ints, others: Ints) -> Floats:
         """How late each request is, beyond what its neighbours were late by."""
         enough = len(others) >= MIN_REPEATS
-        slowdown = max(lower_quantile(self.slowdown[others], UNDISTURBED), 1.0) if enough else 1.0
+        slowdown = max(lower_quantile(self.slowdown[others], _NEIGHBOUR_QUANTILE), 1.0) if enough else 1.0
         return np.asarray(self.observed[in_flight] - slowdown * self.modelled[in_flight])
 
     def _prefill_time(self, start: float, end: float, near: Ints) -> float:
