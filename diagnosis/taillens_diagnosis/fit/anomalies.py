@@ -7,7 +7,7 @@ import numpy as np
 
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
-from taillens_diagnosis.core.thresholds import MATERIAL, MIN_FOR_PATTERN, MOST, SIGMAS
+from taillens_diagnosis.core.thresholds import MATERIAL, MOST, SIGMAS
 from taillens_diagnosis.fit import frontend
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.search import refit
@@ -16,9 +16,8 @@ from taillens_diagnosis.fit.stalls import find_stalls, possible_pauses
 from taillens_diagnosis.fit.timeline import RequestTimeline
 from taillens_diagnosis.simulator.engine import SlowdownProfile
 
-_MIN_STALL_RATIO = (
-    4  # times the silences before it: a backlog of slow steps lengthens silences too, but gradually
-)
+_RECENT_SILENCES = 5  # before a stall, which show how long one usually is
+_MIN_STALL_RATIO = 4  # times those: a backlog of slow steps lengthens silences too, but gradually
 _LONG_QUEUE_STEPS = 100  # a client may well give up after so long a wait
 _BETTER_FIT = 0.75  # of the error without them, for short pauses to be real
 
@@ -89,7 +88,7 @@ def _sudden(stalls: Intervals, events: Floats, step: float) -> Mask:
         return np.zeros(0, dtype=np.bool_)
     lengths = np.diff(events)
     ends, lengths = events[1:][lengths > step / 2], lengths[lengths > step / 2]
-    before = (lengths[:count][-MIN_FOR_PATTERN:] for count in np.searchsorted(ends, stalls.end))
+    before = (lengths[:count][-_RECENT_SILENCES:] for count in np.searchsorted(ends, stalls.end))
     usual = np.array([np.quantile(each, MOST) if len(each) else 0.0 for each in before])
     return np.asarray(stalls.end - stalls.start > _MIN_STALL_RATIO * usual)
 

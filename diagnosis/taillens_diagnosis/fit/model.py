@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from taillens_data.tables import Signal
 from taillens_diagnosis.core.arrays import Floats, Mask
 from taillens_diagnosis.core.intervals import Intervals, union
 from taillens_diagnosis.core.options import EXPORT_DELAY_NS
-from taillens_diagnosis.core.thresholds import DRIFT
+from taillens_diagnosis.core.thresholds import DRIFT, MOST
 from taillens_diagnosis.core.words import count
 from taillens_diagnosis.fit import checks, frontend, prefix_cache, speculation
 from taillens_diagnosis.fit.anomalies import Observations, apart_from_failures, find_anomalies
@@ -49,10 +50,15 @@ class Model:
     infers_hits: bool
     ambiguous_limit: bool  # either limit would explain the waits
 
-    @property
+    @cached_property
     def is_rough_at_client(self) -> bool:
-        """A client's times give no other check that what a fit found is not just its own error."""
-        return self.fitted.timeline.at_client and self.error > DRIFT
+        """A client's times give no other check that what a fit found is not just its own error.
+
+        Slow steps that met most of the requests take up that error, and leave nothing to call usual.
+        """
+        timeline = self.fitted.timeline
+        slowed = self.slow.covered(timeline.first, timeline.finish) > 0
+        return timeline.at_client and bool(self.error > DRIFT or slowed.mean() > MOST)
 
 
 def learn(observed: Observed, now_ns: int | None = None, starts: Sequence[Start] = ()) -> Model:
