@@ -83,22 +83,20 @@ def _held_at(fitted: FittedReplay, moments: Floats) -> Admissions:
 
 
 def _limit(fitted: FittedReplay, waited: Mask, at_first: Admissions, kv_full: bool | None) -> Limit | None:
-    """The one that would explain those waits, if one would. Unlike a cap, memory needs no hard edge."""
+    """The one that would explain those waits, if one would."""
     admissions = Admissions.of(fitted.timeline, fitted.settings)
-    likelier, ambiguous = _likelier_limit(at_first, waited, kv_full)
-    for name in dict.fromkeys([likelier, "kv_cache_tokens"]):
-        if name in fitted.stated:
-            return None
-        values = np.quantile(admissions.held(name)[waited], _LIMIT_QUANTILES, method="lower")
-        least = np.quantile(at_first.held(name), PEAK, method="lower")
-        tried = np.unique(np.maximum(values, least).round()).tolist()
-        errors = {each: _error(fitted.with_limits(**{name: each}), waited) for each in tried}
-        value = min(errors, key=errors.__getitem__)
-        if name == "max_num_seqs" and errors[tried[0]] * _CLEARLY_BETTER < errors[value]:
-            value = tried[0]  # the count that was seen; one more only makes up for an error in the costs
-        if kv_full or errors[value] < _CLEARLY_BETTER * _error(fitted, waited):
-            return Limit(name, value, ambiguous and name == likelier)
-    return None
+    name, ambiguous = _likelier_limit(at_first, waited, kv_full)
+    if name in fitted.stated:
+        return None
+    values = np.quantile(admissions.held(name)[waited], _LIMIT_QUANTILES, method="lower")
+    least = np.quantile(at_first.held(name), PEAK, method="lower")
+    tried = np.unique(np.maximum(values, least).round()).tolist()
+    errors = {each: _error(fitted.with_limits(**{name: each}), waited) for each in tried}
+    value = min(errors, key=errors.__getitem__)
+    if name == "max_num_seqs" and errors[tried[0]] * _CLEARLY_BETTER < errors[value]:
+        value = tried[0]  # the count that was seen; one more only makes up for an error in the costs
+    explains = kv_full or errors[value] < _CLEARLY_BETTER * _error(fitted, waited)
+    return Limit(name, value, ambiguous) if explains else None
 
 
 def _likelier_limit(at_first: Admissions, waited: Mask, kv_full: bool | None) -> tuple[str, bool]:

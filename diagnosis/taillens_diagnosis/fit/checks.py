@@ -15,6 +15,7 @@ from taillens_diagnosis.core.thresholds import (
     MIN_FOR_PATTERN,
     MIN_REPEATS,
     POOR_FIT,
+    SLOW,
 )
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
@@ -109,7 +110,18 @@ def inconsistent_at_client(
         return f"Its requests do not advance together, so {_SEVERAL}"
     if error > (_MAX_ERROR if one_engine or fitted.pinned.any() else POOR_FIT):
         return f"No model of one engine fits it: the best is {error:.0%} off. {_TEST_ONE}"
+    if _budget_stands_in(fitted):
+        return f"Its requests wait behind a limit that their times do not identify. {_TEST_ONE}"
     return None
+
+
+def _budget_stands_in(fitted: FittedReplay) -> bool:
+    """A token budget under the usual prompt gives waits of any length. Only a real one gives each its own."""
+    timeline = fitted.timeline
+    if fitted.settings.max_num_batched_tokens >= np.median(timeline.computed):
+        return False
+    modelled, seen = (each.first - timeline.arrival + timeline.step for each in (fitted.times, timeline))
+    return bool(np.median(np.abs(np.log(modelled / seen))[timeline.timed]) > np.log(SLOW))
 
 
 def _share_by_counter(traffic: Traffic, samples: pa.Table) -> float | None:

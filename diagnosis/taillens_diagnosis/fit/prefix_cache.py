@@ -17,7 +17,6 @@ from taillens_diagnosis.core.thresholds import (
     FEW,
     FEWEST_TOKENS_A_STEP,
     MIN_EFFECT,
-    MOST_TOKENS_A_STEP,
     QUICK,
     UNDISTURBED,
     USUAL_TOKENS_A_STEP,
@@ -29,6 +28,7 @@ from taillens_diagnosis.measure.samples import each_series, increase
 from taillens_diagnosis.simulator.replay import alone
 from taillens_diagnosis.simulator.workload import last_turns
 
+_MOST_UNCACHED_A_STEP = 700  # a prefill that gets through more tokens a step is likelier to have had hits
 _ATTENTION_CONTEXT = 30_000  # tokens of context at which a prompt token costs double, until a fit says
 _MEASURABLE_STEPS = 3  # a smaller prefill is lost in launch times
 _HIT_FRACTION = 1 / 3  # of its prompt: a request with more cached is a hit
@@ -185,7 +185,7 @@ def _looks_cached(timeline: RequestTimeline, work: PrefillWork) -> bool:
     at_usual_pace = work.work * np.minimum(np.median(work.step) / work.step, 1)
     largest = np.argsort(at_usual_pace, kind="stable")[-MIN_FOR_COSTS:]
     least = np.median(at_usual_pace[largest] / np.maximum(in_prefill[largest], 1))
-    whole = unit * np.clip(least, step / MOST_TOKENS_A_STEP, step / FEWEST_TOKENS_A_STEP)
+    whole = unit * np.clip(least, step / _MOST_UNCACHED_A_STEP, step / FEWEST_TOKENS_A_STEP)
     hit = _long_enough(timeline) & (whole > _MEASURABLE_STEPS * step) & (work.most < _HIT_FRACTION * whole)
     if not _are_enough_hits(timeline, hit):
         return False
