@@ -32,7 +32,9 @@ def find_stalls(fitted: FittedReplay, events: Floats, reliable: Mask, horizon: f
     search, step = _StallSearch(fitted, reliable), fitted.timeline.step
     found: list[tuple[float, float]] = []
     for start, end in search.silences(events, horizon):
-        if length := search.measure(start, end):
+        # The first silence after a stall is the engine catching up.
+        catching_up = any(0 <= start - resumed < search.shortest for _, resumed in found)
+        if not catching_up and (length := search.measure(start, end)):
             found.append((end - step - length, end - step))
     return union(*np.array(found).T) if found else Intervals()
 
