@@ -51,8 +51,9 @@ def tune(baseline: Baseline, slo: Slo, held: Changes | None = None) -> Tuning:
                 best = candidate
 
     prediction = predict(baseline, best, slo)
-    if best:
-        trials[frozenset(texts(best).items())] = _as_predicted(tried(best), prediction, slo.target)
+    for shown in filter(None, [held, best]):
+        beside = prediction if shown == best else predict(baseline, shown, slo)
+        trials[frozenset(texts(shown).items())] = _as_predicted(tried(shown), beside, slo.target)
     current, chosen = tried(held), tried(best)
     meets = chosen.attainment >= slo.target
     needed = search.replicas_needed(best)

@@ -26,7 +26,8 @@ def test_under_a_filter_a_batch_s_long_requests_cost_what_its_short_ones_lost():
 @pytest.mark.slow
 def test_the_search_keeps_the_controls_and_its_figure_is_that_of_its_settings(demo):
     app = demo.open("whatif", run="slot-limit", tune=1, **{"set.rate_scale": 0.9})
-    promised = re.search(r"max_num_seqs=.*: (\S+) would meet the SLO", text(app))[1]
+    promised, now = re.search(r"max_num_seqs=.*: (\S+) would meet .*?\(now (\S+)\)", text(app)).groups()
+    assert f"{now} in SLO" in text(app)
     button(app, "Try these settings").click().run()
     assert {"set.rate_scale", "set.max_num_seqs"} <= query(app).keys()
     assert f"{promised} in SLO" in text(app)

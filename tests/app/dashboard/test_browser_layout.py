@@ -68,16 +68,16 @@ def test_lines_lie_inside_their_plots_in_any_zone(browser, server, report, zone,
     with page_of(browser, server, zone, 1366, 768) as page:
         page.goto(f"/?tz={tz}&tab=Over+time")
         drawn(page, "Over time")
-        lines_fill_their_plots(page, 9)
+        lines_fill_their_plots(page, 6)
         split = page.locator(".st-key-phases .point").last.bounding_box()
         assert split["y"] + split["height"] < 650  # what a browser's own bars leave of 768
         visit(page, f"/gpu?run=mixed-8192&tz={tz}")
         drawn(page, "Peaks and definitions")
-        lines_fill_their_plots(page, 9)
+        lines_fill_their_plots(page, 7)
         page.goto(report)
         for title in ("Latency and load over time", "GPU and memory"):
             page.get_by_role("heading", name=title).click()
-        lines_fill_their_plots(page, 18)
+        lines_fill_their_plots(page, 13)
 
 
 def test_charts_can_be_read_on_a_phone(browser, server, report):
@@ -94,7 +94,7 @@ def test_charts_can_be_read_on_a_phone(browser, server, report):
     }
     with page_of(browser, server, "America/Sao_Paulo", 390, 844) as page:
         page.goto("/?tab=Over+time")
-        page.wait_for_function("document.querySelector('.st-key-over-time')?.offsetHeight > 1000")
+        page.wait_for_function("document.querySelector('.st-key-over-time')?.offsetHeight > 700")
         drawn(page, FINDING)
         readable()
         drags = "[...document.querySelectorAll('.js-plotly-plot')].map(chart => chart._fullLayout.dragmode)"

@@ -9,10 +9,10 @@ from taillens.api import comparing
 from taillens.api.view import DiagnosisView
 from taillens.base.arguments import Filters
 from taillens.base.escaping import for_markdown
-from taillens.dashboard import browser, time_range, url, widgets
+from taillens.dashboard import browser, story, time_range, url, widgets
 from taillens.dashboard.context import Context
 from taillens.query.loading import Trace, make_window
-from taillens.render import phrases
+from taillens.render import phrases, remedies
 from taillens.render.charts import changes
 from taillens.render.markdown import markdown
 from taillens.render.tables import comparison
@@ -20,7 +20,6 @@ from taillens_data.errors import InputError
 from taillens_data.runs import run_named
 from taillens_diagnosis.compare.compare import MIN_CHANGE
 from taillens_diagnosis.compare.results import Comparison, Figures, Verdict
-from taillens_diagnosis.core.slo import Metric
 
 _AGAINST = {"run": "Another run", "before": "The period before", "deploy": "Around a deploy"}
 _LEAST = "A smaller change decides nothing. Identical runs differ by up to 9%."
@@ -59,7 +58,7 @@ def show(context: Context, data: DiagnosisView) -> None:
     runs = [context.run, *([run_named(context.runs, base)] if against == "run" else [])]
     base_range = url.get("base_since"), url.get("base_until")
     key = ("compare", replace(context.view, metric=None, tz=None), against, base, effect, base_range)
-    _result(context, context.cached(key, runs, make, data.options.window), data.metric)
+    _result(context, data, context.cached(key, runs, make, data.options.window))
 
 
 def _choose_run(context: Context) -> str | None:
@@ -120,7 +119,7 @@ def _sides(context: Context, data: DiagnosisView, against: str, base: str) -> tu
     return context.load(context.run.name, before), data.trace
 
 
-def _result(context: Context, result: Comparison, metric: Metric) -> None:
+def _result(context: Context, data: DiagnosisView, result: Comparison) -> None:
     color, icon = _LOOKS[result.verdict]
     with st.container(border=True, gap="xsmall"):
         verdict = f":{color}[:material/{icon}: {comparison.VERDICTS[result.verdict]}.]"
@@ -135,31 +134,21 @@ def _result(context: Context, result: Comparison, metric: Metric) -> None:
         with percentiles, widgets.section("Latency, candidate against base", _INTERVALS, gap=None):
             figure = changes.percentile_changes(result, browser.is_narrow())
             widgets.chart(figure, "percentiles", "The change in each percentile")
-    asked = [tail for tail in result.tails if tail.metric == metric]
+    asked = [tail for tail in result.tails if tail.metric == data.metric]
     for tail in (asked or result.tails)[:1]:
         title = f"The change in the slowest 1%'s {tail.metric.upper()}, by cause"
         with causes, widgets.section(title, "The parts add up to the change in their mean.", gap=None):
             figure = changes.cause_changes(tail, browser.is_narrow())
             widgets.chart(figure, "causes", "The change in the tail by cause")
-    _remedies(result)
+    if result.remedies:
+        widgets.heading("What to try")
+        # Without the view's tail, since a comparison's gains are of the P99 whatever the view's percentile.
+        story.fixes(context, remedies.cards(replace(data.diagnosis, remedies=result.remedies, tail=None)))
     every = comparison.tables(replace(result, remedies=()))
     widgets.tabs({table.title: partial(widgets.table, table, "comparison", rows=20) for table in every})
     widgets.download(
         "Markdown for a pull request", partial(markdown, result), "comparison.md", "text/markdown"
     )
-
-
-def _remedies(result: Comparison) -> None:
-    """Not as their table, whose cells would cut the sentences off."""
-    if not result.remedies:
-        return
-    widgets.heading("What to try")
-    for remedy in result.remedies:
-        with st.container(gap="xxsmall"):
-            advice = comparison.advice(replace(remedy, flag=None))
-            st.markdown(f"{for_markdown(advice)}  \n:gray[Cost: {for_markdown(remedy.cost)}]")
-            if remedy.flag:
-                widgets.code(remedy.flag)
 
 
 def _side(context: Context, side: Figures) -> str:

@@ -100,9 +100,10 @@ def _heat_map(context: Context, data: DiagnosisView, fleet: Fleet) -> None:
             "Heat map of the replicas over time, worst first",
             lambda row: context.go("overview", _only(context, fleet.rows[row])),
         )
+        pools = " It counts their time in both pools." if any(row.pool for row in fleet.rows) else ""
         widgets.caption(
             f"By arrival, in {time.zone.label}. A cell is {words.duration(fleet.heat_map.bucket_ns / 1e6)}, "
-            "and is blank without requests. Click one to diagnose its replica."
+            f"and is blank without requests.{pools} Click one to diagnose its replica."
         )
 
 

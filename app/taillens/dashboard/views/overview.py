@@ -131,7 +131,7 @@ def _over_time(context: Context, data: DiagnosisView) -> None:
     if time := context.time_axis(data):
         widgets.caption(panels.explanation(data.series, time))
         figure = panels.panel_grid(panels.overview_columns(data.series), time, browser.is_narrow())
-        widgets.time_chart(figure, "over-time", "Latency, load and memory over time", time)
+        widgets.time_chart(figure, "over-time", "Latency and load over time", time)
     if not data.series.over_time.empty:
         widgets.table(requests_table(data.series, context.zone), "over-time")
 

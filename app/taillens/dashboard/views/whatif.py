@@ -84,9 +84,7 @@ def _starting_points(data: DiagnosisView, typed: Mapping[str, str]) -> None:
                     type="primary" if remedy.gain.changes == typed else "secondary",
                     size="small",
                 )
-        why_not = None if data.options.slo else "Set an SLO in the sidebar first."
-        look = {"help": why_not, "disabled": bool(why_not), "icon": ":material/search:", "size": "small"}
-        url.button("Search for the best settings", {"tune": 1}, **look)
+        url.button("Search for the best settings", {"tune": 1}, icon=":material/search:", size="small")
         if typed or url.get("tune"):
             url.button("Clear", {**whatif_controls.only({}), "tune": None}, type="tertiary")
 

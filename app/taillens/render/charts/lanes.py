@@ -246,8 +246,8 @@ def _tracks(waterfall: Waterfall) -> list[tuple[str, str, Spec]]:
         )
     for count, name, phase, values in (
         ("waiting", "waiting", "queue", steps.set_index("start")["waiting"].dropna()),
-        ("running", "batch size (from spans)", "decode", waterfall.load.get("running")),
-        ("waiting", "waiting (from spans)", "queue", waterfall.load.get("waiting")),
+        ("running", "batch size (inferred)", "decode", waterfall.load.get("running")),
+        ("waiting", "waiting (inferred)", "queue", waterfall.load.get("waiting")),
     ):
         if values is not None and len(values) and count not in tracks:
             tracks[count] = (

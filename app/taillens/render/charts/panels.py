@@ -156,8 +156,7 @@ def _shading(time: TimeAxis, top: float) -> Spec:
 
 def overview_columns(series: TimeSeries) -> list[list[Panel]]:
     latencies = [latency(series, metric) for metric in phrases.LATENCIES]
-    memory = [track(series, each) for each in (Track.KV_USAGE, Track.GPU_MEMORY)]
-    return _halves([*latencies, _errors(series), *_load(series), *memory])
+    return _halves([*latencies, _errors(series), *_load(series)])
 
 
 def engine_columns(series: TimeSeries) -> list[list[Panel]]:
