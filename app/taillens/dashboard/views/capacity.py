@@ -33,10 +33,11 @@ def show(context: Context, data: DiagnosisView) -> None:
     with answer, st.spinner("Diagnosing each level…", show_time=True):
         measured = data.cached("levels", lambda: list(sizing.measured_levels(data.trace, data.options)))
         result = data.cached(("capacity", plan), partial(size, measured, slo, plan))
+    details = list(result.details)
+    if run := data.result:  # its finding is among them, with times in UTC
+        details = [phrases.in_zone(each, context.zone, [run.finding, *run.incidents]) for each in details]
     with answer:
         widgets.sentence(result.text)
-        dated = [data.result.finding, *data.result.incidents] if data.result else []
-        details = (phrases.in_zone(each, context.zone, dated) for each in result.details)
         st.markdown("  \n".join(map(widgets.message, details)))
         if result.flag:
             widgets.code(result.flag)
