@@ -28,7 +28,14 @@ from taillens_data.joins.misdated import with_dates_checked
 from taillens_data.joins.owners import replicas_of, with_owner
 from taillens_data.joins.stats import JoinStats
 from taillens_data.query import EARLIEST, LATEST, Table
-from taillens_data.tables import CONCURRENCY_KEY, REQUEST_RATE_KEY, STAGE_KEY, Rows, Signal
+from taillens_data.tables import (
+    CONCURRENCY_KEY,
+    PREFILL_REPLICA_KEY,
+    REQUEST_RATE_KEY,
+    STAGE_KEY,
+    Rows,
+    Signal,
+)
 from taillens_data.window import MARGIN_NS, Window
 from taillens_diagnosis.core.options import AnalysisOptions
 from taillens_diagnosis.fit.speed import Speed
@@ -188,7 +195,8 @@ class PartitionedDataset(WindowDataset):
 
     def _slim_rows(self, options: AnalysisOptions | None = None) -> Rows:
         """The figures of a request do not depend on how it was fitted, so any options' files will do."""
-        keys = (STAGE_KEY, CONCURRENCY_KEY, REQUEST_RATE_KEY, *(options.attributes if options else ()))
+        asked = options.attributes if options else ()
+        keys = (STAGE_KEY, CONCURRENCY_KEY, REQUEST_RATE_KEY, PREFILL_REPLICA_KEY, *asked)
         with self._lock:
             if self._slim and set(keys) <= set(self._slim[0]):
                 return self._slim[1]

@@ -72,7 +72,7 @@ _NAMES = {
     Signal.OUTPUT_BUCKET: "vllm:request_generation_tokens sglang:generation_tokens_histogram",
 }
 _LORA = "vllm_lora_requests_info"  # its labels hold the figures, and its value is when they were last true
-_ENGINES = ("vllm", "sglang", "trtllm", "tgi", "llamacpp")  # as their metrics' names begin
+ENGINES = ("vllm", "sglang", "trtllm", "tgi", "llamacpp")  # as their metrics' names begin
 
 
 def _normalised(name: str) -> str:
@@ -189,7 +189,7 @@ class Readings:
         metric = _listed_name(metric)
         if not _is_wanted(metric, labels):
             return []
-        if (engine := metric.partition("_")[0]) in _ENGINES:
+        if (engine := metric.partition("_")[0]) in ENGINES:
             self._sink.conditions["engine"] = engine
         if (role := next(filter(None, map(labels.get, _ROLE_LABELS)), None)) in ("prefill", "decode"):
             labels = {**labels, "engine_type": role}

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from taillens_collectors.core.options import COUNT_FIELDS, DURATION_FIELDS, TIME_FIELDS, AmbiguityError
 from taillens_collectors.core.records import CLIENT_REPLICA, table_from_columns
+from taillens_collectors.core.signals import ENGINES
 from taillens_collectors.core.sink import Sink
 from taillens_collectors.core.source import UnusableError
 from taillens_collectors.core.values import MAX_TEXT
@@ -36,7 +37,7 @@ _READ_AS = (
     | dict.fromkeys(COUNT_FIELDS, "a count")
 )
 _Columns = dict[str, pa.Array]
-_CONSTANT = ("boundary", "part", "failures_visible")  # in one table, so they tell no rows apart
+_CONSTANT = ("boundary", "part", "failures_visible", "engine")  # in one table, so they tell no rows apart
 _SERVER_FIELDS = {"queue", "prefill", "queued", "admitted"}
 
 
@@ -158,10 +159,12 @@ def _requests(
     on_server = bool(_SERVER_FIELDS & columns.keys())
     owners = table.columns.get(sink.options.replica_from or "", values.get("replica"))
     sink.has_replica_key |= sink.options.replica_from in table.columns
+    engine = pc.utf8_lower(_names(table.columns.get("engine"), table))
     fields = {
         "request_id": _names(values.get("request_id"), table),
         "replica": _names(owners, table).fill_null("server" if on_server else CLIENT_REPLICA),
         "model": _names(values.get("model"), table),
+        "engine": only(engine, mask(pc.is_in(engine, pa.array(ENGINES)))),
         "boundary": pa.repeat(str(Boundary.SERVER if on_server else Boundary.CLIENT), rows),
         "part": pa.repeat(Part.WHOLE.value, rows),
         "failures_visible": pa.repeat(bool(outcomes), rows),

@@ -36,9 +36,10 @@ def test_a_post_mortem_has_its_incidents_in_time_order_and_keeps_a_tenant_as_tex
 def test_every_face_gives_the_days_in_the_users_zone(taillens, tmp_path):
     with Store(tmp_path) as store:
         store.import_rows(as_scrapes(fortnight(answers=1.5)), "weeks", "weeks")
-        page = Site(store).open(run="weeks", tz="+12:00", since="2026-09-01", until="2026-10-09")
+        view = {"run": "weeks", "tz": "+12:00", "since": "2026-09-01", "until": "2026-10-09"}
+        page, budget = (Site(store).open(**view, tab=tab) for tab in ("Days", "Error budget"))
     assert "Latency drifted" in text(page)
-    assert "Error budget" in text(page)
+    assert "Error budget: " in text(budget)
     [days] = [each.value for each in page.dataframe if "Day (UTC+12:00)" in each.value]
     assert days.iloc[0, 0] == "Tue 09-22"  # it is still Monday in UTC
 
