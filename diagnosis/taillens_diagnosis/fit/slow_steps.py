@@ -37,7 +37,7 @@ _FAST_QUANTILE = 0.15
 _REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
 _NEIGHBOUR_HOPS = 4  # more replay an interval more exactly, but take longer
 _MAX_POWER = 2.0
-BISECTIONS = 8  # these find an exponent or a factor to within 1%
+BISECTIONS = 7  # these find an exponent or a factor to within about 1%
 _DAMPING = 0.7  # slower steps also make a queue, so a full correction overshoots
 
 
