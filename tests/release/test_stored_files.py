@@ -72,7 +72,8 @@ def check_live_requests(release, command, command_json, store, numbers):
 
 
 def check_probe_run(release, trace):
-    assert (len(trace.requests), len(trace.steps), len(trace.samples)) == (40, 100, 19)
+    samples = 19 if release.name == "0.1.0" else 21  # later probes read their process's memory too
+    assert (len(trace.requests), len(trace.steps), len(trace.samples)) == (40, 100, samples)
     rows = taillens.requests(trace).set_index("request_id")
     counts = ["prompt_tokens", "output_tokens", "preemptions", "outcome", "model"]
     for n in range(20):
