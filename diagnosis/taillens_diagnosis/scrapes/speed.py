@@ -126,7 +126,8 @@ def take_slow_steps(account: Account, group: PeerLoads, own: Floats, peers: Floa
             surge[first] or backlog[max(first - earlier + 1, 0) if earlier else first]
         )
         confirmed = stop - first > 1 or slower[first] >= _SLOWER_ONCE
-        slow[first:stop] = confirmed and history.seconds[first:stop].sum() >= _LASTING_S and not after_backlog
+        slow[first:stop] = history.seconds[first:stop].sum() >= _LASTING_S and not after_backlog
+        slow[first:stop] &= confirmed and not _prompts_grew(load, first, stop)
     if not slow.any():
         return
     times = quantile(slower[slow], 0.5)
@@ -135,6 +136,14 @@ def take_slow_steps(account: Account, group: PeerLoads, own: Floats, peers: Floa
     evidence = f"a step took about {times:.1f} times as long as {where}, for no more work"
     usual = np.fmin(np.fmin(load.usual_step, group.quickest_half_step(load)), load.step / slower)
     account.take(Cause.SLOW_STEPS, load.near(slow), evidence, usual)
+
+
+def _prompts_grew(load: Load, first: int, stop: int) -> bool:
+    """Where a request's tokens are counted at its end, those of a long interval show only after it."""
+    if not load.counts_tokens_late or Signal.COMPUTED_TOKENS in load.history.counters:
+        return False
+    until = stop + max(stop - first, 2)
+    return bool(load.computed[first:until].sum() > 2 * load.usual_prompt * load.prompts[first:until].sum())
 
 
 def take_slow_prefills(account: Account, group: PeerLoads) -> None:
