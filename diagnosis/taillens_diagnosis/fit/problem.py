@@ -9,6 +9,7 @@ from taillens_diagnosis.core.arrays import Floats, Ints, lower_quantile
 from taillens_diagnosis.core.intervals import concurrency_at
 from taillens_diagnosis.core.thresholds import (
     FEWEST_TOKENS_A_STEP,
+    MATERIAL,
     MIN_REPEATS,
     MOST_TOKENS_A_STEP,
     NEARLY_ALL,
@@ -109,6 +110,8 @@ class Problem:
         if self.saturated:  # every step is full, so a slow launch could stand in for its tokens
             most = _MAX_LAUNCH_STEPS * (step + costs.experts)
             costs = costs._replace(prefill_launch=min(costs.prefill_launch, most))
+        timeline = self.fitted.timeline
+        costs = _with_usual_launches(costs, settings, timeline.computed)
         # Where small prefills wait for their launch, a trace cannot show the overlap, and half is assumed.
         launch_bound = settings.async_scheduling and costs.prefill_launch > _LAUNCH_BOUND_STEPS * (
             costs.step + costs.experts
@@ -117,14 +120,12 @@ class Problem:
         costs = costs._replace(prefill_token=max(costs.prefill_token, step / most_tokens))
         overlap = (
             costs.step / 2
-            if launch_bound
+            if launch_bound and _outlasting_launches(costs, settings, timeline.computed) < MATERIAL
             else min(costs.prefill_overlap, costs.step + costs.experts) * (not settings.static)
         )
         attention = min(costs.attention, costs.prefill_token / settings.min_attention_context)
         launch = min(costs.decode_launch, costs.step)
         costs = costs._replace(decode_launch=launch, prefill_overlap=overlap, attention=attention)
-        timeline = self.fitted.timeline
-        costs = _with_usual_launches(costs, settings, timeline.computed)
         if timeline.at_client:
             # Where all requests wait, only the quickest bounds the time on the way.
             rest = (
@@ -163,6 +164,14 @@ def _with_usual_launches(costs: Costs, settings: Settings, computed: Floats) -> 
     if min(eager, len(computed) - eager) < MIN_LAUNCHES:
         costs = costs._replace(eager_launch=launch if np.isfinite(size) else 0.0)  # which doubles a launch
     return costs._replace(launch_sequence=min(costs.launch_sequence, _MOST_PER_SEQUENCE * launch))
+
+
+def _outlasting_launches(costs: Costs, settings: Settings, computed: Floats) -> float:
+    """The share of the prompts that take the GPU a little longer than their launch takes the CPU."""
+    tokens = np.minimum(computed - settings.shared_prefix_tokens, settings.max_num_batched_tokens)
+    launch = costs.prefill_launch + costs.eager_launch * (tokens > settings.max_cudagraph_capture_size)
+    gpu = costs.step / 2 + costs.prefill_token * tokens
+    return float(np.mean((gpu > launch) & (gpu < 2 * launch)))
 
 
 def request_losses(fitted: FittedReplay) -> Floats:

@@ -35,7 +35,7 @@ def show(context: Context, data: DiagnosisView) -> None:
         result = data.cached(("capacity", plan), partial(size, measured, slo, plan))
     details = list(result.details)
     if run := data.result:  # its finding is among them, with times in UTC
-        details = [phrases.in_zone(each, context.zone, [run.finding, *run.incidents]) for each in details]
+        details = [phrases.in_zone(each, context.zone, (run.finding, *run.incidents)) for each in details]
     with answer:
         widgets.sentence(result.text)
         st.markdown("  \n".join(map(widgets.message, details)))
