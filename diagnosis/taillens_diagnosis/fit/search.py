@@ -76,7 +76,10 @@ def _from_a_guess(problem: Problem, unknown: list[str]) -> Trial:
         trial = problem.trial(guess, fitted.settings._replace(async_scheduling=async_scheduling))
         starts.append(_search(problem, descend(problem, trial, FULL_ROUNDS), unknown[:2]))
     # GPU engines overlap their steps by default, and a light load hardly shows whether they do.
-    best = starts[0] if starts[0].beats(starts[-1]) else starts[-1]
+    plain, overlapped = starts[0], starts[-1]
+    best = plain if plain.beats(overlapped) else overlapped
+    if overlapped.settings.scheduler not in (fitted.settings.scheduler, plain.settings.scheduler):
+        best = min(starts, key=lambda trial: trial.loss)  # each is unusual in one way, so neither wins a tie
     return _search(problem, best, [*unknown[2:], *unknown[:1]])
 
 

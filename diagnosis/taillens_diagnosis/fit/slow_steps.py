@@ -37,6 +37,7 @@ _FAST_QUANTILE = 0.15
 _REFIT_ROUNDS = 4  # of descent: the incident may have pulled the first fit far off
 _NEIGHBOUR_HOPS = 4  # more replay an interval more exactly, but take longer
 _MAX_POWER = 2.0
+_OVERRUN = 0.1  # of a run of slow bins, under a backlog; simulated slowdowns of 4 to 5 times show 8 to 17%
 BISECTIONS = 7  # these find an exponent or a factor to within about 1%
 _DAMPING = 0.7  # slower steps also make a queue, so a full correction overshoots
 
@@ -158,9 +159,13 @@ class _FactorSearch:
     def factors(self, fitted: FittedReplay) -> Floats:
         # Under a growing backlog, the shape is that of the backlog, and the steps' slowness may be even.
         even = np.exp(self.mean_by_run(np.log(self.shape)))[self.run]
+        # The backlog's long decodes also make a run look slow for a while after its end.
+        sizes = np.bincount(self.run)
+        to_go = (np.cumsum(sizes)[self.run] - np.arange(len(even))) / sizes[self.run]
+        ended = np.where(to_go > _OVERRUN, even, 1.0)
         found = [
             (base**power, power)
-            for base in (even, self.shape)
+            for base in (even, self.shape, ended)
             for power in [self._bisect_power(fitted, base)]
         ]
         tried = [self.slowed(fitted, factors) for factors, _ in found]

@@ -78,7 +78,7 @@ def tune(baseline: Baseline, slo: Slo, held: Changes | None = None) -> Tuning:
         best_curve=search.curve(best, current, chosen),
         trials=tuple(sorted(_distinct(trials.values()), key=rank, reverse=True)),
         prediction=prediction,
-        warnings=(*baseline.profile.caveats_for(best), *far_capacity(baseline, chosen), *prediction.warnings),
+        warnings=(*far_capacity(baseline, chosen), *baseline.profile.caveats_for(best), *prediction.warnings),
     )
 
 
