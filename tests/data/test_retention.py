@@ -110,6 +110,7 @@ def test_nothing_is_deleted_while_the_archive_is_out_of_reach(store):
     assert counts(store, "run") == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_store_that_is_written_without_end_stops_growing(store):
     policy, sizes = replace(DELETING, max_bytes=3 * MIB), []
     for number in range(14):

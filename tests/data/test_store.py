@@ -85,6 +85,7 @@ def test_rows_without_times_are_kept_once_and_always_read(store):
 
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=25), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_overlapping_batches_count_each_row_once(tmp_path_factory, batches):
     with Store(tmp_path_factory.mktemp("store")) as store:
         for batch in batches:

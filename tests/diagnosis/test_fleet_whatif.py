@@ -117,6 +117,7 @@ def test_rebalancing_comes_before_buying_and_starts_from_the_reports_figures():
     assert gain.attainment_after == pytest.approx(run("rag", in_turn).diagnosis.goodput.attainment, abs=0.08)
 
 
+@pytest.mark.slow
 def test_a_large_fleet_is_replayed_over_one_stretch_of_all_its_replicas(monkeypatch):
     found = run("rag", hot)
     monkeypatch.setattr("taillens_diagnosis.whatif.replay_case.MOST_REQUESTS", 800)

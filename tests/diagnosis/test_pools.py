@@ -92,6 +92,7 @@ def test_the_fault_is_put_on_its_pool_and_replica(rows, cause, replica, change):
     assert any(each.gain and change in each.gain.changes for each in found.remedies)
 
 
+@pytest.mark.slow
 def test_a_requests_ledger_spans_both_halves_and_names_culprits_on_its_prefill_replica():
     rows = deployment(2, 2, DOCUMENTS)
     ledger = request_table(rows, AnalysisOptions()).to_pylist()
@@ -110,6 +111,7 @@ def test_a_requests_ledger_spans_both_halves_and_names_culprits_on_its_prefill_r
 @pytest.mark.parametrize(
     ("before", "after"), [((1, 3), (2, 2)), ((2, 2), (3, 1)), ((2, 2), (0, 4)), ((0, 4), (2, 2))]
 )
+@pytest.mark.slow
 def test_another_split_is_predicted(before, after):
     changes = {"prefill_replicas": after[0], "replicas": after[1]}
     if not before[0]:
@@ -120,6 +122,7 @@ def test_another_split_is_predicted(before, after):
         assert getattr(prediction.predicted, key).p99 == pytest.approx(getattr(real, key).p99, rel=0.15), key
 
 
+@pytest.mark.slow
 def test_disaggregation_is_offered_for_long_prompts_with_what_it_costs():
     found = diagnose(deployment(0, 4, DOCUMENTS), AnalysisOptions(Metric.TPOT))
     [gain] = (each.gain for each in found.remedies if each.action.startswith("Disaggregate"))

@@ -209,6 +209,7 @@ def test_the_long_silences_of_very_slow_steps_are_no_stalls(seed):
     assert result.tail.causes_ms["slow_steps"] > 0.8 * result.tail.mean_ms
 
 
+@pytest.mark.slow
 def test_a_stall_among_slow_steps_is_found():
     slowdown = slowdown_of((10, 20, 2), (20.001, 22, np.inf), (22.001, 35, 2))
     [stall] = diagnose(served(chats(seconds=60), slowdown=slowdown), AnalysisOptions()).replicas[0].stalls

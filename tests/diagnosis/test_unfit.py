@@ -56,6 +56,7 @@ def test_a_sweep_is_named_and_is_no_fault():
     assert not result.finding.fault
 
 
+@pytest.mark.slow
 def test_steady_traffic_is_not_called_a_sweep_or_a_sample():
     for seed in range(4):
         assert (

@@ -116,6 +116,7 @@ def test_the_worst_gap_follows_the_budget_as_in_a_rerun(baseline, budget):
     assert 0.85 * real[0] < said < 1.15 * real[1]
 
 
+@pytest.mark.slow
 def test_a_stall_stays_unless_it_is_taken_away():
     stalled = fitted_to(served(CHATS, slowdown=slowdown_of((10, 11.5, np.inf))))
     steady = diagnose(served(CHATS), AnalysisOptions()).metrics.ttft_ms.p99
@@ -123,6 +124,7 @@ def test_a_stall_stays_unless_it_is_taken_away():
     assert what_if(stalled, stalls=False).predicted.ttft_ms.p99 == pytest.approx(steady, rel=0.2)
 
 
+@pytest.mark.slow
 def test_an_engine_that_often_slows_down_may_strike_other_requests_in_a_rerun():
     traffic = together(chats(seconds=40, rate=15), documents([6, 16, 26, 36]))
 
@@ -189,6 +191,7 @@ def test_remedies_are_ranked_by_gain_and_say_what_gets_worse():
     assert ("long", "ttft_ms") in [(each.requests, each.metric) for each in chunks.gain.worse]
 
 
+@pytest.mark.slow
 def test_tune_lifts_a_cap_and_its_capacity_holds_in_a_rerun():
     traffic = chats(seconds=20)
     result = tune(fitted_to(served(traffic, settings=SETTINGS._replace(max_num_seqs=13))), SLO)
@@ -205,12 +208,14 @@ def test_tune_lifts_a_cap_and_its_capacity_holds_in_a_rerun():
     assert result.best_curve[-1].attainment < SLO.target < result.best_curve[0].attainment
 
 
+@pytest.mark.slow
 def test_a_capacity_far_above_the_recorded_rate_gets_a_warning():
     result = tune(fitted_to(served(chats(seconds=40, rate=8))), SLO)
     assert result.best.capacity_per_s > 2 * result.offered_per_s
     assert "times the recorded rate" in result.warnings[0]
 
 
+@pytest.mark.slow
 def test_tune_says_how_many_replicas_it_would_take_or_that_none_would():
     busy = fitted_to(served(chats(seconds=6, rate=70)))
     result = tune(busy, parse_slo("tpot=7.5ms"))

@@ -138,6 +138,7 @@ def test_a_fleets_archive_is_read_without_its_collector(command, command_json, t
 
 
 @pytest.mark.parametrize("restored", [False, True], ids=["read in place", "restored"])
+@pytest.mark.slow
 def test_a_backup_holds_the_store_and_its_archive(command, command_json, tmp_path, release, restored):
     store = unpack("backup", tmp_path, release)
     if restored:

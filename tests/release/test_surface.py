@@ -177,6 +177,7 @@ def test_python_errors_keep_their_base():
     assert issubclass(taillens.NoDataError, taillens.TaillensError)
 
 
+@pytest.mark.slow
 def test_python_results_have_the_json_keys_as_fields():
     trace = taillens.load(SMALL)
     results = {

@@ -23,6 +23,7 @@ def replayed(taillens, *arguments):
     return json.loads(done.out)
 
 
+@pytest.mark.slow
 def test_replay_shows_what_would_have_fired(taillens):
     done = taillens("alerts", "replay", SAMPLES / "mixed-8192")
     assert "1 incident would have been told" in done.out
@@ -31,6 +32,7 @@ def test_replay_shows_what_would_have_fired(taillens):
     assert replayed(taillens, SAMPLES / "healthy-a", "--slo", "ttft=200ms")["history"] == []
 
 
+@pytest.mark.slow
 def test_replay_against_a_baseline(taillens):
     [notice] = replayed(taillens, SAMPLES / "slot-limit", "--baseline", SAMPLES / "healthy-a")[
         "notifications"

@@ -85,6 +85,7 @@ def unexplained(monkeypatch):
 FIRING, RESOLVED = ("firing", "regression"), ("resolved", "regression")
 
 
+@pytest.mark.slow
 def test_one_incident_is_told_once_with_all_that_is_needed_to_act(store, inbox):
     live = Live(store, inbox, slo="ttft=200ms,target=99%")
     requests = served(together(chats(1, 1200, 10), documents(np.arange(600, 800, 2)))).requests
@@ -105,6 +106,7 @@ def test_one_incident_is_told_once_with_all_that_is_needed_to_act(store, inbox):
     assert inbox.bodies[1]["incident"] == body["incident"]
 
 
+@pytest.mark.slow
 def test_a_slower_engine_is_named_though_its_own_window_looks_healthy(store, inbox):
     live = Live(store, inbox)
     requests = served(chats(1, 800, 10), slowdown=slowdown_of((600, 9999, 2))).requests
@@ -155,6 +157,7 @@ def test_a_source_that_is_always_late_is_neither_silent_nor_missed(store, inbox)
     assert live.run(requests, 1140, late=300) == [FIRING]
 
 
+@pytest.mark.slow
 def test_requests_too_slow_to_have_reported_do_not_hide_an_incident(store, inbox):
     """A tenth take over a minute: by arrival, the newest minute would always look healthy."""
     live = Live(store, inbox).learn()
@@ -203,6 +206,7 @@ def test_many_replicas_at_once_are_one_notice_and_errors_are_their_own(store, in
     assert "failed" in inbox.bodies[1]["why"]
 
 
+@pytest.mark.slow
 def test_a_pinned_baseline_must_exist_and_then_judges_from_the_start(store, inbox):
     rules = [{"name": "regression", "baseline": "v1"}]
     with pytest.raises(InputError, match="no such run"):
@@ -324,6 +328,7 @@ def tenants(since_s, until_s, archive):
     )
 
 
+@pytest.mark.slow
 def test_a_rule_can_watch_one_tenant_against_its_own_slo(store, inbox):
     rules = [
         {"name": name, "kind": "slo_burn", "where": where, "slo": slo}

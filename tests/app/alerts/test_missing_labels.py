@@ -21,6 +21,7 @@ def replica(name, seed, model, tenant, rate=10, **more):
 
 
 @pytest.mark.parametrize(("model", "split"), [(None, {}), ("m", {"by": [], "group_by": "tenant"})])
+@pytest.mark.slow
 def test_the_alert_has_its_own_figures_and_cause(store, inbox, model, split):
     live = Live(store, inbox, defaults=False, rules=[{"name": "regression"} | split])
     own = replica("bare", 1, model, None, rate=5, slowdown=slowdown_of((600, 9999, 2)))

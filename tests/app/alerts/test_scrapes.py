@@ -13,6 +13,7 @@ from tests.diagnosis.plain.scrapes import to_rows, to_text
 from tests.diagnosis.scrapes.engines import START_NS, chats, with_more
 
 
+@pytest.mark.slow
 def test_a_slow_pod_is_told_with_its_cause(store, inbox):
     pods = (
         to_text(chats(n, 2, 300, slower=2 if n == 1 else 1), every_s=15, pod=f"pod-{n}") for n in range(3)

@@ -39,6 +39,7 @@ def test_two_runs_are_compared_by_their_metrics(saved, candidate, expected):
     assert (result.verdict, result.cause, result.origin) == expected
 
 
+@pytest.mark.slow
 def test_the_slo_decides_for_metrics_too(saved):
     base, drifted, slower = (saved(to_text(chats(2, slower=times))) for times in (1, 1.05, 1.1))
     assert library.compare(base, slower).verdict != "regression"  # no mean rose by the minimum effect

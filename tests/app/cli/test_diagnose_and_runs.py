@@ -55,6 +55,7 @@ def test_the_report_of_a_real_recording(taillens):
     assert "GPU memory 113.6 of 140.4 GiB" in done.out
 
 
+@pytest.mark.slow
 def test_a_stored_run_gives_what_its_files_give(taillens, data):
     assert (
         "Added 1,182 requests and 1,046 samples to the new run 'mixed-8192'"
@@ -79,6 +80,7 @@ def test_importing_twice_changes_nothing(taillens, trace, data):
     assert taillens("runs", "list", "--json", *data).out == before
 
 
+@pytest.mark.slow
 def test_with_no_path_one_run_is_read_and_named(taillens, trace, data):
     taillens("import", trace, "--run", "old", *data)
     trace.write_bytes(export(range(100, 110)))

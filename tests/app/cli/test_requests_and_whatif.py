@@ -13,6 +13,7 @@ from taillens_data.recordings import FOLDER
 SPANS = FOLDER / "kv-pressure" / "spans.jsonl.gz"
 
 
+@pytest.mark.slow
 def test_every_format_holds_the_same_ledger(taillens, tmp_path):
     lines = [json.loads(line) for line in taillens("requests", SPANS, "--format", "jsonl").out.splitlines()]
     cells = list(csv.DictReader(io.StringIO(taillens("requests", SPANS).out)))
@@ -33,6 +34,7 @@ def test_a_file_that_cannot_be_written_is_named(taillens, tmp_path):
     assert (done.status, "absent" in done.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_whatif_reports_in_words_and_in_json(taillens):
     options = ("--current", "max_num_seqs=256", "--set", "kv_cache_tokens=100000", "--slo", "ttft=1s")
     result = json.loads(taillens("whatif", SPANS, *options, "--json").out)

@@ -25,6 +25,7 @@ def mixed():
     return package.load(MIXED)
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_give_rows_and_the_first_gives_the_tails_causes(mixed):
     frames = [package.sql(query, WITH_STEPS if "FROM steps" in query else mixed) for query in EXAMPLES]
     assert len(frames) == 5
@@ -122,6 +123,7 @@ def test_a_bad_query_gets_one_line_and_leaves_the_file_alone(taillens, tmp_path,
     assert done.err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_streamed_window_of_the_store_gives_the_rows_of_its_file(taillens, tmp_path, streamed, monkeypatch):
     monkeypatch.setattr("taillens.api.sql._BATCH_ROWS", 7)
     assert taillens("import", WITH_STEPS, "--data-dir", tmp_path).status == 0

@@ -15,6 +15,7 @@ from tests.app.dashboard.pages import button, chart, figures, query, text
 from tests.data.rows import request, rows, sample
 
 
+@pytest.mark.slow
 def test_under_a_filter_a_batch_s_long_requests_cost_what_its_short_ones_lost():
     trace = taillens.load(FOLDER / "emulated-fleet", where=["tenant.id=shop"])
     view = DiagnosisView(trace, options_for(trace))
@@ -42,6 +43,7 @@ def test_the_best_trial_has_the_p99s_of_its_prediction():
     assert found.best.attainment == found.prediction.rates.attainment.predicted
 
 
+@pytest.mark.slow
 def test_a_prediction_that_is_too_uncertain_says_so_in_its_headline_alone(demo):
     said = text(demo.open("whatif", run="healthy-a", **{"set.rate_scale": 8}))
     assert f"#### {TOO_UNCERTAIN}" in said

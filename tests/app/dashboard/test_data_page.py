@@ -66,6 +66,7 @@ def test_files_join_an_existing_run_only_when_confirmed_and_never_a_pinned_one(s
     assert held(site) == {"base": 2}
 
 
+@pytest.mark.slow
 def test_all_questions_are_asked_at_once_and_the_answers_return_for_the_same_columns(site):
     app = with_files(site, {"monday.csv": UNCLEAR})
     button(app, "Import").click().run()

@@ -18,6 +18,7 @@ def table(app, column):
     return found
 
 
+@pytest.mark.slow
 def test_one_replica_is_no_fleet(demo):
     assert "so there is no fleet to compare" in text(demo.open("fleet", run="mixed-8192"))
 
@@ -41,6 +42,7 @@ def test_200_replicas_are_paged_whatever_the_replica_filter(demo, monkeypatch):
     assert [name.strip() for name in drawn] == names[20:40]
 
 
+@pytest.mark.slow
 def test_tenants_and_the_gateway_stand_beside_the_figures(demo):
     app = demo.open(run=RUN, tab="Tenants")
     tenants = table(app, "tenant.id").set_index("tenant.id")
@@ -49,6 +51,7 @@ def test_tenants_and_the_gateway_stand_beside_the_figures(demo):
         assert wanted in text(app)
 
 
+@pytest.mark.slow
 def test_a_filter_gives_the_figures_of_the_command_that_share_shows(demo):
     app = demo.open(run=RUN, where="tenant.id=archive, tenant.id=shop")
     where = ["tenant.id=archive", "tenant.id=shop"]

@@ -14,6 +14,7 @@ def scraped(tmp_path_factory):
         yield Site(store)
 
 
+@pytest.mark.slow
 def test_the_overview_gives_the_finding_with_bounds(scraped):
     app = scraped.open(run="pods")
     assert "Slow steps: on replica pod-1" in text(app)

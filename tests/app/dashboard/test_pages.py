@@ -42,6 +42,7 @@ def test_the_demo_opens_on_the_mixed_recording_and_names_it_in_the_link(demo):
     assert sum(path.stat().st_size for path in FOLDER.rglob("*")) < 3_000_000
 
 
+@pytest.mark.slow
 def test_a_link_gives_the_figures_that_the_same_options_give_in_python(demo):
     first_ns = run_named(demo.store.runs(), "mixed-8192").first_ns
     window = {"since": timestamp(first_ns + 10 * SECOND), "until": timestamp(first_ns + 20 * SECOND)}
@@ -53,6 +54,7 @@ def test_a_link_gives_the_figures_that_the_same_options_give_in_python(demo):
     assert app.text_input(key="url-since").value.startswith("2026-12-25 05:03:59")
 
 
+@pytest.mark.slow
 def test_controls_write_the_url_and_another_run_forgets_the_range(demo):
     app = demo.open("gpu", run="mixed-8192", tz="+02:00")
     app.text_input(key="url-since").input("2026-12-25 05:04").run()
@@ -64,6 +66,7 @@ def test_controls_write_the_url_and_another_run_forgets_the_range(demo):
     assert (figures(app)["KV cache"], figures(app)["Preemptions"]) == ("99.9%", "98")
 
 
+@pytest.mark.slow
 def test_inferred_and_recorded_evidence_look_different(demo):
     def held(run):
         traces = chart(demo.open("batches", run=run), "batch-timeline")["data"]
@@ -73,6 +76,7 @@ def test_inferred_and_recorded_evidence_look_different(demo):
     assert (held("mixed-8192"), held("cpu-static-batches")) == (("(inferred)", True), ("(recorded)", False))
 
 
+@pytest.mark.slow
 def test_a_request_is_found_by_its_id_even_outside_the_range(demo):
     last_ns = run_named(demo.store.runs(), "cpu-static-batches").last_ns
     app = demo.open(
@@ -83,6 +87,7 @@ def test_a_request_is_found_by_its_id_even_outside_the_range(demo):
     assert "has the id 'nobody'" in text(demo.open("request", run="cpu-static-batches", request="nobody"))
 
 
+@pytest.mark.slow
 def test_a_slider_s_prediction_is_that_of_whatif(demo):
     app = demo.open("whatif", run="mixed-8192")
     app.select_slider(key="url-set.max_num_batched_tokens").set_value("512").run()
@@ -93,6 +98,7 @@ def test_a_slider_s_prediction_is_that_of_whatif(demo):
     assert "SLO 200 ms" in json.dumps(chart(app, "trade-off"))
 
 
+@pytest.mark.slow
 def test_a_deploy_is_marked_and_gives_a_before_and_after(site):
     deployed_ns = parse_time_ns("2020-01-01")
     start_s = (deployed_ns - EPOCH) / SECOND - 30
@@ -209,6 +215,7 @@ def test_columns_are_mapped_from_a_list_and_skipped_rows_are_explained(site):
     assert "more cells than the header" in text(app)
 
 
+@pytest.mark.slow
 def test_a_paused_view_holds_on_every_page_and_in_its_link(site):
     start_s = (time.time_ns() - EPOCH) / SECOND - 60
 
@@ -250,6 +257,7 @@ def test_an_id_of_another_run_is_pointed_to(demo):
     assert app.dataframe[0].value.to_numpy().tolist() == [["Open", "mixed-8192", "cmpl-f4201b98e5ea1143-0"]]
 
 
+@pytest.mark.slow
 def test_a_delay_by_a_prompt_that_was_already_done_is_called_a_backlog(demo):
     def said(name):
         return text(demo.open("request", run="mixed-8192", request=name))

@@ -23,6 +23,7 @@ def analysis():
     return analyze(trace.dataset, options_for(trace))
 
 
+@pytest.mark.slow
 def test_another_latency_s_split_is_what_asking_for_it_gives(analysis):
     found, asked = split_of(analysis, Metric.TTFT), taillens.diagnose(MIXED, metric="ttft")
     assert (found.tail, found.typical) == (asked.tail, asked.typical)
@@ -50,6 +51,7 @@ def test_a_wait_in_the_queue_is_drawn_where_it_happened(site):
     assert [place for place, _ in waited] == [len(queue["x"]) // 2]
 
 
+@pytest.mark.slow
 def test_the_charts_are_of_the_finding_s_latency_unless_another_is_asked_for(demo):
     assert {"P99 TTFT over time", "Where the tail's TTFT goes"} <= set(text(demo.open()).splitlines())
     assert "Where the tail's E2E goes" in text(demo.open(metric="e2e"))
@@ -61,6 +63,7 @@ def test_a_link_to_an_incident_that_is_gone_says_so(demo):
     assert "The slowest 1%" in said
 
 
+@pytest.mark.slow
 def test_the_tenant_that_did_harm_beyond_its_share_comes_first():
     tenants = taillens.diagnose(FOLDER / "emulated-fleet").tenants
     assert (tenants[-1].value, by_harm(tenants)[0].value) == ("archive", "archive")

@@ -141,6 +141,7 @@ def test_a_live_run_that_holds_a_misdated_span_keeps_its_default_window(store, y
     assert (whole.requests.skipped, "clock fault" in " ".join(whole.warnings)) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_large_window_is_checked_like_a_small_one(store, streamed):
     rows = runs.absurd()
     store.import_rows(rows, "run")

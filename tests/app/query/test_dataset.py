@@ -67,6 +67,7 @@ def test_the_diagnosis_is_that_of_the_rows_read_whole(store, run):
     assert unread(trace)
 
 
+@pytest.mark.slow
 def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(store):
     rows = Rows.concat([runs.behind_gateway(), runs.engine("direct", 9)])
     window = replace(MIDDLE, where=(("tenant.id", "shop"),))
@@ -85,6 +86,7 @@ def test_a_filter_and_an_slo_by_an_inherited_attribute_and_the_gateways_side(sto
     assert [(each.value, each.failed) for each in found.tenants] == [("shop", refused)]
 
 
+@pytest.mark.slow
 def test_a_shard_has_what_its_requests_inherit_and_the_samples_that_name_its_pod(store):
     trace = stored(store, runs.behind_gateway(), MIDDLE)
     view = DiagnosisView(trace, diagnosing.options_for(trace))

@@ -107,6 +107,7 @@ def assert_agree(found, whole):
     assert {(e.value, e.requests) for e in found.tenants} == {(e.value, e.requests) for e in whole.tenants}
 
 
+@pytest.mark.slow
 def test_a_partition_is_made_once_for_every_range_filter_and_question(store, built):
     add_live(store, Rows.concat([Rows(unfitted("a")), Rows(unfitted("b"))]))
     analyze(store)
@@ -133,6 +134,7 @@ def test_a_filter_by_one_of_two_tenant_keys_selects_by_that_key(store, large_row
     assert (found.requests.completed, sum(each.requests for each in found.replicas)) == (10, 10)
 
 
+@pytest.mark.slow
 def test_a_stated_setting_or_other_code_gets_its_own_ledger_but_the_archive_does_not(
     store, built, monkeypatch
 ):

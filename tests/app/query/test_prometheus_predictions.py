@@ -20,6 +20,7 @@ def window(monkeypatch):
     return ["--prometheus", URL, "--since", since, "--until", until, "--slo", "ttft=600ms", "--json"]
 
 
+@pytest.mark.slow
 def test_tune_lifts_the_cap(window, taillens):
     found = json.loads(taillens("tune", *window).out)
     assert int(found["best"]["changes"]["max_num_seqs"]) > 9

@@ -50,6 +50,7 @@ def in_every_order(*exports):
         yield from (read(*order), sent(*order), sent(*order, *order))
 
 
+@pytest.mark.slow
 def test_its_own_attributes_win_and_then_the_nearest_ancestors():
     outer = {"tenant.id": "a", "priority": 1, "class": "outer", "prompt": SECRET, "client.address": "x"}
     hop = from_gateway(span("POST", -5, 505, {"priority": 2}, trace="r", parent="routing", kind=3))
@@ -80,6 +81,7 @@ def test_the_outermost_server_span_is_the_clients_side():
         assert (found["outcome"], only(rows)["outcome"]) == ("cancelled", "completed")
 
 
+@pytest.mark.slow
 def test_a_failure_that_no_engine_reported_counts_once_and_is_no_request():
     refused = {"http.response.status_code": 429, "tenant.id": "b"}
     ingress, inner = (

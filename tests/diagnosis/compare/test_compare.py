@@ -121,6 +121,7 @@ def test_a_prefix_that_stops_hitting():
     assert versus(prefixed(2, 0), side(prefixed(1, 3000))).cause == "prefix_cache_miss"
 
 
+@pytest.mark.slow
 def test_bursts_on_both_sides_are_no_verdict_though_one_side_overloads():
     mild, wild = (
         side(served(traffic(Mix(long_share=0, burst_requests=sizes), seed, 40, bursts=3)))
@@ -189,6 +190,7 @@ def test_a_gain_for_one_class_at_anothers_cost_is_shown_as_that():
     assert judged(candidate, base, "ttft=200ms").verdict == "regression"
 
 
+@pytest.mark.slow
 def test_unlike_conditions_do_not_pass_but_settings_and_notes_may_differ():
     def stated(before, after, candidate=None):
         return compare(replace(healthy(), conditions=before), replace(candidate or rerun(), conditions=after))
@@ -234,6 +236,7 @@ def test_a_gain_that_still_misses_the_slo_does_not_ship():
     assert "misses the SLO" in result.next_step
 
 
+@pytest.mark.slow
 def test_one_bunch_of_misses_that_breaks_the_slo_may_be_chance_but_does_not_pass():
     def with_documents(seed, at_s):
         return side(served(together(chats(seed, 30), documents(at_s, 16_000))))
@@ -255,6 +258,7 @@ def test_an_slo_that_cannot_be_judged_is_not_passed():
     assert judged(base, candidate, "e2e=5s").next_step == "Ship."
 
 
+@pytest.mark.slow
 def test_fewer_failures_outweigh_latency_but_not_a_fall_in_attainment():
     base = side(served(chats(1, 30), outcome=(failing(20) * 2)[: len(healthy().traffic)]))
     assert judged(base, rerun(1.5), None).verdict == "improvement"

@@ -25,6 +25,7 @@ def test_many_short_pauses_are_stalls_though_they_hardly_move_e2e():
     assert [each.cause for each in result.incidents] == [Cause.STALL]
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_given_is_the_findings():
     rows = fleet(run(chats(0, rate=10), pauses([20], 2000)))
     assert [diagnosed(rows, metric=metric).finding.metric for metric in Metric] == list(Metric)
@@ -56,6 +57,7 @@ def test_an_answers_length_limit_is_never_named_as_the_sender():
     assert (result.finding.cause, result.culprits) == (Cause.MIXED_BATCH, ())
 
 
+@pytest.mark.slow
 def test_incidents_have_their_own_times_replicas_and_culprits_even_where_they_overlap():
     usual = [chats(seed, seconds=150) for seed in range(2)]
     archive = [documents(range(95 + seed, 125, 4)) for seed in range(2)]

@@ -60,6 +60,7 @@ def test_like_replicas_have_nothing_wrong_and_a_row_each():
         assert p95s[column] == pytest.approx(np.percentile([*e2e_ms(cell).values()], 95) + 3, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_replica_that_was_always_slow_is_found_and_its_time_is_in_the_ledger():
     rows = fleet(healthy(0), slowed(1), healthy(2))
     result = diagnosed(rows)
@@ -142,6 +143,7 @@ def test_a_replica_whose_cache_never_hits_is_cold_and_not_slow():
     assert (result.finding.cause, result.finding.replicas) == (Cause.PREFIX_CACHE_MISS, ("pod-2",))
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_its_peers_long_prompts_has_no_stalls():
     first = run([*chats(0, rate=10), *documents(range(4, 37, 5))], budget=20_000)
     held = tuple(Slowdown(each.admitted, each.first) for each in first if each.request.tenant == "archive")

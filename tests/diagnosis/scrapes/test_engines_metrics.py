@@ -46,6 +46,7 @@ def test_a_metric_without_an_engine_label_is_no_replica():
     assert (found.fleet, found.finding.fault) == (None, False)
 
 
+@pytest.mark.slow
 def test_a_log_beside_its_engines_scrapes_is_no_replica():
     log = counting({'vllm:num_requests_running{engine="0"}': 5, 'vllm:num_requests_waiting{engine="0"}': 5})
     found = diagnose(Rows.concat([scraped("slot_limit"), log]), ASKED)

@@ -79,6 +79,7 @@ def test_the_odd_replica_of_a_fleet_is_named(fault):
     assert sum(row.load_share for row in result.fleet.rows) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_replica_is_still_judged_against_the_peers_that_a_filter_hides():
     rows = to_rows(fleet_text("slow_steps"))
     assert said(diagnose(rows, AnalysisOptions(window=Window(replica="pod-1")))) == "slow_steps"

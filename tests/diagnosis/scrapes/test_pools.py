@@ -103,6 +103,7 @@ def test_answers_of_one_token_beside_other_traffic_are_a_pool_only_by_a_label(la
     assert of(one_token + chat).requests.completed == completed
 
 
+@pytest.mark.slow
 def test_a_prefix_that_comes_from_host_memory_is_no_miss():
     text = without(text_of("prefix_cache_miss"), "tokens_cached|kv_computed")
     results = sharing_a_prefix(60_000).run().results

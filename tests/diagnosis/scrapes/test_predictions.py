@@ -63,6 +63,7 @@ def test_todays_p99s_lie_in_their_buckets_and_are_called_estimates():
     assert ("max_num_seqs", "9", "inferred") in [tuple(vars(each).values()) for each in found.current]
 
 
+@pytest.mark.slow
 def test_without_histograms_no_latency_is_called_observed():
     found = predict(fitted(scraped("slot_limit", histograms=False)), {"max_num_seqs": 256})
     assert (found.observed.ttft_ms, found.observed.e2e_ms, found.replay_error) == (None, None, {})
@@ -79,6 +80,7 @@ def test_a_sample_of_spans_stands_in_for_the_histograms():
     assert_near(found, chats())
 
 
+@pytest.mark.slow
 def test_a_slow_replica_is_told_from_its_peers():
     found = fitted(to_rows(fleet_text("slow_steps")))
     assert found.slowest_replica == "pod-1"
@@ -91,6 +93,7 @@ def test_a_remedy_has_a_value_and_a_gain():
     assert best.gain.after_ms == pytest.approx(p99s(chats().run().results)["ttft"], rel=0.3)
 
 
+@pytest.mark.slow
 def test_a_run_that_the_replay_cannot_reproduce_gets_no_prediction():
     """Its cap came into force half-way."""
     capped = replace(chats().engine.settings, slots=6)
