@@ -8,7 +8,19 @@ from tests.diagnosis.simulated import START_NS, nanoseconds, requests_table
 
 
 def closed_loop(
-    clients, count=400, *, seed=0, cap=1000, slower=1, prefill_ms=0.03, equal=False, late_ms=0, **columns
+    clients,
+    count=400,
+    *,
+    seed=0,
+    cap=1000,
+    slower=1,
+    prefill_ms=0.03,
+    equal=False,
+    late_ms=0,
+    base_ms=8,
+    sequence_ms=0.1,
+    chunks=False,
+    **columns,
 ):
     """The spans. A client sends again 2 ms after its last answer ended, or up to `late_ms` later."""
     random = np.random.default_rng(seed)
@@ -18,12 +30,15 @@ def closed_loop(
     arrival, admitted, first, end = np.full((4, count), np.inf)
     arrival[:clients] = np.arange(clients) * 0.05 + np.sort(random.uniform(0, late_ms, clients))
     now, running, left, started, sent = 1.0, [], output.copy(), 0, clients
+    ends = []
     while started < count or running:
         if not running:
             now = max(now, arrival[started] + 1)
         new = [k for k in range(started, sent) if arrival[k] + 1 <= now][: min(cap - len(running), 8)]
         admitted[new], started, running = now, started + len(new), running + new
-        now += slower * (8 + 0.1 * len(running) + prefill_ms * prompt[new].sum()) * random.lognormal(0, 0.03)
+        step = base_ms + sequence_ms * len(running) + prefill_ms * prompt[new].sum()
+        now += slower * step * random.lognormal(0, 0.03)
+        ends.append(now)
         first[new] = now
         left[running] -= 1
         for k in [k for k in running if not left[k]]:
@@ -31,6 +46,9 @@ def closed_loop(
             end[k] = now
             if sent < count:
                 arrival[sent], sent = max(now + 2 + random.uniform(0, late_ms), arrival[sent - 1]), sent + 1
+    if chunks:
+        gaps = [np.diff(ends[ends.index(a) : ends.index(b) + 1]) for a, b in zip(first, end, strict=True)]
+        columns["chunk_gaps_ns"] = [nanoseconds(each).tolist() for each in gaps]
     return requests_table(
         count,
         arrival_ns=START_NS + nanoseconds(arrival),

@@ -127,6 +127,19 @@ def test_the_opening_burst_is_the_tests_own_and_no_overload(side):
     assert "the test's own start, when 64 clients sent at once" in finding.text
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_last_steps_of_a_closed_loop_show_what_a_batch_costs(seed):
+    def on_a_cpu(clients):
+        spans = closed_loop(clients, 200, seed=seed, base_ms=1, sequence_ms=1.4, chunks=True)
+        return with_column(at_client(spans), "chunk_gaps_ns", spans["chunk_gaps_ns"])
+
+    real = Traffic.of(on_a_cpu(2))
+    prediction = predict(
+        baseline_of(analyze(Rows(on_a_cpu(8)), AnalysisOptions()).shards), {"concurrency": 2}
+    )
+    assert prediction.predicted.e2e_ms.p50 == pytest.approx(np.median(real.e2e) / 1e6, rel=0.15)
+
+
 @cache
 def capped_loop():
     return baseline_of(analyze(Rows(at_client(closed_loop(32, cap=10))), AnalysisOptions()).shards)

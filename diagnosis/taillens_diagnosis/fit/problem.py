@@ -144,7 +144,7 @@ class Problem:
 
     def _step_errors(self, costs: Costs, settings: Settings) -> Floats:
         """Against the plain steps that a client saw, which whole requests may not tell from prefills."""
-        moment, sequences, context, seen, count = self.fitted.streamed.decodes.T
+        moment, sequences, context, seen, share = self.fitted.streamed.decodes.T
         if not len(seen):
             return np.empty(0)
         half, slower = settings.experts_half_read_at, np.nan_to_num(self.fitted.slowdown.at(moment), posinf=1)
@@ -152,7 +152,7 @@ class Problem:
             gpu_time(costs, half, *each, 0.0, 0.0) for each in zip(sequences, context, strict=True)
         ]
         modelled = [step_time(costs.decode_launch, each, settings.async_scheduling) for each in gpu]
-        weight = np.sqrt(count) / np.sqrt(count).sum() * len(self.scored) * _STEP_WEIGHT
+        weight = share * len(self.scored) * _STEP_WEIGHT
         return np.asarray(weight * np.log(np.maximum(modelled, 1e-12) / np.maximum(seen, 1e-12)))
 
 

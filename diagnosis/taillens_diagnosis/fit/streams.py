@@ -9,7 +9,7 @@ import numpy as np
 from taillens_data.tables import STEPS
 from taillens_diagnosis.core.arrays import Floats, Ints, Mask, group_medians
 from taillens_diagnosis.core.intervals import concurrency_at, union
-from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_PATTERN, NEARLY_ALL
+from taillens_diagnosis.core.thresholds import MAJORITY, MIN_FOR_PATTERN, MIN_REPEATS, NEARLY_ALL
 from taillens_diagnosis.core.traffic import Traffic
 from taillens_diagnosis.fit.timeline import SLACK_STEPS, RequestTimeline
 from taillens_diagnosis.measure.bursts import chunk_bursts
@@ -103,13 +103,18 @@ class Streams:
             for each in (None, timeline.prompt + timeline.output / 2)
         )
         part = np.floor(moment / timeline.end.max() * _PARTS)
-        group = (
-            np.round(np.log(np.maximum(sequences, 1)) / np.log(_SIZE_RATIO)) * (_PARTS + 1) + part
-        ).astype(np.int64)
+        size = np.round(np.log(np.maximum(sequences, 1)) / np.log(_SIZE_RATIO)).astype(np.int64)
+        group = size * (_PARTS + 1) + part.astype(np.int64)
         gaps = (self.end - self.start)[plain]
         medians = [group_medians(group, each)[1] for each in (moment, sequences, context, gaps)]
-        count = np.bincount(np.unique(group, return_inverse=True)[1], 1 / np.maximum(sequences, 1))
-        return StreamedSteps(resumed, np.column_stack([*medians, count])[count >= MIN_FOR_PATTERN])
+        groups, index = np.unique(group, return_inverse=True)
+        count = np.bincount(index, 1 / np.maximum(sequences, 1))
+        closed = np.isfinite(timeline.clients).all()
+        kept = count >= (MIN_REPEATS if closed else MIN_FOR_PATTERN)
+        weight, size = np.sqrt(count[kept]), groups[kept] // (_PARTS + 1)
+        if closed:  # it holds one size of batch, so only its few last steps show what one more request costs
+            weight /= np.bincount(size, weight)[size]
+        return StreamedSteps(resumed, np.c_[np.column_stack(medians)[kept], weight / weight.sum()])
 
 
 class StreamedSteps(NamedTuple):
@@ -117,7 +122,7 @@ class StreamedSteps(NamedTuple):
 
     resumed: Floats = np.empty(0)  # when preempted requests went on
     # A row for each part of the run and size of batch: the median moment, requests, context and duration
-    # of its steps without a prefill, and their number.
+    # of its steps without a prefill, and their share of the weight in a fit.
     decodes: Floats = np.empty((0, 5))
 
 

@@ -29,14 +29,15 @@ class Perturbation:
     def applied_to(self, case: ReplayCase) -> Engine:
         costs, usual = case.engine.costs, case.usual
         batch = usual.sequences * costs.sequence + usual.context * costs.context_token
-        step = max(costs.step + batch * (1 - self.batch_slope), 0.0)
+        slope = min(self.batch_slope, 1 + costs.step / max(batch, 1e-9))  # all of the step, at most
+        step = max(costs.step + batch * (1 - slope), 0.0)
         overlap = min(costs.prefill_overlap * self.prefill_overlap, step)
         chunk = max(usual.chunk, 2 * costs.prefill_overlap / max(costs.prefill_token, 1e-9), 1)
         per_token = max(costs.prefill_token + (overlap - costs.prefill_overlap) / chunk, 0)
         costs = costs._replace(
             step=step,
-            sequence=costs.sequence * self.batch_slope,
-            context_token=costs.context_token * self.batch_slope,
+            sequence=costs.sequence * slope,
+            context_token=costs.context_token * slope,
             prefill_overlap=overlap,
             prefill_token=per_token * self.prefill_cost,
             prefill_launch=costs.prefill_launch * self.launch,
