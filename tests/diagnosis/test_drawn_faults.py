@@ -26,3 +26,17 @@ def test_a_drawn_fault_is_named_from_metrics_alone(seed):
     result = judge(drawn, scrapes_s=5)
     may_not_know = seed in HIDDEN_IN_METRICS and result.grade is Grade.UNKNOWN
     assert result.right or may_not_know, f"{drawn}: {result.text}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1013, 1100, 3006, 3013, 4060])
+def test_a_client_does_not_take_reserved_kv_memory_for_a_cap_or_a_budget(seed):
+    drawn = draw(seed)
+    result = judge(drawn, client="chunks")
+    assert result.grade is not Grade.WRONG, f"{drawn}: {result.text}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "cap"), [(1088, 5), (3027, 26)])
+def test_a_client_gives_the_cap_that_it_saw(seed, cap):
+    assert f"a cap of {cap} running" in judge(draw(seed), client="chunks").text

@@ -12,7 +12,7 @@ from scipy.optimize import nnls
 
 from taillens_diagnosis.core.arrays import Floats, Mask, lower_quantile
 from taillens_diagnosis.core.intervals import concurrency_at
-from taillens_diagnosis.core.thresholds import AT_LIMIT, KV_FULL, PEAK, QUICK, USUAL_TOKENS_A_STEP
+from taillens_diagnosis.core.thresholds import AT_LIMIT, KV_FULL, MATERIAL, PEAK, QUICK, USUAL_TOKENS_A_STEP
 from taillens_diagnosis.fit.fitted_replay import FittedReplay
 from taillens_diagnosis.fit.limits import Admissions, Limit
 from taillens_diagnosis.fit.problem import batch_sizes
@@ -93,9 +93,12 @@ def _limit(fitted: FittedReplay, waited: Mask, at_first: Admissions, kv_full: bo
     tried = np.unique(np.maximum(values, least).round()).tolist()
     errors = {each: _error(fitted.with_limits(**{name: each}), waited) for each in tried}
     value = min(errors, key=errors.__getitem__)
-    if name == "max_num_seqs" and errors[tried[0]] * _CLEARLY_BETTER < errors[value]:
-        value = tried[0]  # the count that was seen; one more only makes up for an error in the costs
     explains = kv_full or errors[value] < _CLEARLY_BETTER * _error(fitted, waited)
+    if name == "max_num_seqs":
+        value = float(least)  # the count that was seen; one more only makes up for an error in the costs
+        # Memory that is reserved in advance preempts nobody, but unlike a cap it often leaves a slot empty.
+        empty = (fitted.timeline.admitted - _slots_free(fitted.timeline, value))[waited]
+        ambiguous |= bool(np.mean(empty > _SLOT_STEPS * fitted.timeline.step) > MATERIAL)
     return Limit(name, value, ambiguous) if explains else None
 
 
@@ -152,14 +155,19 @@ def _readmitted(fitted: FittedReplay) -> FittedReplay:
 
 def _as_slots_came_free(fitted: FittedReplay) -> Floats:
     """Behind a cap the ends show the admissions, unless the engine was too busy to take the slot then."""
-    timeline, cap = fitted.timeline, fitted.settings.max_num_seqs
-    if cap >= len(timeline):
-        return timeline.admitted
-    free = np.full(len(timeline), -np.inf)
-    free[np.argsort(timeline.first, kind="stable")[int(cap) :]] = np.sort(timeline.finish)[: -int(cap)]
+    timeline = fitted.timeline
+    free = _slots_free(timeline, fitted.settings.max_num_seqs)
     took = (free > timeline.entry) & (free < timeline.first)
     took &= timeline.admitted - free < _SLOT_STEPS * timeline.step
     return np.where(took & fitted.pinned, free, timeline.admitted)
+
+
+def _slots_free(timeline: RequestTimeline, cap: float) -> Floats:
+    """When each request's slot came free."""
+    free = np.full(len(timeline), -np.inf)
+    if cap < len(timeline):
+        free[np.argsort(timeline.first, kind="stable")[int(cap) :]] = np.sort(timeline.finish)[: -int(cap)]
+    return free
 
 
 def _token_cost(timeline: RequestTimeline) -> float:

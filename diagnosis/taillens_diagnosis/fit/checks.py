@@ -10,6 +10,7 @@ from taillens_diagnosis.core.thresholds import (
     EXAMPLES,
     FASTEST,
     FEW,
+    FEWEST_TOKENS_A_STEP,
     MAJORITY,
     MIN_FOR_FIT,
     MIN_FOR_PATTERN,
@@ -117,9 +118,11 @@ def inconsistent_at_client(
 
 def _budget_stands_in(fitted: FittedReplay) -> bool:
     """A token budget under the usual prompt gives waits of any length. Only a real one gives each its own."""
-    timeline = fitted.timeline
-    if fitted.settings.max_num_batched_tokens >= np.median(timeline.computed):
+    timeline, budget = fitted.timeline, fitted.settings.max_num_batched_tokens
+    if budget >= np.median(timeline.computed):
         return False
+    if budget < FEWEST_TOKENS_A_STEP and "max_num_batched_tokens" not in fitted.stated:
+        return True  # hardly anyone sets one so small, and decodes alone fill it, as they do any limit
     modelled, seen = (each.first - timeline.arrival + timeline.step for each in (fitted.times, timeline))
     return bool(np.median(np.abs(np.log(modelled / seen))[timeline.timed]) > np.log(SLOW))
 
