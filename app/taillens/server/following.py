@@ -134,8 +134,14 @@ class Following:
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except FileNotFoundError:
         return None
+    except msgspec.DecodeError as error:
+        if kind is Progress:  # it is not written durably, and without it the polls start further back
+            return None
+        raise InputError(
+            f"{path} is damaged, so no Prometheus is read. Delete it and connect again."
+        ) from error
 
 
 def _write(path: Path, value: object, *, durable: bool = False) -> None:

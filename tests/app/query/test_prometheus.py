@@ -152,6 +152,12 @@ def test_the_data_page_connects_one_and_sends_it_no_credentials(server, store, m
     assert following.followed(site.services) is None
 
 
+def test_a_damaged_connection_file_is_named(store):
+    site = Site(store)
+    (store.folder / following.CONNECTION_FILE).write_text('{"url": "ht')
+    assert "prometheus.json is damaged" in text(site.open("data"))
+
+
 def test_connecting_needs_full_access(server, store, monkeypatch):
     server.now_ms, app = START_MS + 600_000, (site := Site(store)).open("data")
     next(each for each in app.text_input if each.label == "Prometheus URL").set_value(URL)

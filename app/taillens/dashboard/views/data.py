@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import streamlit as st
@@ -16,6 +17,7 @@ from taillens.server import following
 from taillens.server.auth import LOGOUT_PATH
 from taillens.server.monitoring import Monitor
 from taillens.server.services import Services
+from taillens_data.errors import InputError
 from taillens_data.runs import Run, RunKind
 from taillens_diagnosis.core import words
 
@@ -103,7 +105,10 @@ def _sources(context: Context) -> None:
     states = {state.name: state for state in monitor.sources()}
     polled = states.pop(following.SOURCE_NAME, None)
     rows = [(each.name, "polled", lag(each.last_ns), each.problem or "working") for each in states.values()]
-    if source := following.followed(context.services):
+    source = None
+    with suppress(InputError):  # the section on Prometheus shows it
+        source = following.followed(context.services)
+    if source:
         saved = following.progress_of(context.services, source)
         newest_ns = saved.position.newest_ms * 10**6 if saved and saved.position.newest_ms else None
         working = (" ".join(saved.warnings) or "working") if polled and saved else "starting"
