@@ -125,6 +125,16 @@ def test_a_stall_stays_unless_it_is_taken_away():
 
 
 @pytest.mark.slow
+def test_slow_steps_meet_the_same_share_of_the_requests_at_another_rate():
+    slowed = fitted_to(served(chats(seconds=60, rate=20), slowdown=slowdown_of((20, 40, 1.8))))
+    real = diagnose(
+        served(chats(1, seconds=60, rate=5), slowdown=slowdown_of((20, 40, 1.8))), AnalysisOptions()
+    )
+    predicted = what_if(slowed, rate_scale=0.25).predicted
+    assert predicted.tpot_ms.mean == pytest.approx(real.metrics.tpot_ms.mean, rel=0.07)
+
+
+@pytest.mark.slow
 def test_an_engine_that_often_slows_down_may_strike_other_requests_in_a_rerun():
     traffic = together(chats(seconds=40, rate=15), documents([6, 16, 26, 36]))
 

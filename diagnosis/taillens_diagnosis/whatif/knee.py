@@ -91,6 +91,13 @@ class Ladder:
                     self._search.level({}, max(each, _SCALES[-1])).load for each in (min(loads), max(loads))
                 )
                 yield f"Other costs fit this run as well, and give from {low} to {high}. Measure more levels."
+            steady = {"stalls": False, "slow_steps": False}
+            most = self._search.highest_load(steady, _REACH)
+            if most > SAME * self._search.highest_load({}, _REACH):
+                yield (
+                    "The predicted levels have this run's stalls or slow steps. Without them the SLO would "
+                    f"hold up to {self._search.level(steady, most).load}, so diagnose the run first."
+                )
 
     def moved_knee(self) -> tuple[str, Level] | None:
         """The flag that moves the knee furthest up, and where to."""

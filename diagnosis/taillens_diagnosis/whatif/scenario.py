@@ -8,9 +8,10 @@ import numpy as np
 
 from taillens_data.errors import InputError
 from taillens_diagnosis.core.arrays import MS, Floats, Mask
+from taillens_diagnosis.core.intervals import Intervals
 from taillens_diagnosis.fit.timeline import Clock, RequestTimeline
 from taillens_diagnosis.ledger.explanation import Changes
-from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, SlowdownProfile
+from taillens_diagnosis.simulator.engine import NO_SLOWDOWN, Engine, SlowdownProfile
 from taillens_diagnosis.whatif.closed_loop import Loop, in_loop, recorded_loop
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.perturbations import Perturbation
@@ -139,7 +140,17 @@ def _at_rate(cases: list[ReplayCase], rate: float) -> list[ReplayCase]:
         requests = replace(requests, early=requests.early / rate)
         return RequestTimeline.concat([requests.later_by(shift + k * period) for k in range(repeats)])
 
-    return [replace(case, requests=faster(case.requests)) for case in cases]
+    def moved(engine: Engine) -> Engine:
+        """Slow steps meet the same requests at every rate. A stall keeps its time and its length."""
+        since, factor = engine.slowdown
+        stalls = Intervals(since[:-1][np.isinf(factor[:-1])], since[1:][np.isinf(factor[:-1])])
+        edges = np.r_[start, since[(since > start) & (since < start + period * rate)]]
+        times = (edges - start) / rate + start + period * np.arange(repeats)[:, None]
+        factors = np.tile(engine.slowdown.with_stalls(Intervals()).at(edges), repeats)
+        slow = SlowdownProfile(np.r_[-np.inf, times.ravel(), np.inf], np.r_[1.0, factors, 1.0])
+        return replace(engine, slowdown=slow.with_stalls(stalls))
+
+    return [replace(case, requests=faster(case.requests), engine=moved(case.engine)) for case in cases]
 
 
 def _resized(requests: RequestTimeline, changes: Changes) -> RequestTimeline:

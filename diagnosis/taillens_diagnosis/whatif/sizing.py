@@ -74,7 +74,7 @@ def size(measured: Sequence[Measured], slo: Slo | None, plan: Plan) -> Capacity:
     needed = math.ceil(round(traffic / per_s, 6)) if traffic and per_s else None
     cost = plan.price * replicas / (tokens * 3600) * 1e6 if plan.price and tokens else None
 
-    said = [_headline(levels, best, users, per_s, at_least)] if slo else []
+    said = [_headline(levels, best, users, per_s, at_least, replicas)] if slo else []
     if needed:
         said.append(f"{per_second(traffic)} need {count(needed, 'replica')}, each at that capacity.")
     if cost:
@@ -148,7 +148,12 @@ def _edge(levels: Sequence[Level]) -> tuple[Level | None, Level | None]:
 
 
 def _headline(
-    levels: Sequence[Level], best: Level | None, users: float | None, per_s: float | None, at_least: bool
+    levels: Sequence[Level],
+    best: Level | None,
+    users: float | None,
+    per_s: float | None,
+    at_least: bool,
+    replicas: int,
 ) -> str:
     if best is None:
         undecided = any(each.meets_slo is None for each in levels)
@@ -162,7 +167,8 @@ def _headline(
         return f"{text}."
     times = (best.concurrency or best.offered_per_s or 0) / (source.concurrency or source.offered_per_s or 1)
     far = f" That is {times:.1f} times the load, so load-test it before you rely on it."
-    return f"{text}, as predicted from {source.load}.{far * (times > MAX_TRUSTED_SCALE)}"
+    load = f"{source.load} on {replicas:,} replicas" if replicas > 1 else source.load
+    return f"{text}, as predicted from {load}.{far * (times > MAX_TRUSTED_SCALE)}"
 
 
 def _knee(levels: Sequence[Level], ladder: Ladder | None) -> tuple[Level | None, str | None, list[str]]:

@@ -242,3 +242,12 @@ def test_two_runs_at_nearly_one_rate_are_repeats_and_no_sweep():
     assert len({each.offered_per_s for each in found.levels if each.measured}) == 2
     assert (found.measured, found.at_least) == (False, False)
     assert "The knee is predicted at" in found.details[0]
+
+
+@pytest.mark.slow
+def test_a_run_with_slow_steps_gives_falling_attainment_and_the_capacity_without_them():
+    result = taillens.capacity(FOLDER / "emulated-fleet", slo="ttft=1s")
+    met = [each.attainment for each in result.levels]
+    assert met == sorted(met, reverse=True)
+    assert "on 2 replicas" in result.text
+    assert any("Without them the SLO would hold up to" in each for each in result.warnings)
