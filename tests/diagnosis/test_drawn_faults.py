@@ -29,11 +29,17 @@ def test_a_drawn_fault_is_named_from_metrics_alone(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1013, 1100, 3006, 3013, 4060])
+@pytest.mark.parametrize("seed", [1013, 1100, 3006, 3013, 4060, 5020])
 def test_a_client_does_not_take_reserved_kv_memory_for_a_cap_or_a_budget(seed):
     drawn = draw(seed)
     result = judge(drawn, client="chunks")
     assert result.grade is not Grade.WRONG, f"{drawn}: {result.text}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [5039, 5042])
+def test_a_client_does_not_take_cache_misses_under_speculation_for_slow_steps(seed):
+    assert judge(draw(seed), client="chunks").grade is not Grade.WRONG
 
 
 @pytest.mark.slow

@@ -111,12 +111,12 @@ def inconsistent_at_client(
         return f"Its requests do not advance together, so {_SEVERAL}"
     if error > (_MAX_ERROR if one_engine or fitted.pinned.any() else POOR_FIT):
         return f"No model of one engine fits it: the best is {error:.0%} off. {_TEST_ONE}"
-    if _budget_stands_in(fitted):
+    if _budget_stands_in(fitted, error):
         return f"Its requests wait behind a limit that their times do not identify. {_TEST_ONE}"
     return None
 
 
-def _budget_stands_in(fitted: FittedReplay) -> bool:
+def _budget_stands_in(fitted: FittedReplay, error: float) -> bool:
     """A token budget under the usual prompt gives waits of any length. Only a real one gives each its own."""
     timeline, budget = fitted.timeline, fitted.settings.max_num_batched_tokens
     if budget >= np.median(timeline.computed):
@@ -124,7 +124,7 @@ def _budget_stands_in(fitted: FittedReplay) -> bool:
     if budget < FEWEST_TOKENS_A_STEP and "max_num_batched_tokens" not in fitted.stated:
         return True  # hardly anyone sets one so small, and decodes alone fill it, as they do any limit
     modelled, seen = (each.first - timeline.arrival + timeline.step for each in (fitted.times, timeline))
-    return bool(np.median(np.abs(np.log(modelled / seen))[timeline.timed]) > np.log(SLOW))
+    return bool(error > POOR_FIT or np.median(np.abs(np.log(modelled / seen))[timeline.timed]) > np.log(SLOW))
 
 
 def _share_by_counter(traffic: Traffic, samples: pa.Table) -> float | None:

@@ -116,4 +116,7 @@ class SlotLimit(Explanation):
                 else ""
             )
             return f"behind a cap of {count(int(cap), 'running request')}{where}"
-        return f"behind a budget of {int(budget):,} tokens a step" if budget else "behind a concurrency cap"
+        if not budget:
+            return "behind a concurrency cap"
+        about = "about " if tail.worst.evidence is Evidence.CLIENT_ONLY else ""
+        return f"behind a budget of {about}{int(budget):,} tokens a step"

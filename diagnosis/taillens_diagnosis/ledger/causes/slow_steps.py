@@ -12,6 +12,7 @@ from taillens_diagnosis.simulator.engine import SlowdownProfile
 
 _MEASURABLE_UP_TO = 2.6  # slower steps than this tend to overload the engine, which blurs their factor
 _UNEVEN = "Its steps vary more than its load explains. Check whether other work shares the server's machine."
+_OR_MISSES = "With speculation, a client cannot tell slower steps from more cache misses. Scrape /metrics."
 
 
 class SlowSteps(Explanation):
@@ -49,6 +50,9 @@ class SlowSteps(Explanation):
 
     @property
     def undecided(self) -> str | None:
+        fitted = self.model.fitted
+        if fitted.timeline.at_client and fitted.settings.draft_tokens:
+            return _OR_MISSES
         return _UNEVEN if self.model.is_rough_at_client else None
 
     @classmethod
