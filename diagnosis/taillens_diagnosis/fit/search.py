@@ -25,6 +25,7 @@ from taillens_diagnosis.simulator.workload import Times
 _NEW_COSTS = ("scheduler", "experts_half_read_at")  # with these, the old costs say little of the loss
 _MIN_EAGER_JUMP = 0.5  # of a launch: how much slower the prompts above a capture size must be
 _WARM_ROUNDS = 2  # Gauss-Newton steps from costs that are fitted already
+_UNCHANGED = 1.25  # times a start's own loss, with no descent: a simulated fleet's healthy shards reach 1.22
 _LONGER_PROMPT = 2  # times the longest that a fit saw: beyond it, attention or a budget may show
 _LIMITS = (
     "long_prefill_token_threshold",
@@ -89,7 +90,7 @@ def _unchanged(problem: Problem, starts: Sequence[Start], unknown: list[str]) ->
     for start in starts if not problem.fitted.settings.static else ():
         if not start.settings.static and longest <= _LONGER_PROMPT * start.longest_prompt:
             trial = _borrowed(problem, start, unknown)
-            if trial.loss <= AS_WELL * start.loss:
+            if trial.loss <= _UNCHANGED * start.loss:
                 return trial
     return None
 

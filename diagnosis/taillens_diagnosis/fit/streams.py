@@ -127,7 +127,7 @@ class StreamedSteps(NamedTuple):
 
 
 def streams_of(traffic: Traffic, timeline: RequestTimeline) -> Streams | None:
-    if chunk_bursts(traffic):
+    if traffic.table["chunk_gaps_ns"].null_count == len(traffic) or chunk_bursts(traffic):
         return None
     request, gaps_ms = token_gaps(traffic.take(timeline.row), STEPS.empty_table())
     if len(np.unique(request)) <= MAJORITY * (timeline.timed & (timeline.output > 1)).sum():
