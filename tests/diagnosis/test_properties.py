@@ -216,6 +216,14 @@ def test_a_stall_among_slow_steps_is_found():
     assert (stall.end_ns - stall.start_ns) / 1e9 == pytest.approx(2, rel=0.1)
 
 
+def test_a_first_token_that_sat_out_a_stall_owes_that_time_to_it():
+    pauses = [(start, start + 0.3, np.inf) for start in np.arange(2, 40, 1.5)]
+    result = diagnose(
+        served(chats(seconds=40), slowdown=slowdown_of(*pauses)), AnalysisOptions(metric=Metric.TTFT)
+    )
+    assert result.tail.causes_ms["stall"] > 0.75 * result.tail.mean_ms
+
+
 def test_catching_up_after_a_stall_is_no_further_stall():
     [stall] = (
         diagnose(served(chats(seconds=60), slowdown=slowdown_of((20, 30, np.inf))), AnalysisOptions())

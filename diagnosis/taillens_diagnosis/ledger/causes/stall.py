@@ -32,7 +32,9 @@ class Stall(Explanation):
 
     def claim(self, time: Remainder) -> Floats:
         stood_still = self.model.stalls.covered(time.since, time.until)
-        return time.take(np.maximum(stood_still, time.saved_by(self._without) * self._delayed[time.rows]))
+        modelled = time.take(np.maximum(stood_still, time.saved_by(self._without) * self._delayed[time.rows]))
+        # The replay may get a request through just before a stall that the real one sat out.
+        return modelled + time.take_residual(np.maximum(stood_still - modelled, 0))
 
     @classmethod
     def lost_to(cls, tail: TailFacts) -> str:
