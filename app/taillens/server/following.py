@@ -46,11 +46,20 @@ def configured(config: Config) -> Prometheus | None:
 
 
 def followed(services: Services) -> Prometheus | None:
-    return configured(services.config) or _read(services.store.folder / CONNECTION_FILE, Prometheus)
+    path = services.store.folder / CONNECTION_FILE
+    try:
+        return configured(services.config) or _read(path, Prometheus)
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{path} is damaged, so no Prometheus is read. Delete it and connect again."
+        ) from error
 
 
 def progress_of(services: Services, source: Prometheus) -> Progress | None:
-    saved = _read(services.store.folder / PROGRESS_FILE, Progress)
+    try:
+        saved = _read(services.store.folder / PROGRESS_FILE, Progress)
+    except msgspec.DecodeError:  # it is not written durably, and without it the polls start further back
+        return None
     return saved if saved and (saved.source, saved.run) == (source, services.config.sources.run) else None
 
 
@@ -136,12 +145,6 @@ def _read(path: Path, kind: type[T]) -> T | None:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except FileNotFoundError:
         return None
-    except msgspec.DecodeError as error:
-        if kind is Progress:  # it is not written durably, and without it the polls start further back
-            return None
-        raise InputError(
-            f"{path} is damaged, so no Prometheus is read. Delete it and connect again."
-        ) from error
 
 
 def _write(path: Path, value: object, *, durable: bool = False) -> None:

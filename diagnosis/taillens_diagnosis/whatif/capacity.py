@@ -22,6 +22,7 @@ _FURTHEST = 64.0  # times more or less than the recorded load or replicas, where
 _BISECTIONS = 5  # which leave a capacity within 2%
 _CURVE_POINTS = 9  # enough to show the knee, and few enough for a table
 MAX_TRUSTED_SCALE = 2  # times the recorded load; further out, a batch's cost is a guess
+STEADY: Changes = {"stalls": False, "slow_steps": False}
 
 
 def far_capacity(baseline: Baseline, trial: Trial) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from taillens_diagnosis.core.causes import Cause
 from taillens_diagnosis.core.slo import Slo
@@ -9,7 +10,7 @@ from taillens_diagnosis.core.thresholds import MATERIAL, SAME
 from taillens_diagnosis.ledger.causes import EXPLANATIONS, OWN_WORK
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.whatif.baseline import Baseline
-from taillens_diagnosis.whatif.capacity import CapacitySearch
+from taillens_diagnosis.whatif.capacity import STEADY, CapacitySearch
 from taillens_diagnosis.whatif.changes import texts
 from taillens_diagnosis.whatif.results import Level
 
@@ -61,7 +62,7 @@ class Ladder:
         """The measured levels, among predicted ones that show the knee and the edge of the SLO."""
         levels, knee = dict(self._levels), knee_of(list(self._levels.values()))
         marks = [1.0, *(scale for scale, level in levels.items() if level is knee)]
-        if most := self._slo and self._search.highest_load({}, _REACH):
+        if most := self._slo and self._highest_load:
             marks += self._search.distinct([most])
             levels[marks[-1]] = self._search.level({}, marks[-1])
         elif self._slo:
@@ -91,12 +92,11 @@ class Ladder:
                     self._search.level({}, max(each, _SCALES[-1])).load for each in (min(loads), max(loads))
                 )
                 yield f"Other costs fit this run as well, and give from {low} to {high}. Measure more levels."
-            steady = {"stalls": False, "slow_steps": False}
-            most = self._search.highest_load(steady, _REACH)
-            if most > SAME * self._search.highest_load({}, _REACH):
+            most = self._search.highest_load(STEADY, _REACH)
+            if most > SAME * self._highest_load:
                 yield (
                     "The predicted levels have this run's stalls or slow steps. Without them the SLO would "
-                    f"hold up to {self._search.level(steady, most).load}, so diagnose the run first."
+                    f"hold up to {self._search.level(STEADY, most).load}, so diagnose the run first."
                 )
 
     def moved_knee(self) -> tuple[str, Level] | None:
@@ -109,6 +109,10 @@ class Ladder:
                 flags = self._baseline.profile.flags_for(texts(changes), None, setting)
                 best, knee = (flags or named, moved), moved
         return best
+
+    @cached_property
+    def _highest_load(self) -> float:
+        return self._search.highest_load({}, _REACH)
 
     def _curve(self, changes: Changes) -> dict[float, Level]:
         return {scale: self._search.level(changes, scale) for scale in self._search.distinct(_SCALES)}

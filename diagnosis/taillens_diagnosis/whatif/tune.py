@@ -16,7 +16,7 @@ from taillens_diagnosis.ledger.causes.overload import other_splits
 from taillens_diagnosis.ledger.explanation import Changes
 from taillens_diagnosis.simulator.profiles import profile_of
 from taillens_diagnosis.whatif.baseline import Baseline
-from taillens_diagnosis.whatif.capacity import CapacitySearch, far_capacity
+from taillens_diagnosis.whatif.capacity import STEADY, CapacitySearch, far_capacity
 from taillens_diagnosis.whatif.changes import texts
 from taillens_diagnosis.whatif.engines import changed_engine
 from taillens_diagnosis.whatif.predict import predict
@@ -62,7 +62,7 @@ def tune(baseline: Baseline, slo: Slo, held: Changes | None = None) -> Tuning:
     text = _verdict(baseline, slo, current, chosen, needed)
     if best and meets and (met := prediction.rates.attainment) and met.low < slo.target:
         text += f" But as few as {share(met.low)} might meet it, so test it first."
-    if not meets and search.holds({**best, "stalls": False, "slow_steps": False}):
+    if not meets and search.holds({**best, **STEADY}):
         text += " But first diagnose the run: without its stalls or slow steps, these replicas would meet it."
     return Tuning(
         text=text,
